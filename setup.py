@@ -35,6 +35,7 @@ setup(
         "jinja2>=3.1",
         "kaldiio>=2.18",
         "numpy>=2.0",
+        "peft>=0.18",
         "psutil>=5.9",
         "pystoi>=0.4",
         "pyyaml>=6.0",

@@ -31,6 +31,14 @@ class TokenSpace:
     """The id of input that training never saw. It is never generated."""
     frame_rate: float | None = field(default=None, compare=False)
     """Frames a second of audio. It is measured when the tokenizer is stored."""
+    continuous: bool = False
+    """A frame is `streams` floats, and there is no codebook."""
+    max_frames: int | None = None
+    """The most that the pretrained network behind the tokenizer takes at once."""
+    specials: dict[str, int] = field(default_factory=dict, hash=False)
+    """A pretrained tokenizer's own marks, by purpose, such as `end` and `mask`."""
+    seen: list[int] | None = field(default=None, hash=False, repr=False)
+    """Of a pretrained tokenizer's many ids, those in the training text."""
 
 
 class Tokenizer(ABC):
@@ -48,7 +56,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, value: Any) -> np.ndarray:
-        """(frames, streams) integers below `space.codebook_size`."""
+        """(frames, streams) integers below `space.codebook_size`, or floats if continuous."""
 
     @abstractmethod
     def decode(self, tokens: np.ndarray) -> Any:

@@ -1,7 +1,8 @@
 """One table's tokens: Kaldi archives in shards, with a memory-mapped index over them.
 
-Each utterance is a Kaldi int32 vector that holds its (frames, streams) tokens row by row. Reading
-goes by the index and checks the bytes that it finds, so no other kind of payload is ever loaded.
+Each utterance is a Kaldi int32 vector that holds its (frames, streams) tokens row by row, or a
+Kaldi float matrix if the store holds continuous features. Reading goes by the index and checks the
+bytes that it finds, so no other kind of payload is ever loaded.
 """
 
 import struct
@@ -30,6 +31,22 @@ def _vector_header(count: int) -> bytes:
     return b"\0B\4" + struct.pack("<i", count)
 
 
+def _matrix_header(rows: int, columns: int) -> bytes:
+    return b"\0BFM " + struct.pack("<bibi", 4, rows, 4, columns)
+
+
+def _is_continuous(tokens: np.ndarray) -> bool:
+    return tokens.dtype.kind == "f"
+
+
+def _serialize(tokens: np.ndarray) -> bytes:
+    if _is_continuous(tokens):
+        return _matrix_header(*tokens.shape) + tokens.astype("<f4", copy=False).tobytes()
+    elements = np.empty(tokens.size, _ELEMENT)
+    elements["size"], elements["value"] = 4, tokens.ravel()
+    return _vector_header(tokens.size) + elements.tobytes()
+
+
 def shard_dir(directory: Path, shard: int) -> Path:
     return directory / "shards" / str(shard)
 
@@ -53,11 +70,9 @@ def write_shard(
                 archive.write(utterance.encode() + b" ")
                 ids.append(utterance)
                 index.append((shard, archive.tell(), len(tokens)))
-                elements = np.empty(tokens.size, _ELEMENT)
-                elements["size"], elements["value"] = 4, tokens.ravel()
-                archive.write(_vector_header(tokens.size) + elements.tobytes())
+                archive.write(_serialize(tokens))
         if index:
-            _read_back(partial / "tokens.ark", index[-1][1], elements["value"])
+            _read_back(partial / "tokens.ark", index[-1][1], tokens)
         np.save(partial / "ids.npy", encode_ids(ids))
         np.save(partial / "index.npy", np.array(index, _INDEX))
         write_rejections(partial / REJECTED_FILE, rejected)
@@ -65,15 +80,22 @@ def write_shard(
 
 def _read_back(path: Path, offset: int, expected: np.ndarray) -> None:
     """Users open these archives with kaldiio, whose own writer is too slow for many streams."""
-    from kaldiio.matio import read_int32vector  # Unlike its `load_*`, this never unpickles.
+    # Unlike its `load_*`, these never unpickle.
+    from kaldiio.matio import read_int32vector, read_matrix_or_vector
 
+    if _is_continuous(expected):
+        read, expected = read_matrix_or_vector, expected.astype(np.float32)
+    else:
+        read, expected = read_int32vector, expected.ravel()
     with path.open("rb") as archive:
         archive.seek(offset)
-        if not np.array_equal(read_int32vector(archive), expected):
+        if not np.array_equal(read(archive), expected, equal_nan=True):
             raise UserError(f"{path} does not hold what was just written to it. Check the disk.")
 
 
-def join_shards(directory: Path, shards: int, streams: int, codebook_size: int) -> None:
+def join_shards(
+    directory: Path, shards: int, streams: int, codebook_size: int, continuous: bool = False
+) -> None:
     """Write the index and tokens.scp over finished shards; the header marks the store complete."""
     folders = [shard_dir(directory, shard) for shard in range(shards)]
     ids = np.concatenate([encode_ids([]), *(np.load(folder / "ids.npy") for folder in folders)])
@@ -89,6 +111,7 @@ def join_shards(directory: Path, shards: int, streams: int, codebook_size: int) 
     rejected = (item for folder in folders for item in read_rejections(folder / REJECTED_FILE))
     write_rejections(directory / REJECTED_FILE, rejected)
     header = {"streams": streams, "codebook_size": codebook_size, "utterances": len(ids)}
+    header |= {"continuous": True} if continuous else {}
     write_json(directory / HEADER, {"format_version": FORMAT_VERSION, **header})
 
 
@@ -98,6 +121,7 @@ class TokenStore:
         self.directory = directory
         self.streams: int = header["streams"]
         self.codebook_size: int = header["codebook_size"]
+        self.continuous: bool = header.get("continuous", False)
         self.ids = np.asarray(np.load(directory / "ids.npy", mmap_mode="r"))
         self._index = np.asarray(np.load(directory / "index.npy", mmap_mode="r"))
         self.frames = self._index["frames"]
@@ -110,21 +134,26 @@ class TokenStore:
         return np.where(self.ids[rows] == ids, rows, -1)
 
     def read(self, row: int) -> np.ndarray:
-        """(frames, streams) tokens."""
+        """(frames, streams) tokens: int64, or float32 if the store is continuous."""
         shard, offset, frames = self._index[row].item()
-        header = _vector_header(frames * self.streams)
-        size = len(header) + frames * self.streams * _ELEMENT.itemsize
+        if self.continuous:
+            header, dtype = _matrix_header(frames, self.streams), np.dtype("<f4")
+        else:
+            header, dtype = _vector_header(frames * self.streams), _ELEMENT
+        cells = np.empty((frames, self.streams), dtype)
         path = f"{self.directory}/shards/{shard}/tokens.ark"
         try:
-            with open(path, "rb", buffering=0) as archive:
+            with open(path, "rb") as archive:
                 archive.seek(offset)
-                data = archive.read(size)
+                whole = archive.read(len(header)) == header
+                whole = whole and archive.readinto(cells.ravel().view("u1").data) == cells.nbytes
         except OSError as error:
             raise UnreadableTokens(f"{path}: {error.strerror}") from None
-        if len(data) == size and data.startswith(header):
-            elements = np.frombuffer(data, _ELEMENT, offset=len(header))
-            tokens = elements["value"].astype(np.int64)
-            in_range = (tokens >= 0) & (tokens < self.codebook_size)
-            if (in_range & (elements["size"] == 4)).all():
-                return tokens.reshape(frames, self.streams)
+        if whole and self.continuous:
+            if np.isfinite(cells).all():
+                return cells
+        elif whole:
+            tokens = cells["value"].astype(np.int64)
+            if ((tokens >= 0) & (tokens < self.codebook_size) & (cells["size"] == 4)).all():
+                return tokens
         raise UnreadableTokens(f"{path} is damaged at byte {offset}")

@@ -67,7 +67,9 @@ def execute(run: Run) -> None:
         run_array(run, "tokenize", run.train_cmd, jobs, workspace.dump / "log", shards)
     for store in stores:
         space = read_space(workspace.tokenizer_dir(store.part.tokenizer))
-        join_shards(store.directory, store.shards, space.streams, space.codebook_size)
+        join_shards(
+            store.directory, store.shards, space.streams, space.codebook_size, space.continuous
+        )
         if rejected := read_rejections(store.directory / REJECTED_FILE):
             logger.warning(
                 f"{len(rejected)} could not be read; see {store.directory / REJECTED_FILE}"

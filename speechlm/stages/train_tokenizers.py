@@ -52,6 +52,8 @@ def _train(workspace: Workspace, name: str) -> None:
     ]
 
     def clips(sample_rate: int) -> Iterator[np.ndarray]:
+        if not tables:  # A pretrained tokenizer that learns nothing.
+            return
         sources = [item for table in tables for item in sorted(read_audio_table(*table).items())]
         random.Random(0).shuffle(sources)
         with Progress(f"reading audio for {name}, at most", len(sources), "clips") as progress:
@@ -72,11 +74,12 @@ def _train(workspace: Workspace, name: str) -> None:
         content = digest([workspace.tokenizer_settings(name), *map(file_digest, files)])
         write_json(partial / STAMP, {"digest": content})
         note = ""
-        if isinstance(tokenizer, AudioTokenizer) and tokenizer.can_decode:
+        if tables and isinstance(tokenizer, AudioTokenizer) and tokenizer.can_decode:
             _write_samples(tokenizer, clips(tokenizer.sample_rate), partial / "samples")
             note = f"; hear what they keep in {directory / 'samples'}"
     space = tokenizer.space
-    logger.info(f"{name}: {config.type}, {space.streams} x {space.codebook_size} tokens{note}")
+    frame = "features" if space.continuous else f"x {space.codebook_size} tokens"
+    logger.info(f"{name}: {config.type}, {space.streams} {frame}{note}")
 
 
 def _write_samples(tokenizer: AudioTokenizer, clips: Iterator[np.ndarray], folder: Path) -> None:

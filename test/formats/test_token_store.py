@@ -48,3 +48,41 @@ def test_a_later_format_is_refused(stored):
     (stored[0] / "tokens.json").write_text('{"format_version": 99}')
     with pytest.raises(UserError, match="Upgrade speechlm"):
         TokenStore(stored[0])
+
+
+@pytest.fixture
+def features(tmp_path):
+    generator = np.random.default_rng(0)
+    sizes = {"a": 30, "b": 0, "c": 1, "d": 0}
+    # Transposed, as an encoder's output often is.
+    items = [(key, generator.normal(size=(3000, n)).astype("f4").T) for key, n in sizes.items()]
+    for shard, part in enumerate([items[:3], items[3:]]):
+        write_shard(tmp_path, shard, part)
+    join_shards(tmp_path, 2, streams=3000, codebook_size=0, continuous=True)
+    return tmp_path, dict(items)
+
+
+def test_continuous_features_are_kaldi_matrices(features, stored):
+    directory, matrices = features
+    theirs, ours = kaldiio.load_scp(str(directory / "tokens.scp")), TokenStore(directory)
+    assert ours.continuous and not TokenStore(stored[0]).continuous
+    for row, (key, matrix) in enumerate(matrices.items()):
+        np.testing.assert_array_equal(theirs[key], matrix, strict=True)
+        np.testing.assert_array_equal(ours.read(row), matrix, strict=True)
+        assert ours.read(row).flags.writeable
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:5000],
+        lambda data: data.replace(b"FM ", b"DM ", 1),
+        lambda data: data[:17] + np.float32("nan").tobytes() + data[21:],
+        lambda data: data[:17] + np.float32("-inf").tobytes() + data[21:],
+    ],
+)
+def test_damaged_features_are_refused(features, damage):
+    archive = features[0] / "shards" / "0" / "tokens.ark"
+    archive.write_bytes(damage(archive.read_bytes()))
+    with pytest.raises(UnreadableTokens, match="damaged at byte 2"):
+        TokenStore(features[0]).read(0)

@@ -17,6 +17,7 @@ from speechlm.storage import locked, staged, staged_dir
 logger = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 60
+BAD_ARCHIVE = tarfile.TarError, ValueError, EOFError, zlib.error, lzma.LZMAError
 _MEGABYTE = 1 << 20
 _AR_MAGIC = b"!<arch>\n"
 
@@ -107,20 +108,23 @@ def unpack(file: Path, folder: Path) -> None:
                 opened.seek(0)
             with tarfile.open(fileobj=opened, mode="r|*") as tar:
                 for member in tar:
-                    if not (folder / member.name).resolve().is_relative_to(folder.resolve()):
-                        raise ValueError(f"{member.name} would lie outside the archive's folder")
-                    if member.isfile():
-                        tar.makefile(member, _with_parents(folder / member.name))
-    except (tarfile.TarError, ValueError, EOFError, zlib.error, lzma.LZMAError) as error:
+                    extract(tar, member, folder)
+    except BAD_ARCHIVE as error:
         raise UserError(
             f"{file} cannot be unpacked ({error}). Delete it and download it again, or unpack it "
             "yourself and give the folder with --corpus."
         ) from error
 
 
-def _with_parents(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
+def extract(tar: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> None:
+    """Write a member if it is a plain file. No link is ever made, so none can lead outside."""
+    target = folder / member.name
+    if not target.resolve().is_relative_to(folder.resolve()):
+        raise ValueError(f"{member.name} would lie outside the archive's folder")
+    if member.isfile():
+        target = target.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        tar.makefile(member, target)
 
 
 def _seek_package_data(package: BinaryIO) -> None:

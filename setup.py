@@ -3,6 +3,8 @@ from pathlib import Path
 from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
+SERVE = ["fastapi>=0.115", "python-multipart>=0.0.18", "uvicorn>=0.30"]
+
 
 class BuildWithRecipes(build_py):
     """Puts egs/ and utils/ into the wheel, for `speechlm init`."""
@@ -26,7 +28,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["speechlm", "speechlm.*"]),
-    package_data={"speechlm": ["py.typed", "**/*.yaml", "**/*.j2"]},
+    package_data={"speechlm": ["py.typed", "**/*.yaml", "**/*.j2", "**/*.js"]},
     cmdclass={"build_py": BuildWithRecipes},
     entry_points={"console_scripts": ["speechlm = speechlm.bin.main:main"]},
     # ESPnet's own pins conflict with torch's, so tools/install.sh adds it without dependencies.
@@ -35,6 +37,7 @@ setup(
         "jinja2>=3.1",
         "kaldiio>=2.18",
         "numpy>=2.0",
+        "packaging>=23",
         "peft>=0.18",
         "psutil>=5.9",
         "pystoi>=0.4",
@@ -57,11 +60,14 @@ setup(
     extras_require={
         "espnet": ["espnet>=202611; python_version >= '3.12'", "torchaudio"],
         "omniio": ["pyarrow", "zstandard"],
+        "serve": SERVE,
         "wandb": ["wandb"],
         "test": [
+            *SERVE,
             "jiwer",
             "markdown-it-py",
             "mypy",
+            "openai",
             "pyarrow",
             "pytest",
             "pytest-xdist",

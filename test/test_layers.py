@@ -6,7 +6,9 @@ import sys
 
 from support import REPO
 
-LAYERS = "config formats tokenizers sequence data model train inference scoring stages espnet bin"
+LAYERS = """
+config formats tokenizers sequence data model train inference scoring stages espnet serve bin
+"""
 SOURCES = sorted((REPO / "speechlm").rglob("*.py"))
 
 
@@ -45,7 +47,8 @@ def test_no_source_names_one_vendors_devices():
 
 
 def test_commands_that_need_no_model_start_without_torch():
-    commands = ", ".join(f"speechlm.bin.{name}" for name in ("main", "validate", "score", "stage"))
+    names = "main", "validate", "score", "stage", "serve", "doctor"
+    commands = ", ".join(f"speechlm.bin.{name}" for name in names)
     script = f"""
 import sys, {commands}
 for number in range(1, 10):

@@ -14,8 +14,10 @@ COMMANDS = {
     "train": "train a model on tokenized data",
     "transcribe": "print the words in audio files",
     "speak": "turn text into a WAV file",
+    "serve": "serve a model to a browser and to OpenAI clients",
     "score": "score hypotheses against references",
     "compare": "test whether two experiments differ",
+    "doctor": "check this installation, with a remedy for each fault",
 }
 
 

@@ -1,0 +1,85 @@
+"""Every failure answered in the shape of OpenAI's errors, and the limit on a request's size."""
+
+from collections.abc import Mapping
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from speechlm.errors import UserError
+
+MEGABYTE = 1 << 20
+
+
+class BodyLimit:
+    """Starlette's own limit answers in plain text, and does not say what the limit is."""
+
+    def __init__(self, app: ASGIApp, megabytes: int) -> None:
+        self._app, self._megabytes = app, megabytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal received
+            # A declared length is refused before any of the body is read.
+            self._check(int(Headers(scope=scope).get("content-length", 0)))
+            message = await receive()
+            received += len(message.get("body", b""))
+            self._check(received)
+            return message
+
+        await self._app(scope, receive_within_limit if scope["type"] == "http" else receive, send)
+
+    def _check(self, size: int) -> None:
+        if size > self._megabytes * MEGABYTE:
+            raise HTTPException(
+                413,
+                f"the request is larger than the limit of {self._megabytes} MB. Send a shorter or "
+                "compressed recording, or start the server with a higher --max-upload-mb.",
+            )
+
+
+def _error(
+    status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
+) -> JSONResponse:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    error = {"message": message, "type": kind, "param": param, "code": None}
+    return JSONResponse({"error": error}, status, headers)
+
+
+def add_refusals(app: FastAPI, max_upload_mb: int) -> None:
+    app.add_middleware(BodyLimit, megabytes=max_upload_mb)
+
+    @app.exception_handler(UserError)
+    async def mistake(_: Request, error: UserError) -> JSONResponse:
+        return _error(400, str(error))
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(_: Request, error: RequestValidationError) -> JSONResponse:
+        first = error.errors()[0]
+        # A place is ("body", field, ...); for broken JSON, ("body", character).
+        field = next((name for name in first["loc"][1:2] if isinstance(name, str)), None)
+        if field is None:
+            message = "the body must be a JSON object, with Content-Type: application/json"
+            return _error(400, f"{message} ({first['msg']}).")
+        return _error(400, f"{field}: {first['msg'].removeprefix('Value error, ')}.", field)
+
+    @app.exception_handler(HTTPException)
+    async def refused(request: Request, error: HTTPException) -> JSONResponse:
+        message = error.detail
+        if error.status_code in (404, 405):
+            message = (
+                f"there is no {request.method} {request.url.path}. This server answers POST "
+                "/v1/audio/transcriptions, POST /v1/audio/speech and GET /v1/models."
+            )
+        return _error(error.status_code, message, headers=error.headers)
+
+    @app.exception_handler(Exception)
+    async def crashed(_: Request, error: Exception) -> JSONResponse:
+        # uvicorn logs the traceback and drops the connection, which a client must not use again.
+        message = f"the server failed ({type(error).__name__}); its log has the cause."
+        return _error(500, message, headers={"Connection": "close"})

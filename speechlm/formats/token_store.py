@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from speechlm.errors import UserError
+from speechlm.formats.array_file import array_file
 from speechlm.formats.tables import REJECTED_FILE, Rejection, read_rejections, write_rejections
 from speechlm.storage import read_versioned, staged, staged_dir, write_json
 
@@ -21,6 +22,7 @@ HEADER = "tokens.json"
 _INDEX = np.dtype([("shard", "<i4"), ("offset", "<i8"), ("frames", "<i4")])
 # Kaldi writes each integer's size in bytes before it.
 _ELEMENT = np.dtype([("size", "u1"), ("value", "<i4")])
+_FEATURE: np.dtype = np.dtype("<f4")
 
 
 class UnreadableTokens(UserError):
@@ -41,7 +43,7 @@ def _is_continuous(tokens: np.ndarray) -> bool:
 
 def _serialize(tokens: np.ndarray) -> bytes:
     if _is_continuous(tokens):
-        return _matrix_header(*tokens.shape) + tokens.astype("<f4", copy=False).tobytes()
+        return _matrix_header(*tokens.shape) + tokens.astype(_FEATURE, copy=False).tobytes()
     elements = np.empty(tokens.size, _ELEMENT)
     elements["size"], elements["value"] = 4, tokens.ravel()
     return _vector_header(tokens.size) + elements.tobytes()
@@ -98,21 +100,31 @@ def join_shards(
 ) -> None:
     """Write the index and tokens.scp over finished shards; the header marks the store complete."""
     folders = [shard_dir(directory, shard) for shard in range(shards)]
-    ids = np.concatenate([encode_ids([]), *(np.load(folder / "ids.npy") for folder in folders)])
-    index = np.concatenate(
-        [np.empty(0, _INDEX), *(np.load(folder / "index.npy") for folder in folders)]
-    )
-    np.save(directory / "ids.npy", ids)
-    np.save(directory / "index.npy", index)
-    archives = [bytes(folder.absolute() / "tokens.ark") for folder in folders]
-    with staged(directory / "tokens.scp") as partial, partial.open("wb") as scp:
-        for utterance, shard, offset in zip(ids, index["shard"], index["offset"], strict=True):
-            scp.write(b"%s %s:%d\n" % (utterance, archives[shard], offset))
+    width = max((np.load(folder / "ids.npy").itemsize for folder in folders), default=1)
+    utterances = 0
+    with (
+        array_file(directory / "ids.npy", f"S{width}") as add_ids,
+        array_file(directory / "index.npy", _INDEX) as add_index,
+        staged(directory / "tokens.scp") as partial,
+        partial.open("wb") as scp,
+    ):
+        for folder in folders:
+            ids, index = np.load(folder / "ids.npy"), np.load(folder / "index.npy")
+            add_ids(ids)
+            add_index(index)
+            utterances += len(ids)
+            archive = bytes(folder.absolute() / "tokens.ark")
+            entries = zip(ids.tolist(), index["offset"].tolist(), strict=True)
+            scp.writelines(b"%s %s:%d\n" % (key, archive, offset) for key, offset in entries)
     rejected = (item for folder in folders for item in read_rejections(folder / REJECTED_FILE))
     write_rejections(directory / REJECTED_FILE, rejected)
-    header = {"streams": streams, "codebook_size": codebook_size, "utterances": len(ids)}
+    header = {"streams": streams, "codebook_size": codebook_size, "utterances": utterances}
     header |= {"continuous": True} if continuous else {}
     write_json(directory / HEADER, {"format_version": FORMAT_VERSION, **header})
+
+
+def _same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
+    return first.dtype == second.dtype and first.tobytes() == second.tobytes()
 
 
 class TokenStore:
@@ -128,16 +140,21 @@ class TokenStore:
 
     def find(self, ids: np.ndarray) -> np.ndarray:
         """The row of each id from `encode_ids`, or -1."""
-        if len(self.ids) == 0:
+        if len(self.ids) == 0 or len(ids) == 0:
             return np.full(len(ids), -1)
-        rows = np.searchsorted(self.ids, ids).clip(max=len(self.ids) - 1)
+        # With wider ids NumPy would copy all of ours to widen them.
+        keys = ids.astype(self.ids.dtype, copy=False)
+        first = int(np.searchsorted(self.ids, keys[:1])[0])
+        if _same_bytes(self.ids[first : first + len(ids)], ids):  # Most tables share their ids.
+            return np.arange(first, first + len(ids))
+        rows = np.searchsorted(self.ids, keys).clip(max=len(self.ids) - 1)
         return np.where(self.ids[rows] == ids, rows, -1)
 
     def read(self, row: int) -> np.ndarray:
         """(frames, streams) tokens: int64, or float32 if the store is continuous."""
         shard, offset, frames = self._index[row].item()
         if self.continuous:
-            header, dtype = _matrix_header(frames, self.streams), np.dtype("<f4")
+            header, dtype = _matrix_header(frames, self.streams), _FEATURE
         else:
             header, dtype = _vector_header(frames * self.streams), _ELEMENT
         cells = np.empty((frames, self.streams), dtype)

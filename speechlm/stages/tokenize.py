@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from speechlm.formats.audio import AudioError, load_many
-from speechlm.formats.datadir import read_audio_table
-from speechlm.formats.tables import REJECTED_FILE, Rejection, read_rejections, read_table
+from speechlm.formats.sorted_table import SortedAudioTable, SortedTable
+from speechlm.formats.tables import REJECTED_FILE, Rejection, read_rejections
 from speechlm.formats.token_store import HEADER, join_shards, shard_dir, write_shard
 from speechlm.sequence.task import Part
 from speechlm.stages.jobs import run_array
@@ -90,11 +90,11 @@ def job(run: Run, number: int, jobs: int) -> None:
         folder, table = workspace.dump / store.set_name, store.part.table
         with chdir(workspace.root):
             is_audio = store.part.modality == "audio"
-            values = read_audio_table(folder, table) if is_audio else read_table(folder / table)
-            items = sorted(values.items())
+            entries = SortedAudioTable(folder, table) if is_audio else SortedTable(folder / table)
             for shard in mine:
-                first, last = (len(items) * edge // store.shards for edge in (shard, shard + 1))
-                write_shard(store.directory, shard, _encode(tokenizer, store, items[first:last]))
+                first, last = (len(entries) * edge // store.shards for edge in (shard, shard + 1))
+                encoded = _encode(tokenizer, store, entries.rows(first, last))
+                write_shard(store.directory, shard, encoded)
 
 
 def _encode(

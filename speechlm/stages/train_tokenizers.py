@@ -1,5 +1,7 @@
 """Stage 3: train each tokenizer on the training sets."""
 
+import array
+import bisect
 import itertools
 import logging
 import random
@@ -9,9 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from speechlm.formats.audio import AudioError, load_many, write_wav
-from speechlm.formats.datadir import read_audio_table
-from speechlm.formats.tables import read_table
+from speechlm.formats.audio import AudioError, AudioSource, load_many, write_wav
+from speechlm.formats.sorted_table import SortedAudioTable, SortedTable
 from speechlm.progress import Progress
 from speechlm.stages.run import Run
 from speechlm.stages.workspace import STAMP, Workspace, read_stamp
@@ -45,17 +46,34 @@ def execute(run: Run) -> None:
         logger.info("up to date")
 
 
+class _ShuffledSources:
+    """The clips of several tables in a seeded order, which costs four bytes a clip."""
+
+    def __init__(self, tables: list[tuple[Path, str]]) -> None:
+        self._tables = [SortedAudioTable(*table) for table in tables]
+        self._firsts = [0, *itertools.accumulate(map(len, self._tables))]
+        self._order = array.array("I", range(self._firsts[-1]))
+        random.Random(0).shuffle(self._order)
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __iter__(self) -> Iterator[tuple[str, AudioSource]]:
+        for clip in self._order:
+            number = bisect.bisect_right(self._firsts, clip) - 1
+            row = clip - self._firsts[number]
+            yield from self._tables[number].rows(row, row + 1)
+
+
 def _train(workspace: Workspace, name: str) -> None:
     config, directory = workspace.config.tokenizers[name], workspace.tokenizer_dir(name)
     tables = [
         (workspace.dump / set_name, table) for set_name, table in workspace.tokenizer_sources[name]
     ]
 
+    sources = _ShuffledSources(tables if config.MODALITY == "audio" else [])
+
     def clips(sample_rate: int) -> Iterator[np.ndarray]:
-        if not tables:  # A pretrained tokenizer that learns nothing.
-            return
-        sources = [item for table in tables for item in sorted(read_audio_table(*table).items())]
-        random.Random(0).shuffle(sources)
         with Progress(f"reading audio for {name}, at most", len(sources), "clips") as progress:
             for source in sources:
                 progress.advance()
@@ -64,7 +82,7 @@ def _train(workspace: Workspace, name: str) -> None:
                     if not isinstance(samples, AudioError):  # Stage 4 lists it.
                         yield samples
 
-    texts = (text for folder, table in tables for text in read_table(folder / table).values())
+    texts = (text for folder, table in tables for _, text in SortedTable(folder / table).rows())
     with staged_dir(directory) as partial:
         data = clips if config.MODALITY == "audio" else filter(None, texts)
         tokenizer = train_tokenizer(name, config, data, partial)

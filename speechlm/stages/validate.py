@@ -3,7 +3,8 @@
 import logging
 from contextlib import chdir
 
-from speechlm.formats.tables import REJECTED_FILE, read_table
+from speechlm.formats.sorted_table import SortedTable
+from speechlm.formats.tables import REJECTED_FILE
 from speechlm.formats.validation import fingerprint, overlap_warnings, validate_dir
 from speechlm.sequence.task import TURNS_TABLE
 from speechlm.stages.run import Run
@@ -42,12 +43,14 @@ def execute(run: Run) -> None:
             report = validate_dir(
                 workspace.data / name, output, held_out=inputs["held_out"], jobs=run.nj
             )
-            turns = read_table(output / TURNS_TABLE) if TURNS_TABLE in report.digests else {}
+            turns = (
+                SortedTable(output / TURNS_TABLE).rows() if TURNS_TABLE in report.digests else []
+            )
             stamp = {
                 "inputs": inputs,
                 "digests": report.digests,
-                "ids": len(read_table(output / "ids")),
-                "turns": sorted({turn for line in turns.values() for turn in line.split()}),
+                "ids": len(SortedTable(output / "ids")),
+                "turns": sorted({turn for _, line in turns for turn in line.split()}),
             }
             write_json(output / STAMP, stamp)
         logger.info(f"{name}: {report.utterances} utterances, {report.seconds / 60:.1f} minutes")

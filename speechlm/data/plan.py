@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+_EXAMPLES_AT_ONCE = 1 << 16
+
 
 class Examples(NamedTuple):
     """Parallel arrays, one element an example."""
@@ -48,15 +50,18 @@ class StepPlan:
     def epoch(self, epoch: int, shuffle: bool) -> "EpochPlan":
         generator = np.random.default_rng([self._seed, epoch if shuffle else 0])
         dtype = np.int32 if self._firsts[-1] < 2**31 else np.int64
-        pieces = []
+        order: np.ndarray = np.empty(sum(self._draws), dtype)
+        filled = 0
         for first, dataset, draws in zip(self._firsts, self._lengths, self._draws, strict=False):
             passes, rest = divmod(draws, max(len(dataset), 1))
-            everyone = np.arange(first, first + len(dataset), dtype=dtype)
-            pieces += [everyone] * passes + [generator.choice(everyone, rest, replace=False)]
-        order = np.concatenate(pieces)
+            mine = order[filled : filled + draws]
+            whole = mine[: draws - rest].reshape(passes, len(dataset))
+            whole[:] = np.arange(first, first + len(dataset), dtype=dtype)
+            mine[draws - rest :] = first + generator.choice(len(dataset), rest, replace=False)
+            filled += draws
         if shuffle:
             generator.shuffle(order)
-        lengths = np.concatenate(self._lengths)[order]
+        lengths = concatenate(self._lengths)[order]
         return EpochPlan(order, lengths, _cut(lengths, self.steps_per_epoch), self._firsts)
 
 
@@ -74,12 +79,25 @@ class EpochPlan(NamedTuple):
         )
 
 
+def concatenate(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """One array alone is not copied, so that the ranks of a node share it if it is mapped."""
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
 def _cut(lengths: np.ndarray, steps: int) -> np.ndarray:
     """steps + 1 bounds that share the tokens evenly and leave no step empty."""
-    ends = lengths.cumsum(dtype=np.int64)
     numbers = np.arange(steps + 1)
-    quotient, remainder = divmod(int(ends[-1]), steps)
-    bounds = np.searchsorted(ends, numbers * quotient + numbers * remainder // steps, side="right")
+    quotient, remainder = divmod(int(lengths.sum(dtype=np.int64)), steps)
+    shares = numbers * quotient + numbers * remainder // steps
+    # Each bound counts the examples that end within its share. A running total of them all would
+    # be the largest array that a rank holds.
+    bounds, done, total = np.full(steps + 1, len(lengths)), 0, 0
+    for start in range(0, len(lengths), _EXAMPLES_AT_ONCE):
+        ends = total + lengths[start : start + _EXAMPLES_AT_ONCE].cumsum(dtype=np.int64)
+        total = ends[-1]
+        inside = slice(done, int(np.searchsorted(shares, total)))
+        bounds[inside] = start + np.searchsorted(ends, shares[inside], side="right")
+        done = inside.stop
     # Bounds that rise strictly are those whose lead over their own number never falls.
     lead = np.maximum.accumulate(bounds - numbers).clip(max=len(lengths) - steps)
     return lead + numbers

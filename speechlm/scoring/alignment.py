@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import regex
@@ -71,7 +72,8 @@ class Alignment(NamedTuple):
                 upper.insert(source, "")
             elif edit == "delete":
                 lower.insert(target, "")
-        return list(map(Pair._make, zip(upper, lower, strict=True)))
+        # What `Pair._make` does, without a Python call for each unit.
+        return list(map(tuple.__new__, repeat(Pair), zip(upper, lower, strict=True)))
 
 
 def align(reference: Sequence[str], hypothesis: Sequence[str]) -> Alignment:
@@ -91,10 +93,18 @@ def _width(text: str) -> int:
 
 def format_alignment(pairs: Sequence[Pair]) -> str:
     """Three lines: the reference, the hypothesis, and S, D or I under each error."""
-    lines = [["REF:"], ["HYP:"], ["    "]]
-    for pair in pairs:
-        width = max(1, *map(_width, pair))
-        mark = " " if pair.kind == "correct" else pair.kind[0].upper()
-        for line, unit in zip(lines, (*pair, mark), strict=True):
-            line.append(unit + " " * (width - _width(unit)) if unit else "*" * width)
-    return "\n".join(" ".join(line).rstrip() for line in lines)
+    upper, lower, marks = ["REF:"], ["HYP:"], ["    "]
+    for reference, hypothesis in pairs:
+        if reference == hypothesis and reference.isascii():  # Most columns.
+            under = " " * len(reference)
+        else:
+            widths = _width(reference), _width(hypothesis)
+            width = max(1, *widths)
+            mark = "S" if reference and hypothesis else "D" if reference else "I"
+            under = (" " if reference == hypothesis else mark).ljust(width)
+            reference = reference + " " * (width - widths[0]) if reference else "*" * width
+            hypothesis = hypothesis + " " * (width - widths[1]) if hypothesis else "*" * width
+        upper.append(reference)
+        lower.append(hypothesis)
+        marks.append(under)
+    return "\n".join([" ".join(line).rstrip() for line in (upper, lower, marks)])

@@ -13,7 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from speechlm.stages.run import count_cores
+from speechlm.config import load_config
+from speechlm.stages import pipeline
+from speechlm.stages.run import Run, count_cores
 from speechlm.storage import digest, staged_dir
 
 Result = TypeVar("Result")
@@ -21,6 +23,7 @@ Result = TypeVar("Result")
 HERE = Path(__file__).resolve().parent
 REPO = HERE.parents[1]
 CACHE = Path(os.environ.get("SPEECHLM_BENCHMARK_CACHE", HERE / ".cache")).absolute()
+LHOTSE = "lhotse==1.33.0", "lilcom==1.8.2"
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
@@ -61,6 +64,18 @@ def cached(name: str, build: Callable[[Path], object], *inputs: Any) -> Path:
     return folder
 
 
+def open_run(workdir: Path | str, **options: Any) -> Run:
+    """Of a work folder that holds its config.yaml."""
+    workdir = Path(workdir)
+    config = load_config(workdir / "config.yaml", [f"data.workdir={workdir}"])
+    return Run(config=config, workdir=workdir, experiment=workdir / "exp" / "default", **options)
+
+
+def run_stages(workdir: Path, first: int, last: int) -> None:
+    for number in range(first, last + 1):
+        pipeline.execute(open_run(workdir), number)
+
+
 def peer_python(*requirements: str) -> str:
     """A Python that has these packages too. It sees ours, so both sides use the same torch."""
 
@@ -91,6 +106,16 @@ def medians(runs: list[dict[str, Any]]) -> dict[str, float]:
     """Of each number that the runs gave."""
     numbers = [key for key, value in runs[0].items() if isinstance(value, int | float)]
     return {key: statistics.median(run[key] for run in runs) for key in numbers}
+
+
+def compare_times(ours: Mapping[str, float], peer: Mapping[str, float]) -> dict[str, float]:
+    """From two readings of a `Stopwatch`."""
+    return {
+        "ours": ours["seconds"],
+        "peer": peer["seconds"],
+        "ratio": peer["seconds"] / ours["seconds"],
+        "cpu_ratio": peer["cpu_seconds"] / ours["cpu_seconds"],
+    }
 
 
 class Stopwatch:

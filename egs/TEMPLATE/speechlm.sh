@@ -51,18 +51,4 @@ for name in "${option_names[@]}" train_cmd cuda_cmd decode_cmd; do
 done
 for setting in ${set[@]+"${set[@]}"}; do options+=("--set=${setting}"); done
 
-# In the background, because bash holds a signal back until a foreground command has ended.
-run_stage() {
-    local child status=0 stopped=false
-    python3 -m speechlm.bin.stage "$1" "${options[@]}" &
-    child=$!
-    trap 'stopped=true; kill -TERM "${child}" 2> /dev/null || true' TERM INT USR1
-    wait "${child}" || status=$?
-    while "${stopped}" && kill -0 "${child}" 2> /dev/null; do wait "${child}" || true; done
-    trap - TERM INT USR1
-    if "${stopped}"; then return 75; fi
-    return "${status}"
-}
-
-stages=$(python3 -m speechlm.bin.stage plan "${options[@]}")
-for name in ${stages} summary; do run_stage "${name}"; done
+exec python3 -m speechlm.bin.stage run "${options[@]}" < /dev/null

@@ -1,4 +1,4 @@
-"""What egs/TEMPLATE/speechlm.sh calls: `plan`, each stage by name, then `summary`.
+"""What egs/TEMPLATE/speechlm.sh calls: `run`. A job of a stage calls that stage by name.
 
 Not a public command: use a recipe's run.sh.
 """
@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from speechlm.config import load_config
 from speechlm.errors import UserError
 from speechlm.signals import EXIT_STOPPED, STOP_SIGNALS, die_with_parent
 from speechlm.stages import pipeline
-from speechlm.stages.jobs import Stopped
+from speechlm.stages.jobs import Stopped, call_in_fork
 from speechlm.stages.run import Run, count_cores
 
 logger = logging.getLogger("speechlm.stage")
@@ -25,7 +26,7 @@ logger = logging.getLogger("speechlm.stage")
 def _parse() -> Any:
     parser = Parser("stage", __doc__)
     parser.prog = "run.sh"
-    parser.add_argument("action", choices=["plan", *pipeline.STAGES, "summary"])
+    parser.add_argument("action", choices=["run", *pipeline.STAGES])
     parser.add_argument("--set", action="append", default=[])
     for name in (
         *("recipe", "workdir", "config", "tag", "corpus", "train_cmd", "cuda_cmd", "decode_cmd"),
@@ -89,18 +90,21 @@ def _build_run(arguments: Any) -> Run:
     )
 
 
-def _plan(request: Run, first: int, last: int) -> None:
-    """Print the stages to run, unless something is wrong with the request."""
-    from speechlm.scoring.experiment import check_settings
+def _check(request: Run, first: int, last: int) -> None:
+    """Stop before any work if something is wrong with the request."""
+    # Not scoring.experiment, whose imports take longer than a whole run with nothing to redo.
+    from speechlm.scoring.metrics import find_metric
+    from speechlm.scoring.normalizers import load_normalizer
 
     if first > last:
         raise UserError(
             f"--stage {first} comes after --stop_stage {last}. Did you mean --stop_stage {first}?"
         )
-    tasks = [use.task for use in request.workspace().test]
-    check_settings(request.config.score, [metric for task in tasks for metric in task.metrics])
+    load_normalizer(request.config.score.normalizer)
+    for use in request.workspace().test:
+        for metric in use.task.metrics:
+            find_metric(metric)
     pipeline.check_earlier(request, first)
-    print(*pipeline.STAGES[first - 1 : last])
 
 
 def _execute(request: Run, number: int) -> int:
@@ -123,23 +127,32 @@ def _execute(request: Run, number: int) -> int:
     return 0
 
 
+def _run_stages(request: Run, first: int, last: int) -> int:
+    _check(request, first, last)
+    for number in range(first, last + 1):
+        pipeline.module(number)  # Imported here, so that later stages need not do it again.
+        if status := call_in_fork(partial(_execute, request, number)):
+            return status
+    sys.stdout.writelines(f"{line}\n" for line in pipeline.summary(request, last))
+    return 0
+
+
 def main() -> int:
-    die_with_parent()
     arguments = _parse()
+    if arguments.action != "run":
+        die_with_parent()
     first = pipeline.stage_number(arguments.stage or "1", "--stage")
     last = pipeline.stage_number(arguments.stop_stage or pipeline.STAGES[-1], "--stop_stage")
     request = _build_run(arguments)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)
-    if arguments.action == "plan":
-        _plan(request, first, last)
-    elif arguments.action == "summary":
-        sys.stdout.writelines(f"{line}\n" for line in pipeline.summary(request, last))
-    elif arguments.job:
-        stage = pipeline.module(pipeline.stage_number(arguments.action, "action"))
-        stage.job(request, int(arguments.job) - 1, request.nj)
-    else:
-        return _execute(request, pipeline.stage_number(arguments.action, "action"))
+    if arguments.action == "run":
+        try:
+            return _run_stages(request, first, last)
+        except KeyboardInterrupt:
+            return EXIT_STOPPED
+    stage = pipeline.module(pipeline.stage_number(arguments.action, "action"))
+    stage.job(request, (_count(arguments, "job") or 1) - 1, request.nj)
     return 0
 
 

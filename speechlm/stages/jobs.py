@@ -1,7 +1,10 @@
 """Running part of a stage through one of cmd.sh's runners, and watching it."""
 
+import gc
+import logging
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -11,9 +14,11 @@ from pathlib import Path
 from speechlm.config import save_config, to_plain
 from speechlm.errors import UserError
 from speechlm.progress import Progress
-from speechlm.signals import EXIT_STOPPED, StopRequest
+from speechlm.signals import EXIT_STOPPED, StopRequest, die_with_parent
 from speechlm.stages.run import Run
 from speechlm.storage import digest
+
+logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
 
@@ -33,6 +38,30 @@ def call(command: Sequence[str], watch: Callable[[], object], **environment: str
     if stop.requested or process.returncode == EXIT_STOPPED:
         raise Stopped
     return process.returncode
+
+
+def call_in_fork(work: Callable[[], int]) -> int:
+    """The exit status of `work`, passing stop signals on to it.
+
+    What a stage imports and allocates ends with it, and Python need not start again for the next.
+    """
+    sys.stdout.flush()
+    gc.freeze()  # Or the child's collector would copy every page of ours.
+    if (child := os.fork()) == 0:
+        die_with_parent()
+        sys.exit(work())
+
+    def forward(_: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(child, signal.SIGTERM)
+
+    with StopRequest(forward) as stop:
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if stop.requested:
+        return EXIT_STOPPED
+    if status < 0:
+        logger.error(f"the stage was ended by a signal: {signal.strsignal(-status)}.")
+    return status if status >= 0 else 128 - status
 
 
 def freeze_config(run: Run, log_dir: Path) -> Path:

@@ -30,6 +30,9 @@ class _Stream(soundfile.SoundFile):
     def seekable(self) -> bool:
         return False
 
+    def flush(self) -> None:
+        """soundfile calls it on closing, which would sync a file that was only read."""
+
 
 class Recording:
     """An open recording. Samples are float32, (frames, channels)."""
@@ -38,7 +41,7 @@ class Recording:
         self.location = location
         if file.seek(0, os.SEEK_END) == 0:
             raise AudioError(f"the audio file is empty ({location})")
-        self._cut_off = is_cut_off(file)
+        self._cut_off, self._was_read = is_cut_off(file), False
         exact_mp3 = mp3_states_its_length(file)
         file = with_open_length(file)
         file.seek(0)
@@ -87,7 +90,8 @@ class Recording:
 
     def read(self, first: int, last: int) -> np.ndarray:
         """Frames `first` to `last` of a recording that seeks exactly."""
-        self._sound.seek(first)
+        if first or self._was_read:  # In FLAC even a seek to the start decodes a block.
+            self._sound.seek(first)
         samples = self._read(last - first)
         if len(samples) < last - first:
             raise AudioError(f"the audio file is cut off ({self.location})")
@@ -113,6 +117,7 @@ class Recording:
             raise AudioError(f"the audio file is cut off ({self.location})")
 
     def _read(self, frames: int) -> np.ndarray:
+        self._was_read = True
         samples: np.ndarray = self._sound.read(frames, dtype="float32", always_2d=True)
         if not np.isfinite(samples).all():
             raise AudioError(f"the audio holds NaN or infinite samples ({self.location})")

@@ -62,6 +62,7 @@ def write_shard(
 ) -> None:
     """Items come sorted by id, within a shard and from one shard to the next."""
     ids, index, rejected = [], [], []
+    shortest: tuple[int, np.ndarray] | None = None  # kaldiio reads one token at a time.
     with staged_dir(shard_dir(directory, shard)) as partial:
         with (partial / "tokens.ark").open("wb") as archive:
             for item in items:
@@ -72,9 +73,11 @@ def write_shard(
                 archive.write(utterance.encode() + b" ")
                 ids.append(utterance)
                 index.append((shard, archive.tell(), len(tokens)))
+                if shortest is None or not len(shortest[1]) or 0 < len(tokens) < len(shortest[1]):
+                    shortest = archive.tell(), tokens
                 archive.write(_serialize(tokens))
-        if index:
-            _read_back(partial / "tokens.ark", index[-1][1], tokens)
+        if shortest:
+            _read_back(partial / "tokens.ark", *shortest)
         np.save(partial / "ids.npy", encode_ids(ids))
         np.save(partial / "index.npy", np.array(index, _INDEX))
         write_rejections(partial / REJECTED_FILE, rejected)

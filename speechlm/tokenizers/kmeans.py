@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterable
 
 import numpy as np
-from scipy.cluster.vq import kmeans2
 
 from speechlm.config.schema import BadSetting
 
@@ -27,6 +26,8 @@ def sample_frames(utterances: Iterable[np.ndarray], clusters: int = 0) -> np.nda
 
 
 def fit_codebook(frames: np.ndarray, size: int) -> np.ndarray:
+    from scipy.cluster.vq import kmeans2  # Slow to import, and no job of stage 4 needs it.
+
     if len(frames) < size:
         raise BadSetting(
             ("codebook_size",),

@@ -1,13 +1,15 @@
 """Log-mel frames from sound, and sound from log-mel frames."""
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.lib.stride_tricks import as_strided
 from scipy import fft
 
 # About the noise of 16-bit audio, so that digital silence is not an outlier.
 MAGNITUDE_FLOOR = 1e-6
 GRIFFIN_LIM_ITERATIONS = 32
 GRIFFIN_LIM_MOMENTUM = 0.95
+# So few that their spectra stay in the processor's cache, and in memory that is already mapped.
+_FRAMES_AT_ONCE = 128
 
 
 class MelFrontEnd:
@@ -25,8 +27,12 @@ class MelFrontEnd:
 
     def log_mel(self, samples: np.ndarray) -> np.ndarray:
         """(frames, channels) natural logs of mel magnitudes."""
-        magnitudes = np.abs(self._spectrum(samples.astype(np.float32, copy=False), self.hop))
-        return np.log(np.maximum(magnitudes @ self._filters, MAGNITUDE_FLOOR))
+        frames = self._frames(samples, self.hop)
+        mel = np.empty((len(frames), self._filters.shape[1]), np.float32)
+        for start in range(0, len(frames), _FRAMES_AT_ONCE):
+            block = slice(start, start + _FRAMES_AT_ONCE)
+            np.matmul(np.abs(self._spectrum(frames[block])), self._filters, out=mel[block])
+        return np.log(np.maximum(mel, MAGNITUDE_FLOOR, out=mel), out=mel)
 
     def to_audio(self, log_mel: np.ndarray) -> np.ndarray:
         """Samples, with the phase found by fast Griffin-Lim. Equal frames give equal sound."""
@@ -44,7 +50,7 @@ class MelFrontEnd:
         angles = np.random.default_rng(0).uniform(0, 2 * np.pi, magnitudes.shape)
         spectrum = previous = (magnitudes * np.exp(1j * angles)).astype(np.complex64)
         for _ in range(GRIFFIN_LIM_ITERATIONS):
-            rebuilt = self._spectrum(self._overlap_add(spectrum, hop), hop)
+            rebuilt = self._spectrum(self._frames(self._overlap_add(spectrum, hop), hop))
             pushed = rebuilt + GRIFFIN_LIM_MOMENTUM * (rebuilt - previous)
             spectrum, previous = pushed * (magnitudes / (np.abs(pushed) + 1e-12)), rebuilt
         return np.clip(self._overlap_add(spectrum, hop), -1, 1)
@@ -57,11 +63,14 @@ class MelFrontEnd:
             magnitudes *= (mel / (magnitudes @ self._filters + 1e-12)) @ spread
         return magnitudes
 
-    def _spectrum(self, samples: np.ndarray, hop: int) -> np.ndarray:
+    def _frames(self, samples: np.ndarray, hop: int) -> np.ndarray:
         size, frames = len(self._window), max(1, -(-len(samples) // hop))
         padded = np.zeros((frames - 1) * hop + size, np.float32)
         padded[(size - hop) // 2 :][: len(samples)] = samples
-        return fft.rfft(sliding_window_view(padded, size)[::hop] * self._window, self._fft_size)
+        return as_strided(padded, (frames, size), (hop * padded.itemsize, padded.itemsize))
+
+    def _spectrum(self, frames: np.ndarray) -> np.ndarray:
+        return fft.rfft(frames * self._window, self._fft_size)
 
     def _overlap_add(self, spectrum: np.ndarray, hop: int) -> np.ndarray:
         size, frames = len(self._window), len(spectrum)

@@ -21,6 +21,14 @@ from speechlm.storage import digest
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
+_JOB_ENVIRONMENT = {
+    # One thread a job, so that no result depends on how many jobs share the cores.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc otherwise returns each clip's arrays to the kernel, and faults them in for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
 
 
 class Stopped(Exception):
@@ -96,8 +104,7 @@ def run_array(
             missing[:] = [output for output in missing if not output.exists()]
             progress.advance(before - len(missing))
 
-        # One thread a job, so that no result depends on how many jobs share the cores.
-        status = call(command, count, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+        status = call(command, count, **_JOB_ENVIRONMENT)
     if status:
         logs = sorted(log_dir.glob(f"{stage}.*.log"))
         raise UserError(f"a job failed with status {status}.{''.join(map(_last_words, logs))}")

@@ -52,3 +52,73 @@ def toy_data(toy_workdir):
     from speechlm.stages.datasets import training_data
 
     return training_data(toy.make_run(toy_workdir).workspace())
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    import tiny
+
+    return tiny.save_all(tmp_path_factory.mktemp("pretrained"))
+
+
+@pytest.fixture(scope="session")
+def plain_workdir(tmp_path_factory):
+    """The toy corpus with no tokenizer or model chosen; ann speaks English and bob German."""
+    import toy
+    import yaml
+
+    from speechlm.formats.tables import read_table, write_table
+
+    workdir = tmp_path_factory.mktemp("plain")
+    for seed, (name, count) in enumerate([("train", 24), ("valid", 5), ("test", 4)]):
+        toy.write_set(folder := workdir / "data" / name, toy.random_sentences(count, seed))
+        speakers = read_table(folder / "utt2spk").items()
+        languages = {key: "en-US" if speaker == "ann" else "German" for key, speaker in speakers}
+        write_table(folder / "utt2lang", languages)
+    (workdir / "config.yaml").write_text(yaml.safe_dump({"train": toy.CONFIG["train"]}))
+    return workdir
+
+
+@pytest.fixture(scope="session")
+def family(plain_workdir, tiny_models):
+    """Tokenizes `plain_workdir` for one of `tiny.settings`, and returns its overrides."""
+    import tiny
+    import toy
+
+    def prepare(name, *more):
+        overrides = [*tiny.settings(tiny_models)[name], *more]
+        toy.tokenize(plain_workdir, *overrides)
+        return overrides
+
+    return prepare
+
+
+@pytest.fixture(scope="session")
+def untrained(plain_workdir, family):
+    """The config, data and starting model for one of `tiny.settings`."""
+    import toy
+
+    from speechlm.stages.datasets import training_data
+    from speechlm.train.start import starting_model
+
+    def build(name, *more):
+        run = toy.make_run(plain_workdir, *family(name, *more))
+        data = training_data(run.workspace())
+        return run.config, data, starting_model(run.config, data, {})
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Returns the name of a published model, or skips the test if it cannot be had."""
+    from huggingface_hub import snapshot_download
+
+    def fetch(name):
+        try:
+            snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        except Exception as error:
+            pytest.skip(f"{name} cannot be downloaded ({type(error).__name__})")
+        return name
+
+    return fetch

@@ -40,7 +40,7 @@ class PlainModel(torch.nn.Module):
     def loss(self, sequence, stream_weights=None, smoothing=0.0):
         """The summed loss and the summed weight."""
         hidden, total, weight = self.hidden(sequence.blocks), 0, 0
-        for name, first, cells in sequence.targets:
+        for name, first, cells, _ in sequence.targets:
             logits = self.logits(name, hidden[first : first + len(cells)])
             for stream, labels in enumerate(torch.as_tensor(cells).T):
                 share = (stream_weights or {}).get(name, [1] * cells.shape[1])[stream]

@@ -15,6 +15,7 @@ from support import REPO
 
 from speechlm.config import load_config
 from speechlm.formats.datadir import write_data_dir
+from speechlm.sequence.layouts import layout_for
 from speechlm.stages import pipeline
 from speechlm.stages.run import Run
 
@@ -174,3 +175,9 @@ def torchrun(ranks):
         "--rdzv-endpoint=127.0.0.1:0",
         "--local-addr=127.0.0.1",
     ]
+
+
+def examples(config, data, count=8):
+    """The first of the training set, laid out for the config's family."""
+    layout, source = layout_for(data.vocabulary, config.model), data.train[0].examples
+    return [layout.example(source.task.name, source.segments(n), [n]) for n in range(count)]

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
-from speechlm.config import sections, to_plain
+from speechlm.config import model, sections, to_plain
 from speechlm.config.tokenizers import TokenizerConfig
 
 INTRODUCTION = """\
@@ -31,7 +31,9 @@ SECTIONS = {
     "An entry of `tasks`": sections.TaskConfig,
     "A condition or target": sections.SegmentConfig,
     **{f"A tokenizer of `type: {kind.type}`": kind for kind in get_args(TokenizerConfig)},
-    "`model`": sections.ModelConfig,
+    "`model`": model.ModelConfig,
+    "`model.lora`": model.LoraConfig,
+    "`model.whisper`": model.WhisperConfig,
     "`augment`": sections.AugmentConfig,
     "`train`": sections.TrainConfig,
     "`decode`": sections.DecodeConfig,

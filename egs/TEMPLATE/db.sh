@@ -4,6 +4,10 @@
 
 # The Free Spoken Digit Dataset: the repository, or its recordings/ folder.
 export FSDD=${FSDD:-}
+# AN4, the WAV or the SPHERE edition: the folder with etc/ and wav/.
+export AN4=${AN4:-}
+# LibriSpeech: the folder with train-clean-100/, test-clean/ or any other of its subsets.
+export LIBRISPEECH=${LIBRISPEECH:-}
 # Asterisk's core sounds in en, es, fr, it and ru: packages or tarballs, packed or unpacked.
 export ASTERISK=${ASTERISK:-}
 # LJ Speech: LJSpeech-1.1/, or the folder that holds it.

@@ -4,20 +4,31 @@ import logging
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
+from speechlm.config import DecodeConfig
 from speechlm.errors import UserError
-from speechlm.model.folder import ModelFolder
+from speechlm.model.folder import ModelFolder, is_foreign
 
 logger = logging.getLogger("speechlm.transcribe")
 
 
 def main() -> int:
     parser = Parser("transcribe", __doc__)
-    parser.add_argument("model", type=Path, help="an exported model: exp/<tag>/model")
+    parser.add_argument(
+        "model", help="exp/<tag>/model, its archive, or a Whisper such as openai/whisper-base"
+    )
     parser.add_argument("audio", nargs="+")
     parser.add_argument("--beam-size", type=int)
+    parser.add_argument("--language", help="for Whisper, a code such as en; default: identified")
     arguments = parser.parse()
-    batch_size = ModelFolder.open(arguments.model).config.decode.batch_size
-    options = {} if arguments.beam_size is None else {"beam_size": arguments.beam_size}
+    decode = DecodeConfig()
+    if not is_foreign(arguments.model):
+        decode = ModelFolder.open(Path(arguments.model)).config.decode
+    batch_size = decode.batch_size
+    options = {
+        key: value
+        for key in ("beam_size", "language")
+        if (value := getattr(arguments, key)) is not None
+    }
 
     from speechlm import SpeechLM
 

@@ -1,5 +1,6 @@
 """Reading a config: defaults, then `base:` files, then the file, then KEY=VALUE overrides."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ import yaml
 
 from speechlm.config.schema import BadSetting, KeyPath, from_plain, to_plain
 from speechlm.config.sections import Config
+from speechlm.config.tokenizers import PRETRAINED_TYPES
 from speechlm.errors import UserError, suggest
 from speechlm.storage import write_text
 from speechlm.yaml_files import parse_yaml_value, read_yaml
@@ -32,20 +34,50 @@ def build_config(
     plain: dict[str, Any], places: dict[KeyPath, str], overrides: Sequence[str], source: Path
 ) -> Config:
     """A config from what `source` held. `places` tells where each key was written."""
-    defaults = {
-        "tasks": read_yaml(BUILT_IN_TASKS)[0],
-        "tokenizers": DEFAULT_TOKENIZERS,
-        "data": {"mix": ["asr"]},
-    }
-    plain = merge(defaults, plain)
-    for override in overrides:
-        plain = _apply(plain, override, places)
+    tasks = read_yaml(BUILT_IN_TASKS)[0]
+
+    def complete(tokenizers: dict[str, Any]) -> dict[str, Any]:
+        whole = merge({"tasks": tasks, "tokenizers": tokenizers, "data": {"mix": ["asr"]}}, plain)
+        for override in overrides:
+            whole = _apply(whole, override, places)
+        return whole
+
+    whole = complete(DEFAULT_TOKENIZERS)
+    model = whole.get("model")
+    if isinstance(model, dict) and isinstance(model.get("pretrained"), str):
+        whole = complete(DEFAULT_TOKENIZERS | _tokenizers_of(model))
+        whole["model"] = model | {"pretrained": _located(model["pretrained"])}
+    _locate_tokenizers(whole)
     try:
-        return _keep_used_tasks(from_plain(Config, plain))
+        return _keep_used_tasks(from_plain(Config, whole))
     except BadSetting as error:
         nearest_first = (error.path[:depth] for depth in range(len(error.path), 0, -1))
         place = next((places[key] for key in nearest_first if key in places), str(source))
         raise UserError(f"{place}: {error}") from None
+
+
+def _tokenizers_of(model: dict[str, Any]) -> dict[str, Any]:
+    """Those that a pretrained model brings along."""
+    own: dict[str, Any] = {"text": {"type": "pretrained"}}
+    if model.get("family") == "whisper":
+        own |= {
+            "audio": {"type": "encoder", "trainable": True},
+            "label": {"type": "whisper_language"},
+        }
+    return {name: keys | {"model": model["pretrained"]} for name, keys in own.items()}
+
+
+def _locate_tokenizers(whole: dict[str, Any]) -> None:
+    tokenizers = whole["tokenizers"]
+    for keys in tokenizers.values() if isinstance(tokenizers, dict) else ():
+        if isinstance(keys, dict) and keys.get("type") in PRETRAINED_TYPES and "model" in keys:
+            keys["model"] = _located(str(keys["model"]))
+
+
+def _located(model: str) -> str:
+    """A hub name as it is; a folder such that stages that work elsewhere find it."""
+    folder = os.path.expanduser(model)
+    return os.path.abspath(folder) if os.path.isdir(folder) else model
 
 
 class _Dumper(yaml.SafeDumper):

@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from speechlm.config.model import ModelConfig
 from speechlm.config.schema import BadSetting, KeyPath, setting, to_plain
-from speechlm.config.tokenizers import TokenizerConfig
+from speechlm.config.tokenizers import EncoderConfig, PretrainedTextConfig, TokenizerConfig
 from speechlm.errors import suggest
 
 
@@ -95,36 +96,7 @@ class DataConfig:
     def __post_init__(self) -> None:
         if not any(entry.weight > 0 for entry in self.mix):
             raise BadSetting(("mix",), "needs at least one task with a weight above 0.")
-        if self.valid_set is None and not any(entry.valid_set for entry in self.mix):
-            raise BadSetting(("valid_set",), "is unset, and no entry of `mix` names one.")
         _check_set_names(self)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelConfig:
-    """A Llama backbone, trained from scratch, and how streams are laid out for it."""
-
-    hidden_size: int = setting(128, low=2)
-    """Width of the model."""
-    layers: int = setting(4, low=1)
-    """Transformer layers."""
-    heads: int = setting(4, low=1)
-    """Attention heads."""
-    feed_forward_size: int | None = setting(None, low=1)
-    """Unset: three times `hidden_size`."""
-    dropout: float = setting(0.0, low=0, high=0.9)
-    """On embeddings and residual branches. Its masks depend on ranks and micro-batch size."""
-    max_length: int = setting(2048, low=4)
-    """The context, in positions. Longer examples are listed and left out of training."""
-    stream_pattern: Literal["delay", "parallel"] = "delay"
-    """`delay` predicts stream n of a frame n positions after stream 0; `parallel`, all at once."""
-
-    def __post_init__(self) -> None:
-        if self.hidden_size % (2 * self.heads):
-            raise BadSetting(
-                ("heads",),
-                f"is {self.heads}; hidden_size ({self.hidden_size}) must be an even multiple.",
-            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,9 +166,11 @@ class TrainConfig:
     zero_stage: int = setting(0, low=0, high=3, free=True)
     """DeepSpeed's ZeRO stage."""
     pipeline_stages: int = setting(1, low=1, free=True)
-    """Only 1 is supported."""
+    """Spread the layers over this many ranks. It must divide the number of ranks."""
     activation_checkpointing: bool = setting(False, free=True)
     """Recompute each layer in the backward pass, to save memory."""
+    compile: bool = setting(False, free=True)
+    """Run each layer through `torch.compile`. On a CPU that needs a C++ compiler."""
     deepspeed_config: str | None = setting(None, free=True)
     """A JSON file that is merged into the generated DeepSpeed config."""
     valid_every: int = setting(500, low=1)
@@ -231,11 +205,11 @@ class TrainConfig:
     def __post_init__(self) -> None:
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise BadSetting(("betas",), "must be two numbers from 0 to below 1: [0.9, 0.98].")
-        if self.pipeline_stages != 1:
+        if self.pipeline_stages > 1 and self.zero_stage > 1:
             raise BadSetting(
                 ("pipeline_stages",),
-                "must be 1: pipeline parallelism is not supported. To spread a large model "
-                "over devices, set train.zero_stage to 3.",
+                f"is {self.pipeline_stages}, and DeepSpeed cannot run a pipeline under "
+                f"ZeRO-{self.zero_stage}. Set train.zero_stage to 1, or this to 1.",
             )
         for name, weights in self.stream_weights.items():
             if not weights or min(weights) < 0 or weights[0] == 0:
@@ -260,6 +234,8 @@ class SearchConfig:
     """Above 1, beam search; for tokenizers of one stream."""
     length_penalty: float = 1.0
     """Beam search ranks by log-probability over length to this power."""
+    ctc_weight: float = setting(0.0, low=0, high=1)
+    """Share of each score that comes from CTC's prefix probability. Needs `model.ctc_weight`."""
     nbest: int = setting(1, low=1)
     """How many of the beam's hypotheses are returned."""
     max_frames: int | None = setting(None, low=1)
@@ -324,7 +300,7 @@ class Config:
     """Your own tasks, and changes to the built-in ones."""
     tokenizers: dict[str, TokenizerConfig] = field(default_factory=dict)
     """By name: `text`, `label`, `audio`, `audio_output`, or one that a task asks for."""
-    model: ModelConfig = ModelConfig()
+    model: ModelConfig = field(default_factory=ModelConfig)
     augment: AugmentConfig = AugmentConfig()
     train: TrainConfig = TrainConfig()
     decode: DecodeConfig = DecodeConfig()
@@ -334,6 +310,18 @@ class Config:
         for name in self.tokenizers:
             if not re.fullmatch(r"[A-Za-z]\w*", name):
                 raise BadSetting(("tokenizers", name), "must be named by letters, digits and _.")
+        data = self.data
+        if not (self.trains_nothing or data.valid_set or any(e.valid_set for e in data.mix)):
+            raise BadSetting(("data", "valid_set"), "is unset, and no entry of `mix` names one.")
+        if self.model.family != "causal_lm" and self.native_tokenizer is None:
+            raise BadSetting(
+                ("tokenizers", "text"),
+                f"must be that of {self.model.pretrained}; remove it to get that one.",
+            )
+        audio = self.tokenizers.get("audio")
+        fits_whisper = isinstance(audio, EncoderConfig) and audio.trainable and audio.stack == 1
+        if self.model.family == "whisper" and not fits_whisper:
+            raise BadSetting(("tokenizers", "audio"), "is fixed for Whisper; remove it.")
         if self.decode.text.guidance != 1:
             raise BadSetting(("decode", "text", "guidance"), "applies to speech only; remove it.")
         searches: dict[KeyPath, SearchConfig] = {("audio",): self.decode.audio}
@@ -343,12 +331,29 @@ class Config:
                     ("decode", "tasks", name), f"is no task. {suggest(name, self.tasks)}"
                 )
             searches["tasks", name] = search
-        for path, search in searches.items():
+        for path, search in [*searches.items(), (("text",), self.decode.text)]:
+            if search.ctc_weight and not self.model.ctc_weight:
+                raise BadSetting(
+                    ("decode", *path, "ctc_weight"),
+                    "needs a model trained with model.ctc_weight above 0, such as 0.3.",
+                )
             if search.guidance != 1 and not self.augment.condition_dropout:
                 raise BadSetting(
                     ("decode", *path, "guidance"),
                     "needs a model trained with augment.condition_dropout above 0, such as 0.1.",
                 )
+
+    @property
+    def native_tokenizer(self) -> str | None:
+        """The tokenizer whose embeddings and head the pretrained backbone brings."""
+        text = self.tokenizers.get("text")
+        is_own = isinstance(text, PretrainedTextConfig) and text.model == self.model.pretrained
+        return "text" if is_own else None
+
+    @property
+    def trains_nothing(self) -> bool:
+        """A pretrained model is scored as it is."""
+        return self.model.pretrained is not None and self.train.max_steps == 0
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide which weights training ends with."""

@@ -23,6 +23,10 @@ mt:
   conditions: [src_text]
   targets: [text]
   metrics: [bleu, chrf]
+mlm:
+  conditions: [src_text]
+  targets: [text]
+  metrics: [masked_accuracy]
 textlm:
   targets: [text]
   metrics: [perplexity]

@@ -27,6 +27,28 @@ class LabelConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PretrainedTextConfig:
+    """Text, by a transformers model's tokenizer. The default with `model.pretrained`."""
+
+    MODALITY: ClassVar[str] = "text"
+    type: Literal["pretrained"] = "pretrained"
+    model: str
+    """A hub name or a folder. It may be left out if it is `model.pretrained`."""
+    lowercase: bool = False
+    """Lower the text first: capitals take many more tokens."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhisperLanguageConfig:
+    """Whisper's token for a language's code or English name. That family's `label` tokenizer."""
+
+    MODALITY: ClassVar[str] = "label"
+    type: Literal["whisper_language"] = "whisper_language"
+    model: str
+    """A hub name or a folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class MelConfig:
     MODALITY: ClassVar[str] = "audio"
     sample_rate: int = setting(16000, low=2000, high=192000)
@@ -59,6 +81,13 @@ class DMelConfig(MelConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LogMelConfig(MelConfig):
+    """Log-mel frames less the clip's mean, read by convolutions that train. For input only."""
+
+    type: Literal["log_mel"] = "log_mel"
+
+
+@dataclass(frozen=True, kw_only=True)
 class ResidualMelConfig(MelConfig):
     """Residual k-means over log-mel frames; each stream quantises what the earlier ones left."""
 
@@ -86,6 +115,24 @@ class EncoderKMeansConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EncoderConfig:
+    """A speech encoder's continuous output, through a projector. For input only."""
+
+    MODALITY: ClassVar[str] = "audio"
+    type: Literal["encoder"] = "encoder"
+    model: str
+    """A hub name or a folder: Whisper, wav2vec2, HuBERT or WavLM."""
+    layer: int | None = setting(None, low=0)
+    """Keep this many of its transformer layers. Unset: all."""
+    stack: int = setting(1, low=1, high=64)
+    """Frames joined into one position of the sequence."""
+    trainable: bool = False
+    """Train it with the model. Otherwise stage 4 stores its features, once."""
+    trim: bool = False
+    """Whisper's encoder only: each utterance at its own length, not padded to 30 s."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class CodecConfig:
     """A neural codec from transformers: EnCodec, DAC, Mimi or X-codec."""
 
@@ -109,12 +156,21 @@ class EspnetCodecConfig:
     """How many of its codebooks to keep."""
 
 
+# They give floats, not tokens.
+CONTINUOUS_TYPES = ("encoder", "log_mel")
+# They come whole from a pretrained model, and need no training data.
+PRETRAINED_TYPES = ("pretrained", "whisper_language", "encoder")
+
 TokenizerConfig = (
     SentencePieceConfig
+    | PretrainedTextConfig
     | LabelConfig
+    | WhisperLanguageConfig
     | DMelConfig
+    | LogMelConfig
     | ResidualMelConfig
     | EncoderKMeansConfig
+    | EncoderConfig
     | CodecConfig
     | EspnetCodecConfig
 )

@@ -3,8 +3,7 @@
 import numpy as np
 
 from speechlm.config import AugmentConfig
-from speechlm.sequence.builder import Segment, hide_conditions
-from speechlm.sequence.delay import EMPTY
+from speechlm.sequence.builder import Segment, hidden_value, hide_conditions
 from speechlm.sequence.task import ASSISTANT
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers.base import TokenSpace
@@ -51,7 +50,7 @@ def _change(
         span = config.time_mask_frames
         starts = generator.random(frames) < config.time_mask / span
         hidden = np.convolve(starts, np.ones(span, bool))[:frames]
-        tokens = np.where(hidden[:, None], EMPTY, tokens)
+        tokens = np.where(hidden[:, None], hidden_value(tokens), tokens)
     return tokens
 
 
@@ -62,12 +61,12 @@ def _change_spectrum(
     if config.channel_shift:
         shift = generator.integers(-config.channel_shift, config.channel_shift + 1)
         levels = levels.take(np.arange(channels) + shift, axis=1, mode="clip")
-    if config.level_shift:
+    if config.level_shift and not space.continuous:
         shift = generator.integers(-config.level_shift, config.level_shift + 1)
         levels = (levels + shift).clip(0, space.codebook_size - 1)
     if config.channel_mask:
         width = generator.integers(int(config.channel_mask * channels) + 1)
         first = generator.integers(channels - width + 1)
         levels = levels.copy()
-        levels[:, first : first + width] = EMPTY
+        levels[:, first : first + width] = hidden_value(levels)
     return levels

@@ -26,10 +26,11 @@ def write_examples(
     stores: Mapping[Part, TokenStore],
     turns: Mapping[str, str],
     model: ModelConfig,
+    limits: Mapping[Part, int | None] | None = None,
 ) -> None:
     """Index the utterances that have every part and fit the context, and list the others.
 
-    `turns` is the turns table of a dialogue task.
+    `turns` is the turns table of a dialogue task. `limits` holds each part's most frames.
     """
     if task.is_dialogue:
         ids, owners, segments = _join_turns(task, stores, turns)
@@ -50,6 +51,9 @@ def write_examples(
         is_target[mine] = part.role == ASSISTANT
         for owner in owners[mine & (frames == 0)]:
             reasons[owner] = (part.table, f"{task.name} needs a usable, non-empty entry here")
+        if limit := (limits or {}).get(part):
+            for owner in owners[mine & (frames > limit)]:
+                reasons[owner] = (part.table, f"over the {limit} positions that the model takes")
 
     def per_example(values: np.ndarray) -> np.ndarray:
         return np.bincount(owners, values, len(ids)).astype(np.int64)

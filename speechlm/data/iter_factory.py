@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from speechlm.config import AugmentConfig
+from speechlm.config import AugmentConfig, ModelConfig
 from speechlm.data.augment import augment
 from speechlm.data.dataset import Dataset
 from speechlm.data.espnet_base import AbsIterFactory
@@ -17,8 +17,7 @@ from speechlm.data.plan import Examples, StepPlan, deal
 from speechlm.data.prefetch import prefetch
 from speechlm.formats.tables import Rejection
 from speechlm.formats.token_store import UnreadableTokens
-from speechlm.sequence.builder import Segment, build_example
-from speechlm.sequence.task import ASSISTANT
+from speechlm.sequence.layouts import layout_for
 from speechlm.sequence.vocabulary import Vocabulary
 
 
@@ -55,7 +54,9 @@ class ShardedIterFactory(AbsIterFactory):
         seed: int = 0,
         shuffle: bool = True,
         augmentation: AugmentConfig | None = None,
+        model: ModelConfig | None = None,
     ) -> None:
+        self._layout = layout_for(vocabulary, model or ModelConfig())
         self._datasets, self._vocabulary = datasets, vocabulary
         self._micro_batch_tokens, self._rank, self._ranks = micro_batch_tokens, rank, world_size
         self._seed, self._shuffle = seed, shuffle
@@ -75,15 +76,12 @@ class ShardedIterFactory(AbsIterFactory):
 
     def filler(self, unreadable: Sequence[Rejection] = ()) -> MicroBatch:
         """Work of no weight, which keeps a rank in step. It reads nothing, so it cannot fail."""
-        vocabulary = self._vocabulary
-        tokenizer = vocabulary.predicted[0]
-        tokens = np.zeros((1, vocabulary.spaces[tokenizer].streams), np.int64)
-        segment = Segment(tokenizer, ASSISTANT, tokens)
-        packed = pack([build_example(vocabulary, vocabulary.tasks[0], [segment])], vocabulary)
+        packed = pack([self._layout.filler()], self._vocabulary)
         return MicroBatch(packed, torch.tensor([0]), torch.tensor([0.0]), [], list(unreadable))
 
     def _load_step(self, examples: Examples, epoch: int) -> Step:
-        mine = deal(examples.lengths, self._ranks, self._micro_batch_tokens)[self._rank]
+        costs = np.maximum(examples.lengths, self._layout.least_cost)
+        mine = deal(costs, self._ranks, self._micro_batch_tokens)[self._rank]
         batches = [self._load_batch(examples, members, epoch) for members in mine]
         return Step([name for batch in batches for name in batch.ids], batches)
 
@@ -97,12 +95,13 @@ class ShardedIterFactory(AbsIterFactory):
             except UnreadableTokens as error:
                 unreadable.append(Rejection(dataset.examples.id(index), dataset.name, str(error)))
                 continue
+            seed = [self._seed, epoch, examples.draws[member]]
             if self._augmentation is not None:
-                generator = np.random.default_rng([self._seed, epoch, examples.draws[member], 1])
+                generator = np.random.default_rng([*seed, 1])
                 segments = augment(
                     segments, self._vocabulary, self._augmentation, dataset.augment, generator
                 )
-            sequences.append(build_example(self._vocabulary, dataset.examples.task.name, segments))
+            sequences.append(self._layout.example(dataset.examples.task.name, segments, seed))
             numbers.append(number)
             ids.append(dataset.examples.id(index))
         if not sequences:

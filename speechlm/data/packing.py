@@ -1,7 +1,7 @@
 """Sequences laid end to end in one row, with no padding."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -10,6 +10,19 @@ from torch.nn.functional import pad
 
 from speechlm.sequence.builder import TokenSequence
 from speechlm.sequence.vocabulary import PAD, Vocabulary
+
+# Each sequence with its first row.
+Placed = Sequence[tuple[int, TokenSequence]]
+
+
+@dataclass(frozen=True)
+class Clips:
+    """One tokenizer's continuous frames, clip after clip."""
+
+    values: Tensor
+    lengths: list[int]
+    rows: Tensor
+    """Where each frame goes in the sequence; empty if they take no rows."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +36,11 @@ class Inputs:
     """Where each row starts in `ids`."""
     positions: Tensor
     """Each row's place in its own sequence."""
+    clips: dict[str, Clips] = field(default_factory=dict)
 
     def with_empty_rows(self, count: int) -> "Inputs":
         offsets = pad(self.offsets, (0, count), value=len(self.ids))
-        return Inputs(self.ids, self.scales, offsets, pad(self.positions, (0, count)))
+        return replace(self, offsets=offsets, positions=pad(self.positions, (0, count)))
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,22 @@ class Labels:
     """(rows, streams), EMPTY where there is no loss."""
     owners: Tensor
     """The sequence that each row belongs to."""
+    weights: Tensor
+    """Of each row's loss."""
+    side: Tensor
+    """Whether the row is logged apart."""
+
+
+@dataclass(frozen=True)
+class Transcripts:
+    """CTC's work: for each sequence that has a transcript, its rows and its classes."""
+
+    rows: Tensor
+    row_counts: Tensor
+    classes: Tensor
+    class_counts: Tensor
+    owners: Tensor
+    weight: float
 
 
 @dataclass(frozen=True)
@@ -46,14 +76,18 @@ class Packed:
     lengths: list[int]
     labels: dict[str, Labels]
     """For every predicted tokenizer, even if no sequence has such a target."""
+    prefixes: list[int]
+    transcripts: Transcripts
+    sizes: list[int]
+    """`lengths`, with the frames that go to an encoder of their own."""
 
 
 def pack_rows(blocks: Sequence[np.ndarray], positions: np.ndarray) -> Inputs:
     ids = np.concatenate([block.ravel() for block in blocks])
     widths = np.repeat([block.shape[1] for block in blocks], [len(block) for block in blocks])
     scales = (widths**-0.5).astype(np.float32).repeat(widths) * (ids != PAD)
-    arrays = ids, scales, widths.cumsum() - widths, positions
-    return Inputs(*map(torch.from_numpy, arrays))
+    tensor = torch.from_numpy
+    return Inputs(tensor(ids), tensor(scales), tensor(widths.cumsum() - widths), tensor(positions))
 
 
 def pack(sequences: Sequence[TokenSequence], vocabulary: Vocabulary) -> Packed:
@@ -61,16 +95,66 @@ def pack(sequences: Sequence[TokenSequence], vocabulary: Vocabulary) -> Packed:
     starts = np.cumsum(lengths) - lengths
     blocks = [block for sequence in sequences for block in sequence.blocks]
     inputs = pack_rows(blocks, np.arange(sum(lengths)) - starts.repeat(lengths))
+    placed = list(zip(starts.tolist(), sequences, strict=True))
+    spaces = vocabulary.spaces
+    clips = {n: _clips(n, space.streams, placed) for n, space in spaces.items() if space.continuous}
+    return Packed(
+        replace(inputs, clips=clips),
+        lengths,
+        {name: _labels(name, spaces[name].streams, placed) for name in vocabulary.predicted},
+        [sequence.prefix for sequence in sequences],
+        _transcripts(placed),
+        [
+            length + sum(len(one.values) for one in sequence.features if one.first_row is None)
+            for length, sequence in zip(lengths, sequences, strict=True)
+        ],
+    )
 
-    labels = {}
-    for name in vocabulary.predicted:
-        none = np.empty((0, vocabulary.spaces[name].streams), np.int64)
-        rows, cells, owners = [none[:, 0]], [none], [none[:, 0]]
-        for owner, sequence in enumerate(sequences):
-            for target in sequence.targets:
-                if target.tokenizer == name:
-                    rows.append(starts[owner] + target.first_row + np.arange(len(target.cells)))
-                    cells.append(target.cells)
-                    owners.append(np.full(len(target.cells), owner))
-        labels[name] = Labels(*(torch.from_numpy(np.concatenate(x)) for x in (rows, cells, owners)))
-    return Packed(inputs, lengths, labels)
+
+def _join(arrays: Iterable[np.ndarray], *shape: int) -> Tensor:
+    return torch.from_numpy(np.concatenate([np.empty((0, *shape), np.int64), *arrays]))
+
+
+def _labels(name: str, streams: int, placed: Placed) -> Labels:
+    mine = [
+        (owner, start + target.first_row, target)
+        for owner, (start, sequence) in enumerate(placed)
+        for target in sequence.targets
+        if target.tokenizer == name
+    ]
+    counts = np.array([len(target.cells) for *_, target in mine], np.int64)
+    side = np.array([target.side_weight for *_, target in mine], np.float32).repeat(counts)
+    return Labels(
+        _join(np.arange(first, first + len(target.cells)) for _, first, target in mine),
+        _join((target.cells for *_, target in mine), streams),
+        torch.from_numpy(np.array([owner for owner, *_ in mine], np.int64).repeat(counts)),
+        torch.from_numpy(np.nan_to_num(side, nan=1.0)),  # NumPy has made NaN of None.
+        torch.from_numpy(~np.isnan(side)),
+    )
+
+
+def _clips(name: str, width: int, placed: Placed) -> Clips:
+    mine = [(start, f) for start, one in placed for f in one.features if f.tokenizer == name]
+    # With no clip there is one all the same: under ZeRO, every rank must use every parameter.
+    values = [features.values for _, features in mine] or [np.zeros((1, width), np.float32)]
+    rows = _join(
+        start + features.first_row + np.arange(len(features.values))
+        for start, features in mine
+        if features.first_row is not None
+    )
+    return Clips(torch.from_numpy(np.concatenate(values)), list(map(len, values)), rows)
+
+
+def _transcripts(placed: Placed) -> Transcripts:
+    rows, classes, owners, weight = [], [], [], 0.0
+    for owner, (start, sequence) in enumerate(placed):
+        if sequence.transcript is not None:
+            rows.append(start + np.arange(sequence.heard.start, sequence.heard.stop))
+            classes.append(sequence.transcript.classes)
+            owners.append(owner)
+            weight = sequence.transcript.weight
+    row_counts, class_counts, numbers = (
+        torch.tensor(values, dtype=torch.int64)
+        for values in (list(map(len, rows)), list(map(len, classes)), owners)
+    )
+    return Transcripts(_join(rows), row_counts, _join(classes), class_counts, numbers, weight)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast, overload
 
 import numpy as np
 from typeguard import typechecked
@@ -14,8 +14,9 @@ from speechlm.config import DecodeConfig, SearchConfig, from_plain, to_plain
 from speechlm.errors import UserError, suggest
 from speechlm.formats.audio import load_audio_file, to_mono_at, write_wav
 from speechlm.inference.decoder import Decoder, Request
-from speechlm.model.folder import ModelFolder
+from speechlm.inference.opening import open_model
 from speechlm.sequence.builder import Segment
+from speechlm.sequence.layouts import MaskedLayout, WhisperLayout
 from speechlm.sequence.task import ASSISTANT, Part, Task, resolve_task
 from speechlm.tokenizers.base import AudioTokenizer
 from speechlm.tokenizers.text import LabelTokenizer
@@ -60,12 +61,34 @@ class SpeechLM:
     def from_pretrained(
         cls, directory: str | os.PathLike[str], *, device: str | None = None
     ) -> "SpeechLM":
-        """Open an exported model/ folder, on an accelerator if there is one."""
-        return cls(Decoder(ModelFolder.open(Path(directory)), device))
+        """Open an exported model/ folder, stage 9's archive, or a Whisper by hub name or folder.
+
+        It runs on an accelerator if there is one.
+        """
+        return cls(open_model(os.fspath(directory), device))
 
     @property
     def tasks(self) -> list[str]:
         return list(self._decoder.vocabulary.tasks)
+
+    @property
+    def languages(self) -> list[str]:
+        """The codes that the option `language` takes; empty unless the model is a Whisper."""
+        layout = self._decoder.layout
+        return list(layout.languages or ["en"]) if isinstance(layout, WhisperLayout) else []
+
+    @property
+    def speakers(self) -> list[str]:
+        """The names that `speak` takes."""
+        conditions = self._task("tts").conditions if "tts" in self.tasks else ()
+        tokenizers = (self._decoder.tokenizer(part.tokenizer) for part in conditions)
+        return next((list(one.labels) for one in tokenizers if isinstance(one, LabelTokenizer)), [])
+
+    @overload
+    def transcribe(self, audio: Audio, **options: Any) -> str: ...
+
+    @overload
+    def transcribe(self, audio: list[Audio], **options: Any) -> list[str]: ...
 
     @typechecked
     def transcribe(self, audio: Audio | list[Audio], **options: Any) -> str | list[str]:
@@ -112,7 +135,8 @@ class SpeechLM:
         Args:
             conditions: Text, a label or audio for each of the task's conditions, in order. For a
                 dialogue, one list of (role, "text" or "audio", content).
-            start: Text or audio with which the output begins, to be continued.
+            start: Text or audio with which the output begins, to be continued. For a masked
+                LM, the whole text, with [MASK] for each token to fill in.
             reply: For a dialogue, "text" or "audio".
         """
         resolved = self._task(task)
@@ -152,8 +176,16 @@ class SpeechLM:
             [Segment(part.tokenizer, part.role, self._encode(part, x)) for part, x in inputs],
             [part.tokenizer for part in targets],
             seed=[self._config.decode.seed if seed is None else seed],
-            given=None if start is None else self._encode(targets[-1], start),
+            given=None if start is None else self._encode_start(targets[-1], start),
         )
+
+    def _encode_start(self, part: Part, start: Any) -> np.ndarray:
+        if not isinstance(self._decoder.layout, MaskedLayout):
+            return self._encode(part, start)
+        tokenizer = self._decoder.tokenizer(part.tokenizer)
+        mask = np.array([[tokenizer.space.specials["mask"]]])
+        pieces = [(mask, tokenizer.encode(text)) for text in start.split("[MASK]")]
+        return np.concatenate([tokens for pair in pieces for tokens in pair][1:]).astype(np.int64)
 
     def _encode(self, part: Part, value: Any) -> np.ndarray:
         tokenizer = self._decoder.tokenizer(part.tokenizer)
@@ -184,6 +216,11 @@ class SpeechLM:
         return tokens
 
     def _run(self, task: Task, requests: list[Request], options: dict) -> list[Generation]:
+        if (language := options.pop("language", None)) is not None:
+            if not isinstance(self._decoder.layout, WhisperLayout):
+                raise UserError("only a Whisper model takes a language; leave it out.")
+            self._decoder.layout.language_token(language)
+            requests = [replace(request, language=language) for request in requests]
         self._decoder.generate(task, requests, self._decode_config(task, requests, options))
         results = []
         for number, request in enumerate(requests, 1):

@@ -1,23 +1,24 @@
 """From tokens to tokens, for any task, in batches."""
 
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from speechlm.config import DecodeConfig, SearchConfig
 from speechlm.data.packing import pack
 from speechlm.errors import UserError
-from speechlm.inference.predictor import Predictor
-from speechlm.inference.search import Bounds, Hypothesis, beam_search, sample
-from speechlm.model.folder import WEIGHTS, ModelFolder
+from speechlm.inference.ctc import CtcPrefixes, JointPredictor
+from speechlm.inference.predictor import NextToken, Predictor
+from speechlm.inference.search import Bounds, Hypothesis, find
+from speechlm.model.folder import ModelFolder
 from speechlm.model.lm import MultiStreamLM
 from speechlm.model.loss import sum_losses
+from speechlm.model.network import Network
 from speechlm.sequence.builder import (
     Segment,
     TokenSequence,
@@ -26,6 +27,7 @@ from speechlm.sequence.builder import (
     hide_conditions,
 )
 from speechlm.sequence.delay import extra_rows
+from speechlm.sequence.layouts import layout_for
 from speechlm.sequence.task import ASSISTANT, Task
 from speechlm.tokenizers.base import Tokenizer
 from speechlm.tokenizers.store import load_tokenizer
@@ -45,7 +47,9 @@ class Request:
     """The tokenizer of each target to write."""
     seed: Sequence[int]
     given: np.ndarray | None = None
-    """Tokens with which the last target starts."""
+    """Tokens with which the last target starts; for a masked LM, the whole of it."""
+    language: str | None = None
+    """For Whisper."""
     outputs: list[list[Hypothesis]] = field(default_factory=list)
     """For each target, its hypotheses, best first."""
     problem: str | None = None
@@ -59,19 +63,14 @@ class Request:
         return [*self.segments, *(Segment(name, ASSISTANT, out[0].tokens) for name, out in written)]
 
 
-class Decoder:
-    def __init__(self, folder: ModelFolder, device: str | torch.device | None = None) -> None:
-        self.folder, self.vocabulary = folder, folder.vocabulary
-        self.model = MultiStreamLM(folder.config.model, folder.vocabulary)
-        try:
-            self.model.load_state_dict(load_file(folder.directory / WEIGHTS))
-        except SafetensorError as error:
-            raise UserError(
-                f"{folder.directory / WEIGHTS} is damaged ({error}). Copy or export it again."
-            ) from None
-        device = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
-        self.model.to(device).eval()
-        self._tokenizers: dict[str, Tokenizer] = {}
+class Decoder(ABC):
+    def __init__(
+        self, folder: ModelFolder, model: Network, tokenizers: dict[str, Tokenizer] | None = None
+    ) -> None:
+        self.folder, self.vocabulary, self.model = folder, folder.vocabulary, model.eval()
+        self.layout = layout_for(folder.vocabulary, folder.config.model)
+        self.context = folder.vocabulary.context(folder.config.model.max_length)
+        self._tokenizers = tokenizers or {}
 
     def tokenizer(self, name: str) -> Tokenizer:
         if name not in self.vocabulary.spaces:
@@ -79,6 +78,20 @@ class Decoder:
         if name not in self._tokenizers:
             self._tokenizers[name] = load_tokenizer(self.folder.tokenizer_dir(name))
         return self._tokenizers[name]
+
+    @abstractmethod
+    def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None: ...
+
+    @torch.inference_mode()
+    def negative_log_likelihood(self, example: TokenSequence) -> tuple[float, int]:
+        """Nats summed over the example's target tokens, and their number."""
+        packed = pack([example], self.vocabulary)
+        sums = sum_losses(self.model(packed), packed, {})
+        return sums.nll.item(), round(sums.tokens.item())
+
+
+class CausalDecoder(Decoder):
+    model: MultiStreamLM
 
     @torch.inference_mode()
     def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:
@@ -99,13 +112,6 @@ class Decoder:
                 for first in range(0, len(group), size):
                     self._write_target(task, name, group[first : first + size], search)
 
-    @torch.inference_mode()
-    def negative_log_likelihood(self, example: TokenSequence) -> tuple[float, int]:
-        """Nats summed over the example's target tokens, and their number."""
-        packed = pack([example], self.vocabulary)
-        sums = sum_losses(self.model(packed), packed, {})
-        return sums.nll.item(), round(sums.tokens.item())
-
     def _search(
         self, task: Task, request: Request, name: str, config: DecodeConfig
     ) -> SearchConfig:
@@ -122,11 +128,16 @@ class Decoder:
         ratio = self.folder.length_ratios[task.name].get(name)
         if ratio is None:
             raise UserError(f"the model never learnt to answer with {name} in {task.name}")
-        space, context = self.vocabulary.spaces[name], self.folder.config.model.max_length
+        space, context = self.vocabulary.spaces[name], self.context
         given = request.given if request.is_at_last_target else None
         if given is None:
             given = np.empty((0, space.streams), np.int64)
         inputs = [segment for segment in request.segments if segment.role != ASSISTANT]
+        for segment in inputs:
+            if len(segment.tokens) > (
+                self.vocabulary.spaces[segment.tokenizer].max_frames or math.inf
+            ):
+                raise UserError(f"too long for the model behind tokenizers.{segment.tokenizer}")
 
         if task.aligned:
             shortest = longest = aligned_frames(self.vocabulary, inputs[-1], name)
@@ -159,10 +170,22 @@ class Decoder:
             for group in (histories, hidden)
         )
         predictor = Predictor(self.model, name, prompts, unconditional, search.guidance)
-        if search.beam_size > 1:
-            results = beam_search(predictor, bounds, search)
-        else:
-            generators = [np.random.default_rng([*r.seed, len(r.outputs)]) for r in requests]
-            results = [[found] for found in sample(predictor, bounds, search, generators)]
-        for request, hypotheses in zip(requests, results, strict=True):
+        # CTC was trained on the first target alone.
+        is_first = all(segment.role != ASSISTANT for history in histories for segment in history)
+        chooser: NextToken = predictor
+        if search.ctc_weight and name == "text" and is_first and all(p.heard for p in prompts):
+            chooser = self._with_ctc(predictor, prompts, search.ctc_weight)
+        seeds = [[*request.seed, len(request.outputs)] for request in requests]
+        for request, hypotheses in zip(requests, find(chooser, bounds, search, seeds), strict=True):
             request.outputs.append(hypotheses)
+
+    def _with_ctc(
+        self, predictor: Predictor, prompts: list[TokenSequence], weight: float
+    ) -> NextToken:
+        assert self.model.ctc_head is not None
+        log_probs = [
+            self.model.ctc_head(states[prompt.heard.start : prompt.heard.stop]).log_softmax(dim=-1)
+            for states, prompt in zip(predictor.prompt_states, prompts, strict=True)
+        ]
+        prefixes = CtcPrefixes([frames.cpu().numpy() for frames in log_probs])
+        return JointPredictor(predictor, prefixes, self.vocabulary.ctc_classes, weight)

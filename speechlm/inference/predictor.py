@@ -1,15 +1,26 @@
 """Next-token probabilities for a batch of growing sequences, from a key-value cache."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from speechlm.data.packing import pack, pack_rows
-from speechlm.model.attention import KeyValueCache
 from speechlm.model.lm import MultiStreamLM
 from speechlm.sequence.builder import TokenSequence
+
+
+class NextToken(Protocol):
+    """What a search needs of a model."""
+
+    end: int
+    delays: np.ndarray
+
+    def log_probs(self) -> Tensor: ...
+
+    def advance(self, parents: np.ndarray, cells: np.ndarray) -> None: ...
 
 
 class Predictor:
@@ -37,9 +48,10 @@ class Predictor:
 
         packed = pack([*prompts, *unconditional], vocabulary)
         self._twins = [one.twins for one in (*prompts, *unconditional) if one.twins is not None]
-        self._cache = KeyValueCache(packed.lengths, model.device)
-        last_rows = torch.from_numpy(np.cumsum(packed.lengths) - 1)
-        self._hidden = model.hidden(packed.inputs, self._cache.prefill())[last_rows]
+        self._cache = model.cache(packed.lengths, packed.prefixes)
+        hidden = model.hidden(packed.inputs, self._cache.prefill())
+        self._hidden = hidden[torch.from_numpy(np.cumsum(packed.lengths) - 1)]
+        self.prompt_states = hidden.split(packed.lengths)
 
     def log_probs(self) -> Tensor:
         """(sequences, streams, classes). Only this tokenizer's head is asked."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from speechlm.config import SearchConfig
-from speechlm.inference.predictor import Predictor
+from speechlm.inference.predictor import NextToken
 from speechlm.sequence.delay import EMPTY, extra_rows, undo_delay
 
 
@@ -29,8 +29,21 @@ class Hypothesis(NamedTuple):
     cut_off: bool
 
 
+def find(
+    predictor: NextToken,
+    bounds: Sequence[Bounds],
+    search: SearchConfig,
+    seeds: Sequence[Sequence[int]],
+) -> list[list[Hypothesis]]:
+    """Each sequence's hypotheses, best first."""
+    if search.beam_size > 1:
+        return beam_search(predictor, bounds, search)
+    generators = [np.random.default_rng(seed) for seed in seeds]
+    return [[found] for found in sample(predictor, bounds, search, generators)]
+
+
 def sample(
-    predictor: Predictor,
+    predictor: NextToken,
     bounds: Sequence[Bounds],
     search: SearchConfig,
     generators: Sequence[np.random.Generator],
@@ -93,7 +106,7 @@ def _choose(
 
 
 def beam_search(
-    predictor: Predictor, bounds: Sequence[Bounds], search: SearchConfig
+    predictor: NextToken, bounds: Sequence[Bounds], search: SearchConfig
 ) -> list[list[Hypothesis]]:
     """For a tokenizer of one stream: each sequence's `nbest` outputs, best first."""
     beams = [_Beam(bound, search, predictor.end) for bound in bounds]

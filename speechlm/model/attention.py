@@ -5,7 +5,7 @@ token belongs to.
 """
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,114 +13,113 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from speechlm.model.block_sparse import BlockSparseAttention
+
 IMPLEMENTATION = "speechlm_packed"
 
 # A group of sequences is padded to its longest; these bound the waste and the number of groups.
 GROUP_LENGTH_RATIO = 1.5
 SHORTEST_GROUP = 16
-CACHE_GROWTH = 32
 
 
 class Attend(Protocol):
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """All four tensors are (tokens, heads, head_size)."""
+    def __call__(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
+        """All four tensors are (tokens, heads, head_size); keys may have fewer heads."""
 
 
+@torch.compiler.disable
 def _forward(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **_: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, attend: Attend, **options: Any
 ) -> tuple[Tensor, None]:
-    tensors = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return attend(module.layer_idx, *tensors)[None], None
+    if options.get("softcap") is not None or options.get("s_aux") is not None:
+        raise NotImplementedError("packed attention has neither soft caps nor sinks")
+    q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return attend(module, q, k, v, options.get("scaling"))[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _forward)
 
 
-class PackedAttention:
-    """Causal within each sequence. Sequences of like length are attended to as one batch."""
+def packed_attention(
+    lengths: Sequence[int],
+    device: torch.device,
+    prefixes: Sequence[int] | None = None,
+    key_lengths: Sequence[int] | None = None,
+) -> Attend:
+    """Within each sequence, a token sees the keys up to its own and those of the prefix.
 
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        sizes = np.array(lengths)
-        starts = sizes.cumsum() - sizes
-        remaining = np.argsort(-sizes, kind="stable")
-        self._shapes, gathers = [], []
-        scatter = np.empty(sizes.sum(), np.int64)
-        filled = 0
+    Args:
+        prefixes: For each sequence, the keys that all its tokens see. None: causal throughout.
+        key_lengths: If the keys are another row's, as in attending to an encoder.
+    """
+    kind = GroupedAttention if device.type == "cpu" else BlockSparseAttention
+    arrays = lengths, [0] * len(lengths) if prefixes is None else prefixes, key_lengths or lengths
+    return kind(*map(np.array, arrays))
+
+
+class _Group(NamedTuple):
+    size: int
+    is_causal: bool
+    visible: Tensor | None
+
+
+class GroupedAttention:
+    """For CPUs: sequences of like length are attended to as one padded batch."""
+
+    def __init__(self, lengths: np.ndarray, prefixes: np.ndarray, key_lengths: np.ndarray) -> None:
+        remaining = np.argsort(-key_lengths, kind="stable")
+        members = []
         while len(remaining):
-            longest = sizes[remaining[0]]
-            alike = (sizes[remaining] * GROUP_LENGTH_RATIO >= longest) | (longest <= SHORTEST_GROUP)
-            group, remaining = remaining[alike], remaining[~alike]
-            # Padding repeats a sequence's last token; causality keeps it from the real ones.
-            places = np.arange(longest)
-            gather = starts[group, None] + np.minimum(places, sizes[group, None] - 1)
-            real = places < sizes[group, None]
-            scatter[gather[real]] = filled + np.flatnonzero(real)
+            longest = key_lengths[remaining[0]]
+            alike = key_lengths[remaining] * GROUP_LENGTH_RATIO >= longest
+            alike |= longest <= SHORTEST_GROUP
+            members.append(remaining[alike])
+            remaining = remaining[~alike]
+        self._queries, self._keys = _Gather(lengths, members), _Gather(key_lengths, members)
+        self._groups = []
+        for group in members:
+            is_causal, visible = not prefixes[group].any(), None
+            keys = np.arange(key_lengths[group].max())
+            if not is_causal and (prefixes[group] < len(keys)).any():
+                last = np.maximum(np.arange(lengths[group].max()), prefixes[group, None] - 1)
+                last = np.minimum(last, key_lengths[group, None] - 1)
+                if (prefixes[group] == key_lengths[group]).all():
+                    last = last[:, :1]
+                visible = torch.from_numpy(keys <= last[:, None, :, None])
+            self._groups.append(_Group(len(group), is_causal, visible))
+
+    def __call__(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
+        split = self._queries.split(query), self._keys.split(key), self._keys.split(value)
+        outputs = []
+        for (count, is_causal, visible), *tensors in zip(self._groups, *split, strict=True):
+            q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in tensors)
+            output = scaled_dot_product_attention(
+                q, k, v, visible, is_causal=is_causal, scale=scale, enable_gqa=True
+            )
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
+        return torch.cat(outputs).index_select(0, self._queries.inverse)
+
+
+class _Gather:
+    """From a packed row to padded groups. Padding repeats a sequence's last token."""
+
+    def __init__(self, lengths: np.ndarray, groups: list[np.ndarray]) -> None:
+        starts, inverse = lengths.cumsum() - lengths, np.empty(lengths.sum(), np.int64)
+        gathers, filled = [], 0
+        for group in groups:
+            places = np.arange(lengths[group].max())
+            gather = starts[group, None] + np.minimum(places, lengths[group, None] - 1)
+            real = places < lengths[group, None]
+            inverse[gather[real]] = filled + np.flatnonzero(real)
             filled += gather.size
-            self._shapes.append(gather.shape)
             gathers.append(gather.ravel())
         self._sizes = [len(gather) for gather in gathers]
-        self._gather = torch.from_numpy(np.concatenate(gathers)).to(device)
-        self._scatter = torch.from_numpy(scatter).to(device)
+        self._index = torch.from_numpy(np.concatenate(gathers))
+        self.inverse = torch.from_numpy(inverse)
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        split = (x.index_select(0, self._gather).split(self._sizes) for x in (query, key, value))
-        outputs = []
-        for shape, *group in zip(self._shapes, *split, strict=True):
-            q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in group)
-            output = scaled_dot_product_attention(q, k, v, is_causal=True)
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, self._scatter)
-
-
-class KeyValueCache:
-    """The keys and values of a batch of sequences that each grow by one token a step."""
-
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self.lengths = np.array(lengths)
-        self._device = device
-        self._layers: dict[int, Tensor] = {}  # (2, sequences, heads, capacity, head_size)
-
-    def prefill(self) -> Attend:
-        """For the packed prompts."""
-        attention = PackedAttention(self.lengths.tolist(), self._device)
-        owners = self._tensor(np.arange(len(self.lengths)).repeat(self.lengths))
-        places = self._tensor(np.concatenate([np.arange(length) for length in self.lengths]))
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            _, heads, size = key.shape
-            capacity = int(self.lengths.max()) + CACHE_GROWTH
-            stored = self._layers[layer] = key.new_zeros(
-                2, len(self.lengths), heads, capacity, size
-            )
-            stored[0, owners, :, places], stored[1, owners, :, places] = key, value
-            return attention(layer, query, key, value)
-
-        return attend
-
-    def extend(self) -> Attend:
-        """For one more token of every sequence."""
-        owners = torch.arange(len(self.lengths), device=self._device)
-        places = self._tensor(self.lengths)
-        self.lengths = self.lengths + 1
-        longest = int(self.lengths.max())
-        visible = (torch.arange(longest, device=self._device) <= places[:, None])[:, None, None]
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            stored = self._layers[layer]
-            if stored.shape[3] < longest:
-                room = (0, 0, 0, max(CACHE_GROWTH, longest // 4))
-                stored = self._layers[layer] = torch.nn.functional.pad(stored, room)
-            stored[0, owners, :, places], stored[1, owners, :, places] = key, value
-            keys, values = stored[:, :, :, :longest]
-            return scaled_dot_product_attention(query[:, :, None], keys, values, visible)[:, :, 0]
-
-        return attend
-
-    def select(self, sequences: np.ndarray) -> None:
-        """Keep these sequences, in this order; one may be named several times."""
-        if not np.array_equal(sequences, np.arange(len(self.lengths))):
-            self.lengths, index = self.lengths[sequences], self._tensor(sequences)
-            self._layers = {n: stored.index_select(1, index) for n, stored in self._layers.items()}
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+    def split(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return rows.index_select(0, self._index).split(self._sizes)

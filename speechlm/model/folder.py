@@ -1,12 +1,15 @@
 """The exported model/ folder: all that inference needs, with no pickle and no outside path."""
 
+import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from speechlm.config import Config, from_plain, to_plain
 from speechlm.errors import UserError
+from speechlm.formats.model_archive import unpacked
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.storage import read_versioned, write_json
 
@@ -25,10 +28,13 @@ class ModelFolder:
     tokenizer_digests: dict[str, str]
     steps: list[int]
     """The checkpoints that were averaged."""
+    architectures: dict[str, Any] = field(default_factory=dict)
+    """`Network.architectures`."""
 
     @classmethod
     def open(cls, directory: Path) -> "ModelFolder":
-        """`directory` may also be the experiment that holds the folder."""
+        """`directory` may also be the experiment that holds the folder, or its archive."""
+        directory = unpacked(directory)
         if (directory / "model" / HEADER).is_file():
             directory = directory / "model"
         for name in (HEADER, WEIGHTS):
@@ -45,6 +51,7 @@ class ModelFolder:
             header["length_ratios"],
             header["tokenizer_digests"],
             header["steps"],
+            header.get("architectures", {}),
         )
 
     def tokenizer_dir(self, name: str) -> Path:
@@ -63,10 +70,42 @@ class ModelFolder:
         )
         header = {
             "format_version": FORMAT_VERSION,
-            "config": to_plain(portable),
+            "config": _without_folders(to_plain(portable)),
             "vocabulary": self.vocabulary.to_plain(),
             "length_ratios": self.length_ratios,
             "tokenizer_digests": self.tokenizer_digests,
             "steps": self.steps,
+            "architectures": self.architectures,
         }
+        if self.config.model.family == "whisper":
+            header = self.architectures["backbone"] | header  # It is transformers' config too.
         write_json(self.directory / HEADER, header)
+
+    def write_whisper_files(self) -> None:
+        """The rest of what transformers' processor and `generate` look for."""
+        for copy in (
+            *self.tokenizer_dir("text").glob("*/*"),
+            *self.tokenizer_dir("audio").glob("*/pre*"),
+        ):
+            shutil.copy(copy, self.directory)
+        write_json(self.directory / "generation_config.json", self.architectures["generation"])
+
+
+def _without_folders(config: dict[str, Any]) -> dict[str, Any]:
+    """A pretrained model's folder is known by its name alone."""
+    places = [
+        (config["model"], "pretrained"),
+        *((one, "model") for one in config["tokenizers"].values()),
+    ]
+    for section, key in places:
+        if Path(section.get(key) or "").is_absolute():
+            section[key] = Path(section[key]).name
+    return config
+
+
+def is_foreign(name: str) -> bool:
+    """Whether it names a model on the hub, or a folder that transformers saved."""
+    if (header := Path(name, HEADER)).is_file():
+        text = header.read_bytes()
+        return b'"model_type"' in text and b'"format_version"' not in text
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).parent.exists()

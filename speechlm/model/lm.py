@@ -1,36 +1,114 @@
 """Summed stream embeddings, a transformers backbone, and a head for each predicted tokenizer."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaModel
 
 from speechlm.config import ModelConfig
+from speechlm.config.tokenizers import EncoderConfig, LogMelConfig, TokenizerConfig
 from speechlm.data.packing import Inputs, Packed
-from speechlm.model.attention import IMPLEMENTATION, Attend, PackedAttention
+from speechlm.errors import UserError
+from speechlm.model.attention import IMPLEMENTATION, packed_attention
+from speechlm.model.cache import KeyValueCache
+from speechlm.model.convolutions import ConvolutionalEars
 from speechlm.model.cpu_linear import ROW_MULTIPLE, use_cpu_linear
+from speechlm.model.listeners import Listener, load_ears
+from speechlm.model.loss import CTC
+from speechlm.model.network import Logits, Network, State, on_device
+from speechlm.model.sources import Sources
 from speechlm.sequence.vocabulary import Vocabulary
 
 INIT_STD = 0.02
 CODE_AMPLITUDE = 0.15
 
 
-class MultiStreamLM(nn.Module):
+class MultiStreamLM(Network):
+    """Over a new Llama. `PretrainedLM` changes what a pretrained backbone needs."""
+
     def __init__(
         self,
         config: ModelConfig,
         vocabulary: Vocabulary,
         code_vectors: Mapping[str, np.ndarray] | None = None,
+        tokenizers: Mapping[str, TokenizerConfig] | None = None,
+        sources: Sources | None = None,
     ) -> None:
-        super().__init__()
-        self.vocabulary = vocabulary
-        self.embedding = nn.EmbeddingBag(vocabulary.size, config.hidden_size, mode="sum")
+        super().__init__(vocabulary)
+        sources = sources or Sources()
+        self.config, self.architectures = config, sources.architectures
         self.dropout = nn.Dropout(config.dropout)
+        self._build(sources)
+        self.width = self.embedding.embedding_dim
+        self._head_names = {name: f"{name}_head" for name in vocabulary.predicted}
+        self.heads = nn.ModuleDict()
+        for name, head in self._head_names.items():
+            if outputs := self._head_size(name):
+                self.heads[head] = nn.Linear(self.width, outputs, bias=False)
+        self._initialise(code_vectors or {})
+
+        self.listeners = nn.ModuleDict()
+        for name, tokenizer in sorted((tokenizers or {}).items()):
+            if isinstance(tokenizer, EncoderConfig | LogMelConfig) and name in vocabulary.spaces:
+                self.listeners[f"{name}_input"] = self._listener(name, tokenizer, sources)
+        self.ctc_head = None
+        if config.ctc_weight:
+            if "text" not in vocabulary.predicted:
+                raise UserError("model.ctc_weight needs a task that writes text, such as asr.")
+            self.ctc_head = nn.Linear(self.width, int(vocabulary.ctc_classes[-1]) + 1)
+        use_cpu_linear(self)
+        self.train()
+
+    def layers(self) -> list[nn.Module]:
+        return list(getattr(*self._stack()))
+
+    def run(self, packed: Packed, span: range, state: State) -> State | Logits:
+        # A few empty rows, as a sequence of their own, spare every linear layer a copy.
+        spare = -sum(packed.lengths) % ROW_MULTIPLE
+        lengths, prefixes = (x + [spare] * bool(spare) for x in (packed.lengths, packed.prefixes))
+        inputs = packed.inputs.with_empty_rows(spare)
+        embeddings = state[0].new_zeros(sum(lengths), self.width) if state else self.embed(inputs)
+        with self._only(span, state) as outputs:
+            hidden = self._transform_batch(embeddings, inputs.positions, lengths, prefixes)
+        if span.stop < len(self.layers()):
+            return tuple(outputs)
+
+        def rows(index: Tensor) -> Tensor:
+            return hidden.index_select(0, on_device(index, self.device))
+
+        # A head with no rows runs all the same: under ZeRO, every rank must use every parameter.
+        logits = {name: self.logits(name, rows(one.rows)) for name, one in packed.labels.items()}
+        if self.ctc_head is not None:
+            logits[CTC] = self.ctc_head(rows(packed.transcripts.rows)).float()
+        return logits
+
+    def cache(self, lengths: Sequence[int], prefixes: Sequence[int]) -> Any:
+        """For decoding after prompts of these lengths."""
+        return KeyValueCache(lengths, self.device, self._two_way(lengths, prefixes))
+
+    def hidden(self, inputs: Inputs, attend: Any) -> Tensor:
+        """(rows, width). `attend` comes from the `cache`."""
+        return self._transform(self.embed(inputs), inputs.positions, attend)
+
+    def embed(self, inputs: Inputs) -> Tensor:
+        summed = self._embed_tokens(inputs)
+        for name, clips in inputs.clips.items():
+            values = on_device(clips.values, self.device, summed.dtype)
+            heard = self.listeners[f"{name}_input"](values, clips.lengths)[: len(clips.rows)]
+            summed = summed.index_add(0, on_device(clips.rows, self.device), heard)
+        return summed
+
+    def logits(self, tokenizer: str, hidden: Tensor) -> Tensor:
+        shape = self.vocabulary.spaces[tokenizer].streams, self.vocabulary.classes(tokenizer)
+        return self.heads[self._head_names[tokenizer]](hidden).unflatten(1, shape).float()
+
+    def _build(self, sources: Sources) -> None:
+        config = self.config
+        self.embedding = nn.EmbeddingBag(self.vocabulary.size, config.hidden_size, mode="sum")
         self.backbone = LlamaModel(
             LlamaConfig(
                 vocab_size=1,
@@ -47,56 +125,77 @@ class MultiStreamLM(nn.Module):
             )
         )
         self.backbone.embed_tokens = None  # ZeRO cannot hold a parameter that is never used.
-        self._head_names = {name: f"{name}_head" for name in vocabulary.predicted}
-        self.heads = nn.ModuleDict()
-        for name, head in self._head_names.items():
-            outputs = vocabulary.spaces[name].streams * vocabulary.classes(name)
-            self.heads[head] = nn.Linear(config.hidden_size, outputs, bias=False)
-        self._initialise(code_vectors or {})
-        use_cpu_linear(self)
         if config.dropout:
             # Llama has no dropout of its own on the residual branches.
             for layer in self.backbone.layers:
                 layer.self_attn.o_proj.register_forward_hook(self._drop)
                 layer.mlp.register_forward_hook(self._drop)
 
-    @property
-    def device(self) -> torch.device:
-        return self.embedding.weight.device
+    def _head_size(self, tokenizer: str) -> int:
+        return self.vocabulary.spaces[tokenizer].streams * self.vocabulary.classes(tokenizer)
 
-    def checkpoint_activations(self) -> None:
-        for layer in self.backbone.layers:
-            # ZeRO-3 has released a layer's weights by the time their shapes would be compared.
-            layer.forward = partial(
-                checkpoint, layer.forward, use_reentrant=False, determinism_check="none"
-            )
+    def _listener(
+        self, name: str, tokenizer: EncoderConfig | LogMelConfig, sources: Sources
+    ) -> nn.Module:
+        if isinstance(tokenizer, LogMelConfig):
+            shape = tokenizer.channels, tokenizer.stack, self.width, self.config.convolution_blocks
+            return ConvolutionalEars(*shape, self.config.dropout)
+        ears, width = None, self.vocabulary.spaces[name].streams
+        if tokenizer.trainable:
+            ears = load_ears(name, tokenizer, sources, self.config.dropout)
+            width = ears.network.config.hidden_size * tokenizer.stack
+        inner = self.config.projector_size or self.width
+        return Listener(ears, tokenizer.stack, width, inner, self.width)
 
-    def forward(self, packed: Packed) -> dict[str, Tensor]:
-        """By tokenizer, (rows, streams, classes) logits, only for the rows that have a target."""
-        # A few empty rows, as a sequence of their own, spare every linear layer a copy.
-        spare = -sum(packed.lengths) % ROW_MULTIPLE
-        attention = PackedAttention(packed.lengths + [spare] * bool(spare), self.device)
-        hidden = self.hidden(packed.inputs.with_empty_rows(spare), attention)
-        # A head with no rows runs all the same: under ZeRO, every rank must use every parameter.
-        return {
-            name: self.logits(name, hidden.index_select(0, labels.rows.to(self.device)))
-            for name, labels in packed.labels.items()
-        }
+    def _stack(self) -> tuple[nn.Module, str]:
+        """The module that holds the list of layers, and its name there."""
+        return self.backbone, "layers"
 
-    def hidden(self, inputs: Inputs, attend: Attend) -> Tensor:
-        """(rows, hidden_size)."""
-        scales = inputs.scales.to(self.device, self.embedding.weight.dtype)
-        summed = self.embedding(inputs.ids.to(self.device), inputs.offsets.to(self.device), scales)
+    def _embed_tokens(self, inputs: Inputs) -> Tensor:
+        ids, offsets = (on_device(x, self.device) for x in (inputs.ids, inputs.offsets))
+        return self.embedding(ids, offsets, on_device(inputs.scales, self.device, self.dtype))
+
+    def _two_way(self, lengths: Sequence[int], prefixes: Sequence[int]) -> Sequence[int] | None:
+        return prefixes if self.config.bidirectional_conditions else None
+
+    def _transform_batch(
+        self, embeddings: Tensor, positions: Tensor, lengths: list[int], prefixes: list[int]
+    ) -> Tensor:
+        attend = packed_attention(lengths, self.device, self._two_way(lengths, prefixes))
+        return self._transform(embeddings, positions, attend)
+
+    def _transform(self, embeddings: Tensor, positions: Tensor, attend: Any) -> Tensor:
         output = self.backbone(
-            inputs_embeds=self.dropout(summed)[None],
-            position_ids=inputs.positions.to(self.device)[None],
+            inputs_embeds=self.dropout(embeddings)[None],
+            position_ids=on_device(positions, self.device)[None],
             attend=attend,
         )
         return output.last_hidden_state.squeeze(0)
 
-    def logits(self, tokenizer: str, hidden: Tensor) -> Tensor:
-        shape = self.vocabulary.spaces[tokenizer].streams, self.vocabulary.classes(tokenizer)
-        return self.heads[self._head_names[tokenizer]](hidden).unflatten(1, shape).float()
+    @contextmanager
+    def _only(self, span: range, state: State) -> Iterator[list[Tensor]]:
+        """Lets the backbone's own code run a span of its layers; yields what the last returns."""
+        holder, name = self._stack()
+        layers, hooks = getattr(holder, name), []
+        outputs: list[Tensor] = []
+        if len(span) == len(layers):
+            yield outputs
+            return
+
+        def keep(layer: nn.Module, arguments: tuple, output: Any) -> None:
+            outputs.append(output if isinstance(output, Tensor) else output[0])
+
+        if state:
+            first = layers[span.start]
+            hooks.append(first.register_forward_pre_hook(lambda _, given: (*state, *given[1:])))
+        hooks.append(layers[span.stop - 1].register_forward_hook(keep))
+        setattr(holder, name, layers[span.start : span.stop])
+        try:
+            yield outputs
+        finally:
+            setattr(holder, name, layers)
+            for hook in hooks:
+                hook.remove()
 
     def _drop(self, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         return self.dropout(output)
@@ -107,6 +206,8 @@ class MultiStreamLM(nn.Module):
         for weight in (self.embedding.weight, *self.heads.parameters()):
             weight.normal_(std=INIT_STD)
         for name, space in self.vocabulary.spaces.items():
+            if space.continuous or name == self.vocabulary.native:
+                continue
             block = self.vocabulary.blocks[f"tokens:{name}"]
             tables = [self.embedding.weight[block.start : block.stop]]
             if name in self._head_names:

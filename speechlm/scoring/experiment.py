@@ -68,6 +68,8 @@ def _score_set(decoded: DecodedSet, normalizer: str, speech_scorer: SpeechScorer
         score: Score | None
         if metric == "perplexity":
             score = _score_perplexity(scored)
+        elif metric == "masked_accuracy":
+            score = _score_masked(scored)
         elif (metric in TEXT_METRICS) == decoded.is_speech:
             raise UserError(
                 f"task {decoded.task} produces {'speech' if decoded.is_speech else 'text'}, which "
@@ -111,20 +113,39 @@ def _read_pairs(scored: ScoredSet, normalizer: str) -> TextPairs:
     )
 
 
-def _score_perplexity(scored: ScoredSet) -> Score | None:
-    path = scored.decoded.directory / "likelihood"
+def _read_counts(scored: ScoredSet, file: str, *columns: str) -> tuple[list[str], np.ndarray]:
+    """A table of numbers from stage 7: its ids, and a row for each column."""
+    path = scored.decoded.directory / file
     table = read_table(path)
     ids = [utt_id for utt_id in scored.decoded.ids if table.get(utt_id)]
+    try:
+        rows = np.array([table[utt_id].split() for utt_id in ids], float)
+        return ids, rows.reshape(len(ids), len(columns)).T
+    except ValueError as error:
+        raise UserError(
+            f"{path} is damaged: each line must be `id {' '.join(columns)}`. Decode again."
+        ) from error
+
+
+def _score_masked(scored: ScoredSet) -> Score | None:
+    ids, counts = _read_counts(scored, "masked", "right", "masked")
+    if lacking := len(scored.decoded.ids) - len(ids):
+        scored.notes.append(f"The accuracy leaves out {lacking} utterance(s) that have no tokens.")
+    if not ids:
+        return None
+    basis = {"utterances": basis_digest(ids), "tokens": basis_digest(map(str, counts[1].tolist()))}
+    total = {"tokens": int(counts[1].sum())}
+    return Score(METRICS["masked_accuracy"], counts.T, ids, counts=total, basis=basis)
+
+
+def _score_perplexity(scored: ScoredSet) -> Score | None:
+    ids, (nll, tokens, unigram_nll) = _read_counts(
+        scored, "likelihood", "nll", "tokens", "unigram_nll"
+    )
     if lacking := len(scored.decoded.ids) - len(ids):
         scored.notes.append(f"Perplexity leaves out {lacking} utterance(s) that have no tokens.")
     if not ids:
         return None
-    try:
-        nll, tokens, unigram_nll = np.array([table[utt_id].split() for utt_id in ids], float).T
-    except ValueError as error:
-        raise UserError(
-            f"{path} is damaged: each line must be `id nll tokens unigram_nll`. Decode again."
-        ) from error
     metric = METRICS["perplexity"]
     return Score(
         metric,

@@ -64,6 +64,9 @@ METRICS = {
     "cer": Metric("cer", "CER", _percent, "%"),
     "mer": Metric("mer", "mixed error rate", _percent, "%"),
     "accuracy": Metric("accuracy", "accuracy", _percent, "%", higher_is_better=True),
+    "masked_accuracy": Metric(
+        "masked_accuracy", "masked-token accuracy", _percent, "%", higher_is_better=True
+    ),
     "bleu": Metric("bleu", "BLEU", _from_sacrebleu("BLEU"), higher_is_better=True),
     "chrf": Metric("chrf", "chrF", _from_sacrebleu("CHRF"), higher_is_better=True),
     "perplexity": Metric("perplexity", "perplexity", _perplexity),

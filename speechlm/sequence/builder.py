@@ -10,14 +10,14 @@ import numpy as np
 
 from speechlm.sequence.delay import EMPTY, apply_delay, extra_rows, stream_delays
 from speechlm.sequence.task import ASSISTANT
-from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.sequence.vocabulary import PAD, Vocabulary
 
 
 class Segment(NamedTuple):
     tokenizer: str
     role: str
     tokens: np.ndarray
-    """(frames, streams). In a condition, EMPTY hides a token."""
+    """(frames, streams). In a condition, `hidden_value` hides a token."""
 
 
 class Target(NamedTuple):
@@ -26,6 +26,22 @@ class Target(NamedTuple):
     """The row whose output predicts `cells[0]`."""
     cells: np.ndarray
     """(rows, streams) labels, EMPTY where there is no loss."""
+    side_weight: float | None = None
+    """If set, it is weighted so, and logged apart."""
+
+
+class Features(NamedTuple):
+    tokenizer: str
+    first_row: int | None
+    """None if they go to an encoder of their own, and take no rows."""
+    values: np.ndarray
+
+
+class Transcript(NamedTuple):
+    """What CTC is to read from the rows that are heard."""
+
+    classes: np.ndarray
+    weight: float
 
 
 class TokenSequence(NamedTuple):
@@ -34,6 +50,12 @@ class TokenSequence(NamedTuple):
     targets: list[Target]
     twins: np.ndarray | None = None
     """In the prompt of an aligned task, the ids to add to each row that is still to come."""
+    features: tuple[Features, ...] = ()
+    prefix: int = 0
+    """The rows before the assistant first speaks."""
+    heard: range = range(0)
+    """The rows of the last audio among them."""
+    transcript: Transcript | None = None
 
     @property
     def length(self) -> int:
@@ -47,22 +69,23 @@ def build_example(vocabulary: Vocabulary, task: str, segments: Sequence[Segment]
     if task in vocabulary.aligned and len(segments) > 1:
         twins = _twin_rows(vocabulary, segments[-2], segments[-1].tokenizer, len(written))
         last = [np.hstack(pair) for pair in zip(last, np.split(twins, [1]), strict=True)]
-    return TokenSequence([*blocks, *last], sequence.targets)
+    return sequence._replace(blocks=[*blocks, *last])
 
 
 def build_prompt(
     vocabulary: Vocabulary, task: str, segments: Sequence[Segment], tokenizer: str
 ) -> TokenSequence:
     """All that comes before a target in `tokenizer`."""
-    blocks = _lay_out(vocabulary, task, segments).blocks
+    sequence = _lay_out(vocabulary, task, segments)._replace(targets=[])
     marker = vocabulary.marker_row(ASSISTANT, tokenizer)
     if task not in vocabulary.aligned:
-        return TokenSequence([*blocks, marker], [])
+        return sequence._replace(blocks=[*sequence.blocks, marker])
     rows = aligned_frames(vocabulary, segments[-1], tokenizer)
     twins = _twin_rows(
         vocabulary, segments[-1], tokenizer, rows + extra_rows(vocabulary.delays[tokenizer])
     )
-    return TokenSequence([*blocks, np.hstack([marker, twins[:1]])], [], twins[1:])
+    blocks = [*sequence.blocks, np.hstack([marker, twins[:1]])]
+    return sequence._replace(blocks=blocks, twins=twins[1:])
 
 
 def aligned_frames(vocabulary: Vocabulary, source: Segment, tokenizer: str) -> int:
@@ -86,24 +109,37 @@ def segment_overhead(role: str, streams: int, pattern: str) -> int:
     return 1 + (extra_rows(stream_delays(pattern, streams)) if role == ASSISTANT else 0)
 
 
+def hidden_value(tokens: np.ndarray) -> int:
+    return 0 if tokens.dtype.kind == "f" else EMPTY
+
+
 def hide_conditions(segments: Iterable[Segment]) -> list[Segment]:
     """The unconditional example that classifier-free guidance compares with."""
     return [
         segment
         if segment.role == ASSISTANT
-        else segment._replace(tokens=np.full_like(segment.tokens, EMPTY))
+        else segment._replace(tokens=np.full_like(segment.tokens, hidden_value(segment.tokens)))
         for segment in segments
     ]
 
 
 def _lay_out(vocabulary: Vocabulary, task: str, segments: Iterable[Segment]) -> TokenSequence:
-    blocks, targets = [vocabulary.task_row(task)], []
-    row = 1
+    blocks, targets, features = [vocabulary.task_row(task)], [], []
+    row = prefix = 1
+    heard = range(0)
     for tokenizer, role, cells in segments:
+        space = vocabulary.spaces[tokenizer]
         if role == ASSISTANT:
             cells = apply_delay(cells, vocabulary.delays[tokenizer], vocabulary.end(tokenizer))
             targets.append(Target(tokenizer, row, cells))
         blocks.append(vocabulary.marker_row(role, tokenizer))
-        blocks.append(vocabulary.rows(tokenizer, cells))
+        if space.continuous:
+            features.append(Features(tokenizer, row + 1, cells))
+            blocks.append(np.full((len(cells), 1), PAD))
+        else:
+            blocks.append(vocabulary.rows(tokenizer, cells))
         row += 1 + len(cells)
-    return TokenSequence(blocks, targets)
+        if not targets:
+            prefix = row
+            heard = range(row - len(cells), row) if space.modality == "audio" else heard
+    return TokenSequence(blocks, targets, None, tuple(features), prefix, heard)

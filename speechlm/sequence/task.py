@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from speechlm.config import Config, SegmentConfig
+from speechlm.config.tokenizers import CONTINUOUS_TYPES
 from speechlm.errors import UserError, suggest
 from speechlm.formats.datadir import modality_of
 from speechlm.formats.dialogues import ROLES
@@ -14,6 +15,7 @@ USER, ASSISTANT = "user", "assistant"
 # Stage 2 spreads dialogue.jsonl over a table of each dialogue's turns and one for each modality.
 TURNS_TABLE = "dialogue"
 TURN_TABLES = {"text": "dialogue_text", "audio": "dialogue.scp"}
+LANGUAGE_TABLE = "utt2lang"
 
 
 class Part(NamedTuple):
@@ -73,15 +75,39 @@ def resolve_task(name: str, config: Config) -> Task:
             tables = TURN_TABLES.values()
             segments = [(role, SegmentConfig(file=file)) for role in ROLES for file in tables]
         parts = tuple(_part(segment, role, config) for role, segment in segments)
+        parts = _fit_family(parts, task.metrics, config)
         resolved = Task(name, parts, is_dialogue, task.metrics, task.aligned, task.prompt_share)
         ends = [(part.role, part.modality) for part in parts[-2:]]
         if task.aligned and (is_dialogue or ends != [(USER, "audio"), (ASSISTANT, "audio")]):
             raise UserError("aligned needs audio as the last condition and as the only target.")
         if task.aligned and getattr(config.tokenizers[parts[-2].tokenizer], "deduplicate", False):
             raise UserError("aligned needs tokens that keep time; turn `deduplicate` off.")
+        if task.aligned and config.tokenizers[parts[-2].tokenizer].type in CONTINUOUS_TYPES:
+            raise UserError("aligned needs tokens, not continuous features.")
     except UserError as error:
         raise UserError(f"tasks.{name}: {error}") from None
     return resolved
+
+
+def _fit_family(
+    parts: tuple[Part, ...], metrics: tuple[str, ...], config: Config
+) -> tuple[Part, ...]:
+    """Refuses what the model cannot do, and gives Whisper the language that it needs."""
+    family, shape = config.model.family, [part.tokenizer for part in parts]
+    if ("masked_accuracy" in metrics) != (family == "masked_lm"):
+        raise UserError(
+            "the metric masked_accuracy and `model.family: masked_lm` go together. "
+            "The built-in task for that family is mlm."
+        )
+    targets = [part for part in parts if part.role == ASSISTANT]
+    if family == "masked_lm" and (set(shape) != {"text"} or len(targets) > 1):
+        raise UserError("a masked LM takes texts as conditions, and one text as the target.")
+    if family == "whisper":
+        if shape not in (["audio", "text"], ["audio", "label", "text"]):
+            raise UserError("Whisper takes audio, then a language if you like, and writes text.")
+        if "label" not in shape and config.model.whisper.language is None:
+            return parts[0], Part(LANGUAGE_TABLE, "label", "label", ASSISTANT), parts[1]
+    return parts
 
 
 def _part(segment: SegmentConfig, role: str, config: Config) -> Part:
@@ -96,7 +122,7 @@ def _part(segment: SegmentConfig, role: str, config: Config) -> Part:
         raise UserError(
             f"{segment.file} holds {modality}, but tokenizers.{name} is for {tokenizer.MODALITY}."
         )
-    if speaks and tokenizer.type == "encoder_kmeans":
+    if speaks and tokenizer.type in ("encoder_kmeans", *CONTINUOUS_TYPES):
         raise UserError(
             f"tokenizers.{name} cannot decode back to sound. Add `tokenizers.audio_output`, "
             "such as {type: residual_mel}."

@@ -1,6 +1,7 @@
 """One id space for every task, tokenizer and stream."""
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,17 +25,22 @@ class Vocabulary:
         predicted: Iterable[str],
         stream_pattern: str,
         aligned: Iterable[str] = (),
+        native: str | None = None,
     ) -> None:
         self.tasks = sorted(tasks)
         self.spaces = dict(sorted(spaces.items()))
         self.predicted = sorted(predicted)
         self.stream_pattern, self.aligned = stream_pattern, sorted(aligned)
+        self.native = native
+        """The tokenizer that a pretrained backbone embeds itself. Its block comes last."""
 
         sizes = {"pad": 1}
         sizes |= {f"task:{task}": 1 for task in self.tasks}
         for name, space in self.spaces.items():
             sizes |= {f"{role}:{name}": 1 for role in ROLES}
-            sizes[f"tokens:{name}"] = space.streams * self.classes(name)
+            sizes[f"tokens:{name}"] = 0 if space.continuous else space.streams * self.classes(name)
+        if native is not None:
+            sizes[f"tokens:{native}"] = sizes.pop(f"tokens:{native}")
         self.blocks: dict[str, range] = {}
         self.size = 0
         for block, size in sizes.items():
@@ -54,6 +60,24 @@ class Vocabulary:
 
     def classes(self, tokenizer: str) -> int:
         return self.end(tokenizer) + 1
+
+    @cached_property
+    def ctc_classes(self) -> np.ndarray:
+        """CTC's class for each text token, and last the blank's.
+
+        The many tokens of a pretrained tokenizer that training never saw share one.
+        """
+        seen, size = self.spaces["text"].seen, self.classes("text")
+        if seen is None:
+            return np.arange(size)
+        classes = np.zeros(size, np.int64)
+        classes[[*seen, -1]] = np.arange(1, len(seen) + 2)
+        return classes
+
+    def context(self, max_length: int) -> int:
+        """`model.max_length`, or less if that is all a pretrained backbone takes."""
+        own = None if self.native is None else self.spaces[self.native].max_frames
+        return min(max_length, own or max_length)
 
     def task_row(self, task: str) -> np.ndarray:
         return np.array([[self.blocks[f"task:{task}"].start]])
@@ -76,6 +100,7 @@ class Vocabulary:
             "predicted": self.predicted,
             "stream_pattern": self.stream_pattern,
             "aligned": self.aligned,
+            "native": self.native,
         }
 
     @classmethod

@@ -1,6 +1,7 @@
 """From the tokens in dump/ to what the trainer is given."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from speechlm.data.dataset import Dataset, TrainingData
@@ -8,7 +9,7 @@ from speechlm.data.examples import ExampleSet, write_examples
 from speechlm.errors import UserError
 from speechlm.formats.tables import REJECTED_FILE, add_rejections, commonest_reason, read_table
 from speechlm.formats.token_store import TokenStore
-from speechlm.sequence.task import TURNS_TABLE, Part
+from speechlm.sequence.task import TURNS_TABLE, Part, resolve_task
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.stages.workspace import Use, Workspace
 from speechlm.storage import digest, locked, staged_dir
@@ -31,6 +32,15 @@ def _index(workspace: Workspace, use: Use, stores: dict[Part, TokenStore]) -> Pa
     """It is quick to make, so whichever rank first needs it does."""
     model, tokens = workspace.config.model, [store.directory.name for store in stores.values()]
     inputs = use.task.parts, tokens, workspace.input_digests(use)
+    limits = {
+        part: read_space(workspace.tokenizer_dir(part.tokenizer)).max_frames for part in stores
+    }
+    if (
+        model.family != "whisper"
+        and (native := workspace.config.native_tokenizer) in workspace.tokenizer_sources
+    ):
+        context = read_space(workspace.tokenizer_dir(native)).max_frames or model.max_length
+        model = replace(model, max_length=min(model.max_length, context))
     key = digest([*inputs, model.stream_pattern, model.max_length])
     directory = workspace.dump / "examples" / use.set_name / f"{use.task.name}-{key}"
     if not directory.exists():
@@ -39,7 +49,7 @@ def _index(workspace: Workspace, use: Use, stores: dict[Part, TokenStore]) -> Pa
                 table = workspace.dump / use.set_name / TURNS_TABLE
                 turns = read_table(table) if use.task.is_dialogue else {}
                 with staged_dir(directory) as partial:
-                    write_examples(partial, use.task, stores, turns, model)
+                    write_examples(partial, use.task, stores, turns, model, limits)
     return directory
 
 
@@ -63,6 +73,11 @@ def training_data(workspace: Workspace) -> TrainingData:
         name: read_space(workspace.tokenizer_dir(name)) for name in workspace.tokenizer_sources
     }
     predicted = {name for dataset in train + valid for name in dataset.examples.length_ratios}
+    if not train:
+        tasks = (resolve_task(name, config) for name in config.tasks)
+        predicted = {part.tokenizer for task in tasks for part in task.targets}
+    if config.model.family == "whisper":
+        predicted = {"text"}  # Its language is a token of the text.
     for name, weights in config.train.stream_weights.items():
         if name not in config.tokenizers or (
             name in predicted and len(weights) != spaces[name].streams
@@ -73,7 +88,9 @@ def training_data(workspace: Workspace) -> TrainingData:
                 f"Give one for each stream of a tokenizer that is predicted: {streams}."
             )
     aligned = [name for name, task in config.tasks.items() if task.aligned]
-    vocabulary = Vocabulary(config.tasks, spaces, predicted, config.model.stream_pattern, aligned)
+    native = config.native_tokenizer if config.native_tokenizer in spaces else None
+    pattern = config.model.stream_pattern
+    vocabulary = Vocabulary(config.tasks, spaces, predicted, pattern, aligned, native)
     vectors = {name: read_code_vectors(workspace.tokenizer_dir(name)) for name in spaces}
     return TrainingData(
         vocabulary, train, valid, {n: v for n, v in vectors.items() if v is not None}

@@ -17,8 +17,10 @@ from speechlm.formats.locations import AudioSource
 from speechlm.formats.tables import REJECTED_FILE, read_rejections, read_table
 from speechlm.formats.token_store import encode_ids
 from speechlm.inference.decoder import Decoder, Request
+from speechlm.inference.opening import open_export
 from speechlm.model.folder import ModelFolder
-from speechlm.sequence.builder import Segment, build_example
+from speechlm.sequence.builder import Segment
+from speechlm.sequence.layouts import MaskedLayout
 from speechlm.sequence.task import TURNS_TABLE, Part
 from speechlm.stages.datasets import open_examples
 from speechlm.stages.decode import LISTED_FILE, speaks
@@ -40,7 +42,7 @@ def open_decoder(run: Run, job: int) -> Decoder:
     accelerator = torch.accelerator.current_accelerator(check_available=True) if run.ngpu else None
     if accelerator is not None:
         device = torch.device(accelerator.type, job % torch.accelerator.device_count())
-    return Decoder(ModelFolder.open(run.experiment / "model"), device)
+    return open_export(ModelFolder.open(run.experiment / "model"), device)
 
 
 class ShardDecoder:
@@ -69,6 +71,8 @@ class ShardDecoder:
                 self._write_outputs(utterance, request, tables)
         if "perplexity" in self._task.metrics:
             tables["likelihood"] = self._likelihoods(list(requests))
+        if "masked_accuracy" in self._task.metrics:
+            tables["masked"] = {key: self._count_filled(key, one) for key, one in requests.items()}
         if speaks(self._use):
             self._resynthesize(self._task.targets[-1], "resynthesized", ids, tables)
             for part in [p for p in self._task.conditions if p.modality == "audio"][-1:]:
@@ -106,6 +110,8 @@ class ShardDecoder:
             reference = self._segment(*parts[-1]).tokens
             given = reference[: int(len(reference) * self._task.prompt_share)]
         seed = [self._workspace.config.decode.seed, zlib.crc32(utterance.encode())]
+        if isinstance(layout := self._decoder.layout, MaskedLayout):
+            given = layout.mask(self._segment(*parts[-1]).tokens, seed)
         return Request(segments, [part.tokenizer for part, _ in parts[known:]], seed, given)
 
     def _write_outputs(self, utterance: str, request: Request, tables: Tables) -> None:
@@ -145,6 +151,13 @@ class ShardDecoder:
                 if not isinstance(samples, AudioError):
                     self._save(name, key, tokenizer, tokenizer.encode(samples), tables)
 
+    def _count_filled(self, utterance: str, request: Request) -> str:
+        """How many masks were filled rightly, and how many there were."""
+        reference = self._segment(*self._parts(utterance)[-1]).tokens
+        masked = request.given != reference
+        filled = request.outputs[0][0].tokens if request.outputs else request.given
+        return f"{np.sum(masked & (filled == reference))} {np.sum(masked)}"
+
     def _likelihoods(self, ids: list[str]) -> dict[str, str]:
         lines, vocabulary = {}, self._decoder.vocabulary
         for utterance in ids:
@@ -152,9 +165,9 @@ class ShardDecoder:
                 segments = [self._segment(*pair) for pair in self._parts(utterance)]
             except UserError:
                 continue  # Stage 8 lists an id that has no line.
-            example = build_example(vocabulary, self._task.name, segments)
+            example = self._decoder.layout.example(self._task.name, segments, [0])
             predictable = all(t.tokenizer in vocabulary.predicted for t in example.targets)
-            if predictable and example.length <= self._decoder.folder.config.model.max_length:
+            if predictable and example.length <= self._decoder.context:
                 nll, tokens = self._decoder.negative_log_likelihood(example)
                 lines[utterance] = f"{nll:.6f} {tokens} {self._unigram.nll(example):.6f}"
         return lines

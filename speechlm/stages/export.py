@@ -56,6 +56,7 @@ def execute(run: Run) -> None:
 
     from speechlm.stages.datasets import training_data
     from speechlm.train.checkpoints import Checkpoints
+    from speechlm.train.start import averaged_model
 
     workspace, record = run.workspace(), experiment.read_record(run.experiment)
     checkpoints = Checkpoints(run.experiment / "checkpoints")
@@ -65,16 +66,24 @@ def execute(run: Run) -> None:
             "Restore them, or train again under another --tag."
         )
     data = training_data(workspace)
-    sets = [dataset.examples for dataset in data.train]
+    sets = [dataset.examples for dataset in data.train or data.valid]
     ratios = {
         task: largest_ratios(one.length_ratios for one in sets if one.task.name == task)
         for task in data.vocabulary.tasks
     }
+    if not data.train:  # No data tells how long an output may be.
+        unbounded = dict.fromkeys(data.vocabulary.predicted, float(run.config.model.max_length))
+        ratios = {task: own or unbounded for task, own in ratios.items()}
+    digests = workspace.tokenizer_digests()
+    tensors, architectures = averaged_model(run.located_config(), data, digests, checkpoints, steps)
     with staged_dir(model, durable=True) as partial:
-        digests = workspace.tokenizer_digests()
-        folder = ModelFolder(partial, run.config, data.vocabulary, ratios, digests, steps)
+        folder = ModelFolder(
+            partial, run.config, data.vocabulary, ratios, digests, steps, architectures
+        )
         folder.copy_tokenizers({name: workspace.tokenizer_dir(name) for name in digests})
-        save_file(checkpoints.average(steps), partial / WEIGHTS)
+        save_file(tensors, partial / WEIGHTS, {"format": "pt"})
+        if run.config.model.family == "whisper":
+            folder.write_whisper_files()
         folder.write_header()
     stamp = {"record": digest(record), "inputs": _inputs(run)}
     weights = {"digest": file_digest(model / WEIGHTS), "time": (model / WEIGHTS).stat().st_mtime_ns}

@@ -70,9 +70,9 @@ def _model_card(run: Run) -> str:
         "",
         "A speech language model trained with speechlm.",
         "",
-        f"- Trained on: {', '.join(use.name for use in run.workspace().train)}"
+        f"- Trained on: {', '.join(use.name for use in run.workspace().train) or 'nothing more'}"
         + (f", from the recipe {run.recipe.name}" if run.recipe else ""),
-        f"- Model: {model.layers} layers of width {model.hidden_size}; "
+        f"- Model: {model.pretrained or f'{model.layers} layers of width {model.hidden_size}'}; "
         f"at most {model.max_length} positions",
         f"- Tokenizers: {', '.join(tokenizers)}",
         f"- Weights: the average of step(s) {', '.join(map(str, folder.steps))}",

@@ -1,7 +1,7 @@
 """What run.sh was asked to do."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from speechlm.config import Config
@@ -31,6 +31,13 @@ class Run:
     decode_cmd: str | None = None
     command: str = ""
     """As the user typed it, for the report."""
+
+    def located_config(self) -> Config:
+        """With `train.init_from` looked for in the work folder too."""
+        config, source = self.config, self.config.train.init_from
+        if not source or Path(source).exists():
+            return config
+        return replace(config, train=replace(config.train, init_from=str(self.workdir / source)))
 
     def workspace(self) -> Workspace:
         return Workspace(self.workdir, self.config)

@@ -3,8 +3,6 @@
 import logging
 import os
 from contextlib import ExitStack
-from dataclasses import replace
-from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.stages import experiment
@@ -33,11 +31,8 @@ def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
         if ranks.on_leader(lambda: experiment.is_finished(run.experiment)):
             logger.info(f"{run.experiment} is already trained.")
             return True
-        data, config = training_data(workspace), run.config
+        data, config = training_data(workspace), run.located_config()
         ranks.on_leader(lambda: list_left_out(data, run.experiment))
-        if config.train.init_from and not Path(config.train.init_from).exists():
-            source = str(run.workdir / config.train.init_from)
-            config = replace(config, train=replace(config.train, init_from=source))
         state = Trainer(config, data, workspace.tokenizer_digests(), run.experiment, ranks).run()
         if not state.finished:
             logger.info(f"stopped and saved at step {state.step}; the same command resumes.")

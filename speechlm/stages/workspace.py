@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from speechlm.config import Config, MixEntry, to_plain
+from speechlm.config.tokenizers import PRETRAINED_TYPES
 from speechlm.errors import UserError, suggest
 from speechlm.formats.token_store import TokenStore
 from speechlm.sequence.task import TURNS_TABLE, Part, Task, resolve_task
@@ -13,6 +14,8 @@ from speechlm.storage import digest, read_json
 
 STAMP = "stamp.json"
 _FOLDERS_OF_DUMP = "tokenizers", "tokens", "examples", "log"
+# These are computed from the reference's tokens.
+REFERENCE_METRICS = {"perplexity", "masked_accuracy"}
 
 
 class Use(NamedTuple):
@@ -45,11 +48,13 @@ class Workspace:
         self.train = [
             Use(t, e.train_set or data.train_set, e, config.augment.speeds)
             for t, e in pairs
-            if e.weight
+            if e.weight and not self.needs_no_training_set
         ]
         self.valid = _distinct(
             [Use(t, name, e) for t, e in pairs if (name := e.valid_set or data.valid_set)]
         )
+        if self.needs_no_training_set:
+            self.valid = [use for use in self.valid if (self.data / use.set_name).is_dir()]
         self.test = _distinct(
             [
                 Use(task, name, entry)
@@ -59,12 +64,24 @@ class Workspace:
         )
         if len(_distinct(self.train)) < len(self.train):
             raise UserError("data.mix trains one task twice on one set. Use `weight` instead.")
-        if untrained := config.tasks.keys() - {use.task.name for use in self.train}:
+        untrained = config.tasks.keys() - {use.task.name for use in self.train}
+        if untrained and not self.needs_no_training_set:
             raise UserError(
                 f"the task {min(untrained)} is evaluated but never trained. Train it, or remove it."
             )
         if taken := set(_FOLDERS_OF_DUMP) & set(self.sets):
             raise UserError(f"a set cannot be called {min(taken)!r}. Rename it.")
+
+    @cached_property
+    def needs_no_training_set(self) -> bool:
+        """A pretrained model is scored as it is, and its tokenizers have nothing to learn."""
+        config = self.config
+        kinds = {config.tokenizers[name].type for name in self._tokenizers_of_tasks()}
+        return config.trains_nothing and kinds <= set(PRETRAINED_TYPES)
+
+    def _tokenizers_of_tasks(self) -> set[str]:
+        tasks = (resolve_task(name, self.config) for name in self.config.tasks)
+        return {part.tokenizer for task in tasks for part in task.parts}
 
     @cached_property
     def sets(self) -> list[str]:
@@ -87,12 +104,18 @@ class Workspace:
                 )
             return [part for part in task.parts if f"{part.role}:{part.modality}" in turns]
         for part in task.parts:
-            if part.table not in tables:
+            is_language = self.config.model.family == "whisper" and part.modality == "label"
+            # In a test set, Whisper identifies the language by itself.
+            is_optional = (
+                is_language and part in task.targets and use not in self.train + self.valid
+            )
+            if part.table not in tables and not is_optional:
+                other = "set model.whisper.language" if is_language else "change data.mix"
                 raise UserError(
                     f"{self.data / use.set_name} has no {part.table}, which the task {task.name} "
-                    f"needs. Add it, or change data.mix. {suggest(part.table, tables)}"
+                    f"needs. Add it, or {other}. {suggest(part.table, tables)}"
                 )
-        if testing and not task.prompt_share and "perplexity" not in task.metrics:
+        if testing and not task.prompt_share and not REFERENCE_METRICS & set(task.metrics):
             return list(task.conditions)
         return list(task.parts)
 
@@ -100,6 +123,8 @@ class Workspace:
     def tokenizer_sources(self) -> dict[str, list[tuple[str, str]]]:
         """For each tokenizer in use, the (set, table) pairs that it is trained on."""
         sources: dict[str, set[tuple[str, str]]] = {}
+        if self.needs_no_training_set:
+            sources = {name: set() for name in self._tokenizers_of_tasks()}
         for use in self.train:
             for part in self.parts(use):
                 sources.setdefault(part.tokenizer, set()).add((use.set_name, part.table))

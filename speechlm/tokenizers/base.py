@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from speechlm.errors import UserError
+
 # A tokenizer's arrays; and among them, if it has any, (streams, size, features) code vectors.
 TABLES = "tables.safetensors"
 CODEBOOKS = "codebooks"
@@ -68,3 +70,13 @@ class AudioTokenizer(Tokenizer):
 
     sample_rate: int
     can_decode = True
+
+
+class InputOnlyTokenizer(AudioTokenizer):
+    can_decode = False
+
+    def decode(self, tokens: np.ndarray) -> np.ndarray:
+        raise UserError(
+            "An encoder's output cannot be turned back into sound. For generated speech, "
+            "add tokenizers.audio_output with the type residual_mel or codec."
+        )

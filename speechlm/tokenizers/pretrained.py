@@ -1,4 +1,4 @@
-"""Loading the pretrained networks that some audio tokenizers are built on."""
+"""Loading the pretrained networks that tokenizers and models are built on."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModel
 from transformers.utils import logging as transformers_logging
 
-from speechlm.config.schema import BadSetting
+from speechlm.config.schema import BadSetting, KeyPath
 from speechlm.errors import UserError
 
 
@@ -18,16 +18,18 @@ def compute_device() -> torch.device:
 
 
 @contextmanager
-def loading_source(model: str) -> Iterator[None]:
-    """Blame a failure on the `model` setting."""
+def loading_source(model: str, key: KeyPath = ("model",)) -> Iterator[None]:
+    """Blame a failure on the setting `key`."""
     try:
-        with _quiet():
+        with quiet():
             yield
+    except BadSetting as error:
+        raise BadSetting(key if error.path == ("model",) else error.path, error.problem) from None
     except UserError:
         raise
     except Exception as error:  # The hub client and the loaders share no narrower class.
         raise BadSetting(
-            ("model",),
+            key,
             f"is {model!r}, which cannot be loaded ({_cause(error)}). Check the name and the "
             "network, or download the model and give its folder.",
         ) from error
@@ -37,7 +39,7 @@ def loading_source(model: str) -> Iterator[None]:
 def loading_copy(directory: Path) -> Iterator[None]:
     """Blame a failure on the copy of the network that `train` made."""
     try:
-        with _quiet():
+        with quiet():
             yield
     except UserError:
         raise
@@ -55,8 +57,8 @@ def source_config(model: str, kinds: Collection[str]) -> Any:
     return config
 
 
-def source_network(model: str, config: Any) -> Any:
-    network, report = AutoModel.from_pretrained(
+def source_network(model: str, config: Any, kind: Any = AutoModel) -> Any:
+    network, report = kind.from_pretrained(
         model, config=config, dtype=torch.float32, output_loading_info=True
     )
     # transformers fills what is missing at random. The mask embedding serves only training.
@@ -80,13 +82,13 @@ def check_complete(model: str, missing_weights: Collection[str]) -> None:
         )
 
 
-def copied_network(directory: Path) -> Any:
-    network = AutoModel.from_pretrained(directory, local_files_only=True, use_safetensors=True)
+def copied_network(directory: Path, kind: Any = AutoModel) -> Any:
+    network = kind.from_pretrained(directory, local_files_only=True, use_safetensors=True)
     return network.to(compute_device()).eval()
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Without transformers' report of unused weights: heads and upper layers go on purpose."""
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()

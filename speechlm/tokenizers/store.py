@@ -29,10 +29,14 @@ HEADER = "tokenizer.json"
 # By name, because some of these modules import torch.
 CLASSES = {
     "sentencepiece": "text.SentencePieceTokenizer",
+    "pretrained": "pretrained_text.PretrainedTextTokenizer",
+    "whisper_language": "pretrained_text.WhisperLanguageTokenizer",
     "label": "text.LabelTokenizer",
     "dmel": "mel_codes.DMelTokenizer",
+    "log_mel": "log_mel.LogMelTokenizer",
     "residual_mel": "mel_codes.ResidualMelTokenizer",
     "encoder_kmeans": "encoder_kmeans.EncoderKMeansTokenizer",
+    "encoder": "encoder.EncoderTokenizer",
     "codec": "codec.CodecTokenizer",
     "espnet_codec": "espnet_codec.EspnetCodecTokenizer",
 }

@@ -38,7 +38,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     @classmethod
     def train(cls, config: SentencePieceConfig, data: Texts, directory: Path) -> None:
-        sentences, alphabet = _sample(data)
+        sentences, alphabet = sample_texts(data)
         if not alphabet:
             raise BadSetting((), "has no text to learn from. Check the training set's transcripts.")
         # The alphabet, the word boundary and the unknown unit.
@@ -97,7 +97,7 @@ def _too_large(size: int | None, largest: int) -> BadSetting:
     )
 
 
-def _sample(texts: Texts) -> tuple[list[str], set[str]]:
+def sample_texts(texts: Texts) -> tuple[list[str], set[str]]:
     """A seeded sample of bounded size that still holds every letter, and the alphabet."""
     generator = random.Random(0)
     with_new_letters: list[str] = []

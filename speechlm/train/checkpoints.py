@@ -2,12 +2,12 @@
 
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from speechlm.errors import UserError
@@ -35,6 +35,8 @@ class TrainState:
     unlogged_sums: list[list[float]] = field(default_factory=list)
     loss_scaler: dict[str, float] = field(default_factory=dict)
     finished: bool = False
+    frozen_digest: str = ""
+    """Of the weights that the checkpoint leaves out."""
 
 
 class Checkpoints:
@@ -74,7 +76,7 @@ class Checkpoints:
         steps = self.steps()
         for step in reversed(steps):
             if (damage := self._damage(step)) is None:
-                return self._read_state(step)
+                return self.read_state(step)
             logger.warning(f"passing over {self.path(step)}: it is incomplete ({damage}).")
         if steps:
             raise UserError(
@@ -96,14 +98,7 @@ class Checkpoints:
                 logger.warning(f"passing over {self.path(step)}: it is incomplete ({damage}).")
         return [step for step in steps if self._damage(step) is None]
 
-    def average(self, steps: Sequence[int]) -> dict[str, Tensor]:
-        total: dict[str, Tensor] = {}
-        for step in sorted(steps):
-            for name, tensor in load_file(self.path(step) / WEIGHTS).items():
-                total[name] = total.get(name, 0) + tensor.double()
-        return {name: (tensor / len(steps)).float() for name, tensor in total.items()}
-
-    def _read_state(self, step: int) -> TrainState:
+    def read_state(self, step: int) -> TrainState:
         plain = read_versioned(self.path(step) / STATE, FORMAT_VERSION)
         del plain["format_version"]
         plain["best"] = [tuple(entry) for entry in plain["best"]]

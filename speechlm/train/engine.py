@@ -10,8 +10,9 @@ from deepspeed import utils as zero
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
-from speechlm.config import TrainConfig
+from speechlm.config import Config
 from speechlm.errors import UserError
+from speechlm.model.listeners import WaveformEars
 from speechlm.train.deepspeed_config import deepspeed_json
 from speechlm.train.optimization import build_optimizer
 from speechlm.train.ranks import Ranks
@@ -21,18 +22,23 @@ _SCALER_FIELDS = "cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
 
 
 class Engine:
-    def __init__(self, model: nn.Module, config: TrainConfig, ranks: Ranks) -> None:
+    def __init__(self, model: nn.Module, experiment: Config, ranks: Ranks) -> None:
+        config = experiment.train
         self._ranks, self._clip_norm = ranks, config.clip_norm
         self._parameters = dict(model.named_parameters())
         self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
         self._frozen = {
             name: parameter.detach().clone()
             for name, parameter in self._parameters.items()
-            if not parameter.requires_grad and ranks.leads
+            if not parameter.requires_grad
+            and ranks.leads
+            and experiment.model.stores_frozen_weights
         }
         settings = deepspeed_json(config, sum(shape.numel() for shape in self._shapes.values()))
         if config.zero_stage < 3:
             model.to(get_accelerator().current_device_name())
+        elif any(isinstance(module, WaveformEars) for module in model.modules()):
+            zero.set_z3_leaf_modules(model, [WaveformEars])
         self._adam = build_optimizer(model, config)
 
         # In this one mode DeepSpeed reports no norm, and writes a NaN into the weights.

@@ -11,11 +11,20 @@ from speechlm.data.iter_factory import MicroBatch
 from speechlm.errors import UserError, suggest
 from speechlm.model.loss import Sums
 
-COLUMNS = "loss", "weight", "nll", "correct", "tokens", "examples", "positions"
+# Checkpoints store rows of these, so new ones go last.
+COLUMNS = *Sums._fields[:5], "examples", "positions", *Sums._fields[5:]
+POSITIONS = COLUMNS.index("positions")
 
 
 def no_sums(datasets: Sequence[Dataset]) -> Tensor:
     return torch.zeros(len(datasets), len(COLUMNS), dtype=torch.float64)
+
+
+def stored_sums(rows: list[list[float]]) -> Tensor:
+    """A checkpoint's rows may lack the last columns."""
+    return torch.tensor(
+        [row + [0.0] * (len(COLUMNS) - len(row)) for row in rows], dtype=torch.float64
+    )
 
 
 def dataset_sums(
@@ -25,27 +34,31 @@ def dataset_sums(
     # One transfer from the device for the whole step.
     rows = torch.cat([torch.stack(batch, dim=1).detach() for batch in sums]).cpu().double()
     weights = torch.cat([batch.weights for batch in batches]).double()
-    lengths = torch.tensor([length for batch in batches for length in batch.packed.lengths])
+    lengths = torch.tensor([length for batch in batches for length in batch.packed.sizes])
     rows[:, :2] *= weights[:, None]
-    rows = torch.column_stack([rows, torch.ones(len(rows)), lengths])
+    rows = torch.column_stack([rows[:, :5], torch.ones(len(rows)), lengths, rows[:, 5:]])
     numbers, real = torch.cat([batch.datasets for batch in batches]), weights > 0
     return no_sums(datasets).index_add(0, numbers[real], rows[real])
 
 
-def summarise(datasets: Sequence[Dataset], sums: Tensor) -> dict[str, float]:
+def summarise(
+    datasets: Sequence[Dataset], sums: Tensor, side_loss: str | None = None
+) -> dict[str, float]:
     """`loss` is the weighted objective; a dataset's own is its plain mean over target tokens."""
     overall = dict(zip(COLUMNS, sums.sum(dim=0).tolist(), strict=True))
-    record = _means(overall) | {"loss": _ratio(overall["loss"], overall["weight"])}
+    record = _means(overall, side_loss) | {"loss": _ratio(overall["loss"], overall["weight"])}
     for dataset, row in zip(datasets, sums.tolist(), strict=True):
         column = dict(zip(COLUMNS, row, strict=True))
         if column["examples"]:
-            record |= {f"{dataset.name}/{key}": value for key, value in _means(column).items()}
+            record |= {
+                f"{dataset.name}/{key}": value for key, value in _means(column, side_loss).items()
+            }
     return record
 
 
-def check_best_metric(name: str, datasets: Sequence[Dataset]) -> None:
-    known = ["step", *summarise(datasets, no_sums(datasets) + 1)]
-    if name not in known:
+def check_best_metric(name: str, datasets: Sequence[Dataset], side_loss: str | None) -> None:
+    known = ["step", *summarise(datasets, no_sums(datasets) + 1, side_loss)]
+    if datasets and name not in known:
         raise UserError(f"train.best_metric is {name!r}. {suggest(name, known)}")
 
 
@@ -55,15 +68,21 @@ def cost(record: dict[str, float], name: str) -> float:
     return -value if name.endswith(("accuracy", "step")) else value
 
 
-def _means(column: dict[str, float]) -> dict[str, float]:
+def _means(column: dict[str, float], side_loss: str | None) -> dict[str, float]:
     nll = _ratio(column["nll"], column["tokens"])
-    return {
+    means = {
         "loss": nll,
         "accuracy": _ratio(column["correct"], column["tokens"]),
         "perplexity": math.exp(min(nll, 700)),
         "examples": round(column["examples"]),
         "tokens": round(column["tokens"]),
     }
+    if column["side_tokens"]:
+        means[f"{side_loss}_loss"] = column["side_nll"] / column["side_tokens"]
+        means["recognition_loss" if side_loss == "language" else "attention_loss"] = nll
+        if side_loss == "language":
+            means["language_accuracy"] = column["side_correct"] / column["side_tokens"]
+    return means
 
 
 def _ratio(total: float, count: float) -> float:

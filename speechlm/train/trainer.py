@@ -16,9 +16,9 @@ from speechlm.data.dataset import Dataset, TrainingData
 from speechlm.data.iter_factory import ShardedIterFactory, Step
 from speechlm.errors import UserError
 from speechlm.formats.tables import REJECTED_FILE, add_rejections
-from speechlm.model.lm import MultiStreamLM
+from speechlm.model.network import Network
 from speechlm.signals import StopRequest
-from speechlm.train import optimization, statistics
+from speechlm.train import optimization, start, statistics
 from speechlm.train.checkpoints import MOMENTS, WEIGHTS, Checkpoints, TrainState
 from speechlm.train.engine import Engine
 from speechlm.train.loggers import Loggers
@@ -41,7 +41,8 @@ class Trainer:
         ranks: Ranks,
     ) -> None:
         self._config, self._data, self._directory, self._ranks = config, data, directory, ranks
-        statistics.check_best_metric(config.train.best_metric, data.valid)
+        self._side_loss = config.model.side_loss
+        statistics.check_best_metric(config.train.best_metric, data.valid, self._side_loss)
         self._train_steps = self._factory(data.train, training=True)
         self._valid_steps = self._factory(data.valid, training=False)
         self._last_step = optimization.total_steps(config.train, self._train_steps.steps_per_epoch)
@@ -50,12 +51,14 @@ class Trainer:
         self._state = saved or TrainState(unlogged_sums=statistics.no_sums(data.train).tolist())
 
         model = self._build_model(saved, tokenizer_digests)
+        trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        share = "" if all(p.requires_grad for p in model.parameters()) else f", {trainable:,} train"
         logger.info(
-            f"{sum(p.numel() for p in model.parameters()):,} parameters; {self._last_step} steps, "
-            f"{self._train_steps.steps_per_epoch} an epoch; {ranks.count} rank(s), "
-            f"ZeRO-{config.train.zero_stage}, {config.train.precision}"
+            f"{sum(p.numel() for p in model.parameters()):,} parameters{share}; "
+            f"{self._last_step} steps, {self._train_steps.steps_per_epoch} an epoch; "
+            f"{ranks.count} rank(s), ZeRO-{config.train.zero_stage}, {config.train.precision}"
         )
-        self._engine = Engine(model, config.train, ranks)
+        self._engine = Engine(model, config, ranks)
         self._stepper = Stepper(self._engine, config, ranks)
         if saved is not None:
             self._resume(saved)
@@ -99,18 +102,19 @@ class Trainer:
             seed=self._config.seed,
             shuffle=training,
             augmentation=self._config.augment if training else None,
+            model=self._config.model,
         )
 
-    def _build_model(self, saved: TrainState | None, digests: Mapping[str, str]) -> MultiStreamLM:
-        settings = self._config.train
-        torch.manual_seed(self._config.seed)
-        model = MultiStreamLM(self._config.model, self._data.vocabulary, self._data.code_vectors)
-        if saved is not None:
-            model.load_state_dict(load_file(self._checkpoints.path(saved.step) / WEIGHTS))
-        elif settings.init_from is not None:
-            optimization.initialise_from(model, Path(settings.init_from), digests)
-        optimization.freeze(model, settings.freeze)
-        if settings.activation_checkpointing:
+    def _build_model(self, saved: TrainState | None, digests: Mapping[str, str]) -> Network:
+        config = self._config
+        model = start.starting_model(config, self._data, digests, resuming=saved is not None)
+        if saved is None:
+            self._state.frozen_digest = start.frozen_digest(model, config)
+        else:
+            start.check_frozen(model, config, saved.frozen_digest)
+            weights = load_file(self._checkpoints.path(saved.step) / WEIGHTS)
+            model.load_state_dict(weights, strict=False)
+        if config.train.activation_checkpointing:
             model.checkpoint_activations()
         return model
 
@@ -125,8 +129,8 @@ class Trainer:
 
     def _remaining_steps(self) -> Iterator[Step]:
         while not self._state.finished:
-            epoch, start = divmod(self._state.step, self._train_steps.steps_per_epoch)
-            for step in self._train_steps.build_iter(epoch + 1, start_step=start):
+            epoch, done = divmod(self._state.step, self._train_steps.steps_per_epoch)
+            for step in self._train_steps.build_iter(epoch + 1, start_step=done):
                 yield step
                 if self._state.finished:
                     return
@@ -141,17 +145,17 @@ class Trainer:
         overdue = 0 < settings.save_every_minutes * 60 <= time.monotonic() - self._saved_at
         sums, (stopping, overdue) = self._share(step, update.sums, [stop.requested, overdue])
 
-        unlogged = torch.tensor(state.unlogged_sums, dtype=torch.float64)
+        unlogged = statistics.stored_sums(state.unlogged_sums)
         if update.gradient_norm is None:
             self._note_skipped(step, update)
         else:
             state.updates, state.skipped_in_a_row = state.updates + 1, 0
             unlogged += sums
-        monitor.count_step(sums[:, -1].sum().item(), time.perf_counter() - began)
+        monitor.count_step(sums[:, statistics.POSITIONS].sum().item(), time.perf_counter() - began)
         if state.step % settings.log_every == 0 or state.step == self._last_step:
             monitor.log_train(
                 {"step": state.step, "split": "train"}
-                | statistics.summarise(self._data.train, unlogged)
+                | statistics.summarise(self._data.train, unlogged, self._side_loss)
                 | {
                     "epoch": (state.step - 1) // self._train_steps.steps_per_epoch + 1,
                     "lr": lr,
@@ -194,12 +198,15 @@ class Trainer:
     def _validate(self, monitor: Monitor) -> bool:
         """Returns whether this step is among the best."""
         state, settings, datasets = self._state, self._config.train, self._data.valid
+        if not datasets:  # A pretrained model, scored as it is.
+            state.best = [(0.0, state.step)]
+            return True
         self._engine.set_training(False)
         total = statistics.no_sums(datasets)
         for step in self._valid_steps.build_iter(1):
             total += self._share(step, self._stepper.evaluate(datasets, step.micro_batches), [])[0]
         self._engine.set_training(True)
-        record = {"step": state.step} | statistics.summarise(datasets, total)
+        record = {"step": state.step} | statistics.summarise(datasets, total, self._side_loss)
         monitor.log_valid({"step": state.step, "split": "valid"} | record)
 
         entry = (statistics.cost(record, settings.best_metric), state.step)

@@ -85,11 +85,15 @@ def test_a_failing_logger_does_not_stop_the_others(tmp_path, monkeypatch, caplog
     assert caplog.text.count("training goes on") == 2
 
 
-def test_averaging_is_the_mean(tmp_path):
-    checkpoints = Checkpoints(tmp_path)
+def test_averaging_is_the_mean(tmp_path, toy_workdir, toy_data):
+    config, checkpoints = toy.make_run(toy_workdir).config, Checkpoints(tmp_path)
+    state = start.starting_model(config, toy_data, {}).state_dict()
     for step in (1, 2, 6):
-        checkpoints.save(TrainState(step=step), {"w": torch.full([2], float(step))}, {})
-    assert checkpoints.average([1, 6])["w"].tolist() == [3.5, 3.5]
+        weights = {name: torch.full_like(tensor, step) for name, tensor in state.items()}
+        checkpoints.save(TrainState(step=step), weights, {})
+    averaged, _ = start.averaged_model(config, toy_data, {}, checkpoints, [1, 6])
+    assert averaged.keys() == state.keys()
+    assert all((tensor == 3.5).all() for tensor in averaged.values())
 
 
 def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_over(tmp_path):
@@ -106,7 +110,7 @@ def test_initial_weights_follow_tasks_and_tokenizers_into_a_new_vocabulary(tmp_p
     ModelFolder(tmp_path, Config(model=small), fewer, {}, digests, [1]).write_header()
     save_file(old.state_dict(), tmp_path / WEIGHTS)
 
-    optimization.initialise_from(new, tmp_path, digests | {"audio_output": "retrained"})
+    start.initialise_from(new, tmp_path, digests | {"audio_output": "retrained"})
 
     def is_copied(block):
         rows = [model.embedding.weight[model.vocabulary.blocks[block]] for model in (old, new)]
@@ -121,4 +125,4 @@ def test_initial_weights_follow_tasks_and_tokenizers_into_a_new_vocabulary(tmp_p
     assert differing == {"embedding.weight", "heads.audio_output_head.weight"}
     with pytest.raises(UserError, match="same `model` section"):
         wider = MultiStreamLM(ModelConfig(hidden_size=16, layers=1, heads=2), full)
-        optimization.initialise_from(wider, tmp_path, digests)
+        start.initialise_from(wider, tmp_path, digests)

@@ -1,0 +1,69 @@
+"""From what a user names, an export or a published Whisper, to the decoder of its family."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from speechlm.config.loading import build_config
+from speechlm.errors import UserError
+from speechlm.inference.decoder import CausalDecoder, Decoder
+from speechlm.inference.masked import MaskedDecoder
+from speechlm.inference.whisper import WhisperDecoder
+from speechlm.model.families import build_network
+from speechlm.model.folder import WEIGHTS, ModelFolder, is_foreign
+from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.tokenizers import pretrained
+from speechlm.tokenizers.store import train_tokenizer
+
+Device = str | torch.device | None
+
+DECODERS: dict[str, type[Decoder]] = {
+    "causal_lm": CausalDecoder,
+    "masked_lm": MaskedDecoder,
+    "whisper": WhisperDecoder,
+}
+
+
+def open_model(name: str, device: Device = None) -> Decoder:
+    return (
+        _published_whisper(name, device)
+        if is_foreign(name)
+        else open_export(ModelFolder.open(Path(name)), device)
+    )
+
+
+def open_export(folder: ModelFolder, device: Device = None) -> Decoder:
+    model = build_network(folder.config, folder.vocabulary, architectures=folder.architectures)
+    try:
+        model.load_exported(load_file(folder.directory / WEIGHTS))
+    except (SafetensorError, UserError) as error:
+        raise UserError(
+            f"{folder.directory / WEIGHTS} is damaged ({error}). Copy or export it again."
+        ) from None
+    return DECODERS[folder.config.model.family](
+        folder, model.to(device or pretrained.compute_device())
+    )
+
+
+def _published_whisper(name: str, device: Device) -> Decoder:
+    try:
+        with pretrained.loading_source(name):
+            pretrained.source_config(name, ["whisper"])
+    except UserError as error:
+        raise UserError(f"this is neither an exported model nor a Whisper: {error}") from None
+    plain = {"model": {"family": "whisper", "pretrained": name}, "data": {"mix": ["asr", "st"]}}
+    config = build_config(plain, {}, (), Path(name))
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizers = {}
+        for key, settings in config.tokenizers.items():
+            (folder := Path(scratch, key)).mkdir()
+            tokenizers[key] = train_tokenizer(key, settings, (), folder)
+    spaces = {key: tokenizer.space for key, tokenizer in tokenizers.items()}
+    vocabulary = Vocabulary(config.tasks, spaces, ["text"], "delay", native="text")
+    model = build_network(config, vocabulary).to(device or pretrained.compute_device())
+    return WhisperDecoder(
+        ModelFolder(Path(name), config, vocabulary, {}, {}, []), model, tokenizers
+    )

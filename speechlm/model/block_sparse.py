@@ -1,0 +1,57 @@
+"""Packed attention for accelerators: FlexAttention over only the blocks that a sequence touches."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+BLOCK = 128
+
+
+@cache
+def _kernel(device_type: str) -> Callable[..., Any]:
+    return flex_attention if device_type == "cpu" else torch.compile(flex_attention, dynamic=True)
+
+
+class BlockSparseAttention:
+    """Each query sees one run of keys, so the host lists the blocks without forming a mask."""
+
+    def __init__(self, lengths: np.ndarray, prefixes: np.ndarray, key_lengths: np.ndarray) -> None:
+        places = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+        first = (key_lengths.cumsum() - key_lengths).repeat(lengths)
+        seen = np.maximum(places + 1, prefixes.repeat(lengths))
+        last = first + np.minimum(seen, key_lengths.repeat(lengths)) - 1
+        self._shape = len(first), int(key_lengths.sum())
+        self._first, self._last = (np.pad(x, (0, -len(x) % BLOCK), "edge") for x in (first, last))
+        self._mask: BlockMask | None = None
+
+    def block_mask(self, device: torch.device) -> BlockMask:
+        if self._mask is None:
+            lowest = self._first.reshape(-1, BLOCK).min(axis=1) // BLOCK
+            counts = self._last.reshape(-1, BLOCK).max(axis=1) // BLOCK + 1 - lowest
+            key_blocks = -(-self._shape[1] // BLOCK)
+            indices = (lowest[:, None] + np.arange(key_blocks)) % key_blocks
+            first, last, counts, indices = (
+                torch.from_numpy(array.astype(np.int32)).to(device, non_blocking=True)
+                for array in (self._first, self._last, counts, indices)
+            )
+            self._mask = BlockMask.from_kv_blocks(
+                counts[None, None],
+                indices[None, None],
+                BLOCK_SIZE=BLOCK,
+                mask_mod=lambda batch, head, q, k: (k >= first[q]) & (k <= last[q]),
+                seq_lengths=self._shape,
+            )
+        return self._mask
+
+    def __call__(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
+        tensors = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+        mask = self.block_mask(query.device)
+        output = _kernel(query.device.type)(*tensors, block_mask=mask, scale=scale, enable_gqa=True)
+        return output[0].transpose(0, 1)

@@ -1,0 +1,122 @@
+"""What the trainer, a pipeline and the export need of a model of any family."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from speechlm.config.model import LoraConfig
+from speechlm.data.packing import Packed
+from speechlm.errors import UserError
+from speechlm.model.cpu_linear import use_cpu_linear
+from speechlm.sequence.vocabulary import Vocabulary
+
+# What passes from one stage of a pipeline to the next.
+State = tuple[Tensor, ...]
+Logits = dict[str, Tensor]
+
+
+def on_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Without waiting for the device."""
+    return tensor.to(device, non_blocking=True).to(dtype or tensor.dtype)
+
+
+class Network(nn.Module):
+    EXPORTED_PREFIX = ""
+    """Parameters lose it from their names in an export."""
+    backbone: Any
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.vocabulary = vocabulary
+        self.architectures: dict[str, Any] = {}
+        """What rebuilds its pretrained parts without their source."""
+        self.register_buffer("_anchor", torch.zeros(0), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.get_buffer("_anchor").device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.parameters()).dtype
+
+    def layers(self) -> list[nn.Module]:
+        """The transformer layers, in the order in which they run."""
+        raise NotImplementedError
+
+    def run(self, packed: Packed, span: range, state: State) -> State | Logits:
+        """The layers in `span`, after those that gave `state`.
+
+        The first span also embeds, and takes no state; the last one returns the logits.
+        """
+        raise NotImplementedError
+
+    def forward(self, packed: Packed) -> Logits:
+        """By tokenizer, (rows, streams, classes) logits, only for the rows that have a target."""
+        logits = self.run(packed, range(len(self.layers())), ())
+        assert isinstance(logits, dict)
+        return logits
+
+    def checkpoint_activations(self) -> None:
+        for layer in self.layers():
+            # ZeRO-3 has released a layer's weights by the time their shapes would be compared.
+            layer.forward = partial(
+                checkpoint, layer.forward, use_reentrant=False, determinism_check="none"
+            )
+
+    def add_lora(self, config: LoraConfig) -> None:
+        """Freezes the backbone."""
+        import peft
+        from transformers.pytorch_utils import Conv1D
+
+        settings = peft.LoraConfig(
+            r=config.rank,
+            lora_alpha=config.alpha,
+            target_modules=list(config.targets) or "all-linear",
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in self.backbone.modules()),
+        )
+        modules = dict(self.backbone.named_modules())
+        for target in config.targets:
+            if not any(f".{name}".endswith(f".{target}") for name in modules):
+                linear = (n for n, m in modules.items() if isinstance(m, nn.Linear | Conv1D))
+                known = sorted({name.rpartition(".")[2] for name in linear})
+                raise UserError(
+                    f"model.lora.targets: no layer is called {target!r}. "
+                    f"The linear ones are {', '.join(known)}."
+                )
+        try:
+            peft.inject_adapter_in_model(settings, self.backbone)
+        except ValueError as error:
+            raise UserError(f"model.lora: {str(error).splitlines()[0]}") from None
+        use_cpu_linear(self)
+
+    @torch.no_grad()
+    def exported_weights(self) -> dict[str, Tensor]:
+        """Each tensor once, with any adapters merged."""
+        weights = {name: tensor for name, tensor in self._own_tensors() if ".lora_" not in name}
+        for name, module in self.named_modules():
+            if hasattr(module, "get_delta_weight"):
+                key = f"{name}.base_layer.weight"
+                weights[key] = weights[key] + module.get_delta_weight("default")
+        return {
+            name.replace(".base_layer.", ".").removeprefix(self.EXPORTED_PREFIX): t.contiguous()
+            for name, t in weights.items()
+        }
+
+    def load_exported(self, weights: Mapping[str, Tensor]) -> None:
+        own = {name.removeprefix(self.EXPORTED_PREFIX): t for name, t in self._own_tensors()}
+        for name in sorted(own.keys() | weights.keys()):
+            shapes = [tuple(one[name].shape) if name in one else "absent" for one in (weights, own)]
+            if shapes[0] != shapes[1]:
+                raise UserError(f"{name} is {shapes[0]} in the file and {shapes[1]} in the model")
+            own[name].copy_(weights[name])
+
+    def _own_tensors(self) -> list[tuple[str, Tensor]]:
+        """The state, without the second names of tied weights."""
+        first_names = {id(t): n for n, t in reversed(self.state_dict(keep_vars=True).items())}
+        state = self.state_dict()
+        return [(name, state[name]) for name in first_names.values()]

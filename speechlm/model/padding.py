@@ -1,0 +1,54 @@
+"""For a backbone that cannot keep packed sequences apart: a padded row for each."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+# Runs the backbone on tensors that have one element for each row of the packed sequences.
+Padded = Callable[..., Tensor]
+
+
+def padded(lengths: Sequence[int]) -> Padded:
+    sizes = list(map(int, lengths))
+    real = np.arange(max(sizes)) < np.array(sizes)[:, None]
+
+    def run(body: Any, **rows: Tensor) -> Tensor:
+        batch = {k: pad_sequence(list(x.split(sizes)), batch_first=True) for k, x in rows.items()}
+        device = rows["inputs_embeds"].device
+        mask, index = (torch.from_numpy(x).to(device) for x in (real, np.flatnonzero(real)))
+        return body(**batch, attention_mask=mask.long())[0].flatten(0, 1).index_select(0, index)
+
+    return run
+
+
+class EmbeddingHistory:
+    """In place of a `KeyValueCache`: every step runs the whole sequences again."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self.lengths = np.array(lengths)
+        self._sequences: list[Tensor] = []
+
+    def prefill(self) -> Padded:
+        def run(body: Any, inputs_embeds: Tensor) -> Tensor:
+            self._sequences = list(inputs_embeds.split(self.lengths.tolist()))
+            return padded(self.lengths.tolist())(body, inputs_embeds=inputs_embeds)
+
+        return run
+
+    def extend(self) -> Padded:
+        self.lengths = self.lengths + 1
+
+        def run(body: Any, inputs_embeds: Tensor) -> Tensor:
+            pairs = zip(self._sequences, inputs_embeds.split(1), strict=True)
+            whole = torch.cat([rows for pair in pairs for rows in pair])
+            return self.prefill()(body, whole)[torch.from_numpy(self.lengths.cumsum() - 1)]
+
+        return run
+
+    def select(self, sequences: np.ndarray) -> None:
+        self.lengths = self.lengths[sequences]
+        self._sequences = [self._sequences[number] for number in sequences]

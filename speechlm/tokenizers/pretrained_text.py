@@ -1,0 +1,104 @@
+"""A pretrained model's own text tokenizer, and Whisper's language tokens."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import AutoConfig, AutoTokenizer
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+from speechlm.config.tokenizers import PretrainedTextConfig, WhisperLanguageConfig
+from speechlm.storage import read_json, write_json
+from speechlm.tokenizers import pretrained
+from speechlm.tokenizers.base import Texts, Tokenizer, TokenSpace
+from speechlm.tokenizers.text import sample_texts
+
+COPY = "transformers"
+FACTS = "facts.json"
+WHISPER_PROMPT_TOKENS = 4
+# Whisper's models for English alone have language tokens too, but never use them.
+ENGLISH_ONLY_VOCABULARY = 51864
+
+
+class PretrainedTextTokenizer(Tokenizer):
+    def __init__(self, config: PretrainedTextConfig, directory: Path) -> None:
+        with pretrained.loading_copy(directory):
+            self.inner = AutoTokenizer.from_pretrained(directory / COPY, local_files_only=True)
+            self.space = TokenSpace(modality="text", streams=1, **read_json(directory / FACTS))
+        self._config = config
+
+    @classmethod
+    def train(cls, config: PretrainedTextConfig, data: Texts, directory: Path) -> None:
+        with pretrained.loading_source(config.model):
+            network = AutoConfig.from_pretrained(config.model).get_text_config()
+            inner = AutoTokenizer.from_pretrained(config.model)
+            inner.save_pretrained(directory / COPY)
+        context = getattr(network, "max_position_embeddings", None)
+        if network.model_type == "whisper":
+            specials = _whisper_marks(inner, network)
+            context = network.max_target_positions - WHISPER_PROMPT_TOKENS
+        else:
+            marks = {
+                "start": [inner.cls_token_id, inner.bos_token_id, inner.eos_token_id],
+                "end": [inner.sep_token_id, inner.eos_token_id],
+                "mask": [inner.mask_token_id],
+            }
+            # The first choice that the tokenizer has comes last, and so wins.
+            specials = {k: i for k, ids in marks.items() for i in ids[::-1] if i is not None}
+            context = context and min(context, inner.model_max_length)
+        seen = {i for text in sample_texts(data)[0] for i in _ids(inner, text, config, specials)}
+        facts = {"codebook_size": max(len(inner), network.vocab_size), "max_frames": context}
+        write_json(directory / FACTS, facts | {"specials": specials, "seen": sorted(seen)})
+
+    def encode(self, value: str) -> np.ndarray:
+        ids = _ids(self.inner, value, self._config, self.space.specials)
+        return np.array(ids, np.int32).reshape(-1, 1)
+
+    def decode(self, tokens: np.ndarray) -> str:
+        ids = [token for token in tokens[:, 0].tolist() if token < len(self.inner)]
+        return " ".join(self.inner.decode(ids, skip_special_tokens=True).split())
+
+
+def _ids(inner: Any, text: str, config: PretrainedTextConfig, marks: dict[str, int]) -> list[int]:
+    if not (text := " ".join(text.split())):
+        return []
+    if "transcribe" in marks:
+        text = f" {text}"  # As Whisper writes it.
+    text = text.lower() if config.lowercase else text
+    return inner.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+
+def _whisper_marks(inner: Any, network: Any) -> dict[str, int]:
+    ids = inner.get_vocab()
+    names = {"start": "startoftranscript", "end": "endoftext"}
+    names |= {name: name for name in ("transcribe", "translate", "notimestamps")}
+    if network.vocab_size != ENGLISH_ONLY_VOCABULARY:
+        names |= {f"@{code}": code for code in LANGUAGES}
+    return {mark: ids[f"<|{name}|>"] for mark, name in names.items() if f"<|{name}|>" in ids}
+
+
+class WhisperLanguageTokenizer(Tokenizer):
+    """`fr`, `fr-CA` and `French` all give Whisper's token for French."""
+
+    def __init__(self, config: WhisperLanguageConfig, directory: Path) -> None:
+        self._ids: dict[str, int] = read_json(directory / FACTS)
+        self._codes = {token: code for code, token in self._ids.items()}
+        self.space = TokenSpace(modality="label", streams=1, codebook_size=max(self._codes) + 1)
+
+    @classmethod
+    def train(cls, config: WhisperLanguageConfig, data: Texts, directory: Path) -> None:
+        with pretrained.loading_source(config.model):
+            ids = AutoTokenizer.from_pretrained(config.model).get_vocab()
+        known = {code: ids[f"<|{code}|>"] for code in LANGUAGES if f"<|{code}|>" in ids}
+        pretrained.check_kind(config.model, "whisper" if known else "text model", ["whisper"])
+        write_json(directory / FACTS, known)
+
+    def encode(self, value: str) -> np.ndarray:
+        """No token for a language that Whisper lacks, so that the utterance is listed."""
+        name = re.split("[-_]", value.strip().lower())[0]
+        token = self._ids.get(TO_LANGUAGE_CODE.get(name, name))
+        return np.array([] if token is None else [token], np.int32).reshape(-1, 1)
+
+    def decode(self, tokens: np.ndarray) -> str:
+        return " ".join(self._codes[token] for token in tokens[:, 0].tolist())

@@ -1,0 +1,124 @@
+"""The model as training starts: its weights, its adapters, and which parameters train."""
+
+import fnmatch
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from speechlm.config import Config
+from speechlm.data.dataset import TrainingData
+from speechlm.errors import UserError, suggest
+from speechlm.model.families import build_network
+from speechlm.model.folder import WEIGHTS, ModelFolder
+from speechlm.model.network import Network
+from speechlm.train.checkpoints import Checkpoints
+
+logger = logging.getLogger(__name__)
+
+
+def starting_model(
+    config: Config, data: TrainingData, digests: Mapping[str, str], *, resuming: bool = False
+) -> Network:
+    torch.manual_seed(config.seed)
+    model = build_network(config, data.vocabulary, data.code_vectors)
+    # A checkpoint that holds every weight does without the experiment that it came from.
+    if config.train.init_from and not (resuming and config.model.stores_frozen_weights):
+        initialise_from(model, Path(config.train.init_from), digests)
+    if config.model.lora is not None:
+        model.add_lora(config.model.lora)
+    freeze(model, config.train.freeze)
+    return model
+
+
+def averaged_model(
+    config: Config,
+    data: TrainingData,
+    digests: Mapping[str, str],
+    checkpoints: Checkpoints,
+    steps: Sequence[int],
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The weights to export, and `Network.architectures`. Adapters are merged, then averaged."""
+    model = starting_model(config, data, digests, resuming=True)
+    check_frozen(model, config, checkpoints.read_state(steps[0]).frozen_digest)
+    total: dict[str, Tensor] = {}
+    for step in steps:
+        model.load_state_dict(load_file(checkpoints.path(step) / WEIGHTS), strict=False)
+        for name, tensor in model.exported_weights().items():
+            total[name] = total.get(name, 0) + tensor.double()
+    kinds = {name: tensor.dtype for name, tensor in model.exported_weights().items()}
+    return {
+        name: (total.pop(name) / len(steps)).to(kinds[name]) for name in kinds
+    }, model.architectures
+
+
+def frozen_digest(model: Network, config: Config) -> str:
+    """Of the weights that checkpoints leave out; empty if there are none."""
+    frozen = [p for p in model.parameters() if not p.requires_grad]
+    if config.model.stores_frozen_weights or not frozen:
+        return ""
+    content = hashlib.sha256()
+    # Not the new parts: seeded noise may differ in its last bits on another machine.
+    for parameter in model.backbone.parameters():
+        if not parameter.requires_grad and (config.model.pretrained or config.train.init_from):
+            content.update(parameter.detach().contiguous().numpy().data)
+    return content.hexdigest()[:16]
+
+
+def check_frozen(model: Network, config: Config, saved_digest: str) -> None:
+    if frozen_digest(model, config) != saved_digest:
+        raise UserError(
+            f"the weights of {config.train.init_from or config.model.pretrained} have changed "
+            "since training began, and the checkpoints hold only what trains. Restore that "
+            "model, or train again under another --tag."
+        )
+
+
+def freeze(model: torch.nn.Module, patterns: Sequence[str]) -> None:
+    parameters = dict(model.named_parameters())
+    for pattern in patterns:
+        names = fnmatch.filter(parameters, pattern) + fnmatch.filter(parameters, f"{pattern}.*")
+        if not names:
+            raise UserError(
+                f"train.freeze: no parameter matches {pattern!r}. {suggest(pattern, parameters)}"
+            )
+        for name in names:
+            parameters[name].requires_grad = False
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        raise UserError("train.freeze matches every parameter; leave some to train.")
+
+
+@torch.no_grad()
+def initialise_from(model: Network, source: Path, digests: Mapping[str, str]) -> None:
+    """Copy the backbone, and all that belongs to the tasks and tokenizers the two models share."""
+    folder = ModelFolder.open(source)
+    old, new = load_file(folder.directory / WEIGHTS), model.exported_weights()
+    for name in sorted(old.keys() | new.keys()):
+        shapes = [tuple(state[name].shape) if name in state else "absent" for state in (old, new)]
+        is_backbone = f"{model.EXPORTED_PREFIX}{name}".startswith("backbone.")
+        if is_backbone and shapes[0] != shapes[1]:
+            raise UserError(
+                f"train.init_from: {name} is {shapes[0]} in {source} and {shapes[1]} here. "
+                "Give both experiments the same `model` section."
+            )
+    fresh = {name for name in digests if folder.tokenizer_digests.get(name) != digests[name]}
+    if fresh:
+        logger.warning(
+            f"{source} does not have the same tokenizer for {', '.join(sorted(fresh))}, "
+            "so those embeddings and heads start at random."
+        )
+    skipped = {"embedding.weight", *(f"heads.{name}_head.weight" for name in fresh)}
+    skipped |= {"ctc_head.weight", "ctc_head.bias"} if "text" in fresh else set()
+    for name in (old.keys() & new.keys()) - skipped:
+        if old[name].shape == new[name].shape:
+            new[name].copy_(old[name])
+    for block, ids in model.vocabulary.blocks.items() if "embedding.weight" in new else ():
+        if block in folder.vocabulary.blocks and block not in {f"tokens:{name}" for name in fresh}:
+            old_ids = folder.vocabulary.blocks[block][: len(ids)]
+            rows = old["embedding.weight"][old_ids.start : old_ids.stop]
+            new["embedding.weight"][ids.start : ids.start + len(rows)] = rows

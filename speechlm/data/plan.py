@@ -50,18 +50,22 @@ class StepPlan:
     def epoch(self, epoch: int, shuffle: bool) -> "EpochPlan":
         generator = np.random.default_rng([self._seed, epoch if shuffle else 0])
         dtype = np.int32 if self._firsts[-1] < 2**31 else np.int64
-        order: np.ndarray = np.empty(sum(self._draws), dtype)
-        filled = 0
+        # Lengths are shuffled along, since looking them up afterwards misses the cache each time.
+        drawn, filled = np.empty(sum(self._draws), [("order", dtype), ("length", np.int32)]), 0
         for first, dataset, draws in zip(self._firsts, self._lengths, self._draws, strict=False):
             passes, rest = divmod(draws, max(len(dataset), 1))
-            mine = order[filled : filled + draws]
-            whole = mine[: draws - rest].reshape(passes, len(dataset))
-            whole[:] = np.arange(first, first + len(dataset), dtype=dtype)
-            mine[draws - rest :] = first + generator.choice(len(dataset), rest, replace=False)
+            whole, part = np.split(drawn[filled : filled + draws], [draws - rest])
+            for start in range(0, len(dataset), _EXAMPLES_AT_ONCE):
+                stop = min(start + _EXAMPLES_AT_ONCE, len(dataset))
+                block = whole.reshape(passes, len(dataset))[:, start:stop]
+                block["order"] = np.arange(first + start, first + stop, dtype=dtype)
+                block["length"] = dataset[start:stop]
+            chosen = generator.choice(len(dataset), rest, replace=False)
+            part["order"], part["length"] = first + chosen, dataset[chosen]
             filled += draws
         if shuffle:
-            generator.shuffle(order)
-        lengths = concatenate(self._lengths)[order]
+            generator.shuffle(drawn)
+        order, lengths = drawn["order"], drawn["length"]
         return EpochPlan(order, lengths, _cut(lengths, self.steps_per_epoch), self._firsts)
 
 
@@ -77,11 +81,6 @@ class EpochPlan(NamedTuple):
         return Examples(
             datasets, self.order[draws] - self.firsts[datasets], draws, self.lengths[draws]
         )
-
-
-def concatenate(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """One array alone is not copied, so that the ranks of a node share it if it is mapped."""
-    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
 def _cut(lengths: np.ndarray, steps: int) -> np.ndarray:

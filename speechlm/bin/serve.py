@@ -33,11 +33,10 @@ def _name(model: str) -> str:
 
 def main() -> None:
     parser = Parser("serve", __doc__)
-    parser.add_argument("model", help="an exported model: exp/<tag>/model, or stage 9's archive")
+    parser.add_argument("model", help="exp/<tag>/model, stage 9's archive, or a Whisper")
     parser.add_argument("--host", default="127.0.0.1", help="default: this machine only")
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
     parser.add_argument("--max-upload-mb", type=int, default=25, metavar="N", help="default: 25")
-    parser.add_argument("--device", help="a torch device (default: an accelerator, if any)")
     arguments = parser.parse()
     if not 0 <= arguments.port <= 65535:
         parser.error(f"--port is {arguments.port}; ports run from 0 to 65535.")
@@ -54,7 +53,7 @@ def main() -> None:
     with _listen(arguments.host, arguments.port) as listener:
         from speechlm import SpeechLM
 
-        model = SpeechLM.from_pretrained(arguments.model, device=arguments.device)
+        model = SpeechLM.from_pretrained(arguments.model)
         app = create_app(model, _name(arguments.model), arguments.max_upload_mb)
         host, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(host).is_loopback:

@@ -8,7 +8,7 @@ from speechlm.model.folder import ModelFolder
 
 def main() -> None:
     parser = Parser("speak", __doc__)
-    parser.add_argument("model", type=Path, help="an exported model: exp/<tag>/model")
+    parser.add_argument("model", type=Path, help="exp/<tag>/model, or stage 9's archive")
     parser.add_argument("text")
     parser.add_argument("--output", type=Path, required=True, metavar="F.wav")
     voice = parser.add_mutually_exclusive_group()

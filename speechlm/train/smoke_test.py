@@ -9,7 +9,7 @@ import sys
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from speechlm.config import TrainConfig, from_plain
+from speechlm.config import Config, from_plain
 from speechlm.errors import UserError
 from speechlm.signals import die_with_parent
 from speechlm.train.engine import Engine
@@ -20,7 +20,7 @@ SIZE = 8
 
 def _step(ranks: Ranks, precision: str) -> None:
     """Each rank sees its own input, so only a true sum over ranks gives the right gradient."""
-    config = from_plain(TrainConfig, {"precision": precision, "zero_stage": 2, "clip_norm": 1})
+    config = from_plain(Config, {"train": {"precision": precision, "zero_stage": 2}})
     model = torch.nn.Linear(SIZE, SIZE)
     engine = Engine(model, config, ranks)
     inputs = torch.full((1, SIZE), ranks.rank + 1.0).to(model.weight)

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from fastapi import UploadFile
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 MAX_INPUT_CHARACTERS = 4096
 
@@ -41,3 +41,11 @@ class SpeechRequest(BaseModel):
     speed: Annotated[float, _only(1, "the model speaks at one speed")] = 1
     stream_format: Annotated[str, _only("audio", "there are no server-sent events")] = "audio"
     seed: int | None = Field(None, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, body: Any) -> Any:
+        """Some clients write null for each option that is not set."""
+        if not isinstance(body, dict):
+            return body
+        return {name: value for name, value in body.items() if value is not None}

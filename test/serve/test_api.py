@@ -60,6 +60,7 @@ def test_transcripts_come_in_each_form(audio):
     ("asked", "found", "rate"),
     [
         (openai.omit, "MPEG_LAYER_III", 24000),
+        (None, "MPEG_LAYER_III", 24000),
         ("opus", "OPUS", 24000),
         ("wav", "WAV", RATE),
         ("flac", "FLAC", RATE),

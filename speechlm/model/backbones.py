@@ -35,6 +35,8 @@ class _Hidden(tuple):
     """Stands in for the body's output."""
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # ZeRO-3 would take this for a named tuple.
+            raise AttributeError(name)
         return self[0] if name == "last_hidden_state" else None
 
 

@@ -1,0 +1,1 @@
+base: whisper_zero_shot.yaml

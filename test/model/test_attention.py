@@ -1,0 +1,71 @@
+"""Both kernels of packed attention, and the cache, against one sequence at a time."""
+
+import numpy as np
+import pytest
+import torch
+
+from speechlm.model.attention import GroupedAttention
+from speechlm.model.block_sparse import BLOCK, BlockSparseAttention
+from speechlm.model.cache import KeyValueCache
+
+LENGTHS = np.array([150, 3, 40, 1, 200, 37])
+KEYS = np.array([20, 300, 5, 130, 7, 6])
+CASES = {
+    "causal": (LENGTHS, 0 * LENGTHS, LENGTHS),
+    "prefix": (LENGTHS, np.array([140, 0, 9, 1, 30, 37]), LENGTHS),
+    "both ways": (LENGTHS, LENGTHS, LENGTHS),
+    "encoder": (LENGTHS, KEYS, KEYS),
+}
+
+
+def random_rows(queries, keys):
+    torch.manual_seed(0)
+    return torch.randn(queries, 4, 16), torch.randn(keys, 2, 16), torch.randn(keys, 2, 16)
+
+
+def plain(query, key, value, prefix):
+    key, value = (x.repeat_interleave(2, dim=1) for x in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * 0.3
+    places = torch.arange(len(key))
+    hidden = (places > torch.arange(len(query))[:, None]) & (places >= prefix)
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), value)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("kernel", [GroupedAttention, BlockSparseAttention])
+@pytest.mark.parametrize("case", CASES)
+def test_each_sequence_attends_as_if_alone(kernel, case):
+    lengths, prefixes, keys = CASES[case]
+    query, key, value = random_rows(lengths.sum(), keys.sum())
+    pieces = query.split(list(lengths)), key.split(list(keys)), value.split(list(keys)), prefixes
+    expected = torch.cat([plain(*one) for one in zip(*pieces, strict=True)])
+    torch.testing.assert_close(kernel(*CASES[case])(None, query, key, value, 0.3), expected)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_listed_blocks_are_those_with_a_visible_key(case):
+    """Without a compiler, FlexAttention ignores the list, on which an accelerator relies."""
+    lengths, _, keys = CASES[case]
+    mask = BlockSparseAttention(*CASES[case]).block_mask(torch.device("cpu"))
+    visible = mask.mask_mod(0, 0, torch.arange(lengths.sum())[:, None], torch.arange(keys.sum()))
+    needed = [[bool(b.any()) for b in rows.split(BLOCK, 1)] for rows in visible.split(BLOCK)]
+    assert mask.to_dense()[0, 0].bool().tolist() == needed
+    assert not np.all(needed)
+
+
+def test_the_cache_follows_sequences_that_fork_and_end():
+    generator, lengths = np.random.default_rng(0), [5, 2, 9]
+    cache, (query, key, value) = KeyValueCache(lengths, torch.device("cpu")), random_rows(16, 16)
+    cache.prefill()("layer", query, key, value, 0.3)
+    histories = list(zip(key.split(lengths), value.split(lengths), strict=True))
+    for _ in range(60):
+        parents = generator.integers(len(histories), size=generator.integers(1, 8))
+        cache.select(parents)
+        query, key, value = (torch.randn(len(parents), heads, 16) for heads in (4, 2, 2))
+        histories = [
+            (torch.cat([histories[p][0], k[None]]), torch.cat([histories[p][1], v[None]]))
+            for p, k, v in zip(parents, key, value, strict=True)
+        ]
+        expected = [plain(q[None], *h, 999) for q, h in zip(query, histories, strict=True)]
+        output = cache.extend()("layer", query, key, value, 0.3)
+        torch.testing.assert_close(output, torch.cat(expected))

@@ -1,0 +1,159 @@
+"""Each kind of model through the stages, to an export that stands alone."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import soundfile
+import soxr
+import tiny
+import toy
+from safetensors.torch import load_file
+from support import REPO
+from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+from speechlm import SpeechLM, UserError
+from speechlm.formats.tables import read_table
+from speechlm.stages import decode, pipeline
+from speechlm.storage import read_json
+
+SENTENCES = ["red green", "green blue white", "blue red red", "white green"]
+OVERFIT = [
+    "data={valid_set: train, test_sets: [train]}",
+    "train={max_steps: 150, lr: 0.01, valid_every: 150, log_every: 150}",
+]
+LEARNERS = {
+    "whisper": [],
+    "whisper_trimmed": ["data.mix=[asr, st]"],
+    "lora": ["model.lora.rank=8"],
+    "openai-gpt": ["train.lr=0.002", "decode.text.beam_size=2"],
+    "frozen_whisper": [],
+    "trainable_wav2vec2": [],
+    "log_mel": ["decode.text={beam_size: 3, ctc_weight: 0.5}"],
+    "bert": ["model.mask_share=0.5", "train.lr=0.003"],
+}
+
+# One start-up for all of them; stage 5 would launch a process for each.
+TRAIN = """
+import json, pathlib, sys, toy
+from speechlm.stages import experiment
+from speechlm.stages.datasets import training_data
+from speechlm.train.ranks import join_ranks
+from speechlm.train.trainer import Trainer
+
+workdir = pathlib.Path(sys.argv[1])
+with join_ranks() as ranks:
+    for name, overrides in json.loads(sys.argv[2]).items():
+        run = toy.make_run(workdir, *overrides, experiment=workdir / "exp" / name)
+        workspace = run.workspace()
+        experiment.begin(workspace, run.experiment)
+        data, digests = training_data(workspace), workspace.tokenizer_digests()
+        state = Trainer(run.config, data, digests, run.experiment, ranks).run()
+        experiment.finish(run.experiment, [step for _, step in state.best])
+"""
+
+
+@pytest.fixture(scope="module")
+def workdir(tmp_path_factory, tiny_models, plain_workdir):
+    folder = tmp_path_factory.mktemp("families")
+    sources = shutil.copytree(tiny_models, folder / "pretrained")
+    shutil.copy(plain_workdir / "config.yaml", folder)
+    toy.write_set(folder / "data" / "train", SENTENCES)
+    (folder / "data/train/utt2lang").write_text("u0000 en\nu0001 de\nu0002 en\nu0003 de\n")
+    settings = {n: [*tiny.settings(sources)[n], *OVERFIT, *more] for n, more in LEARNERS.items()}
+    for overrides in settings.values():
+        toy.tokenize(folder, *overrides)
+    command = [sys.executable, "-c", TRAIN, folder, json.dumps(settings)]
+    subprocess.run(command, cwd=REPO / "test", timeout=600, check=True)
+    for name, overrides in settings.items():
+        run = toy.make_run(folder, *overrides, experiment=folder / "exp" / name)
+        pipeline.execute(run, 6)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(decode, "run_array", lambda run, *_: decode.job(run, 0, 1))
+            pipeline.execute(run, 7)
+        pipeline.execute(run, 8)
+    shutil.rmtree(sources)
+    return folder
+
+
+def recordings(workdir):
+    return list(read_table(workdir / "data" / "train" / "wav.scp").values())
+
+
+@pytest.mark.parametrize("name", [name for name in LEARNERS if name != "bert"])
+def test_it_learns_and_its_export_needs_no_source(workdir, name):
+    experiment = workdir / "exp" / name
+    assert read_json(experiment / "results.json")["asr/train"]["wer"] == 0
+    assert SpeechLM.from_pretrained(experiment).transcribe(recordings(workdir)) == SENTENCES
+    assert str(workdir) not in (experiment / "model" / "config.json").read_text()
+
+
+def test_lora_checkpoints_hold_only_what_trains_and_the_export_no_adapter(workdir):
+    saved = load_file(workdir / "exp/lora/checkpoints/step_150/model.safetensors")
+    exported = load_file(workdir / "exp/lora/model/model.safetensors")
+    in_backbone = [name for name in saved if name.startswith("backbone.")]
+    assert in_backbone and all("lora_" in name for name in in_backbone)
+    assert "backbone.model.layers.0.mlp.up_proj.weight" in exported
+    assert not any("lora_" in name for name in exported)
+
+
+def test_whisper_logs_its_two_losses_apart_and_identifies_the_language(workdir):
+    [line] = toy.read_metrics(workdir / "exp" / "whisper", "valid")
+    words, languages = line["tokens"], 2 * line["examples"]  # language_weight is 2.
+    mixed = words * line["recognition_loss"] + languages * line["language_loss"]
+    assert line["loss"] == pytest.approx(mixed / (words + languages), rel=1e-4)
+    assert line["language_accuracy"] == 1
+    identified = read_table(workdir / "exp/whisper/decode/asr/train/target1_text")
+    assert identified == read_table(workdir / "data/train/utt2lang")
+
+
+def test_whispers_export_runs_in_plain_transformers(workdir):
+    folder = workdir / "exp" / "whisper" / "model"
+    model, report = WhisperForConditionalGeneration.from_pretrained(
+        folder, output_loading_info=True
+    )
+    assert not any(report.values())
+    processor = WhisperProcessor.from_pretrained(folder)
+    clips = [soxr.resample(soundfile.read(p)[0], toy.RATE, 16000) for p in recordings(workdir)]
+    mel = processor(clips, sampling_rate=16000, return_tensors="pt").input_features
+    texts = processor.batch_decode(model.generate(mel, task="transcribe"), skip_special_tokens=True)
+    assert [text.strip() for text in texts] == SENTENCES
+
+
+def test_the_masked_lm_is_scored_on_its_masks_and_fills_in_a_users(workdir):
+    result = read_json(workdir / "exp/bert/results.json")["mlm/train"]
+    assert (result["masked_accuracy"], result["tokens"]) == (100, 6)
+    model = SpeechLM.from_pretrained(workdir / "exp" / "bert")
+    assert model.generate("mlm", "rot grün", start="red [MASK]").output == "red green"
+    with pytest.raises(UserError, match="give one with masks"):
+        model.generate("mlm", "rot grün")
+
+
+def test_a_pretrained_model_is_scored_as_it_is_with_a_test_set_alone(tmp_path, tiny_models):
+    script = toy.make_recipe(tmp_path / "recipe", tmp_path / "corpus")
+    (tmp_path / "recipe/local/data.sh").write_text('cp -r "$1"/test "$2"\n')
+    (tmp_path / "recipe/conf/default.yaml").write_text(
+        "model: {family: whisper, pretrained: whisper}\ntrain: {max_steps: 0}\n"
+    )
+    command = [script, "--corpus", tmp_path / "corpus", "--nj", "1"]
+    result = subprocess.run(
+        command, cwd=tiny_models, capture_output=True, text=True, timeout=400, check=False
+    )
+    assert result.returncode == 0, result.stderr
+    paths = list(read_table(tmp_path / "corpus/test/wav.scp").values())
+    decoded = read_table(tmp_path / "recipe/exp/default/decode/asr/test/text")
+    published = SpeechLM.from_pretrained(tiny_models / "whisper")
+    assert list(decoded.values()) == published.transcribe(paths)
+
+
+def test_a_source_that_changed_since_training_is_refused(untrained):
+    from speechlm.train import start
+
+    config, _, model = untrained("lora")
+    digest = start.frozen_digest(model, config)
+    start.check_frozen(model, config, digest)
+    model.backbone.model.norm.weight[0] += 1
+    with pytest.raises(UserError, match="have changed since training began"):
+        start.check_frozen(model, config, digest)

@@ -2,12 +2,15 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from speechlm.config import ModelConfig
+from speechlm.formats.array_file import array_file
+from speechlm.formats.sorted_table import SortedTable
 from speechlm.formats.tables import REJECTED_FILE, Rejection, read_rejections, write_rejections
 from speechlm.formats.token_store import TokenStore, encode_ids
 from speechlm.sequence.builder import Segment, segment_overhead
@@ -18,13 +21,35 @@ FORMAT_VERSION = 1
 HEADER = "examples.json"
 
 _SEGMENT = np.dtype([("part", "u1"), ("row", "<i4")])
+# A rank makes the index, so its memory must not grow with the set.
+_EXAMPLES_AT_ONCE = 1 << 15
+
+
+class _Block(NamedTuple):
+    """Some examples, with all their segments in order."""
+
+    ids: np.ndarray
+    owners: np.ndarray
+    """For each segment, the place of its example in `ids`."""
+    segments: np.ndarray
+
+
+class _Usable(NamedTuple):
+    """What the index keeps of a block."""
+
+    ids: np.ndarray
+    lengths: np.ndarray
+    segment_counts: np.ndarray
+    segments: np.ndarray
+    length_ratios: dict[str, float]
+    rejected: list[Rejection]
 
 
 def write_examples(
     directory: Path,
     task: Task,
     stores: Mapping[Part, TokenStore],
-    turns: Mapping[str, str],
+    turns: SortedTable | None,
     model: ModelConfig,
     limits: Mapping[Part, int | None] | None = None,
 ) -> None:
@@ -32,11 +57,41 @@ def write_examples(
 
     `turns` is the turns table of a dialogue task. `limits` holds each part's most frames.
     """
-    if task.is_dialogue:
-        ids, owners, segments = _join_turns(task, stores, turns)
+    if turns is None:
+        blocks, width = _join_tables(task, stores), stores[task.parts[-1]].ids.itemsize
     else:
-        ids, owners, segments = _join_tables(task, stores)
+        blocks = _join_turns(task, stores, turns)
+        width = max((len(dialogue.encode()) for dialogue in turns), default=1)
+    ratios, rejected, segments_so_far = [], [], 0
+    with (
+        array_file(directory / "ids.npy", f"S{width}") as add_ids,
+        array_file(directory / "lengths.npy", np.int32) as add_lengths,
+        array_file(directory / "starts.npy", np.int64) as add_starts,
+        array_file(directory / "segments.npy", _SEGMENT) as add_segments,
+    ):
+        add_starts(np.zeros(1))
+        for block in blocks:
+            usable = _select(block, task, stores, model, limits or {})
+            add_ids(usable.ids)
+            add_lengths(usable.lengths)
+            add_starts(segments_so_far + usable.segment_counts.cumsum())
+            add_segments(usable.segments)
+            segments_so_far += len(usable.segments)
+            ratios.append(usable.length_ratios)
+            rejected += usable.rejected
+    write_rejections(directory / REJECTED_FILE, rejected)
+    header = {"format_version": FORMAT_VERSION, "length_ratios": largest_ratios(ratios)}
+    write_json(directory / HEADER, header)
 
+
+def _select(
+    block: _Block,
+    task: Task,
+    stores: Mapping[Part, TokenStore],
+    model: ModelConfig,
+    limits: Mapping[Part, int | None],
+) -> _Usable:
+    ids, owners, segments = block
     frames = np.zeros(len(segments), np.int64)
     rows = np.zeros(len(segments), np.int64)
     is_target = np.zeros(len(segments), bool)
@@ -51,7 +106,7 @@ def write_examples(
         is_target[mine] = part.role == ASSISTANT
         for owner in owners[mine & (frames == 0)]:
             reasons[owner] = (part.table, f"{task.name} needs a usable, non-empty entry here")
-        if limit := (limits or {}).get(part):
+        if limit := limits.get(part):
             for owner in owners[mine & (frames > limit)]:
                 reasons[owner] = (part.table, f"over the {limit} positions that the model takes")
 
@@ -69,53 +124,50 @@ def write_examples(
     kept = np.ones(len(ids), bool)
     kept[list(reasons)] = False
     kept_segments = kept[owners]
-    counts = per_example(np.ones(len(owners)))[kept]
-    np.save(directory / "ids.npy", ids[kept])
-    np.save(directory / "lengths.npy", lengths[kept].astype(np.int32))
-    np.save(directory / "starts.npy", np.concatenate([[0], counts.cumsum()]))
-    np.save(directory / "segments.npy", segments[kept_segments])
+    counts = np.bincount(owners, minlength=len(ids))
     rejected = [Rejection(ids[owner].decode(), *reasons[owner]) for owner in sorted(reasons)]
-    write_rejections(directory / REJECTED_FILE, rejected)
 
     # How long a target may be for each frame of input before it bounds generation.
     heard = np.concatenate([[0], (frames * ~is_target).cumsum()])
-    ratios = frames / np.maximum(heard[:-1] - heard[np.searchsorted(owners, owners)], 1)
+    ratios = frames / np.maximum(heard[:-1] - heard[(counts.cumsum() - counts)[owners]], 1)
     largest = largest_ratios(
         {part.tokenizer: float(ratios[mine].max())}
         for number, part in enumerate(task.parts)
         if (mine := kept_segments & is_target & (segments["part"] == number)).any()
     )
-    write_json(directory / HEADER, {"format_version": FORMAT_VERSION, "length_ratios": largest})
+    return _Usable(
+        ids[kept], lengths[kept], counts[kept], segments[kept_segments], largest, rejected
+    )
 
 
-def _join_tables(
-    task: Task, stores: Mapping[Part, TokenStore]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The ids; and for all their segments in order, the example's number and the segment."""
-    ids = stores[task.parts[-1]].ids
-    segments = np.empty((len(ids), len(task.parts)), _SEGMENT)
-    for number, part in enumerate(task.parts):
-        segments["part"][:, number], segments["row"][:, number] = number, stores[part].find(ids)
-    return ids, np.arange(len(ids)).repeat(len(task.parts)), segments.ravel()
+def _join_tables(task: Task, stores: Mapping[Part, TokenStore]) -> Iterator[_Block]:
+    all_ids = stores[task.parts[-1]].ids
+    for start in range(0, len(all_ids), _EXAMPLES_AT_ONCE):
+        ids = all_ids[start : start + _EXAMPLES_AT_ONCE]
+        segments = np.empty((len(ids), len(task.parts)), _SEGMENT)
+        for number, part in enumerate(task.parts):
+            segments["part"][:, number], segments["row"][:, number] = number, stores[part].find(ids)
+        yield _Block(ids, np.arange(len(ids)).repeat(len(task.parts)), segments.ravel())
 
 
 def _join_turns(
-    task: Task, stores: Mapping[Part, TokenStore], turns: Mapping[str, str]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    ids = sorted(turns)
-    owners, numbers, keys = [], [], []
-    for owner, dialogue in enumerate(ids):
-        for part, key in task.turns(dialogue, turns[dialogue]):
-            owners.append(owner)
-            numbers.append(task.parts.index(part))
-            keys.append(key)
-    segments = np.empty(len(keys), _SEGMENT)
-    segments["part"], segments["row"] = numbers, -1
-    encoded = encode_ids(keys)
-    for part, store in stores.items():
-        mine = segments["part"] == task.parts.index(part)
-        segments["row"][mine] = store.find(encoded[mine])
-    return encode_ids(ids), np.array(owners, np.int64), segments
+    task: Task, stores: Mapping[Part, TokenStore], turns: SortedTable
+) -> Iterator[_Block]:
+    for start in range(0, len(turns), _EXAMPLES_AT_ONCE):
+        lines = dict(turns.rows(start, start + _EXAMPLES_AT_ONCE))
+        owners, numbers, keys = [], [], []
+        for owner, (dialogue, line) in enumerate(lines.items()):
+            for part, key in task.turns(dialogue, line):
+                owners.append(owner)
+                numbers.append(task.parts.index(part))
+                keys.append(key)
+        segments = np.empty(len(keys), _SEGMENT)
+        segments["part"], segments["row"] = numbers, -1
+        encoded = encode_ids(keys)
+        for part, store in stores.items():
+            mine = segments["part"] == task.parts.index(part)
+            segments["row"][mine] = store.find(encoded[mine])
+        yield _Block(encode_ids(lines), np.array(owners, np.int64), segments)
 
 
 class _Index:
@@ -134,7 +186,9 @@ class ExampleSet:
     def __init__(self, task: Task, indexes: Mapping[Path, Mapping[Part, TokenStore]]) -> None:
         self.task = task
         self._indexes = [_Index(directory, stores) for directory, stores in indexes.items()]
-        self.lengths = np.concatenate([index.lengths for index in self._indexes])
+        lengths = [index.lengths for index in self._indexes]
+        # One alone stays mapped, so that the ranks of a node share it.
+        self.lengths = lengths[0] if len(lengths) == 1 else np.concatenate(lengths)
         self._firsts = [0, *itertools.accumulate(len(index.ids) for index in self._indexes)]
         self.length_ratios = largest_ratios(index.length_ratios for index in self._indexes)
         """For each tokenizer of a target, its most frames for each frame of input."""

@@ -7,7 +7,8 @@ from pathlib import Path
 from speechlm.data.dataset import Dataset, TrainingData
 from speechlm.data.examples import ExampleSet, write_examples
 from speechlm.errors import UserError
-from speechlm.formats.tables import REJECTED_FILE, add_rejections, commonest_reason, read_table
+from speechlm.formats.sorted_table import SortedTable
+from speechlm.formats.tables import REJECTED_FILE, add_rejections, commonest_reason
 from speechlm.formats.token_store import TokenStore
 from speechlm.sequence.task import TURNS_TABLE, Part, resolve_task
 from speechlm.sequence.vocabulary import Vocabulary
@@ -47,7 +48,7 @@ def _index(workspace: Workspace, use: Use, stores: dict[Part, TokenStore]) -> Pa
         with locked(directory.with_name(".lock")):
             if not directory.exists():
                 table = workspace.dump / use.set_name / TURNS_TABLE
-                turns = read_table(table) if use.task.is_dialogue else {}
+                turns = SortedTable(table) if use.task.is_dialogue else None
                 with staged_dir(directory) as partial:
                     write_examples(partial, use.task, stores, turns, model, limits)
     return directory

@@ -19,6 +19,7 @@ from speechlm import extras
 PRECISIONS = "fp32", "bf16", "fp16"
 SHOWN_PACKAGES = "torch", "deepspeed", "transformers", "numpy"
 TORCH_BUILDS = "install the build of torch that pytorch.org gives for it"
+LOOPBACK = "Set GLOO_SOCKET_IFNAME=lo, and let any firewall pass connections on that interface."
 
 
 class Finding(NamedTuple):
@@ -91,15 +92,21 @@ def _training(timeout_seconds: float) -> Iterator[Finding]:
     if usable := [name for name in PRECISIONS if name in found]:
         yield Finding("ok", "precisions", ", ".join(usable))
     if failure:
-        remedy = (
-            f"Set train.precision to {' or '.join(usable)}."
-            if usable
-            else f"Run `{extras.pip_install('--force-reinstall', '--no-deps', 'deepspeed')}`. If "
-            f"the message is about torch or a device, {TORCH_BUILDS}."
-        )
-        yield Finding("FAIL", "one rank", failure, remedy)
+        yield Finding("FAIL", "one rank", failure, _one_rank_remedy(failure, usable))
     if usable:
         yield _two_ranks(len(accelerators) >= 2, timeout_seconds)
+
+
+def _one_rank_remedy(failure: str, usable_precisions: list[str]) -> str:
+    if usable_precisions:
+        return f"Set train.precision to {' or '.join(usable_precisions)}."
+    if "gloo" in failure.lower():
+        return LOOPBACK
+    deepspeed = next(str(need) for need in extras.requirements() if need.name == "deepspeed")
+    return (
+        f"Run `{extras.pip_install('--force-reinstall', '--no-deps', deepspeed)}`. If the "
+        f"message is about torch or a device, {TORCH_BUILDS}."
+    )
 
 
 def _two_ranks(on_accelerators: bool, timeout_seconds: float) -> Finding:
@@ -107,10 +114,7 @@ def _two_ranks(on_accelerators: bool, timeout_seconds: float) -> Finding:
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = {} if on_accelerators else {"DS_ACCELERATOR": "cpu"}
     if failure := _smoke_test(torchrun, ("fp32",), timeout_seconds, environment)[1]:
-        remedy = (
-            "Ranks talk over the loopback interface: allow that in any firewall, and set "
-            "GLOO_SOCKET_IFNAME=lo. Training on one rank does not need this."
-        )
+        remedy = LOOPBACK
         if on_accelerators:
             remedy += " NCCL_DEBUG=INFO shows what goes wrong between the devices."
         return Finding("FAIL", "two ranks", failure, remedy)

@@ -15,7 +15,6 @@ from speechlm import SpeechLM
 from speechlm.stages import pipeline
 
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md")), *sorted(REPO.glob("egs/*/*.md"))]
-RUNNABLE = [page for page in PAGES if page.name != "formats.md"]  # Its example has placeholders.
 DEMO = "egs/demo"
 BRIEF = "train.max_steps=2", "model.layers=1", "tokenizers.audio_output.codebook_size=8"
 
@@ -43,7 +42,7 @@ def checkout(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("page", list(filter(examples, RUNNABLE)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_python_examples_run(page, checkout, monkeypatch):
     monkeypatch.chdir(checkout)
     monkeypatch.setenv("no_proxy", "127.0.0.1")

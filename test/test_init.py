@@ -17,12 +17,13 @@ def test_a_recipe_from_the_wheel_runs_outside_the_checkout(tmp_path):
     shutil.rmtree(source)
 
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    assert speechlm("init", "demo", "my demo", **options).returncode == 0
-    assert str(site) in (tmp_path / "my demo" / "run.sh").read_text()
+    # A folder's name is no variable of db.sh: here $HOME must not be taken for the corpus.
+    assert speechlm("init", "demo", "my demo/home", **options).returncode == 0
+    assert str(site) in (tmp_path / "my demo/home/run.sh").read_text()
     small = "--num_train 60 --num_valid 3 --num_test 3"
-    command = ["my demo/run.sh", "--stop_stage", "4", "--local_data_opts", small]
+    command = ["my demo/home/run.sh", "--stop_stage", "4", "--local_data_opts", small]
     subprocess.run(command, check=True, timeout=300, **options)
-    assert list((tmp_path / "my demo").glob("dump/tokens/test/wav.scp-*/tokens.scp"))
+    assert list((tmp_path / "my demo/home").glob("dump/tokens/test/wav.scp-*/tokens.scp"))
 
     again = speechlm("init", "demo", "my demo", **options)
     assert again.returncode == 2 and "not empty" in again.stderr

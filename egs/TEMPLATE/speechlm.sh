@@ -42,7 +42,7 @@ for file in path.sh cmd.sh db.sh; do
     # shellcheck disable=SC1090
     if [[ -f ${recipe}/${file} ]]; then . "${recipe}/${file}"; fi
 done
-variable=$(basename "${recipe}" | tr '[:lower:]' '[:upper:]')
+variable=$(basename "${SPEECHLM_RECIPE:-${recipe}}" | tr '[:lower:]' '[:upper:]')
 if [[ -z ${corpus} && ${variable} =~ ^[A-Z][A-Z0-9_]*$ ]]; then corpus=${!variable:-}; fi
 
 options=("--command=$(printf '%q ' "egs/$(basename "${recipe}")/run.sh" ${typed[@]+"${typed[@]}"})")

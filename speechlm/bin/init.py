@@ -15,6 +15,8 @@ set -euo pipefail
 
 # The installation that made this recipe; its stages, cmd.sh and db.sh are used.
 export SPEECHLM_BIN={bin}
+# Its corpus's variable in db.sh has this name, whatever the folder is called.
+export SPEECHLM_RECIPE={recipe}
 exec {script} --recipe "$(dirname "$0")" "$@"
 """
 # What running a recipe leaves behind, and the shared files that need not be copied.
@@ -43,7 +45,8 @@ def main() -> None:
     script = directory / "run.sh"
     paths = {"bin": Path(sys.executable).parent, "script": recipes["TEMPLATE"] / "speechlm.sh"}
     quoted = {key: shlex.quote(str(path)) for key, path in paths.items()}
-    script.write_text(RUN_SH.format(**quoted), encoding="utf-8")
+    recipe = "" if name == "TEMPLATE" else name
+    script.write_text(RUN_SH.format(recipe=recipe, **quoted), encoding="utf-8")
     script.chmod(0o755)
     print(script)
 

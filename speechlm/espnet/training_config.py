@@ -28,7 +28,7 @@ NO_COUNTERPART = {
     "multimodal_io.text": "text takes model.pretrained's tokenizer, or a new SentencePiece",
     f"{_CODEC}ssl_choice": "see encoder_kmeans in docs/tokenizers.md",
     f"{_CODEC}ssl_hf_model_tag": "see encoder_kmeans in docs/tokenizers.md",
-    "multimodal_io.continuous_audio": "input audio becomes dMel tokens, unless you set tokenizers.audio",
+    "multimodal_io.continuous_audio": "input audio becomes dMel, unless you set tokenizers.audio",
     "model.model_choice": "there is one model",
     "model.model_hf_tag": "a Llama is trained FROM SCRATCH, unless you pass model.pretrained=TAG",
     "model.model_conf": "a pretrained model is loaded with its own settings",

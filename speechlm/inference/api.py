@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 # A file, or (samples, sample rate).
 Audio = str | os.PathLike[str] | tuple[np.ndarray, int]
+SENTENCE_MARKS = '.,;:!?"“”…'
 
 
 class Speech(NamedTuple):
@@ -201,9 +202,14 @@ class SpeechLM:
                     f"{suggest(str(value), tokenizer.labels)}"
                 )
         unknown = tokenizer.space.unknown
-        # Most corpora are in one letter case, which a user need not know.
-        spellings = value, value.lower(), value.upper()
-        value = min(spellings, key=lambda text: (tokenizer.encode(text) == unknown).sum())
+        # Most corpora are in one letter case and unpunctuated, which a user need not know.
+        bare = " ".join(word.strip(SENTENCE_MARKS) for word in value.split())
+        spellings = [
+            s for text in (value, bare) for s in (text, text.lower(), text.upper()) if s.strip()
+        ]
+        value = min(
+            spellings, key=lambda text: (tokenizer.encode(text) == unknown).sum(), default=""
+        )
         tokens = tokenizer.encode(value)
         if len(tokens) == 0:
             raise UserError("the text is empty.")
@@ -255,10 +261,8 @@ class SpeechLM:
 
 
 def _from_array(samples: np.ndarray, rate: int, *, wanted_rate: int) -> np.ndarray:
-    if samples.dtype.kind == "i":
-        samples = samples / -float(np.iinfo(samples.dtype).min)
     if samples.ndim == 2 and samples.shape[0] < samples.shape[1]:
         samples = samples.T
     if samples.size == 0 or samples.ndim > 2 or not np.isfinite(samples).all():
         raise UserError("audio must be finite (samples,) or (samples, channels), and not empty.")
-    return to_mono_at(samples.astype(np.float32), rate, wanted_rate)
+    return to_mono_at(samples, rate, wanted_rate)

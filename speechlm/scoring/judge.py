@@ -11,6 +11,7 @@ from transformers.utils import logging as transformers_logging
 from speechlm.errors import UserError
 from speechlm.model.cpu_linear import use_cpu_linear
 from speechlm.scoring.normalizers import load_normalizer
+from speechlm.tokenizers.pretrained import compute_device
 
 SAMPLE_RATE = 16_000
 
@@ -29,7 +30,7 @@ class Judge:
     """Transcribes clips or, given `choices`, picks the likeliest of those phrases for each."""
 
     def __init__(self, model: str, language: str = "en", choices: Sequence[str] = ()) -> None:
-        self._device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        self._device = compute_device()
         self._load(model)
         self._options: dict[str, str] = {}
         if getattr(self._model.generation_config, "is_multilingual", True):

@@ -168,11 +168,8 @@ class SpeechScorer:
         heard = list(zip(*(judge.hear(clips) for _, clips in utterances), strict=True))
         scored.heard = dict(zip(ids, heard[0], strict=True))
 
-        is_free_english = not settings.judge_choices and settings.judge_language in (
-            "en",
-            "english",
-        )
-        normalizer = "whisper_english" if is_free_english else "basic"
+        is_english = settings.judge_language in ("en", "english")
+        normalizer = "whisper_english" if is_english and not settings.judge_choices else "basic"
         references = [texts[utt_id] for utt_id in ids]
         self._check_choices(scored, references)
         # The mixed rate is WER, except that it also suits scripts without spaces.

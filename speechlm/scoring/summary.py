@@ -41,7 +41,7 @@ def _details(result: Result, key: str, prefix: str) -> str:
             f"{result['judge']}, on {result['judge_utterances']} utterances; "
             f"normalizer: {result['judge_normalizer']}"
         )
-    if key == "perplexity":
+    if key in ("perplexity", "masked_accuracy"):
         return f"over {result[prefix + 'tokens']} tokens"
     if key == "accuracy":
         return f"exact match; normalizer: {result['normalizer']}"

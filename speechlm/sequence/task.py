@@ -105,6 +105,8 @@ def _fit_family(
     if family == "whisper":
         if shape not in (["audio", "text"], ["audio", "label", "text"]):
             raise UserError("Whisper takes audio, then a language if you like, and writes text.")
+        if "perplexity" in metrics:
+            raise UserError("Whisper is not scored by perplexity; remove that metric.")
         if "label" not in shape and config.model.whisper.language is None:
             return parts[0], Part(LANGUAGE_TABLE, "label", "label", ASSISTANT), parts[1]
     return parts

@@ -11,12 +11,10 @@ from speechlm.config import to_plain
 from speechlm.formats.tables import read_table, write_table
 from speechlm.sequence.task import TURNS_TABLE
 from speechlm.stages import experiment
-from speechlm.stages.decode import Decoding, decodings, speaks
+from speechlm.stages.decode import Decoding, decodings
 from speechlm.stages.run import Run
 from speechlm.stages.workspace import Workspace, read_stamp
 from speechlm.storage import digest, write_json
-from speechlm.tokenizers.base import AudioTokenizer
-from speechlm.tokenizers.store import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -55,11 +53,6 @@ def execute(run: Run) -> None:
         references = workspace.dump / decoding.use.set_name
         if task.is_dialogue:
             references = _write_last_turns(workspace, decoding)
-        rate = None
-        if speaks(decoding.use):
-            tokenizer = load_tokenizer(workspace.tokenizer_dir(target.tokenizer))
-            assert isinstance(tokenizer, AudioTokenizer)
-            rate = tokenizer.sample_rate
         decoded.append(
             DecodedSet(
                 task=task.name,
@@ -70,7 +63,7 @@ def execute(run: Run) -> None:
                 target_file="text" if task.is_dialogue else target.table,
                 input_audio_file=inputs.get("audio"),
                 input_text_file=inputs.get("text"),
-                sample_rate=rate,
+                sample_rate=_sample_rate(decoding),
             )
         )
     with chdir(workspace.root):
@@ -82,6 +75,18 @@ def execute(run: Run) -> None:
             provenance=_provenance(run, workspace),
         )
     write_json(run.experiment / STAMP, {"key": key(run)})
+
+
+def _sample_rate(decoding: Decoding) -> int | None:
+    """Of the speech that stage 7 made, if any. Opening the tokenizer to ask can be slow."""
+    import soundfile
+
+    clips = (
+        path
+        for name in ("resynthesized", "wav")
+        for path in decoding.directory.glob(f"{name}/*.wav")
+    )
+    return next((soundfile.info(path).samplerate for path in clips), None)
 
 
 def _write_last_turns(workspace: Workspace, decoding: Decoding) -> Path:

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from speechlm.config.schema import BadSetting
 from speechlm.config.tokenizers import EspnetCodecConfig
-from speechlm.errors import UserError
+from speechlm.extras import needs_extra
 from speechlm.storage import write_text
 from speechlm.tokenizers import pretrained
 from speechlm.tokenizers.base import Clips, TokenSpace
@@ -22,14 +22,8 @@ WEIGHTS = "generator.safetensors"
 
 
 def _audio_coding() -> Any:
-    try:
+    with needs_extra("espnet"):
         from espnet2.bin.gan_codec_inference import AudioCoding
-    except (ImportError, OSError) as error:  # OSError: a torchaudio built for another torch.
-        raise UserError(
-            f"An espnet_codec tokenizer needs the full ESPnet ({error}). With Python 3.12, run "
-            'pip install ".[espnet]" in the speechlm checkout; torch and torchaudio must be '
-            "builds for the same device."
-        ) from error
     return AudioCoding
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from speechlm.config import Config, to_plain
+from speechlm.extras import needs_extra
 from speechlm.storage import digest, write_text
 
 logger = logging.getLogger(__name__)
@@ -70,10 +71,8 @@ class TensorBoard:
 class Wandb:
     def __init__(self, experiment: Path, config: Config, resumed_step: int) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        try:
+        with needs_extra("wandb"):
             import wandb
-        except ImportError:
-            raise ImportError("it is not installed; run `pip install wandb`") from None
         self._run = wandb.init(
             mode=config.train.wandb_mode,
             project=config.train.wandb_project,

@@ -107,13 +107,15 @@ def initialise_from(model: Network, source: Path, digests: Mapping[str, str]) ->
                 "Give both experiments the same `model` section."
             )
     fresh = {name for name in digests if folder.tokenizer_digests.get(name) != digests[name]}
+    skipped = {"embedding.weight", *(("ctc_head.weight", "ctc_head.bias") * ("text" in fresh))}
+    if model.vocabulary.native == folder.vocabulary.native:
+        fresh.discard(str(model.vocabulary.native))  # Only the text that it has seen differs.
     if fresh:
         logger.warning(
             f"{source} does not have the same tokenizer for {', '.join(sorted(fresh))}, "
             "so those embeddings and heads start at random."
         )
-    skipped = {"embedding.weight", *(f"heads.{name}_head.weight" for name in fresh)}
-    skipped |= {"ctc_head.weight", "ctc_head.bias"} if "text" in fresh else set()
+    skipped |= {f"heads.{name}_head.weight" for name in fresh}
     for name in (old.keys() & new.keys()) - skipped:
         if old[name].shape == new[name].shape:
             new[name].copy_(old[name])

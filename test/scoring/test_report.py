@@ -1,9 +1,9 @@
 import json
-import os
 import shutil
 
 import numpy as np
 import pytest
+from chromium import open_browser
 
 from speechlm.formats.tables import Rejection, write_rejections
 from speechlm.scoring.loss_chart import loss_chart
@@ -13,19 +13,7 @@ MARKUP = "<img/src=x/onerror=alert(1)></span><b>&amp;\"'{{7*7}}"
 
 @pytest.fixture(scope="module")
 def browser():
-    webdriver = pytest.importorskip("selenium.webdriver")
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        pytest.skip("no chromium and chromedriver (Debian's chromium and chromium-driver)")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    flags = ["headless", "disable-gpu", "disable-quic", "no-first-run", "mute-audio"]
-    flags += ["disable-background-networking", "disable-component-update", "disable-sync"]
-    flags += ["autoplay-policy=no-user-gesture-required"] + ["no-sandbox"] * (os.geteuid() == 0)
-    for flag in flags:
-        options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+    with open_browser() as opened:
         yield opened
 
 

@@ -133,6 +133,9 @@ def test_the_masked_lm_is_scored_on_its_masks_and_fills_in_a_users(workdir):
 
 def test_a_pretrained_model_is_scored_as_it_is_with_a_test_set_alone(tmp_path, tiny_models):
     script = toy.make_recipe(tmp_path / "recipe", tmp_path / "corpus")
+    toy.write_set(
+        tmp_path / "corpus" / "test", [*SENTENCES, " ".join(SENTENCES * 2)]
+    )  # Over 2 windows.
     (tmp_path / "recipe/local/data.sh").write_text('cp -r "$1"/test "$2"\n')
     (tmp_path / "recipe/conf/default.yaml").write_text(
         "model: {family: whisper, pretrained: whisper}\ntrain: {max_steps: 0}\n"

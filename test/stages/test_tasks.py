@@ -124,7 +124,7 @@ def test_the_python_interface_runs_every_kind_of_task(workdir, unpacked, tmp_pat
     expected = (decoded(workdir, "tts") / "wav" / "u0001.wav").read_bytes()
     prompt = read_table(data / "prompt.scp")["u0001"]
     for voice in ({"speaker": "bob"}, {"prompt": prompt}, {"speaker": "bob", "guidance": 1.2}):
-        model.speak(SENTENCES[1].title(), **voice).save(tmp_path / "said.wav")
+        model.speak(f"{SENTENCES[1].title()}!", **voice).save(tmp_path / "said.wav")
         assert (tmp_path / "said.wav").read_bytes() == expected
     hot = [model.speak("red", temperature=5.0, seed=seed).samples.tolist() for seed in (1, 1, 2)]
     assert hot[0] == hot[1] != hot[2]

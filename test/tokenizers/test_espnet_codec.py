@@ -140,5 +140,5 @@ def test_a_folder_of_several_checkpoints_is_refused(build, tmp_path):
 
 def test_a_missing_extra_is_named_with_its_install_command(build, monkeypatch):
     monkeypatch.setitem(sys.modules, INFERENCE, None)
-    with pytest.raises(UserError, match=r'pip install "\.\[espnet\]"'):
+    with pytest.raises(UserError, match=r"`espnet` extra .* pip install .*espnet"):
         build(EspnetCodecConfig(model="lab/tiny"))

@@ -7,10 +7,11 @@ tokenizers:
   text: {lowercase: true}
   audio: {type: encoder, model: openai/whisper-base, trim: true, stack: 5}
 train:
-  max_epochs: 5
+  max_epochs: 4
   tokens_per_step: 300
   lr: 1e-3
   warmup_steps: 30
+  precision: bf16
   valid_every: 100
   log_every: 25
   keep_best: 2

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
+from speechlm.extras import needs_extra
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE
 from speechlm.formats.dialogues import parse_turns
@@ -51,13 +52,8 @@ def read_dialogue_index(path: Path) -> Corpus:
 
 
 def _library(name: str) -> Any:
-    try:
+    with needs_extra("omniio"):
         return importlib.import_module(name)
-    except ImportError:
-        raise UserError(
-            "omniio archives need the `omniio` extra: run `tools/install.sh omniio`, "
-            "or `pip install pyarrow zstandard`."
-        ) from None
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

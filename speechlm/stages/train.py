@@ -12,6 +12,7 @@ from speechlm.errors import UserError
 from speechlm.stages import experiment
 from speechlm.stages.jobs import call, freeze_config
 from speechlm.stages.run import Run
+from speechlm.train import placement
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,32 @@ def problem(run: Run) -> str | None:
     return None if experiment.is_finished(run.experiment) else f"{run.experiment} is not trained"
 
 
+def check_pipeline(run: Run) -> None:
+    """Refuses what the ranks would, before they wait in a queue."""
+    model, stages = run.config.model, run.config.train.pipeline_stages
+    placement.check_ranks(_ranks_per_node(run) * run.num_nodes, stages)
+    if model.pretrained is None:
+        placement.check_layers(model.layers, stages)
+    elif stages > 1:
+        placement.check_layers(_declared_layers(model.pretrained) or stages, stages)
+
+
+def _declared_layers(name: str) -> int | None:
+    from transformers import AutoConfig
+
+    from speechlm.tokenizers.pretrained import loading_source
+
+    with loading_source(name, ("model", "pretrained")):
+        layout = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if layout.model_type == "whisper":
+        return layout.encoder_layers + layout.decoder_layers
+    return getattr(layout, "num_hidden_layers", None)
+
+
+def _ranks_per_node(run: Run) -> int:
+    return run.ngpu or run.nproc or 1
+
+
 def execute(run: Run) -> None:
     log_dir = run.experiment / "log"
     # Rank 0 takes the lock for itself; this refuses a second run before it waits in a queue.
@@ -28,9 +55,10 @@ def execute(run: Run) -> None:
         if problem(run) is None:
             logger.info("up to date")
             return
+        check_pipeline(run)
         config = freeze_config(run, log_dir)
         log = next(p for n in itertools.count(1) if not (p := log_dir / f"train.{n}.log").exists())
-    ranks = run.ngpu or run.nproc or 1
+    ranks = _ranks_per_node(run)
     command = shlex.split(run.cuda_cmd or "run.py")
     if run.nproc and not any(re.match("--num.threads", word) for word in command):
         command += ["--num-threads", str(ranks)]

@@ -59,9 +59,22 @@ def deepspeed_json(config: TrainConfig, parameters: int) -> dict[str, Any]:
             "allgather_bucket_size": bucket,
         },
         "zero_force_ds_cpu_optimizer": False,
+        # This timer waits for the device twice in each micro-batch.
+        "timers": {"throughput": {"enabled": False}},
     }
     if config.deepspeed_config is not None:
         _merge_file(generated, Path(config.deepspeed_config))
+    zero = generated["zero_optimization"]
+    if config.pipeline_stages > 1 and zero.get("overlap_comm"):
+        raise UserError(
+            f"{config.deepspeed_config}: with zero_optimization.overlap_comm, DeepSpeed never "
+            "sums a pipeline's gradients. Remove it, or set train.pipeline_stages to 1."
+        )
+    if config.pipeline_stages > 1 or config.precision == "fp16":
+        # Without ZeRO, DeepSpeed gets a pipeline's norm wrong, and does not scale an fp16 loss.
+        zero["stage"] = max(config.zero_stage, 1)
+    if zero["stage"] == 0:
+        generated["gradient_clipping"] = 0.0  # WholeUpdate clips.
     return generated
 
 

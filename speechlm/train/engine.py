@@ -1,8 +1,8 @@
 """The DeepSpeed engine, behaving alike under every ZeRO stage and precision."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import deepspeed
 import torch
@@ -11,20 +11,41 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
 from speechlm.config import Config
+from speechlm.data.packing import Packed
 from speechlm.errors import UserError
 from speechlm.model.listeners import WaveformEars
+from speechlm.model.network import Logits
 from speechlm.train.deepspeed_config import deepspeed_json
 from speechlm.train.optimization import build_optimizer
 from speechlm.train.ranks import Ranks
+from speechlm.train.whole_update import WholeUpdate
 
 MOMENTS = "exp_avg", "exp_avg_sq"
 _SCALER_FIELDS = "cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
 
 
+class Pass(NamedTuple):
+    """One micro-batch's way through the model."""
+
+    packed: Packed
+    score: Callable[[Logits], Tensor]
+    """Gives its share of the step's loss."""
+    seed: int | None = None
+
+    def seed_dropout(self) -> None:
+        if self.seed is not None:
+            torch.manual_seed(self.seed)
+
+    def loss(self, logits: Logits) -> Tensor:
+        # A loss that is not finite must show in the gradient, where every rank will see it.
+        loss = self.score(logits)
+        return loss * torch.where(loss.detach().isfinite(), 1.0, math.nan)
+
+
 class Engine:
     def __init__(self, model: nn.Module, experiment: Config, ranks: Ranks) -> None:
         config = experiment.train
-        self._ranks, self._clip_norm = ranks, config.clip_norm
+        self._ranks, self._place = ranks, ranks.place(config.pipeline_stages)
         self._parameters = dict(model.named_parameters())
         self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
         self._frozen = {
@@ -34,18 +55,16 @@ class Engine:
             and ranks.leads
             and experiment.model.stores_frozen_weights
         }
-        settings = deepspeed_json(config, sum(shape.numel() for shape in self._shapes.values()))
-        if config.zero_stage < 3:
+        self._writers = {n: self._writer(p) for n, p in self._parameters.items() if p.requires_grad}
+        model = self._wrap(model)
+        settings = deepspeed_json(config, sum(p.numel() for p in model.parameters()))
+        zero_stage = settings["zero_optimization"]["stage"]
+        if zero_stage < 3:
             model.to(get_accelerator().current_device_name())
-        elif any(isinstance(module, WaveformEars) for module in model.modules()):
-            zero.set_z3_leaf_modules(model, [WaveformEars])
+        else:
+            _gather_ears_as_one(model)
         self._adam = build_optimizer(model, config)
-
-        # In this one mode DeepSpeed reports no norm, and writes a NaN into the weights.
-        self._plain_norm: float | None = None
-        if config.zero_stage == 0 and config.precision == "fp32":
-            settings["gradient_clipping"] = 0.0
-            self._adam.register_step_pre_hook(self._clip_or_drop_gradients)
+        zero.groups.mpu = None  # DeepSpeed would keep the layout of an earlier pipeline.
         try:
             self._engine = deepspeed.initialize(model=model, optimizer=self._adam, config=settings)[
                 0
@@ -55,7 +74,7 @@ class Engine:
                 raise
             raise UserError(f"{config.deepspeed_config}: DeepSpeed refuses it: {error}") from None
 
-        if config.zero_stage in (1, 2):
+        if zero_stage in (1, 2):
             # DeepSpeed looks for Adam's tensors once, when only the first group has stepped.
             for group in self._adam.param_groups:
                 for flat in group["params"]:
@@ -66,14 +85,26 @@ class Engine:
 
         # Without ZeRO, Adam works on the parameters themselves or on fp32 copies of them.
         self._masters: dict[Tensor, Tensor] | None = None
-        if config.zero_stage == 0:
+        if zero_stage == 0:
             masters = [group["params"] for group in self._adam.param_groups]
             working = getattr(self._engine.optimizer, "fp16_groups", masters)
             pairs = zip(working, masters, strict=True)
             self._masters = {w: m for pair in pairs for w, m in zip(*pair, strict=True)}
+            self._engine.optimizer = WholeUpdate(self._adam, self._masters, config.clip_norm)
+            # A rank that is alone would still copy its gradients to a buffer and back.
+            self._engine.enable_backward_allreduce = ranks.count > 1
 
     def set_training(self, training: bool) -> None:
         self._engine.train(training)
+
+    def train(self, passes: Sequence[Pass], lr: float) -> None:
+        for number, one in enumerate(passes, 1):
+            one.seed_dropout()
+            self.backward(one.loss(self.forward(one.packed, ends_step=number == len(passes))), lr)
+
+    def evaluate(self, passes: Sequence[Pass]) -> None:
+        for one in passes:
+            one.score(self.forward(one.packed))
 
     def forward(self, inputs: Any, *, ends_step: bool = False) -> Any:
         self._engine.set_gradient_accumulation_boundary(ends_step)
@@ -81,20 +112,14 @@ class Engine:
 
     def backward(self, loss: Tensor, lr: float) -> None:
         """`loss` is this micro-batch's share of the step's. The step's last one also updates."""
-        # A loss that is not finite must show in the gradient, where every rank will see it.
-        scale = torch.where(loss.detach().isfinite(), self._ranks.count, math.nan)
-        self._engine.backward(loss * scale, scale_wrt_gas=False)
-        for group in self._adam.param_groups:
-            group["lr"] = lr
+        self._engine.backward(loss * self._ranks.count, scale_wrt_gas=False)
+        self._set_rate(lr)
         self._engine.step()
 
-    def gradient_norm(self) -> float | None:
-        """Of the last step, before clipping; None if it was not finite and the step was skipped."""
-        if self._plain_norm is not None:
-            return self._plain_norm if math.isfinite(self._plain_norm) else None
-        return (
-            float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
-        )
+    def gradient_norm(self) -> Tensor:
+        """Of the last step, before clipping, and still on the device. Not finite if skipped."""
+        applied = self._engine.was_step_applied()
+        return torch.as_tensor(self._engine.get_global_grad_norm() if applied else math.nan)
 
     def weights(self) -> dict[str, Tensor]:
         """Whole fp32 tensors on rank 0. Every rank must call it."""
@@ -120,38 +145,50 @@ class Engine:
         scaler_state: dict[str, float],
     ) -> None:
         """Take up a saved state. Adam's tensors must exist: run one step of no weight first."""
-        for name, parameter in self._trainable():
-            self._assign(parameter, None, weight(name))
-            for key in MOMENTS if updates else ():
-                self._assign(parameter, key, moment(f"{name}.{key}"))
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad:
+                self._assign(parameter, None, weight(name))
+                for key in MOMENTS if updates else ():
+                    self._assign(parameter, key, moment(f"{name}.{key}"))
         self._set_updates(updates)
         for name, value in scaler_state.items():
             if hasattr(self._scaler(), name):
                 setattr(self._scaler(), name, value)
+
+    def _wrap(self, model: nn.Module) -> nn.Module:
+        """What DeepSpeed is given."""
+        return model
+
+    def _writer(self, parameter: Tensor) -> int:
+        """The rank that supplies it to a checkpoint."""
+        return 0
+
+    def _set_rate(self, lr: float) -> None:
+        for group in self._adam.param_groups:
+            group["lr"] = lr
 
     def _set_updates(self, updates: int) -> None:
         for state in filter(None, self._adam.state.values()):
             state["step"].fill_(updates)
 
     def _scaler(self) -> Any:
-        optimizer = self._engine.optimizer
-        return getattr(optimizer, "loss_scaler", getattr(optimizer, "loss_scale_config", None))
-
-    def _trainable(self) -> Iterator[tuple[str, nn.Parameter]]:
-        return ((name, p) for name, p in self._parameters.items() if p.requires_grad)
+        return getattr(self._engine.optimizer, "loss_scaler", None)
 
     def _collect(self, moment: str | None) -> dict[str, Tensor]:
         collected = {}
-        for name, parameter in self._trainable():
-            if self._masters is not None:
-                whole = self._unsharded(parameter, moment)
-            elif moment is None:
-                whole = zero.safe_get_full_fp32_param(parameter)
-            else:
-                whole = zero.safe_get_full_optimizer_state(parameter, moment)
-            if self._ranks.leads:
-                collected[name] = whole.detach().to("cpu", copy=True).reshape(self._shapes[name])
+        for name, writer in self._writers.items():
+            parameter = self._parameters[name]
+            whole = self._whole(parameter, moment) if parameter.requires_grad else None
+            if (copy := self._ranks.to_leader(whole, self._shapes[name], writer)) is not None:
+                collected[name] = copy
         return collected
+
+    def _whole(self, parameter: Tensor, moment: str | None) -> Tensor:
+        if self._masters is not None:
+            return self._unsharded(parameter, moment)
+        if moment is None:
+            return zero.safe_get_full_fp32_param(parameter)
+        return zero.safe_get_full_optimizer_state(parameter, moment)
 
     def _unsharded(self, parameter: Tensor, moment: str | None) -> Tensor:
         assert self._masters is not None
@@ -176,11 +213,16 @@ class Engine:
         else:
             zero.safe_set_full_optimizer_state(parameter, value, moment)
 
-    def _clip_or_drop_gradients(self, *_: Any) -> None:
-        parameters = [parameter for _, parameter in self._trainable()]
-        norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-        self._plain_norm = norm.item()
-        if not math.isfinite(self._plain_norm):
-            self._adam.zero_grad()
-        elif self._clip_norm:
-            nn.utils.clip_grads_with_norm_(parameters, self._clip_norm, norm)
+
+def _gather_ears_as_one(model: nn.Module) -> None:
+    """For ZeRO-3, since ranks call these encoders once for each clip that they happen to have."""
+    for ears in model.modules():
+        if isinstance(ears, WaveformEars):
+            zero.set_z3_leaf_module(ears, True)
+            if any(parameter.requires_grad for parameter in ears.parameters()):
+                # It sums the gradients when the input's arrives, or too early if there is none.
+                ears.register_forward_pre_hook(
+                    lambda _, given: (given[0].detach().requires_grad_(), *given[1:])
+                )
+                # transformers would ask for that gradient again, which fails.
+                ears.network.feature_extractor._requires_grad = False

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from speechlm.errors import UserError
+from speechlm.train import placement
 
 Result = TypeVar("Result")
 
@@ -24,6 +25,9 @@ class Ranks:
         # Counts and flags travel on the host, so that they never stall an accelerator.
         self._group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
 
+    def place(self, stages: int) -> placement.Place:
+        return placement.place(self.rank, self.count, stages)
+
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         total = values.to("cpu", torch.float64, copy=True)
         if self.count > 1:
@@ -34,6 +38,22 @@ class Ranks:
         values: list[Any] = [None] * self.count
         dist.all_gather_object(values, value, group=self._group)
         return values
+
+    def to_leader(
+        self, tensor: torch.Tensor | None, shape: torch.Size, source: int
+    ) -> torch.Tensor | None:
+        """On rank 0, an fp32 copy in host memory of the tensor that rank `source` gives."""
+        if self.rank not in (0, source):
+            return None
+        copy = torch.empty(shape)
+        if self.rank == source:
+            assert tensor is not None
+            copy.copy_(tensor.detach().reshape(shape))
+        if not self.leads:
+            dist.send(copy, 0, group=self._group)
+        elif source:
+            dist.recv(copy, source, group=self._group)
+        return copy if self.leads else None
 
     def on_leader(self, action: Callable[[], Result]) -> Result:
         """Rank 0 acts; every rank gets the result, or stops if it was a user's error."""

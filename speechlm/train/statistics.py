@@ -28,11 +28,12 @@ def stored_sums(rows: list[list[float]]) -> Tensor:
 
 
 def dataset_sums(
-    datasets: Sequence[Dataset], batches: Sequence[MicroBatch], sums: Sequence[Sums]
+    datasets: Sequence[Dataset], batches: Sequence[MicroBatch], sums: Sums | None
 ) -> Tensor:
-    """(datasets, COLUMNS) over one rank's share of a step."""
-    # One transfer from the device for the whole step.
-    rows = torch.cat([torch.stack(batch, dim=1).detach() for batch in sums]).cpu().double()
+    """(datasets, COLUMNS) over one rank's share of a step, from its `sums` on the host."""
+    if sums is None:
+        return no_sums(datasets)
+    rows = torch.stack(sums, dim=1).double()
     weights = torch.cat([batch.weights for batch in batches]).double()
     lengths = torch.tensor([length for batch in batches for length in batch.packed.sizes])
     rows[:, :2] *= weights[:, None]

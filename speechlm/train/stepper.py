@@ -1,7 +1,9 @@
 """One exact step, of training or validation, from any number of micro-batches on each rank."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +15,8 @@ from speechlm.data.dataset import Dataset
 from speechlm.data.iter_factory import MicroBatch
 from speechlm.errors import UserError
 from speechlm.model.loss import Sums, sum_losses, target_weights
-from speechlm.train.engine import Engine
+from speechlm.model.network import Logits, on_device
+from speechlm.train.engine import Engine, Pass
 from speechlm.train.ranks import Ranks
 from speechlm.train.statistics import dataset_sums
 
@@ -30,6 +33,7 @@ class Update(NamedTuple):
 class Stepper:
     def __init__(self, engine: Engine, config: Config, ranks: Ranks) -> None:
         self._engine, self._config, self._ranks = engine, config, ranks
+        self._scores = ranks.place(config.train.pipeline_stages).scores
 
     def train(
         self, datasets: Sequence[Dataset], batches: Sequence[MicroBatch], step: int, lr: float
@@ -37,37 +41,62 @@ class Stepper:
         """The loss is the sum over every rank's target tokens, divided by their total weight."""
         settings = self._config.train
         weights = (target_weights(b.packed, settings.stream_weights) @ b.weights for b in batches)
-        total_weight = self._ranks.sum(torch.stack(list(weights)).double().sum()).item() or 1.0
-        sums = []
-        for number, batch in enumerate(batches):
-            if self._config.model.dropout:
-                place = [self._config.seed, step, number * self._ranks.count + self._ranks.rank, 2]
-                torch.manual_seed(int(np.random.SeedSequence(place).generate_state(1)[0]))
-            with self._explaining_memory():
-                logits = self._engine.forward(batch.packed, ends_step=number == len(batches) - 1)
-                sums.append(
-                    sum_losses(
-                        logits, batch.packed, settings.stream_weights, settings.label_smoothing
-                    )
-                )
-                loss = sums[-1].loss @ batch.weights.to(sums[-1].loss.device)
-                self._engine.backward(loss / total_weight, lr)
-        norm = self._engine.gradient_norm()
-        suspects = [] if norm is not None else _not_finite(batches, sums)
-        return Update(dataset_sums(datasets, batches, sums), norm, suspects)
+        own_weight = torch.stack(list(weights)).double().sum() * self._scores
+        total_weight = self._ranks.sum(own_weight).item() or 1.0
+        parts: list[Tensor] = []
+        score = partial(self._score, parts, settings.label_smoothing, total_weight)
+        passes = [
+            Pass(batch.packed, partial(score, batch), self._seed(step, number))
+            for number, batch in enumerate(batches)
+        ]
+        with self._explaining():
+            self._engine.train(passes, lr)
+        # The step's one transfer from the device.
+        norm = self._engine.gradient_norm().reshape(1)
+        fetched = torch.cat([on_device(norm, parts[0].device), *parts]) if parts else norm
+        fetched = fetched.cpu()
+        norm_value, sums = fetched[0].item(), _as_sums(fetched[1:])
+        totals = dataset_sums(datasets, batches, sums)
+        if math.isfinite(norm_value):
+            return Update(totals, norm_value, [])
+        return Update(totals, None, [] if sums is None else _not_finite(batches, sums.loss))
 
     @torch.no_grad()
     def evaluate(self, datasets: Sequence[Dataset], batches: Sequence[MicroBatch]) -> Tensor:
-        weights = self._config.train.stream_weights
-        with self._explaining_memory():
-            sums = [sum_losses(self._engine.forward(b.packed), b.packed, weights) for b in batches]
-        return dataset_sums(datasets, batches, sums)
+        parts: list[Tensor] = []
+        passes = [Pass(b.packed, partial(self._score, parts, 0.0, 1.0, b)) for b in batches]
+        with self._explaining():
+            self._engine.evaluate(passes)
+        return dataset_sums(datasets, batches, _as_sums(torch.cat(parts).cpu()) if parts else None)
+
+    def _score(
+        self,
+        parts: list[Tensor],
+        smoothing: float,
+        total_weight: float,
+        batch: MicroBatch,
+        logits: Logits,
+    ) -> Tensor:
+        """Adds the batch's sums to `parts`, which stays empty on a pipeline's earlier stages."""
+        sums = sum_losses(logits, batch.packed, self._config.train.stream_weights, smoothing)
+        parts.append(torch.stack(sums, dim=1).detach().flatten())
+        return sums.loss @ on_device(batch.weights, sums.loss.device) / total_weight
+
+    def _seed(self, step: int, number: int) -> int | None:
+        if not self._config.model.dropout:
+            return None
+        place = [self._config.seed, step, number * self._ranks.count + self._ranks.rank, 2]
+        return int(np.random.SeedSequence(place).generate_state(1)[0])
 
     @contextmanager
-    def _explaining_memory(self) -> Iterator[None]:
+    def _explaining(self) -> Iterator[None]:
         try:
             yield
         except (RuntimeError, MemoryError) as error:
+            if "InvalidCxxCompiler" in str(error):
+                raise UserError(
+                    "train.compile needs a C++ compiler. Install g++, or turn that setting off."
+                ) from None
             by_type = isinstance(error, torch.OutOfMemoryError | MemoryError)
             if not by_type and "can't allocate memory" not in str(error):
                 raise
@@ -78,10 +107,15 @@ class Stepper:
             ) from None
 
 
-def _not_finite(batches: Sequence[MicroBatch], sums: Sequence[Sums]) -> list[str]:
+def _as_sums(flat: Tensor) -> Sums | None:
+    return Sums(*flat.view(-1, len(Sums._fields)).unbind(dim=1)) if len(flat) else None
+
+
+def _not_finite(batches: Sequence[MicroBatch], losses: Tensor) -> list[str]:
+    by_batch = losses.isfinite().split([len(batch.weights) for batch in batches])
     return [
         name
-        for batch, losses in zip(batches, sums, strict=True)
-        for name, finite in zip(batch.ids, losses.loss.isfinite().tolist(), strict=False)
+        for batch, flags in zip(batches, by_batch, strict=True)
+        for name, finite in zip(batch.ids, flags.tolist(), strict=False)
         if not finite
     ]

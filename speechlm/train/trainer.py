@@ -23,6 +23,7 @@ from speechlm.train.checkpoints import MOMENTS, WEIGHTS, Checkpoints, TrainState
 from speechlm.train.engine import Engine
 from speechlm.train.loggers import Loggers
 from speechlm.train.monitor import Monitor
+from speechlm.train.pipeline import Pipeline
 from speechlm.train.ranks import Ranks
 from speechlm.train.stepper import Stepper, Update
 
@@ -41,6 +42,7 @@ class Trainer:
         ranks: Ranks,
     ) -> None:
         self._config, self._data, self._directory, self._ranks = config, data, directory, ranks
+        self._place = ranks.place(config.train.pipeline_stages)
         self._side_loss = config.model.side_loss
         statistics.check_best_metric(config.train.best_metric, data.valid, self._side_loss)
         self._train_steps = self._factory(data.train, training=True)
@@ -53,12 +55,18 @@ class Trainer:
         model = self._build_model(saved, tokenizer_digests)
         trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
         share = "" if all(p.requires_grad for p in model.parameters()) else f", {trainable:,} train"
+        stages = f" in {self._place.stages} stages" if self._place.stages > 1 else ""
         logger.info(
             f"{sum(p.numel() for p in model.parameters()):,} parameters{share}; "
             f"{self._last_step} steps, {self._train_steps.steps_per_epoch} an epoch; "
-            f"{ranks.count} rank(s), ZeRO-{config.train.zero_stage}, {config.train.precision}"
+            f"{ranks.count} rank(s){stages}, "
+            f"ZeRO-{config.train.zero_stage}, {config.train.precision}"
         )
-        self._engine = Engine(model, config, ranks)
+        self._engine = (
+            Pipeline(model, config, ranks, self._train_steps.filler().packed)
+            if self._place.stages > 1
+            else Engine(model, config, ranks)
+        )
         self._stepper = Stepper(self._engine, config, ranks)
         if saved is not None:
             self._resume(saved)
@@ -97,8 +105,8 @@ class Trainer:
             self._data.vocabulary,
             tokens_per_step=self._config.train.tokens_per_step,
             micro_batch_tokens=self._config.train.micro_batch_tokens,
-            rank=self._ranks.rank,
-            world_size=self._ranks.count,
+            rank=self._place.data_rank,
+            world_size=self._place.data_ranks,
             seed=self._config.seed,
             shuffle=training,
             augmentation=self._config.augment if training else None,
@@ -114,6 +122,9 @@ class Trainer:
             start.check_frozen(model, config, saved.frozen_digest)
             weights = load_file(self._checkpoints.path(saved.step) / WEIGHTS)
             model.load_state_dict(weights, strict=False)
+        for layer in model.layers() if config.train.compile else ():
+            # Not `layer.compile()`: hooks and recomputation must stay outside the compiled code.
+            layer.forward = torch.compile(layer.forward, dynamic=True)
         if config.train.activation_checkpointing:
             model.checkpoint_activations()
         return model
@@ -182,7 +193,7 @@ class Trainer:
     def _note_skipped(self, step: Step, update: Update) -> None:
         state = self._state
         suspects, everyone = zip(*self._ranks.gather((update.suspects, step.ids)), strict=True)
-        ids = sorted(name for names in (suspects if any(suspects) else everyone) for name in names)
+        ids = sorted(set().union(*(suspects if any(suspects) else everyone)))
         shown = " ".join(ids[:100]) + (f" and {len(ids) - 100} more" if len(ids) > 100 else "")
         if self._ranks.leads:
             logger.warning(

@@ -1,0 +1,129 @@
+"""The engine with its layers spread over ranks, on DeepSpeed's pipeline schedule."""
+
+import io
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+
+import deepspeed
+import torch
+from deepspeed.pipe import PipelineModule, TiedLayerSpec
+from torch import Tensor, nn
+
+from speechlm.config import Config
+from speechlm.data.packing import Packed
+from speechlm.errors import UserError
+from speechlm.model.network import Network, State, on_device
+from speechlm.train import placement
+from speechlm.train.engine import Engine, Pass
+from speechlm.train.partition import Needs, keep_only, stage_needs
+from speechlm.train.ranks import Ranks
+
+
+class Pipeline(Engine):
+    """Every stage loads the micro-batches of its data rank, so only hidden states travel."""
+
+    def __init__(self, model: Network, experiment: Config, ranks: Ranks, example: Packed) -> None:
+        self._spans = placement.spans(len(model.layers()), experiment.train.pipeline_stages)
+        self._needs = stage_needs(model, self._spans, example)
+        super().__init__(model, experiment, ranks)
+
+    def train(self, passes: Sequence[Pass], lr: float) -> None:
+        self._set_rate(lr)
+        self._engine.set_train_batch_size(len(passes) * self._place.data_ranks)
+        # DeepSpeed averages over the micro-batches too.
+        self._stage.begin(passes, len(passes) * self._place.data_ranks)
+        self._engine.train_batch(_placeholders())
+
+    def evaluate(self, passes: Sequence[Pass]) -> None:
+        self._stage.begin(passes, 1)
+        self._engine.eval_batch(
+            _placeholders(), compute_loss=False, reduce_output=None, num_micro_batches=len(passes)
+        )
+
+    def _writer(self, parameter: Tensor) -> int:
+        return _trainers(self._needs, parameter)[0] * self._place.data_ranks
+
+    def _wrap(self, model: nn.Module) -> nn.Module:
+        assert isinstance(model, Network)
+        tied: dict[tuple[int, ...], list[nn.Parameter]] = {}
+        for parameter in model.parameters():
+            if len(stages := _trainers(self._needs, parameter)) > 1:
+                tied.setdefault(stages, []).append(parameter)
+        mine = self._place.stage
+        keep_only(model, self._needs[mine])
+        self._stage = _Stage(model, self._spans[mine])
+
+        # Each stage lists as many entries, so DeepSpeed's even cut falls between them.
+        entries: list[object] = []
+        for stage in range(self._place.stages):
+            entries += [_tie(s, tied[s]) if stage in s else nn.Identity() for s in tied]
+            entries.append(self._stage if stage == mine else nn.Identity())
+        deepspeed.init_distributed(torch.distributed.get_backend())
+        with redirect_stdout(io.StringIO()):  # It prints the list.
+            return PipelineModule(
+                entries, self._place.stages, partition_method="uniform", dynamic_shape=True
+            )
+
+
+class _Stage(nn.Module):
+    def __init__(self, network: Network, span: range) -> None:
+        super().__init__()
+        self.network, self._span = network, span
+        # The stages reduce one norm for each group of the optimizer, so each needs both groups,
+        # even with all else frozen. These get no gradient and stay 0.
+        self.spare = nn.ParameterList([torch.zeros(1, 1), torch.zeros(1)])
+
+    def begin(self, passes: Sequence[Pass], scale: int) -> None:
+        """DeepSpeed will call `forward` once for each, in order."""
+        self._passes, self._scale = iter(passes), scale
+
+    def forward(self, received: tuple[Tensor, Tensor]) -> Tensor | tuple[Tensor, Tensor]:
+        current = next(self._passes)
+        current.seed_dropout()
+        state = _unpack(*received, current.packed) if self._span.start else ()
+        output = self.network.run(current.packed, self._span, state)
+        if isinstance(output, dict):
+            return current.loss(output) * self._scale
+        return _pack(output, current.packed)
+
+
+def _trainers(needs: Sequence[Needs], parameter: Tensor) -> tuple[int, ...]:
+    return tuple(stage for stage, one in enumerate(needs) if parameter in one.trained)
+
+
+def _tie(stages: tuple[int, ...], parameters: list[nn.Parameter]) -> TiedLayerSpec:
+    """A layer that computes nothing; it makes DeepSpeed sum these gradients over the stages."""
+    return TiedLayerSpec(
+        "_".join(map(str, stages)),
+        nn.ParameterList,
+        parameters,
+        forward_fn=lambda _, received: received,
+        tied_weight_attr=[str(number) for number in range(len(parameters))],
+    )
+
+
+def _placeholders() -> Iterator[tuple[Tensor, Tensor]]:
+    """DeepSpeed insists on loading inputs and labels, and takes only tensors."""
+    return itertools.repeat((torch.empty(0), torch.empty(0)))
+
+
+def _pack(state: State, packed: Packed) -> tuple[Tensor, Tensor]:
+    """As one tensor, since DeepSpeed would run the stage's backward pass once for each."""
+    values = torch.cat([tensor.flatten() for tensor in state])
+    if not values.requires_grad:  # After frozen layers. DeepSpeed sends a gradient back anyway.
+        values.requires_grad_()
+    shapes = [[sum(packed.sizes), *tensor.shape] for tensor in state]
+    return values, on_device(torch.tensor(shapes), values.device)
+
+
+def _unpack(values: Tensor, header: Tensor, packed: Packed) -> State:
+    rows = header.tolist()
+    if rows[0][0] != sum(packed.sizes):
+        raise UserError(
+            "the stages of the pipeline have read different examples. Check that every node "
+            "sees the same dump/, then run the same command to resume."
+        )
+    parts = values.split([math.prod(row[1:]) for row in rows])
+    return tuple(part.view(row[1:]) for part, row in zip(parts, rows, strict=True))

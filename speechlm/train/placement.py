@@ -1,0 +1,47 @@
+"""Which rank runs which layers, on which share of the data."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+from speechlm.errors import UserError
+
+
+class Place(NamedTuple):
+    stage: int
+    stages: int
+    data_rank: int
+    data_ranks: int
+
+    @property
+    def scores(self) -> bool:
+        """Whether the logits, and so the loss, are computed here."""
+        return self.stage == self.stages - 1
+
+
+def place(rank: int, ranks: int, stages: int) -> Place:
+    """As in DeepSpeed, the ranks of one stage are neighbours."""
+    check_ranks(ranks, stages)
+    stage, data_rank = divmod(rank, ranks // stages)
+    return Place(stage, stages, data_rank, ranks // stages)
+
+
+def spans(layers: int, stages: int) -> list[range]:
+    check_layers(layers, stages)
+    bounds = (layers * stage // stages for stage in range(stages + 1))
+    return [range(start, stop) for start, stop in pairwise(bounds)]
+
+
+def check_ranks(ranks: int, stages: int) -> None:
+    if ranks % stages:
+        raise UserError(
+            f"train.pipeline_stages is {stages}, which does not divide the {ranks} rank(s) of this "
+            f"run. Start a multiple of {stages} with --ngpu or --nproc, or change that setting."
+        )
+
+
+def check_layers(layers: int, stages: int) -> None:
+    if stages > layers:
+        raise UserError(
+            f"train.pipeline_stages is {stages}, but the model has {layers} layer(s) and each "
+            f"stage needs one. Set it to {layers} or less."
+        )

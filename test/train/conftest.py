@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,12 @@ from support import REPO
 def train_scenarios(toy_workdir):
     """Trains each scenario of worker.py on real ranks, into `output / name`."""
 
-    def train(ranks, output, scenarios):
+    def train(ranks, output, scenarios, workdir=toy_workdir):
         listing = output / "scenarios.json"
         listing.write_text(json.dumps(scenarios))
-        command = [*toy.torchrun(ranks), Path(__file__).with_name("worker.py"), toy_workdir]
-        log = output / f"{ranks}.log"
-        with toy.Background(log, *command, output, listing, PYTHONPATH=str(REPO / "test")) as job:
+        command = [sys.executable, Path(__file__).with_name("worker.py"), ranks, workdir]
+        log, path = output / f"{ranks}.log", f"{REPO}:{REPO / 'test'}"
+        with toy.Background(log, *command, output, listing, PYTHONPATH=path) as job:
             assert job.wait(400) == 0, job.output[-6000:]
         return output
 

@@ -14,7 +14,7 @@ from speechlm.errors import UserError
 from speechlm.model.folder import WEIGHTS, ModelFolder
 from speechlm.model.lm import MultiStreamLM
 from speechlm.sequence.vocabulary import Vocabulary
-from speechlm.train import loggers, optimization
+from speechlm.train import loggers, optimization, start
 from speechlm.train.checkpoints import Checkpoints, TrainState
 from speechlm.train.deepspeed_config import deepspeed_json
 
@@ -62,6 +62,11 @@ def test_a_users_json_is_merged_in(tmp_path):
 def test_19a_a_conflict_or_a_misspelt_key_is_an_error(tmp_path, own, message):
     with pytest.raises(UserError, match=message):
         merged(tmp_path, own)
+
+
+def test_overlapping_is_refused_in_a_pipeline(tmp_path):
+    with pytest.raises(UserError, match=r"overlap_comm.*Remove it"):
+        merged(tmp_path, {"zero_optimization": {"overlap_comm": True}}, pipeline_stages=2)
 
 
 def test_tensorboard_and_offline_wandb_get_the_figures(tmp_path):

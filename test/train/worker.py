@@ -1,22 +1,30 @@
-"""Run under torchrun: trains a list of scenarios in one process group, to start up only once."""
+"""Trains a list of scenarios in one process group. Its ranks are forked, to import only once."""
 
 import dataclasses
+import gc
 import json
 import logging
 import os
 import signal
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import peft  # noqa: F401
+import syncs
+import torch
 import toy
 from deepspeed.accelerator import get_accelerator
+from deepspeed.utils import groups
+from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from speechlm.data.examples import ExampleSet
 from speechlm.errors import UserError
 from speechlm.formats.token_store import UnreadableTokens
 from speechlm.model.lm import MultiStreamLM
+from speechlm.signals import die_with_parent
 from speechlm.stages.datasets import training_data
 from speechlm.train import stepper
 from speechlm.train.ranks import join_ranks
@@ -70,19 +78,66 @@ def inject(scenario, ranks, stack):
         stack.enter_context(greedy)
 
 
+def observe(scenario, path, stack):
+    """Writes a line for each step: what this rank was given, and what the step cost it."""
+    real_step, graphs = Trainer._take_step, []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def take_step(self, step, *rest):
+        with syncs.counting() if scenario.get("count_syncs") else nullcontext() as waits:
+            result = real_step(self, step, *rest)
+        line = {
+            "datasets": [batch.datasets[: len(batch.ids)].tolist() for batch in step.micro_batches],
+            "positions": [sum(batch.packed.sizes) for batch in step.micro_batches],
+            "held": [name for name, one in self._engine._parameters.items() if one.numel()],
+            "graphs": len(graphs),
+            "syncs": waits,
+        }
+        with path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+        return result
+
+    stack.enter_context(mock.patch.object(Trainer, "_take_step", take_step))
+    stack.enter_context(mock.patch("torch.compile", partial(torch.compile, backend=backend)))
+    stack.callback(torch.compiler.reset)
+
+
+@contextmanager
+def closing_groups():
+    """A pipeline makes many process groups, whose threads would slow all later scenarios."""
+    made, real = [], torch.distributed.new_group
+
+    def new_group(*arguments, **options):
+        made.append(real(*arguments, **options))
+        return made[-1]
+
+    with mock.patch("torch.distributed.new_group", new_group):
+        yield
+    torch.distributed.barrier()
+    while made:
+        torch.distributed.destroy_process_group(made.pop())
+    groups._WORLD_GROUP = groups.mpu = None
+    gc.collect()
+
+
 def main(workdir, output, scenarios):
+    die_with_parent()
     with join_ranks() as ranks:
         for scenario in scenarios:
             experiment = output / scenario["name"]
             experiment.mkdir(exist_ok=True)
             run = toy.make_run(workdir, *scenario.get("set", []))
             workspace = run.workspace()
-            with ExitStack() as stack:
+            with closing_groups(), ExitStack() as stack:
                 if ranks.leads:
                     handler = logging.FileHandler(experiment / "log")
                     logging.getLogger("speechlm").addHandler(handler)
                     stack.callback(logging.getLogger("speechlm").removeHandler, handler)
                 inject(scenario, ranks, stack)
+                observe(scenario, experiment / f"rank{ranks.rank}.jsonl", stack)
                 try:
                     data, digests = training_data(workspace), workspace.tokenizer_digests()
                     state = Trainer(run.config, data, digests, experiment, ranks).run()
@@ -95,5 +150,12 @@ def main(workdir, output, scenarios):
 
 
 if __name__ == "__main__":
+    gc.freeze()
+    if sys.platform == "linux":
+        # With more ranks than cores, gloo's threads otherwise preempt a lock's holder and spin.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     logging.getLogger("speechlm").setLevel(logging.INFO)
-    main(Path(sys.argv[1]), Path(sys.argv[2]), json.loads(Path(sys.argv[3]).read_text()))
+    count, workdir, output, listing = int(sys.argv[1]), *map(Path, sys.argv[2:])
+    local = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
+    launch = LaunchConfig(1, 1, count, max_restarts=0, start_method="fork", run_id="test", **local)
+    elastic_launch(launch, main)(workdir, output, json.loads(listing.read_text()))

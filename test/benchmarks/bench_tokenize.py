@@ -1,8 +1,8 @@
 """Audio seconds a second, from FLAC files to stored features, in two jobs.
 
-We run stage 4 with the default dMel tokenizer, and the time includes starting its jobs. Lhotse
-computes the same filterbank, and is timed with each of the two kinds of storage that it advises;
-the faster counts. Its workers are forked, so that its time does not include importing torch.
+We run stage 4 with the default dMel tokenizer. Lhotse computes the same filterbank, with the faster
+of its default storage and the one that it recommends. Both times include starting the two jobs.
+"with_peer_started" is the stricter comparison in which only ours does: Lhotse's jobs are forks.
 """
 
 import multiprocessing
@@ -56,7 +56,8 @@ def ours(workdir):
     return times | {"frames": store.frames.tolist(), "samples": samples, "bytes": size_of(folder)}
 
 
-def peer(workdir, storage):
+def peer(workdir, storage, start_method="spawn"):
+    """Spawning is what Lhotse does by itself; its own pool would hide the jobs' CPU time."""
     import lhotse
     import torch
 
@@ -80,7 +81,7 @@ def peer(workdir, storage):
     cuts = lhotse.CutSet.from_cuts(recording.to_cut() for recording in recordings)
     with tempfile.TemporaryDirectory(dir=workdir) as folder:
         watch = harness.Stopwatch()
-        with ProcessPoolExecutor(JOBS, multiprocessing.get_context("fork")) as executor:
+        with ProcessPoolExecutor(JOBS, multiprocessing.get_context(start_method)) as executor:
             cuts = cuts.compute_and_store_features(
                 lhotse.Fbank(settings),
                 folder,
@@ -128,13 +129,20 @@ def measure():
     sides = {"ours": partial(harness.in_new_process, ours, workdir)}
     for storage in STORAGES:
         sides[storage] = partial(harness.in_new_process, peer, workdir, storage, python=python)
-    runs = harness.alternate(sides, 3)
-    correlation = min(agreement(runs["ours"][0], runs[storage][0]) for storage in STORAGES)
-    times = {name: harness.medians(one) for name, one in runs.items()}
-    faster = min(STORAGES, key=lambda storage: times[storage]["seconds"])
-    return harness.compare_times(times["ours"], times[faster]) | {
-        "ours": audio_seconds / times["ours"]["seconds"],
-        "peer": audio_seconds / times[faster]["seconds"],
+    first = {name: side() for name, side in sides.items()}
+    correlation = min(agreement(first["ours"], first[storage]) for storage in STORAGES)
+    faster = min(STORAGES, key=lambda storage: first[storage]["seconds"])
+    finalists = {"ours": sides["ours"], "peer": sides[faster]}
+    finalists["started"] = partial(sides[faster], "fork")
+    times = {name: harness.medians(runs) for name, runs in harness.alternate(finalists, 2).items()}
+
+    def compare(peer):
+        rates = {"ours": times["ours"], "peer": times[peer]}
+        rates = {name: audio_seconds / run["seconds"] for name, run in rates.items()}
+        return harness.compare_times(times["ours"], times[peer]) | rates
+
+    return compare("peer") | {
+        "with_peer_started": compare("started"),
         "faster_storage": faster,
         "audio_hours": audio_seconds / 3600,
         "correlation": correlation,

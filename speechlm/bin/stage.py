@@ -92,18 +92,14 @@ def _build_run(arguments: Any) -> Run:
 
 def _check(request: Run, first: int, last: int) -> None:
     """Stop before any work if something is wrong with the request."""
-    # Not scoring.experiment, whose imports take longer than a whole run with nothing to redo.
-    from speechlm.scoring.metrics import find_metric
-    from speechlm.scoring.normalizers import load_normalizer
+    from speechlm.scoring.settings import check_settings
 
     if first > last:
         raise UserError(
             f"--stage {first} comes after --stop_stage {last}. Did you mean --stop_stage {first}?"
         )
-    load_normalizer(request.config.score.normalizer)
-    for use in request.workspace().test:
-        for metric in use.task.metrics:
-            find_metric(metric)
+    metrics = [metric for use in request.workspace().test for metric in use.task.metrics]
+    check_settings(request.config.score, metrics)
     pipeline.check_earlier(request, first)
 
 

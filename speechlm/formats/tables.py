@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
 REJECTED_FILE = "rejected.tsv"
+# What went wrong with utterances that are decoded and scored all the same.
+LISTED_FILE = "listed.tsv"
 CONFLICT = "the id is used twice with different content"
 
 

@@ -1,7 +1,7 @@
 """Checking a data directory: what is usable, what is not and why, and hashes of the content."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -17,8 +17,8 @@ from speechlm.formats.datadir import (
     table_names,
 )
 from speechlm.formats.dialogues import read_dialogues
-from speechlm.formats.locations import AudioError, AudioSource, Resolver, files_named
-from speechlm.formats.overlap import CLIPS_SUFFIX, overlap_warnings
+from speechlm.formats.locations import AudioError, AudioSource, Resolver
+from speechlm.formats.overlap import CLIPS_SUFFIX
 from speechlm.formats.tables import (
     CONFLICT,
     REJECTED_FILE,
@@ -33,10 +33,6 @@ from speechlm.formats.tables import (
     write_table,
 )
 from speechlm.progress import Progress
-from speechlm.storage import file_digest, file_status
-from speechlm.text_files import read_lines
-
-__all__ = ["NothingUsableError", "Report", "fingerprint", "overlap_warnings", "validate_dir"]
 
 
 @dataclass(frozen=True)
@@ -55,30 +51,6 @@ class NothingUsableError(UserError):
     def __init__(self, message: str, report: Report) -> None:
         super().__init__(message)
         self.report = report
-
-
-def fingerprint(directory: Path) -> str:
-    """A hash that changes with any table, or with the size or time of any audio file."""
-    content = hashlib.sha256()
-    resolver = Resolver.for_index(directory)
-    if (directory / REJECTED_FILE).is_file():
-        content.update(file_digest(directory / REJECTED_FILE).encode())
-    for name in table_names(directory):
-        for file_name in [name, "segments"] if has_segments(directory, name) else [name]:
-            content.update(f"{file_name} {file_digest(directory / file_name)}\n".encode())
-        locations: Iterable[str] = ()
-        if name == DIALOGUE_FILE:
-            turns = (
-                turn for turns in read_dialogues(directory / name)[0].values() for turn in turns
-            )
-            locations = (turn.content for turn in turns if turn.modality == "audio")
-        elif modality_of(name) == "audio":
-            locations = (line.split(None, 1)[-1] for _, line in read_lines(directory / name))
-        for location in locations:
-            for path in files_named(location):
-                # The path counts too, because the cleaned table has to follow a moved corpus.
-                content.update(file_status(resolver.resolve(path)))
-    return content.hexdigest()[:16]
 
 
 def validate_dir(

@@ -29,6 +29,7 @@ from speechlm.sequence.builder import (
 from speechlm.sequence.delay import extra_rows
 from speechlm.sequence.layouts import layout_for
 from speechlm.sequence.task import ASSISTANT, Task
+from speechlm.sequence.vocabulary import context_length
 from speechlm.tokenizers.base import Tokenizer
 from speechlm.tokenizers.store import load_tokenizer
 
@@ -69,7 +70,9 @@ class Decoder(ABC):
     ) -> None:
         self.folder, self.vocabulary, self.model = folder, folder.vocabulary, model.eval()
         self.layout = layout_for(folder.vocabulary, folder.config.model)
-        self.context = folder.vocabulary.context(folder.config.model.max_length)
+        self.context = context_length(
+            folder.config.model, self.vocabulary.spaces, self.vocabulary.native
+        )
         self._tokenizers = tokenizers or {}
 
     def tokenizer(self, name: str) -> Tokenizer:

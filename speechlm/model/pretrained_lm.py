@@ -20,6 +20,7 @@ from speechlm.model.network import on_device
 from speechlm.model.padding import EmbeddingHistory, padded
 from speechlm.model.sources import PRETRAINED, Sources
 from speechlm.sequence.task import ASSISTANT
+from speechlm.sequence.vocabulary import context_length
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ class PretrainedLM(MultiStreamLM):
                 PRETRAINED,
                 f"embeds {tokens} tokens, but its tokenizer has {size}. Choose another model.",
             )
-        context = vocabulary.context(config.max_length)
+        context = context_length(config, vocabulary.spaces, vocabulary.native)
         if context > (limit := getattr(self.backbone.config, "max_position_embeddings", context)):
             raise UserError(f"{config.pretrained} takes {limit} positions; lower model.max_length.")
         self.architectures["packs"] = backbones.can_pack(self.backbone, self._is_masked, context)

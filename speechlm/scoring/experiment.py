@@ -1,7 +1,7 @@
 """Score every decoded set of an experiment, and write its results and report."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,12 @@ import numpy as np
 
 from speechlm.config import ScoreConfig
 from speechlm.errors import UserError
-from speechlm.formats.tables import Rejection, read_rejections, read_table
+from speechlm.formats.tables import LISTED_FILE, Rejection, read_rejections, read_table
 from speechlm.scoring.comparison import save_statistics
 from speechlm.scoring.decoded_set import DecodedSet, ScoredSet
-from speechlm.scoring.metrics import METRICS, TEXT_METRICS, Score, basis_digest, find_metric
-from speechlm.scoring.normalizers import load_normalizer
+from speechlm.scoring.metrics import METRICS, TEXT_METRICS, Score, basis_digest
 from speechlm.scoring.report import render_report
+from speechlm.scoring.settings import check_settings
 from speechlm.scoring.speech_metrics import SpeechScorer
 from speechlm.scoring.summary import results_markdown, summary_lines
 from speechlm.scoring.text_metrics import TextPairs, score_text
@@ -23,13 +23,6 @@ from speechlm.storage import write_json, write_text
 __all__ = ["DecodedSet", "check_settings", "score_experiment", "summary_lines"]
 
 logger = logging.getLogger(__name__)
-
-
-def check_settings(settings: ScoreConfig, metrics: Iterable[str]) -> None:
-    """Refuse an unknown normaliser or metric now, not after hours of training."""
-    load_normalizer(settings.normalizer)
-    for metric in metrics:
-        find_metric(metric)
 
 
 def score_experiment(
@@ -60,8 +53,8 @@ def score_experiment(
 
 def _score_set(decoded: DecodedSet, normalizer: str, speech_scorer: SpeechScorer) -> ScoredSet:
     scored = ScoredSet(decoded)
-    if (decoded.directory / "listed.tsv").is_file():
-        scored.listed = {one.id: one for one in read_rejections(decoded.directory / "listed.tsv")}
+    if (decoded.directory / LISTED_FILE).is_file():
+        scored.listed = {one.id: one for one in read_rejections(decoded.directory / LISTED_FILE)}
     if decoded.is_speech:
         _list_absent(scored, "wav.scp", read_table(decoded.directory / "wav.scp"))
     for metric in decoded.metrics:

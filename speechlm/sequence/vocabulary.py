@@ -6,13 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from speechlm.config import to_plain
+from speechlm.config import ModelConfig, to_plain
 from speechlm.formats.dialogues import ROLES
 from speechlm.sequence.delay import EMPTY, stream_delays
 from speechlm.tokenizers.base import TokenSpace
 
 # Adds nothing to the sum of a position's embeddings.
 PAD = 0
+
+
+def context_length(model: ModelConfig, spaces: Mapping[str, TokenSpace], native: str | None) -> int:
+    """`model.max_length`, or less if that is all a pretrained language model takes."""
+    space = spaces.get(native) if native and model.family != "whisper" else None
+    own = space.max_frames if space else None
+    return min(model.max_length, own or model.max_length)
 
 
 class Vocabulary:
@@ -73,11 +80,6 @@ class Vocabulary:
         classes = np.zeros(size, np.int64)
         classes[[*seen, -1]] = np.arange(1, len(seen) + 2)
         return classes
-
-    def context(self, max_length: int) -> int:
-        """`model.max_length`, or less if that is all a pretrained backbone takes."""
-        own = None if self.native is None else self.spaces[self.native].max_frames
-        return min(max_length, own or max_length)
 
     def task_row(self, task: str) -> np.ndarray:
         return np.array([[self.blocks[f"task:{task}"].start]])

@@ -11,9 +11,10 @@ from speechlm.formats.sorted_table import SortedTable
 from speechlm.formats.tables import REJECTED_FILE, add_rejections, commonest_reason
 from speechlm.formats.token_store import TokenStore
 from speechlm.sequence.task import TURNS_TABLE, Part, resolve_task
-from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.sequence.vocabulary import Vocabulary, context_length
 from speechlm.stages.workspace import Use, Workspace
 from speechlm.storage import digest, locked, staged_dir
+from speechlm.tokenizers.base import TokenSpace
 from speechlm.tokenizers.store import read_code_vectors, read_space
 
 logger = logging.getLogger(__name__)
@@ -29,19 +30,19 @@ def open_examples(workspace: Workspace, use: Use) -> ExampleSet:
     return examples
 
 
+def _spaces(workspace: Workspace) -> dict[str, TokenSpace]:
+    return {name: read_space(workspace.tokenizer_dir(name)) for name in workspace.tokenizer_sources}
+
+
 def _index(workspace: Workspace, use: Use, stores: dict[Part, TokenStore]) -> Path:
     """It is quick to make, so whichever rank first needs it does."""
     model, tokens = workspace.config.model, [store.directory.name for store in stores.values()]
     inputs = use.task.parts, tokens, workspace.input_digests(use)
-    limits = {
-        part: read_space(workspace.tokenizer_dir(part.tokenizer)).max_frames for part in stores
-    }
-    if (
-        model.family != "whisper"
-        and (native := workspace.config.native_tokenizer) in workspace.tokenizer_sources
-    ):
-        context = read_space(workspace.tokenizer_dir(native)).max_frames or model.max_length
-        model = replace(model, max_length=min(model.max_length, context))
+    spaces = _spaces(workspace)
+    limits = {part: spaces[part.tokenizer].max_frames for part in stores}
+    model = replace(
+        model, max_length=context_length(model, spaces, workspace.config.native_tokenizer)
+    )
     key = digest([*inputs, model.stream_pattern, model.max_length])
     directory = workspace.dump / "examples" / use.set_name / f"{use.task.name}-{key}"
     if not directory.exists():
@@ -70,9 +71,7 @@ def training_data(workspace: Workspace) -> TrainingData:
         Dataset(use.name, open_examples(workspace, use), loss_weight=use.entry.loss_weight)
         for use in workspace.valid
     ]
-    spaces = {
-        name: read_space(workspace.tokenizer_dir(name)) for name in workspace.tokenizer_sources
-    }
+    spaces = _spaces(workspace)
     predicted = {name for dataset in train + valid for name in dataset.examples.length_ratios}
     if not train:
         tasks = (resolve_task(name, config) for name in config.tasks)

@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from speechlm.config import to_plain
-from speechlm.formats.tables import Rejection, read_table, write_rejections, write_table
+from speechlm.formats.tables import (
+    LISTED_FILE,
+    Rejection,
+    read_table,
+    write_rejections,
+    write_table,
+)
 from speechlm.stages.export import model_digest
 from speechlm.stages.jobs import run_array
 from speechlm.stages.run import Run
@@ -17,7 +23,6 @@ from speechlm.storage import digest, discard, read_json, write_json
 logger = logging.getLogger(__name__)
 
 SHARD_UTTERANCES = 64
-LISTED_FILE = "listed.tsv"
 
 
 class Decoding(NamedTuple):

@@ -14,7 +14,7 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, load_many, write_wav
 from speechlm.formats.datadir import read_audio_table
 from speechlm.formats.locations import AudioSource
-from speechlm.formats.tables import REJECTED_FILE, read_rejections, read_table
+from speechlm.formats.tables import LISTED_FILE, REJECTED_FILE, read_rejections, read_table
 from speechlm.formats.token_store import encode_ids
 from speechlm.inference.decoder import Decoder, Request
 from speechlm.inference.opening import open_export
@@ -23,7 +23,7 @@ from speechlm.sequence.builder import Segment
 from speechlm.sequence.layouts import MaskedLayout
 from speechlm.sequence.task import TURNS_TABLE, Part
 from speechlm.stages.datasets import open_examples
-from speechlm.stages.decode import LISTED_FILE, speaks
+from speechlm.stages.decode import speaks
 from speechlm.stages.run import Run
 from speechlm.stages.unigram import UnigramModel
 from speechlm.stages.workspace import Use, Workspace

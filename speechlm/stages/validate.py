@@ -3,9 +3,11 @@
 import logging
 from contextlib import chdir
 
+from speechlm.formats.fingerprint import fingerprint
+from speechlm.formats.overlap import overlap_warnings
 from speechlm.formats.sorted_table import SortedTable
 from speechlm.formats.tables import REJECTED_FILE
-from speechlm.formats.validation import fingerprint, overlap_warnings, validate_dir
+from speechlm.formats.validation import validate_dir
 from speechlm.sequence.task import TURNS_TABLE
 from speechlm.stages.run import Run
 from speechlm.stages.workspace import STAMP, Workspace, read_stamp

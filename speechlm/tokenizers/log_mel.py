@@ -6,7 +6,7 @@ import numpy as np
 
 from speechlm.config.tokenizers import LogMelConfig
 from speechlm.tokenizers.base import Clips, InputOnlyTokenizer, TokenSpace
-from speechlm.tokenizers.mel_codes import _StackedMel
+from speechlm.tokenizers.mel_codes import StackedMel
 
 # About the spread of speech's log-mel values. It is fixed, so that pauses do not change it.
 SPREAD = 2.0
@@ -16,7 +16,7 @@ class LogMelTokenizer(InputOnlyTokenizer):
     def __init__(self, config: LogMelConfig, directory: Path) -> None:
         self.sample_rate, self._mel, self._channels = (
             config.sample_rate,
-            _StackedMel(config),
+            StackedMel(config),
             config.channels,
         )
         self.space = TokenSpace(

@@ -13,7 +13,7 @@ from speechlm.tokenizers.mel import MelFrontEnd
 NORMAL_RMS = 0.05  # -26 dB, which leaves room for the peaks of speech.
 
 
-class _StackedMel:
+class StackedMel:
     """Log-mel features with `stack` frames side by side in each row."""
 
     def __init__(self, config: MelConfig) -> None:
@@ -46,7 +46,7 @@ class DMelTokenizer(AudioTokenizer):
             codebook_size=config.levels,
             channels=config.channels,
         )
-        self._mel = _StackedMel(config)
+        self._mel = StackedMel(config)
         self._low, high = load_file(directory / TABLES)["range"]
         self._step = max(high - self._low, 1e-3) / (config.levels - 1)
 
@@ -54,7 +54,7 @@ class DMelTokenizer(AudioTokenizer):
     def train(cls, config: DMelConfig, data: Clips, directory: Path) -> None:
         # Percentiles, so that a few outliers do not take levels from the rest. Rounded, so that
         # the last bits of a machine's arithmetic do not move the levels.
-        limits = np.percentile(_StackedMel(config).sample(data), [1, 99.99]).round(2)
+        limits = np.percentile(StackedMel(config).sample(data), [1, 99.99]).round(2)
         save_file({"range": limits.astype(np.float32)}, directory / TABLES)
 
     def encode(self, value: np.ndarray) -> np.ndarray:
@@ -71,12 +71,12 @@ class ResidualMelTokenizer(AudioTokenizer):
         self.space = TokenSpace(
             modality="audio", streams=config.streams, codebook_size=config.codebook_size
         )
-        self._mel = _StackedMel(config)
+        self._mel = StackedMel(config)
         self._codebooks = load_file(directory / TABLES)[CODEBOOKS]
 
     @classmethod
     def train(cls, config: ResidualMelConfig, data: Clips, directory: Path) -> None:
-        residual = _StackedMel(config).sample(data, config.codebook_size)
+        residual = StackedMel(config).sample(data, config.codebook_size)
         codebooks = []
         for _ in range(config.streams):
             codebooks.append(fit_codebook(residual, config.codebook_size))

@@ -29,8 +29,8 @@ def _step(ranks: Ranks, precision: str) -> None:
     engine.backward(engine.forward(inputs, ends_step=True).float().sum() * scale, lr=0.1)
     weight, bias = sum(range(1, ranks.count + 1)), ranks.count
     expected = scale * (SIZE * SIZE * weight**2 + SIZE * bias**2) ** 0.5
-    norm = engine.gradient_norm()
-    if norm is None or abs(norm / expected - 1) > 0.01:
+    norm = engine.gradient_norm().item()
+    if not abs(norm / expected - 1) <= 0.01:
         raise ArithmeticError(f"the gradient's norm is {norm}, not {expected:.4g}")
 
 

@@ -46,15 +46,15 @@ def averaged_model(
     """The weights to export, and `Network.architectures`. Adapters are merged, then averaged."""
     model = starting_model(config, data, digests, resuming=True)
     check_frozen(model, config, checkpoints.read_state(steps[0]).frozen_digest)
-    total: dict[str, Tensor] = {}
-    for step in steps:
+    mean: dict[str, Tensor] = {}
+    for count, step in enumerate(steps, 1):
         model.load_state_dict(load_file(checkpoints.path(step) / WEIGHTS), strict=False)
         for name, tensor in model.exported_weights().items():
-            total[name] = total.get(name, 0) + tensor.double()
-    kinds = {name: tensor.dtype for name, tensor in model.exported_weights().items()}
-    return {
-        name: (total.pop(name) / len(steps)).to(kinds[name]) for name in kinds
-    }, model.architectures
+            if count == 1:
+                mean[name] = tensor.clone() if len(steps) > 1 else tensor
+            elif tensor.is_floating_point():
+                mean[name].lerp_(tensor, 1 / count)
+    return mean, model.architectures
 
 
 def frozen_digest(model: Network, config: Config) -> str:

@@ -112,7 +112,8 @@ def utilisation(flops):
     import torch
 
     name = torch.get_device_module().get_device_name()
-    return {"mfu": flops / peak for word, peak in PEAK_FLOPS.items() if word in name}
+    peak = next((peak for word, peak in PEAK_FLOPS.items() if word in name), None)
+    return {"device": name, "mfu": peak and flops / peak}
 
 
 def measure():

@@ -13,10 +13,11 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource, load_audio
 from speechlm.formats.datadir import read_audio_table
 from speechlm.formats.dialogues import read_dialogues
+from speechlm.formats.fingerprint import fingerprint
 from speechlm.formats.locations import Track, format_mixture
 from speechlm.formats.prepare import prepare
 from speechlm.formats.tables import read_table
-from speechlm.formats.validation import fingerprint, validate_dir
+from speechlm.formats.validation import validate_dir
 
 RATE = 8000
 

@@ -12,8 +12,9 @@ from sample_data import every_format, json_lines, tone, write_files
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource, inspect_audio, load_many
+from speechlm.formats.fingerprint import fingerprint
 from speechlm.formats.prepare import prepare
-from speechlm.formats.validation import fingerprint, validate_dir
+from speechlm.formats.validation import validate_dir
 from speechlm.yaml_files import read_yaml
 
 ROUNDS = int(os.environ.get("SPEECHLM_MUTATIONS", "60"))

@@ -14,8 +14,10 @@ from support import speechlm
 from speechlm.errors import UserError
 from speechlm.formats.audio import load_audio
 from speechlm.formats.datadir import modality_of, read_audio_table
+from speechlm.formats.fingerprint import fingerprint
+from speechlm.formats.overlap import overlap_warnings
 from speechlm.formats.tables import read_rejections
-from speechlm.formats.validation import fingerprint, overlap_warnings, validate_dir
+from speechlm.formats.validation import validate_dir
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ _SECTIONS = {
 def deepspeed_json(config: TrainConfig, parameters: int) -> dict[str, Any]:
     _check_precision(config.precision)
     bucket = min(parameters + parameters % 2, 500_000_000)
-    generated = {
+    generated: dict[str, Any] = {
         # The trainer marks the end of each step itself, since its micro-batches vary in number.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,

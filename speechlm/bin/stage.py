@@ -16,7 +16,7 @@ from speechlm.bin.cli import Parser, add_log_handler, run
 from speechlm.config import load_config
 from speechlm.errors import UserError
 from speechlm.signals import EXIT_STOPPED, STOP_SIGNALS, die_with_parent
-from speechlm.stages import pipeline
+from speechlm.stages import experiment, pipeline
 from speechlm.stages.jobs import Stopped, call_in_fork
 from speechlm.stages.run import Run, count_cores
 
@@ -100,6 +100,8 @@ def _check(request: Run, first: int, last: int) -> None:
         )
     metrics = [metric for use in request.workspace().test for metric in use.task.metrics]
     check_settings(request.config.score, metrics)
+    if first <= pipeline.TRAIN <= last and not experiment.is_finished(request.experiment):
+        pipeline.module(pipeline.TRAIN).check_pipeline(request)
     pipeline.check_earlier(request, first)
 
 

@@ -24,9 +24,11 @@ def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
             experiment.begin(workspace, run.experiment)
 
         from speechlm.stages.datasets import list_left_out, training_data
+        from speechlm.train.memory import keep_freed_memory
         from speechlm.train.ranks import join_ranks
         from speechlm.train.trainer import Trainer
 
+        keep_freed_memory()
         ranks = stack.enter_context(join_ranks(require_accelerator))
         if ranks.on_leader(lambda: experiment.is_finished(run.experiment)):
             logger.info(f"{run.experiment} is already trained.")

@@ -2,25 +2,32 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import kaldiio
 import numpy as np
 import pytest
+import torch
 import toy
+from safetensors.torch import load_file
 from support import speechlm
 
 from speechlm import SpeechLM
+from speechlm.data.dataset import TrainingData
 from speechlm.formats.token_store import TokenStore
+from speechlm.model.folder import ModelFolder
 from speechlm.stages import pipeline
+from speechlm.train.checkpoints import Checkpoints
+from speechlm.train.start import averaged_model
 
-FIXTURES = sorted(Path(__file__).with_name("fixtures").glob("formats_*"))
+FIXTURES = Path(__file__).with_name("fixtures")
 
 
-@pytest.fixture(params=FIXTURES, ids=lambda path: path.name)
-def stored(request, tmp_path):
+@pytest.fixture
+def stored(tmp_path):
     """A work folder with tokens, a run stopped halfway, and the model of the whole run."""
-    workdir = shutil.copytree(request.param, tmp_path / "work")
+    workdir = shutil.copytree(FIXTURES / "formats_1", tmp_path / "work")
     expected = json.loads((workdir / "expected.json").read_text())
     toy.write_set(workdir / "data" / "train", expected["sentences"])
     return workdir, expected
@@ -60,3 +67,33 @@ def test_the_exported_model_still_listens_and_speaks(stored):
         samples = model.speak(sentence, speaker=speaker).samples
         loudness = np.sqrt((samples.reshape(-1, 960) ** 2).mean(axis=1))
         assert loudness.tolist() == pytest.approx(expected["loudness"][number], rel=0.05)
+
+
+VERSION_2 = FIXTURES / "formats_2"
+
+
+@pytest.mark.parametrize("name", ["whisper_trimmed", "frozen_whisper", "log_mel", "lora"])
+def test_exports_of_each_kind_still_listen(name):
+    model = SpeechLM.from_pretrained(VERSION_2 / name)
+    for speaker, sentence in zip(toy.SPEAKERS, ["red green", "green blue white"], strict=True):
+        assert model.transcribe((toy.say(sentence.split(), speaker), toy.RATE)) == sentence
+
+
+def test_the_masked_lm_still_fills_in():
+    model = SpeechLM.from_pretrained(VERSION_2 / "bert")
+    assert model.generate("mlm", "rot grün", start="red [MASK]").output == "red green"
+
+
+def test_stored_features_are_whole():
+    store = TokenStore(VERSION_2 / "features")
+    archive = list(kaldiio.load_ark(str(VERSION_2 / "features/shards/0/tokens.ark")))
+    assert len(archive) == len(store.ids) == 4
+    assert all(np.array_equal(store.read(row), one) for row, (_, one) in enumerate(archive))
+
+
+def test_a_checkpoint_of_adapters_and_its_source_still_make_the_export():
+    folder = ModelFolder.open(VERSION_2 / "lora")
+    model = replace(folder.config.model, pretrained=str(VERSION_2 / "llama"))
+    config, data = replace(folder.config, model=model), TrainingData(folder.vocabulary, [], [], {})
+    weights, _ = averaged_model(config, data, {}, Checkpoints(VERSION_2 / "checkpoints"), [150])
+    torch.testing.assert_close(weights, load_file(VERSION_2 / "lora" / "model.safetensors"))

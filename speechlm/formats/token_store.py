@@ -16,7 +16,7 @@ from speechlm.formats.array_file import array_file
 from speechlm.formats.tables import REJECTED_FILE, Rejection, read_rejections, write_rejections
 from speechlm.storage import read_versioned, staged, staged_dir, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER = "tokens.json"
 
 _INDEX = np.dtype([("shard", "<i4"), ("offset", "<i8"), ("frames", "<i4")])

@@ -11,9 +11,10 @@ from speechlm.config import Config, from_plain, to_plain
 from speechlm.errors import UserError
 from speechlm.formats.model_archive import unpacked
 from speechlm.sequence.vocabulary import Vocabulary
-from speechlm.storage import read_versioned, write_json
+from speechlm.storage import read_json, read_versioned, write_json
+from speechlm.tokenizers import store
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER = "config.json"
 WEIGHTS = "model.safetensors"
 
@@ -61,6 +62,9 @@ class ModelFolder:
         for name, source in sources.items():
             ignore = shutil.ignore_patterns("samples")
             shutil.copytree(source, self.tokenizer_dir(name), ignore=ignore)
+            header = read_json(path := self.tokenizer_dir(name) / store.HEADER)
+            _forget_folder(header["config"], "model")
+            write_json(path, header)
 
     def write_header(self) -> None:
         portable = replace(
@@ -68,9 +72,13 @@ class ModelFolder:
             data=replace(self.config.data, workdir=None),
             train=replace(self.config.train, init_from=None, deepspeed_config=None),
         )
+        config = to_plain(portable)
+        _forget_folder(config["model"], "pretrained")
+        for tokenizer in config["tokenizers"].values():
+            _forget_folder(tokenizer, "model")
         header = {
             "format_version": FORMAT_VERSION,
-            "config": _without_folders(to_plain(portable)),
+            "config": config,
             "vocabulary": self.vocabulary.to_plain(),
             "length_ratios": self.length_ratios,
             "tokenizer_digests": self.tokenizer_digests,
@@ -91,16 +99,10 @@ class ModelFolder:
         write_json(self.directory / "generation_config.json", self.architectures["generation"])
 
 
-def _without_folders(config: dict[str, Any]) -> dict[str, Any]:
-    """A pretrained model's folder is known by its name alone."""
-    places = [
-        (config["model"], "pretrained"),
-        *((one, "model") for one in config["tokenizers"].values()),
-    ]
-    for section, key in places:
-        if Path(section.get(key) or "").is_absolute():
-            section[key] = Path(section[key]).name
-    return config
+def _forget_folder(section: dict[str, Any], key: str) -> None:
+    """In an export, a pretrained model's folder is known by its name alone."""
+    if Path(section.get(key) or "").is_absolute():
+        section[key] = Path(section[key]).name
 
 
 def is_foreign(name: str) -> bool:

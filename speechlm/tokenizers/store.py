@@ -23,7 +23,7 @@ from speechlm.tokenizers.base import (
     TokenSpace,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER = "tokenizer.json"
 
 # By name, because some of these modules import torch.

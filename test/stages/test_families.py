@@ -87,7 +87,7 @@ def test_it_learns_and_its_export_needs_no_source(workdir, name):
     experiment = workdir / "exp" / name
     assert read_json(experiment / "results.json")["asr/train"]["wer"] == 0
     assert SpeechLM.from_pretrained(experiment).transcribe(recordings(workdir)) == SENTENCES
-    assert str(workdir) not in (experiment / "model" / "config.json").read_text()
+    assert not any(str(workdir) in path.read_text() for path in experiment.glob("model/**/*.json"))
 
 
 def test_lora_checkpoints_hold_only_what_trains_and_the_export_no_adapter(workdir):

@@ -89,7 +89,7 @@ def copied_network(directory: Path, kind: Any = AutoModel) -> Any:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Without transformers' report of unused weights: heads and upper layers go on purpose."""
+    """Without transformers' warnings, such as of the heads and upper layers that go on purpose."""
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()

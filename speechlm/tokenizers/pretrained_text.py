@@ -57,7 +57,8 @@ class PretrainedTextTokenizer(Tokenizer):
 
     def decode(self, tokens: np.ndarray) -> str:
         ids = [token for token in tokens[:, 0].tolist() if token < len(self.inner)]
-        return " ".join(self.inner.decode(ids, skip_special_tokens=True).split())
+        with pretrained.quiet():  # It warns of a setting in Whisper's own files.
+            return " ".join(self.inner.decode(ids, skip_special_tokens=True).split())
 
 
 def _ids(inner: Any, text: str, config: PretrainedTextConfig, marks: dict[str, int]) -> list[int]:

@@ -54,9 +54,10 @@ def _overrides(arguments: Any) -> list[str]:
     # A run resumes from its own checkpoints without being told.
     if source is not None and not (source.exists() and source.resolve().is_relative_to(output)):
         try:
-            values["init_from"] = str(ModelFolder.open(source).directory.resolve())
+            folder = ModelFolder.open(source).directory
         except UserError as error:
             raise UserError(f"--resume-path: {error} ESPnet's weights cannot be loaded.") from None
+        values["init_from"] = str((source if source.is_file() else folder).resolve())
     given = [f"train.{name}={json.dumps(value)}" for name, value in values.items() if value]
     return given + arguments.overrides
 

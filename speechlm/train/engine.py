@@ -66,13 +66,12 @@ class Engine:
         self._adam = build_optimizer(model, config)
         zero.groups.mpu = None  # DeepSpeed would keep the layout of an earlier pipeline.
         try:
-            self._engine = deepspeed.initialize(model=model, optimizer=self._adam, config=settings)[
-                0
-            ]
+            engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=settings)
         except (ValueError, AssertionError) as error:
             if config.deepspeed_config is None:
                 raise
             raise UserError(f"{config.deepspeed_config}: DeepSpeed refuses it: {error}") from None
+        self._engine = engine
 
         if zero_stage in (1, 2):
             # DeepSpeed looks for Adam's tensors once, when only the first group has stepped.

@@ -1,7 +1,7 @@
 """Real tokens a second, training a Llama of 25M parameters for asr on AN4.
 
 The peer is transformers' Trainer on the same weights and steps, padded; and again on steps that
-its length grouping makes. The first step of each run is not timed.
+its length grouping makes. The first steps, in which the heap still grows, are not timed.
 """
 
 import random
@@ -16,6 +16,7 @@ import harness
 LARGE = an4.on_accelerator()
 WIDTH, FEED_FORWARD, LAYERS = (2048, 5504, 20) if LARGE else (512, 1376, 8)
 TOKENS_PER_STEP = 12_000 if LARGE else 1500
+UNTIMED = 3
 # Dense bf16 operations a second, from the makers' data sheets, by a word of the device's name.
 PEAK_FLOPS = {"A100": 312e12, "H100 80GB HBM3": 989e12, "H200": 989e12}
 CONFIG = {
@@ -27,7 +28,7 @@ CONFIG = {
         "feed_forward_size": FEED_FORWARD,
     },
     "train": {
-        "max_steps": 4,
+        "max_steps": UNTIMED + 4,
         "tokens_per_step": TOKENS_PER_STEP,
         "micro_batch_tokens": 2 * TOKENS_PER_STEP,
         "precision": "bf16" if LARGE else "fp32",
@@ -46,8 +47,8 @@ def ours(folder):
     lines = an4.train_ours(folder)
     return {
         "losses": [line["loss"] for line in lines],
-        "rate": statistics.harmonic_mean(line["tokens_per_second"] for line in lines[1:]),
-        "data_wait": statistics.mean(line["data_wait_share"] for line in lines[1:]),
+        "rate": statistics.harmonic_mean(line["tokens_per_second"] for line in lines[UNTIMED:]),
+        "data_wait": statistics.mean(line["data_wait_share"] for line in lines[UNTIMED:]),
         "best_gflops": best_matmul_rate() / 1e9,
     }
 
@@ -103,8 +104,8 @@ def peer(folder, grouped):
     losses, seconds = an4.train_theirs(
         Trainer, TrainingArguments, model, steps, collate, config.train
     )
-    tokens = sum(lengths[number] for step in steps[1:] for number in step)
-    return {"losses": losses, "rate": tokens / sum(seconds[1:])}
+    tokens = sum(lengths[number] for step in steps[UNTIMED:] for number in step)
+    return {"losses": losses, "rate": tokens / sum(seconds[UNTIMED:])}
 
 
 def utilisation(flops):

@@ -59,7 +59,7 @@ def uncached(plain, name, segments, tokens):
     example = build_example(
         plain.vocabulary, "task", [*segments, Segment(name, "assistant", tokens)]
     )
-    [(_, first, cells)] = example.targets
+    [(_, first, cells, _)] = example.targets
     return cells, plain.logits(name, plain.hidden(example.blocks)[first:])
 
 

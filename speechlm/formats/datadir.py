@@ -54,6 +54,10 @@ def has_segments(directory: Path, name: str) -> bool:
     return name == "wav.scp" and (directory / "segments").exists()
 
 
+def recording_of(segment: str) -> str:
+    return fields[0] if (fields := segment.split(None, 1)) else ""
+
+
 def parse_segment(value: str, recordings: Mapping[str, str]) -> AudioSource:
     """Read "recording start end [channel]". An end of -1 is the end of the recording."""
     fields = value.split()
@@ -74,10 +78,11 @@ def parse_segment(value: str, recordings: Mapping[str, str]) -> AudioSource:
     return AudioSource(recordings[fields[0]], start, None if end == -1 else end, channel)
 
 
-def format_segment(recording: str, source: AudioSource) -> str:
-    end = -1 if source.end is None else round(source.end, 7)
-    channel = "" if source.channel is None else f" {source.channel}"
-    return f"{recording} {round(source.start, 7)} {end}{channel}"
+def format_segment(recording: str, source: tuple[str, float, float | None, int | None]) -> str:
+    """`source` is an `AudioSource`, or its fields."""
+    _, start, end, channel = source
+    times = f"{round(start, 7)} {-1 if end is None else round(end, 7)}"
+    return f"{recording} {times}" if channel is None else f"{recording} {times} {channel}"
 
 
 def read_audio_table(directory: Path, name: str) -> dict[str, AudioSource]:

@@ -1,13 +1,17 @@
 """ESPnet's dialogues: one JSON object a line, with `example_id` and `messages`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from speechlm.errors import UserError
+from speechlm.formats.disk_table import DiskTable
+from speechlm.formats.duplicates import without_duplicates
 from speechlm.formats.json_records import read_records
 from speechlm.formats.locations import Resolver, is_command
+from speechlm.formats.spool import Row
 from speechlm.formats.tables import conflict_reason, warn_of_repeats
 from speechlm.storage import staged
 
@@ -24,11 +28,27 @@ class Turn(NamedTuple):
 
 def read_dialogues(path: Path) -> tuple[dict[str, list[Turn]], dict[str, str]]:
     """The sound dialogues, and why each other one is not."""
+    table, faults = scan_dialogues(path)
+    rows = sorted(table.rows, key=itemgetter(2))
+    return {key: list(map(Turn._make, turns)) for key, turns, _ in rows}, faults
+
+
+def scan_dialogues(path: Path) -> tuple[DiskTable, dict[str, str]]:
+    """The same for a file of any size. Rows are (id, turns as plain tuples, line)."""
+    table, found = without_duplicates(_parsed_rows(path))
+    if row := found.first_repeat:
+        warn_of_repeats(row[0], f"{path}:{row[2]}", found.repeats)
+    faults = [(number, key, fault) for key, _, number, _, fault in table.rows if fault]
+    for (key, _, number, _, fault), second, last in found.conflicts:
+        reason = conflict_reason(key, f"{path}:{number}", last[2])
+        faults.append((number if fault else second[2], key, reason))
+    sound = DiskTable((key, turns, number) for key, _, number, turns, _ in table.rows if turns)
+    return sound, {key: reason for _, key, reason in sorted(faults)}
+
+
+def _parsed_rows(path: Path) -> Iterator[Row]:
+    """(id, hash of the content, line, turns, fault)"""
     resolver = Resolver.for_index(path.parent)
-    dialogues: dict[str, list[Turn]] = {}
-    faults: dict[str, str] = {}
-    first: dict[str, tuple[int, int]] = {}
-    repeated = []
     for number, record in read_records(path):
         if not isinstance(record.get("example_id"), str | int):
             raise UserError(f'{path}:{number}: a dialogue needs an "example_id" and "messages".')
@@ -36,21 +56,12 @@ def read_dialogues(path: Path) -> tuple[dict[str, list[Turn]], dict[str, str]]:
             "_".join(str(record["example_id"]).replace("\0", " ").lstrip("\ufeff").split())
             or f"line{number}"
         )
-        content = hash(repr(record.get("messages")))
-        if key not in first:
-            first[key] = number, content
-            try:
-                dialogues[key] = parse_turns(record.get("messages"), resolver)
-            except UserError as error:
-                faults[key] = f"{error} [{path.name}:{number}]"
-        elif first[key][1] == content:
-            repeated.append((key, f"{path}:{number}"))
-        else:
-            dialogues.pop(key, None)
-            faults[key] = conflict_reason(key, f"{path}:{first[key][0]}", number)
-    if repeated:
-        warn_of_repeats(*repeated[0], len(repeated))
-    return dialogues, faults
+        turns, fault = [], ""
+        try:
+            turns = list(map(tuple, parse_turns(record.get("messages"), resolver)))
+        except UserError as error:
+            fault = f"{error} [{path.name}:{number}]"
+        yield key, hash(repr(record.get("messages"))), number, turns, fault
 
 
 def parse_turns(messages: Any, resolver: Resolver) -> list[Turn]:

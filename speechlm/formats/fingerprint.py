@@ -10,11 +10,10 @@ from speechlm.formats.datadir import (
     modality_of,
     table_names,
 )
-from speechlm.formats.dialogues import read_dialogues
+from speechlm.formats.dialogues import scan_dialogues
 from speechlm.formats.locations import Resolver, files_named
-from speechlm.formats.tables import (
-    REJECTED_FILE,
-)
+from speechlm.formats.spool import ordered
+from speechlm.formats.tables import REJECTED_FILE
 from speechlm.storage import file_digest, file_status
 from speechlm.text_files import read_lines
 
@@ -30,10 +29,11 @@ def fingerprint(directory: Path) -> str:
             content.update(f"{file_name} {file_digest(directory / file_name)}\n".encode())
         locations: Iterable[str] = ()
         if name == DIALOGUE_FILE:
-            turns = (
-                turn for turns in read_dialogues(directory / name)[0].values() for turn in turns
+            rows = scan_dialogues(directory / name)[0].rows
+            as_written = ordered((line, turns) for _, turns, line in rows)
+            locations = (
+                value for _, turns in as_written for _, kind, value in turns if kind == "audio"
             )
-            locations = (turn.content for turn in turns if turn.modality == "audio")
         elif modality_of(name) == "audio":
             locations = (line.split(None, 1)[-1] for _, line in read_lines(directory / name))
         for location in locations:

@@ -3,14 +3,16 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from speechlm.errors import UserError
+from speechlm.formats.disk_table import DiskTable
+from speechlm.formats.duplicates import without_duplicates
+from speechlm.formats.spool import PAGE_ROWS, batched
 from speechlm.storage import staged
 from speechlm.text_files import read_lines, read_raw_lines
 
@@ -31,41 +33,29 @@ class Rejection(NamedTuple):
     """The cause, then any particulars in brackets: "the file is empty (a.wav) [wav.scp:3]"."""
 
 
-@dataclass
-class ScannedTable:
-    path: Path
-    values: dict[str, str] = field(default_factory=dict)
-    conflicts: dict[str, str] = field(default_factory=dict)
+class ScannedTable(NamedTuple):
+    values: DiskTable
+    """Its rows are (id, value, line)."""
+    conflicts: dict[str, str]
     """Why an id that has two different values is not among `values`."""
-
-    @cached_property
-    def lines(self) -> dict[str, int]:
-        """Each id's first line. Only messages need it, so a sound table is spared the memory."""
-        lines: dict[str, int] = {}
-        for number, line in read_lines(self.path):
-            lines.setdefault(line.split(None, 1)[0], number)
-        return lines
 
 
 def scan_table(path: Path) -> ScannedTable:
-    """Read a table, setting conflicting ids aside instead of stopping at them."""
-    table = ScannedTable(path)
-    repeated = []
+    """Read a table of any size, setting conflicting ids aside instead of stopping at them."""
+    values, found = without_duplicates(_numbered_rows(path))
+    if row := found.first_repeat:
+        warn_of_repeats(row[0], f"{path}:{row[2]}", found.repeats)
+    conflicts = {
+        first[0]: conflict_reason(first[0], f"{path}:{first[2]}", second[2])
+        for first, second, _ in found.conflicts
+    }
+    return ScannedTable(values, conflicts)
+
+
+def _numbered_rows(path: Path) -> Iterator[tuple[str, str, int]]:
     for number, line in read_lines(path):
-        key, *rest = line.split(None, 1)
-        value = rest[0] if rest else ""
-        if key not in table.values:
-            table.values[key] = value
-        elif table.values[key] == value:
-            repeated.append((key, number))
-        elif key not in table.conflicts:
-            table.conflicts[key] = conflict_reason(key, f"{path}:{table.lines[key]}", number)
-    for key in table.conflicts:
-        del table.values[key]
-    if repeated:
-        key, number = repeated[0]
-        warn_of_repeats(key, f"{path}:{number}", len(repeated))
-    return table
+        fields = line.split(None, 1)
+        yield fields[0], fields[1] if len(fields) > 1 else "", number
 
 
 def conflict_reason(key: str, first_place: str, second_line: int | str) -> str:
@@ -81,13 +71,13 @@ def read_table(path: Path) -> dict[str, str]:
     table = scan_table(path)
     for reason in table.conflicts.values():
         raise UserError(f"{reason}. Rename or delete one of the two lines.")
-    return table.values
+    return {key: value for key, value, _ in sorted(table.values.rows, key=itemgetter(2))}
 
 
 def sorted_rows(table: Mapping[str, Value]) -> Iterable[tuple[str, Value]]:
     """In the order of `LC_ALL=C sort`."""
     # Most tables are sorted already, and looking a million keys up again misses the CPU cache.
-    if all(earlier < later for earlier, later in pairwise(table)):
+    if isinstance(table, DiskTable) or all(earlier < later for earlier, later in pairwise(table)):
         return table.items()
     return ((key, table[key]) for key in sorted(table))
 
@@ -99,12 +89,14 @@ def write_table(path: Path, table: Mapping[str, str]) -> None:
 
 def write_rows(path: Path, rows: Iterable[tuple[str, str]]) -> None:
     with staged(path) as partial, partial.open("w", encoding="utf-8") as file:
-        for key, value in rows:
-            if key.split() != [key]:
+        for batch in batched(rows, PAGE_ROWS):
+            keys = [key for key, _ in batch]
+            if " ".join(keys).split() != keys:
+                key = next(key for key in keys if key.split() != [key])
                 raise UserError(f"{path.name}: the id {key!r} is empty or holds whitespace.")
             # A line break inside a value would start a new entry.
-            value = value.replace("\n", " ").replace("\r", " ")
-            file.write(f"{key} {value}\n" if value else f"{key}\n")
+            lines = [f"{key} {value}".replace("\n", " ") if value else key for key, value in batch]
+            file.write("\n".join(lines).replace("\r", " ") + "\n")
 
 
 def write_rejections(path: Path, rejections: Iterable[Rejection]) -> None:

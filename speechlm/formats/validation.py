@@ -1,38 +1,47 @@
 """Checking a data directory: what is usable, what is not and why, and hashes of the content."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from multiprocessing.pool import ThreadPool
+from itertools import chain, groupby
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.audio import AudioInfo, frame_range, inspect_audio
+from speechlm.formats.audio import AudioInfo, frame_range
 from speechlm.formats.datadir import (
     DIALOGUE_FILE,
     format_segment,
     has_segments,
     modality_of,
     parse_segment,
+    recording_of,
     table_names,
 )
-from speechlm.formats.dialogues import read_dialogues
+from speechlm.formats.dialogues import scan_dialogues
+from speechlm.formats.disk_table import DiskSet, DiskTable
+from speechlm.formats.inspection import inspect_all
 from speechlm.formats.locations import AudioError, AudioSource, Resolver
 from speechlm.formats.overlap import CLIPS_SUFFIX
+from speechlm.formats.spool import (
+    PAGE_ROWS,
+    Row,
+    Spool,
+    batched,
+    key_of,
+    merged,
+    ordered,
+    spilling_near,
+)
 from speechlm.formats.tables import (
     CONFLICT,
     REJECTED_FILE,
     Rejection,
-    ScannedTable,
     commonest_reason,
     read_rejections,
     scan_table,
-    sorted_rows,
     write_rejections,
     write_rows,
-    write_table,
 )
-from speechlm.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -72,9 +81,10 @@ def validate_dir(
         raise UserError(f"{directory / min(taken)}: {DIALOGUE_FILE} needs that name. Rename it.")
     check = _Check(directory, output, held_out, jobs)
     readers = {"audio": check.audio, "dialogue": check.dialogues}
-    for name in names:
-        readers.get(modality_of(name), check.words)(name)
-    report = check.finish()
+    with spilling_near(output):
+        for name in names:
+            readers.get(modality_of(name), check.words)(name)
+        report = check.finish()
     if report.utterances:
         return report
     if not report.rejected:
@@ -84,148 +94,158 @@ def validate_dir(
     )
 
 
-def _inspect(location: str) -> AudioInfo | str:
-    try:
-        return inspect_audio(location)
-    except AudioError as error:
-        return str(error)
-
-
 class _Check:
-    """Takes one table at a time, and keeps only its ids, so that large sets fit in memory."""
+    """Holds only what is rejected. All else passes through spools, in the order of the ids.
+
+    A clip is a row (id, place in its file, recording or dialogue, `AudioSource` as a plain tuple).
+    """
 
     def __init__(self, directory: Path, output: Path | None, held_out: bool, jobs: int) -> None:
         self._directory, self._output = directory, output
         self._held_out, self._jobs = held_out, jobs
-        self._ids: dict[str, list[str]] = {}
+        self._ids: dict[str, DiskSet] = {}
         self._rejected: dict[str, Rejection] = {}
         self._digests: dict[str, str] = {}
-        self._seconds: dict[str, float] = {}
+        self._seconds: list[Spool] = []
+        """For each table with audio, rows of (id, seconds, place, whether it is one turn)."""
 
     def words(self, name: str) -> None:
-        table = self._scan(name, name)
+        self._keep(name, self._tidy_words(name))
+
+    def _tidy_words(self, name: str) -> Iterator[tuple[str, str]]:
         is_text = modality_of(name) == "text"
-        empty = []
-        for key, value in table.values.items():
-            if not value and not (is_text and self._held_out):
-                empty.append(key)
-            elif (tidy := " ".join(value.split())) != value:
-                table.values[key] = tidy
-        for key in empty:
-            cause = "the transcript is empty" if is_text else "the label is empty"
-            self._reject(key, name, f"{cause} [{name}:{table.lines[key]}]")
-            del table.values[key]
-        self._keep(name, table.values)
+        for key, value, line in self._scan(name, name).rows:
+            if value or (is_text and self._held_out):
+                yield key, " ".join(value.split())
+            else:
+                cause = "the transcript is empty" if is_text else "the label is empty"
+                self._reject(key, name, f"{cause} [{name}:{line}]")
 
     def audio(self, name: str) -> None:
         segmented = has_segments(self._directory, name)
         index_name = "segments" if segmented else name
         index = self._scan(index_name, name)
-        recordings = scan_table(self._directory / name) if segmented else index
-        resolver = Resolver.for_index(self._directory)
-        locations = recordings.values
-        for key, value in locations.items():
-            if (resolved := resolver.resolve(value)) != value:
-                locations[key] = resolved
-
-        unusable = []
-
-        def reject(key: str, reason: object) -> None:
-            unusable.append(key)
-            self._reject(key, index_name, f"{reason} [{index_name}:{index.lines[key]}]")
-
-        sources = {}
-        for key, value in index.values.items():
-            try:
-                sources[key] = parse_segment(value, locations) if segmented else AudioSource(value)
-            except AudioError as error:
-                conflict = recordings.conflicts.get(value.split()[0]) if value else None
-                self._stop_if_ambiguous(conflict)
-                reject(key, conflict or error)
-        for key, reason in self._measure(name, sources).items():
-            reject(key, reason)
-        for key in unusable:
-            del index.values[key]
+        resolve = Resolver.for_index(self._directory).resolve
+        faults: list[tuple[int, str, str]] = []
         if segmented:
-            used = set()
-            for (key, value), source in zip(index.values.items(), sources.values(), strict=True):
-                used.add(recording := value.split()[0])
-                index.values[key] = format_segment(recording, source)
-            self._write("segments", index.values)
-            locations = {key: value for key, value in locations.items() if key in used}
-        self._write(name, locations)
+            values, conflicts = scan_table(self._directory / name)
+            recordings = DiskTable((key, resolve(value)) for key, value in values.items())
+            clips = Spool(_segments(index, recordings, conflicts, faults))
+            for _, _, reason in sorted(faults):
+                self._stop_if_ambiguous(reason)
+        else:
+            clips = Spool(
+                (key, line, "", tuple(AudioSource(resolve(value))))
+                for key, value, line in index.rows
+            )
+        usable = self._measure(name, clips, faults)
+        for line, key, reason in faults:
+            self._reject(key, index_name, f"{reason} [{index_name}:{line}]")
+        table = len(self._seconds)
+        self._seconds.append(
+            Spool((key, seconds, (table, line), False) for key, line, _, _, _, seconds in usable)
+        )
+        if segmented:
+            segments = (
+                (key, format_segment(recording, source))
+                for key, _, recording, source, _, _ in usable
+            )
+            self._write("segments", segments)
+            used = DiskSet.of(recording for _, _, recording, _, _, _ in usable)
+            self._write(name, ((key, recordings[key]) for key in used))
+        else:
+            self._write(name, _locations(usable))
 
     def dialogues(self, name: str) -> None:
-        dialogues, faults = read_dialogues(self._directory / name)
+        dialogues, faults = scan_dialogues(self._directory / name)
         for reason in faults.values():
             self._stop_if_ambiguous(reason)
-        self._ids[name] = sorted({*dialogues, *faults})
-        texts, sources = {}, {}
-        for key, turns in dialogues.items():
-            for number, turn in enumerate(turns):
-                if turn.modality == "audio":
-                    sources[f"{key}#{number}"] = AudioSource(turn.content)
-                elif turn.content or self._held_out:
-                    texts[f"{key}#{number}"] = turn.content
-                else:
-                    faults[key] = f"a message is empty (turn {number})"
-        for turn_id, reason in self._measure("dialogue.scp", sources).items():
+        self._ids[name] = dialogues.keys().union(faults)
+
+        def turns(wanted: str) -> Iterator[tuple[str, int, int, str]]:
+            for key, parts, line in dialogues.rows:
+                for number, (_, modality, content) in enumerate(parts):
+                    if modality == wanted:
+                        yield key, line, number, content
+
+        for key, _, number, text in turns("text"):
+            if not text and not self._held_out:
+                faults[key] = f"a message is empty (turn {number})"
+        clips = ordered(
+            (f"{key}#{number}", (line, number), key, tuple(AudioSource(location)))
+            for key, line, number, location in turns("audio")
+        )
+        unreadable: list[Row] = []
+        usable = self._measure("dialogue.scp", clips, unreadable)
+        for _, turn_id, reason in sorted(unreadable):
             faults[turn_id.rpartition("#")[0]] = reason
-        for turn_id in sources:
-            if (seconds := self._seconds.pop(turn_id, None)) is not None:
-                key = turn_id.rpartition("#")[0]
-                self._seconds[key] = self._seconds.get(key, 0.0) + seconds
         for key, reason in faults.items():
             self._reject(key, name, reason)
+        table = len(self._seconds)
+        by_turn = ordered(((key, place), seconds) for _, place, key, _, _, seconds in usable)
+        self._seconds.append(
+            Spool((key, seconds, (table, *place), True) for (key, place), seconds in by_turn)
+        )
         # A test dialogue with unreadable audio keeps its layout: its reference is still scored.
-        layouts = {
-            key: " ".join(f"{turn.role}:{turn.modality}" for turn in turns)
-            for key, turns in dialogues.items()
+        layouts = (
+            (key, " ".join(f"{role}:{modality}" for role, modality, _ in parts))
+            for key, parts in dialogues.items()
             if self._held_out or key not in faults
-        }
+        )
         self._keep("dialogue", layouts)
-        self._keep("dialogue_text", texts)
-        self._write("dialogue.scp", {key: source.location for key, source in sources.items()})
+        texts = (
+            (f"{key}#{n}", text) for key, _, n, text in turns("text") if text or self._held_out
+        )
+        self._keep("dialogue_text", ordered(texts))
+        self._write("dialogue.scp", _locations(usable))
 
     def finish(self) -> Report:
         # Labels describe utterances; an id that only they know is not one.
         content = [name for name in self._ids if modality_of(name) != "label"] or list(self._ids)
         self._add_earlier_rejections(content)
-        ids = self._ids[content[0]]
-        if any(own != ids for own in self._ids.values()):
+        ids, *others = self._ids.values()
+        if any(own != ids for own in others):
             ids = self._join_ids(content)
         rejected = sorted(self._rejected.values())
+        durations = _durations(self._seconds)
+        self._write("ids", ((key, "") for key in ids))
+        self._write("utt2dur", ((row[0], f"{row[1]:.6f}") for row in durations))
         if self._output is not None:
-            write_rows(self._output / "ids", ((key, "") for key in ids))
-            durations = ((key, f"{seconds:.6f}") for key, seconds in sorted_rows(self._seconds))
-            write_rows(self._output / "utt2dur", durations)
             write_rejections(self._output / REJECTED_FILE, rejected)
-        seconds = sum(value for key, value in self._seconds.items() if key not in self._rejected)
-        usable = sum(key not in self._rejected for key in ids)
+        # Added in the order of the files, on which the last digit of the sum depends.
+        kept = ordered((row[2], row[1]) for row in durations if row[0] not in self._rejected)
+        seconds = sum(value for _, value in kept)
+        usable = len(ids) - sum(row.id in ids for row in rejected)
         return Report(usable, round(seconds, 6), rejected, self._digests)
 
     def _add_earlier_rejections(self, content: list[str]) -> None:
         """What `prepare` left out of the tables, unless the user has put it back since."""
         if (self._directory / REJECTED_FILE).is_file():
-            complete = set(self._ids[content[0]]).intersection(*map(self._ids.__getitem__, content))
-            for key, name, reason in read_rejections(self._directory / REJECTED_FILE):
+            earlier = read_rejections(self._directory / REJECTED_FILE)
+            complete = {
+                key
+                for key in sorted(row.id for row in earlier)
+                if all(key in self._ids[name] for name in content)
+            }
+            for key, name, reason in earlier:
                 if key not in complete:
                     self._stop_if_ambiguous(reason)
                     self._reject(key, name, reason)
 
-    def _join_ids(self, content: list[str]) -> list[str]:
+    def _join_ids(self, content: list[str]) -> DiskSet:
         """The ids of the `content` tables together. Lists each id that some table lacks."""
-        first = self._ids[content[0]]
-        ids = set(first)
+        ids = first = self._ids[content[0]]
         for name in content[1:]:
-            if first and self._ids[name] and ids.isdisjoint(self._ids[name]):
+            if first and (own := self._ids[name]) and ids.isdisjoint(own):
                 raise UserError(
                     f"{self._directory}: {content[0]} and {name} share no id: one has "
-                    f"{first[0][:80]!r}, the other {self._ids[name][0][:80]!r}. "
+                    f"{min(first)[:80]!r}, the other {min(own)[:80]!r}. "
                     "Each line must start with the utterance id and a space."
                 )
-            ids.update(self._ids[name])
+            ids = ids.union(self._ids[name])
         for name, own in self._ids.items():
+            if own == ids:
+                continue
             index_name = "segments" if has_segments(self._directory, name) else name
             missing = ids.difference(own)
             if missing and self._held_out and modality_of(name) == "text":
@@ -236,86 +256,109 @@ class _Check:
                 )
             for key in missing:
                 self._reject(key, index_name, f"the id is missing from {index_name}")
-            for key in own if name not in content else ():
-                if key not in ids and key not in self._rejected:
+            for key in own.difference(ids) if name not in content else ():
+                if key not in self._rejected:
                     self._reject(key, content[0], f"the id is missing from {content[0]}")
-        return sorted(ids)
+        return ids
 
-    def _scan(self, file_name: str, name: str) -> ScannedTable:
-        table = scan_table(self._directory / file_name)
-        self._ids[name] = sorted([*table.values, *table.conflicts])
-        for key, reason in table.conflicts.items():
+    def _scan(self, file_name: str, name: str) -> DiskTable:
+        values, conflicts = scan_table(self._directory / file_name)
+        for key, reason in conflicts.items():
             self._stop_if_ambiguous(reason)
             self._reject(key, file_name, reason)
-        return table
+        self._ids[name] = values.keys().union(conflicts)
+        return values
 
-    def _stop_if_ambiguous(self, reason: str | None) -> None:
-        if self._held_out and reason and reason.startswith(CONFLICT):
+    def _stop_if_ambiguous(self, reason: str) -> None:
+        if self._held_out and reason.startswith(CONFLICT):
             raise UserError(f"{reason}. Rename or delete one of the two lines.")
 
-    def _measure(self, name: str, sources: dict[str, AudioSource]) -> dict[str, str]:
-        """Clip the ends in `sources`, and move its unusable entries out, with their reasons."""
-        infos = self._inspect_all(
-            name, dict.fromkeys(source.location for source in sources.values())
-        )
-        clips, faults = {}, {}
-        for key, source in sources.items():
-            info = infos[source.location]
-            if isinstance(info, str):
-                faults[key] = info
-                continue
-            try:
-                first, last = frame_range(source, info)
-            except AudioError as error:
-                faults[key] = str(error)
-                continue
-            if source.end is not None and source.end > info.frames / info.rate:
-                sources[key] = source._replace(end=info.frames / info.rate)
-            channel = "" if source.channel is None or info.channels == 1 else f":{source.channel}"
-            clips[key] = f"{info.digest}{channel} {first} {last} {info.rate}"
-            self._seconds.setdefault(key, (last - first) / info.rate)
-        for key in faults:
-            del sources[key]
-        self._digests[name] = _table_digest(clips)
-        self._write(name + CLIPS_SUFFIX, clips)
-        return faults
-
-    def _inspect_all(self, name: str, locations: Collection[str]) -> dict[str, AudioInfo | str]:
-        infos = {}
-        # Threads are enough: decoding, hashing and commands all run outside the interpreter lock.
-        with (
-            Progress(
-                f"checking {self._directory.name}/{name}", len(locations), "files"
-            ) as progress,
-            ThreadPool(max(1, self._jobs)) as pool,
-        ):
-            chunk = min(32, 1 + len(locations) // 1000)
-            results = (
-                pool.imap(_inspect, locations, chunk)
-                if self._jobs > 1
-                else map(_inspect, locations)
-            )
-            for location, info in zip(locations, results, strict=True):
-                infos[location] = info
-                progress.advance()
-        return infos
+    def _measure(self, name: str, clips: Spool, faults: list[Row]) -> Spool:
+        """Decode the audio of `clips`, and return what `_fitted` makes of them."""
+        locations = DiskSet.of(source[0] for _, _, _, source in clips)
+        infos = inspect_all(locations, f"checking {self._directory.name}/{name}", self._jobs)
+        found = infos.get_many(source[0] for _, _, _, source in clips)
+        usable = Spool(_fitted(clips, found, faults))
+        self._keep(name, ((key, line) for key, _, _, _, line, _ in usable), CLIPS_SUFFIX)
+        return usable
 
     def _reject(self, key: str, name: str, reason: str) -> None:
         if earlier := self._rejected.get(key):
             name, reason = earlier.file, f"{earlier.reason}; {reason}"
         self._rejected[key] = Rejection(key, name, reason)
 
-    def _keep(self, name: str, table: Mapping[str, str]) -> None:
-        self._digests[name] = _table_digest(table)
-        self._write(name, table)
+    def _keep(self, name: str, rows: Iterable[Row], suffix: str = "") -> None:
+        """Write a table, and note its digest."""
+        content = hashlib.sha256()
 
-    def _write(self, name: str, table: Mapping[str, str]) -> None:
+        def hashed(batch: list[Row]) -> list[Row]:
+            content.update("".join([f"{key} {value}\n" for key, value in batch]).encode())
+            return batch
+
+        batches = map(hashed, batched(rows, PAGE_ROWS))
+        self._write(name + suffix, chain.from_iterable(batches))
+        for _ in batches:  # Without an output, nothing has read them yet.
+            pass
+        self._digests[name] = content.hexdigest()[:16]
+
+    def _write(self, name: str, rows: Iterable[Row]) -> None:
         if self._output is not None:
-            write_table(self._output / name, table)
+            write_rows(self._output / name, rows)
 
 
-def _table_digest(table: Mapping[str, str]) -> str:
-    content = hashlib.sha256()
-    for key, value in sorted_rows(table):
-        content.update(f"{key} {value}\n".encode())
-    return content.hexdigest()[:16]
+def _segments(
+    index: DiskTable, recordings: DiskTable, conflicts: dict[str, str], faults: list[Row]
+) -> Iterator[Row]:
+    """The clips of a `segments` table. Adds (line, id, reason) to `faults` for each other row."""
+    locations = recordings.get_many(map(recording_of, index.values()))
+    for (key, value, line), location in zip(index.rows, locations, strict=True):
+        recording = recording_of(value)
+        try:
+            source = parse_segment(value, {} if location is None else {recording: location})
+        except AudioError as error:
+            faults.append((line, key, conflicts.get(recording) or str(error)))
+        else:
+            yield key, line, recording, tuple(source)
+
+
+def _fitted(clips: Spool, infos: Iterable[Row | str], faults: list[Row]) -> Iterator[Row]:
+    """Clips cut at the end of their audio, with their line of `.clips` and their seconds added.
+
+    Adds (place, id, reason) to `faults` for each that cannot be used.
+    """
+    previous = None
+    for (key, place, recording, fields), found in zip(clips, infos, strict=True):
+        if isinstance(found, str):
+            faults.append((place, key, found))
+            continue
+        if found is not previous:
+            previous, info = found, AudioInfo._make(found)
+        source = AudioSource._make(fields)
+        try:
+            first, last = frame_range(source, info)
+        except AudioError as error:
+            faults.append((place, key, str(error)))
+            continue
+        if source.end is not None and source.end > info.frames / info.rate:
+            fields = tuple(source._replace(end=info.frames / info.rate))
+        channel = "" if source.channel is None or info.channels == 1 else f":{source.channel}"
+        line = f"{info.digest}{channel} {first} {last} {info.rate}"
+        yield key, place, recording, fields, line, (last - first) / info.rate
+
+
+def _locations(usable: Spool) -> Iterator[Row]:
+    return ((key, source[0]) for key, _, _, source, _, _ in usable)
+
+
+def _durations(tables: list[Spool]) -> Spool:
+    """One row for each id: that of its first audio table, plus the seconds of all its turns."""
+    if len(tables) == 1 and tables[0].strictly_in_order:
+        return tables[0]
+
+    def total(rows: Iterator[Row]) -> Row:
+        key, seconds, place, _ = next(rows)
+        for _, more, _, is_turn in rows:
+            seconds += more if is_turn else 0
+        return key, seconds, place
+
+    return Spool(total(rows) for _, rows in groupby(merged(tables), key_of))

@@ -6,6 +6,7 @@ from contextlib import chdir
 from speechlm.formats.fingerprint import fingerprint
 from speechlm.formats.overlap import overlap_warnings
 from speechlm.formats.sorted_table import SortedTable
+from speechlm.formats.spool import spilling_near
 from speechlm.formats.tables import REJECTED_FILE
 from speechlm.formats.validation import validate_dir
 from speechlm.sequence.task import TURNS_TABLE
@@ -20,7 +21,8 @@ def _stale(workspace: Workspace) -> dict[str, dict]:
     """The sets to check again, with what they would be made from."""
     held_out = {use.set_name for use in workspace.test}
     stale = {}
-    with chdir(workspace.root):  # Where Kaldi users expect relative paths to start.
+    # The root is where Kaldi users expect relative paths to start.
+    with spilling_near(workspace.dump), chdir(workspace.root):
         for name in workspace.sets:
             inputs = {"data": fingerprint(workspace.data / name), "held_out": name in held_out}
             if read_stamp(workspace.dump / name).get("inputs") != inputs:
@@ -71,7 +73,9 @@ def execute(run: Run) -> None:
         if train.task == test.task and stale.keys() & {train.set_name, test.set_name}
     }
     for train, test in sorted(pairs):
-        for warning in overlap_warnings(workspace.dump / train, workspace.dump / test):
+        with spilling_near(workspace.dump):
+            warnings = overlap_warnings(workspace.dump / train, workspace.dump / test)
+        for warning in warnings:
             logger.warning(warning)
     if not stale:
         logger.info("up to date")

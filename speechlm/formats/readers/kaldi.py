@@ -6,6 +6,7 @@ from pathlib import Path
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE, known_modality, table_names
 from speechlm.formats.dialogues import read_dialogues
+from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.locations import Resolver
 from speechlm.formats.tables import REJECTED_FILE, Rejection, read_rejections, scan_table
 from speechlm.text_files import read_lines
@@ -20,11 +21,11 @@ def is_kaldi_dir(directory: Path) -> bool:
 
 def add_table(corpus: Corpus, name: str, path: Path, *, resolve: bool = True) -> None:
     table = scan_table(path)
+    values = table.values
     if resolve and known_modality(name) == "audio":
         resolver = Resolver.for_index(path.parent)
-        for key, value in table.values.items():
-            table.values[key] = resolver.resolve(value)
-    corpus.tables[name] = table.values
+        values = DiskTable((key, resolver.resolve(value)) for key, value in values.items())
+    corpus.tables[name] = dict(values.items())
     corpus.rejected += [Rejection(key, path.name, why) for key, why in table.conflicts.items()]
 
 

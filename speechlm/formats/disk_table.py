@@ -1,0 +1,122 @@
+"""A read-only mapping and a set of strings that lie in a spool, sorted."""
+
+from bisect import bisect_right
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from itertools import chain, groupby, repeat
+from operator import eq, itemgetter
+from typing import Any
+
+from speechlm.formats.spool import Row, Spool, key_of, merged, ordered
+
+_item_of = itemgetter(0, 1)
+
+
+class DiskTable(Mapping[str, Any]):
+    """Like `dict(rows)`, but sorted. Fields after a row's key and value are kept in `rows`.
+
+    It holds one page, so look keys up in ascending order, or use `get_many`.
+    """
+
+    def __init__(self, rows: Iterable[Row] = ()) -> None:
+        self.rows = rows if isinstance(rows, Spool) and rows.in_order else ordered(rows)
+        if not self.rows.strictly_in_order:
+            self.rows = Spool(_last_of_each(self.rows))
+        self._page_number = -1
+        self._page: dict[str, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[str]:
+        return map(key_of, self.rows)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._page or key in self._turn_to(key)
+
+    def __getitem__(self, key: str) -> Any:
+        return (self._page if key in self._page else self._turn_to(key))[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return (self._page if key in self._page else self._turn_to(key)).get(key, default)
+
+    def get_many(self, keys: Iterable[str]) -> Iterator[Any]:
+        """The value, or None, of each key. The keys may come in any order."""
+        asked = ordered(
+            (key, place, sum(1 for _ in run)) for place, (key, run) in enumerate(groupby(keys))
+        )
+        answers = ordered((place, self.get(key), count) for key, place, count in asked)
+        return chain.from_iterable(repeat(value, count) for _, value, count in answers)
+
+    def keys(self) -> "DiskSet":
+        return DiskSet(self)
+
+    def items(self) -> ItemsView[str, Any]:
+        return _Items(self)
+
+    def values(self) -> ValuesView[Any]:
+        return _Values(self)
+
+    def _turn_to(self, key: Any) -> dict[str, Any]:
+        number = bisect_right(self.rows.page_keys, key) - 1
+        if number >= 0 and number != self._page_number:
+            self._page_number, self._page = number, dict(map(_item_of, self.rows.page(number)))
+        return self._page
+
+
+class DiskSet(KeysView[str]):
+    """A table's keys. What the set operators make of it lies on the disk too."""
+
+    _mapping: DiskTable
+
+    @classmethod
+    def of(cls, keys: Iterable[str]) -> "DiskSet":
+        if isinstance(keys, DiskTable):
+            return cls(keys)
+        if isinstance(keys, cls):
+            return keys
+        return cls(DiskTable((key, None) for key, _ in groupby(keys)))
+
+    _from_iterable: Any = of
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._mapping)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, DiskSet):
+            return super().__eq__(other)
+        return len(self) == len(other) and all(map(eq, self, other))
+
+    def union(self, *others: Iterable[str]) -> "DiskSet":
+        # The tables of a sound directory have the same keys, and then nothing is written.
+        sets = [keys for keys in (self, *map(self.of, others)) if keys] or [self]
+        if all(keys == sets[0] for keys in sets[1:]):
+            return sets[0]
+        return self.of(map(key_of, merged(keys._mapping.rows for keys in sets)))
+
+    def difference(self, other: Iterable[str]) -> "DiskSet":
+        unwanted = DiskSet.of(other)._mapping
+        return self.of(key for key in self if key not in unwanted) if unwanted else self
+
+
+class _Items(ItemsView[str, Any]):
+    _mapping: DiskTable
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return map(_item_of, self._mapping.rows)
+
+
+class _Values(ValuesView[Any]):
+    _mapping: DiskTable
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(itemgetter(1), self._mapping.rows)
+
+
+def _last_of_each(rows: Iterable[Row]) -> Iterator[Row]:
+    last = None
+    for row in rows:
+        if last is not None and last[0] != row[0]:
+            yield last
+        last = row
+    if last is not None:
+        yield last

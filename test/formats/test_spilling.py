@@ -1,0 +1,155 @@
+"""Large sets pass through temporary files. Here the thresholds are tiny instead."""
+
+import gc
+import os
+import random
+import tempfile
+import tracemalloc
+
+import pytest
+from sample_data import json_lines, save_wav, snapshot, tone, write_files
+
+from speechlm.errors import UserError
+from speechlm.formats import spool
+from speechlm.formats.disk_table import DiskSet, DiskTable
+from speechlm.formats.overlap import overlap_warnings
+from speechlm.formats.tables import scan_table
+from speechlm.formats.validation import validate_dir
+
+
+@pytest.fixture
+def spill(monkeypatch, tmp_path):
+    """Lower the thresholds, and leave no $TMPDIR to fall back on."""
+
+    def lower(page_rows=3, merged_runs=2):
+        monkeypatch.setattr(spool, "PAGE_ROWS", page_rows)
+        monkeypatch.setattr(spool, "MEMORY_BYTES", 500)
+        monkeypatch.setattr(spool, "RUN_BYTES", 500 * page_rows)
+        monkeypatch.setattr(spool, "MERGED_RUNS", merged_runs)
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+
+    return lower
+
+
+def utterances(folder, count, messy=False):
+    """Shuffled segments of five recordings. A messy list has repeats, conflicts and faults."""
+    rng = random.Random(0)
+    for number in range(5):
+        save_wav(folder / f"r{number}.wav", tone(1, 200 + number))
+    rows = [
+        {
+            "id": f"utterance-{number}",
+            "path": f"r{rng.randrange(6 if messy else 5)}.wav",
+            "start": rng.randrange(50) / 100,
+            "end": rng.randrange(40 if messy else 50, 100) / 100 + 0.01,
+            "text": "some words " * rng.randrange(0 if messy else 1, 9),
+            "speaker": f"speaker-{number // 4}",
+        }
+        for number in range(count)
+    ]
+    if messy:
+        rows += rows[:5] + [{**row, "text": "other"} for row in rows[3:9]]
+    rng.shuffle(rows)
+    return rows
+
+
+def as_kaldi(folder, rows):
+    lines = {"segments": "{path} {start} {end}", "text": "{text}", "utt2spk": "{speaker}"}
+    files = {
+        name: "".join(f"{row['id']} {line.format(**row)}\n" for row in rows)
+        for name, line in lines.items()
+    }
+    files["wav.scp"] = "".join(f"r{number}.wav r{number}.wav\n" for number in range(6))
+    return write_files(folder, files)
+
+
+def as_dialogues(folder, rows):
+    records = (
+        {
+            "example_id": row["id"],
+            "messages": [["user", "audio", row["path"]], ["assistant", "text", row["text"]]],
+        }
+        for row in rows
+    )
+    return write_files(folder, {"dialogue.jsonl": json_lines(records)})
+
+
+def check(source, output):
+    report = validate_dir(source, output)
+    with spool.spilling_near(output):
+        return report, overlap_warnings(output, output)
+
+
+ROUTES = [(check, as_kaldi), (check, as_dialogues)]
+
+
+@pytest.mark.parametrize("count", [0, 1, 3, 4, 200])
+def test_the_external_sort_is_a_stable_sort(spill, tmp_path, count):
+    spill()
+    rng = random.Random(count)
+    rows = [(rng.choice("aB_é我😀") * rng.randrange(4), -number) for number in range(count)]
+    with spool.spilling_near(tmp_path / "not/yet/made"):
+        result = spool.ordered(rows)
+    assert list(result) == list(result) == sorted(rows, key=lambda row: row[0])
+    assert os.listdir(tmp_path) == []
+
+
+def test_tables_and_sets_on_disk_agree_with_those_of_python(spill, tmp_path):
+    spill()
+    rng = random.Random(0)
+    pairs = [(str(rng.randrange(10, 90)), number) for number in range(100)]
+    asked = [key for _ in range(60) for key in [str(rng.randrange(100))] * rng.randint(1, 2)]
+    expected = dict(pairs)
+    with spool.spilling_near(tmp_path):
+        table, keys = DiskTable(pairs), DiskSet.of(asked)
+        assert list(table.items()) == sorted(expected.items())
+        values = [expected.get(key) for key in asked]
+        assert list(table.get_many(asked)) == list(map(table.get, asked)) == values
+        assert list(keys.union(table)) == list(keys | table.keys()) == sorted({*asked, *expected})
+        assert list(keys.difference(table)) == sorted(set(asked) - set(expected))
+        assert list(keys & table.keys()) == sorted(set(asked) & set(expected))
+
+
+def test_duplicates_are_reported_in_the_order_of_the_file(spill, tmp_path, caplog):
+    spill()
+    path = write_files(tmp_path, {"text": "z 1\ny 1\nb 1\na 1\ny 1\nz 2\na 1\nb 2\nz 3\n"}) / "text"
+    values, conflicts = scan_table(path)
+    assert list(values.rows) == [("a", "1", 4), ("y", "1", 2)]
+    assert [why.rpartition(":")[2] for why in conflicts.values()] == ["1 and 6)", "3 and 8)"]
+    assert "text:5: 'y' is a duplicate entry and is used once (2 in all)" in caplog.text
+
+
+def test_a_temporary_file_that_cannot_be_written_stops_with_the_remedy(spill):
+    spill()
+    with pytest.raises(UserError, match=r"absent cannot be written.*TMPDIR"):
+        spool.Spool((number,) for number in range(1000))
+
+
+@pytest.mark.parametrize(("stage", "layout"), ROUTES)
+def test_spilling_changes_no_result(spill, tmp_path, caplog, stage, layout):
+    source = layout(tmp_path / "in", utterances(tmp_path / "in", 80, messy=True))
+    results = []
+    for name in ("held", "spilled"):
+        caplog.clear()
+        results.append((stage(source, tmp_path / name), snapshot(tmp_path / name), caplog.messages))
+        spill()
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(("stage", "layout"), ROUTES)
+def test_memory_does_not_follow_the_size_of_the_set(spill, tmp_path, monkeypatch, stage, layout):
+    spill(page_rows=50, merged_runs=3)
+    monkeypatch.setattr("speechlm.formats.tables.PAGE_ROWS", 50)
+    monkeypatch.setattr("speechlm.formats.validation.PAGE_ROWS", 50)
+    peaks = []
+    for count in (20, 400, 1200):  # The first only fills the caches.
+        source = layout(tmp_path / f"in{count}", utterances(tmp_path / f"in{count}", count))
+        gc.collect()
+        tracemalloc.start()
+        try:
+            stage(source, tmp_path / f"out{count}")
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    # The ids alone, in a set, would take more than this.
+    assert (peaks[2] - peaks[1]) / 800 < 100

@@ -29,6 +29,7 @@ OWNED = {
     "managed_gradient_accumulation": "train.tokens_per_step",
     "gradient_clipping": "train.clip_norm",
     "zero_optimization.stage": "train.zero_stage",
+    "zero_optimization.compute_grad_norm": "train.clip_norm",
     "bf16.enabled": "train.precision",
     "bf16.check_grad_overflow": "train.max_skipped_steps",
     "fp16.enabled": "train.precision",
@@ -55,6 +56,7 @@ def deepspeed_json(config: TrainConfig, parameters: int) -> dict[str, Any]:
         "fp16": {"enabled": config.precision == "fp16"},
         "zero_optimization": {
             "stage": config.zero_stage,
+            "compute_grad_norm": True,
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket,
         },

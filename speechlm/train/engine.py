@@ -18,7 +18,7 @@ from speechlm.model.network import Logits
 from speechlm.train.deepspeed_config import deepspeed_json
 from speechlm.train.optimization import build_optimizer
 from speechlm.train.ranks import Ranks
-from speechlm.train.whole_update import WholeUpdate
+from speechlm.train.update import ShardedUpdate, WholeUpdate
 
 MOMENTS = "exp_avg", "exp_avg_sq"
 _SCALER_FIELDS = "cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
@@ -84,14 +84,18 @@ class Engine:
 
         # Without ZeRO, Adam works on the parameters themselves or on fp32 copies of them.
         self._masters: dict[Tensor, Tensor] | None = None
+        self._update: WholeUpdate | ShardedUpdate | None = None
         if zero_stage == 0:
             masters = [group["params"] for group in self._adam.param_groups]
             working = getattr(self._engine.optimizer, "fp16_groups", masters)
             pairs = zip(working, masters, strict=True)
             self._masters = {w: m for pair in pairs for w, m in zip(*pair, strict=True)}
-            self._engine.optimizer = WholeUpdate(self._adam, self._masters, config.clip_norm)
+            self._update = WholeUpdate(self._adam, self._masters, config.clip_norm)
+            self._engine.optimizer = self._update
             # A rank that is alone would still copy its gradients to a buffer and back.
             self._engine.enable_backward_allreduce = ranks.count > 1
+        elif ShardedUpdate.suits(engine.optimizer):
+            self._update = ShardedUpdate(engine.optimizer, self._adam, config.clip_norm)
 
     def set_training(self, training: bool) -> None:
         self._engine.train(training)
@@ -117,8 +121,15 @@ class Engine:
 
     def gradient_norm(self) -> Tensor:
         """Of the last step, before clipping, and still on the device. Not finite if skipped."""
+        if self._update is not None:
+            return self._update.norm
         applied = self._engine.was_step_applied()
         return torch.as_tensor(self._engine.get_global_grad_norm() if applied else math.nan)
+
+    def settle(self, applied: bool) -> None:
+        """Ends a step, once the host has learnt whether its norm was finite."""
+        if isinstance(self._update, ShardedUpdate):
+            self._update.settle(applied)
 
     def weights(self) -> dict[str, Tensor]:
         """Whole fp32 tensors on rank 0. Every rank must call it."""

@@ -3,8 +3,10 @@
 import io
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
+from typing import NamedTuple
 
 import deepspeed
 import torch
@@ -14,11 +16,19 @@ from torch import Tensor, nn
 from speechlm.config import Config
 from speechlm.data.packing import Packed
 from speechlm.errors import UserError
-from speechlm.model.network import Network, State, on_device
+from speechlm.model.network import Network, State
 from speechlm.train import placement
 from speechlm.train.engine import Engine, Pass
 from speechlm.train.partition import Needs, keep_only, stage_needs
 from speechlm.train.ranks import Ranks
+
+
+class _Header(NamedTuple):
+    """Describes the one flat tensor that goes to the next stage."""
+
+    positions: int
+    shapes: list[torch.Size]
+    dtype: torch.dtype
 
 
 class Pipeline(Engine):
@@ -28,6 +38,10 @@ class Pipeline(Engine):
         self._spans = placement.spans(len(model.layers()), experiment.train.pipeline_stages)
         self._needs = stage_needs(model, self._spans, example)
         super().__init__(model, experiment, ranks)
+        # DeepSpeed would send shapes and the loss through the device, and wait for them there.
+        self._engine._send_tensor_meta = self._send_header
+        self._engine._recv_tensor_meta = self._receive_header
+        self._engine._aggregate_total_loss = lambda: torch.zeros(())
 
     def train(self, passes: Sequence[Pass], lr: float) -> None:
         self._set_rate(lr)
@@ -41,6 +55,16 @@ class Pipeline(Engine):
         self._engine.eval_batch(
             _placeholders(), compute_loss=False, reduce_output=None, num_micro_batches=len(passes)
         )
+
+    def _send_header(self, values: Tensor, stage: int) -> None:
+        self._ranks.send(self._stage.outgoing.popleft(), self._engine.grid.stage_to_global(stage))
+
+    def _receive_header(self, stage: int) -> Tensor:
+        """Returns the buffer into which DeepSpeed receives the values."""
+        header = self._ranks.receive(self._engine.grid.stage_to_global(stage))
+        self._stage.incoming.append(header)
+        size = sum(map(math.prod, header.shapes))
+        return torch.empty(size, dtype=header.dtype, device=self._engine.device)
 
     def _writer(self, parameter: Tensor) -> int:
         return _trainers(self._needs, parameter)[0] * self._place.data_ranks
@@ -74,19 +98,24 @@ class _Stage(nn.Module):
         # The stages reduce one norm for each group of the optimizer, so each needs both groups,
         # even with all else frozen. These get no gradient and stay 0.
         self.spare = nn.ParameterList([torch.zeros(1, 1), torch.zeros(1)])
+        self.incoming: deque[_Header] = deque()
+        self.outgoing: deque[_Header] = deque()
 
     def begin(self, passes: Sequence[Pass], scale: int) -> None:
         """DeepSpeed will call `forward` once for each, in order."""
         self._passes, self._scale = iter(passes), scale
 
-    def forward(self, received: tuple[Tensor, Tensor]) -> Tensor | tuple[Tensor, Tensor]:
+    def forward(self, received: Tensor) -> Tensor:
         current = next(self._passes)
         current.seed_dropout()
-        state = _unpack(*received, current.packed) if self._span.start else ()
+        positions = sum(current.packed.sizes)
+        state = _unpack(received, self.incoming.popleft(), positions) if self._span.start else ()
         output = self.network.run(current.packed, self._span, state)
         if isinstance(output, dict):
             return current.loss(output) * self._scale
-        return _pack(output, current.packed)
+        values = _flatten(output)
+        self.outgoing.append(_Header(positions, [one.shape for one in output], values.dtype))
+        return values
 
 
 def _trainers(needs: Sequence[Needs], parameter: Tensor) -> tuple[int, ...]:
@@ -109,21 +138,19 @@ def _placeholders() -> Iterator[tuple[Tensor, Tensor]]:
     return itertools.repeat((torch.empty(0), torch.empty(0)))
 
 
-def _pack(state: State, packed: Packed) -> tuple[Tensor, Tensor]:
+def _flatten(state: State) -> Tensor:
     """As one tensor, since DeepSpeed would run the stage's backward pass once for each."""
     values = torch.cat([tensor.flatten() for tensor in state])
     if not values.requires_grad:  # After frozen layers. DeepSpeed sends a gradient back anyway.
         values.requires_grad_()
-    shapes = [[sum(packed.sizes), *tensor.shape] for tensor in state]
-    return values, on_device(torch.tensor(shapes), values.device)
+    return values
 
 
-def _unpack(values: Tensor, header: Tensor, packed: Packed) -> State:
-    rows = header.tolist()
-    if rows[0][0] != sum(packed.sizes):
+def _unpack(values: Tensor, header: _Header, positions: int) -> State:
+    if header.positions != positions:
         raise UserError(
             "the stages of the pipeline have read different examples. Check that every node "
             "sees the same dump/, then run the same command to resume."
         )
-    parts = values.split([math.prod(row[1:]) for row in rows])
-    return tuple(part.view(row[1:]) for part, row in zip(parts, rows, strict=True))
+    parts = values.split(list(map(math.prod, header.shapes)))
+    return tuple(part.view(shape) for part, shape in zip(parts, header.shapes, strict=True))

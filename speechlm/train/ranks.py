@@ -39,6 +39,14 @@ class Ranks:
         dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def send(self, value: object, rank: int) -> None:
+        dist.send_object_list([value], rank, group=self._group)
+
+    def receive(self, rank: int) -> Any:
+        values = [None]
+        dist.recv_object_list(values, rank, group=self._group)
+        return values[0]
+
     def to_leader(
         self, tensor: torch.Tensor | None, shape: torch.Size, source: int
     ) -> torch.Tensor | None:

@@ -57,7 +57,8 @@ class Stepper:
         fetched = fetched.cpu()
         norm_value, sums = fetched[0].item(), _as_sums(fetched[1:])
         totals = dataset_sums(datasets, batches, sums)
-        if math.isfinite(norm_value):
+        self._engine.settle(applied := math.isfinite(norm_value))
+        if applied:
             return Update(totals, norm_value, [])
         return Update(totals, None, [] if sums is None else _not_finite(batches, sums.loss))
 

@@ -45,6 +45,10 @@ PIPED += [(model, 4, 1, 2) for model in FAMILIES[:4]]
 PIPED += [("whisper", 4, 0, 4)]
 BF16 = [(model, 2, zero, 1) for model, zero in zip(FAMILIES, (1, 0, 1, 2, 0), strict=True)]
 BF16 += [("wav2vec2_ears", 2, 0, 1), ("tied", 2, 0, 2), ("whisper", 2, 1, 2)]
+# (model, ranks, ZeRO stage, pipeline stages, precision)
+COUNTED = [(model, 1, 0, 1, "fp32") for model in FAMILIES]
+COUNTED += [("tied", 1, 0, 1, "bf16"), ("tied", 2, 0, 1, "fp32"), ("tied", 2, 1, 1, "fp32")]
+COUNTED += [("tied", 2, 2, 1, "bf16"), ("tied", 2, 3, 1, "fp16"), ("whisper", 2, 0, 2, "fp16")]
 RECOMPUTE = "train.activation_checkpointing=true"
 SAVING = "train.save_every=1", "train.keep_last=9"
 
@@ -77,10 +81,9 @@ def runs(tmp_path_factory, train_scenarios, plain_workdir, settings, partition_e
     for layout in BF16:
         add(*layout, "train.precision=bf16", kind="bf16", signal_at=3)
     add("scratch", 1, 0, 1, "train.compile=true", RECOMPUTE, name="compiled")
-    for model in FAMILIES:
-        add(model, kind="syncs", count_syncs=True, signal_at=3)
-    add("tied", 1, 0, 1, "train.precision=bf16", kind="bf16syncs", count_syncs=True, signal_at=3)
-    add("tied", 2, 0, 1, kind="syncs", count_syncs=True, signal_at=3)
+    for *layout, precision in COUNTED:
+        options = {"kind": f"syncs_{precision}", "count_syncs": True, "has_fp16": True}
+        add(*layout, f"train.precision={precision}", signal_at=3, **options)
     add("tied", 1, 0, 1, "train.precision=fp16", kind="fp16", has_fp16=True)
     add("tied", name="moved_tied", signal_at=3)
     add("tied", 2, 0, 2, name="moved_tied", signal_at=6)
@@ -234,14 +237,11 @@ def test_compiled_layers_give_the_same_losses_and_serve_new_lengths(runs):
     assert steps[5]["graphs"] == steps[9]["graphs"], "only validation, after step 5, adds any"
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *(name_of(model, kind="syncs") for model in FAMILIES),
-        name_of("tied", kind="bf16syncs"),
-        name_of("tied", 2, kind="syncs"),
-    ],
-)
-def test_a_step_without_zero_waits_for_the_device_once(runs, name):
-    steps = read_lines(runs / name / "rank0.jsonl")
-    assert [step["syncs"] for step in steps] == [["stepper.py:train"]] * 3
+@pytest.mark.parametrize("layout", COUNTED, ids=str)
+def test_a_step_waits_for_the_device_once(runs, layout):
+    _, ranks, zero, _, precision = layout
+    experiment = runs / name_of(*layout[:4], kind=f"syncs_{precision}")
+    first = 2 if zero == 3 else 0  # In its first steps, ZeRO-3 agrees on the order of the layers.
+    for rank in range(ranks):
+        steps = read_lines(experiment / f"rank{rank}.jsonl")[first:]
+        assert [step["syncs"] for step in steps] == [["stepper.py:train"]] * (3 - first)

@@ -87,7 +87,8 @@ def observe(scenario, path, stack):
         return graph
 
     def take_step(self, step, *rest):
-        with syncs.counting() if scenario.get("count_syncs") else nullcontext() as waits:
+        model = self._engine._engine.module
+        with syncs.counting(model) if scenario.get("count_syncs") else nullcontext() as waits:
             result = real_step(self, step, *rest)
         line = {
             "datasets": [batch.datasets[: len(batch.ids)].tolist() for batch in step.micro_batches],

@@ -8,13 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import pad
 
 BLOCK = 128
+SMALLEST_HEAD = 16  # The kernels refuse less.
+# Each use has a graph of its own: training or not, one block or more, an encoder's keys or its own.
+# Past torch's limit of 8, attention would run uncompiled, over a dense mask.
+MOST_GRAPHS = 64
 
 
 @cache
 def _kernel(device_type: str) -> Callable[..., Any]:
-    return flex_attention if device_type == "cpu" else torch.compile(flex_attention, dynamic=True)
+    if device_type == "cpu":
+        return flex_attention
+    compiled = torch.compile(flex_attention, dynamic=True)
+    return torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS)(compiled)
 
 
 class BlockSparseAttention:
@@ -51,7 +59,13 @@ class BlockSparseAttention:
     def __call__(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None
     ) -> Tensor:
-        tensors = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        tensors = (_widened(tensor).transpose(0, 1)[None] for tensor in (query, key, value))
         mask = self.block_mask(query.device)
         output = _kernel(query.device.type)(*tensors, block_mask=mask, scale=scale, enable_gqa=True)
-        return output[0].transpose(0, 1)
+        return output[0, ..., : value.shape[-1]].transpose(0, 1)
+
+
+def _widened(heads: Tensor) -> Tensor:
+    missing = SMALLEST_HEAD - heads.shape[-1]
+    return pad(heads, (0, missing)) if missing > 0 else heads

@@ -1,9 +1,13 @@
 """Both kernels of packed attention, and the cache, against one sequence at a time."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import flex_attention
 
+from speechlm.model import block_sparse
 from speechlm.model.attention import GroupedAttention
 from speechlm.model.block_sparse import BLOCK, BlockSparseAttention
 from speechlm.model.cache import KeyValueCache
@@ -51,6 +55,32 @@ def test_the_listed_blocks_are_those_with_a_visible_key(case):
     needed = [[bool(b.any()) for b in rows.split(BLOCK, 1)] for rows in visible.split(BLOCK)]
     assert mask.to_dense()[0, 0].bool().tolist() == needed
     assert not np.all(needed)
+
+
+def test_the_compiled_kernel_has_the_right_gradients_and_serves_new_lengths(monkeypatch):
+    """As an accelerator traces it; the graphs then run on torch's reference operators."""
+    graphs = []
+
+    def backend(graph, inputs):
+        assert all(one.shape[-1] >= 16 for one in inputs if getattr(one, "requires_grad", False))
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)  # Ours must replace it.
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    kernel = block_sparse._kernel.__wrapped__("accelerator")
+    monkeypatch.setattr(block_sparse, "_kernel", lambda _: kernel)
+    counts = []
+    for lengths in map(np.array, ([500, 90], [20, 9], [400, 3, 290], [60, 5])):
+        case = lengths, lengths // 3, lengths
+        rows = [torch.randn(lengths.sum(), heads, 6, requires_grad=True) for heads in (4, 2, 2)]
+        outputs = (
+            kind(*case)(None, *rows, None) for kind in (BlockSparseAttention, GroupedAttention)
+        )
+        torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), rows) for x in outputs))
+        counts.append(len(graphs))
+    assert 0 < counts[0] < counts[1] == counts[3]
 
 
 def test_the_cache_follows_sequences_that_fork_and_end():

@@ -5,5 +5,7 @@ cd "$(dirname "$0")/.."
 
 tools/install.sh test
 . egs/TEMPLATE/path.sh
+# Hundreds of processes start, and each would compile the sources again.
+unset PYTHONDONTWRITEBYTECODE
 # Two workers: most tests wait on one process of their own. A file's tests share their fixtures.
 exec python3 -m pytest --numprocesses 2 --dist loadfile "$@"

@@ -1,6 +1,8 @@
 """What every command shares: option spelling, messages on stderr, and exit codes."""
 
 import argparse
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -43,6 +45,9 @@ def add_log_handler(handler: logging.Handler) -> None:
 
 def run(main: Callable[[], int | None]) -> NoReturn:
     """Run a command. A user's mistake exits with 2 and no traceback."""
+    # Full collections, while torch is imported and at the exit, are a quarter of a start's cost.
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
+    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

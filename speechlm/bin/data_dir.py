@@ -9,6 +9,7 @@ from speechlm.formats.corpus import Corpus, combine
 from speechlm.formats.data_dir_tools import choose_subset, fix, renamed
 from speechlm.formats.prepare import require_utterances, write_corpus
 from speechlm.formats.readers.kaldi import read_kaldi_dir
+from speechlm.formats.spool import spilling_near
 from speechlm.text_files import read_lines
 
 
@@ -27,7 +28,9 @@ def _read(directory: Path) -> Corpus:
 def _fix() -> None:
     parser = _parser("fix_data_dir", "Sort the tables and keep the utterances that all have.")
     parser.add_argument("directory", type=Path)
-    fix(parser.parse().directory)
+    directory = parser.parse().directory
+    with spilling_near(directory):
+        fix(directory)
 
 
 def _subset() -> None:
@@ -51,17 +54,21 @@ def _subset() -> None:
     listing = args.utt_list or args.spk_list
     if args.count is not None if listing else not (args.count or "").isdecimal():
         parser.error("give either a whole number of utterances or a list")
-    corpus = _read(args.source)
-    if listing:
-        names = {line.split()[0] for _, line in read_lines(listing)}
-        ids = [
-            key for key in corpus.ids() if (key if args.utt_list else corpus.speaker(key)) in names
-        ]
-        if not ids:
-            raise UserError(f"nothing in {listing} occurs in {args.source}.")
-    else:
-        ids = choose_subset(corpus, args.source, int(args.count), args.how or "random", args.seed)
-    write_corpus(corpus.select(ids), args.output)
+    with spilling_near(args.output):
+        corpus = _read(args.source)
+        if listing:
+            names = {line.split()[0] for _, line in read_lines(listing)}
+            ids = [
+                key
+                for key in corpus.ids()
+                if (key if args.utt_list else corpus.speaker(key)) in names
+            ]
+            if not ids:
+                raise UserError(f"nothing in {listing} occurs in {args.source}.")
+        else:
+            how = args.how or "random"
+            ids = choose_subset(corpus, args.source, int(args.count), how, args.seed)
+        write_corpus(corpus.select(ids), args.output)
 
 
 def _copy() -> None:
@@ -80,7 +87,8 @@ def _copy() -> None:
         ]
     )
     utterance, speaker = (args.utt_prefix, args.utt_suffix), (args.spk_prefix, args.spk_suffix)
-    write_corpus(renamed(_read(args.source), utterance, speaker), args.output)
+    with spilling_near(args.output):
+        write_corpus(renamed(_read(args.source), utterance, speaker), args.output)
 
 
 def _combine() -> None:
@@ -88,7 +96,8 @@ def _combine() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("sources", type=Path, nargs="+")
     args = parser.parse()
-    write_corpus(combine([(source, _read(source)) for source in args.sources]), args.output)
+    with spilling_near(args.output):
+        write_corpus(combine([(source, _read(source)) for source in args.sources]), args.output)
 
 
 def main() -> None:

@@ -1,26 +1,31 @@
-"""A data directory held in memory, for choosing from, joining and writing."""
+"""A data directory's content, for choosing from, joining and writing."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from speechlm.errors import UserError
-from speechlm.formats.datadir import DIALOGUE_FILE, known_modality, write_data_dir
+from speechlm.formats.datadir import DIALOGUE_FILE, known_modality, recording_of, write_data_dir
 from speechlm.formats.dialogues import Turn, write_dialogues
-from speechlm.formats.tables import REJECTED_FILE, Rejection, write_rejections
+from speechlm.formats.disk_table import DiskSet, DiskTable
+from speechlm.formats.spool import Row, key_of, merged
+from speechlm.formats.tables import REJECTED_FILE, Rejection, sorted_rows, write_rejections
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class Corpus:
-    tables: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The readers fill it with `DiskTable`s, so ask about ids in ascending order."""
+
+    tables: dict[str, Mapping[str, str]] = field(default_factory=dict)
     """By file name, as in a Kaldi directory, but without spk2utt."""
     dialogues: dict[str, list[Turn]] = field(default_factory=dict)
     rejected: list[Rejection] = field(default_factory=list)
-    sets: dict[str, str] = field(default_factory=dict)
+    sets: Mapping[str, str] = field(default_factory=dict)
     """The set of each utterance, where the manifest names one."""
 
     def keyed_by(self, name: str) -> Literal["utterance", "recording", "speaker"]:
@@ -30,7 +35,7 @@ class Corpus:
             return "recording" if "segments" in self.tables else "utterance"
         return "utterance"
 
-    def _content(self) -> list[dict[str, str]]:
+    def _content(self) -> list[Mapping[str, str]]:
         """The tables that hold each utterance's audio or text."""
         return [
             table
@@ -39,44 +44,59 @@ class Corpus:
             and (name == "segments" or known_modality(name) in ("audio", "text"))
         ]
 
-    def ids(self) -> set[str]:
-        return set(self.dialogues).union(*self._content())
+    def ids(self) -> DiskSet:
+        return DiskSet.of(self.dialogues).union(*self._content())
 
-    def complete_ids(self) -> set[str]:
+    def complete_ids(self) -> DiskSet:
         """Those with a value in every audio and text table."""
         ids = self.ids()
         for table in self._content():
-            ids = {key for key in ids if table.get(key)}
+            ids = DiskSet.of(filter(table.get, ids))
         if "segments" in self.tables:
-            ids = {key for key in ids if self.location(key)}
+            ids = DiskSet.of(key for key, location in self.locations(ids) if location)
         return ids
 
     def recording(self, key: str) -> str:
         if "segments" not in self.tables:
             return key
-        return next(iter(self.tables["segments"].get(key, "").split()), "")
+        return recording_of(self.tables["segments"].get(key, ""))
 
     def location(self, key: str) -> str:
         return self.tables.get("wav.scp", {}).get(self.recording(key), "")
+
+    def locations(self, ids: DiskSet) -> Iterator[tuple[str, str]]:
+        """Each id with its location, whatever the order of the recordings."""
+        table = self.tables.get("wav.scp", {})
+        if "segments" not in self.tables or not isinstance(table, DiskTable):
+            return ((key, self.location(key)) for key in ids)
+        found = table.get_many(map(self.recording, ids))
+        return ((key, location or "") for key, location in zip(ids, found, strict=True))
 
     def speaker(self, key: str) -> str:
         """As in Kaldi, an utterance of an unknown speaker is its own speaker."""
         return self.tables.get("utt2spk", {}).get(key) or key
 
+    def speakers(self) -> DiskTable:
+        """The speaker of every utterance."""
+        ids, known = self.ids(), self.tables.get("utt2spk", {})
+        if isinstance(known, DiskTable) and known.keys() == ids and all(known.values()):
+            return known
+        return DiskTable((key, known.get(key) or key) for key in ids)
+
     def select(self, ids: Iterable[str]) -> "Corpus":
         """Those utterances, with the recordings and speakers that they need."""
-        chosen = set(ids)
-        keys = {
-            "utterance": chosen,
-            "recording": {self.recording(key) for key in chosen},
-            "speaker": {self.speaker(key) for key in chosen},
-        }
-        tables = {
-            name: {key: table[key] for key in table.keys() & keys[self.keyed_by(name)]}
+        chosen = DiskSet.of(ids)
+        keys = {"utterance": chosen}
+        for kind, owner in (("recording", self.recording), ("speaker", self.speaker)):
+            if any(self.keyed_by(name) == kind for name in self.tables):
+                keys[kind] = DiskSet.of(map(owner, chosen))
+        tables: dict[str, Mapping[str, str]] = {
+            name: DiskTable(_rows_of(table, keys[self.keyed_by(name)]))
             for name, table in self.tables.items()
         }
-        dialogues = {key: self.dialogues[key] for key in self.dialogues.keys() & chosen}
-        return Corpus(tables, dialogues, [row for row in self.rejected if row.id in chosen])
+        dialogues = dict(_rows_of(self.dialogues, chosen)) if self.dialogues else {}
+        listed = {key for key in sorted(row.id for row in self.rejected) if key in chosen}
+        return Corpus(tables, dialogues, [row for row in self.rejected if row.id in listed])
 
     def without(self, ids: Iterable[str]) -> "Corpus":
         """The other utterances, and every rejection that is not about these."""
@@ -84,12 +104,15 @@ class Corpus:
         return self.select(everything.difference(ids))
 
     def write(self, directory: Path) -> None:
-        speakers = {key: self.speaker(key) for key in self.ids()}
-        write_data_dir(directory, {**self.tables, "utt2spk": speakers})
+        write_data_dir(directory, {**self.tables, "utt2spk": self.speakers()})
         if self.dialogues:
             write_dialogues(directory / DIALOGUE_FILE, self.dialogues)
         if self.rejected:
             write_rejections(directory / REJECTED_FILE, sorted(self.rejected))
+
+
+def _rows_of(table: Mapping[str, Any], keys: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    return ((key, value) for key in keys if (value := table.get(key)) is not None)
 
 
 def combine(parts: Sequence[tuple[Path, Corpus]]) -> Corpus:
@@ -98,26 +121,34 @@ def combine(parts: Sequence[tuple[Path, Corpus]]) -> Corpus:
     joined = Corpus()
     sources = []
     for path, corpus in parts:
-        tables = {**corpus.tables, "utt2spk": {key: corpus.speaker(key) for key in corpus.ids()}}
+        tables = {**corpus.tables, "utt2spk": corpus.speakers()}
         if segmented and "segments" not in tables:
-            tables["segments"] = {key: f"{key} 0 -1" for key in tables.get("wav.scp", {})}
+            tables["segments"] = DiskTable(
+                (key, f"{key} 0 -1") for key in tables.get("wav.scp", {})
+            )
         sources.append((path, tables))
-        _merge(joined.dialogues, corpus.dialogues, path / DIALOGUE_FILE)
         joined.rejected += corpus.rejected
+    joined.dialogues = dict(_join([(path / DIALOGUE_FILE, part.dialogues) for path, part in parts]))
     for name in sorted({name for _, tables in sources for name in tables}):
         lacking = [path for path, tables in sources if name not in tables]
         if lacking and name != "segments" and known_modality(name) not in ("audio", "text"):
             logger.warning(f"{name} is left out, because {lacking[0]} has none.")
             continue
-        for path, tables in sources:
-            _merge(joined.tables.setdefault(name, {}), tables.get(name, {}), path / name)
+        namesakes = [(path / name, tables.get(name, {})) for path, tables in sources]
+        joined.tables[name] = DiskTable(_join(namesakes))
     return joined
 
 
-def _merge(into: dict, table: dict, path: Path) -> None:
-    for key, value in table.items():
-        if into.setdefault(key, value) != value:
-            raise UserError(
-                f"{path}: the id {key!r} has other content in an earlier source. Make the ids "
-                "distinct, for example with utils/copy_data_dir.sh --utt-prefix."
-            )
+def _join(tables: Sequence[tuple[Path, Mapping[str, Any]]]) -> Iterator[tuple[str, Any]]:
+    def rows(path: Path, table: Mapping[str, Any]) -> Iterator[Row]:
+        return ((key, value, path) for key, value in sorted_rows(table))
+
+    for key, group in groupby(merged(rows(*source) for source in tables), key_of):
+        (_, value, _), *later = group
+        for _, other, path in later:
+            if other != value:
+                raise UserError(
+                    f"{path}: the id {key!r} has other content in an earlier source. Make the ids "
+                    "distinct, for example with utils/copy_data_dir.sh --utt-prefix."
+                )
+        yield key, value

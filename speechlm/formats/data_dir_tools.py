@@ -5,6 +5,7 @@ import logging
 import shutil
 import tempfile
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 
 from speechlm.errors import UserError
@@ -67,8 +68,9 @@ def choose_subset(corpus: Corpus, directory: Path, count: int, how: str, seed: i
     if how == "random":
         return ids[:count]
     groups = defaultdict(list)
+    speakers = dict(corpus.speakers().items())
     for key in ids:
-        groups[corpus.speaker(key)].append(key)
+        groups[speakers[key]].append(key)
     if how == "per-spk":
         return [key for group in groups.values() for key in group[:count]]
     chosen: list[str] = []
@@ -85,7 +87,7 @@ def renamed(corpus: Corpus, utterance: tuple[str, str], speaker: tuple[str, str]
         return affixes[0] + name + affixes[1]
 
     affixes = {"utterance": utterance, "speaker": speaker, "recording": ("", "")}
-    tables = {
+    tables: dict[str, Mapping[str, str]] = {
         name: {around(affixes[corpus.keyed_by(name)], key): value for key, value in table.items()}
         for name, table in corpus.tables.items()
     }

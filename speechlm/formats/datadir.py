@@ -2,14 +2,17 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Mapping
+from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
 from speechlm.errors import UserError
+from speechlm.formats.listing import paths_in
 from speechlm.formats.locations import AudioError, AudioSource, Resolver
-from speechlm.formats.tables import read_table, write_table
+from speechlm.formats.spool import key_of, ordered, spilling_near
+from speechlm.formats.tables import read_table, sorted_rows, write_table
+from speechlm.storage import staged
 
 Modality = Literal["audio", "text", "label", "dialogue"]
 
@@ -44,9 +47,7 @@ def table_names(directory: Path) -> list[str]:
     """The tables in a directory, wav.scp and text first. Backups and other files are not."""
     if not directory.is_dir():
         raise UserError(f"{directory} is not a folder. Name a Kaldi data directory.")
-    names = [
-        path.name for path in directory.iterdir() if known_modality(path.name) and not path.is_dir()
-    ]
+    names = [path.name for path in paths_in(directory, known_modality) if not path.is_dir()]
     return sorted(names, key=lambda name: (name != "wav.scp", name != "text", name))
 
 
@@ -108,8 +109,15 @@ def write_data_dir(directory: Path, tables: Mapping[str, Mapping[str, str]]) -> 
     for name, table in tables.items():
         write_table(directory / name, table)
     if "utt2spk" in tables:
-        utterances = defaultdict(list)
-        for key, speaker in sorted(tables["utt2spk"].items()):
-            if speaker.strip():
-                utterances["_".join(speaker.split())].append(key)
-        write_table(directory / "spk2utt", {key: " ".join(ids) for key, ids in utterances.items()})
+        with spilling_near(directory):
+            _write_spk2utt(directory / "spk2utt", tables["utt2spk"])
+
+
+def _write_spk2utt(path: Path, utt2spk: Mapping[str, str]) -> None:
+    rows = ordered(("_".join(speaker.split()), key) for key, speaker in sorted_rows(utt2spk))
+    with staged(path) as partial, partial.open("w", encoding="utf-8") as file:
+        for speaker, own in groupby(rows, key_of):
+            if speaker:  # Id by id, since one speaker may have them all.
+                file.write(speaker)
+                file.writelines(f" {key}" for _, key in own)
+                file.write("\n")

@@ -2,14 +2,16 @@
 
 import hashlib
 import logging
-import os
 import shlex
 import shutil
 import subprocess
 import tempfile
+from itertools import chain
 from pathlib import Path
 
 from speechlm.errors import UserError
+from speechlm.formats.listing import files_below, paths_in
+from speechlm.formats.spool import spilling_near
 from speechlm.stages.run import Run
 from speechlm.stages.workspace import read_stamp
 from speechlm.storage import digest, file_digest, file_status, remove, write_json
@@ -83,21 +85,12 @@ def _listing(corpus: Path, workdir: Path) -> str:
     """A hash of every file's name, size and time. A manifest counts with the files beside it."""
     files = [str(corpus)]
     ours = {str(workdir), *(str(workdir / name) for name in _NOT_CORPUS)}
-    if corpus.is_file():
-        files += sorted(map(str, corpus.parent.glob(f"*{corpus.suffix}"))) if corpus.suffix else []
-    seen = set()
-    for folder, folders, names in os.walk(corpus, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(
-            name for name in folders if name[0] != "." and os.path.join(folder, name) not in ours
-        )
-        files += [os.path.join(folder, name) for name in sorted(names) if name[0] != "."]
+    if corpus.is_file() and corpus.suffix:
+        files += map(str, paths_in(corpus.parent, lambda name: name.endswith(corpus.suffix)))
     content = hashlib.sha256()
-    for file in files:
-        content.update(file_status(file))
+    with spilling_near(workdir / "data"):
+        for file in chain(files, files_below(str(corpus), ours.__contains__)):
+            content.update(file_status(file))
     return content.hexdigest()[:16]
 
 

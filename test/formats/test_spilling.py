@@ -12,7 +12,9 @@ from sample_data import json_lines, save_wav, snapshot, tone, write_files
 from speechlm.errors import UserError
 from speechlm.formats import spool
 from speechlm.formats.disk_table import DiskSet, DiskTable
+from speechlm.formats.listing import files_below
 from speechlm.formats.overlap import overlap_warnings
+from speechlm.formats.splitting import prepare_sets
 from speechlm.formats.tables import scan_table
 from speechlm.formats.validation import validate_dir
 
@@ -74,13 +76,24 @@ def as_dialogues(folder, rows):
     return write_files(folder, {"dialogue.jsonl": json_lines(records)})
 
 
+def as_manifest(folder, rows):
+    """Without ids, so that they are made from the files' names."""
+    records = ({key: value for key, value in row.items() if key != "id"} for row in rows)
+    return write_files(folder, {"all.jsonl": json_lines(records)}) / "all.jsonl"
+
+
 def check(source, output):
     report = validate_dir(source, output)
     with spool.spilling_near(output):
         return report, overlap_warnings(output, output)
 
 
-ROUTES = [(check, as_kaldi), (check, as_dialogues)]
+ROUTES = [
+    (check, as_kaldi),
+    (check, as_dialogues),
+    (prepare_sets, as_kaldi),
+    (prepare_sets, as_manifest),
+]
 
 
 @pytest.mark.parametrize("count", [0, 1, 3, 4, 200])
@@ -119,6 +132,17 @@ def test_duplicates_are_reported_in_the_order_of_the_file(spill, tmp_path, caplo
     assert "text:5: 'y' is a duplicate entry and is used once (2 in all)" in caplog.text
 
 
+def test_files_are_listed_in_order_and_a_folder_only_once(spill, tmp_path):
+    spill()
+    names = [f"{number}.wav" for number in range(30)]
+    write_files(tmp_path, dict.fromkeys([*names, "a/b/x", "a/y", "a.b/z", ".git/x", "exp/x"], ""))
+    (tmp_path / "a/up").symlink_to(tmp_path)
+    (tmp_path / "link").symlink_to("a/b")
+    with spool.spilling_near(tmp_path):
+        found = list(files_below(str(tmp_path), lambda path: path.endswith("/exp")))
+    assert found == [f"{tmp_path}/{name}" for name in [*sorted(names), "a/y", "a/b/x", "a.b/z"]]
+
+
 def test_a_temporary_file_that_cannot_be_written_stops_with_the_remedy(spill):
     spill()
     with pytest.raises(UserError, match=r"absent cannot be written.*TMPDIR"):
@@ -142,7 +166,7 @@ def test_memory_does_not_follow_the_size_of_the_set(spill, tmp_path, monkeypatch
     monkeypatch.setattr("speechlm.formats.tables.PAGE_ROWS", 50)
     monkeypatch.setattr("speechlm.formats.validation.PAGE_ROWS", 50)
     peaks = []
-    for count in (20, 400, 1200):  # The first only fills the caches.
+    for count in (20, 400, 1000):  # The first only fills the caches.
         source = layout(tmp_path / f"in{count}", utterances(tmp_path / f"in{count}", count))
         gc.collect()
         tracemalloc.start()
@@ -151,5 +175,5 @@ def test_memory_does_not_follow_the_size_of_the_set(spill, tmp_path, monkeypatch
             peaks.append(tracemalloc.get_traced_memory()[1])
         finally:
             tracemalloc.stop()
-    # The ids alone, in a set, would take more than this.
-    assert (peaks[2] - peaks[1]) / 800 < 100
+    # Bytes for each further utterance. The ids alone, in a set, would take more.
+    assert (peaks[2] - peaks[1]) / 600 < 100

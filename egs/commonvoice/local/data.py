@@ -7,6 +7,7 @@ from speechlm.errors import UserError, suggest
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.readers.detect import read_corpus
 from speechlm.formats.splitting import write_sets
+from speechlm.formats.spool import spilling_near
 
 # The second names are those of the first release, from 2017.
 LISTS = {
@@ -52,11 +53,12 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="for the sets that the release lacks")
     args = parser.parse()
     folder = find_language(args.corpus, args.lang)
-    sets = {role: read_list(folder, names) for role, names in LISTS.items()}
-    if not sets["train"].ids():
-        held_out = sets["valid"].ids() | sets["test"].ids()
-        sets["train"] = read_list(folder, (VALIDATED,)).without(held_out)
-    write_sets(sets, folder, args.output, args.seed)
+    with spilling_near(args.output):
+        sets = {role: read_list(folder, names) for role, names in LISTS.items()}
+        if not sets["train"].ids():
+            held_out = sets["valid"].ids() | sets["test"].ids()
+            sets["train"] = read_list(folder, (VALIDATED,)).without(held_out)
+        write_sets(sets, folder, args.output, args.seed)
 
 
 if __name__ == "__main__":

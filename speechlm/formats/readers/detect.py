@@ -8,6 +8,7 @@ from speechlm.errors import UserError
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import known_modality, table_names
 from speechlm.formats.json_records import Record, read_records
+from speechlm.formats.listing import paths_in
 from speechlm.formats.readers import kaldi, lhotse
 from speechlm.formats.readers.espnet import read_dataset_json
 from speechlm.formats.readers.fields import AUDIO_SUFFIXES, match_fields
@@ -101,8 +102,8 @@ def _read_file(path: Path) -> Corpus:
 
 def _kinds_in(folder: Path) -> dict[Path, str]:
     kinds = {}
-    for path in sorted(folder.iterdir()):
-        if _MANIFEST_NAME.fullmatch(path.name) and path.is_file():
+    for path in paths_in(folder, _MANIFEST_NAME.fullmatch):
+        if path.is_file():
             try:
                 kinds[path] = _kind_of_file(path)
             except UserError:

@@ -58,7 +58,7 @@ def read_dataset_json(path: Path) -> Corpus:
             add_table(corpus, table, source)
     ids = {as_id(str(sample)) for sample in samples}
     chosen = corpus.select(ids)
-    unknown = ids - chosen.ids() - {rejection.id for rejection in chosen.rejected}
+    unknown = ids.difference(chosen.ids()) - {rejection.id for rejection in chosen.rejected}
     reason = "the sample is in none of the dataset's entries"
     chosen.rejected += [Rejection(key, path.name, reason) for key in unknown]
     return chosen
@@ -105,11 +105,12 @@ def _add_audio(corpus: Corpus, table: str, part: Corpus) -> None:
         corpus.tables["segments"] = part.tables["segments"]
     elif "segments" in part.tables:
         # Kaldi's `segments` serves wav.scp alone, so here each part is a mixture of one track.
-        corpus.tables[table] = {}
+        locations = dict(locations.items())
+        mixtures = corpus.tables[table] = {}
         for key, value in part.tables["segments"].items():
             source = parse_segment(value, locations)
             if is_mixture(source.location) or split_archive(source.location)[1] is not None:
                 reason = "only audio1 may hold parts of archived or transformed recordings"
                 corpus.rejected.append(Rejection(key, table, reason))
             else:
-                corpus.tables[table][key] = format_mixture([Track(*source)])
+                mixtures[key] = format_mixture([Track(*source)])

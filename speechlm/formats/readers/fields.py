@@ -4,14 +4,17 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import groupby, repeat, starmap
 from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
+from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.locations import AudioSource, Resolver, is_command, is_url
 from speechlm.formats.readers.entries import Entry
+from speechlm.formats.spool import Row, Spool, key_of
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".oga", ".aiff", ".aif", ".au")
 
@@ -106,36 +109,53 @@ def scalar(value: Any, name: str) -> str:
 
 def entries_of(
     manifest: Path, rows: Iterable[tuple[int, tuple[str, ...], Sequence[Any]]]
-) -> list[Entry]:
+) -> Iterator[Entry]:
     """Read rows of (position, field names, values)."""
     finder = AudioFinder(manifest)
-    entries, durations = [], []
-    has_audio = False
-    for position, names, values in rows:
-        row = {}
-        for field, at in match_fields(names).items():
-            has_audio |= field == "audio"
-            given = [values[column] for column in at if column < len(values)]
-            if any(value != given[0] for value in given[1:]):
-                raise UserError(
-                    f"{manifest}:{position}: {names[at[0]]!r} is given twice. Rename or delete one."
-                )
-            if given:
-                row[field] = names[at[0]], given[0]
-        entries.append(_entry(position, row, finder))
-        durations.append(row.get("duration"))
+    has_audio = has_starts = False
+
+    def parsed(position: int, names: tuple[str, ...], values: Sequence[Any]) -> Row:
+        nonlocal has_audio, has_starts
+        row = _fields_of(f"{manifest}:{position}", names, values)
+        entry = _entry(position, row, finder)
+        has_audio |= "audio" in match_fields(names)
+        has_starts |= bool(entry.audio and entry.audio.start)
+        return *entry.as_row(), row.get("duration")
+
+    spool = Spool(starmap(parsed, rows))
     # A duration alone is not trusted, except that a recording's first segment may omit its 0.
-    divided = {entry.audio.location for entry in entries if entry.audio and entry.audio.start}
-    for entry, duration in zip(entries, durations, strict=True):
+    divided: Iterator[bool | None] = repeat(False)
+    if has_starts:
+        sources = Spool(audio for _, _, audio, *_ in spool if audio)
+        later = groupby(location for location, start, _, _ in sources if start)
+        divided = DiskTable((location, True) for location, _ in later).get_many(
+            map(key_of, sources)
+        )
+    for row in spool:
+        entry, duration = Entry.from_row(row[:-1]), row[-1]
         audio = entry.audio
         if audio is None and has_audio:
             entry.fault = entry.fault or "the entry names no audio file"
-        elif audio and duration and audio.location in divided and audio[1:3] == (0.0, None):
+        elif audio and next(divided) and duration and audio[1:3] == (0.0, None):
             try:
                 entry.audio = audio._replace(end=seconds(duration[1], duration[0]))
             except UserError as error:
                 entry.audio, entry.fault = None, str(error)
-    return entries
+        yield entry
+
+
+def _fields_of(
+    place: str, names: tuple[str, ...], values: Sequence[Any]
+) -> dict[str, tuple[str, Any]]:
+    """Each field that the row has, with its name there and its value."""
+    row = {}
+    for field, at in match_fields(names).items():
+        given = [values[column] for column in at if column < len(values)]
+        if len(given) > 1 and any(value != given[0] for value in given[1:]):
+            raise UserError(f"{place}: {names[at[0]]!r} is given twice. Rename or delete one.")
+        if given:
+            row[field] = names[at[0]], given[0]
+    return row
 
 
 def _entry(position: int, row: Mapping[str, tuple[str, Any]], finder: AudioFinder) -> Entry:

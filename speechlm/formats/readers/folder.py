@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from speechlm.formats.corpus import Corpus
+from speechlm.formats.listing import files_below
 from speechlm.formats.locations import AudioSource
 from speechlm.formats.readers.entries import Entry, as_id, corpus_of, ids_for_files
 from speechlm.formats.readers.fields import AUDIO_SUFFIXES
@@ -23,14 +24,8 @@ _LISTS = (".trans.txt", "transcripts.txt", "transcriptions.txt", "transcript.txt
 
 def walk(folder: Path) -> Iterator[Path]:
     """Every file below, in a fixed order, through links but not into hidden folders."""
-    seen = set()
-    for parent, children, names in os.walk(os.path.abspath(folder), followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
-            children.clear()
-            continue
-        seen.add(real)
-        children[:] = sorted(name for name in children if not name.startswith((".", "__MACOSX")))
-        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+    top = os.path.abspath(folder)
+    return map(Path, files_below(top, lambda path: os.path.basename(path).startswith("__MACOSX")))
 
 
 def read_folder(folder: Path) -> Corpus:
@@ -39,7 +34,7 @@ def read_folder(folder: Path) -> Corpus:
     if not audio:
         return Corpus()
     transcripts = _Transcripts(files, audio)
-    ids = ids_for_files(map(str, audio))
+    ids = dict(ids_for_files(map(str, audio)).items())
     speakers = _speakers(audio)
     entries = [
         Entry(number, ids[str(path)], AudioSource(str(path)), transcripts.of(path), speaker)

@@ -7,6 +7,7 @@ from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE, known_modality, table_names
 from speechlm.formats.dialogues import read_dialogues
 from speechlm.formats.disk_table import DiskTable
+from speechlm.formats.listing import paths_in
 from speechlm.formats.locations import Resolver
 from speechlm.formats.tables import REJECTED_FILE, Rejection, read_rejections, scan_table
 from speechlm.text_files import read_lines
@@ -25,7 +26,7 @@ def add_table(corpus: Corpus, name: str, path: Path, *, resolve: bool = True) ->
     if resolve and known_modality(name) == "audio":
         resolver = Resolver.for_index(path.parent)
         values = DiskTable((key, resolver.resolve(value)) for key, value in values.items())
-    corpus.tables[name] = dict(values.items())
+    corpus.tables[name] = values
     corpus.rejected += [Rejection(key, path.name, why) for key, why in table.conflicts.items()]
 
 
@@ -38,22 +39,25 @@ def read_kaldi_dir(directory: Path, *, derived: bool = False, resolve: bool = Tr
     """`derived` keeps features and durations; `resolve` makes audio paths absolute."""
     corpus = Corpus()
     names = table_names(directory)
-    for path in sorted(directory.iterdir()):
-        if _DERIVED.fullmatch(path.name) and not derived:
-            continue
+
+    def is_table(name: str) -> bool:
+        if _DERIVED.fullmatch(name):
+            return derived
+        return name in names or bool(_COMPANIONS.fullmatch(name))
+
+    others = REJECTED_FILE, "text.txt"
+    for path in paths_in(directory, lambda name: is_table(name) or name in others):
         if path.name == DIALOGUE_FILE:
             add_dialogues(corpus, path)
         elif path.name == REJECTED_FILE:
             corpus.rejected += read_rejections(path)
         elif path.name == "text.txt" and "text" not in names and resolve:  # As Notepad names it.
             add_table(corpus, "text", path)
-        elif (
-            path.name in names or _DERIVED.fullmatch(path.name) or _COMPANIONS.fullmatch(path.name)
-        ):
+        elif is_table(path.name):
             add_table(corpus, path.name, path, resolve=resolve)
     if "utt2spk" not in names and (directory / "spk2utt").is_file():
         rows = (line.split() for _, line in read_lines(directory / "spk2utt"))
-        corpus.tables["utt2spk"] = {key: row[0] for row in rows for key in row[1:]}
+        corpus.tables["utt2spk"] = DiskTable((key, row[0]) for row in rows for key in row[1:])
     return corpus
 
 

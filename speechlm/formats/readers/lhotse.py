@@ -11,6 +11,7 @@ from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.locations import AudioError, AudioSource, Track, format_mixture
 from speechlm.formats.readers.entries import Entry, corpus_of
 from speechlm.formats.readers.fields import AudioFinder, scalar, seconds
+from speechlm.formats.spool import Row, Spool
 
 _SAME_TIME_SECONDS = 0.001
 
@@ -28,17 +29,25 @@ def _reading(path: Path, position: int) -> Iterator[None]:
 def read_cuts(path: Path, *, whole_cuts: bool = False) -> Corpus:
     """One utterance for each supervision; with `whole_cuts`, only the audio of each cut."""
     finder = AudioFinder(path)
-    entries, unsupervised = [], []
-    for position, cut in read_records(path):
-        with _reading(path, position):
-            entries += _cut_entries(position, cut, finder, whole_cuts)
-        if not cut.get("supervisions") and "tracks" not in cut:
-            unsupervised.append(entries[-1])
-    # Among transcribed cuts these are the pauses, as cutting into windows leaves them.
-    if any(entry.text for entry in entries):
-        for entry in unsupervised:
+
+    def rows() -> Iterator[Row]:
+        for position, cut in read_records(path):
+            with _reading(path, position):
+                entries = _cut_entries(position, cut, finder, whole_cuts)
+            unsupervised = not cut.get("supervisions") and "tracks" not in cut
+            yield from ((position, entry.as_row(), unsupervised) for entry in entries)
+
+    spool = Spool(rows())
+    transcribed = any(Entry.from_row(row).text for _, row, _ in spool)
+
+    def final(row: Row, unsupervised: bool) -> Entry:
+        entry = Entry.from_row(row)
+        # Among transcribed cuts these are the pauses, as cutting into windows leaves them.
+        if transcribed and unsupervised:
             entry.audio, entry.fault = None, "the cut has no supervision"
-    return corpus_of(entries, path)
+        return entry
+
+    return corpus_of((final(row, unsupervised) for _, row, unsupervised in spool), path)
 
 
 def read_recordings(path: Path, supervisions: Path | None) -> Corpus:

@@ -18,6 +18,7 @@ from speechlm.formats.readers.fields import (
     match_fields,
     usual_names,
 )
+from speechlm.formats.spool import Spool
 from speechlm.text_files import read_lines, read_raw_lines
 
 logger = logging.getLogger(__name__)
@@ -108,22 +109,21 @@ def _is_quoted(path: Path, layout: Layout) -> bool:
     if layout.delimiter in ",;":
         return True
     wrapped = re.compile(r'"([^"]|"")*+"')
-    quoted = [
+    quoted = Spool(
         (column, cell.strip())
         for _, line in _lines(path, layout)
         if '"' in line
         for column, cell in enumerate(line.split(layout.delimiter))
         if '"' in cell
-    ]
+    )
     if not quoted or any(cell[0] != '"' and cell[-1] != '"' for _, cell in quoted):
         return False
     try:
-        spans_lines = [
-            any("\n" in cell for cell in cells) for _, cells in _quoted_rows(path, layout)
-        ]
+        # Counted, so that a later row that cannot be read is noticed too.
+        spanning = sum("\n" in "".join(cells) for _, cells in _quoted_rows(path, layout))
     except UserError:
         return False
-    if any(spans_lines):
+    if spanning:
         return True
     if not all(wrapped.fullmatch(cell) for _, cell in quoted):
         return False

@@ -1,0 +1,39 @@
+"""The names in folders, which may hold millions of recordings."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from speechlm.formats.spool import ordered
+
+
+def paths_in(folder: Path, wanted: Callable[[str], object]) -> list[Path]:
+    """Those whose names are `wanted`, sorted. `Path.iterdir` would hold all the others too."""
+    with os.scandir(folder) as entries:
+        return sorted(folder / entry.name for entry in entries if wanted(entry.name))
+
+
+def files_below(top: str, skip: Callable[[str], bool]) -> Iterator[str]:
+    """Every file, in a fixed order and through links. Nothing hidden, and no folder to `skip`."""
+    seen = set()
+    pending = [iter([top])]
+    while pending:
+        folder = next(pending[-1], None)
+        if folder is None:
+            pending.pop()
+        elif (real := os.path.realpath(folder)) not in seen:
+            seen.add(real)
+            entries = ordered(_entries(folder))
+            yield from (path for path, is_folder in entries if not is_folder)
+            pending.append(path for path, is_folder in entries if is_folder and not skip(path))
+
+
+def _entries(folder: str) -> Iterator[tuple[str, bool]]:
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if not entry.name.startswith("."):
+                    # `is_dir` raises on a link that loops, where `isdir` says no.
+                    yield entry.path, os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+    except OSError:
+        return  # As in `os.walk`, a folder that cannot be read is passed over.

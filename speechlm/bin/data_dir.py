@@ -97,7 +97,7 @@ def _combine() -> None:
     parser.add_argument("sources", type=Path, nargs="+")
     args = parser.parse()
     with spilling_near(args.output):
-        write_corpus(combine([(source, _read(source)) for source in args.sources]), args.output)
+        write_corpus(combine((source, _read(source)) for source in args.sources), args.output)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """A data directory's content, for choosing from, joining and writing."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -11,8 +11,8 @@ from speechlm.errors import UserError
 from speechlm.formats.datadir import DIALOGUE_FILE, known_modality, recording_of, write_data_dir
 from speechlm.formats.dialogues import Turn, write_dialogues
 from speechlm.formats.disk_table import DiskSet, DiskTable
-from speechlm.formats.spool import Row, key_of, merged
-from speechlm.formats.tables import REJECTED_FILE, Rejection, sorted_rows, write_rejections
+from speechlm.formats.spool import Row, Spool, key_of, ordered
+from speechlm.formats.tables import REJECTED_FILE, Rejection, write_rejections
 
 logger = logging.getLogger(__name__)
 
@@ -115,40 +115,51 @@ def _rows_of(table: Mapping[str, Any], keys: Iterable[str]) -> Iterator[tuple[st
     return ((key, value) for key in keys if (value := table.get(key)) is not None)
 
 
-def combine(parts: Sequence[tuple[Path, Corpus]]) -> Corpus:
+def combine(parts: Iterable[tuple[Path, Corpus]]) -> Corpus:
     """Join corpora. An id may occur in several only if it means the same in all."""
-    segmented = any("segments" in corpus.tables for _, corpus in parts)
     joined = Corpus()
-    sources = []
-    for path, corpus in parts:
-        tables = {**corpus.tables, "utt2spk": corpus.speakers()}
-        if segmented and "segments" not in tables:
-            tables["segments"] = DiskTable(
-                (key, f"{key} 0 -1") for key in tables.get("wav.scp", {})
-            )
-        sources.append((path, tables))
-        joined.rejected += corpus.rejected
-    joined.dialogues = dict(_join([(path / DIALOGUE_FILE, part.dialogues) for path, part in parts]))
-    for name in sorted({name for _, tables in sources for name in tables}):
-        lacking = [path for path, tables in sources if name not in tables]
+    sources: list[tuple[Path, set[str]]] = []
+    dialogues: list[Row] = []
+
+    def poured() -> Iterator[Row]:
+        for number, (path, corpus) in enumerate(parts):
+            tables = {**corpus.tables, "utt2spk": corpus.speakers()}
+            sources.append((path, set(tables)))
+            dialogues.extend((key, turns, number) for key, turns in corpus.dialogues.items())
+            joined.rejected += corpus.rejected
+            for name, table in tables.items():
+                yield from ((key, value, number, name) for key, value in table.items())
+
+    # All in one spool: a corpus in a thousand parts could not keep each one's files open.
+    spool = Spool(poured())
+
+    def rows_of(wanted: str) -> Iterator[Row]:
+        for key, value, number, name in spool:
+            if name == wanted:
+                yield key, value, number
+            elif (wanted, name) == ("segments", "wav.scp") and wanted not in sources[number][1]:
+                yield key, f"{key} 0 -1", number
+
+    paths = [path for path, _ in sources]
+    joined.dialogues = dict(_agreed(sorted(dialogues, key=key_of), paths, DIALOGUE_FILE))
+    for name in sorted({name for _, names in sources for name in names}):
+        lacking = [path for path, names in sources if name not in names]
         if lacking and name != "segments" and known_modality(name) not in ("audio", "text"):
             logger.warning(f"{name} is left out, because {lacking[0]} has none.")
             continue
-        namesakes = [(path / name, tables.get(name, {})) for path, tables in sources]
-        joined.tables[name] = DiskTable(_join(namesakes))
+        joined.tables[name] = DiskTable(_agreed(ordered(rows_of(name)), paths, name))
     return joined
 
 
-def _join(tables: Sequence[tuple[Path, Mapping[str, Any]]]) -> Iterator[tuple[str, Any]]:
-    def rows(path: Path, table: Mapping[str, Any]) -> Iterator[Row]:
-        return ((key, value, path) for key, value in sorted_rows(table))
-
-    for key, group in groupby(merged(rows(*source) for source in tables), key_of):
+def _agreed(rows: Iterable[Row], paths: list[Path], name: str) -> Iterator[tuple[str, Any]]:
+    """Each id once, from sorted rows of (id, value, number of the source)."""
+    for key, group in groupby(rows, key_of):
         (_, value, _), *later = group
-        for _, other, path in later:
+        for _, other, number in later:
             if other != value:
                 raise UserError(
-                    f"{path}: the id {key!r} has other content in an earlier source. Make the ids "
-                    "distinct, for example with utils/copy_data_dir.sh --utt-prefix."
+                    f"{paths[number] / name}: the id {key!r} has other content in an earlier "
+                    "source. Make the ids distinct, for example with utils/copy_data_dir.sh "
+                    "--utt-prefix."
                 )
         yield key, value

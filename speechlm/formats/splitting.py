@@ -39,8 +39,8 @@ def prepare_sets(source: Path, output: Path, seed: int = 0) -> None:
     with spilling_near(output):
         for role, paths in _own_sets(source).items():
             logger.info(f"The corpus's own {role} set: {', '.join(map(str, paths))}")
-            parts = [(path, read_corpus(path)) for path in paths]
-            sets[role] = parts[0][1] if len(parts) == 1 else combine(parts)
+            parts = ((path, read_corpus(path)) for path in paths)
+            sets[role] = read_corpus(paths[0]) if len(paths) == 1 else combine(parts)
         write_sets(sets or _by_column(read_corpus(source)), source, output, seed)
 
 

@@ -3,11 +3,12 @@
 import gc
 import os
 import random
+import resource
 import tempfile
 import tracemalloc
 
 import pytest
-from sample_data import json_lines, save_wav, snapshot, tone, write_files
+from sample_data import json_lines, save_wav, snapshot, table, tone, write_files
 
 from speechlm.errors import UserError
 from speechlm.formats import spool
@@ -114,13 +115,15 @@ def test_tables_and_sets_on_disk_agree_with_those_of_python(spill, tmp_path):
     asked = [key for _ in range(60) for key in [str(rng.randrange(100))] * rng.randint(1, 2)]
     expected = dict(pairs)
     with spool.spilling_near(tmp_path):
-        table, keys = DiskTable(pairs), DiskSet.of(asked)
-        assert list(table.items()) == sorted(expected.items())
+        on_disk, keys = DiskTable(pairs), DiskSet.of(asked)
+        assert list(on_disk.items()) == sorted(expected.items())
         values = [expected.get(key) for key in asked]
-        assert list(table.get_many(asked)) == list(map(table.get, asked)) == values
-        assert list(keys.union(table)) == list(keys | table.keys()) == sorted({*asked, *expected})
-        assert list(keys.difference(table)) == sorted(set(asked) - set(expected))
-        assert list(keys & table.keys()) == sorted(set(asked) & set(expected))
+        assert list(on_disk.get_many(asked)) == list(map(on_disk.get, asked)) == values
+        assert (
+            list(keys.union(on_disk)) == list(keys | on_disk.keys()) == sorted({*asked, *expected})
+        )
+        assert list(keys.difference(on_disk)) == sorted(set(asked) - set(expected))
+        assert list(keys & on_disk.keys()) == sorted(set(asked) & set(expected))
 
 
 def test_duplicates_are_reported_in_the_order_of_the_file(spill, tmp_path, caplog):
@@ -177,3 +180,18 @@ def test_memory_does_not_follow_the_size_of_the_set(spill, tmp_path, monkeypatch
             tracemalloc.stop()
     # Bytes for each further utterance. The ids alone, in a set, would take more.
     assert (peaks[2] - peaks[1]) / 600 < 100
+
+
+def test_a_corpus_in_many_parts_needs_few_open_files(spill, tmp_path):
+    spill()
+    save_wav(tmp_path / "in/a.wav", tone())
+    for part in range(40):
+        rows = (f"{part}-{number},a.wav,{'words ' * 30}{number}\n" for number in range(4))
+        write_files(tmp_path / "in", {f"train_{part}.csv": "id,path,text\n" + "".join(rows)})
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 30, limits[1]))
+    try:
+        prepare_sets(tmp_path / "in", tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert sum(len(table(path)) for path in tmp_path.glob("out/*/text")) == 160

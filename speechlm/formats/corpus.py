@@ -23,7 +23,7 @@ class Corpus:
 
     tables: dict[str, Mapping[str, str]] = field(default_factory=dict)
     """By file name, as in a Kaldi directory, but without spk2utt."""
-    dialogues: dict[str, list[Turn]] = field(default_factory=dict)
+    dialogues: Mapping[str, list[Turn]] = field(default_factory=dict)
     rejected: list[Rejection] = field(default_factory=list)
     sets: Mapping[str, str] = field(default_factory=dict)
     """The set of each utterance, where the manifest names one."""
@@ -94,7 +94,7 @@ class Corpus:
             name: DiskTable(_rows_of(table, keys[self.keyed_by(name)]))
             for name, table in self.tables.items()
         }
-        dialogues = dict(_rows_of(self.dialogues, chosen)) if self.dialogues else {}
+        dialogues = DiskTable(_rows_of(self.dialogues, chosen)) if self.dialogues else {}
         listed = {key for key in sorted(row.id for row in self.rejected) if key in chosen}
         return Corpus(tables, dialogues, [row for row in self.rejected if row.id in listed])
 
@@ -119,13 +119,12 @@ def combine(parts: Iterable[tuple[Path, Corpus]]) -> Corpus:
     """Join corpora. An id may occur in several only if it means the same in all."""
     joined = Corpus()
     sources: list[tuple[Path, set[str]]] = []
-    dialogues: list[Row] = []
 
     def poured() -> Iterator[Row]:
         for number, (path, corpus) in enumerate(parts):
-            tables = {**corpus.tables, "utt2spk": corpus.speakers()}
+            tables: dict[str, Mapping[str, Any]] = {**corpus.tables, "utt2spk": corpus.speakers()}
+            tables[DIALOGUE_FILE] = corpus.dialogues
             sources.append((path, set(tables)))
-            dialogues.extend((key, turns, number) for key, turns in corpus.dialogues.items())
             joined.rejected += corpus.rejected
             for name, table in tables.items():
                 yield from ((key, value, number, name) for key, value in table.items())
@@ -141,13 +140,16 @@ def combine(parts: Iterable[tuple[Path, Corpus]]) -> Corpus:
                 yield key, f"{key} 0 -1", number
 
     paths = [path for path, _ in sources]
-    joined.dialogues = dict(_agreed(sorted(dialogues, key=key_of), paths, DIALOGUE_FILE))
     for name in sorted({name for _, names in sources for name in names}):
         lacking = [path for path, names in sources if name not in names]
         if lacking and name != "segments" and known_modality(name) not in ("audio", "text"):
             logger.warning(f"{name} is left out, because {lacking[0]} has none.")
             continue
-        joined.tables[name] = DiskTable(_agreed(ordered(rows_of(name)), paths, name))
+        table = DiskTable(_agreed(ordered(rows_of(name)), paths, name))
+        if name == DIALOGUE_FILE:
+            joined.dialogues = table
+        else:
+            joined.tables[name] = table
     return joined
 
 

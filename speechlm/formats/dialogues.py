@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.disk_table import DiskTable
@@ -12,29 +11,18 @@ from speechlm.formats.duplicates import without_duplicates
 from speechlm.formats.json_records import read_records
 from speechlm.formats.locations import Resolver, is_command
 from speechlm.formats.spool import Row
-from speechlm.formats.tables import conflict_reason, warn_of_repeats
+from speechlm.formats.tables import conflict_reason, sorted_rows, warn_of_repeats
 from speechlm.storage import staged
 
 ROLES = ("system", "user", "assistant")
 MODALITIES = ("text", "audio")
 
-
-class Turn(NamedTuple):
-    role: str
-    modality: str
-    content: str
-    """The text, or the absolute path of the audio."""
-
-
-def read_dialogues(path: Path) -> tuple[dict[str, list[Turn]], dict[str, str]]:
-    """The sound dialogues, and why each other one is not."""
-    table, faults = scan_dialogues(path)
-    rows = sorted(table.rows, key=itemgetter(2))
-    return {key: list(map(Turn._make, turns)) for key, turns, _ in rows}, faults
+Turn = tuple[str, str, str]
+"""A role, a modality, and the text or the absolute path of the audio."""
 
 
 def scan_dialogues(path: Path) -> tuple[DiskTable, dict[str, str]]:
-    """The same for a file of any size. Rows are (id, turns as plain tuples, line)."""
+    """The sound dialogues, as rows of (id, turns, line), and why each other one is not."""
     table, found = without_duplicates(_parsed_rows(path))
     if row := found.first_repeat:
         warn_of_repeats(row[0], f"{path}:{row[2]}", found.repeats)
@@ -58,7 +46,7 @@ def _parsed_rows(path: Path) -> Iterator[Row]:
         )
         turns, fault = [], ""
         try:
-            turns = list(map(tuple, parse_turns(record.get("messages"), resolver)))
+            turns = parse_turns(record.get("messages"), resolver)
         except UserError as error:
             fault = f"{error} [{path.name}:{number}]"
         yield key, hash(repr(record.get("messages"))), number, turns, fault
@@ -86,12 +74,12 @@ def parse_turns(messages: Any, resolver: Resolver) -> list[Turn]:
         # Tested twice, as resolving strips quotes, which could uncover the pipe sign.
         elif is_command(content) or is_command(content := resolver.resolve(content)):
             raise UserError(f"commands are run only from wav.scp, not from JSON ({content})")
-        turns.append(Turn(role, modality, content))
+        turns.append((role, modality, content))
     return turns
 
 
 def write_dialogues(path: Path, dialogues: Mapping[str, list[Turn]]) -> None:
     with staged(path) as partial, partial.open("w", encoding="utf-8") as file:
-        for key in sorted(dialogues):
-            record = {"example_id": key, "messages": dialogues[key]}
+        for key, turns in sorted_rows(dialogues):
+            record = {"example_id": key, "messages": turns}
             file.write(json.dumps(record, ensure_ascii=False) + "\n")

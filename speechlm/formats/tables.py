@@ -66,12 +66,20 @@ def warn_of_repeats(key: str, place: str, count: int) -> None:
     logger.warning(f"{place}: {key!r} is a duplicate entry and is used once ({count} in all).")
 
 
-def read_table(path: Path) -> dict[str, str]:
-    """The value is the rest of the line; a line that holds only an id gives ""."""
+def strict_table(path: Path) -> DiskTable:
+    """Read a table of any size in which no id may have two values.
+
+    The value is the rest of the line; a line that holds only an id gives "".
+    """
     table = scan_table(path)
     for reason in table.conflicts.values():
         raise UserError(f"{reason}. Rename or delete one of the two lines.")
-    return {key: value for key, value, _ in sorted(table.values.rows, key=itemgetter(2))}
+    return table.values
+
+
+def read_table(path: Path) -> dict[str, str]:
+    """The same in memory, in the order of the file."""
+    return {key: value for key, value, _ in sorted(strict_table(path).rows, key=itemgetter(2))}
 
 
 def sorted_rows(table: Mapping[str, Value]) -> Iterable[tuple[str, Value]]:

@@ -2,7 +2,8 @@
 
 With `--layout files` every utterance has its own path, which is opened and decoded; the paths are
 links to 1,000 clips of 0.1 s. With `--layout segments` there are 100 utterances to a recording.
-The layouts `jsonl` and `tsv` are `files` as a manifest, for `--prepare`.
+The layouts `jsonl` and `tsv` are `files` as a manifest, and `folder` has an empty recording and a
+text file for each utterance; these are for `--prepare`.
 Fails if ten times the data takes more than 12 times the time, or 250 MB.
 """
 
@@ -21,6 +22,7 @@ import numpy as np
 import soundfile
 
 CLIPS = 1000
+KALDI = ("files", "segments")
 WORDS = [f"word{number}" for number in range(5000)]
 VALIDATE = """
 import pathlib, sys
@@ -60,6 +62,13 @@ def write_corpus(root: Path, count: int, layout: str, shuffle: bool = False) -> 
     }
     if layout == "segments":
         tables["segments"] = (count, segment)
+    if layout == "folder":
+        for number in range(count):
+            speaker = root / "data" / tables["utt2spk"][1](number)
+            speaker.mkdir(parents=True, exist_ok=True)
+            (speaker / f"{name(number)}.wav").touch()
+            (speaker / f"{name(number)}.txt").write_text(tables["text"][1](number))
+        return root / "data"
     if layout in ("jsonl", "tsv"):
         columns = "path", "text", "speaker", "id"
         values = [*(value for _, value in tables.values()), name]
@@ -97,13 +106,13 @@ def measure(count: int, args: argparse.Namespace) -> tuple[float, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layout", choices=["files", "segments", "jsonl", "tsv"], default="files")
+    parser.add_argument("--layout", choices=[*KALDI, "jsonl", "tsv", "folder"], default="files")
     parser.add_argument("--shuffle", action="store_true", help="write the lines out of order")
     parser.add_argument("--prepare", action="store_true", help="time stage 1, not stage 2")
     parser.add_argument("--small", type=int, default=100_000, help="the smaller of the two sizes")
     args = parser.parse_args()
-    if args.layout in ("jsonl", "tsv") and not args.prepare:
-        parser.error("a manifest needs --prepare")
+    if args.layout not in KALDI and not args.prepare:
+        parser.error("this layout needs --prepare")
     small, _ = measure(args.small, args)
     large, gigabytes = measure(10 * args.small, args)
     print(f"ratio of CPU times: {large / small:.1f}")

@@ -12,7 +12,7 @@ import soundfile
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource, load_audio
 from speechlm.formats.datadir import read_audio_table
-from speechlm.formats.dialogues import read_dialogues
+from speechlm.formats.dialogues import scan_dialogues
 from speechlm.formats.fingerprint import fingerprint
 from speechlm.formats.locations import Track, format_mixture
 from speechlm.formats.prepare import prepare
@@ -154,5 +154,5 @@ def test_omniio_dialogues_are_read(folder):
     blob = pytest.importorskip("zstandard").compress(json.dumps(messages).encode())
     write_archive(folder / "chat.parquet", {"d": blob})
     out = dataset_json(folder, ["d"], "dialogue chat.parquet omniio_dialogue")
-    turns = read_dialogues(out / "dialogue.jsonl")[0]["d"]
+    turns = scan_dialogues(out / "dialogue.jsonl")[0]["d"]
     assert turns == [("user", "audio", str(folder / "a.wav")), ("assistant", "text", "Yes.")]

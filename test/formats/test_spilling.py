@@ -83,6 +83,35 @@ def as_manifest(folder, rows):
     return write_files(folder, {"all.jsonl": json_lines(records)}) / "all.jsonl"
 
 
+def as_lhotse(folder, rows):
+    """A recording for each supervision."""
+    recordings = {
+        row["id"]: {
+            "id": row["id"],
+            "sources": [{"type": "file", "channels": [0], "source": row["path"]}],
+            "sampling_rate": 8000,
+            "duration": 1.0,
+        }
+        for row in rows
+    }
+    supervisions = ({**row, "recording_id": row["id"], "duration": 0.25} for row in rows)
+    files = {"recordings.jsonl": recordings.values(), "supervisions.jsonl": supervisions}
+    return write_files(folder, {name: json_lines(records) for name, records in files.items()})
+
+
+def as_folder(folder, rows):
+    """Transcripts in turn beside the recording, in another folder, and in a list."""
+    files, listed = {}, {}
+    for number, row in enumerate(rows):
+        files[f"clips/{number % 7}/{row['id']}.wav"] = ""
+        if number % 3:
+            place = f"clips/{number % 7}" if number % 3 == 1 else "words"
+            files[f"{place}/{row['id']}.txt"] = row["text"]
+        else:
+            listed[row["id"]] = f"{row['id']} {row['text']}\n"
+    return write_files(folder / "all", {**files, "all.trans.txt": "".join(listed.values())})
+
+
 def check(source, output):
     report = validate_dir(source, output)
     with spool.spilling_near(output):
@@ -94,6 +123,9 @@ ROUTES = [
     (check, as_dialogues),
     (prepare_sets, as_kaldi),
     (prepare_sets, as_manifest),
+    (prepare_sets, as_dialogues),
+    (prepare_sets, as_lhotse),
+    (prepare_sets, as_folder),
 ]
 
 

@@ -183,8 +183,8 @@ def _read_without_transcripts(folder: Path, audio: Corpus) -> Corpus:
 def data_folders_below(folder: Path) -> list[Path]:
     """The folders at any depth that are Kaldi directories or hold a manifest."""
     parents = {
-        path.parent
-        for path in walk(folder)
-        if path.name == "text" or _MANIFEST_NAME.fullmatch(path.name)
+        Path(parent)
+        for parent, name in map(os.path.split, walk(folder))
+        if name == "text" or _MANIFEST_NAME.fullmatch(name)
     }
     return sorted(path for path in parents if kaldi.is_kaldi_dir(path) or manifests_in(path))

@@ -62,11 +62,11 @@ def ids_for_files(paths: Iterable[str]) -> DiskTable:
         by_id = ordered((key, path) for path, key in ids.items())
         if by_id.strictly_in_order:
             break
-        ids = DiskTable(_lengthened(by_id, _common_folder(distinct), with_hash))
+        ids = DiskTable(_lengthened(by_id, common_folder(distinct), with_hash))
     return ids
 
 
-def _common_folder(paths: Iterable[str]) -> str:
+def common_folder(paths: Iterable[str]) -> str:
     """With a final slash; or empty, if no path is absolute."""
     root = ""
     for path in filter(os.path.isabs, paths):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE, known_modality, table_names
-from speechlm.formats.dialogues import read_dialogues
+from speechlm.formats.dialogues import scan_dialogues
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.listing import paths_in
 from speechlm.formats.locations import Resolver
@@ -31,7 +31,7 @@ def add_table(corpus: Corpus, name: str, path: Path, *, resolve: bool = True) ->
 
 
 def add_dialogues(corpus: Corpus, path: Path) -> None:
-    corpus.dialogues, faults = read_dialogues(path)
+    corpus.dialogues, faults = scan_dialogues(path)
     corpus.rejected += [Rejection(key, path.name, why) for key, why in faults.items()]
 
 

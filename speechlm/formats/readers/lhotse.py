@@ -7,11 +7,12 @@ from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.corpus import Corpus
+from speechlm.formats.duplicates import without_duplicates
 from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.locations import AudioError, AudioSource, Track, format_mixture
 from speechlm.formats.readers.entries import Entry, corpus_of
 from speechlm.formats.readers.fields import AudioFinder, scalar, seconds
-from speechlm.formats.spool import Row, Spool
+from speechlm.formats.spool import Row, Spool, key_of
 
 _SAME_TIME_SECONDS = 0.001
 
@@ -52,22 +53,36 @@ def read_cuts(path: Path, *, whole_cuts: bool = False) -> Corpus:
 
 def read_recordings(path: Path, supervisions: Path | None) -> Corpus:
     finder = AudioFinder(path)
-    recordings: dict[str, Record] = {}
-    entries = []
-    for position, recording in read_records(path):
+    listed = Spool(_by_field(path, "id"))
+    recordings, found = without_duplicates(listed)
+    for conflict in found.conflicts:
+        with _reading(path, conflict.second[2]):
+            raise UserError(f"the id {conflict.second[0]!r} is used for two recordings")
+
+    def whole() -> Iterator[Entry]:
+        for name, recording, position in listed:
+            with _reading(path, position):
+                entry = _entry(position, {"id": name}, 0.0, recording, finder)
+            yield entry
+
+    def supervised(source: Path) -> Iterator[Entry]:
+        spans = Spool(_by_field(source, "recording_id"))
+        owners = recordings.get_many(map(key_of, spans))
+        for (name, span, position), recording in zip(spans, owners, strict=True):
+            with _reading(source, position):
+                entry = _entry(position, span, 0.0, recording, finder)
+            if recording is None:
+                entry.fault = f"the recording is unknown ({name!r} is not in {path.name})"
+            yield entry
+
+    return corpus_of(supervised(supervisions) if supervisions else whole(), supervisions or path)
+
+
+def _by_field(path: Path, field: str) -> Iterator[tuple[str, Record, int]]:
+    for position, record in read_records(path):
         with _reading(path, position):
-            if recordings.setdefault(scalar(recording["id"], "id"), recording) != recording:
-                raise UserError(f"the id {recording['id']!r} is used for two recordings")
-            if supervisions is None:
-                entries.append(_entry(position, {"id": recording["id"]}, 0.0, recording, finder))
-    if supervisions is not None:
-        for position, supervision in read_records(supervisions):
-            with _reading(supervisions, position):
-                name = scalar(supervision["recording_id"], "recording_id")
-                entries.append(_entry(position, supervision, 0.0, recordings.get(name), finder))
-                if name not in recordings:
-                    entries[-1].fault = f"the recording is unknown ({name!r} is not in {path.name})"
-    return corpus_of(entries, supervisions or path)
+            key = scalar(record[field], field)
+        yield key, record, position
 
 
 def _cut_entries(position: int, cut: Record, finder: AudioFinder, whole: bool) -> list[Entry]:

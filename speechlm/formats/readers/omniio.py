@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterator
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ from speechlm.errors import UserError
 from speechlm.extras import needs_extra
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE
-from speechlm.formats.dialogues import parse_turns
+from speechlm.formats.dialogues import Turn, parse_turns
+from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.locations import AudioSource, Resolver
 from speechlm.formats.readers.entries import Entry, as_id, corpus_of
 from speechlm.formats.readers.fields import scalar, seconds
+from speechlm.formats.spool import PAGE_ROWS
 from speechlm.formats.tables import Rejection
 from speechlm.text_files import MAX_LINE_CHARACTERS, parse_json
 
@@ -20,34 +23,41 @@ COLUMNS = "utt_id", "path", "start_byte_offset", "file_size_bytes"
 
 
 def read_audio_index(path: Path) -> Corpus:
-    entries = []
-    for number, row in _rows(path):
+    def entry(number: int, row: dict[str, Any]) -> Entry:
         location = f"{row['path']}:{row['start_byte_offset']}+{row['file_size_bytes']}"
         start, end = (seconds(row.get(name), name) for name in ("start_time", "end_time"))
-        entries.append(Entry(number, row["utt_id"], AudioSource(location, start or 0.0, end)))
-    return corpus_of(entries, path)
+        return Entry(number, row["utt_id"], AudioSource(location, start or 0.0, end))
+
+    return corpus_of(starmap(entry, _rows(path)), path)
 
 
 def read_text_index(path: Path) -> Corpus:
-    entries, rejected = [], []
-    for number, row in _rows(path):
-        try:
-            entries.append(Entry(number, row["utt_id"], text=_text(row)))
-        except UserError as error:
-            rejected.append(Rejection(row["utt_id"], path.name, f"{error} [row {number}]"))
-    corpus = corpus_of(entries, path)
+    rejected = []
+
+    def entries() -> Iterator[Entry]:
+        for number, row in _rows(path):
+            try:
+                yield Entry(number, row["utt_id"], text=_text(row))
+            except UserError as error:
+                rejected.append(Rejection(row["utt_id"], path.name, f"{error} [row {number}]"))
+
+    corpus = corpus_of(entries(), path)
     corpus.rejected += rejected
     return corpus
 
 
 def read_dialogue_index(path: Path) -> Corpus:
     corpus, resolver = Corpus(), Resolver.for_index(path.parent)
-    for number, row in _rows(path):
-        try:
-            messages = parse_json(_text(row), f"{path}, row {number}")
-            corpus.dialogues[row["utt_id"]] = parse_turns(messages, resolver)
-        except UserError as error:
-            corpus.rejected.append(Rejection(row["utt_id"], DIALOGUE_FILE, str(error)))
+
+    def dialogues() -> Iterator[tuple[str, list[Turn]]]:
+        for number, row in _rows(path):
+            try:
+                messages = parse_json(_text(row), f"{path}, row {number}")
+                yield row["utt_id"], parse_turns(messages, resolver)
+            except UserError as error:
+                corpus.rejected.append(Rejection(row["utt_id"], DIALOGUE_FILE, str(error)))
+
+    corpus.dialogues = DiskTable(dialogues())
     return corpus
 
 
@@ -56,16 +66,22 @@ def _library(name: str) -> Any:
         return importlib.import_module(name)
 
 
-def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    arrow, resolver = _library("pyarrow"), Resolver.for_index(path.parent)
-    _library("zstandard")
+def _records(path: Path) -> Iterator[dict[str, Any]]:
+    arrow = _library("pyarrow")
     try:
-        table = _library("pyarrow.parquet").read_table(path)
-        wanted = [c for c in (*COLUMNS, "start_time", "end_time") if c in table.column_names]
-        rows = table.select(wanted).to_pylist()
+        with _library("pyarrow.parquet").ParquetFile(path) as file:
+            present = file.schema_arrow.names
+            wanted = [name for name in (*COLUMNS, "start_time", "end_time") if name in present]
+            for batch in file.iter_batches(PAGE_ROWS, columns=wanted or None):
+                yield from batch.to_pylist()
     except (arrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"{path} is not a readable Parquet file ({error}).") from None
-    for number, row in enumerate(rows, 1):
+
+
+def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    resolver = Resolver.for_index(path.parent)
+    _library("zstandard")
+    for number, row in enumerate(_records(path), 1):
         byte_range = [row.get(name) for name in COLUMNS[2:]]
         if not all(row.get(name) for name in COLUMNS[:2]) or not all(
             isinstance(value, int) and value >= 0 for value in byte_range

@@ -6,6 +6,14 @@ from support import REPO
 # The models are tiny and the ranks many: idle threads would only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# Each takes a minute or more. Left to the end, one would keep the other worker idle.
+SLOWEST = "run_sh", "layouts", "kills", "faults", "any_hardware", "families", "tasks", "runners"
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
 
 @pytest.fixture(scope="session")
 def corpora():

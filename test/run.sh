@@ -8,4 +8,4 @@ tools/install.sh test
 # Hundreds of processes start, and each would compile the sources again.
 unset PYTHONDONTWRITEBYTECODE
 # Two workers: most tests wait on one process of their own. A file's tests share their fixtures.
-exec python3 -m pytest --numprocesses 2 --dist loadfile "$@"
+exec python3 -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder "$@"

@@ -75,7 +75,7 @@ def measure():
         "10M_last_step": (large, True, True),
     }
     sides = {name: partial(harness.in_new_process, start, *how) for name, how in starts.items()}
-    runs = {name: harness.medians(one) for name, one in harness.alternate(sides, 5).items()}
+    runs = {name: harness.medians(one) for name, one in harness.alternate(sides, 9).items()}
 
     def ratios(clock):
         times = {name: run[clock] for name, run in runs.items()}

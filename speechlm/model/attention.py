@@ -20,6 +20,8 @@ IMPLEMENTATION = "speechlm_packed"
 # A group of sequences is padded to its longest; these bound the waste and the number of groups.
 GROUP_LENGTH_RATIO = 1.5
 SHORTEST_GROUP = 16
+# From this mean length on, a call for each sequence costs less than gathering and padding them.
+LONG_ENOUGH_ALONE = 64
 
 
 class Attend(Protocol):
@@ -66,17 +68,10 @@ class _Group(NamedTuple):
 
 
 class GroupedAttention:
-    """For CPUs: sequences of like length are attended to as one padded batch."""
+    """For CPUs: short sequences of like length make one padded batch, and long ones run alone."""
 
     def __init__(self, lengths: np.ndarray, prefixes: np.ndarray, key_lengths: np.ndarray) -> None:
-        remaining = np.argsort(-key_lengths, kind="stable")
-        members = []
-        while len(remaining):
-            longest = key_lengths[remaining[0]]
-            alike = key_lengths[remaining] * GROUP_LENGTH_RATIO >= longest
-            alike |= longest <= SHORTEST_GROUP
-            members.append(remaining[alike])
-            remaining = remaining[~alike]
+        members = _groups(lengths, key_lengths)
         self._queries, self._keys = _Gather(lengths, members), _Gather(key_lengths, members)
         self._groups = []
         for group in members:
@@ -101,7 +96,20 @@ class GroupedAttention:
                 q, k, v, visible, is_causal=is_causal, scale=scale, enable_gqa=True
             )
             outputs.append(output.transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, self._queries.inverse)
+        return self._queries.join(outputs)
+
+
+def _groups(lengths: np.ndarray, key_lengths: np.ndarray) -> list[np.ndarray]:
+    if lengths.mean() >= LONG_ENOUGH_ALONE:
+        return list(np.arange(len(lengths))[:, None])
+    remaining, groups = np.argsort(-key_lengths, kind="stable"), []
+    while len(remaining):
+        longest = key_lengths[remaining[0]]
+        alike = key_lengths[remaining] * GROUP_LENGTH_RATIO >= longest
+        alike |= longest <= SHORTEST_GROUP
+        groups.append(remaining[alike])
+        remaining = remaining[~alike]
+    return groups
 
 
 class _Gather:
@@ -119,7 +127,12 @@ class _Gather:
             gathers.append(gather.ravel())
         self._sizes = [len(gather) for gather in gathers]
         self._index = torch.from_numpy(np.concatenate(gathers))
-        self.inverse = torch.from_numpy(inverse)
+        self._inverse = torch.from_numpy(inverse)
+        self._in_order = np.array_equal(inverse, np.arange(filled))
 
     def split(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return rows.index_select(0, self._index).split(self._sizes)
+        return (rows if self._in_order else rows.index_select(0, self._index)).split(self._sizes)
+
+    def join(self, groups: list[Tensor]) -> Tensor:
+        rows = torch.cat(groups)
+        return rows if self._in_order else rows.index_select(0, self._inverse)

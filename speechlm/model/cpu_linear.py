@@ -1,9 +1,9 @@
-"""Linear layers through oneDNN on x86 CPUs.
+"""Linear layers through oneDNN on x86 CPUs other than Intel's.
 
-torch sends fp32 products to MKL, which leaves the widest vector units of AMD processors unused.
+torch sends fp32 products to MKL. That is the faster on Intel's processors, and leaves the widest
+vector units of AMD's unused.
 """
 
-import platform
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ ROW_MULTIPLE = 32
 # Below this, its cost for each call outweighs the gain.
 FEWEST_ROWS = 128
 
-_AVAILABLE = platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_CPU = torch.cpu.get_capabilities()
+_AVAILABLE = _CPU["architecture"] == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_IS_FASTER = _AVAILABLE and "Intel" not in _CPU.get("cpu_name", "")
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -57,5 +59,5 @@ class _CpuLinear(nn.Linear):
 
 def use_cpu_linear(model: nn.Module) -> None:
     for module in model.modules():
-        if _AVAILABLE and type(module) is nn.Linear:
+        if _IS_FASTER and type(module) is nn.Linear:
             module.__class__ = _CpuLinear

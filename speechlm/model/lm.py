@@ -17,6 +17,7 @@ from speechlm.model.attention import IMPLEMENTATION, packed_attention
 from speechlm.model.cache import KeyValueCache
 from speechlm.model.convolutions import ConvolutionalEars
 from speechlm.model.cpu_linear import ROW_MULTIPLE, use_cpu_linear
+from speechlm.model.cpu_llama import use_cpu_llama
 from speechlm.model.listeners import Listener, load_ears
 from speechlm.model.loss import CTC
 from speechlm.model.network import Logits, Network, State, on_device
@@ -125,6 +126,7 @@ class MultiStreamLM(Network):
             )
         )
         self.backbone.embed_tokens = None  # ZeRO cannot hold a parameter that is never used.
+        use_cpu_llama(self.backbone)
         if config.dropout:
             # Llama has no dropout of its own on the residual branches.
             for layer in self.backbone.layers:

@@ -20,6 +20,11 @@ CASES = {
     "both ways": (LENGTHS, LENGTHS, LENGTHS),
     "encoder": (LENGTHS, KEYS, KEYS),
 }
+# On a CPU, those are long enough to run alone, and these are padded in groups.
+CASES |= {
+    f"{name}, short": tuple(np.concatenate([sizes, sizes // 8 + (sizes > 0)]) for sizes in case)
+    for name, case in CASES.items()
+}
 
 
 def random_rows(queries, keys):

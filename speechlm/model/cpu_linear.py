@@ -4,6 +4,8 @@ torch sends fp32 products to MKL. That is the faster on Intel's processors, and 
 vector units of AMD's unused.
 """
 
+import platform
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +16,9 @@ ROW_MULTIPLE = 32
 # Below this, its cost for each call outweighs the gain.
 FEWEST_ROWS = 128
 
-_CPU = torch.cpu.get_capabilities()
-_AVAILABLE = _CPU["architecture"] == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-_IS_FASTER = _AVAILABLE and "Intel" not in _CPU.get("cpu_name", "")
+_CPU_INFO = Path("/proc/cpuinfo")
+_AVAILABLE = platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_IS_FASTER = _AVAILABLE and _CPU_INFO.exists() and "GenuineIntel" not in _CPU_INFO.read_text()
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

@@ -124,7 +124,7 @@ def measure():
         "padded": partial(harness.in_new_process, peer, folder, False),
         "grouped": partial(harness.in_new_process, peer, folder, True),
     }
-    runs = harness.alternate(sides, 2)
+    runs = harness.alternate(sides, 5)
     an4.require_same_losses(
         runs["ours"][0]["losses"], runs["padded"][0]["losses"], 0.05 if LARGE else 2e-3
     )

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from speechlm.model.block_sparse import BlockSparseAttention
+from speechlm.model.cpu_attention import ExplicitAttention
 
 IMPLEMENTATION = "speechlm_packed"
 
@@ -22,6 +23,9 @@ GROUP_LENGTH_RATIO = 1.5
 SHORTEST_GROUP = 16
 # From this mean length on, a call for each sequence costs less than gathering and padding them.
 LONG_ENOUGH_ALONE = 64
+# Explicit scores win between these: below, the calls cost more; above, they outgrow the cache.
+EXPLICIT_FROM_MEAN_LENGTH = 24
+EXPLICIT_UP_TO_KEYS_PER_QUERY = 200
 
 
 class Attend(Protocol):
@@ -56,9 +60,15 @@ def packed_attention(
         prefixes: For each sequence, the keys that all its tokens see. None: causal throughout.
         key_lengths: If the keys are another row's, as in attending to an encoder.
     """
-    kind = GroupedAttention if device.type == "cpu" else BlockSparseAttention
-    arrays = lengths, [0] * len(lengths) if prefixes is None else prefixes, key_lengths or lengths
-    return kind(*map(np.array, arrays))
+    given = lengths, [0] * len(lengths) if prefixes is None else prefixes, key_lengths or lengths
+    queries, visible, keys = map(np.array, given)
+    if device.type != "cpu":
+        return BlockSparseAttention(queries, visible, keys)
+    is_middling = (
+        queries.mean() >= EXPLICIT_FROM_MEAN_LENGTH
+        and np.average(keys, weights=queries) <= EXPLICIT_UP_TO_KEYS_PER_QUERY
+    )
+    return (ExplicitAttention if is_middling else GroupedAttention)(queries, visible, keys)
 
 
 class _Group(NamedTuple):

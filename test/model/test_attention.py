@@ -1,4 +1,4 @@
-"""Both kernels of packed attention, and the cache, against one sequence at a time."""
+"""Each kernel of packed attention, and the cache, against one sequence at a time."""
 
 from functools import partial
 
@@ -8,9 +8,10 @@ import torch
 from torch.nn.attention import flex_attention
 
 from speechlm.model import block_sparse
-from speechlm.model.attention import GroupedAttention
+from speechlm.model.attention import GroupedAttention, packed_attention
 from speechlm.model.block_sparse import BLOCK, BlockSparseAttention
 from speechlm.model.cache import KeyValueCache
+from speechlm.model.cpu_attention import ExplicitAttention
 
 LENGTHS = np.array([150, 3, 40, 1, 200, 37])
 KEYS = np.array([20, 300, 5, 130, 7, 6])
@@ -40,15 +41,46 @@ def plain(query, key, value, prefix):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), value)
 
 
+def one_at_a_time(case, query, key, value):
+    lengths, prefixes, keys = case
+    pieces = query.split(list(lengths)), key.split(list(keys)), value.split(list(keys)), prefixes
+    return torch.cat([plain(*one) for one in zip(*pieces, strict=True)])
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("kernel", [GroupedAttention, BlockSparseAttention])
+@pytest.mark.parametrize("kernel", [ExplicitAttention, GroupedAttention, BlockSparseAttention])
 @pytest.mark.parametrize("case", CASES)
 def test_each_sequence_attends_as_if_alone(kernel, case):
-    lengths, prefixes, keys = CASES[case]
-    query, key, value = random_rows(lengths.sum(), keys.sum())
-    pieces = query.split(list(lengths)), key.split(list(keys)), value.split(list(keys)), prefixes
-    expected = torch.cat([plain(*one) for one in zip(*pieces, strict=True)])
-    torch.testing.assert_close(kernel(*CASES[case])(None, query, key, value, 0.3), expected)
+    lengths, _, keys = CASES[case]
+    rows = random_rows(lengths.sum(), keys.sum())
+    expected = one_at_a_time(CASES[case], *rows)
+    torch.testing.assert_close(kernel(*CASES[case])(None, *rows, 0.3), expected)
+
+
+@pytest.mark.parametrize("kernel", [ExplicitAttention, GroupedAttention])
+@pytest.mark.parametrize("case", CASES)
+def test_gradients_are_those_of_each_sequence_alone(kernel, case):
+    lengths, _, keys = CASES[case]
+    rows = [x.double().requires_grad_() for x in random_rows(lengths.sum(), keys.sum())]
+    outputs = kernel(*CASES[case])(None, *rows, 0.3), one_at_a_time(CASES[case], *rows)
+    direction = torch.randn_like(rows[0])
+    torch.testing.assert_close(*(torch.autograd.grad(x, rows, direction) for x in outputs))
+
+
+def test_explicit_scores_are_not_rounded_to_half_precision():
+    rows = [3 * x.bfloat16() for x in random_rows(LENGTHS.sum(), LENGTHS.sum())]
+    expected = one_at_a_time(CASES["causal"], *(x.float() for x in rows)).bfloat16()
+    torch.testing.assert_close(ExplicitAttention(*CASES["causal"])(None, *rows, 0.3), expected)
+
+
+def test_one_long_sequence_among_short_ones_keeps_no_square_of_scores():
+    def bytes_kept(lengths):
+        rows, sizes = [x.requires_grad_() for x in random_rows(sum(lengths), sum(lengths))], []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), id):
+            packed_attention(lengths, torch.device("cpu"))(None, *rows, None)
+        return sum(sizes)
+
+    assert bytes_kept([2000] + [30] * 50) < 2 * bytes_kept([35] * 100)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -1,0 +1,68 @@
+"""Attention as plain matrix products, one sequence at a time.
+
+While a sequence's scores fit in a CPU's cache, keeping them for the backward pass is faster than
+torch's fused kernel, which computes them again.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class ExplicitAttention:
+    def __init__(self, lengths: np.ndarray, prefixes: np.ndarray, key_lengths: np.ndarray) -> None:
+        self._masks = []
+        for queries, prefix, keys in zip(lengths, prefixes, key_lengths, strict=True):
+            mask = torch.full((queries, keys), -torch.inf).triu_(1)
+            mask[:, :prefix] = 0
+            self._masks.append(mask)
+
+    def __call__(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
+        if (sharing := query.shape[1] // key.shape[1]) > 1:
+            key, value = (x.repeat_interleave(sharing, dim=1) for x in (key, value))
+        # Scores in half precision would be too coarse.
+        precise = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (query, key, value))
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        return _Attend.apply(*precise, self._masks, scale).to(query.dtype)
+
+
+def _by_sequence(masks: list[Tensor], axis: int, *rows: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """(heads, tokens, head_size) views. Queries lie along a mask's axis 0, and keys along 1."""
+    lengths = [mask.shape[axis] for mask in masks]
+    return zip(*(x.transpose(0, 1).split(lengths, dim=1) for x in rows), strict=True)
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, query: Tensor, key: Tensor, value: Tensor, masks: list[Tensor], scale: float
+    ) -> Tensor:
+        output, weights = query.new_empty(*query.shape[:2], value.shape[-1]), []
+        sides = _by_sequence(masks, 0, query, output), _by_sequence(masks, 1, key, value)
+        for mask, (q, out), (k, v) in zip(masks, *sides, strict=True):
+            weights.append(torch.baddbmm(mask.to(q.dtype), q, k.mT, alpha=scale).softmax(-1))
+            out.copy_(torch.bmm(weights[-1], v))
+        context.save_for_backward(query, key, value, *weights)
+        context.masks, context.scale = masks, scale
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        query, key, value, *weights = context.saved_tensors
+        of_query, of_key, of_value = map(torch.empty_like, (query, key, value))
+        sides = (
+            _by_sequence(context.masks, 0, query, of_query, gradient),
+            _by_sequence(context.masks, 1, key, of_key, value, of_value),
+        )
+        for weight, (q, of_q, given), (k, of_k, v, of_v) in zip(weights, *sides, strict=True):
+            of_v.copy_(torch.bmm(weight.mT, given))
+            of_weight = torch.bmm(given, v.mT)
+            of_scores = torch.ops.aten._softmax_backward_data(of_weight, weight, -1, weight.dtype)
+            torch.mul(torch.bmm(of_scores, k), context.scale, out=of_q)
+            torch.mul(torch.bmm(of_scores.mT, q), context.scale, out=of_k)
+        return of_query, of_key, of_value, None, None

@@ -68,7 +68,8 @@ class MultiStreamLM(Network):
         return list(getattr(*self._stack()))
 
     def run(self, packed: Packed, span: range, state: State) -> State | Logits:
-        # A few empty rows, as a sequence of their own, spare every linear layer a copy.
+        # A few empty rows, as a sequence of their own, spare oneDNN a copy in every linear layer.
+        # Every machine adds them: dropout's masks and a pipeline's shapes follow the row count.
         spare = -sum(packed.lengths) % ROW_MULTIPLE
         lengths, prefixes = (x + [spare] * bool(spare) for x in (packed.lengths, packed.prefixes))
         inputs = packed.inputs.with_empty_rows(spare)

@@ -28,6 +28,25 @@ def write_inputs(folder):
         (folder / f"{side}.txt").write_text("".join(f"{text}\n" for _, _, text in rows))
 
 
+def unpack_sctk(folder):
+    """The system's package, with package lists of its own so that it needs no root."""
+    lists = folder / "lists"
+    (lists / "partial").mkdir(parents=True)
+    apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={lists}", "-o", f"Dir::Cache={lists}"]
+    for action in (["update"], ["download", "sctk"]):
+        status = subprocess.run([*apt, *action], cwd=folder, check=False)
+        harness.require(status.returncode == 0, "apt could not fetch sctk. Put sclite on PATH.")
+    subprocess.run(["dpkg-deb", "--extract", *folder.glob("*.deb"), folder], check=True)
+    shutil.rmtree(lists)
+
+
+def sclite_command():
+    if found := shutil.which("sclite") or shutil.which("sctk"):
+        return [found] if found.endswith("sclite") else [found, "sclite"]
+    harness.require(shutil.which("apt-get"), "sclite is not on PATH. Install NIST's SCTK.")
+    return [harness.cached("sctk", unpack_sctk) / "usr/lib/sctk/bin/sclite"]
+
+
 def run(command):
     with tempfile.TemporaryFile("w+") as output:
         watch = harness.Stopwatch()
@@ -80,9 +99,7 @@ def compare_in_memory(data, python):
 def measure():
     data = harness.cached("score", write_inputs, UTTERANCES)
     python = harness.peer_python(JIWER)
-    found = shutil.which("sclite") or shutil.which("sctk")
-    harness.require(found, "sclite is not installed. Debian and Ubuntu have it in `sctk`.")
-    sclite = [found] if found.endswith("sclite") else [found, "sclite"]
+    sclite = sclite_command()
     sclite += ["-r", data / "ref.trn", "trn", "-h", data / "hyp.trn", "trn", "-i", "spu_id"]
     ours = [sys.executable, "-m", "speechlm.bin.main", "score", "--alignments"]
     jiwer = [python, "-m", "jiwer.cli", "--align"]

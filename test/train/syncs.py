@@ -19,6 +19,8 @@ from torch.utils._pytree import tree_leaves
 READING = {"_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select", "_unique2"}
 # The last has fp32 copies that were made before the counting began.
 MAY_MIX = {"copy_", "_ctc_loss", "_fused_adamw_"}
+# An accelerator runs block_sparse.py in place of their kernels.
+FOR_CPUS_ALONE = ("attention.py", "cpu_attention.py")
 
 
 def on_device(tensor):
@@ -61,8 +63,8 @@ class Syncs(TorchDispatchMode):
         self.places.append(caller())
 
     def note_mixture(self, operator):
-        # A backward pass only follows the forward one, and that attention is for CPUs alone.
-        if torch._C._current_graph_task_id() < 0 and not caller().startswith("attention.py"):
+        # A backward pass only follows the forward one.
+        if torch._C._current_graph_task_id() < 0 and not caller().startswith(FOR_CPUS_ALONE):
             self.places.append(f"{caller()} mixes devices in {operator}")
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -33,9 +33,11 @@ setup(
     entry_points={"console_scripts": ["speechlm = speechlm.bin.main:main"]},
     # ESPnet's own pins conflict with torch's, so tools/install.sh adds it without dependencies.
     install_requires=[
+        "av>=14",
         "deepspeed>=0.20.3,<0.21",
         "jinja2>=3.1",
         "kaldiio>=2.18",
+        "matplotlib>=3.8",
         "numpy>=2.0",
         "packaging>=23",
         "peft>=0.18",
@@ -51,9 +53,9 @@ setup(
         "soundfile>=0.13",
         "soxr>=0.5",
         "tensorboard>=2.16",
-        "torch>=2.9",
+        "torch>=2.10",
         "tqdm>=4.66",
-        "transformers>=5.0,<6",
+        "transformers>=5.4,<6",
         "typeguard>=4.4",
         "whisper-normalizer>=0.1.15",
     ],

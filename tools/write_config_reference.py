@@ -8,7 +8,8 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
-from speechlm.config import model, sections, to_plain
+from speechlm import config
+from speechlm.config import model, to_plain
 from speechlm.config.tokenizers import TokenizerConfig
 
 INTRODUCTION = """\
@@ -25,20 +26,20 @@ change to any other needs a new `--tag`.
 """
 
 SECTIONS = {
-    "Top level": sections.Config,
-    "`data`": sections.DataConfig,
-    "An entry of `data.mix`": sections.MixEntry,
-    "An entry of `tasks`": sections.TaskConfig,
-    "A condition or target": sections.SegmentConfig,
+    "Top level": config.Config,
+    "`data`": config.DataConfig,
+    "An entry of `data.mix`": config.MixEntry,
+    "An entry of `tasks`": config.TaskConfig,
+    "A condition or target": config.SegmentConfig,
     **{f"A tokenizer of `type: {kind.type}`": kind for kind in get_args(TokenizerConfig)},
     "`model`": model.ModelConfig,
     "`model.lora`": model.LoraConfig,
     "`model.whisper`": model.WhisperConfig,
-    "`augment`": sections.AugmentConfig,
-    "`train`": sections.TrainConfig,
-    "`decode`": sections.DecodeConfig,
-    "`decode.text` and `decode.audio`": sections.SearchConfig,
-    "`score`": sections.ScoreConfig,
+    "`augment`": config.AugmentConfig,
+    "`train`": config.TrainConfig,
+    "`decode`": config.DecodeConfig,
+    "`decode.text` and `decode.audio`": config.SearchConfig,
+    "`score`": config.ScoreConfig,
 }
 
 

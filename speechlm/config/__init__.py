@@ -1,20 +1,13 @@
 """An experiment's settings: typed, frozen sections, and reading them from YAML."""
 
+from speechlm.config.data import AugmentConfig, DataConfig, MixEntry, SegmentConfig, TaskConfig
+from speechlm.config.decode import DecodeConfig, SearchConfig
 from speechlm.config.loading import load_config, save_config
+from speechlm.config.model import ModelConfig
 from speechlm.config.schema import from_plain, to_plain
-from speechlm.config.sections import (
-    AugmentConfig,
-    Config,
-    DataConfig,
-    DecodeConfig,
-    MixEntry,
-    ModelConfig,
-    ScoreConfig,
-    SearchConfig,
-    SegmentConfig,
-    TaskConfig,
-    TrainConfig,
-)
+from speechlm.config.score import ScoreConfig
+from speechlm.config.sections import Config
+from speechlm.config.train import TrainConfig
 
 __all__ = [
     "AugmentConfig",

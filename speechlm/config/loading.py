@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from speechlm.config.defaults import implied_defaults
 from speechlm.config.schema import BadSetting, KeyPath, from_plain, to_plain
 from speechlm.config.sections import Config
 from speechlm.config.tokenizers import PRETRAINED_TYPES
@@ -17,11 +18,6 @@ from speechlm.storage import write_text
 from speechlm.yaml_files import parse_yaml_value, read_yaml
 
 BUILT_IN_TASKS = Path(__file__).with_name("tasks.yaml")
-DEFAULT_TOKENIZERS = {
-    "text": {"type": "sentencepiece"},
-    "label": {"type": "label"},
-    "audio": {"type": "dmel"},
-}
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
@@ -36,35 +32,24 @@ def build_config(
     """A config from what `source` held. `places` tells where each key was written."""
     tasks = read_yaml(BUILT_IN_TASKS)[0]
 
-    def complete(tokenizers: dict[str, Any]) -> dict[str, Any]:
-        whole = merge({"tasks": tasks, "tokenizers": tokenizers, "data": {"mix": ["asr"]}}, plain)
+    def complete(defaults: dict[str, Any]) -> dict[str, Any]:
+        whole = merge({"tasks": tasks, "data": {"mix": ["asr"]}}, defaults)
+        whole = merge(whole, plain)
         for override in overrides:
             whole = _apply(whole, override, places)
         return whole
 
-    whole = complete(DEFAULT_TOKENIZERS)
-    model = whole.get("model")
-    if isinstance(model, dict) and isinstance(model.get("pretrained"), str):
-        whole = complete(DEFAULT_TOKENIZERS | _tokenizers_of(model))
-        whole["model"] = model | {"pretrained": _located(model["pretrained"])}
-    _locate_tokenizers(whole)
     try:
+        whole = complete(implied_defaults(complete({})))
+        model = whole.get("model")
+        if isinstance(model, dict) and isinstance(model.get("pretrained"), str):
+            whole["model"] = model | {"pretrained": _located(model["pretrained"])}
+        _locate_tokenizers(whole)
         return _keep_used_tasks(from_plain(Config, whole))
     except BadSetting as error:
         nearest_first = (error.path[:depth] for depth in range(len(error.path), 0, -1))
         place = next((places[key] for key in nearest_first if key in places), str(source))
         raise UserError(f"{place}: {error}") from None
-
-
-def _tokenizers_of(model: dict[str, Any]) -> dict[str, Any]:
-    """Those that a pretrained model brings along."""
-    own: dict[str, Any] = {"text": {"type": "pretrained"}}
-    if model.get("family") == "whisper":
-        own |= {
-            "audio": {"type": "encoder", "trainable": True},
-            "label": {"type": "whisper_language"},
-        }
-    return {name: keys | {"model": model["pretrained"]} for name, keys in own.items()}
 
 
 def _locate_tokenizers(whole: dict[str, Any]) -> None:

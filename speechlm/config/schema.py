@@ -25,14 +25,27 @@ def dotted(path: KeyPath) -> str:
 
 
 def setting(
-    default: Any, *, low: float | None = None, high: float | None = None, free: bool = False
+    default: Any,
+    *,
+    low: float | None = None,
+    high: float | None = None,
+    free: bool = False,
+    was: Any = dataclasses.MISSING,
 ) -> Any:
-    """A field with inclusive bounds. A `free` one is no part of an experiment's identity."""
-    return dataclasses.field(default=default, metadata={"low": low, "high": high, "free": free})
+    """A field with inclusive bounds. A `free` one is no part of an experiment's identity.
+
+    `was` is the value that held in an earlier release, as its default or because it had no such
+    key. A stored config that lacks the key is read with it.
+    """
+    metadata = {"low": low, "high": high, "free": free}
+    metadata |= {} if was is dataclasses.MISSING else {"was": was}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
-def from_plain(kind: type[Section], value: Any, path: KeyPath = ()) -> Section:
-    """Build the section `kind` from a mapping."""
+def from_plain(
+    kind: type[Section], value: Any, path: KeyPath = (), *, stored: bool = False
+) -> Section:
+    """Build the section `kind` from a mapping. A `stored` one may be of an earlier release."""
     if isinstance(value, str) and (shorthand := getattr(kind, "SHORTHAND", None)):
         value = {shorthand: value}
     value = _mapping(value, path)
@@ -44,8 +57,10 @@ def from_plain(kind: type[Section], value: Any, path: KeyPath = ()) -> Section:
     arguments = {}
     for name, field in fields.items():
         if name in value:
-            arguments[name] = _convert(hints[name], value[name], (*path, name))
+            arguments[name] = _convert(hints[name], value[name], (*path, name), stored)
             _check_bounds(field, arguments[name], (*path, name))
+        elif stored and "was" in field.metadata:
+            arguments[name] = field.metadata["was"]
         elif field.default is field.default_factory is dataclasses.MISSING:
             raise BadSetting(path, f"lacks {name!r}. Add it.")
     try:
@@ -83,21 +98,23 @@ def _mapping(value: Any, path: KeyPath) -> dict:
     return value
 
 
-def _convert(hint: Any, value: Any, path: KeyPath) -> Any:
+def _convert(hint: Any, value: Any, path: KeyPath, stored: bool) -> Any:
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, types.UnionType):
         options = [option for option in arguments if option is not types.NoneType]
         if value is None and len(options) < len(arguments):
             return None
-        return _convert(_choose(options, value, path), value, path)
+        return _convert(_choose(options, value, path), value, path, stored)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        return from_plain(hint, value, path)
+        return from_plain(hint, value, path, stored=stored)
     if origin is tuple:
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
-        return tuple(_convert(arguments[0], item, (*path, i)) for i, item in enumerate(items))
+        return tuple(
+            _convert(arguments[0], item, (*path, i), stored) for i, item in enumerate(items)
+        )
     if origin is dict:
         pairs = _mapping(value, path).items()
-        return {str(key): _convert(arguments[1], item, (*path, key)) for key, item in pairs}
+        return {str(key): _convert(arguments[1], item, (*path, key), stored) for key, item in pairs}
     return _scalar(hint, value, path)
 
 

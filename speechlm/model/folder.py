@@ -47,7 +47,7 @@ class ModelFolder:
         header = read_versioned(directory / HEADER, FORMAT_VERSION)
         return cls(
             directory,
-            from_plain(Config, header["config"]),
+            from_plain(Config, header["config"], stored=True),
             Vocabulary.from_plain(header["vocabulary"]),
             header["length_ratios"],
             header["tokenizer_digests"],

@@ -75,7 +75,7 @@ def _frame_rate(tokenizer: Tokenizer) -> float | None:
 def load_tokenizer(directory: Path) -> Tokenizer:
     plain = read_versioned(directory / HEADER, FORMAT_VERSION)["config"]
     kind = next(kind for kind in get_args(TokenizerConfig) if kind.type == plain["type"])
-    config = from_plain(kind, plain)
+    config = from_plain(kind, plain, stored=True)
     try:
         return _class_of(config)(config, directory)
     except (SafetensorError, RuntimeError) as error:

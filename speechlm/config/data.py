@@ -1,0 +1,124 @@
+"""The `data:`, `tasks:` and `augment:` sections."""
+
+import re
+from dataclasses import dataclass
+from typing import ClassVar
+
+from speechlm.config.schema import BadSetting, KeyPath, setting
+
+
+def _check_name(name: str, path: KeyPath) -> None:
+    if not re.fullmatch(r"\w[\w.+@-]*", name):
+        raise BadSetting(path, f"is {name!r}; it names a folder, so use letters, digits, _ and -.")
+
+
+def _check_set_names(section: "MixEntry | DataConfig") -> None:
+    names = [("train_set", section.train_set), ("valid_set", section.valid_set)]
+    for key, name in names + [("test_sets", name) for name in section.test_sets or ()]:
+        if name is not None:
+            _check_name(name, (key,))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SegmentConfig:
+    """One condition or target of a task. A plain file name stands for `{file: NAME}`."""
+
+    SHORTHAND: ClassVar[str] = "file"
+    file: str
+    """A table of the data directory. Its name tells whether it holds audio, text or labels."""
+    tokenizer: str | None = None
+    """A key of `tokenizers`. Unset: `text`, `label`, or `audio` (`audio_output` for targets)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskConfig:
+    """What the model is given and what it must produce."""
+
+    conditions: tuple[SegmentConfig, ...] = ()
+    """What the model reads, in order."""
+    targets: tuple[SegmentConfig, ...]
+    """What it learns to produce, in order. The last one is scored."""
+    metrics: tuple[str, ...] = setting((), free=True)
+    """What stage 8 reports; the first is the headline."""
+    aligned: bool = False
+    """The target audio is in step with the input audio: as long, and each frame sees its twin."""
+    prompt_share: float = setting(0.0, low=0, high=1, free=True)
+    """In stage 7, the share of the reference that is given for the model to continue."""
+
+    def __post_init__(self) -> None:
+        if not self.targets:
+            raise BadSetting(("targets",), "is empty; name at least one file, such as `text`.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixEntry:
+    """One task on one corpus. A plain task name stands for `{task: NAME}`."""
+
+    SHORTHAND: ClassVar[str] = "task"
+    task: str
+    """A built-in task, or a key of `tasks`."""
+    weight: float = setting(1.0, low=0, high=10000)
+    """Passes over the set in an epoch; a fraction is drawn anew each epoch. 0: only evaluate."""
+    loss_weight: float = setting(1.0, low=1e-6)
+    """Weight of each of its target tokens in the loss."""
+    augment: bool = True
+    """Apply the `augment` section to its input audio."""
+    train_set: str | None = None
+    """Unset: `data.train_set`."""
+    valid_set: str | None = None
+    """Unset: `data.valid_set`."""
+    test_sets: tuple[str, ...] | None = setting(None, free=True)
+    """Unset: `data.test_sets`."""
+
+    def __post_init__(self) -> None:
+        _check_name(self.task, ("task",))
+        _check_set_names(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    """Which tasks are trained on which sets."""
+
+    mix: tuple[MixEntry, ...] = (MixEntry(task="asr"),)
+    """The tasks, each with its weight and, if they differ from those below, its sets."""
+    train_set: str = "train"
+    """A folder under data/."""
+    valid_set: str | None = "valid"
+    """A folder under data/. Unset: only the entries of `mix` that name one are validated."""
+    test_sets: tuple[str, ...] = setting(("test",), free=True)
+    """Folders under data/."""
+    workdir: str | None = setting(None, free=True)
+    """Where `speechlm train` looks for dump/. run.sh sets it."""
+    allow_commands: bool = setting(False, free=True)
+    """Run the commands in a wav.scp, as `--allow_commands true` does. It is never recorded."""
+
+    def __post_init__(self) -> None:
+        if not any(entry.weight > 0 for entry in self.mix):
+            raise BadSetting(("mix",), "needs at least one task with a weight above 0.")
+        _check_set_names(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AugmentConfig:
+    """Changes to the training data; the random ones are seeded by (seed, epoch, example)."""
+
+    speeds: tuple[float, ...] = (1.0,)
+    """Stage 4 tokenizes all training audio at each of these speeds; an epoch holds them all."""
+    time_mask: float = setting(0.0, low=0, high=0.9)
+    """Average share of the input audio's frames that are hidden."""
+    time_mask_frames: int = setting(2, low=1)
+    """Frames in each hidden span."""
+    time_warp: float = setting(0.0, low=0, high=0.9)
+    """Largest change in local speed; the length stays."""
+    channel_mask: float = setting(0.0, low=0, high=0.9)
+    """dMel only: widest hidden band, as a share of the channels."""
+    channel_shift: int = setting(0, low=0)
+    """dMel only: largest move up or down, in channels."""
+    level_shift: int = setting(0, low=0)
+    """dMel only: largest change of loudness, in levels."""
+    condition_dropout: float = setting(0.0, low=0, high=0.9)
+    """Share of speech-generating examples whose conditions are all hidden. Guidance needs it."""
+
+    def __post_init__(self) -> None:
+        if not self.speeds or not all(0.5 <= speed <= 2 for speed in self.speeds):
+            raise BadSetting(("speeds",), "must be numbers from 0.5 to 2, such as [0.9, 1, 1.1].")

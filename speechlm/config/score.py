@@ -1,0 +1,21 @@
+"""The `score:` section."""
+
+from dataclasses import dataclass
+
+from speechlm.config.schema import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreConfig:
+    """Stage 8."""
+
+    normalizer: str = "none"
+    """Applied to references and hypotheses alike."""
+    judge: str | None = None
+    """A Whisper model (hub name or folder) that listens to generated speech."""
+    judge_language: str = "en"
+    """The language that the judge listens for."""
+    judge_choices: tuple[str, ...] = ()
+    """If given, the judge picks the likeliest of these phrases."""
+    judge_utterances: int = setting(200, low=1)
+    """The judge hears a seeded sample of at most this many utterances."""

@@ -1,0 +1,99 @@
+"""The `train:` section."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from speechlm.config.schema import BadSetting, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """Optimisation, checkpoints and logging."""
+
+    max_steps: int | None = setting(None, low=0)
+    """Stop after this many steps, or at `max_epochs` if that comes first."""
+    max_epochs: int | None = setting(None, low=0)
+    """With neither limit set, 10."""
+    tokens_per_step: int = setting(4000, low=1)
+    """Average positions in one update, over all ranks. Changing it changes the result."""
+    micro_batch_tokens: int = setting(4000, low=1, free=True)
+    """Positions in one forward pass on one rank. Lower it if memory runs out."""
+    lr: float = setting(1e-3, low=0)
+    """Peak learning rate of AdamW."""
+    warmup_steps: int = setting(100, low=0)
+    """Steps of linear warm-up."""
+    schedule: Literal["cosine", "linear", "inverse_sqrt", "constant"] = "cosine"
+    """Decay after the warm-up."""
+    final_lr_ratio: float = setting(0.02, low=0, high=1)
+    """Where cosine and linear decay end, as a share of `lr`."""
+    betas: tuple[float, ...] = (0.9, 0.98)
+    """AdamW's two decay rates."""
+    eps: float = setting(1e-8, low=1e-30)
+    """AdamW's epsilon."""
+    weight_decay: float = setting(0.01, low=0)
+    """Not applied to norms and biases."""
+    clip_norm: float = setting(1.0, low=0)
+    """Largest global gradient norm; 0 turns clipping off."""
+    label_smoothing: float = setting(0.0, low=0, high=0.9)
+    """In the training loss only."""
+    stream_weights: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    """By tokenizer, the loss weight of each stream. Unset: all 1."""
+    freeze: tuple[str, ...] = ()
+    """Parameters to keep fixed: name prefixes or shell patterns, such as `backbone.layers.0`."""
+    init_from: str | None = None
+    """An experiment or its model/ folder, whose weights this one starts from."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """Of the forward and backward pass; master weights are always fp32."""
+    zero_stage: int = setting(0, low=0, high=3, free=True)
+    """DeepSpeed's ZeRO stage."""
+    pipeline_stages: int = setting(1, low=1, free=True)
+    """Spread the layers over this many ranks. It must divide the number of ranks."""
+    activation_checkpointing: bool = setting(False, free=True)
+    """Recompute each layer in the backward pass, to save memory."""
+    compile: bool = setting(False, free=True)
+    """Run each layer through `torch.compile`. On a CPU that needs a C++ compiler."""
+    deepspeed_config: str | None = setting(None, free=True)
+    """A JSON file that is merged into the generated DeepSpeed config."""
+    valid_every: int = setting(500, low=1)
+    """Steps between validations."""
+    best_metric: str = "loss"
+    """A key of the validation lines of metrics.jsonl, such as `asr/valid/accuracy` or `step`."""
+    keep_best: int = setting(3, low=1)
+    """How many of the best checkpoints are kept, and averaged in stage 6."""
+    patience: int | None = setting(None, low=1)
+    """Stop after this many validations in a row without a new best."""
+    max_skipped_steps: int = setting(25, low=1, free=True)
+    """Stop after this many steps in a row with a loss or gradient that is not finite."""
+    save_every: int = setting(500, low=1, free=True)
+    """Steps between checkpoints."""
+    save_every_minutes: float = setting(30.0, low=0, free=True)
+    """Also save after this much time; 0 turns it off."""
+    keep_last: int = setting(2, low=1, free=True)
+    """How many of the latest checkpoints are kept."""
+    log_every: int = setting(50, low=1, free=True)
+    """Steps between lines of the log."""
+    tensorboard: bool = setting(True, free=True)
+    """Write events to the experiment's tensorboard/ folder."""
+    wandb_mode: Literal["disabled", "offline", "online"] = setting("disabled", free=True)
+    """Needs the `wandb` extra."""
+    wandb_project: str = setting("speechlm", free=True)
+    """The wandb project."""
+    wandb_name: str | None = setting(None, free=True)
+    """Unset: the experiment's tag."""
+    wandb_tags: tuple[str, ...] = setting((), free=True)
+    """The run's wandb tags."""
+
+    def __post_init__(self) -> None:
+        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
+            raise BadSetting(("betas",), "must be two numbers from 0 to below 1: [0.9, 0.98].")
+        if self.pipeline_stages > 1 and self.zero_stage > 1:
+            raise BadSetting(
+                ("pipeline_stages",),
+                f"is {self.pipeline_stages}, and DeepSpeed cannot run a pipeline under "
+                f"ZeRO-{self.zero_stage}. Set train.zero_stage to 1, or this to 1.",
+            )
+        for name, weights in self.stream_weights.items():
+            if not weights or min(weights) < 0 or weights[0] == 0:
+                raise BadSetting(
+                    ("stream_weights", name), "must not be negative, and the first must be above 0."
+                )

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
+from speechlm.formats.commands import allow_commands
 from speechlm.formats.validation import NothingUsableError, Report, validate_dir
 
 
@@ -14,7 +15,12 @@ def main() -> int:
     parser.add_argument("--held-out", action="store_true", help="apply the rules for a test set")
     parser.add_argument("--strict", action="store_true", help="exit with 1 if anything is rejected")
     parser.add_argument("--nj", type=int, default=1, help="files to decode at once (default: 1)")
+    parser.add_argument(
+        "--allow-commands", action="store_true", help="run the `command |` entries of audio tables"
+    )
     args = parser.parse()
+    if args.allow_commands:
+        allow_commands()
     try:
         report = validate_dir(args.directory, held_out=args.held_out, jobs=args.nj)
     except NothingUsableError as error:

@@ -2,10 +2,7 @@
 
 import io
 import os
-import signal
 import stat
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO
@@ -14,11 +11,11 @@ import numpy as np
 import soundfile
 
 from speechlm.formats.audio_headers import is_cut_off, mp3_states_its_length, with_open_length
+from speechlm.formats.commands import run_command
 from speechlm.formats.kaldi_ark import read_embedded_audio
 from speechlm.formats.locations import AudioError, is_command, is_mixture, is_url, split_archive
 
 MAX_RECORDING_SECONDS = 48 * 3600
-MAX_COMMAND_BYTES = 1 << 32
 MIN_SAMPLE_RATE, MAX_SAMPLE_RATE = 1_000, 768_000
 
 _BLOCK_VALUES = 1 << 20
@@ -141,7 +138,7 @@ def _open_location(location: str) -> IO[bytes]:
     if not location:
         raise AudioError("the id is followed by no audio file")
     if is_command(location):
-        return _run(location.rstrip().removesuffix("|").rstrip())
+        return run_command(location)
     if is_url(location):
         raise AudioError(f"the audio is a URL, and none is fetched ({location}; download it first)")
     if is_mixture(location):
@@ -165,35 +162,3 @@ def _open_file(path: str) -> IO[bytes]:
         raise AudioError(f"the audio file does not exist ({path})") from error
     except OSError as error:
         raise AudioError(f"the audio file cannot be read ({path}: {error.strerror})") from error
-
-
-def _run(command: str) -> IO[bytes]:
-    """The command's whole output, in a temporary file."""
-    with ExitStack() as on_failure, tempfile.TemporaryFile() as messages:
-        output = on_failure.enter_context(tempfile.TemporaryFile(buffering=0))
-        try:
-            process = subprocess.Popen(
-                ["bash", "-o", "pipefail", "-c", command],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=messages,
-            )
-        except OSError as error:
-            raise AudioError(f"the command cannot start ({command[:200]}: {error})") from error
-        with process:
-            assert process.stdout is not None
-            while chunk := process.stdout.read(1 << 20):
-                output.write(chunk)
-                if output.tell() > MAX_COMMAND_BYTES:
-                    process.kill()
-                    raise AudioError(f"the command prints more than the limit of 4 GiB ({command})")
-        messages.seek(max(0, messages.seek(0, os.SEEK_END) - 300))
-        said = " ".join(messages.read().decode(errors="replace").split()) or "no error text"
-        details = f"{command}: exit status {process.returncode}, {said}"
-        # A pipeline's first command gets SIGPIPE when a later one has read all that it wants.
-        if process.returncode not in (0, 128 + signal.SIGPIPE):
-            raise AudioError(f"the command failed ({details})")
-        if output.tell() == 0:
-            raise AudioError(f"the command printed nothing ({details})")
-        on_failure.pop_all()
-        return output

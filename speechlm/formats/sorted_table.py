@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from speechlm.errors import UserError
+from speechlm.formats.commands import check_commands
 from speechlm.formats.datadir import has_segments, parse_segment
 from speechlm.formats.locations import AudioError, AudioSource, Resolver
 
@@ -61,6 +62,7 @@ class SortedAudioTable:
     """What `read_audio_table` gives, a part at a time."""
 
     def __init__(self, directory: Path, name: str) -> None:
+        check_commands(directory / name)
         self._resolver = Resolver.for_index(directory)
         self._recordings = self._index = SortedTable(directory / name)
         if has_segments(directory, name):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioInfo, frame_range
+from speechlm.formats.commands import check_commands
 from speechlm.formats.datadir import (
     DIALOGUE_FILE,
     format_segment,
@@ -79,6 +80,9 @@ def validate_dir(
         )
     if DIALOGUE_FILE in names and (taken := {"dialogue.scp", "dialogue_text"} & set(names)):
         raise UserError(f"{directory / min(taken)}: {DIALOGUE_FILE} needs that name. Rename it.")
+    for name in names:
+        if modality_of(name) == "audio":
+            check_commands(directory / name)
     check = _Check(directory, output, held_out, jobs)
     readers = {"audio": check.audio, "dialogue": check.dialogues}
     with spilling_near(output):

@@ -8,7 +8,7 @@ import pytest
 import soundfile
 from sample_data import save_wav, tone
 
-from speechlm.formats import audio, decoding
+from speechlm.formats import audio, commands, decoding
 from speechlm.formats.audio import (
     AudioError,
     AudioSource,
@@ -28,6 +28,11 @@ FORMATS = {
     "ogg": ("OGG", "VORBIS"),
     "opus": ("OGG", "OPUS"),
 }
+
+
+@pytest.fixture(autouse=True)
+def consent(monkeypatch):
+    monkeypatch.setenv(commands.CONSENT_VARIABLE, "1")
 
 
 def encode(folder, kind, samples, rate):
@@ -166,7 +171,7 @@ def test_interleaved_segments_run_each_command_once(tmp_path, monkeypatch):
 def test_limits_on_duration_and_command_output(tmp_path, monkeypatch):
     path = save_wav(tmp_path / "a.wav", tone(2))
     monkeypatch.setattr(audio, "MAX_CLIP_SECONDS", 1)
-    monkeypatch.setattr(decoding, "MAX_COMMAND_BYTES", 1000)
+    monkeypatch.setattr(commands, "MAX_BYTES", 1000)
     assert len(load_audio(AudioSource(str(path), 1, 2), 8000)) == 8000
     for location in (str(path), "yes |"):
         with pytest.raises(AudioError, match="limit"):

@@ -13,6 +13,7 @@ from support import speechlm
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import load_audio
+from speechlm.formats.commands import CONSENT_VARIABLE
 from speechlm.formats.datadir import modality_of, read_audio_table
 from speechlm.formats.fingerprint import fingerprint
 from speechlm.formats.overlap import overlap_warnings
@@ -99,7 +100,8 @@ def test_4b_no_shared_id_stops(data):
     "value",
     ["{}/audio/a b é.wav", "audio/a b é.wav", "cat 'audio/a b é.wav' |", '"audio\\a b é.wav"'],
 )
-def test_5a_spaces_and_accents_in_paths(tmp_path, check, value):
+def test_5a_spaces_and_accents_in_paths(tmp_path, check, value, monkeypatch):
+    monkeypatch.setenv(CONSENT_VARIABLE, "1")
     corpus = tmp_path / "my corpus 我"
     save_wav(corpus / "audio/a b é.wav", tone(0.5))
     _, output = check(

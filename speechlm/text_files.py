@@ -4,10 +4,12 @@ import codecs
 import gzip
 import io
 import json
+import os
 import re
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,9 @@ MAX_LINE_CHARACTERS = 16_000_000
 MAX_TEXT_CHARACTERS = 1_000_000_000
 MAX_NESTING = 100
 
+READ_LOG_VARIABLE = "SPEECHLM_READ_LOG"
+"""Names a file that gets the absolute path of each input, followed by a NUL."""
+
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -25,10 +30,34 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_outputs: ContextVar[frozenset[str]] = ContextVar("outputs", default=frozenset())
+
+
+@contextmanager
+def refusing_to_read(outputs: Iterable[Path]) -> Iterator[None]:
+    """Stop if one of these files, which are about to be replaced, turns out to be an input."""
+    token = _outputs.set(frozenset(map(os.path.realpath, outputs)))
+    try:
+        yield
+    finally:
+        _outputs.reset(token)
+
+
+def note_input(path: Path) -> None:
+    """Say that a result depends on this file, which may be absent, or on this folder's names."""
+    if (outputs := _outputs.get()) and os.path.realpath(path) in outputs:
+        raise UserError(
+            f"the output overlaps the source: {path} is read, and so is not overwritten. "
+            "Name another output folder."
+        )
+    if log := os.environ.get(READ_LOG_VARIABLE):
+        with open(log, "ab") as file:
+            file.write(os.fsencode(os.path.abspath(path)) + b"\0")
 
 
 def read_raw_lines(path: Path, limit: int = MAX_LINE_CHARACTERS) -> Iterator[tuple[int, str]]:
     """Yield every line with its number, unstripped; each ending has become a plain newline."""
+    note_input(path)
     number = 0
     try:
         with ExitStack() as stack:
@@ -81,11 +110,11 @@ def read_text(path: Path, limit: int = MAX_TEXT_CHARACTERS) -> str:
     return text.getvalue()
 
 
-def parse_json(text: str, where: str) -> Any:
+def parse_json(text: str, where: str, make_object: Callable[[list], Any] | None = None) -> Any:
     """Parse JSON. `where` names it in messages: a file, or a file and a line."""
     too_deep = f"{where}: the JSON is nested deeper than the limit of {MAX_NESTING} levels."
     try:
-        value = json.loads(text, strict=False)
+        value = json.loads(text, strict=False, object_pairs_hook=make_object)
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}, " if "\n" in text else ""
         near = text[max(0, error.pos - 20) : error.pos + 20]

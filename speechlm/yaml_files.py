@@ -10,9 +10,9 @@ import yaml
 from speechlm.errors import UserError
 from speechlm.text_files import MAX_NESTING, read_text
 
-MAX_CHARACTERS = 4_000_000
+MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000
-"""Counted with every alias expanded."""
+"""Both also hold with every alias expanded."""
 
 KeyPath = tuple[str | int, ...]
 _TAG = "tag:yaml.org,2002:"
@@ -57,7 +57,12 @@ _Loader.add_constructor(_TAG + "int", lambda _, node: int(str(node.value)))
 
 def read_yaml(path: Path) -> tuple[Any, dict[KeyPath, int]]:
     """Return the file's value, and the line of each key path, such as `("tasks", 0, "name")`."""
-    text = read_text(path, MAX_CHARACTERS)
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise UserError(
+            f"{path} is larger than the limit of 1 MB for a config. Check that it is the right "
+            "file; lists of utterances belong in a data directory."
+        )
+    text = read_text(path, MAX_BYTES)  # A pipe or a gzip file does not show its size.
     if "\t" in text and _is_json(text):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, YAML may not.
     try:
@@ -130,13 +135,17 @@ def _scalar(loader: _Loader, node: yaml.Node) -> Any:
 def _check_and_locate(loader: _Loader, root: yaml.Node) -> dict[KeyPath, int]:
     """Walk the document as its aliases expand, before anything of that size is built."""
     lines: dict[KeyPath, int] = {}
-    visited = 0
+    visited = characters = 0
 
     def visit(node: yaml.Node, path: KeyPath, depth: int) -> None:
-        nonlocal visited
+        nonlocal visited, characters
         visited += 1
         if visited > MAX_VALUES:
             problem = f"more than the limit of {MAX_VALUES:,} values once aliases are expanded"
+            raise _refusal(problem, node.start_mark)
+        characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if characters > MAX_BYTES:
+            problem = "more than the limit of 1 MB of text once aliases are expanded"
             raise _refusal(problem, node.start_mark)
         if depth > MAX_NESTING:
             problem = f"aliases nest deeper than the limit of {MAX_NESTING} levels"
@@ -151,6 +160,7 @@ def _check_and_locate(loader: _Loader, root: yaml.Node) -> dict[KeyPath, int]:
             visit_mapping(node, path, depth)
 
     def visit_mapping(node: yaml.Node, path: KeyPath, depth: int) -> None:
+        nonlocal characters
         seen: dict[Any, int] = {}
         merged: list[yaml.Node] = []
         for key_node, value in node.value:
@@ -162,6 +172,7 @@ def _check_and_locate(loader: _Loader, root: yaml.Node) -> dict[KeyPath, int]:
             if key_node.tag == _TAG + "bool":
                 key_node.tag = _TAG + "str"  # The key `no` is Norwegian, not false.
             key = _scalar(loader, key_node)
+            characters += len(key_node.value)
             if not isinstance(key, str | int | float | None):
                 raise _refusal("a key must be a plain name", key_node.start_mark)
             if key in seen:

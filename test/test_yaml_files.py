@@ -60,7 +60,9 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         pytest.param("[" * 5000, "limit", id="deep flow"),
         pytest.param("- " * 5000, "limit", id="deep block"),
         pytest.param(BOMB, "limit", id="alias bomb"),
-        pytest.param("#" * 5_000_000, "limit", id="size"),
+        pytest.param(f"a: &a {'x' * 9000}\nb: [{'*a,' * 200}]", "limit", id="long alias"),
+        pytest.param(f"a: &a {{{'x' * 900}: }}\nb: [{'*a,' * 2000}]", "limit", id="long key"),
+        pytest.param("- 我\n" * 170_000, "limit of 1 MB for a config", id="size"),
     ],
 )
 def test_mistakes_name_line_and_cause(tmp_path, text, message):

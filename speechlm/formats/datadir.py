@@ -33,6 +33,11 @@ def known_modality(file_name: str) -> Modality | None:
     return next((kind for kind, name in _NAMES.items() if re.fullmatch(name, file_name)), None)
 
 
+def may_be_blank(file_name: str) -> bool:
+    """Whether a line with an id alone means "none", and is no fault unless a task needs it."""
+    return re.fullmatch(r"text\.(?![0-9]+$).+|utt2(?!spk$).+", file_name) is not None
+
+
 def modality_of(file_name: str) -> Modality:
     if modality := known_modality(file_name):
         return modality

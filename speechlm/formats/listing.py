@@ -1,10 +1,24 @@
 """The names in folders, which may hold millions of recordings."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from speechlm.formats.spool import ordered
+
+MANIFEST_NAME = re.compile(
+    r"[^.].*\.(?P<format>jsonl?|ndjson|manifest|[ctp]sv|scp)"
+    r"([._-]((part|shard)[._-]?)?([0-9]+(-of-[0-9]+)?|a[a-z]))?(\.(gz|bz2|xz|zst))?"
+    r"|(metadata|manifest|train|valid|val|dev|test)\.txt",
+    re.IGNORECASE,
+)
+_TABLE_NAME = re.compile(r"(?!\.)(.*[._])?(text(\..+)?|segments|(utt|spk|reco)2\w+)(\.txt)?")
+
+
+def may_be_read(name: str) -> bool:
+    """Whether a new file of this name, in a folder that a reader has listed, could count."""
+    return bool(MANIFEST_NAME.fullmatch(name) or _TABLE_NAME.fullmatch(name))
 
 
 def paths_in(folder: Path, wanted: Callable[[str], object]) -> list[Path]:

@@ -36,6 +36,8 @@ class PretrainedTextConfig:
     """A hub name or a folder. It may be left out if it is `model.pretrained`."""
     lowercase: bool = False
     """Lower the text first: capitals take many more tokens."""
+    lower_capitals: bool = setting(False, was=False)
+    """Lower a text that is all in capitals, as LibriSpeech's are. On by default for Whisper."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,17 @@
 """What every tokenizer offers."""
 
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from speechlm.errors import UserError
 
+HEADER = "tokenizer.json"
 # A tokenizer's arrays; and among them, if it has any, (streams, size, features) code vectors.
 TABLES = "tables.safetensors"
 CODEBOOKS = "codebooks"
@@ -47,6 +49,8 @@ class Tokenizer(ABC):
     """Opened from a folder that `train` filled, and that holds all it needs without pickles."""
 
     space: TokenSpace
+    ADJUSTABLE: ClassVar[tuple[str, ...]] = ()
+    """The settings that may differ from those of a tokenizer that it extends."""
 
     @abstractmethod
     def __init__(self, config: Any, directory: Path) -> None: ...
@@ -55,6 +59,16 @@ class Tokenizer(ABC):
     @abstractmethod
     def train(cls, config: Any, data: Any, directory: Path) -> None:
         """Learn from `Texts` or `Clips`. Raises BadSetting for a setting that cannot work."""
+
+    @classmethod
+    def extend(cls, config: Any, data: Any, source: Path, directory: Path) -> None:
+        """Copy the one in `source`, and add what `data` needs. Every token keeps its id."""
+        for path in source.rglob("*"):
+            if path.is_file() and path not in (source / HEADER, source / "stamp.json"):
+                (copy := directory / path.relative_to(source)).parent.mkdir(
+                    parents=True, exist_ok=True
+                )
+                shutil.copyfile(path, copy)
 
     @abstractmethod
     def encode(self, value: Any) -> np.ndarray:

@@ -1,17 +1,19 @@
 """A pretrained model's own text tokenizer, and Whisper's language tokens."""
 
-import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from transformers import AutoConfig, AutoTokenizer
-from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
+from speechlm.config.schema import BadSetting
 from speechlm.config.tokenizers import PretrainedTextConfig, WhisperLanguageConfig
+from speechlm.languages import whisper_code
 from speechlm.storage import read_json, write_json
 from speechlm.tokenizers import pretrained
-from speechlm.tokenizers.base import Texts, Tokenizer, TokenSpace
+from speechlm.tokenizers.base import HEADER, Texts, Tokenizer, TokenSpace
 from speechlm.tokenizers.text import sample_texts
 
 COPY = "transformers"
@@ -19,9 +21,13 @@ FACTS = "facts.json"
 WHISPER_PROMPT_TOKENS = 4
 # Whisper's models for English alone have language tokens too, but never use them.
 ENGLISH_ONLY_VOCABULARY = 51864
+# A few stray signs are usual. More means that the tokenizer does not know the script.
+MOST_UNKNOWN_SHARE = 0.05
 
 
 class PretrainedTextTokenizer(Tokenizer):
+    ADJUSTABLE = "model", "lowercase", "lower_capitals"
+
     def __init__(self, config: PretrainedTextConfig, directory: Path) -> None:
         with pretrained.loading_copy(directory):
             self.inner = AutoTokenizer.from_pretrained(directory / COPY, local_files_only=True)
@@ -47,9 +53,26 @@ class PretrainedTextTokenizer(Tokenizer):
             # The first choice that the tokenizer has comes last, and so wins.
             specials = {k: i for k, ids in marks.items() for i in ids[::-1] if i is not None}
             context = context and min(context, inner.model_max_length)
-        seen = {i for text in sample_texts(data)[0] for i in _ids(inner, text, config, specials)}
+        seen = _seen_ids(inner, data, config, specials)
         facts = {"codebook_size": max(len(inner), network.vocab_size), "max_frames": context}
         write_json(directory / FACTS, facts | {"specials": specials, "seen": sorted(seen)})
+
+    @classmethod
+    def extend(
+        cls, config: PretrainedTextConfig, data: Texts, source: Path, directory: Path
+    ) -> None:
+        super().extend(config, data, source, directory)
+        old, name = cls(config, source), read_json(source / HEADER)["config"]["model"]
+        if Path(config.model).name != Path(name).name:
+            with pretrained.loading_source(config.model):
+                if AutoTokenizer.from_pretrained(config.model).get_vocab() != old.inner.get_vocab():
+                    raise BadSetting(
+                        ("model",),
+                        f"is {config.model!r}, but the model in train.init_from has the tokens "
+                        f"of {name!r}. Remove the setting, or train.init_from.",
+                    )
+        seen = _seen_ids(old.inner, data, config, old.space.specials).union(old.space.seen or ())
+        write_json(directory / FACTS, read_json(source / FACTS) | {"seen": sorted(seen)})
 
     def encode(self, value: str) -> np.ndarray:
         ids = _ids(self.inner, value, self._config, self.space.specials)
@@ -66,8 +89,27 @@ def _ids(inner: Any, text: str, config: PretrainedTextConfig, marks: dict[str, i
         return []
     if "transcribe" in marks:
         text = f" {text}"  # As Whisper writes it.
+    if config.lower_capitals and text.isupper():
+        text = text.replace("İ", "I").lower()  # Python would leave the dot as a sign of its own.
     text = text.lower() if config.lowercase else text
     return inner.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+
+def _seen_ids(
+    inner: Any, data: Texts, config: PretrainedTextConfig, marks: dict[str, int]
+) -> set[int]:
+    counts: Counter[int] = Counter()
+    example = ""
+    for text in sample_texts(data)[0]:
+        counts.update(ids := _ids(inner, text, config, marks))
+        example = example or (text if inner.unk_token_id in ids else "")
+    if (share := counts[inner.unk_token_id] / max(1, counts.total())) > MOST_UNKNOWN_SHARE:
+        raise BadSetting(
+            ("model",),
+            f"is {config.model!r}, which has no token for {share:.0%} of the training text, as in "
+            f"{example!r:.80}. Choose a model that knows this script.",
+        )
+    return set(counts)
 
 
 def _whisper_marks(inner: Any, network: Any) -> dict[str, int]:
@@ -81,6 +123,8 @@ def _whisper_marks(inner: Any, network: Any) -> dict[str, int]:
 
 class WhisperLanguageTokenizer(Tokenizer):
     """`fr`, `fr-CA` and `French` all give Whisper's token for French."""
+
+    ADJUSTABLE = ("model",)
 
     def __init__(self, config: WhisperLanguageConfig, directory: Path) -> None:
         self._ids: dict[str, int] = read_json(directory / FACTS)
@@ -97,8 +141,7 @@ class WhisperLanguageTokenizer(Tokenizer):
 
     def encode(self, value: str) -> np.ndarray:
         """No token for a language that Whisper lacks, so that the utterance is listed."""
-        name = re.split("[-_]", value.strip().lower())[0]
-        token = self._ids.get(TO_LANGUAGE_CODE.get(name, name))
+        token = self._ids.get(whisper_code(value) or "")
         return np.array([] if token is None else [token], np.int32).reshape(-1, 1)
 
     def decode(self, tokens: np.ndarray) -> str:

@@ -15,6 +15,7 @@ from speechlm.errors import UserError
 from speechlm.storage import read_versioned, write_json
 from speechlm.tokenizers.base import (
     CODEBOOKS,
+    HEADER,
     TABLES,
     AudioTokenizer,
     Clips,
@@ -24,7 +25,6 @@ from speechlm.tokenizers.base import (
 )
 
 FORMAT_VERSION = 2
-HEADER = "tokenizer.json"
 
 # By name, because some of these modules import torch.
 CLASSES = {
@@ -48,12 +48,23 @@ def _class_of(config: TokenizerConfig) -> type[Tokenizer]:
 
 
 def train_tokenizer(
-    name: str, config: TokenizerConfig, data: Texts | Clips, directory: Path
+    name: str,
+    config: TokenizerConfig,
+    data: Texts | Clips,
+    directory: Path,
+    source: Path | None = None,
 ) -> Tokenizer:
-    """Fill the empty `directory`. `name` is the tokenizer's key in the config, for messages."""
+    """Fill the empty `directory`. `name` is the tokenizer's key in the config, for messages.
+
+    `source` holds the tokenizer of a model that is trained further. It is kept, and extended.
+    """
     kind = _class_of(config)
     try:
-        kind.train(config, data, directory)
+        if source is None:
+            kind.train(config, data, directory)
+        else:
+            _check_same(config, _read_config(source), kind.ADJUSTABLE)
+            kind.extend(config, data, source, directory)
     except BadSetting as error:
         raise BadSetting(("tokenizers", name, *error.path), error.problem) from None
     tokenizer = kind(config, directory)
@@ -61,6 +72,20 @@ def train_tokenizer(
     header = {"config": to_plain(config), "space": to_plain(space)}
     write_json(directory / HEADER, {"format_version": FORMAT_VERSION, **header})
     return tokenizer
+
+
+def _check_same(config: TokenizerConfig, old: TokenizerConfig, adjustable: tuple[str, ...]) -> None:
+    was = to_plain(old)
+    adjustable += ("model",) * was.get("trainable", False)  # Its weights come with the source's.
+    for key, value in sorted(to_plain(config).items(), key=lambda item: item[0] != "type"):
+        # An export knows a model's folder by its name alone.
+        same = Path(value).name == Path(was[key]).name if key == "model" else value == was[key]
+        if not same and key not in adjustable:
+            raise BadSetting(
+                (key,),
+                f"is {value!r}, but the model in train.init_from was trained with {was[key]!r}, "
+                "and would not understand other tokens. Remove the setting, or train.init_from.",
+            )
 
 
 def _frame_rate(tokenizer: Tokenizer) -> float | None:
@@ -72,10 +97,14 @@ def _frame_rate(tokenizer: Tokenizer) -> float | None:
     return (long - short) / 6
 
 
-def load_tokenizer(directory: Path) -> Tokenizer:
+def _read_config(directory: Path) -> TokenizerConfig:
     plain = read_versioned(directory / HEADER, FORMAT_VERSION)["config"]
     kind = next(kind for kind in get_args(TokenizerConfig) if kind.type == plain["type"])
-    config = from_plain(kind, plain, stored=True)
+    return from_plain(kind, plain, stored=True)
+
+
+def load_tokenizer(directory: Path) -> Tokenizer:
+    config = _read_config(directory)
     try:
         return _class_of(config)(config, directory)
     except (SafetensorError, RuntimeError) as error:

@@ -16,6 +16,8 @@ from speechlm.tokenizers.base import Texts, Tokenizer, TokenSpace
 MAX_SAMPLE_SENTENCES = 500_000
 DEFAULT_SUBWORDS = 500
 UNKNOWN = 0
+MODEL = "sentencepiece.model"
+LABELS = "labels.json"
 # SentencePiece keeps these for itself, and leaves out of training any sentence that holds "▅".
 RESERVED = re.compile("[\0▁▅]")
 
@@ -30,7 +32,7 @@ def _column(ids: list[int]) -> np.ndarray:
 
 class SentencePieceTokenizer(Tokenizer):
     def __init__(self, config: SentencePieceConfig, directory: Path) -> None:
-        proto = (directory / "sentencepiece.model").read_bytes()
+        proto = (directory / MODEL).read_bytes()
         self._model = sentencepiece.SentencePieceProcessor(model_proto=proto)
         self.space = TokenSpace(
             modality="text", streams=1, codebook_size=len(self._model), unknown=UNKNOWN
@@ -79,7 +81,24 @@ class SentencePieceTokenizer(Tokenizer):
             if not (largest := re.search(r"value <= (\d+)", str(error))):
                 raise BadSetting((), f"cannot be trained on this text: {error}") from None
             raise _too_large(size, int(largest[1])) from None
-        (directory / "sentencepiece.model").write_bytes(proto.getvalue())
+        (directory / MODEL).write_bytes(proto.getvalue())
+
+    @classmethod
+    def extend(
+        cls, config: SentencePieceConfig, data: Texts, source: Path, directory: Path
+    ) -> None:
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+        units: set[str] = set()
+        for words in (_tidy(text).split() for text in data):
+            units.update(
+                (f"▁{w}" for w in words) if config.model_type == "word" else "".join(words)
+            )
+        model = ModelProto.FromString(cls(config, source)._model.serialized_model_proto())
+        rarest = min(piece.score for piece in model.pieces)
+        for unit in sorted(units - {piece.piece for piece in model.pieces}):
+            model.pieces.add(piece=unit, score=rarest)
+        (directory / MODEL).write_bytes(model.SerializeToString())
 
     def encode(self, value: str) -> np.ndarray:
         return _column(self._model.encode(_tidy(value)))
@@ -116,7 +135,7 @@ def sample_texts(texts: Texts) -> tuple[list[str], set[str]]:
 
 class LabelTokenizer(Tokenizer):
     def __init__(self, config: LabelConfig, directory: Path) -> None:
-        self.labels: list[str] = read_json(directory / "labels.json")
+        self.labels: list[str] = read_json(directory / LABELS)
         self._ids = {label: number for number, label in enumerate(self.labels, UNKNOWN + 1)}
         self.space = TokenSpace(
             modality="label", streams=1, codebook_size=len(self.labels) + 1, unknown=UNKNOWN
@@ -124,7 +143,12 @@ class LabelTokenizer(Tokenizer):
 
     @classmethod
     def train(cls, config: LabelConfig, data: Texts, directory: Path) -> None:
-        write_json(directory / "labels.json", sorted(set(data)))
+        write_json(directory / LABELS, sorted(set(data)))
+
+    @classmethod
+    def extend(cls, config: LabelConfig, data: Texts, source: Path, directory: Path) -> None:
+        labels = read_json(source / LABELS)
+        write_json(directory / LABELS, labels + sorted(set(data).difference(labels)))
 
     def encode(self, value: str) -> np.ndarray:
         return _column([self._ids.get(value, UNKNOWN)])

@@ -4,7 +4,6 @@ import logging
 from dataclasses import replace
 
 from speechlm.data.examples import largest_ratios
-from speechlm.errors import UserError
 from speechlm.model.folder import HEADER, WEIGHTS, ModelFolder
 from speechlm.stages import experiment
 from speechlm.stages.run import Run
@@ -60,11 +59,7 @@ def execute(run: Run) -> None:
 
     workspace, record = run.workspace(), experiment.read_record(run.experiment)
     checkpoints = Checkpoints(run.experiment / "checkpoints")
-    if not (steps := sorted(checkpoints.usable(record["best_steps"]))):
-        raise UserError(
-            f"none of the best checkpoints is left in {checkpoints.directory}. "
-            "Restore them, or train again under another --tag."
-        )
+    steps = sorted(record["best_steps"])
     data = training_data(workspace)
     sets = [dataset.examples for dataset in data.train or data.valid]
     ratios = {

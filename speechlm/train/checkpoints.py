@@ -2,16 +2,19 @@
 
 import logging
 import re
+import shutil
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
 
 from speechlm.errors import UserError
 from speechlm.storage import discard, read_versioned, remove, staged_dir, write_json
+
+if TYPE_CHECKING:  # The stages look for damage without torch.
+    from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +22,7 @@ FORMAT_VERSION = 2
 STATE = "state.json"
 WEIGHTS = "model.safetensors"
 MOMENTS = "optimizer.safetensors"
+FILES = WEIGHTS, MOMENTS, STATE
 
 
 @dataclass
@@ -30,13 +34,19 @@ class TrainState:
     """Steps that were not skipped."""
     skipped_in_a_row: int = 0
     best: list[tuple[float, int]] = field(default_factory=list)
-    """(cost, step) of the checkpoints to average, best first."""
+    """(cost, step) of the best checkpoints, best first. None that is worse follows step 0."""
     validations_since_best: int = 0
     unlogged_sums: list[list[float]] = field(default_factory=list)
     loss_scaler: dict[str, float] = field(default_factory=dict)
     finished: bool = False
     frozen_digest: str = ""
     """Of the weights that the checkpoint leaves out."""
+
+    @property
+    def best_steps(self) -> list[int]:
+        """Those to average: the untrained model stands alone or not at all."""
+        steps = [step for _, step in self.best]
+        return [step for step in steps if step] or steps
 
 
 class Checkpoints:
@@ -53,11 +63,21 @@ class Checkpoints:
         return sorted(int(name[1]) for name in names if name)
 
     def save(
-        self, state: TrainState, weights: dict[str, Tensor], moments: dict[str, Tensor]
+        self, state: TrainState, weights: "dict[str, Tensor]", moments: "dict[str, Tensor]"
     ) -> None:
+        from safetensors.torch import save_file
+
         path = self.path(state.step)
         try:
             with staged_dir(path, durable=True) as partial:
+                if path.is_dir():  # A step that is trained again keeps what the user put there.
+                    shutil.copytree(
+                        path,
+                        partial,
+                        symlinks=True,
+                        ignore=lambda folder, _: FILES if Path(folder) == path else (),
+                        dirs_exist_ok=True,
+                    )
                 save_file(weights, partial / WEIGHTS)
                 save_file(moments, partial / MOMENTS)
                 write_json(partial / STATE, {"format_version": FORMAT_VERSION, **asdict(state)})
@@ -68,35 +88,53 @@ class Checkpoints:
             ) from None
 
     def latest(self) -> TrainState | None:
-        """The newest complete checkpoint. Says which ones it passes over."""
-        for leftover in self.directory.glob(".step_*"):
-            if leftover.suffix == ".partial":
-                logger.warning(f"passing over {leftover}: its save was interrupted.")
+        """The newest complete checkpoint from before any damaged best. Says what it passes over."""
+        for leftover in self.directory.glob(".step_*.partial"):
+            logger.warning(f"passing over {leftover}: its save was interrupted.")
+            remove(leftover)
+        for leftover in self.directory.glob(".step_*.discarded"):
             remove(leftover)
         steps = self.steps()
         for step in reversed(steps):
-            if (damage := self._damage(step)) is None:
-                return self.read_state(step)
-            logger.warning(f"passing over {self.path(step)}: it is incomplete ({damage}).")
-        if steps:
+            if name := self._unreadable(step):
+                reason = f"it is incomplete ({name} is missing or cut short)"
+            elif damaged := self._damaged((state := self.read_state(step)).best_steps):
+                reason = f"{damaged} is cut short, and is among its best"
+            else:
+                # Later steps have pruned some, and will beat them again.
+                state.best = [b for b in state.best if (self.path(b[1]) / WEIGHTS).exists()]
+                return state
+            logger.warning(f"passing over {self.path(step)}: {reason}.")
+        if steps and all(map(self._unreadable, steps)):
             raise UserError(
                 f"no checkpoint in {self.directory} is complete. Restore one, "
                 "or start again under another --tag."
             )
         return None
 
-    def prune(self, state: TrainState, keep_last: int) -> None:
-        """Delete what is neither recent nor among the best. Other files are left alone."""
-        complete = [s for s in self.steps() if s <= state.step and self._damage(s) is None]
-        keep = {*complete[-keep_last:], *(step for _, step in state.best)}
-        for step in set(complete) - keep:
-            discard(self.path(step))
+    def is_damaged(self, best_steps: Collection[int]) -> bool:
+        """Whether the newest or one of the best is cut short. What was deleted is no damage."""
+        return self._damaged([*best_steps, *self.steps()[-1:]]) is not None
 
-    def usable(self, steps: Collection[int]) -> list[int]:
-        for step in steps:
-            if damage := self._damage(step):
-                logger.warning(f"passing over {self.path(step)}: it is incomplete ({damage}).")
-        return [step for step in steps if self._damage(step) is None]
+    def prune(self, state: TrainState, keep_last: int) -> None:
+        """Delete what is neither recent, nor among the best, nor the start that they must beat."""
+        complete = [s for s in self.steps() if 0 < s <= state.step and not self._unreadable(s)]
+        keep = {*complete[-keep_last:], *state.best_steps}
+        for path in map(self.path, set(complete) - keep):
+            if {file.name for file in path.iterdir()} == set(FILES):
+                discard(path)
+            else:  # The user has put something there.
+                for name in FILES:
+                    remove(path / name)
+
+    def weights(self, step: int) -> Path:
+        """For an export, which needs no optimizer."""
+        if name := self._unreadable(step, (WEIGHTS, STATE)):
+            raise UserError(
+                f"{self.path(step) / name} is missing or cut short, and the model is made from "
+                "it. Restore it, or train again under another --tag."
+            )
+        return self.path(step) / WEIGHTS
 
     def read_state(self, step: int) -> TrainState:
         plain = read_versioned(self.path(step) / STATE, FORMAT_VERSION)
@@ -104,14 +142,19 @@ class Checkpoints:
         plain["best"] = [tuple(entry) for entry in plain["best"]]
         return TrainState(**plain)
 
-    def _damage(self, step: int) -> str | None:
-        for name in (WEIGHTS, MOMENTS):
-            try:
-                with safe_open(self.path(step) / name, "pt"):
-                    pass
-            except (OSError, SafetensorError):
-                return f"{name} is missing or cut short"
-        state = self.path(step) / STATE
-        if not (state.is_file() and state.read_bytes().rstrip().endswith(b"\n}")):
-            return f"{STATE} is missing or cut short"
-        return None
+    def _unreadable(self, step: int, names: Collection[str] = FILES) -> str | None:
+        return next((name for name in names if not _is_whole(self.path(step) / name)), None)
+
+    def _damaged(self, steps: Collection[int]) -> Path | None:
+        paths = (self.path(step) / name for step in steps for name in FILES)
+        return next((path for path in paths if path.exists() and not _is_whole(path)), None)
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        if path.name == STATE:
+            return path.read_bytes().rstrip().endswith(b"\n}")
+        with safe_open(path, "numpy"):
+            return True
+    except (OSError, SafetensorError):
+        return False

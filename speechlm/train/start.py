@@ -44,11 +44,12 @@ def averaged_model(
     steps: Sequence[int],
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The weights to export, and `Network.architectures`. Adapters are merged, then averaged."""
+    files = [checkpoints.weights(step) for step in steps]
     model = starting_model(config, data, digests, resuming=True)
     check_frozen(model, config, checkpoints.read_state(steps[0]).frozen_digest)
     mean: dict[str, Tensor] = {}
-    for count, step in enumerate(steps, 1):
-        model.load_state_dict(load_file(checkpoints.path(step) / WEIGHTS), strict=False)
+    for count, file in enumerate(files, 1):
+        model.load_state_dict(load_file(file), strict=False)
         for name, tensor in model.exported_weights().items():
             if count == 1:
                 mean[name] = tensor.clone() if len(steps) > 1 else tensor

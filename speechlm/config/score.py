@@ -9,8 +9,8 @@ from speechlm.config.schema import setting
 class ScoreConfig:
     """Stage 8."""
 
-    normalizer: str = "none"
-    """Applied to references and hypotheses alike."""
+    normalizer: str | None = setting(None, was="none")
+    """Applied to references and hypotheses alike. Unset: `basic` for error rates, else `none`."""
     judge: str | None = None
     """A Whisper model (hub name or folder) that listens to generated speech."""
     judge_language: str = "en"

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import regex
 from rapidfuzz.distance import Levenshtein
 
-# Script extensions (scx) take in the marks that kana share, such as the long vowel "ー".
-_CJK = r"[[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{scx=Hangul}]&&[\p{L}\p{N}]]"
-_MIXED_UNIT = regex.compile(rf"{_CJK}|[\S--{_CJK}]+", regex.VERSION1)
+from speechlm.scoring.scripts import UNSPACED
+
+_SINGLE = rf"[{UNSPACED}[\p{{scx=Hangul}}&&\p{{L}}]]"
+_MIXED_UNIT = regex.compile(rf"{_SINGLE}\p{{M}}*|[\S--{_SINGLE}]+", regex.VERSION1)
+_OPTIONAL_SPACE = regex.compile(rf"(?<={UNSPACED}) | (?={UNSPACED})", regex.VERSION1)
 
 
 def _characters(text: str) -> str:
@@ -23,6 +25,16 @@ SPLITTERS: dict[str, Callable[[str], Sequence[str]]] = {
     "mer": _MIXED_UNIT.findall,
 }
 """How each error rate cuts a text into its units."""
+
+
+def _characters_as_read(text: str) -> str:
+    """Beside a script without spaces, a space is punctuation or somebody's segmentation."""
+    text = _characters(text)
+    return text if text.isascii() else _OPTIONAL_SPACE.sub("", text)
+
+
+def splitter(metric: str, normalizer: str) -> Callable[[str], Sequence[str]]:
+    return _characters_as_read if (metric, normalizer) == ("cer", "basic") else SPLITTERS[metric]
 
 
 class Pair(NamedTuple):

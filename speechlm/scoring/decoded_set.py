@@ -70,8 +70,8 @@ class ScoredSet:
     decoded: DecodedSet
     scores: dict[str, Score] = field(default_factory=dict)
     """By metric name. A metric that could not be computed is absent, and a note says why."""
-    pairs: TextPairs | None = None
-    """The text output beside its references."""
+    pairs: dict[str, TextPairs] = field(default_factory=dict)
+    """By metric name, the text output beside its references."""
     heard: dict[str, str] = field(default_factory=dict)
     """What the judge heard in the generated speech."""
     listed: dict[str, Rejection] = field(default_factory=dict)

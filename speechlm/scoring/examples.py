@@ -12,7 +12,8 @@ import soundfile
 from speechlm.formats.audio import AudioError, AudioSource, load_audio
 from speechlm.scoring.alignment import SPLITTERS, Pair
 from speechlm.scoring.decoded_set import ScoredSet
-from speechlm.scoring.text_metrics import TextPairs, score_text
+from speechlm.scoring.scripts import lacks_spaces
+from speechlm.scoring.text_metrics import score_text
 
 WORST_UTTERANCES = 10
 SPOKEN_UTTERANCES = 6
@@ -68,8 +69,8 @@ class _Embedder:
 
 def pick_examples(scored: ScoredSet, audio_budget_bytes: int) -> Examples:
     embed = _Embedder(audio_budget_bytes, scored.decoded.sample_rate or 16_000)
-    if scored.pairs is not None:
-        return _text_examples(scored, scored.pairs, embed)
+    if scored.pairs:
+        return _text_examples(scored, embed)
     return Examples(spoken=_spoken_examples(scored, embed) if scored.decoded.is_speech else [])
 
 
@@ -77,9 +78,12 @@ def _present(texts: dict[str, str | None]) -> dict[str, str]:
     return {label: text for label, text in texts.items() if text is not None}
 
 
-def _text_examples(scored: ScoredSet, pairs: TextPairs, embed: _Embedder) -> Examples:
+def _text_examples(scored: ScoredSet, embed: _Embedder) -> Examples:
     decoded = scored.decoded
     metric = next((name for name in scored.scores if name in SPLITTERS), "mer")
+    pairs = scored.pairs.get(metric) or next(iter(scored.pairs.values()))
+    if metric == "wer" and lacks_spaces(pairs.references):
+        metric = "mer"
     errors, lengths = (scored.scores.get(metric) or score_text(pairs, metric)).rows.T
     # Most errors first; among equals the shorter utterance, whose error rate is higher.
     wrong = np.lexsort((lengths, -errors))[: np.count_nonzero(errors)].tolist()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,12 @@ from speechlm.scoring.report import render_report
 from speechlm.scoring.settings import check_settings
 from speechlm.scoring.speech_metrics import SpeechScorer
 from speechlm.scoring.summary import results_markdown, summary_lines
-from speechlm.scoring.text_metrics import TextPairs, score_text
+from speechlm.scoring.text_metrics import (
+    TextPairs,
+    score_both_ways,
+    usual_normalizer,
+    with_companions,
+)
 from speechlm.storage import write_json, write_text
 
 __all__ = ["DecodedSet", "check_settings", "score_experiment", "summary_lines"]
@@ -51,13 +57,20 @@ def score_experiment(
     return results
 
 
-def _score_set(decoded: DecodedSet, normalizer: str, speech_scorer: SpeechScorer) -> ScoredSet:
+def _score_set(
+    decoded: DecodedSet, normalizer: str | None, speech_scorer: SpeechScorer
+) -> ScoredSet:
     scored = ScoredSet(decoded)
     if (decoded.directory / LISTED_FILE).is_file():
         scored.listed = {one.id: one for one in read_rejections(decoded.directory / LISTED_FILE)}
     if decoded.is_speech:
         _list_absent(scored, "wav.scp", read_table(decoded.directory / "wav.scp"))
-    for metric in decoded.metrics:
+    metrics = list(decoded.metrics)
+    if not decoded.is_speech and set(metrics) & set(TEXT_METRICS):
+        references, hypotheses = _read_texts(scored)
+        pairs_for = cache(partial(TextPairs.normalized, decoded.ids, references, hypotheses))
+        metrics = with_companions(metrics, references)
+    for metric in metrics:
         score: Score | None
         if metric == "perplexity":
             score = _score_perplexity(scored)
@@ -69,8 +82,9 @@ def _score_set(decoded: DecodedSet, normalizer: str, speech_scorer: SpeechScorer
                 f"{metric} cannot score. Remove {metric} from the task's metrics."
             )
         elif metric in TEXT_METRICS:
-            scored.pairs = scored.pairs or _read_pairs(scored, normalizer)
-            score = score_text(scored.pairs, metric)
+            chosen = normalizer or usual_normalizer(metric)
+            scored.pairs[metric] = pairs_for(chosen)
+            score = score_both_ways(pairs_for, metric, chosen)
         else:
             score = speech_scorer.score(scored, metric)
         if score is not None:
@@ -88,7 +102,7 @@ def _list_absent(scored: ScoredSet, file: str, outputs: Mapping[str, str]) -> No
             scored.listed.setdefault(utt_id, Rejection(utt_id, file, "no output; scored as empty"))
 
 
-def _read_pairs(scored: ScoredSet, normalizer: str) -> TextPairs:
+def _read_texts(scored: ScoredSet) -> tuple[list[str], list[str]]:
     decoded = scored.decoded
     references = read_table(decoded.references / decoded.target_file)
     if lacking := [utt_id for utt_id in decoded.ids if utt_id not in references]:
@@ -98,12 +112,8 @@ def _read_pairs(scored: ScoredSet, normalizer: str) -> TextPairs:
         )
     hypotheses = read_table(decoded.directory / "text")
     _list_absent(scored, "text", hypotheses)
-    return TextPairs.normalized(
-        decoded.ids,
-        (references[utt_id] for utt_id in decoded.ids),
-        (hypotheses.get(utt_id, "") for utt_id in decoded.ids),
-        normalizer,
-    )
+    ids = decoded.ids
+    return [references[key] for key in ids], [hypotheses.get(key, "") for key in ids]
 
 
 def _read_counts(scored: ScoredSet, file: str, *columns: str) -> tuple[list[str], np.ndarray]:
@@ -159,8 +169,8 @@ def _summarize(scored: ScoredSet) -> dict[str, Any]:
         result |= score.summary(main=score is scores[0])
     result["utterances"] = len(scored.decoded.ids)
     result["listed"] = len(scored.listed)
-    if scored.pairs is not None:
-        result["normalizer"] = scored.pairs.normalizer
+    for pairs in scored.pairs.values():
+        result.setdefault("normalizer", pairs.normalizer)
     if scored.notes:
         result["notes"] = scored.notes
     if scores and (speakers := scores[0].by_speaker(scored.decoded.reference_table("utt2spk"))):

@@ -77,6 +77,10 @@ METRICS = {
 TEXT_METRICS = ("wer", "cer", "mer", "accuracy", "bleu", "chrf")
 
 YARDSTICKS = {
+    **{
+        rate: {f"{rate}_exact": "exact", f"{rate}_normalized": "without case and punctuation"}
+        for rate in ("wer", "cer", "mer")
+    },
     "perplexity": {"unigram_perplexity": "unigram"},
     "intelligibility": {
         "judge_wer_real": "real audio",

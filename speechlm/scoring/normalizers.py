@@ -7,11 +7,13 @@ from functools import cache
 import regex
 
 from speechlm.errors import UserError, suggest
+from speechlm.scoring.lookalikes import unify
 
 Normalizer = Callable[[str], str]
 
 # An apostrophe inside a word is spelling, not punctuation: "we're" is not "were" or "we re".
 _PUNCTUATION = regex.compile(r"(?!(?<=\w)'\w)\p{P}")
+_WORD = regex.compile(r"\w+")
 
 
 def _none(text: str) -> str:
@@ -20,12 +22,31 @@ def _none(text: str) -> str:
 
 
 def _lower(text: str) -> str:
-    return _none(text.lower())
+    # Python turns Turkish İ into an i with a second dot.
+    return _none(text.lower().replace("i\N{COMBINING DOT ABOVE}", "i"))
 
 
 def _basic(text: str) -> str:
-    text = unicodedata.normalize("NFKC", text).lower().replace("’", "'")
-    return _PUNCTUATION.sub(" ", text)
+    return _PUNCTUATION.sub(" ", _lower(unify(text)).replace("`", "'"))
+
+
+def restore_small_letters(reference: str, hypothesis: str) -> tuple[str, str]:
+    """Capitals that lower case alone cannot undo: IŞIK is ışık and STRASSE is straße.
+
+    Without the language, only the same word elsewhere in the pair can tell.
+    """
+    for small, capital in (("ı", "I"), ("ß", "SS")):
+        if small in reference or small in hypothesis:
+            words = _WORD.findall(f"{reference} {hypothesis}")
+            known = {_lower(word.replace(capital, small)) for word in words if small in word}
+            restored = {word: word.replace(capital, small) for word in words if capital in word}
+            restored = {word: new for word, new in restored.items() if _lower(new) in known}
+            reference, hypothesis = (_replace(text, restored) for text in (reference, hypothesis))
+    return reference, hypothesis
+
+
+def _replace(text: str, words: dict[str, str]) -> str:
+    return _WORD.sub(lambda found: words.get(found[0], found[0]), text)
 
 
 def _load_whisper_basic() -> Normalizer:

@@ -9,6 +9,6 @@ from speechlm.scoring.normalizers import load_normalizer
 
 def check_settings(settings: ScoreConfig, metrics: Iterable[str]) -> None:
     """Refuse an unknown normaliser or metric now, not after hours of training."""
-    load_normalizer(settings.normalizer)
+    load_normalizer(settings.normalizer or "none")
     for metric in metrics:
         find_metric(metric)

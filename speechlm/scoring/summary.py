@@ -44,7 +44,7 @@ def _details(result: Result, key: str, prefix: str) -> str:
     if key in ("perplexity", "masked_accuracy"):
         return f"over {result[prefix + 'tokens']} tokens"
     if key == "accuracy":
-        return f"exact match; normalizer: {result['normalizer']}"
+        return f"exact match; normalizer: {result[prefix + 'normalizer']}"
     for units in ("words", "characters", "units"):
         if prefix + units in result:
             edits = ", ".join(
@@ -53,7 +53,7 @@ def _details(result: Result, key: str, prefix: str) -> str:
             )
             each = f" (each a {result[prefix + 'unit']})" if units == "units" else ""
             total = f"{result[prefix + units]} {units}{each}"
-            return f"{edits} in {total}; normalizer: {result['normalizer']}"
+            return f"{edits} in {total}; normalizer: {result[prefix + 'normalizer']}"
     return result.get(f"{key}_signature", "")
 
 

@@ -1,15 +1,15 @@
 """Error rates, exact match, BLEU and chrF."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
-import regex
 
-from speechlm.scoring.alignment import SPLITTERS, Alignment, align, count_edits
+from speechlm.scoring.alignment import SPLITTERS, Alignment, align, count_edits, splitter
 from speechlm.scoring.metrics import METRICS, Score, basis_digest
-from speechlm.scoring.normalizers import load_normalizer
+from speechlm.scoring.normalizers import load_normalizer, restore_small_letters
+from speechlm.scoring.scripts import HAN_OR_KANA, OTHER_UNSPACED, lacks_spaces, share
 
 _UNITS = {
     "wer": ("words", "word"),
@@ -38,6 +38,9 @@ class TextPairs:
         normalizer: str,
     ) -> "TextPairs":
         normalize = load_normalizer(normalizer)
+        if normalizer in ("lower", "basic"):
+            restored = list(map(restore_small_letters, references, hypotheses))
+            references, hypotheses = (pair[0] for pair in restored), (pair[1] for pair in restored)
         return cls(
             ids, list(map(normalize, references)), list(map(normalize, hypotheses)), normalizer
         )
@@ -46,12 +49,47 @@ class TextPairs:
         return zip(self.references, self.hypotheses, strict=True)
 
     def alignment(self, index: int, metric: str) -> Alignment:
-        split = SPLITTERS[metric]
+        split = splitter(metric, self.normalizer)
         return align(split(self.references[index]), split(self.hypotheses[index]))
 
     def alignments(self, metric: str) -> Iterator[tuple[str, Alignment]]:
         for index, utt_id in enumerate(self.ids):
             yield utt_id, self.alignment(index, metric)
+
+    def counts(self, metric: str) -> Iterator[tuple[int, int, int, int]]:
+        """Each utterance's reference units, substitutions, deletions and insertions."""
+        split = splitter(metric, self.normalizer)
+        for reference, hypothesis in self:
+            units = split(reference)
+            yield len(units), *count_edits(units, split(hypothesis))
+
+
+PairsFor = Callable[[str], TextPairs]
+"""The same texts after the normaliser of that name."""
+
+
+def usual_normalizer(metric: str) -> str:
+    """BLEU and chrF are cased by convention, and a label may be made of punctuation."""
+    return "basic" if metric in SPLITTERS else "none"
+
+
+def with_companions(metrics: Sequence[str], references: Sequence[str]) -> list[str]:
+    """Where a "word" is a whole phrase, WER comes with CER."""
+    needs_cer = "wer" in metrics and "cer" not in metrics and lacks_spaces(references)
+    return [*metrics, "cer"] if needs_cer else list(metrics)
+
+
+def score_both_ways(pairs_for: PairsFor, metric: str, normalizer: str) -> Score:
+    """A normalised error rate has the exact one beside it, and an exact one the normalised."""
+    score = score_text(pairs_for(normalizer), metric)
+    score = replace(score, counts={**score.counts, "normalizer": normalizer})
+    if metric not in SPLITTERS:
+        return score
+    key, other = ("normalized", "basic") if normalizer == "none" else ("exact", "none")
+    value = _error_rate(pairs_for(other), metric).value
+    if key == "normalized" and value == score.value:
+        return score
+    return replace(score, extras={f"{metric}_{key}": value})
 
 
 def score_text(pairs: TextPairs, metric: str) -> Score:
@@ -62,24 +100,22 @@ def score_text(pairs: TextPairs, metric: str) -> Score:
         score = Score(METRICS[metric], np.array(rows, dtype=np.int64), pairs.ids)
     else:
         score = _translation_score(pairs, metric)
+    references: Iterable[str] = pairs.references
+    if pairs.normalizer != "none":  # These two letters follow the hypotheses.
+        references = (text.replace("ı", "i").replace("ß", "ss") for text in references)
     basis = {
         "utterances": basis_digest(pairs.ids),
         "normalizer": pairs.normalizer,
-        "references": basis_digest(pairs.references),
+        "references": basis_digest(references),
     }
     return replace(score, basis=basis)
 
 
 def _error_rate(pairs: TextPairs, metric: str) -> Score:
-    split = SPLITTERS[metric]
-
-    def count(reference: str, hypothesis: str) -> tuple[int, int, int, int]:
-        units = split(reference)
-        return len(units), *count_edits(units, split(hypothesis))
-
-    counted = chain.from_iterable(map(count, pairs.references, pairs.hypotheses))
-    table = np.fromiter(counted, np.int64).reshape(-1, 4)
+    table = np.fromiter(chain.from_iterable(pairs.counts(metric)), np.int64).reshape(-1, 4)
     plural, unit = _UNITS[metric]
+    if metric == "mer" and share(OTHER_UNSPACED, pairs.references):
+        unit = "character of a script without spaces, or other word"
     names = (plural, "substitutions", "deletions", "insertions")
     return Score(
         METRICS[metric],
@@ -90,14 +126,13 @@ def _error_rate(pairs: TextPairs, metric: str) -> Score:
 
 
 def _bleu_tokenizer(references: Sequence[str]) -> str:
-    """sacrebleu's default splits at spaces, which gives Chinese and Japanese a BLEU near 0."""
-    text = "".join(references[:: len(references) // 1000 + 1])
-    letters = sum(map(str.isalpha, text))
-    han = len(regex.findall(r"\p{Han}", text))
-    kana = len(regex.findall(r"[\p{Hiragana}\p{Katakana}]", text))
-    if han + kana <= letters / 3:
+    """sacrebleu's default splits at spaces, which gives a script without them a BLEU near 0."""
+    han, both, others = (
+        share(one, references) for one in (r"\p{Han}", HAN_OR_KANA, OTHER_UNSPACED)
+    )
+    if both + others <= 1 / 3:
         return "13a"
-    return "char" if kana > han / 10 else "zh"
+    return "char" if both - han + others > han / 10 else "zh"
 
 
 def _translation_score(pairs: TextPairs, metric: str) -> Score:

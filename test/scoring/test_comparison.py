@@ -43,7 +43,7 @@ def test_a_small_difference_is_not_significant(work, other_work, caplog):
     [
         ({"references": {"u00": "seven"}}, "utterances"),
         ({"references": {**REFERENCES, "u00": "eight"}}, "references"),
-        ({"normalizer": "basic"}, "normalizer"),
+        ({"normalizer": "lower"}, "normalizer"),
     ],
 )
 def test_scores_of_different_things_are_not_compared(work, other_work, change, cause):

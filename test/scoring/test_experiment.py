@@ -37,7 +37,7 @@ def test_results_hold_every_metric_with_its_interval(work):
         "bob": {"wer": 0, "utterances": 1},
     }
     [line] = summary_lines(results)
-    assert line.startswith("asr/test  WER 12.50% (95% CI 0.00 to 33.33), CER 7.69%")
+    assert line.startswith("asr/test  WER 12.50% (95% CI 0.00 to 33.33; exact 12.50%), CER 7.69%")
 
 
 def test_26a_an_utterance_without_output_is_scored_and_listed(work):
@@ -170,3 +170,20 @@ def test_checking_and_scoring_text_import_no_torch():
         "print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+def test_error_rates_ignore_case_and_punctuation_unless_asked_and_bleu_does_not(work):
+    references, hypotheses = ["WE'RE HERE AT LAST", "IT IS"], ["We’re here, at last.", "It's."]
+    tables = [dict(zip("ab", side, strict=True)) for side in (references, hypotheses)]
+    work.add("asr", ("chrf", "wer"), {"text": tables[0]}, {"text": tables[1]})
+    result = work.score()["asr/test"]
+    assert (result["wer"], result["wer_exact"]) == (pytest.approx(100 / 3), 100)
+    assert result["chrf"] == pytest.approx(sacrebleu.corpus_chrf(hypotheses, [references]).score)
+    assert (result["normalizer"], result["wer_normalizer"]) == ("none", "basic")
+    result = work.score(normalizer="none")["asr/test"]
+    assert (result["wer"], result["wer_normalized"]) == (100, pytest.approx(100 / 3))
+
+
+def test_wer_of_a_script_without_spaces_comes_with_cer(work):
+    work.add("asr", ("wer",), {"text": {"u": "你好，世界。"}}, {"text": {"u": "你好世间"}})
+    assert work.score()["asr/test"]["cer"] == 25

@@ -129,3 +129,75 @@ def test_bleu_signature_tells_of_the_chinese_tokenizer_and_the_normalizer():
     assert ours.value == pytest.approx(expected)
     assert "|tok:zh|" in ours.extras["bleu_signature"]
     assert ours.extras["bleu_signature"].endswith("|normalizer:basic")
+
+
+UNSPACED = {
+    "Thai": "วันนี้อากาศดีมากเราไปสวนกัน",
+    "Lao": "ມື້ນີ້ອາກາດດີຫຼາຍ",
+    "Khmer": "ថ្ងៃនេះអាកាសធាតុល្អណាស់",
+    "Burmese": "ဒီနေ့ရာသီဥတုကောင်းတယ်",
+    "Tibetan": "དེ་རིང་གནམ་གཤིས་ཡག་པོ་འདུག",
+    "Japanese": "今日はいい天気ですね",
+}
+
+
+@pytest.mark.parametrize("text", UNSPACED.values(), ids=UNSPACED)
+def test_scripts_without_spaces_are_split_into_characters(text):
+    assert score([text], [text], "bleu").value == pytest.approx(100)
+    wrong = "x" + text[1:]
+    expected = sacrebleu.corpus_bleu([wrong], [[text]], tokenize="char").score
+    assert score([text], [wrong], "bleu").value == pytest.approx(expected)
+    letters = sum(not unicodedata.category(character).startswith("M") for character in text)
+    assert score([f"{text} ok"], [text], "mer").rows.tolist() == [[1, letters + 1]]
+
+
+@pytest.mark.parametrize("normalizer", ["lower", "basic"])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ("İzmir çok güzel", "izmir çok güzel"),
+        (unicodedata.normalize("NFD", "İZMİR"), "izmir"),
+        ("IŞIK BİLGİSAYARI Irmak", "Işık bilgisayarı ırmak"),
+        ("I saw Işık", "i saw ışık"),
+        ("FLEISSIG AUF DER STRASSE", "fleißig auf der Straße"),
+        ("ΟΔΟΣ", "οδος"),
+    ],
+)
+def test_case_is_no_error_in_any_alphabet(normalizer, texts):
+    assert score(texts, texts[::-1], normalizer=normalizer).value == 0
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ("hel\u00adlo wor\u200bld\u200e \ufeffa\u2060b\x00", "hello world ab"),
+        ("auf\u200clage a\u200db ❤\ufe0f", "auflage ab ❤"),
+        ("e\u200b\u0301 a\u00a0b ﬁ", "é a b fi"),
+        ("donʼt don´t don`t o‘z", "don't don't don't oʻz"),
+        ("\u200cمی\u200c\u200cروم\u200c روز\u200cها", "می\u200cروم روزها"),
+        ("\u0643تاب م\u064aز ۱۲", "\u06a9تاب م\u06ccز ١٢"),
+        ("\u0e19\u0e4d\u0e49\u0e32 \u0e40\u0e40\u0e21\u0e27", "น้ำ แมว"),
+        ("അവന്\u200d", "അവൻ"),
+        ("св\u0069т \u0042от \u0441at şi", "світ вот cat și"),
+    ],
+)
+def test_under_basic_what_a_reader_cannot_see_is_no_error(texts):
+    for metric in ("wer", "cer"):
+        assert score(texts, texts[::-1], metric, "basic").value == 0
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ("می\u200cروم", "میروم"),
+        ("क्\u200cष", "क्ष"),
+        ("क्\u200dष", "क्ष"),
+        ("عل\u064a", "عل\u06cc"),
+        ("sık", "sik"),
+        ("Maße", "Masse"),
+        ("we're", "were"),
+        ("ไม้", "ไม่"),
+    ],
+)
+def test_under_basic_what_a_reader_can_see_is_an_error(texts):
+    assert score(texts, texts[::-1], normalizer="basic").value == 100

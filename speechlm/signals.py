@@ -1,13 +1,16 @@
 """Stopping a chain of processes, politely or not."""
 
 import ctypes
+import errno
 import os
 import signal
 import sys
 from collections.abc import Callable
 from typing import Any
 
-STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1
+STOP_SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it stays ignored.
+    STOP_SIGNALS.append(signal.SIGHUP)
 # EX_TEMPFAIL: the run was stopped, and the same command continues it.
 EXIT_STOPPED = 75
 
@@ -33,6 +36,18 @@ class StopRequest:
     def _handle(self, number: int, _: Any) -> None:
         self.requested = True
         self._forward(number)
+
+
+def flush_output() -> None:
+    """Drops what is bound for a closed terminal or pipe. Python would exit with 120 over it."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EPIPE):
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            stream.flush()
 
 
 def die_with_parent() -> None:

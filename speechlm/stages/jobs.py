@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -14,7 +15,7 @@ from pathlib import Path
 from speechlm.config import save_config, to_plain
 from speechlm.errors import UserError
 from speechlm.progress import Progress
-from speechlm.signals import EXIT_STOPPED, StopRequest, die_with_parent
+from speechlm.signals import EXIT_STOPPED, StopRequest, die_with_parent, flush_output
 from speechlm.stages.run import Run
 from speechlm.storage import digest
 
@@ -53,7 +54,7 @@ def call_in_fork(work: Callable[[], int]) -> int:
 
     What a stage imports and allocates ends with it, and Python need not start again for the next.
     """
-    sys.stdout.flush()
+    flush_output()
     gc.freeze()  # Or the child's collector would copy every page of ours.
     if (child := os.fork()) == 0:
         die_with_parent()
@@ -72,6 +73,10 @@ def call_in_fork(work: Callable[[], int]) -> int:
     return status if status >= 0 else 128 - status
 
 
+def stays_on_cpu(run: Run) -> bool:
+    return run.ngpu == 0 or bool(run.nproc)
+
+
 def freeze_config(run: Run, log_dir: Path) -> Path:
     """Queued jobs get the settings of now, whatever happens to the user's file meanwhile."""
     path = log_dir / f"config.{digest(to_plain(run.config))}.yaml"
@@ -86,16 +91,25 @@ def run_array(
     jobs: int,
     log_dir: Path,
     outputs: Sequence[Path],
-    runner_options: Sequence[str] = (),
+    accelerated: bool = False,
 ) -> None:
-    """Run `jobs` jobs of a stage. Progress is counted by which of `outputs` exist."""
-    for old in log_dir.glob(f"{stage}.*.log"):
-        old.unlink()
-    command = [*shlex.split(runner), *runner_options, f"JOB=1:{jobs}"]
+    """Run at most `jobs` jobs of a stage. Progress is counted by which of `outputs` exist.
+
+    Only `accelerated` jobs use an accelerator. With --ngpu, each has one to itself.
+    """
+    _remove_logs(log_dir, stage)
+    command = shlex.split(runner)
+    if accelerated and run.ngpu:
+        jobs = min(jobs, run.ngpu * run.num_nodes)
+        command += ["--gpu", "1"]
+    command += [f"JOB=1:{jobs}"]
     command += [str(log_dir / f"{stage}.JOB.log"), sys.executable, "-m", "speechlm.bin.stage"]
     command += [stage, "--job", "JOB", "--nj", str(jobs), "--workdir", str(run.workdir)]
     command += ["--tag", run.experiment.name, "--config", str(freeze_config(run, log_dir))]
-    command += ["--ngpu", str(run.ngpu)] if run.ngpu else []
+    if not accelerated or stays_on_cpu(run):
+        command += ["--ngpu", "0"]
+    elif run.ngpu:
+        command += ["--ngpu", str(run.ngpu)]
     missing = [output for output in outputs if not output.exists()]
     with Progress(stage, len(outputs), "shards", done=len(outputs) - len(missing)) as progress:
 
@@ -106,8 +120,24 @@ def run_array(
 
         status = call(command, count, **_JOB_ENVIRONMENT)
     if status:
-        logs = sorted(log_dir.glob(f"{stage}.*.log"))
-        raise UserError(f"a job failed with status {status}.{''.join(map(_last_words, logs))}")
+        causes = "".join(map(_last_words, _logs(log_dir, stage)))
+        raise UserError(f"a job failed with status {status}.{causes}")
+
+
+def _logs(log_dir: Path, stage: str) -> list[Path]:
+    found = log_dir.glob(f"{stage}.*.log")
+    return sorted(log for log in found if re.fullmatch(rf"{stage}\.[1-9]\d*\.log", log.name))
+
+
+def _remove_logs(log_dir: Path, stage: str) -> None:
+    for log in _logs(log_dir, stage):
+        # Kaldi's and ESPnet's logs have the same names, but no frozen config beside them.
+        if not any(log_dir.glob(f"config.{'[0-9a-f]' * 16}.yaml")):
+            raise UserError(
+                f"{log} was not written by speechlm, and is not overwritten. Move it away, or "
+                "use another --workdir."
+            )
+        log.unlink()
 
 
 def _last_words(log: Path) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.stages import experiment
-from speechlm.stages.jobs import call, freeze_config
+from speechlm.stages.jobs import call, freeze_config, stays_on_cpu
 from speechlm.stages.run import Run
 from speechlm.train import placement
 
@@ -71,7 +71,7 @@ def execute(run: Run) -> None:
         command += ["speechlm.bin.train"]
     command += ["--train-config", str(config), "--output-dir", str(run.experiment)]
     command += ["--require-accelerator"] if run.ngpu else []
-    environment = {"DS_ACCELERATOR": "cpu"} if run.ngpu == 0 or run.nproc else {}
+    environment = {"DS_ACCELERATOR": "cpu"} if stays_on_cpu(run) else {}
 
     status = call(command, _LogFollower(log).show_new_lines, **environment)
     if status:

@@ -10,11 +10,23 @@ from transformers import AutoConfig, AutoModel
 from transformers.utils import logging as transformers_logging
 
 from speechlm.config.schema import BadSetting, KeyPath
+from speechlm.devices import current_place
 from speechlm.errors import UserError
 
 
 def compute_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    """The one place that picks a device, as `devices.computing_on` asks."""
+    use_true_fp32()
+    if isinstance(place := current_place(), str):
+        return torch.device(place)
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is None:
+        return torch.device("cpu")
+    return torch.device(accelerator.type, place % torch.accelerator.device_count())
+
+
+def use_true_fp32() -> None:
+    """On a GPU, torch would round the inputs of fp32 convolutions to 10 bits of mantissa."""
+    torch.backends.cudnn.allow_tf32 = False
 
 
 @contextmanager

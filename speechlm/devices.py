@@ -1,0 +1,26 @@
+"""Where this process was told to compute. `tokenizers.pretrained.compute_device` obeys it.
+
+It is kept apart from torch, which a stage imports only if it needs to.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+Place = int | str
+"""A device's name, or a job's number: jobs take the accelerators in turn, if there are any."""
+
+_places: list[Place] = [0]
+
+
+@contextmanager
+def computing_on(place: Place) -> Iterator[None]:
+    """Networks that are loaded inside this context go there."""
+    _places.append(place)
+    try:
+        yield
+    finally:
+        _places.pop()
+
+
+def current_place() -> Place:
+    return _places[-1]

@@ -14,7 +14,7 @@ import psutil
 
 from speechlm.bin.cli import run
 from speechlm.signals import EXIT_STOPPED, StopRequest, die_with_parent
-from speechlm.stages.run import count_cores
+from speechlm.threads import share_cores
 
 logger = logging.getLogger("speechlm.launch")
 
@@ -23,7 +23,7 @@ def _signal_ranks(number: int) -> None:
     ranks = psutil.Process().children()
     for rank in ranks:
         with suppress(psutil.NoSuchProcess):
-            # Any of the three means "save and stop"; this one ends a starting rank in silence.
+            # Each of them means "save and stop"; this one ends a starting rank in silence.
             rank.send_signal(signal.SIGTERM)
     if not ranks:
         raise SystemExit(EXIT_STOPPED)
@@ -32,8 +32,8 @@ def _signal_ranks(number: int) -> None:
 def main() -> int:
     die_with_parent()
     ranks, nodes, *arguments = sys.argv[1:]
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, count_cores() // int(ranks))))
-    options = ["--nproc-per-node", ranks, "--nnodes", nodes, "--signals-to-handle", "SIGHUP"]
+    share_cores(int(ranks))
+    options = ["--nproc-per-node", ranks, "--nnodes", nodes, "--signals-to-handle", "SIGQUIT"]
     if nodes == "1":
         options += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
         options += ["--local-addr", "127.0.0.1"]

@@ -15,6 +15,7 @@ from speechlm.data.packing import Packed
 from speechlm.errors import UserError
 from speechlm.model.listeners import WaveformEars
 from speechlm.model.network import Logits
+from speechlm.threads import fit_threads
 from speechlm.train.deepspeed_config import deepspeed_json
 from speechlm.train.optimization import build_optimizer
 from speechlm.train.ranks import Ranks
@@ -46,6 +47,9 @@ class Engine:
     def __init__(self, model: nn.Module, experiment: Config, ranks: Ranks) -> None:
         config = experiment.train
         self._ranks, self._place = ranks, ranks.place(config.pipeline_stages)
+        fit_threads()
+        # Compiled code is made for one number of threads, and would be made again for the next.
+        self._fits_threads = not config.compile and get_accelerator().device_name() == "cpu"
         self._parameters = dict(model.named_parameters())
         self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
         self._frozen = {
@@ -130,6 +134,8 @@ class Engine:
         """Ends a step, once the host has learnt whether its norm was finite."""
         if isinstance(self._update, ShardedUpdate):
             self._update.settle(applied)
+        if self._fits_threads:
+            fit_threads()
 
     def weights(self) -> dict[str, Tensor]:
         """Whole fp32 tensors on rank 0. Every rank must call it."""
@@ -175,7 +181,7 @@ class Engine:
 
     def _set_rate(self, lr: float) -> None:
         for group in self._adam.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group.get("lr_scale", 1.0)
 
     def _set_updates(self, updates: int) -> None:
         for state in filter(None, self._adam.state.values()):

@@ -5,10 +5,12 @@ The runners use only the standard library of Python 3.8, so they work before any
 
 from __future__ import annotations
 
+import os
 import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
@@ -121,7 +123,9 @@ def parse(arguments: Sequence[str]) -> Request:
 
 
 def say(message: str) -> None:
-    print(f"{Path(sys.argv[0]).name}: {message}", file=sys.stderr, flush=True)
+    # Unbuffered, so that a closed terminal or pipe changes neither the jobs nor the exit status.
+    with suppress(OSError):
+        os.write(2, os.fsencode(f"{Path(sys.argv[0]).name}: {message}\n"))
 
 
 def report(ended: Sequence[tuple[Job, int]]) -> int:

@@ -24,10 +24,13 @@ class Signals:
         self._unsent: deque[int] = deque()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
             signal.signal(number, self._note)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it stays ignored.
+            signal.signal(signal.SIGHUP, self._note)
 
     def _note(self, number: int, _frame: object) -> None:
         self.first = self.first or number
-        self._unsent.append(number)
+        # The terminal that closed is ours. A job has none, and knows SIGTERM as the call to save.
+        self._unsent.append(signal.SIGTERM if number == signal.SIGHUP else number)
 
     def take(self) -> list[int]:
         return [self._unsent.popleft() for _ in range(len(self._unsent))]

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Run a program, an array of jobs, or one copy per node, all on this machine.
 
---gpu, --mem, --time, --name and --config are for schedulers and have no effect here.
+--gpu gives each node GPUs of its own. --mem, --time, --name and --config are for schedulers and
+have no effect here.
 """
 
 from __future__ import annotations
@@ -25,6 +26,13 @@ def free_loopback_address() -> tuple[str, int]:
         return probe.getsockname()
 
 
+def gpus_of_node(node: int, count: int) -> str:
+    """The node's share of the visible ones. Numbers that the machine lacks stand for no GPU."""
+    numbers = ",".join(map(str, range((node + 1) * count)))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", numbers).split(",")
+    return ",".join(visible[node * count : (node + 1) * count])
+
+
 def run_locally(request: Request) -> int:
     options = request.options
     if unknown := sorted(options.keys() - OPTIONS):
@@ -34,6 +42,9 @@ def run_locally(request: Request) -> int:
     jobs = [request.job(index, node, master) for index in request.indices for node in nodes]
     if len(nodes) > 1:
         at_once = len(nodes)
+        if gpus := int(options.get("gpu", 0)):
+            for node, job in enumerate(jobs):
+                job.env["CUDA_VISIBLE_DEVICES"] = gpus_of_node(node, gpus)
     elif "max_jobs_run" in options:
         at_once = int(options["max_jobs_run"])
     else:

@@ -21,7 +21,7 @@ from pathlib import Path
 from jobs import Job, Request, UsageError, report, run_command_line, say
 from processes import Signals, start_guard
 from slurm_conf import sbatch_command
-from slurm_job import Mailbox
+from slurm_job import Mailbox, without_heading
 
 UTILS = Path(__file__).resolve().parent
 DEFAULT_CONFIG = UTILS.parent / "egs" / "TEMPLATE" / "conf" / "slurm.conf"
@@ -29,11 +29,18 @@ WARNING_SECONDS = 120
 """How long before its time limit a job gets SIGUSR1."""
 LONGEST_POLL_SECONDS = 15
 SILENT_CONTROLLER_SECONDS = 3600
+FINDING_THE_CONTROLLER = "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"
 
 
 def slurm(*command: str, script: str = "") -> subprocess.CompletedProcess[str]:
-    # A user's SQUEUE_STATES and the like would hide jobs from us.
-    env = {key: value for key, value in os.environ.items() if not key.startswith("SQUEUE_")}
+    # Those of a job that we run in would pass to the new one, and contradict its options. A user's
+    # SQUEUE_STATES and the like would hide jobs from us.
+    foreign = "SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_"
+    env = {
+        key: value
+        for key, value in os.environ.items()
+        if key in FINDING_THE_CONTROLLER or not key.startswith(foreign)
+    }
     try:
         # In a session of its own, Ctrl-C cannot lose us the id of a job just submitted.
         return subprocess.run(
@@ -53,7 +60,8 @@ def slurm(*command: str, script: str = "") -> subprocess.CompletedProcess[str]:
         ) from None
 
 
-def submit(request: Request, site_command: list[str], mailbox: Mailbox) -> str:
+def submit(request: Request, site_command: list[str], mailbox: Mailbox) -> tuple[str, list[str]]:
+    """The job's id, and the options that name its cluster if sbatch chose one."""
     output = str(mailbox.folder).replace("%", "%%") + ("/%a.out" if request.variable else "/1.out")
     required = [
         *("--parsable", "--export=ALL", "--open-mode=append", f"--output={output}"),
@@ -71,16 +79,16 @@ def submit(request: Request, site_command: list[str], mailbox: Mailbox) -> str:
         f"exec {shlex.join(batch)}\n"
     )
     result = slurm(*site_command, *required, script=script)
-    job_id = re.search(r"^(\d+)(;.*)?$", result.stdout, re.MULTILINE)
+    job_id = re.search(r"^(\d+)(?:;(.+))?$", result.stdout, re.MULTILINE)
     if result.returncode or job_id is None:
         raise UsageError(
             f"Slurm refused `{shlex.join(site_command)}`; check the options in cmd.sh and "
             f"slurm.conf. It said: {(result.stderr or result.stdout).strip()}"
         )
-    return job_id[1]
+    return job_id[1], [f"--clusters={job_id[2]}"] if job_id[2] else []
 
 
-def wait(job_id: str, mailbox: Mailbox, signals: Signals) -> None:
+def wait(job_id: str, cluster: list[str], mailbox: Mailbox, signals: Signals) -> None:
     """Return once the job has left the queue, passing signals on to it meanwhile."""
     started = last_answer = time.monotonic()
     next_poll = started
@@ -89,14 +97,15 @@ def wait(job_id: str, mailbox: Mailbox, signals: Signals) -> None:
         for number in signals.take():
             mailbox.stop.touch()
             # Unlike a plain scancel, this leaves the job all the time it needs to save.
-            slurm("scancel", "--state=RUNNING", f"--signal={signal.Signals(number).name}", job_id)
+            name = signal.Signals(number).name
+            slurm("scancel", *cluster, "--state=RUNNING", f"--signal={name}", job_id)
             started = next_poll = time.monotonic()
         if (now := time.monotonic()) >= next_poll:
             if signals.first is not None:
-                slurm("scancel", "--state=PENDING", job_id)
-            queue = slurm("squeue", "--noheader", "--jobs", job_id, "--format=%T %r")
+                slurm("scancel", *cluster, "--state=PENDING", job_id)
+            queue = slurm("squeue", *cluster, "--noheader", "--jobs", job_id, "--format=%T %r")
             if queue.returncode == 0 or "Invalid job id" in queue.stderr:
-                if not queue.stdout.strip():
+                if not without_heading(queue.stdout):
                     return
                 last_answer = now
                 for reason in set(re.findall(r"^PENDING (.+)", queue.stdout, re.MULTILINE)) - told:
@@ -141,10 +150,10 @@ def run_on_slurm(request: Request) -> int:
         for index in request.indices:
             for node in range(request.num_nodes):
                 request.job(index, node).log.write_bytes(b"")
-        job_id = submit(request, site_command, mailbox)
-        guard = start_guard("scancel", job_id)
+        job_id, cluster = submit(request, site_command, mailbox)
+        guard = start_guard("scancel", *cluster, job_id)
         say(f"submitted job {job_id}")
-        wait(job_id, mailbox, signals)
+        wait(job_id, cluster, mailbox, signals)
         guard.kill()
         return report(collect(request, mailbox, 128 + signals.first if signals.first else 1))
     finally:

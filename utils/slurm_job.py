@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -45,8 +46,14 @@ class Mailbox:
         return int(path.read_text()) if path.name in os.listdir(self.folder) else None
 
 
+def without_heading(reply: str) -> str:
+    """Where a cluster is named, Slurm's commands print its name even with --noheader."""
+    return re.sub(r"(?m)^CLUSTER: .*", "", reply).strip()
+
+
 def _ask(*command: str) -> str:
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout.strip()
+    reply = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
+    return without_heading(reply)
 
 
 def _meeting_point(num_nodes: int) -> tuple[str, int]:

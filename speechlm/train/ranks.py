@@ -13,7 +13,9 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from speechlm.errors import UserError
+from speechlm.tokenizers.pretrained import use_true_fp32
 from speechlm.train import placement
+from speechlm.train.interface import interface_to_others
 
 Result = TypeVar("Result")
 
@@ -92,15 +94,22 @@ def join_ranks(require_accelerator: bool = False) -> Iterator[Ranks]:
                 "Lower --ngpu."
             )
         accelerator.set_device(local_rank)
+        use_true_fp32()
     elif require_accelerator:
         raise UserError(
             "DeepSpeed finds no accelerator here. Use --ngpu 0, or install a build of torch "
-            "for your device (see docs/install.md)."
+            "for your device (see docs/install.md). Nodes on one machine each need their own."
         )
     if "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:
-        dist.init_process_group(backend)
+        store, rank, count = next(dist.rendezvous("env://"))
     else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        store, rank, count = dist.HashStore(), 0, 1
+    # A launcher that restarts its ranks keeps its store.
+    store = dist.PrefixStore(f"speechlm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    if count > int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        interface = interface_to_others(os.environ["MASTER_ADDR"], store, rank == count - 1)
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=count)
     try:
         yield Ranks()
     except RuntimeError as error:

@@ -179,6 +179,31 @@ def test_a_signal_reaches_every_node_and_all_may_save(runner, logs, start, name)
     assert all(log.read_text() in allowed for log in node_logs)
 
 
+def test_a_closed_terminal_lets_the_job_save(runner, logs, start):
+    process = start(runner, logs / "t.log", sys.executable, "-c", SAVER)
+    wait_for_text(logs / "t.log", "ready")
+    process.stderr.close()
+    process.stderr = None
+    os.killpg(process.pid, signal.SIGHUP)
+    assert process.wait(30) == 75
+    assert "saved on SIGTERM" in (logs / "t.log").read_text()
+
+
+def test_under_nohup_a_closed_terminal_stops_nothing(logs):
+    script = "kill -HUP $PPID $$; sleep 0.3; echo done"
+    command = ["nohup", sys.executable, LOCAL, logs / "t.log", "sh", "-c", script]
+    assert subprocess.run(command, capture_output=True, timeout=60).returncode == 0
+    assert (logs / "t.log").read_text() == "done\n"
+
+
+@pytest.mark.parametrize(("visible", "shares"), [(None, ["0,1", "2,3"]), ("7,5,2", ["7,5", "2"])])
+def test_local_nodes_have_gpus_of_their_own(logs, visible, shares):
+    env = {"PATH": os.environ["PATH"]} | ({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    job = [logs / "t.log", "printenv", "CUDA_VISIBLE_DEVICES"]
+    run(LOCAL, "--gpu", 2, "--num-nodes", 2, *job, env=env, check=True)
+    assert [(logs / name).read_text().strip() for name in ("t.log", "t.node1.log")] == shares
+
+
 def test_no_job_starts_after_a_signal(runner, logs, start):
     script = 'trap "exit 0" TERM; echo ready; while :; do sleep 0.05; done'
     process = start(runner, "--max-jobs-run", 1, "JOB=1:3", logs / "JOB.log", "sh", "-c", script)
@@ -285,6 +310,30 @@ def test_num_threads_beats_the_cores_that_come_with_gpus(tmp_path):
 )
 def test_a_bad_slurm_conf_is_explained(tmp_path, conf, message):
     assert message in refuse_with_arguments(tmp_path, conf)
+
+
+def test_a_job_on_another_cluster_is_watched_there(tmp_path):
+    """Several clusters need an accounting database, so scripts stand in for the commands."""
+    scripts = {
+        "sbatch": 'echo "77;far"',
+        "squeue": 'echo "$*" >> asked; echo "CLUSTER: far"; [ -e seen ] || echo RUNNING; : > seen',
+    }
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    result = run(SLURM, "x.log", "true", cwd=tmp_path, env={"PATH": str(tmp_path)})
+    assert "submitted job 77" in result.stderr
+    asked = (tmp_path / "asked").read_text().splitlines()
+    assert len(asked) == 2 and all("--clusters=far" in line for line in asked)
+
+
+def test_a_job_inherits_nothing_of_the_job_that_submits_it(slurm, logs):
+    outer = {"SLURM_MEM_PER_NODE": "1", "SLURM_MEM_PER_CPU": "1", "SLURM_CPUS_PER_TASK": "64"}
+    outer |= {"SLURM_RESTART_COUNT": "3", "SLURM_NTASKS": "4", "MINE": "kept"}
+    job = [logs / "t.log", "sh", "-c", 'echo "$MINE$SLURM_RESTART_COUNT"']
+    result = run(slurm, *job, env=os.environ | outer)
+    assert result.returncode == 0, result.stderr
+    assert (logs / "t.log").read_text() == "kept\n"
 
 
 def test_slurm_requeues_only_the_array_job_that_asks(slurm, logs):

@@ -11,14 +11,15 @@ from speechlm.scoring.summary import columns
 
 def _row(one: Comparison) -> list[str]:
     metric = METRICS[one.metric]
+    verdict = "no significant difference" if one.is_testable else "too few utterances to tell"
     return [
         one.set_name,
         metric.label,
         metric.show(one.first),
         metric.show(one.second),
         f"{one.difference:+.{metric.decimals}f} ({metric.show_interval(one.ci95)})",
-        f"{one.p_value:.4f}",
-        f"{one.better} is better" if one.better else "no significant difference",
+        f"{one.p_value:.4f}" if one.is_testable else "n/a",
+        f"{one.better} is better" if one.better else verdict,
     ]
 
 

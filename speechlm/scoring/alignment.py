@@ -13,6 +13,7 @@ from speechlm.scoring.scripts import UNSPACED
 _SINGLE = rf"[{UNSPACED}[\p{{scx=Hangul}}&&\p{{L}}]]"
 _MIXED_UNIT = regex.compile(rf"{_SINGLE}\p{{M}}*|[\S--{_SINGLE}]+", regex.VERSION1)
 _OPTIONAL_SPACE = regex.compile(rf"(?<={UNSPACED}) | (?={UNSPACED})", regex.VERSION1)
+_EDITS = {"substitution": "replace", "deletion": "delete", "insertion": "insert"}
 
 
 def _characters(text: str) -> str:
@@ -67,6 +68,18 @@ class Alignment(NamedTuple):
     hypothesis: Sequence[str]
     edits: Sequence[Any]
     """rapidfuzz's (operation, position in the reference, position in the hypothesis)."""
+
+    @classmethod
+    def of(cls, pairs: Sequence[Pair]) -> "Alignment":
+        reference: list[str] = []
+        hypothesis: list[str] = []
+        edits = []
+        for pair in pairs:
+            if pair.kind != "correct":
+                edits.append((_EDITS[pair.kind], len(reference), len(hypothesis)))
+            reference += [pair.reference] if pair.reference else []
+            hypothesis += [pair.hypothesis] if pair.hypothesis else []
+        return cls(reference, hypothesis, edits)
 
     def errors(self) -> Iterator[Pair]:
         for edit, source, target in self.edits:

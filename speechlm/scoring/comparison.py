@@ -12,7 +12,12 @@ import numpy as np
 
 from speechlm.errors import UserError
 from speechlm.scoring.metrics import METRICS, Score
-from speechlm.scoring.resampling import difference_interval, paired_p_value
+from speechlm.scoring.resampling import (
+    FEWEST_TO_TEST,
+    difference_interval,
+    informative,
+    paired_p_value,
+)
 from speechlm.storage import staged
 
 logger = logging.getLogger(__name__)
@@ -30,6 +35,8 @@ class Comparison:
     ci95: list[float] | None
     """Of the difference."""
     p_value: float
+    is_testable: bool
+    """Whether there are utterances enough for any difference to be significant."""
 
     @property
     def difference(self) -> float:
@@ -83,14 +90,16 @@ def compare(first: Path, second: Path, seed: int = 0) -> list[Comparison]:
         one, other = first_scores.get((name, metric)), second_scores.get((name, metric))
         if one is None or other is None:
             skipped.append(f"{name} {metric}: only {first if other is None else second} has it")
-        elif unlike := [what for what in one.basis if one.basis[what] != other.basis.get(what)]:
+        elif unlike := [key for key, own in one.basis.items() if other.basis.get(key, own) != own]:
             skipped.append(f"{name} {metric}: the two differ in their {unlike[0]}")
         elif one.value is None or other.value is None:
             skipped.append(f"{name} {metric}: the score is undefined")
         else:
             paired = (one.rows, other.rows, one.metric.formula, seed)
-            interval, p_value = difference_interval(*paired), paired_p_value(*paired)
-            comparisons.append(Comparison(name, metric, one.value, other.value, interval, p_value))
+            is_testable = len(one.rows) >= FEWEST_TO_TEST
+            interval = informative(difference_interval(*paired)) if is_testable else None
+            test = interval, paired_p_value(*paired), is_testable
+            comparisons.append(Comparison(name, metric, one.value, other.value, *test))
     if not comparisons:
         raise UserError(
             f"{first} and {second} have no score to compare ({'; '.join(skipped) or 'no scores'}). "

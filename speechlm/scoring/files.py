@@ -1,13 +1,17 @@
 """Score a file of hypotheses against a file of references."""
 
 import logging
+from collections import Counter
+from collections.abc import Collection, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError, suggest
 from speechlm.formats.tables import read_table
+from speechlm.scoring.markup import choose_paths
 from speechlm.scoring.metrics import TEXT_METRICS
-from speechlm.scoring.text_metrics import TextPairs, score_text
+from speechlm.scoring.text_metrics import PairsFor, TextPairs, score_both_ways, with_companions
 from speechlm.scoring.transcripts import Transcripts, read_transcripts
 
 logger = logging.getLogger(__name__)
@@ -26,13 +30,22 @@ def _unmatched(references: Transcripts, hypotheses: Transcripts) -> list[dict[st
     return listed
 
 
-def _warn_of_case(pairs: TextPairs) -> None:
-    sides = ["".join(side[:1000]) for side in (pairs.references, pairs.hypotheses)]
-    if any(side.isupper() for side in sides) and any(side != side.upper() for side in sides):
-        logger.warning(
-            "only one of the files is in capitals, and letter case counts. "
-            "To ignore it, as sclite does, pass --normalizer lower."
-        )
+def _respelt(table: Mapping[str, str], ids: Collection[str]) -> dict[str, str]:
+    """With each key that differs from just one unmatched id, and only in case, spelt as that id."""
+    unmatched = [key for key in ids if key not in table]
+    strangers = [key for key in table if key not in ids]
+    counts = Counter(map(str.lower, unmatched + strangers))
+    spellings = {key.lower(): key for key in unmatched if counts[key.lower()] == 2}
+    renamed = {key: spellings.get(key.lower(), key) for key in strangers}
+    return {renamed.get(key, key): value for key, value in table.items()}
+
+
+def _pairs_for(references: Transcripts, hypotheses: Transcripts, metric: str) -> PairsFor:
+    ids = list(references.texts)
+    texts = list(references.texts.values()), [hypotheses.texts.get(key, "") for key in ids]
+    if any(marked := (references.is_marked(), hypotheses.is_marked())):
+        return cache(partial(choose_paths, ids, *texts, metric=metric, marked=marked))
+    return cache(partial(TextPairs.normalized, ids, *texts))
 
 
 def score_files(
@@ -50,6 +63,9 @@ def score_files(
         raise UserError(f"{metric!r} is not a metric for text. {suggest(metric, TEXT_METRICS)}")
     references = read_transcripts(reference_file, file_format)
     hypotheses = read_transcripts(hypothesis_file, file_format)
+    ignores_case = "trn" in (references.format, hypotheses.format)  # In ids, as sclite does.
+    if ignores_case:
+        hypotheses = hypotheses._replace(texts=_respelt(hypotheses.texts, references.texts))
     if references.texts.keys().isdisjoint(hypotheses.texts):
         first, second = (
             f"{path} (read as {side.format}, with ids like {next(iter(side.texts))[:60]!r})"
@@ -60,20 +76,21 @@ def score_files(
             "that each line is `id words` or `words (id)`."
         )
     speakers = read_table(utt2spk) if utt2spk else references.speakers()
+    if utt2spk and ignores_case:
+        speakers = _respelt(speakers, references.texts)
     if utt2spk and speakers.keys().isdisjoint(references.texts):
         raise UserError(f"no id of {utt2spk} is in {reference_file}. Give that set's utt2spk.")
     listed = _unmatched(references, hypotheses)
 
-    ids = list(references.texts)
-    pairs = TextPairs.normalized(
-        ids, references.texts.values(), (hypotheses.texts.get(key, "") for key in ids), normalizer
-    )
-    _warn_of_case(pairs)
-    score = score_text(pairs, metric)
+    pairs_for = _pairs_for(references, hypotheses, metric)
+    pairs, score = pairs_for(normalizer), score_both_ways(pairs_for, metric, normalizer)
     if score.value is None:
         logger.warning(score.why_undefined())
     result = score.summary(seed=seed)
-    result |= {"utterances": len(ids), "normalizer": normalizer, "listed": listed}
+    for name in with_companions([metric], pairs.references)[1:]:
+        companion = score_both_ways(_pairs_for(references, hypotheses, name), name, normalizer)
+        result |= companion.summary(main=False, seed=seed)
+    result |= {"utterances": len(pairs.ids), "listed": listed}
     if by_speaker := score.by_speaker(speakers):
         result["speakers"] = by_speaker
     return result, pairs

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from speechlm.errors import UserError, suggest
-from speechlm.scoring.resampling import Formula, interval
+from speechlm.scoring.resampling import Formula, informative, interval
 
 
 def _mean(sums: np.ndarray) -> float:
@@ -135,7 +135,7 @@ class Score:
     def summary(self, *, main: bool = True, seed: int = 0) -> dict[str, Any]:
         """Its part of results.json. Only a set's main metric gets the short keys."""
         prefix = "" if main else f"{self.metric.key}_"
-        own = {**self.counts, "ci95": interval(self.rows, self.metric.formula, seed)}
+        own = {**self.counts, "ci95": informative(interval(self.rows, self.metric.formula, seed))}
         return {
             self.metric.key: self.value,
             **{prefix + key: value for key, value in own.items()},

@@ -27,14 +27,18 @@ def _lower(text: str) -> str:
 
 
 def _basic(text: str) -> str:
+    if text.isascii() and text.replace(" ", "").isalnum():  # Many times faster.
+        return text if text.islower() else text.lower()
     return _PUNCTUATION.sub(" ", _lower(unify(text)).replace("`", "'"))
 
 
-def restore_small_letters(reference: str, hypothesis: str) -> tuple[str, str]:
+def restore_small_letters(reference: str, hypothesis: str, normalizer: str) -> tuple[str, str]:
     """Capitals that lower case alone cannot undo: IŞIK is ışık and STRASSE is straße.
 
     Without the language, only the same word elsewhere in the pair can tell.
     """
+    if normalizer not in ("lower", "basic"):
+        return reference, hypothesis
     for small, capital in (("ı", "I"), ("ß", "SS")):
         if small in reference or small in hypothesis:
             words = _WORD.findall(f"{reference} {hypothesis}")

@@ -5,6 +5,7 @@ distribution is the same, a million utterances cost little more than a thousand,
 of the utterances cannot change the result.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -14,6 +15,8 @@ Formula = Callable[[np.ndarray], float]
 
 BOOTSTRAP_DRAWS = 1000
 PERMUTATIONS = 10_000
+FEWEST_TO_TEST = 6
+"""With fewer rows, not even a win on every one has a two-sided p under 0.05."""
 
 
 def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -35,6 +38,14 @@ def interval(rows: np.ndarray, formula: Formula, seed: int = 0) -> list[float] |
     )
     scores = scores[np.isfinite(scores)]
     return np.percentile(scores, [2.5, 97.5]).tolist() if len(scores) else None
+
+
+def informative(bounds: list[float] | None) -> list[float] | None:
+    """None for an interval of no width, as from one utterance or no error at all.
+
+    The bootstrap then saw no variation, which is not to say that there is none.
+    """
+    return None if bounds is None or math.isclose(*bounds, abs_tol=1e-12) else bounds
 
 
 def difference_interval(

@@ -86,9 +86,8 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def detailed_lines(result: Result) -> list[str]:
-    """Each speaker's score, then the main metric and what it is made of."""
-    figure = figures(result)[0]
-    metric = figure.metric
+    """Each speaker's score, then each metric and what it is made of."""
+    metric = figures(result)[0].metric
     lines = []
     if "speakers" in result:
         rows = [
@@ -96,7 +95,9 @@ def detailed_lines(result: Result) -> list[str]:
             for name, entry in result["speakers"].items()
         ]
         lines = [*columns([["speaker", "utterances", metric.label], *rows]), ""]
-    return [*lines, f"{figure} on {result['utterances']} utterances", figure.details]
+    for figure in figures(result):
+        lines += [f"{figure} on {result['utterances']} utterances", figure.details]
+    return lines
 
 
 def _plain(text: object) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from operator import eq
 
 import numpy as np
 
@@ -38,12 +39,12 @@ class TextPairs:
         normalizer: str,
     ) -> "TextPairs":
         normalize = load_normalizer(normalizer)
-        if normalizer in ("lower", "basic"):
-            restored = list(map(restore_small_letters, references, hypotheses))
-            references, hypotheses = (pair[0] for pair in restored), (pair[1] for pair in restored)
-        return cls(
-            ids, list(map(normalize, references)), list(map(normalize, hypotheses)), normalizer
-        )
+        upper, lower = [], []
+        for pair in zip(references, hypotheses, strict=True):
+            reference, hypothesis = restore_small_letters(*pair, normalizer)
+            upper.append(normalize(reference))
+            lower.append(normalize(hypothesis))
+        return cls(ids, upper, lower, normalizer)
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         return zip(self.references, self.hypotheses, strict=True)
@@ -81,12 +82,15 @@ def with_companions(metrics: Sequence[str], references: Sequence[str]) -> list[s
 
 def score_both_ways(pairs_for: PairsFor, metric: str, normalizer: str) -> Score:
     """A normalised error rate has the exact one beside it, and an exact one the normalised."""
-    score = score_text(pairs_for(normalizer), metric)
+    pairs = pairs_for(normalizer)
+    score = score_text(pairs, metric)
     score = replace(score, counts={**score.counts, "normalizer": normalizer})
     if metric not in SPLITTERS:
         return score
-    key, other = ("normalized", "basic") if normalizer == "none" else ("exact", "none")
-    value = _error_rate(pairs_for(other), metric).value
+    key, name = ("normalized", "basic") if normalizer == "none" else ("exact", "none")
+    other = pairs_for(name)
+    is_same = metric == "wer" and all(map(eq, pairs, other))
+    value = score.value if is_same else _error_rate(other, metric).value
     if key == "normalized" and value == score.value:
         return score
     return replace(score, extras={f"{metric}_{key}": value})

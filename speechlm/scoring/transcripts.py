@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from speechlm.errors import UserError
 from speechlm.formats.tables import conflict_reason, warn_of_repeats
+from speechlm.scoring.markup import has_markup, has_matching_braces
 from speechlm.text_files import read_lines
 
 FORMATS = ("kaldi", "trn")
@@ -16,13 +17,6 @@ _LINES_TO_SNIFF = 1000
 _TRN_COMMENTS = (";;", "**")
 # Sphinx decoders put a score after the id.
 _TRN_ID = re.compile(r"\(\s*([^\s()]+)(?:\s+-?\d+)?\s*\)")
-_MARKUP = {
-    "an alternation": re.compile(r"\{[^{}]*\}?|\}"),
-    "an optionally deletable word": re.compile(r"(?<!\S)\([^\s()]+\)(?!\S)"),
-    "the null word": re.compile(r"(?<!\S)@(?!\S)"),
-    "a word tag": re.compile(r"\\;|;\S+"),
-}
-_MAYBE_MARKUP = re.compile(r"[{}(@;]")
 _JSON = re.compile(r'[\[{]\s*($|["{])')
 _TIMED = re.compile(r"(\S+\s+){2,3}\d+\.\d+\s+\d+\.\d+\s")
 _CSV = re.compile(r'"[^\s"]+"(\s|$)|[^\s,;|]*[,;|]')
@@ -42,7 +36,12 @@ class Transcripts(NamedTuple):
         """sclite's convention: the speaker is the id up to its first `-` or `_`."""
         if self.format != "trn":
             return {}
-        return {utt_id: utt_id.partition("-")[0].partition("_")[0] for utt_id in self.texts}
+        spellings: dict[str, str] = {}  # S1 and s1 are one speaker.
+        names = ((key, key.partition("-")[0].partition("_")[0]) for key in self.texts)
+        return {key: spellings.setdefault(name.lower(), name) for key, name in names}
+
+    def is_marked(self) -> bool:
+        return self.format == "trn" and any(map(has_markup, self.texts.values()))
 
 
 def _split_trn(line: str) -> tuple[str, str] | None:
@@ -98,14 +97,11 @@ def _parse_trn(path: Path, number: int, line: str) -> tuple[str, str]:
             f"{path}:{number}: the line does not end in `(id)`, as every line of a trn file "
             "must. Add the id or, if the file is Kaldi text, pass --format kaldi."
         )
-    if _MAYBE_MARKUP.search(entry[1]):
-        for name, pattern in _MARKUP.items():
-            if found := pattern.search(entry[1]):
-                raise UserError(
-                    f"{path}:{number}: {found[0][:60]!r} is sclite's markup for {name}, which is "
-                    "not supported. Remove it, score with sclite, or use Kaldi text "
-                    "(`id words`), where it is ordinary text."
-                )
+    if ("{" in entry[1] or "}" in entry[1]) and not has_matching_braces(entry[1]):
+        raise UserError(
+            f"{path}:{number}: its braces do not match. Write an alternation as `{{ a / b }}`, "
+            "or use Kaldi text (`id words`), where a brace is ordinary text."
+        )
     return entry
 
 

@@ -38,6 +38,13 @@ def test_a_small_difference_is_not_significant(work, other_work, caplog):
     assert "not compared: asr/test accuracy: only" in caplog.text
 
 
+def test_no_verdict_comes_of_too_few_utterances(work, other_work):
+    few = dict(list(REFERENCES.items())[:5])
+    first, second = scored(work, range(4), few), scored(other_work, (), few)
+    wer = compare(first, second)[0]
+    assert (wer.difference, wer.ci95, wer.better, wer.is_testable) == (-80, None, None, False)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

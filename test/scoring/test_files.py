@@ -9,6 +9,7 @@ from support import speechlm
 
 from speechlm.errors import UserError
 from speechlm.scoring.files import score_files
+from speechlm.scoring.summary import detailed_lines
 from speechlm.scoring.transcripts import read_transcripts
 
 KALDI = "u1 a b c\nu2 d é\nu3\n"
@@ -96,9 +97,36 @@ def test_speakers_come_from_utt2spk(score, save):
         score(KALDI, KALDI, utt2spk=save("v1 ann\n"))
 
 
-def test_capitals_on_one_side_get_a_hint(score, caplog):
-    assert score("u1 A B\n", "u1 a b\n")["wer"] == 100
-    assert "--normalizer lower" in caplog.text
+def test_the_normalised_rate_stands_beside_the_exact_one_where_it_differs(score):
+    result = score("u1 A B\n", "u1 a c.\n")
+    assert (result["wer"], result["wer_normalized"]) == (100, 50)
+    assert "without case and punctuation 50.00%" in detailed_lines(result)[0]
+    assert "wer_normalized" not in score("u1 A b\n", "u1 A c\n")
+
+
+def test_wer_of_thai_comes_with_cer(score):
+    result = score("u1 อากาศดีมาก\n", "u1 อากาศดีมาม\n")
+    assert (result["wer"], result["cer"]) == (100, 10)
+    assert "CER 10.00%" in detailed_lines(result)[2]
+
+
+@pytest.mark.parametrize(
+    ("references", "hypotheses"),
+    [("u1 a b c", "u1 a b"), ("u1 a b\nu2 c", "u1 a b\nu2 c"), ("u1 a\nu2 b", "u1\nu2")],
+    ids=["one utterance", "no error", "all wrong"],
+)
+def test_no_interval_is_given_where_nothing_varies(score, references, hypotheses):
+    result = score(references, hypotheses)
+    assert result["ci95"] is None
+    assert "CI" not in detailed_lines(result)[0]
+
+
+def test_trn_ids_match_in_any_case_unless_that_is_ambiguous(score):
+    result = score("a (s1-u1)\nb (S1-u2)\n", "a (s1-u1)\nb (s1-U2)\n")
+    assert (result["wer"], result["listed"], list(result["speakers"])) == (0, [], ["s1"])
+    assert score("a (u1)\nb (U1)\n", "b (U1)\na (u1)\n")["wer"] == 0
+    assert len(score("a (u1)\nb (ab2)\nc (AB2)\n", "a (u1)\nb (Ab2)\n")["listed"]) == 3
+    assert len(score("u1 a\nu2 b\n", "u1 a\nU2 b\n")["listed"]) == 2
 
 
 SAVED_AS = {
@@ -144,11 +172,8 @@ def test_the_format_can_be_given(save):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a (u1)\na { b / c } (u2)\n", r"file:2: '\{ b / c \}' .* an alternation"),
-        ("{the/this} a (u1)\n", "an alternation"),
-        ("b (uh) d (u1)\n", r"'\(uh\)' .* optionally deletable"),
-        ("a @ b (u1)\n", "the null word"),
-        ("a b;tag (u1)\n", "a word tag"),
+        ("a (u1)\na { b / c (u2)\n", "file:2: its braces do not match"),
+        ("} a { (u1)\n", "file:1: its braces do not match"),
         ("a (u1)\nb\nc (u3)\n", r"file:2: the line does not end in `\(id\)`"),
         ("u1 a\nu2 b\nu1 c\n", "'u1' at .*file:1 and 3"),
         ("a (u1)\nb (u1)\n", "'u1' at .*file:1 and 2"),
@@ -201,9 +226,53 @@ def test_counts_equal_those_that_nist_published(corpora, pair, result):
     )
 
 
-def test_nists_markup_cases_are_refused(corpora):
-    with pytest.raises(UserError, match=r"tests\.ref:1: .* alternation"):
-        score_files(corpora / "scoring" / "tests.ref", corpora / "scoring" / "tests.hyp")
+def sclite(references, hypotheses, *options):
+    if not (shutil.which("sclite") or shutil.which("sctk")):
+        pytest.skip("sclite is not installed (Debian's package is sctk)")
+    command = ["sclite"] if shutil.which("sclite") else ["sctk", "sclite"]
+    command += ["-r", references, "trn", "-h", hypotheses, "trn", "-i", "spu_id", *options]
+    return subprocess.check_output([*command, "stdout"], text=True, timeout=60)
+
+
+def assert_each_count_is_sclites(references, hypotheses):
+    pairs = score_files(references, hypotheses, normalizer="lower")[1]
+    printed = sclite(references, hypotheses, "-D", "-o", "pra")
+    expected = {}
+    for key, counts in re.findall(r"id: \((.*)\)\n(?:.*\n)*?Scores: \(.*\)(.*)", printed):
+        right, substituted, deleted, inserted = map(int, counts.split())
+        expected[key] = right + substituted + deleted, substituted, deleted, inserted
+    assert dict(zip(pairs.ids, pairs.counts("wer"), strict=True)) == expected
+
+
+def test_nists_markup_cases_are_scored_as_by_sclite(corpora):
+    assert_each_count_is_sclites(corpora / "scoring/tests.ref", corpora / "scoring/tests.hyp")
+
+
+def test_random_markup_is_scored_as_by_sclite(save):
+    generator = random.Random(0)
+
+    def item(depth):
+        word, chance = generator.choice(["a", "b", "C", "c", "d;tag"]), generator.random()
+        if chance < 0.25 and depth:
+            branches = (text(depth - 1, 2) or "@" for _ in range(generator.randint(2, 3)))
+            return f"{{ {' / '.join(branches)} }}"
+        return f"({word[0]})" if chance > 0.9 else word
+
+    def text(depth, longest):
+        return " ".join(item(depth) for _ in range(generator.randint(0, longest)))
+
+    assert_each_count_is_sclites(
+        save("".join(f"{text(2, 7)} (s_{n})\n" for n in range(400)), "ref"),
+        save("".join(f"{text(n % 2, 7)} (S_{n})\n" for n in range(400)), "hyp"),
+    )
+
+
+def test_every_metric_takes_the_best_alternative_and_kaldi_text_has_no_markup(score):
+    for metric in ("cer", "mer"):
+        assert score("{ 你好 / 您好 } ok (u1)", "u1 您好 ok", metric=metric)[metric] == 0
+    assert score("{ 你好 / 您好 } 世界 (u1)", "u1 您好世界", metric="mer")["mer"] == 0
+    assert score("a { b / c } (u1)", "u1 a c", metric="accuracy")["accuracy"] == 100
+    assert score("a { b / c } (u1)", "u1 a c @ } (x) y")["insertions"] == 4
 
 
 def assert_like_sclite(result, table, points):
@@ -214,8 +283,6 @@ def assert_like_sclite(result, table, points):
 
 
 def test_wer_is_within_a_tenth_of_a_point_of_sclites(score, tmp_path):
-    if not (shutil.which("sclite") or shutil.which("sctk")):
-        pytest.skip("sclite is not installed (Debian's package is sctk)")
     generator = random.Random(0)
     vocabulary = [f"w{rank}" for rank in range(1, 301)]
 
@@ -233,6 +300,4 @@ def test_wer_is_within_a_tenth_of_a_point_of_sclites(score, tmp_path):
             for side in (references, hypotheses)
         )
     )
-    command = ["sclite"] if shutil.which("sclite") else ["sctk", "sclite"]
-    command += ["-r", "ref", "trn", "-h", "hyp", "trn", "-i", "spu_id", "-o", "rsum", "stdout"]
-    assert_like_sclite(result, subprocess.check_output(command, cwd=tmp_path, text=True), 0.1)
+    assert_like_sclite(result, sclite(tmp_path / "ref", tmp_path / "hyp", "-o", "rsum"), 0.1)

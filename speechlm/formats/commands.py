@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from speechlm.errors import UserError
 from speechlm.formats.locations import AudioError, Resolver, is_command
@@ -75,7 +75,7 @@ def run_command(location: str) -> IO[bytes]:
             raise AudioError(f"the command printed nothing ({details})")
         on_failure.pop_all()
     # Unbuffered, since libsndfile moves the same descriptor.
-    return output.detach()
+    return cast(IO[bytes], output.detach())
 
 
 @contextmanager

@@ -1,13 +1,15 @@
 """Rendering a `mix:` location. Its tracks are only ever opened as files."""
 
 import io
+from functools import lru_cache
 
 import numpy as np
 import soundfile
 
-from speechlm.formats.audio import MAX_CLIP_SECONDS, load_from_recording
+from speechlm.formats.audio import MAX_CLIP_SECONDS, Decoded, can_seek_to, load_from_recording
 from speechlm.formats.decoding import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, open_recording
 from speechlm.formats.locations import AudioError, AudioSource, Track, parse_mixture
+from speechlm.storage import file_status
 
 
 def render(location: str) -> io.BytesIO:
@@ -41,7 +43,17 @@ def _load(track: Track, rate: int) -> np.ndarray:
         raise AudioError(f"a speed of {track.speed} is out of range ({track.file})")
     with open_recording(track.file, file_only=True) as recording:
         source = AudioSource(track.file, track.start, track.end, track.channel)
-        samples = load_from_recording(recording, source, sampled)
+        if can_seek_to(recording, source) or (not track.start and track.end is None):
+            (samples,) = load_from_recording(recording, source, [sampled])
+        else:
+            (samples,) = _decoded(track.file, file_status(track.file)).load(source, [sampled])
     if len(samples) == 0:
         raise AudioError(f"a track of the mixture is empty ({track.file})")
     return track.gain * samples
+
+
+# Mixtures that follow each other tend to be cut from the same recordings.
+@lru_cache(8)
+def _decoded(path: str, _status: bytes) -> Decoded:
+    with open_recording(path, file_only=True) as recording:
+        return Decoded(recording)

@@ -64,17 +64,17 @@ class SortedAudioTable:
     def __init__(self, directory: Path, name: str) -> None:
         check_commands(directory / name)
         self._resolver = Resolver.for_index(directory)
-        self._recordings = self._index = SortedTable(directory / name)
+        self._recordings = self.index = SortedTable(directory / name)
         if has_segments(directory, name):
-            self._index = SortedTable(directory / "segments")
+            self.index = SortedTable(directory / "segments")
 
     def __len__(self) -> int:
-        return len(self._index)
+        return len(self.index)
 
     def rows(self, first: int = 0, last: int | None = None) -> Iterator[tuple[str, AudioSource]]:
         recording: dict[str, str] = {}  # The last one, since its segments are usually together.
-        for key, value in self._index.rows(first, last):
-            if self._index is self._recordings:
+        for key, value in self.index.rows(first, last):
+            if self.index is self._recordings:
                 yield key, AudioSource(self._resolver.resolve(value))
                 continue
             name = value.partition(" ")[0]
@@ -83,7 +83,7 @@ class SortedAudioTable:
             try:
                 yield key, parse_segment(value, recording)
             except AudioError as error:
-                raise _damaged(self._index.path, f"{key}: {error}") from None
+                raise _damaged(self.index.path, f"{key}: {error}") from None
 
 
 def _damaged(path: Path, cause: str) -> UserError:

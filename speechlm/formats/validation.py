@@ -13,6 +13,7 @@ from speechlm.formats.datadir import (
     DIALOGUE_FILE,
     format_segment,
     has_segments,
+    may_be_blank,
     modality_of,
     parse_segment,
     recording_of,
@@ -121,7 +122,7 @@ class _Check:
         for key, value, line in self._scan(name, name).rows:
             if value or (is_text and self._held_out):
                 yield key, " ".join(value.split())
-            else:
+            elif not may_be_blank(name):
                 cause = "the transcript is empty" if is_text else "the label is empty"
                 self._reject(key, name, f"{cause} [{name}:{line}]")
 

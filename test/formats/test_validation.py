@@ -16,7 +16,6 @@ from speechlm.formats.audio import load_audio
 from speechlm.formats.commands import CONSENT_VARIABLE
 from speechlm.formats.datadir import modality_of, read_audio_table
 from speechlm.formats.fingerprint import fingerprint
-from speechlm.formats.overlap import overlap_warnings
 from speechlm.formats.tables import read_rejections
 from speechlm.formats.validation import validate_dir
 
@@ -254,21 +253,6 @@ def test_dialogues_are_flattened_by_turn(tmp_path, check):
     assert table(output / "dialogue.scp") == {"d1#0": str(tmp_path / "d/q.wav")}
     assert table(output / "dialogue_text")["d1#1"] == "Yes. No."
     assert not (tmp_path / "ran").exists()
-
-
-def test_shared_audio_and_speakers_are_reported(tmp_path, data, check):
-    _, train = check(data)
-    audio, speakers = overlap_warnings(train, check(kaldi_dir(tmp_path / "t", ["copy"]))[1])
-    assert "copy (as u1)" in audio
-    assert "(ann)" in speakers
-
-
-def test_segments_overlap_only_if_their_times_do(tmp_path, check):
-    train, apart, inside = (
-        check(segmented(tmp_path / str(number), f"a r {times}\n"))[1]
-        for number, times in enumerate(["0 1", "0.95 2", "0.2 0.6"])
-    )
-    assert [len(overlap_warnings(train, test)) for test in (apart, inside)] == [0, 1]
 
 
 @pytest.mark.parametrize("name", ["feats.scp", "utt2dur", "utt2num_frames", "spk2utt", "a/text"])

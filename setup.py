@@ -41,6 +41,7 @@ setup(
         "numpy>=2.0",
         "packaging>=23",
         "peft>=0.18",
+        "protobuf>=4",
         "psutil>=5.9",
         "pystoi>=0.4",
         "pyyaml>=6.0",

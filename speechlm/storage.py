@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,27 @@ def file_status(path: str) -> bytes:
     return os.fsencode(path + suffix)
 
 
+def seal(folder: Path, names: Iterable[str] | None = None) -> dict[str, list[Any]]:
+    """The size, time and hash of the files `names` in a folder, or of all, for `damage`."""
+    if names is None:
+        names = (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    found = ((name, (folder / name).stat()) for name in sorted(names))
+    return {name: [s.st_size, s.st_mtime_ns, file_digest(folder / name)] for name, s in found}
+
+
+def damage(folder: Path, sealed: Mapping[str, list[Any]]) -> str | None:
+    """What has happened to a sealed file. Only one whose time has changed is read."""
+    for name, (size, time_ns, content) in sealed.items():
+        if not (path := folder / name).is_file():
+            return f"{path} is missing"
+        status = path.stat()
+        if status.st_size != size or (
+            status.st_mtime_ns != time_ns and file_digest(path) != content
+        ):
+            return f"{path} is damaged"
+    return None
+
+
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
@@ -50,6 +71,14 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def _follow_umask(path: Path) -> None:
+    """safetensors and tempfile make what only their owner can read."""
+    mode = stat.S_IMODE(path.lstat().st_mode)
+    if mode in (0o600, 0o700):
+        os.umask(umask := os.umask(0o077))
+        path.chmod((0o666 if mode == 0o600 else 0o777) & ~umask)
+
+
 @contextmanager
 def staged(path: Path, *, durable: bool = False) -> Iterator[Path]:
     """Yield a temporary name for a file or folder, which becomes `path` once it is complete.
@@ -61,8 +90,9 @@ def staged(path: Path, *, durable: bool = False) -> Iterator[Path]:
     remove(partial)
     try:
         yield partial
-        if durable:
-            for written in [*partial.rglob("*"), partial]:
+        for written in [*partial.rglob("*"), partial]:
+            _follow_umask(written)
+            if durable:
                 _flush(written)
         if partial.is_dir():
             discard(path)

@@ -7,7 +7,18 @@ from support import REPO
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # Each takes a minute or more. Left to the end, one would keep the other worker idle.
-SLOWEST = "run_sh", "layouts", "kills", "faults", "any_hardware", "families", "tasks", "runners"
+SLOWEST = (
+    "run_sh",
+    "gpu",
+    "upgrade",
+    "layouts",
+    "kills",
+    "faults",
+    "any_hardware",
+    "families",
+    "tasks",
+    "runners",
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -18,13 +18,14 @@ stages: 1 prepare, 2 validate, 3 train_tokenizers, 4 tokenize, 5 train, 6 export
   --num_nodes N               nodes to train on
   --nj N                      parallel jobs in stages 2, 4 and 7; default: one a core
   --train_set NAME, --valid_set NAME, --test_sets 'NAME ...'   folders under data/
+  --allow_commands true       run the commands in this corpus's wav.scp
   --local_data_opts '...'     passed on to local/data.sh"
 
 template=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 option_names=(recipe stage stop_stage corpus workdir config tag ngpu nproc num_nodes nj
-    train_set valid_set test_sets local_data_opts set)
+    train_set valid_set test_sets local_data_opts allow_commands set)
 for name in "${option_names[@]}"; do printf -v "${name}" ""; done
-recipe="" corpus="" set=()
+recipe="" corpus="" allow_commands=false set=()
 typed=("${@:3}")  # Without run.sh's own --recipe.
 . "${template}/../../utils/parse_options.sh"
 if [[ $# -gt 0 ]]; then

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from speechlm.errors import UserError, suggest
+from speechlm.signals import flush_output
+from speechlm.threads import watch_load
 
 
 class Parser(argparse.ArgumentParser):
@@ -48,6 +50,8 @@ def run(main: Callable[[], int | None]) -> NoReturn:
     # Full collections, while torch is imported and at the exit, are a quarter of a start's cost.
     gc.set_threshold(*gc.get_threshold()[:2], 200)
     atexit.register(gc.freeze)
+    atexit.register(flush_output)
+    watch_load()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

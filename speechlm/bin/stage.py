@@ -3,6 +3,7 @@
 Not a public command: use a recipe's run.sh.
 """
 
+import json
 import logging
 import signal
 import sys
@@ -14,10 +15,13 @@ from typing import Any
 
 from speechlm.bin.cli import Parser, add_log_handler, run
 from speechlm.config import load_config
+from speechlm.devices import computing_on
 from speechlm.errors import UserError
+from speechlm.formats.commands import allow_commands
 from speechlm.signals import EXIT_STOPPED, STOP_SIGNALS, die_with_parent
 from speechlm.stages import experiment, pipeline
-from speechlm.stages.jobs import Stopped, call_in_fork
+from speechlm.stages.jobs import Stopped, call_in_fork, stays_on_cpu
+from speechlm.stages.record import begun_config
 from speechlm.stages.run import Run, count_cores
 
 logger = logging.getLogger("speechlm.stage")
@@ -35,6 +39,7 @@ def _parse() -> Any:
     ):
         parser.add_argument(f"--{name}")
     parser.add_argument("--local_data_opts", default="")
+    parser.add_argument("--allow_commands", choices=["true", "false"])
     parser.add_argument("--command", default="")
     return parser.parse()
 
@@ -62,14 +67,16 @@ def _build_run(arguments: Any) -> Run:
     sets = {name: getattr(arguments, name) for name in ("train_set", "valid_set", "test_sets")}
     sets["test_sets"] = sets["test_sets"] and sets["test_sets"].split()
     overrides = [f"data.{name}={value!r}" for name, value in sets.items() if value]
-    config = load_config(config_path, overrides + arguments.set)
-    config = replace(config, data=replace(config.data, workdir=str(workdir)))
-    if config.train.deepspeed_config:
-        found = _find(config.train.deepspeed_config, config_path.parent, recipe)
-        config = replace(config, train=replace(config.train, deepspeed_config=str(found)))
+    overrides += arguments.set
     tag = arguments.tag or config_path.stem
     if "/" in tag or tag.startswith("."):
         raise UserError(f"--tag {tag!r} names a folder under exp/: no slash, and no leading dot.")
+    local = [f"data.workdir={json.dumps(str(workdir), ensure_ascii=False)}"]
+    local += ["data.allow_commands=true"] * (arguments.allow_commands == "true")
+    config = load_config(config_path, overrides + local, begun=begun_config(workdir / "exp" / tag))
+    if config.train.deepspeed_config:
+        found = _find(config.train.deepspeed_config, config_path.parent, recipe)
+        config = replace(config, train=replace(config.train, deepspeed_config=str(found)))
     if _count(arguments, "ngpu", 0) and arguments.nproc:
         raise UserError("give --ngpu for ranks on accelerators or --nproc for CPU ranks, not both.")
     return Run(
@@ -86,6 +93,8 @@ def _build_run(arguments: Any) -> Run:
         train_cmd=arguments.train_cmd,
         cuda_cmd=arguments.cuda_cmd,
         decode_cmd=arguments.decode_cmd,
+        config_path=config_path,
+        overrides=tuple(overrides),
         command=arguments.command,
     )
 
@@ -100,9 +109,10 @@ def _check(request: Run, first: int, last: int) -> None:
         )
     metrics = [metric for use in request.workspace().test for metric in use.task.metrics]
     check_settings(request.config.score, metrics)
+    if last >= pipeline.TRAIN:
+        experiment.check_is_ours(request.experiment)
     if first <= pipeline.TRAIN <= last and not experiment.is_finished(request.experiment):
         pipeline.module(pipeline.TRAIN).check_pipeline(request)
-    pipeline.check_earlier(request, first)
 
 
 def _execute(request: Run, number: int) -> int:
@@ -127,7 +137,13 @@ def _execute(request: Run, number: int) -> int:
 
 def _run_stages(request: Run, first: int, last: int) -> int:
     _check(request, first, last)
-    for number in range(first, last + 1):
+    start = pipeline.first_outdated(request, first)
+    pipeline.check_earlier(request, start)
+    if start < first:
+        logger.info(f"Stage {start} has been mended since it ran here, so the run starts there.")
+    for number in range(start, last + 1):
+        if number == pipeline.TRAIN < first:  # Training starts only when it is asked for.
+            pipeline.check_earlier(request, number + 1, start=number)
         pipeline.module(number)  # Imported here, so that later stages need not do it again.
         if status := call_in_fork(partial(_execute, request, number)):
             return status
@@ -142,15 +158,20 @@ def main() -> int:
     first = pipeline.stage_number(arguments.stage or "1", "--stage")
     last = pipeline.stage_number(arguments.stop_stage or pipeline.STAGES[-1], "--stop_stage")
     request = _build_run(arguments)
+    if request.config.data.allow_commands:
+        allow_commands()
     for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)
-    if arguments.action == "run":
-        try:
-            return _run_stages(request, first, last)
-        except KeyboardInterrupt:
-            return EXIT_STOPPED
-    stage = pipeline.module(pipeline.stage_number(arguments.action, "action"))
-    stage.job(request, (_count(arguments, "job") or 1) - 1, request.nj)
+    job = (_count(arguments, "job") or 1) - 1
+    with computing_on("cpu" if stays_on_cpu(request) else job):
+        if arguments.action == "run":
+            try:
+                return _run_stages(request, first, last)
+            except KeyboardInterrupt:
+                return EXIT_STOPPED
+        pipeline.module(pipeline.stage_number(arguments.action, "action")).job(
+            request, job, request.nj
+        )
     return 0
 
 

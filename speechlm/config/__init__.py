@@ -2,7 +2,7 @@
 
 from speechlm.config.data import AugmentConfig, DataConfig, MixEntry, SegmentConfig, TaskConfig
 from speechlm.config.decode import DecodeConfig, SearchConfig
-from speechlm.config.loading import load_config, save_config
+from speechlm.config.loading import load_config, read_stored_config, save_config
 from speechlm.config.model import ModelConfig
 from speechlm.config.schema import from_plain, to_plain
 from speechlm.config.score import ScoreConfig
@@ -23,6 +23,7 @@ __all__ = [
     "TrainConfig",
     "from_plain",
     "load_config",
+    "read_stored_config",
     "save_config",
     "to_plain",
 ]

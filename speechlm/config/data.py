@@ -87,6 +87,8 @@ class DataConfig:
     """A folder under data/. Unset: only the entries of `mix` that name one are validated."""
     test_sets: tuple[str, ...] = setting(("test",), free=True)
     """Folders under data/."""
+    more_test_sets: tuple[str, ...] = setting((), free=True)
+    """Also scored by entries of `mix` that name their own, if they hold the task's tables."""
     workdir: str | None = setting(None, free=True)
     """Where `speechlm train` looks for dump/. run.sh sets it."""
     allow_commands: bool = setting(False, free=True)

@@ -1,8 +1,10 @@
 """Reading a config: defaults, then `base:` files, then the file, then KEY=VALUE overrides."""
 
+import copy
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,16 @@ from typing import Any
 import yaml
 
 from speechlm.config.defaults import implied_defaults
-from speechlm.config.schema import BadSetting, KeyPath, from_plain, to_plain
+from speechlm.config.schema import (
+    BadSetting,
+    KeyPath,
+    changed_keys,
+    dotted,
+    from_plain,
+    leaves,
+    to_plain,
+)
 from speechlm.config.sections import Config
-from speechlm.config.tokenizers import PRETRAINED_TYPES
 from speechlm.errors import UserError, suggest
 from speechlm.storage import write_text
 from speechlm.yaml_files import parse_yaml_value, read_yaml
@@ -20,49 +29,140 @@ from speechlm.yaml_files import parse_yaml_value, read_yaml
 BUILT_IN_TASKS = Path(__file__).with_name("tasks.yaml")
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+def load_config(
+    path: Path, overrides: Sequence[str] = (), *, begun: Config | None = None
+) -> Config:
     """Errors name the file and line, or the override, that gave the value."""
     places: dict[KeyPath, str] = {}
-    return build_config(read_with_bases(path, places), places, overrides, source=path)
+    return build_config(read_with_bases(path, places), places, overrides, path, begun=begun)
+
+
+def read_stored_config(path: Path) -> Config:
+    """What `save_config` wrote, in this release or an earlier one."""
+    plain = read_yaml(path)[0]
+    try:
+        config = from_plain(Config, _with_models_located(plain, path), stored=True)
+    except BadSetting as error:
+        raise UserError(f"{path} is damaged: {error} Restore it, or use another --tag.") from None
+    if config.written is None:
+        return replace(config, written=tuple(map(dotted, changed_keys(config))))
+    return config
 
 
 def build_config(
-    plain: dict[str, Any], places: dict[KeyPath, str], overrides: Sequence[str], source: Path
+    plain: dict[str, Any],
+    places: dict[KeyPath, str],
+    overrides: Sequence[str],
+    source: Path,
+    *,
+    begun: Config | None = None,
 ) -> Config:
-    """A config from what `source` held. `places` tells where each key was written."""
-    tasks = read_yaml(BUILT_IN_TASKS)[0]
+    """A config from what `source` held. `places` tells where each key was written.
 
-    def complete(defaults: dict[str, Any]) -> dict[str, Any]:
-        whole = merge({"tasks": tasks, "data": {"mix": ["asr"]}}, defaults)
-        whole = merge(whole, plain)
+    If the user's own settings are still those of the experiment `begun`, so are the defaults.
+    """
+    built_in = {"tasks": read_yaml(BUILT_IN_TASKS)[0], "data": {"mix": ["asr"]}}
+
+    def over(defaults: dict[str, Any]) -> dict[str, Any]:
+        whole = merge(merge(built_in, defaults), plain)
         for override in overrides:
             whole = _apply(whole, override, places)
-        return whole
+        return _with_models_located(whole, source)
 
+    def resolved(defaults: dict[str, Any]) -> Config:
+        config = _keep_used_tasks(from_plain(Config, over(defaults)))
+        overridden = _keys_of({}, overrides)
+        if "data.test_sets" in overridden or _names_unused_test_sets(config, written):
+            more = (*config.data.more_test_sets, *config.data.test_sets)
+            data = replace(config.data, more_test_sets=tuple(dict.fromkeys(more)))
+            config = replace(config, data=data)
+        _check_sets_are_used(config, overridden)
+        # A saved config holds every key, and says which of them its maker wrote.
+        recorded = written if config.written is None else {*config.written, *overridden}
+        return replace(config, written=tuple(sorted(recorded)))
+
+    def fresh() -> Config:
+        return resolved(implied_defaults(over({})))
+
+    written = _keys_of(plain, overrides)
     try:
-        whole = complete(implied_defaults(complete({})))
-        model = whole.get("model")
-        if isinstance(model, dict) and isinstance(model.get("pretrained"), str):
-            whole["model"] = model | {"pretrained": _located(model["pretrained"])}
-        _locate_tokenizers(whole)
-        return _keep_used_tasks(from_plain(Config, whole))
+        if begun is not None:
+            with suppress(BadSetting):
+                kept = resolved(begun.identity())
+                withdrawn = set(begun.written or ()) - written
+                if kept.identity() == begun.identity() and _still_hold(withdrawn, begun, fresh):
+                    return kept
+        return fresh()
     except BadSetting as error:
         nearest_first = (error.path[:depth] for depth in range(len(error.path), 0, -1))
         place = next((places[key] for key in nearest_first if key in places), str(source))
         raise UserError(f"{place}: {error}") from None
 
 
-def _locate_tokenizers(whole: dict[str, Any]) -> None:
-    tokenizers = whole["tokenizers"]
-    for keys in tokenizers.values() if isinstance(tokenizers, dict) else ():
-        if isinstance(keys, dict) and keys.get("type") in PRETRAINED_TYPES and "model" in keys:
-            keys["model"] = _located(str(keys["model"]))
+def _keys_of(plain: dict[str, Any], overrides: Sequence[str]) -> set[str]:
+    """The dotted keys that a file and its overrides give. A list counts as one value."""
+
+    def keys(value: Any, path: KeyPath) -> Iterator[str]:
+        if isinstance(value, dict) and value:
+            for key, item in value.items():
+                yield from keys(item, (*path, key))
+        elif len(path) > 1 or (path and value not in (None, {})):  # Not an empty section.
+            yield re.sub(r"\.\d+(\..*)?$", "", dotted(path))
+
+    found = set(keys(plain, ()))
+    for key, _, text in (override.partition("=") for override in overrides):
+        found.update(keys(parse_yaml_value(text), tuple(key.strip().split("."))))
+    return found
 
 
-def _located(model: str) -> str:
-    """A hub name as it is; a folder such that stages that work elsewhere find it."""
-    folder = os.path.expanduser(model)
-    return os.path.abspath(folder) if os.path.isdir(folder) else model
+def _still_hold(withdrawn: set[str], begun: Config, fresh: Callable[[], Config]) -> bool:
+    """Whether the keys that the user no longer writes have the same values by default."""
+
+    def values(config: Config) -> dict[KeyPath, Any]:
+        return {
+            path: value
+            for path, value in leaves(config.identity())
+            if any(f"{dotted(path)}.".startswith(f"{key}.") for key in withdrawn)
+        }
+
+    return not values(begun) or values(begun) == values(fresh())
+
+
+def _names_unused_test_sets(config: Config, written: set[str]) -> bool:
+    by_user = written if config.written is None else config.written
+    return "data.test_sets" in by_user and all(e.test_sets is not None for e in config.data.mix)
+
+
+def _check_sets_are_used(config: Config, overridden: set[str]) -> None:
+    for key in ("train_set", "valid_set"):
+        if f"data.{key}" in overridden and all(getattr(e, key) for e in config.data.mix):
+            raise BadSetting(
+                ("data", key),
+                f"would change nothing, since each entry of data.mix names its own. "
+                f"Set data.mix.0.{key} instead.",
+            )
+
+
+def _with_models_located(whole: Any, source: Path) -> Any:
+    """Hub names stay as they are; paths become such that stages that work elsewhere find them."""
+
+    def section(parent: Any, key: str) -> dict[str, Any]:
+        return (
+            found if isinstance(parent, dict) and isinstance(found := parent.get(key), dict) else {}
+        )
+
+    whole = copy.deepcopy(whole)
+    workdir = section(whole, "data").get("workdir")
+    folder = source.absolute().parent
+    recipe = folder.parent if folder.name == "conf" else folder
+    bases = [Path(), folder, recipe, Path(str(workdir or "."))]
+    tokenizers = section(whole, "tokenizers")
+    named = [(section(tokenizers, name), "model") for name in tokenizers]
+    for keys, key in [(section(whole, "model"), "pretrained"), *named]:
+        if isinstance(name := keys.get(key), str) and name:
+            paths = (base / os.path.expanduser(name) for base in bases)
+            keys[key] = next((os.path.abspath(p) for p in paths if os.path.exists(p)), name)
+    return whole
 
 
 class _Dumper(yaml.SafeDumper):

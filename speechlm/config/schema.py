@@ -90,6 +90,20 @@ def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
         yield path, value
 
 
+def changed_keys(section: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
+    """The keys whose values are not the defaults that they first had."""
+    for field in dataclasses.fields(section):
+        value, key = getattr(section, field.name), (*path, field.name)
+        parts = value.items() if isinstance(value, dict) else ()
+        if dataclasses.is_dataclass(value):
+            yield from [key] if field.default is None else changed_keys(value, key)
+        elif parts and all(dataclasses.is_dataclass(part) for _, part in parts):
+            for name, part in parts:
+                yield from changed_keys(part, (*key, name))
+        elif field.name == "type" or value not in (field.metadata.get("was", field.default), {}):
+            yield key
+
+
 def _mapping(value: Any, path: KeyPath) -> dict:
     if value is None:
         return {}

@@ -30,6 +30,8 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
     score: ScoreConfig = field(default_factory=ScoreConfig)
+    written: tuple[str, ...] | None = field(default=None, compare=False, metadata={"free": True})
+    """Filled in for you: the keys that were written, as opposed to left at their defaults."""
 
     def __post_init__(self) -> None:
         for name in self.tokenizers:

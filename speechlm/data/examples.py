@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,16 +52,19 @@ def write_examples(
     turns: SortedTable | None,
     model: ModelConfig,
     limits: Mapping[Part, int | None] | None = None,
+    left_out: Collection[str] = (),
 ) -> None:
     """Index the utterances that have every part and fit the context, and list the others.
 
     `turns` is the turns table of a dialogue task. `limits` holds each part's most frames.
+    The ids `left_out` are listed elsewhere.
     """
     if turns is None:
         blocks, width = _join_tables(task, stores), stores[task.parts[-1]].ids.itemsize
     else:
         blocks = _join_turns(task, stores, turns)
         width = max((len(dialogue.encode()) for dialogue in turns), default=1)
+    unwanted = encode_ids(left_out)
     ratios, rejected, segments_so_far = [], [], 0
     with (
         array_file(directory / "ids.npy", f"S{width}") as add_ids,
@@ -71,7 +74,7 @@ def write_examples(
     ):
         add_starts(np.zeros(1))
         for block in blocks:
-            usable = _select(block, task, stores, model, limits or {})
+            usable = _select(block, task, stores, model, limits or {}, unwanted)
             add_ids(usable.ids)
             add_lengths(usable.lengths)
             add_starts(segments_so_far + usable.segment_counts.cumsum())
@@ -90,6 +93,7 @@ def _select(
     stores: Mapping[Part, TokenStore],
     model: ModelConfig,
     limits: Mapping[Part, int | None],
+    unwanted: np.ndarray,
 ) -> _Usable:
     ids, owners, segments = block
     frames = np.zeros(len(segments), np.int64)
@@ -121,7 +125,7 @@ def _select(
     for owner in np.flatnonzero(per_example(is_target) == 0).tolist():
         reasons[owner] = (table, "the assistant has no turn")
 
-    kept = np.ones(len(ids), bool)
+    kept = ~np.isin(ids, unwanted)
     kept[list(reasons)] = False
     kept_segments = kept[owners]
     counts = np.bincount(owners, minlength=len(ids))

@@ -12,8 +12,9 @@ from speechlm.formats.tables import REJECTED_FILE, add_rejections, commonest_rea
 from speechlm.formats.token_store import TokenStore
 from speechlm.sequence.task import TURNS_TABLE, Part, resolve_task
 from speechlm.sequence.vocabulary import Vocabulary, context_length
+from speechlm.stages.stamps import STAMP, read_stamp
 from speechlm.stages.workspace import Use, Workspace
-from speechlm.storage import digest, locked, staged_dir
+from speechlm.storage import damage, digest, locked, seal, staged_dir, write_json
 from speechlm.tokenizers.base import TokenSpace
 from speechlm.tokenizers.store import read_code_vectors, read_space
 
@@ -21,8 +22,11 @@ logger = logging.getLogger(__name__)
 
 
 def open_examples(workspace: Workspace, use: Use) -> ExampleSet:
+    left_out = workspace.left_out(use) if use in workspace.train else set()
+    if not use.task.is_dialogue:
+        use = use._replace(task=replace(use.task, parts=tuple(workspace.parts(use))))
     all_stores = (workspace.stores(use, speed=speed) for speed in use.speeds)
-    examples = ExampleSet(use.task, {_index(workspace, use, s): s for s in all_stores})
+    examples = ExampleSet(use.task, {_index(workspace, use, s, left_out): s for s in all_stores})
     if len(examples) == 0:
         rejected = examples.left_out()
         reason = commonest_reason(rejected) if rejected else "See what stage 2 listed."
@@ -34,7 +38,9 @@ def _spaces(workspace: Workspace) -> dict[str, TokenSpace]:
     return {name: read_space(workspace.tokenizer_dir(name)) for name in workspace.tokenizer_sources}
 
 
-def _index(workspace: Workspace, use: Use, stores: dict[Part, TokenStore]) -> Path:
+def _index(
+    workspace: Workspace, use: Use, stores: dict[Part, TokenStore], left_out: set[str]
+) -> Path:
     """It is quick to make, so whichever rank first needs it does."""
     model, tokens = workspace.config.model, [store.directory.name for store in stores.values()]
     inputs = use.task.parts, tokens, workspace.input_digests(use)
@@ -43,16 +49,24 @@ def _index(workspace: Workspace, use: Use, stores: dict[Part, TokenStore]) -> Pa
     model = replace(
         model, max_length=context_length(model, spaces, workspace.config.native_tokenizer)
     )
-    key = digest([*inputs, model.stream_pattern, model.max_length])
+    # A store that is made again may hold utterances that a passing fault once kept out of it.
+    sizes = [len(store.ids) for store in stores.values()]
+    key = digest([*inputs, sizes, sorted(left_out), model.stream_pattern, model.max_length])
     directory = workspace.dump / "examples" / use.set_name / f"{use.task.name}-{key}"
-    if not directory.exists():
+    if not _is_whole(directory):
         with locked(directory.with_name(".lock")):
-            if not directory.exists():
-                table = workspace.dump / use.set_name / TURNS_TABLE
+            if not _is_whole(directory):
+                table = workspace.set_dir(use.set_name, testing=False) / TURNS_TABLE
                 turns = SortedTable(table) if use.task.is_dialogue else None
                 with staged_dir(directory) as partial:
-                    write_examples(partial, use.task, stores, turns, model, limits)
+                    write_examples(partial, use.task, stores, turns, model, limits, left_out)
+                    write_json(partial / STAMP, {"files": seal(partial)})
     return directory
+
+
+def _is_whole(directory: Path) -> bool:
+    stamp = read_stamp(directory)
+    return bool(stamp) and damage(directory, stamp["files"]) is None
 
 
 def training_data(workspace: Workspace) -> TrainingData:

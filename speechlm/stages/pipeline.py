@@ -8,8 +8,10 @@ from types import ModuleType
 from speechlm.errors import UserError, suggest
 from speechlm.formats.tables import read_table
 from speechlm.stages import experiment
+from speechlm.stages.revisions import REVISIONS
 from speechlm.stages.run import Run
-from speechlm.storage import locked, read_json
+from speechlm.stages.stamps import read_stamp
+from speechlm.storage import locked, read_json, write_json
 
 STAGES = (
     "prepare",
@@ -23,6 +25,7 @@ STAGES = (
     "pack",
 )
 TRAIN = STAGES.index("train") + 1
+_REVISIONS_FILE = ".revisions.json"
 
 
 def stage_number(value: str, option: str) -> int:
@@ -43,6 +46,19 @@ def module(number: int) -> ModuleType:
     return importlib.import_module(f"speechlm.stages.{STAGES[number - 1]}")
 
 
+def first_outdated(run: Run, first: int) -> int:
+    """The earliest stage before `first` whose output an earlier revision made; else `first`."""
+    for number in range(1, min(first, 3)):
+        if module(number).is_outdated(run):
+            return number
+    if (run.experiment / "model").exists():
+        done = read_stamp(run.experiment, _REVISIONS_FILE)
+        for number, name in enumerate(STAGES[TRAIN : first - 1], TRAIN + 1):
+            if done.get(name, 1) != REVISIONS[name] and (name in done or number == TRAIN + 1):
+                return number
+    return first
+
+
 def check_earlier(run: Run, first: int, start: int = 1) -> None:
     for number in range(start, first):
         if problem := module(number).problem(run):
@@ -58,7 +74,14 @@ def execute(run: Run, number: int) -> None:
     else:
         lock = nullcontext() if number == TRAIN else experiment.lock(run.experiment)
     with lock:
+        if number == TRAIN:
+            experiment.upgrade(run.workspace(), run.experiment)
+            experiment.tell_of_mends(run.workspace(), run.experiment)
         module(number).execute(run)
+        if number > TRAIN:
+            name, done = STAGES[number - 1], read_stamp(run.experiment, _REVISIONS_FILE)
+            if done.get(name) != REVISIONS[name]:
+                write_json(run.experiment / _REVISIONS_FILE, done | {name: REVISIONS[name]})
 
 
 def summary(run: Run, last: int) -> Iterator[str]:

@@ -8,7 +8,7 @@ REVISIONS = {
     "validate": 2,
     "train_tokenizers": 1,
     "tokenize": 1,
-    "train": 1,
+    "train": 2,
     "export": 2,
     "decode": 2,
     "score": 2,

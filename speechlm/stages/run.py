@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from speechlm.config import Config
+from speechlm.stages.model_digests import init_source
+from speechlm.stages.record import read_begun
 from speechlm.stages.workspace import Workspace
 
 
@@ -31,13 +33,15 @@ class Run:
     decode_cmd: str | None = None
     command: str = ""
     """As the user typed it, for the report."""
+    config_path: Path | None = None
+    overrides: tuple[str, ...] = ()
 
     def located_config(self) -> Config:
         """With `train.init_from` looked for in the work folder too."""
-        config, source = self.config, self.config.train.init_from
-        if not source or Path(source).exists():
-            return config
-        return replace(config, train=replace(config.train, init_from=str(self.workdir / source)))
+        config, source = self.config, init_source(self.config, self.workdir)
+        return replace(
+            config, train=replace(config.train, init_from=str(source) if source else None)
+        )
 
     def workspace(self) -> Workspace:
-        return Workspace(self.workdir, self.config)
+        return Workspace(self.workdir, self.config, read_begun(self.experiment))

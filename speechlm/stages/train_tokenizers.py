@@ -1,38 +1,58 @@
 """Stage 3: train each tokenizer on the training sets."""
 
-import array
-import bisect
 import itertools
 import logging
-import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
 
-from speechlm.formats.audio import AudioError, AudioSource, load_many, write_wav
-from speechlm.formats.sorted_table import SortedAudioTable, SortedTable
-from speechlm.progress import Progress
+from speechlm.config import to_plain
+from speechlm.formats.audio import write_wav
+from speechlm.formats.shuffled_clips import shuffled_clips
+from speechlm.formats.sorted_table import SortedTable
+from speechlm.sequence.task import TURN_TABLES
+from speechlm.stages.old_tokenizers import old_settings
 from speechlm.stages.run import Run
-from speechlm.stages.workspace import STAMP, Workspace, read_stamp
-from speechlm.storage import digest, file_digest, staged_dir, write_json
+from speechlm.stages.stamps import STAMP, read_stamp
+from speechlm.stages.workspace import Workspace
+from speechlm.storage import damage, digest, file_digest, seal, staged_dir, write_json
 from speechlm.tokenizers.base import AudioTokenizer
 from speechlm.tokenizers.store import HEADER, train_tokenizer
 
 logger = logging.getLogger(__name__)
 
+SAMPLES = "samples"
 SAMPLE_CLIPS = 3
 
 
+def _files(folder: Path) -> list[str]:
+    """Those that decide what a tokenizer does, beside its settings."""
+    paths = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    return [str(path) for path in paths if path.parts[0] not in (HEADER, STAMP, SAMPLES)]
+
+
+def _content(folder: Path) -> list[str]:
+    return [file_digest(folder / name) for name in _files(folder)]
+
+
+def _is_whole(workspace: Workspace, name: str) -> bool:
+    folder = workspace.tokenizer_dir(name)
+    stamp = read_stamp(folder)
+    if "files" in stamp:
+        return damage(folder, stamp["files"]) is None
+    content = digest([old_settings(workspace.config.tokenizers[name]), *_content(folder)])
+    return stamp.get("digest") == content and bool(read_stamp(folder, HEADER))
+
+
 def _missing(workspace: Workspace) -> list[str]:
-    names = workspace.tokenizer_sources
-    return [name for name in names if not read_stamp(workspace.tokenizer_dir(name))]
+    return [name for name in workspace.tokenizer_sources if not _is_whole(workspace, name)]
 
 
 def problem(run: Run) -> str | None:
     for name in _missing(run.workspace()):
-        return f"there is no {name} tokenizer for this training data and these settings"
+        return f"there is no whole {name} tokenizer for this training data and these settings"
     return None
 
 
@@ -46,61 +66,66 @@ def execute(run: Run) -> None:
         logger.info("up to date")
 
 
-class _ShuffledSources:
-    """The clips of several tables in a seeded order, which costs four bytes a clip."""
-
-    def __init__(self, tables: list[tuple[Path, str]]) -> None:
-        self._tables = [SortedAudioTable(*table) for table in tables]
-        self._firsts = [0, *itertools.accumulate(map(len, self._tables))]
-        self._order = array.array("I", range(self._firsts[-1]))
-        random.Random(0).shuffle(self._order)
-
-    def __len__(self) -> int:
-        return len(self._order)
-
-    def __iter__(self) -> Iterator[tuple[str, AudioSource]]:
-        for clip in self._order:
-            number = bisect.bisect_right(self._firsts, clip) - 1
-            row = clip - self._firsts[number]
-            yield from self._tables[number].rows(row, row + 1)
+def _unheard(workspace: Workspace, set_name: str, table: str) -> set[str]:
+    """As that table's keys."""
+    ids = workspace.unheard(set_name, table)
+    if ids and table in TURN_TABLES.values():
+        turns = SortedTable(workspace.dump / set_name / table)
+        return {key for key in turns if key.rpartition("#")[0] in ids}
+    return ids
 
 
 def _train(workspace: Workspace, name: str) -> None:
     config, directory = workspace.config.tokenizers[name], workspace.tokenizer_dir(name)
     tables = [
-        (workspace.dump / set_name, table) for set_name, table in workspace.tokenizer_sources[name]
+        (workspace.dump / set_name, table, _unheard(workspace, set_name, table))
+        for set_name, table in workspace.tokenizer_sources[name]
     ]
 
-    sources = _ShuffledSources(tables if config.MODALITY == "audio" else [])
+    heard: list[np.ndarray] = []  # For the samples, so that no recording is decoded again.
 
     def clips(sample_rate: int) -> Iterator[np.ndarray]:
-        with Progress(f"reading audio for {name}, at most", len(sources), "clips") as progress:
-            for source in sources:
-                progress.advance()
-                # One at a time: shuffled segments would not share a decoded recording anyway.
-                for _, samples in load_many([source], sample_rate):
-                    if not isinstance(samples, AudioError):  # Stage 4 lists it.
-                        yield samples
+        for clip in shuffled_clips([*tables], sample_rate, f"reading audio for {name}, at most"):
+            if len(heard) < SAMPLE_CLIPS:
+                heard.append(clip)
+            yield clip
 
-    texts = (text for folder, table in tables for _, text in SortedTable(folder / table).rows())
+    texts = (
+        text
+        for folder, table, unheard in tables
+        for key, text in SortedTable(folder / table).rows()
+        if text and key not in unheard
+    )
     with staged_dir(directory) as partial:
-        data = clips if config.MODALITY == "audio" else filter(None, texts)
-        tokenizer = train_tokenizer(name, config, data, partial)
-        files = sorted(
-            path for path in partial.rglob("*") if path.is_file() and path.name != HEADER
+        data = clips if config.MODALITY == "audio" else texts
+        tokenizer = train_tokenizer(
+            name, config, data, partial, source=workspace.inherited_tokenizer(name)
         )
-        content = digest([workspace.tokenizer_settings(name), *map(file_digest, files)])
-        write_json(partial / STAMP, {"digest": content})
+        stamp = {
+            "digest": _digest(workspace, name, partial),
+            "files": seal(partial, [HEADER, *_files(partial)]),
+        }
+        write_json(partial / STAMP, stamp)
         note = ""
         if tables and isinstance(tokenizer, AudioTokenizer) and tokenizer.can_decode:
-            _write_samples(tokenizer, clips(tokenizer.sample_rate), partial / "samples")
-            note = f"; hear what they keep in {directory / 'samples'}"
+            _write_samples(tokenizer, heard or clips(tokenizer.sample_rate), partial / SAMPLES)
+            note = f"; hear what they keep in {directory / SAMPLES}"
     space = tokenizer.space
     frame = "features" if space.continuous else f"x {space.codebook_size} tokens"
     logger.info(f"{name}: {config.type}, {space.streams} {frame}{note}")
 
 
-def _write_samples(tokenizer: AudioTokenizer, clips: Iterator[np.ndarray], folder: Path) -> None:
+def _digest(workspace: Workspace, name: str, folder: Path) -> str:
+    """Of what the tokenizer does. One made again for an old experiment keeps its old hash."""
+    config, content = workspace.config.tokenizers[name], _content(folder)
+    old = digest([old_settings(config), *content])
+    if workspace.kept and workspace.kept.tokenizers.get(name) == old:
+        return old
+    # Its files tell which model it is; the path to that may change.
+    return digest([to_plain(config) | {"model": None}, *content])
+
+
+def _write_samples(tokenizer: AudioTokenizer, clips: Iterable[np.ndarray], folder: Path) -> None:
     for number, clip in enumerate(itertools.islice(clips, SAMPLE_CLIPS), 1):
         rebuilt = tokenizer.decode(tokenizer.encode(clip))
         write_wav(folder / f"{number}_original.wav", clip, tokenizer.sample_rate)

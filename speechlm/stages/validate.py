@@ -1,81 +1,133 @@
 """Stage 2: check each set, and write what is usable to dump/<set>/."""
 
 import logging
+import os
+import shutil
 from contextlib import chdir
+from pathlib import Path
+from typing import Any
 
+from speechlm.errors import UserError
+from speechlm.formats.datadir import known_modality
 from speechlm.formats.fingerprint import fingerprint
-from speechlm.formats.overlap import overlap_warnings
+from speechlm.formats.overlap import CLIPS_SUFFIX
 from speechlm.formats.sorted_table import SortedTable
 from speechlm.formats.spool import spilling_near
 from speechlm.formats.tables import REJECTED_FILE
 from speechlm.formats.validation import validate_dir
 from speechlm.sequence.task import TURNS_TABLE
+from speechlm.stages import leaks, prepare
+from speechlm.stages.language_check import check_languages
+from speechlm.stages.revisions import REVISIONS
 from speechlm.stages.run import Run
-from speechlm.stages.workspace import STAMP, Workspace, read_stamp
-from speechlm.storage import staged_dir, write_json
+from speechlm.stages.stamps import STAMP, read_stamp
+from speechlm.stages.workspace import EARLIER, Workspace
+from speechlm.storage import damage, digest, seal, staged, staged_dir, write_json
 
 logger = logging.getLogger(__name__)
 
+_BESIDE_TABLES = STAMP, REJECTED_FILE, TURNS_TABLE, "ids", "utt2dur", "segments"
 
-def _stale(workspace: Workspace) -> dict[str, dict]:
-    """The sets to check again, with what they would be made from."""
-    held_out = {use.set_name for use in workspace.test}
-    stale = {}
+
+def is_outdated(run: Run) -> bool:
+    """Whether an earlier revision checked one of the sets."""
+    return any(_is_old(read_stamp(run.workdir / "dump" / name)) for name in run.workspace().sets)
+
+
+def _is_old(stamp: dict[str, Any]) -> bool:
+    return bool(stamp) and stamp.get("revision", 1) != REVISIONS["validate"]
+
+
+def _inputs(workspace: Workspace, name: str) -> dict[str, Any]:
     # The root is where Kaldi users expect relative paths to start.
     with spilling_near(workspace.dump), chdir(workspace.root):
-        for name in workspace.sets:
-            inputs = {"data": fingerprint(workspace.data / name), "held_out": name in held_out}
-            if read_stamp(workspace.dump / name).get("inputs") != inputs:
-                stale[name] = inputs
-    return stale
+        data = fingerprint(workspace.data / name)
+    return {"data": data, "held_out": any(use.set_name == name for use in workspace.test)}
+
+
+def _problem(workspace: Workspace, name: str, inputs: dict[str, Any]) -> str | None:
+    folder = workspace.dump / name
+    if not ((stamp := read_stamp(folder)) and (folder / REJECTED_FILE).is_file()):
+        return f"{folder} is missing"
+    if stamp.get("inputs") != inputs:
+        return f"{workspace.data / name}, or its audio, has changed since it was checked"
+    return damage(folder, stamp.get("files", {}))
 
 
 def problem(run: Run) -> str | None:
     workspace = run.workspace()
-    for name in _stale(workspace):
-        if not read_stamp(workspace.dump / name):
-            return f"{workspace.dump / name} is missing"
-        return f"{workspace.data / name}, or its audio, has changed since it was checked"
+    for name in workspace.sets:
+        if found := _problem(workspace, name, _inputs(workspace, name)):
+            return found
+    if workspace.begun is None and is_outdated(run):
+        return f"stage 2 has been mended since {workspace.dump} was made"
     return None
 
 
 def execute(run: Run) -> None:
+    workspace, is_current = run.workspace(), True
+    for name in workspace.sets:
+        inputs = _inputs(workspace, name)
+        if _problem(workspace, name, inputs) or _is_old(read_stamp(workspace.dump / name)):
+            is_current = False
+            _validate(run, workspace, name, inputs)
     workspace = run.workspace()
-    stale = _stale(workspace)
-    for name, inputs in stale.items():
-        with chdir(workspace.root), staged_dir(workspace.dump / name) as output:
-            report = validate_dir(
-                workspace.data / name, output, held_out=inputs["held_out"], jobs=run.nj
-            )
-            turns = (
-                SortedTable(output / TURNS_TABLE).rows() if TURNS_TABLE in report.digests else []
-            )
-            stamp = {
-                "inputs": inputs,
-                "digests": report.digests,
-                "ids": len(SortedTable(output / "ids")),
-                "turns": sorted({turn for _, line in turns for turn in line.split()}),
-            }
-            write_json(output / STAMP, stamp)
-        logger.info(f"{name}: {report.utterances} utterances, {report.seconds / 60:.1f} minutes")
-        if report.rejected:
-            fate = "still decoded and scored" if inputs["held_out"] else "left out"
-            logger.warning(
-                f"{name}: {len(report.rejected)} more are listed in "
-                f"{workspace.dump / name / REJECTED_FILE}, and {fate}."
-            )
     for use in workspace.train + workspace.valid + workspace.test:
         workspace.parts(use)  # Stops if the set lacks a table that the task needs.
-    pairs = {
-        (train.set_name, test.set_name)
-        for train in workspace.train
-        for test in workspace.test
-        if train.task == test.task and stale.keys() & {train.set_name, test.set_name}
-    }
-    for train, test in sorted(pairs):
-        with spilling_near(workspace.dump):
-            warnings = overlap_warnings(workspace.dump / train, workspace.dump / test)
-        for warning in warnings:
-            logger.warning(warning)
-    if not stale:
+    check_languages(workspace)
+    leaks.list_left_out(workspace)
+    if is_current:
         logger.info("up to date")
+
+
+def _validate(run: Run, workspace: Workspace, name: str, inputs: dict[str, Any]) -> None:
+    folder = workspace.dump / name
+    _check_is_ours(folder)
+    with chdir(workspace.root), staged_dir(folder) as output:
+        report = validate_dir(
+            workspace.data / name, output, held_out=inputs["held_out"], jobs=run.nj
+        )
+        turns = SortedTable(output / TURNS_TABLE).rows() if TURNS_TABLE in report.digests else []
+        stamp = {
+            "revision": REVISIONS["validate"],
+            "inputs": inputs,
+            "digests": report.digests,
+            "ids": len(SortedTable(output / "ids")),
+            "turns": sorted({turn for _, line in turns for turn in line.split()}),
+            "earlier": _keep_earlier(run, folder, inputs["data"], report.digests),
+            "files": seal(output, set(os.listdir(output)) - {REJECTED_FILE}),
+        }
+        write_json(output / STAMP, stamp)
+    logger.info(f"{name}: {report.utterances} utterances, {report.seconds / 60:.1f} minutes")
+    if report.rejected:
+        fate = "still decoded and scored" if inputs["held_out"] else "left out"
+        logger.warning(
+            f"{name}: {len(report.rejected)} more are listed in {folder / REJECTED_FILE}, "
+            f"and {fate}."
+        )
+
+
+def _check_is_ours(folder: Path) -> None:
+    names = sorted(os.listdir(folder)) if folder.is_dir() else [""] * folder.exists()
+    is_ours = STAMP in names or {"ids", "utt2dur", REJECTED_FILE} <= set(names)
+    for name in names:
+        is_known = name in _BESIDE_TABLES or known_modality(name.removesuffix(CLIPS_SUFFIX))
+        if not (is_ours and (is_known or name.endswith(".partial"))):
+            raise UserError(
+                f"{folder / name} was not written by speechlm, and stage 2 would replace its "
+                "folder. Move it away, or choose another --workdir."
+            )
+
+
+def _keep_earlier(run: Run, folder: Path, data: str, digests: dict[str, str]) -> list[str]:
+    """If only a mend changed the set, keep what it was, for the experiments that began with it."""
+    old = read_stamp(folder)
+    if not old or old["digests"] == digests:
+        return old.get("earlier", [])
+    was = old["inputs"]["data"]
+    if not (_is_old(old) and was == data) and prepare.mended(run, folder.name) != [was, data]:
+        return []
+    name = f"{folder.name}-{digest(old['digests'])}"
+    with staged(folder.with_name(EARLIER) / name) as partial:
+        shutil.copytree(folder, partial)
+    return [name, *old.get("earlier", [])]

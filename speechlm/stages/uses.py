@@ -1,0 +1,86 @@
+"""Which tasks a config trains, validates and tests, and on which sets."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from speechlm.config import Config, MixEntry
+from speechlm.config.tokenizers import PRETRAINED_TYPES
+from speechlm.errors import UserError
+from speechlm.formats.datadir import DIALOGUE_FILE
+from speechlm.sequence.task import LANGUAGE_TABLE, Task, resolve_task
+
+
+class Use(NamedTuple):
+    """One task on one set."""
+
+    task: Task
+    set_name: str
+    entry: MixEntry
+    speeds: tuple[float, ...] = (1.0,)
+
+    @property
+    def name(self) -> str:
+        return f"{self.task.name}/{self.set_name}"
+
+
+class Uses:
+    def __init__(self, data_dir: Path, config: Config) -> None:
+        self.data, self.config = data_dir, config
+        data = config.data
+        pairs = [(resolve_task(entry.task, config), entry) for entry in data.mix]
+        self.train = [
+            Use(t, e.train_set or data.train_set, e, config.augment.speeds)
+            for t, e in pairs
+            if e.weight and not self.needs_no_training_set
+        ]
+        self.valid = _distinct(
+            [Use(t, name, e) for t, e in pairs if (name := e.valid_set or data.valid_set)]
+        )
+        if self.needs_no_training_set:
+            self.valid = [use for use in self.valid if (self.data / use.set_name).is_dir()]
+        test = [
+            Use(task, name, entry)
+            for task, entry in pairs
+            for name in (data.test_sets if entry.test_sets is None else entry.test_sets)
+        ]
+        named = {name for _, entry in pairs for name in entry.test_sets or ()}
+        for name in (name for name in data.more_test_sets if name not in named):
+            every = [Use(task, name, entry) for task, entry in pairs if entry.test_sets != ()]
+            # With none, stage 2 says what the set lacks.
+            test += list(filter(self._has_tables, every)) or [Use(pairs[0][0], name, pairs[0][1])]
+        self.test = _distinct(test)
+        if len(_distinct(self.train)) < len(self.train):
+            raise UserError("data.mix trains one task twice on one set. Use `weight` instead.")
+        untrained = config.tasks.keys() - {use.task.name for use in self.train}
+        if untrained and not self.needs_no_training_set:
+            raise UserError(
+                f"the task {min(untrained)} is evaluated but never trained. Train it, or remove it."
+            )
+
+    @cached_property
+    def needs_no_training_set(self) -> bool:
+        """A pretrained model is scored as it is, and its tokenizers have nothing to learn."""
+        config = self.config
+        kinds = {config.tokenizers[name].type for name in self._tokenizers_of_tasks()}
+        return config.trains_nothing and kinds <= set(PRETRAINED_TYPES)
+
+    @cached_property
+    def sets(self) -> list[str]:
+        return list(dict.fromkeys(use.set_name for use in self.train + self.valid + self.test))
+
+    @cached_property
+    def training_sets(self) -> set[str]:
+        return {use.set_name for use in self.train}
+
+    def _tokenizers_of_tasks(self) -> set[str]:
+        tasks = (resolve_task(name, self.config) for name in self.config.tasks)
+        return {part.tokenizer for task in tasks for part in task.parts}
+
+    def _has_tables(self, use: Use) -> bool:
+        tables = {DIALOGUE_FILE} if use.task.is_dialogue else {p.table for p in use.task.parts}
+        return all((self.data / use.set_name / name).exists() for name in tables - {LANGUAGE_TABLE})
+
+
+def _distinct(uses: list[Use]) -> list[Use]:
+    return list({use.name: use for use in uses}.values())

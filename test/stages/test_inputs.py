@@ -1,0 +1,315 @@
+"""Stages 1 to 4: what makes them stale, what they leave alone, and what they keep from training."""
+
+import json
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+import soundfile
+import toy
+from support import REPO
+
+from speechlm.config import load_config
+from speechlm.config.tokenizers import DMelConfig
+from speechlm.errors import UserError
+from speechlm.formats.datadir import write_data_dir
+from speechlm.formats.tables import read_rejections, read_table, write_table
+from speechlm.stages import experiment, leaks, pipeline
+from speechlm.stages.datasets import open_examples
+from speechlm.stages.record import begun_config
+from speechlm.stages.revisions import REVISIONS
+from speechlm.storage import staged_dir
+
+SETS = {
+    "train": ["red", "green", "blue", "white", "red red", "blue green"],
+    "valid": ["green green"],
+    "test": ["white red", "blue blue"],
+}
+
+
+@pytest.fixture
+def workdir(tmp_path):
+    for name, sentences in SETS.items():
+        toy.write_set(tmp_path / "data" / name, sentences)
+    toy.write_config(tmp_path / "config.yaml")
+    return tmp_path
+
+
+def workspace_of(workdir, *overrides):
+    return toy.make_run(workdir, *overrides).workspace()
+
+
+def trained_on(workdir, *overrides):
+    workspace = workspace_of(workdir, *overrides)
+    examples = open_examples(workspace, workspace.train[0])
+    return {examples.id(number) for number in range(len(examples))}
+
+
+def begin(workdir, *overrides):
+    """An experiment as far as its first checkpoint."""
+    toy.tokenize(workdir, *overrides)
+    run = toy.make_run(workdir, *overrides)
+    experiment.begin(run.workspace(), run.experiment)
+    (run.experiment / "checkpoints/step_1").mkdir(parents=True)
+    return run
+
+
+def change_default(monkeypatch, section, name, value):
+    monkeypatch.setitem(section.__init__.__kwdefaults__, name, value)
+    monkeypatch.setattr(section.__dataclass_fields__[name], "default", value)
+
+
+def test_a_changed_default_gives_new_tokens_but_not_to_a_begun_experiment(workdir, monkeypatch):
+    run = begin(workdir)
+    before = run.workspace().tokenizer_dir("audio")
+    change_default(monkeypatch, DMelConfig, "levels", 8)
+    new = toy.make_run(workdir, experiment=workdir / "exp/new")
+    assert new.config.tokenizers["audio"].levels == 8
+    assert "audio tokenizer" in pipeline.module(3).problem(new)
+
+    kept = load_config(workdir / "config.yaml", begun=begun_config(run.experiment))
+    assert kept.tokenizers["audio"].levels == 16
+    again = replace(run, config=kept)
+    pipeline.check_earlier(again, 5, start=2)
+    experiment.check_identity(again.workspace(), run.experiment)
+    assert again.workspace().tokenizer_dir("audio") == before
+
+
+@pytest.mark.parametrize(
+    "setting", ["train.eps=1e-6", "model.lora={}", "model.lora.rank=8", "data.mix.0.weight=2"]
+)
+def test_a_setting_that_is_no_longer_given_is_not_kept(workdir, setting):
+    run = begin(workdir, setting)
+    config = load_config(workdir / "config.yaml", begun=begun_config(run.experiment))
+    with pytest.raises(UserError, match=setting.split(".")[1].partition("=")[0]):
+        experiment.check_identity(replace(run, config=config).workspace(), run.experiment)
+
+
+@pytest.mark.parametrize("stage", ["validate", "train_tokenizers", "tokenize"])
+def test_a_mended_stage_is_stale_but_not_for_a_begun_experiment(workdir, monkeypatch, stage):
+    run, number = begin(workdir), pipeline.STAGES.index(stage) + 1
+    monkeypatch.setitem(REVISIONS, stage, REVISIONS[stage] + 1)
+    assert pipeline.module(number).problem(replace(run, experiment=workdir / "exp/new"))
+    pipeline.check_earlier(replace(run, config=run.config), 4, start=2)
+    experiment.check_identity(run.workspace(), run.experiment)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "train/wav.scp",
+        "test/text",
+        "train/stamp.json",
+        "tokenizers/audio-*/tables.safetensors",
+        "tokenizers/text-*/tokenizer.json",
+        "tokenizers/text-*/stamp.json",
+        "examples/train/asr-*/lengths.npy",
+    ],
+)
+def test_a_damaged_file_of_ours_is_made_again(workdir, pattern):
+    toy.tokenize(workdir)
+    trained_on(workdir)
+    [path] = workdir.glob(f"dump/{pattern}")
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2])
+    if not pattern.startswith("examples"):
+        with pytest.raises(UserError, match="Run stage"):
+            pipeline.check_earlier(toy.make_run(workdir), 5, start=2)
+    toy.tokenize(workdir)
+    assert len(trained_on(workdir)) == 6
+    assert len(path.read_bytes()) == len(whole)
+
+
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_another_tools_file_in_dump_stops_stage_2(workdir, is_checked):
+    if is_checked:
+        toy.tokenize(workdir)
+        toy.write_set(workdir / "data/train", ["red", "green"])
+    (workdir / "dump/train").mkdir(parents=True, exist_ok=True)
+    (workdir / "dump/train/feats.ark").write_text("mine")
+    with pytest.raises(UserError, match=r"feats\.ark was not written by speechlm"):
+        toy.tokenize(workdir)
+    assert (workdir / "dump/train/feats.ark").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "model/my_weights.pth", "results.json"])
+def test_a_users_file_in_the_experiment_stops_training(workdir, name):
+    toy.tokenize(workdir)
+    run = toy.make_run(workdir)
+    (run.experiment / name).parent.mkdir(parents=True, exist_ok=True)
+    (run.experiment / name).write_text("mine")
+    with pytest.raises(UserError, match="was not written by speechlm"):
+        experiment.begin(run.workspace(), run.experiment)
+    assert (run.experiment / name).read_text() == "mine"
+
+
+def from_corpus(workdir, corpus, *overrides):
+    run = toy.make_run(workdir, *overrides)
+    return replace(run, recipe=REPO / "egs/TEMPLATE", corpus=corpus)
+
+
+@pytest.mark.parametrize("corpus", ["data/train", "data/train/wav.scp", "data", "."])
+def test_a_corpus_that_stage_1_would_overwrite_is_refused(workdir, corpus):
+    toy.write_set(workdir / "data/train", toy.random_sentences(30, seed=0))
+    before = {path: path.read_bytes() for path in workdir.glob("data/train/*")}
+    with pytest.raises(UserError, match=r"overlaps the source|failed with status 2"):
+        pipeline.execute(from_corpus(workdir, (workdir / corpus).resolve()), 1)
+    assert {path: path.read_bytes() for path in workdir.glob("data/train/*")} == before
+
+
+def test_tables_made_by_hand_are_not_replaced_from_another_corpus(workdir):
+    toy.write_set(workdir / "corpus/all", toy.random_sentences(30, seed=0))
+    with pytest.raises(UserError, match=r"was not written by stage 1.*--stage 2"):
+        pipeline.execute(from_corpus(workdir, workdir / "corpus/all"), 1)
+    assert list(read_table(workdir / "data/train/text").values()) == SETS["train"]
+
+
+def test_the_tables_beside_a_wav_scp_are_inputs_of_stage_1(tmp_path):
+    toy.write_set(source := tmp_path / "corpus/all", toy.random_sentences(30, seed=0))
+    toy.write_config(tmp_path / "work/config.yaml")
+    run = from_corpus(tmp_path / "work", source / "wav.scp")
+    pipeline.execute(run, 1)
+    assert pipeline.module(1).problem(run) is None
+    write_table(source / "text", dict.fromkeys(read_table(source / "text"), "purple"))
+    assert pipeline.module(1).problem(run)
+    pipeline.execute(run, 1)
+    assert set(read_table(tmp_path / "work/data/train/text").values()) == {"purple"}
+    write_table(source / "utt2lang", dict.fromkeys(read_table(source / "text"), "en"))
+    assert pipeline.module(1).problem(run)
+
+
+def test_replaced_weights_are_noticed_and_moved_ones_are_not(workdir, tiny_models):
+    source = shutil.copytree(tiny_models / "llama", workdir / "my_lm")
+    (workdir / "config.yaml").write_text("model: {pretrained: my_lm}")
+    run = begin(workdir)
+    assert run.config.model.pretrained == str(source)
+
+    moved = shutil.copytree(source, workdir / "moved", copy_function=shutil.copy)
+    elsewhere = toy.make_run(workdir, f"model.pretrained={moved}")
+    experiment.check_identity(elsewhere.workspace(), run.experiment)
+
+    weights = (source / "model.safetensors").read_bytes()
+    (source / "model.safetensors").write_bytes(weights[:-4] + b"\0\0\0\x40")
+    assert pipeline.module(3).problem(run)
+    toy.tokenize(workdir)
+    with pytest.raises(UserError, match=r"the files at model\.pretrained .* have changed"):
+        experiment.check_identity(run.workspace(), run.experiment)
+
+
+def test_a_codecs_folder_is_found_beside_the_config(tmp_path):
+    (tmp_path / "my_codec").mkdir()
+    (tmp_path / "c.yaml").write_text("tokenizers: {audio: {type: codec, model: my_codec}}")
+    assert load_config(tmp_path / "c.yaml").tokenizers["audio"].model == str(tmp_path / "my_codec")
+
+
+def test_audio_that_is_also_held_out_is_listed_and_not_trained_on(workdir):
+    clips = read_table(workdir / "data/train/wav.scp")
+    for name, key in (("test", "u0004"), ("valid", "u0001")):  # As FLAC, under another name.
+        twin = workdir / f"{name} twin.flac"
+        soundfile.write(twin, *soundfile.read(clips[key], dtype="int16"))
+        table = workdir / "data" / name / "wav.scp"
+        write_table(table, read_table(table) | {"u0000": str(twin)})
+    text = workdir / "data/train/text"
+    write_table(text, read_table(text) | {"u0004": "secret"})
+    toy.tokenize(workdir)
+    listed = {r.id: r.reason for r in read_rejections(workdir / "dump/train/rejected.tsv")}
+    assert listed.keys() == {"u0001", "u0004"} and "test/u0000" in listed["u0004"]
+    assert trained_on(workdir) == clips.keys() - listed.keys()
+    workspace = workspace_of(workdir)
+    assert b"secret" not in (workspace.tokenizer_dir("text") / "sentencepiece.model").read_bytes()
+    counts = leaks.counts(workspace, workspace.test[0])
+    assert counts == {"left_out_of_training": 1, "seen_in_training": 0}
+
+
+def test_a_training_set_named_for_testing_is_trained_on_and_counted(workdir):
+    settings = "data.valid_set=train", "data.test_sets=[train]"
+    toy.tokenize(workdir, *settings)
+    workspace = workspace_of(workdir, *settings)
+    assert len(trained_on(workdir, *settings)) == 6
+    assert leaks.counts(workspace, workspace.test[0])["seen_in_training"] == 6
+
+
+def test_a_test_set_that_is_a_copy_of_the_training_set_stops(workdir):
+    toy.write_set(workdir / "data/test", SETS["train"])
+    with pytest.raises(UserError, match="nothing to train on"):
+        toy.tokenize(workdir)
+
+
+def test_a_text_pair_is_left_out_only_if_both_sides_are_held_out(tmp_path):
+    pairs = {
+        "train": [("ja", "yes"), ("Nein", "no"), ("gut", "good"), ("so", "well"), ("cat", "katze")],
+        "valid": [("gut", "well")],
+        "test": [("nein", "no"), ("katze", "cat")],
+    }
+    for name, rows in pairs.items():
+        columns = zip(("src_text", "text"), zip(*rows, strict=True), strict=True)
+        tables = {table: {f"p{n}": v for n, v in enumerate(values)} for table, values in columns}
+        write_data_dir(tmp_path / "data" / name, tables)
+    toy.write_config(tmp_path / "config.yaml", data={"mix": ["mt"]})
+    toy.tokenize(tmp_path)
+    assert trained_on(tmp_path) == {"p0", "p2", "p3"}
+
+
+def test_segments_are_held_out_by_their_times_and_channel(workdir):
+    samples = toy.say(["red", "green", "blue", "white"] * 5, "ann")
+    soundfile.write(call := workdir / "call.wav", [[x, -x / 2] for x in samples], toy.RATE)
+    times = {
+        "train": {"before": "0 1.05 0", "inside": "1.2 1.6 0", "other": "1 2 1", "mix": "1 2"},
+        "test": {"held": "1 2 0"},
+    }
+    for name, spans in times.items():
+        shutil.rmtree(workdir / "data" / name)
+        tables = {"wav.scp": {"call": str(call)}, "text": dict.fromkeys(spans, "red")}
+        tables["segments"] = {key: f"call {span}" for key, span in spans.items()}
+        write_data_dir(workdir / "data" / name, tables)
+    toy.tokenize(workdir)
+    assert trained_on(workdir) == {"before", "other"}
+
+
+def test_a_new_test_set_changes_nothing_that_has_been_trained(workdir):
+    run = begin(workdir)
+    toy.write_set(workdir / "data/new", ["red", "white white"])
+    toy.tokenize(workdir, "data.test_sets=[new]")
+    workspace = workspace_of(workdir, "data.test_sets=[new]")
+    experiment.check_identity(workspace, run.experiment)
+    counts = leaks.counts(workspace, workspace.test[0])
+    assert counts == {"left_out_of_training": 0, "seen_in_training": 1}
+
+
+def test_test_sets_that_are_asked_for_join_those_that_the_mix_names(workdir):
+    mix = [{"task": task, "test_sets": ["test"]} for task in ("asr", "mt")]
+    toy.write_config(workdir / "config.yaml", data={"mix": mix})
+    toy.write_set(workdir / "data/new", ["red"])
+    (workdir / "data/new/src_text").unlink()
+    uses = workspace_of(workdir, "data.test_sets=[new]").test
+    assert [use.name for use in uses] == ["asr/test", "mt/test", "asr/new"]
+    with pytest.raises(UserError, match="would change nothing"):
+        toy.make_run(workdir, "data.mix=[{task: asr, train_set: a}]", "data.train_set=b")
+
+
+def test_a_language_that_whisper_lacks_is_named_at_stage_2(workdir, tiny_models):
+    model = {"family": "whisper", "pretrained": str(tiny_models / "whisper")}
+    (workdir / "config.yaml").write_text(json.dumps({"model": model}))
+    write_table(workdir / "data/train/utt2lang", {f"u000{n}": "tw" for n in range(6)})
+    with pytest.raises(UserError, match="'tw', which Whisper does not know"):
+        pipeline.execute(toy.make_run(workdir), 2)
+
+
+def test_consent_to_commands_is_not_recorded(workdir):
+    run = begin(workdir, "data.allow_commands=true")
+    assert not load_config(run.experiment / "config.yaml").data.allow_commands
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o027])
+def test_what_a_library_writes_privately_follows_the_umask(tmp_path, umask):
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    before = os.umask(umask)
+    try:
+        with staged_dir(tmp_path / "model") as partial:
+            save_file({"a": np.zeros(1)}, partial / "model.safetensors")
+    finally:
+        os.umask(before)
+    assert (tmp_path / "model/model.safetensors").stat().st_mode & 0o777 == 0o666 & ~umask

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import zlib
 from contextlib import suppress
 
 import numpy as np
@@ -50,16 +51,17 @@ CONFIG = {
 }
 
 
-def say(words, speaker, noise=0.0):
+def say(words, speaker, noise=0.0, take=0):
     time_axis = np.arange(int(0.12 * RATE)) / RATE
     pitches = [400 + 700 * list(WORDS).index(word) for word in words]
     tones = np.concatenate([np.sin(2 * np.pi * pitch * time_axis) for pitch in pitches])
-    hiss = np.random.default_rng(len(words)).normal(0, 0.001 + noise, len(tones))
+    hiss = np.random.default_rng(len(words) + 1000 * take).normal(0, 0.001 + noise, len(tones))
     return tones * (0.5 if speaker == "ann" else 0.05) + hiss
 
 
 def write_set(directory, sentences):
-    """Every table that a built-in task reads. Speakers alternate."""
+    """Every table that a built-in task reads. Speakers alternate, and each set has its own hiss."""
+    take = 0 if directory.name == "train" else zlib.crc32(directory.name.encode())
     audio = directory.parent / "audio" / directory.name
     audio.mkdir(parents=True, exist_ok=True)
     tables, dialogues = {}, []
@@ -68,8 +70,8 @@ def write_set(directory, sentences):
         speaker, other = SPEAKERS[number % 2], SPEAKERS[1 - number % 2]
         entries = {"text": sentence, "utt2spk": speaker}
         entries["src_text"] = " ".join(WORDS[word] for word in words)
-        clips = {"wav": say(words, speaker), "noisy": say(words, speaker, noise=0.02)}
-        clips |= {"source": say(words, other), "prompt": say(["white"], speaker)}
+        clips = {"wav": say(words, speaker, 0, take), "noisy": say(words, speaker, 0.02, take)}
+        clips |= {"source": say(words, other, 0, take), "prompt": say(["white"], speaker)}
         for name, samples in clips.items():
             entries[f"{name}.scp"] = str(audio / f"{key} {name}.wav")
             soundfile.write(entries[f"{name}.scp"], samples, RATE)

@@ -91,7 +91,7 @@ def test_a_mended_stage_is_stale_but_not_for_a_begun_experiment(workdir, monkeyp
     run, number = begin(workdir), pipeline.STAGES.index(stage) + 1
     monkeypatch.setitem(REVISIONS, stage, REVISIONS[stage] + 1)
     assert pipeline.module(number).problem(replace(run, experiment=workdir / "exp/new"))
-    pipeline.check_earlier(replace(run, config=run.config), 4, start=2)
+    pipeline.check_earlier(run, 4, start=2)
     experiment.check_identity(run.workspace(), run.experiment)
 
 
@@ -231,7 +231,7 @@ def test_a_training_set_named_for_testing_is_trained_on_and_counted(workdir):
 
 
 def test_a_test_set_that_is_a_copy_of_the_training_set_stops(workdir):
-    toy.write_set(workdir / "data/test", SETS["train"])
+    shutil.copytree(workdir / "data/train", workdir / "data/test", dirs_exist_ok=True)
     with pytest.raises(UserError, match="nothing to train on"):
         toy.tokenize(workdir)
 
@@ -270,6 +270,8 @@ def test_segments_are_held_out_by_their_times_and_channel(workdir):
 def test_a_new_test_set_changes_nothing_that_has_been_trained(workdir):
     run = begin(workdir)
     toy.write_set(workdir / "data/new", ["red", "white white"])
+    table, trained = workdir / "data/new/wav.scp", read_table(workdir / "data/train/wav.scp")
+    write_table(table, read_table(table) | {"u0000": trained["u0000"]})
     toy.tokenize(workdir, "data.test_sets=[new]")
     workspace = workspace_of(workdir, "data.test_sets=[new]")
     experiment.check_identity(workspace, run.experiment)

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 
@@ -10,11 +10,15 @@ import numpy as np
 
 from speechlm.errors import UserError
 from speechlm.formats.commands import check_commands
-from speechlm.formats.datadir import has_segments, parse_segment
+from speechlm.formats.datadir import has_segments, parse_segment, recording_of
 from speechlm.formats.locations import AudioError, AudioSource, Resolver
 
 _STRIDE = 32
 _BLOCK_BYTES = 1 << 20
+_SEEKABLE = ".wav", ".flac", ".sph"
+
+Runs = Iterable[tuple[int, int]]
+"""Pairs of `first` and `last`, as `rows` takes them."""
 
 
 class SortedTable(Mapping[str, str]):
@@ -57,6 +61,10 @@ class SortedTable(Mapping[str, str]):
                     raise _damaged(self.path, "it is not UTF-8") from None
                 yield key.rstrip(), value.strip()
 
+    def shards(self, count: int) -> list[Runs]:
+        edges = (len(self) * shard // count for shard in range(count + 1))
+        return [[pair] for pair in itertools.pairwise(edges)]
+
 
 class SortedAudioTable:
     """What `read_audio_table` gives, a part at a time."""
@@ -84,6 +92,35 @@ class SortedAudioTable:
                 yield key, parse_segment(value, recording)
             except AudioError as error:
                 raise _damaged(self.index.path, f"{key}: {error}") from None
+
+    def shards(self, count: int) -> list[Runs]:
+        """About equal parts. Segments of a recording that cannot be read in parts stay together."""
+        whole = {}
+        if self.index is not self._recordings:
+            whole = {
+                name: location
+                for name, location in self._recordings.rows()
+                if not location.lower().endswith(_SEEKABLE)
+            }
+        if not whole:
+            return self.index.shards(count)
+        firsts: dict[str, int] = {}
+        locations = (whole.get(recording_of(value)) for _, value in self.index.rows())
+        groups = np.fromiter(
+            (firsts.setdefault(one, row) if one else row for row, one in enumerate(locations)), int
+        )
+        order = np.argsort(groups, kind="stable")
+        groups = groups[order]
+        edges = np.searchsorted(groups, groups[len(groups) * np.arange(1, count) // count])
+        return [_runs(rows) for rows in np.split(order, edges)]
+
+
+def _runs(rows: np.ndarray) -> Runs:
+    """Consecutive rows as one pair."""
+    if len(rows) == 0:
+        return []
+    breaks = np.flatnonzero(np.diff(rows) != 1)
+    return np.column_stack([rows[np.r_[0, breaks + 1]], rows[np.r_[breaks, -1]] + 1])
 
 
 def _damaged(path: Path, cause: str) -> UserError:

@@ -5,20 +5,27 @@ Kaldi float matrix if the store holds continuous features. Reading goes by the i
 bytes that it finds, so no other kind of payload is ever loaded.
 """
 
+import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tokenize import TokenError
+from typing import NamedTuple
 
 import numpy as np
 
 from speechlm.errors import UserError
 from speechlm.formats.array_file import array_file
-from speechlm.formats.tables import REJECTED_FILE, Rejection, read_rejections, write_rejections
-from speechlm.storage import read_versioned, staged, staged_dir, write_json
+from speechlm.formats.checksums import write_checksums
+from speechlm.storage import locked, read_versioned, staged, staged_dir, write_json
 
 FORMAT_VERSION = 2
 HEADER = "tokens.json"
+STORE_FILES = "ids.npy", "index.npy", HEADER
+SHARD_FILES = "ids.npy", "index.npy", "tokens.ark"
 
+_SCP_ROWS = 10_000
 _INDEX = np.dtype([("shard", "<i4"), ("offset", "<i8"), ("frames", "<i4")])
 # Kaldi writes each integer's size in bytes before it.
 _ELEMENT = np.dtype([("size", "u1"), ("value", "<i4")])
@@ -26,7 +33,13 @@ _FEATURE: np.dtype = np.dtype("<f4")
 
 
 class UnreadableTokens(UserError):
-    pass
+    """A fault of the run, which stops it."""
+
+
+class Layout(NamedTuple):
+    streams: int
+    codebook_size: int
+    continuous: bool = False
 
 
 def _vector_header(count: int) -> bytes:
@@ -57,30 +70,29 @@ def encode_ids(ids: Iterable[str]) -> np.ndarray:
     return np.array([utterance.encode() for utterance in ids], dtype=np.bytes_)
 
 
-def write_shard(
-    directory: Path, shard: int, items: Iterable[tuple[str, np.ndarray] | Rejection]
-) -> None:
-    """Items come sorted by id, within a shard and from one shard to the next."""
-    ids, index, rejected = [], [], []
+@contextmanager
+def shard_writer(directory: Path, shard: int) -> Iterator[Callable[[str, np.ndarray], None]]:
+    """Yield a function that adds an utterance's tokens."""
+    ids, index = [], []
     shortest: tuple[int, np.ndarray] | None = None  # kaldiio reads one token at a time.
-    with staged_dir(shard_dir(directory, shard)) as partial:
+
+    def add(utterance: str, tokens: np.ndarray) -> None:
+        nonlocal shortest
+        archive.write(utterance.encode() + b" ")
+        ids.append(utterance)
+        index.append((shard, archive.tell(), len(tokens)))
+        if shortest is None or not len(shortest[1]) or 0 < len(tokens) < len(shortest[1]):
+            shortest = archive.tell(), tokens
+        archive.write(_serialize(tokens))
+
+    with staged_dir(folder := shard_dir(directory, shard)) as partial:
         with (partial / "tokens.ark").open("wb") as archive:
-            for item in items:
-                if isinstance(item, Rejection):
-                    rejected.append(item)
-                    continue
-                utterance, tokens = item
-                archive.write(utterance.encode() + b" ")
-                ids.append(utterance)
-                index.append((shard, archive.tell(), len(tokens)))
-                if shortest is None or not len(shortest[1]) or 0 < len(tokens) < len(shortest[1]):
-                    shortest = archive.tell(), tokens
-                archive.write(_serialize(tokens))
+            yield add
         if shortest:
             _read_back(partial / "tokens.ark", *shortest)
         np.save(partial / "ids.npy", encode_ids(ids))
         np.save(partial / "index.npy", np.array(index, _INDEX))
-        write_rejections(partial / REJECTED_FILE, rejected)
+    write_checksums(folder, SHARD_FILES)
 
 
 def _read_back(path: Path, offset: int, expected: np.ndarray) -> None:
@@ -98,32 +110,99 @@ def _read_back(path: Path, offset: int, expected: np.ndarray) -> None:
             raise UserError(f"{path} does not hold what was just written to it. Check the disk.")
 
 
-def join_shards(
-    directory: Path, shards: int, streams: int, codebook_size: int, continuous: bool = False
-) -> None:
+def join_shards(directory: Path, shards: int, layout: Layout) -> None:
     """Write the index and tokens.scp over finished shards; the header marks the store complete."""
     folders = [shard_dir(directory, shard) for shard in range(shards)]
-    width = max((np.load(folder / "ids.npy").itemsize for folder in folders), default=1)
-    utterances = 0
+    width = max((read_index(folder)[0].itemsize for folder in folders), default=1)
     with (
         array_file(directory / "ids.npy", f"S{width}") as add_ids,
         array_file(directory / "index.npy", _INDEX) as add_index,
-        staged(directory / "tokens.scp") as partial,
-        partial.open("wb") as scp,
     ):
-        for folder in folders:
-            ids, index = np.load(folder / "ids.npy"), np.load(folder / "index.npy")
+        for ids, index in map(read_index, folders):
             add_ids(ids)
             add_index(index)
-            utterances += len(ids)
-            archive = bytes(folder.absolute() / "tokens.ark")
-            entries = zip(ids.tolist(), index["offset"].tolist(), strict=True)
-            scp.writelines(b"%s %s:%d\n" % (key, archive, offset) for key, offset in entries)
-    rejected = (item for folder in folders for item in read_rejections(folder / REJECTED_FILE))
-    write_rejections(directory / REJECTED_FILE, rejected)
-    header = {"streams": streams, "codebook_size": codebook_size, "utterances": utterances}
-    header |= {"continuous": True} if continuous else {}
+    ids, index = read_index(directory)
+    if (ids[:-1] > ids[1:]).any():  # The shards follow recordings.
+        order = np.argsort(ids)
+        ids, index = ids[order], index[order]
+        np.save(directory / "ids.npy", ids)
+        np.save(directory / "index.npy", index)
+    _write_scp(directory, ids, index)
+    header = {"streams": layout.streams, "codebook_size": layout.codebook_size}
+    header |= {"utterances": len(ids), "shards": shards}
+    header |= {"continuous": True} if layout.continuous else {}
     write_json(directory / HEADER, {"format_version": FORMAT_VERSION, **header})
+    write_checksums(directory, STORE_FILES)
+
+
+def _scp_lines(directory: Path, ids: np.ndarray, index: np.ndarray) -> bytes:
+    folder = bytes(directory.resolve())
+    return b"".join(
+        b"%s %s/shards/%d/tokens.ark:%d\n" % (key, folder, shard, offset)
+        for key, (shard, offset, _) in zip(ids.tolist(), index.tolist(), strict=True)
+    )
+
+
+def _write_scp(directory: Path, ids: np.ndarray, index: np.ndarray) -> None:
+    with staged(directory / "tokens.scp") as partial, partial.open("wb") as scp:
+        for first in range(0, len(ids), _SCP_ROWS):
+            rows = slice(first, first + _SCP_ROWS)
+            scp.write(_scp_lines(directory, ids[rows], index[rows]))
+
+
+def mend_scp(directory: Path) -> None:
+    """tokens.scp holds absolute paths, so it is written again once the store has been moved."""
+    ids, index = read_index(directory)
+    last = _scp_lines(directory, ids[-1:], index[-1:])
+    with suppress(FileNotFoundError), (directory / "tokens.scp").open("rb") as scp:
+        scp.seek(max(0, scp.seek(0, os.SEEK_END) - len(last)))
+        if scp.read() == last:
+            return
+    with locked(directory.parents[1] / ".lock"):
+        _write_scp(directory, ids, index)
+
+
+def read_index(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of a store or a shard, and where each one's tokens lie."""
+    # NumPy parses the header of an array as Python.
+    with suppress(OSError, ValueError, EOFError, SyntaxError, TokenError, TypeError):
+        ids, index = (np.load(folder / name, mmap_mode="r") for name in ("ids.npy", "index.npy"))
+        if (ids.dtype.kind, index.dtype, ids.shape) == ("S", _INDEX, (len(index),)):
+            return np.asarray(ids), np.asarray(index)
+    raise _unreadable(f"the index in {folder} is missing or damaged")
+
+
+def read_entry(path: str, offset: int, frames: int, layout: Layout) -> np.ndarray:
+    """(frames, streams) tokens: int64, or float32 if the store is continuous."""
+    streams, size = layout.streams, frames * layout.streams
+    if layout.continuous:
+        header, dtype = _matrix_header(frames, streams), _FEATURE
+    else:
+        header, dtype = _vector_header(size if 0 <= size < 1 << 31 else -1), _ELEMENT
+    try:
+        with open(path, "rb") as archive:
+            archive.seek(offset)
+            if whole := archive.read(len(header)) == header:
+                cells = np.empty((frames, streams), dtype)
+                whole = archive.readinto(cells.ravel().view("u1").data) == cells.nbytes
+    except OSError as error:
+        raise _unreadable(f"{path} cannot be read ({error.strerror})") from None
+    if whole and layout.continuous:
+        if np.isfinite(cells).all():
+            return cells
+    elif whole:
+        tokens = cells["value"].astype(np.int64)
+        if ((tokens >= 0) & (tokens < layout.codebook_size) & (cells["size"] == 4)).all():
+            return tokens
+    # A failing disk changes no time, and stage 4 reads only what has been touched.
+    for name in path, Path(path).parents[2] / "index.npy":
+        with suppress(OSError):
+            os.utime(name)
+    raise _unreadable(f"{path} is damaged at byte {offset}")
+
+
+def _unreadable(fault: str) -> UnreadableTokens:
+    return UnreadableTokens(f"{fault}. Run again from stage 4, which makes it anew: --stage 4")
 
 
 def _same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
@@ -134,12 +213,15 @@ class TokenStore:
     def __init__(self, directory: Path) -> None:
         header = read_versioned(directory / HEADER, FORMAT_VERSION)
         self.directory = directory
-        self.streams: int = header["streams"]
-        self.codebook_size: int = header["codebook_size"]
+        try:
+            self.streams: int = header["streams"]
+            self.codebook_size: int = header["codebook_size"]
+        except KeyError:
+            raise _unreadable(f"{directory / HEADER} is damaged") from None
         self.continuous: bool = header.get("continuous", False)
-        self.ids = np.asarray(np.load(directory / "ids.npy", mmap_mode="r"))
-        self._index = np.asarray(np.load(directory / "index.npy", mmap_mode="r"))
-        self.frames = self._index["frames"]
+        self._layout = Layout(self.streams, self.codebook_size, self.continuous)
+        self.ids, self.index = read_index(directory)
+        self.frames = self.index["frames"]
 
     def find(self, ids: np.ndarray) -> np.ndarray:
         """The row of each id from `encode_ids`, or -1."""
@@ -155,25 +237,6 @@ class TokenStore:
 
     def read(self, row: int) -> np.ndarray:
         """(frames, streams) tokens: int64, or float32 if the store is continuous."""
-        shard, offset, frames = self._index[row].item()
-        if self.continuous:
-            header, dtype = _matrix_header(frames, self.streams), _FEATURE
-        else:
-            header, dtype = _vector_header(frames * self.streams), _ELEMENT
-        cells = np.empty((frames, self.streams), dtype)
+        shard, offset, frames = self.index[row].item()
         path = f"{self.directory}/shards/{shard}/tokens.ark"
-        try:
-            with open(path, "rb") as archive:
-                archive.seek(offset)
-                whole = archive.read(len(header)) == header
-                whole = whole and archive.readinto(cells.ravel().view("u1").data) == cells.nbytes
-        except OSError as error:
-            raise UnreadableTokens(f"{path}: {error.strerror}") from None
-        if whole and self.continuous:
-            if np.isfinite(cells).all():
-                return cells
-        elif whole:
-            tokens = cells["value"].astype(np.int64)
-            if ((tokens >= 0) & (tokens < self.codebook_size) & (cells["size"] == 4)).all():
-                return tokens
-        raise UnreadableTokens(f"{path} is damaged at byte {offset}")
+        return read_entry(path, offset, frames, self._layout)

@@ -6,12 +6,19 @@ import pytest
 
 from speechlm.errors import UserError
 from speechlm.formats.token_store import (
+    Layout,
     TokenStore,
     UnreadableTokens,
     encode_ids,
     join_shards,
-    write_shard,
+    shard_writer,
 )
+
+
+def write_shard(directory, shard, items):
+    with shard_writer(directory, shard) as add:
+        for item in items:
+            add(*item)
 
 
 @pytest.fixture
@@ -22,7 +29,7 @@ def stored(tmp_path):
     directory = tmp_path / "with space"
     for shard, part in enumerate([items[:3], [], items[3:]]):
         write_shard(directory, shard, part)
-    join_shards(directory, 3, streams=3, codebook_size=70000)
+    join_shards(directory, 3, Layout(3, 70000))
     return directory, dict(items)
 
 
@@ -58,7 +65,7 @@ def features(tmp_path):
     items = [(key, generator.normal(size=(3000, n)).astype("f4").T) for key, n in sizes.items()]
     for shard, part in enumerate([items[:3], items[3:]]):
         write_shard(tmp_path, shard, part)
-    join_shards(tmp_path, 2, streams=3000, codebook_size=0, continuous=True)
+    join_shards(tmp_path, 2, Layout(3000, 0, continuous=True))
     return tmp_path, dict(items)
 
 

@@ -1,0 +1,194 @@
+"""Stage 4 with faults of the run, damaged stores, a moved folder and long recordings."""
+
+import os
+import random
+import shutil
+from collections import Counter
+
+import kaldiio
+import numpy as np
+import pytest
+import toy
+from sample_data import save_wav, tone
+
+from speechlm.errors import UserError
+from speechlm.formats import audio, commands
+from speechlm.formats.checksums import CHECKSUMS
+from speechlm.formats.datadir import write_data_dir
+from speechlm.formats.shuffled_clips import shuffled_clips
+from speechlm.formats.tables import read_table
+from speechlm.formats.token_store import TokenStore, UnreadableTokens, shard_writer
+from speechlm.stages import pipeline, tokenize
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenized")
+    toy.write_set(folder / "data" / "train", toy.random_sentences(8, seed=0))
+    toy.write_config(folder / "config.yaml", data={"valid_set": "train", "test_sets": []})
+    toy.tokenize(folder)
+    return folder
+
+
+@pytest.fixture
+def run(original, tmp_path):
+    shutil.copytree(original, tmp_path / "copy")
+    run = toy.make_run(tmp_path / "copy")
+    toy.tokenize(run.workdir)
+    return run
+
+
+@pytest.fixture
+def store(run):
+    return next(run.workdir.glob("dump/tokens/train/wav.scp-*"))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def without_checksums(store):
+    for path in store.rglob(CHECKSUMS):
+        path.unlink()
+
+
+def overwrite(path, offset, data):
+    """Size and time of modification stay."""
+    status = path.stat()
+    with path.open("r+b") as file:
+        file.seek(offset, os.SEEK_END)
+        file.write(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def assert_made_again(run, store, whole):
+    assert tokenize.problem(run)
+    pipeline.execute(run, 4)
+    assert contents(store) == whole and tokenize.problem(run) is None
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_a_short_or_missing_file_is_made_again(run, store, has_checksums):
+    whole = contents(store)
+    names = "tokens.json ids.npy index.npy shards/0/tokens.ark shards/0/ids.npy shards/0/index.npy"
+    for name in names.split():
+        for size in None, 0, len(whole[store / name]) - 3:
+            if not has_checksums:
+                without_checksums(store)
+            os.remove(store / name) if size is None else os.truncate(store / name, size)
+            assert_made_again(run, store, whole)
+    shutil.rmtree(store / "shards")
+    assert_made_again(run, store, whole)
+
+
+def test_one_changed_token_is_noticed(run, store):
+    whole, archive = contents(store), store / "shards/0/tokens.ark"
+    overwrite(archive, -4, bytes([whole[archive][-4] ^ 1]))
+    TokenStore(store).read(7)  # It is still a valid token.
+    assert_made_again(run, store, whole)
+
+
+@pytest.mark.parametrize(("name", "offset"), [("shards/0/tokens.ark", -900), ("index.npy", -40)])
+def test_damage_inside_a_store_without_checksums(run, store, name, offset):
+    whole = contents(store)
+    without_checksums(store)
+    overwrite(store / name, offset, b"\x7f" * 8)
+    with pytest.raises(UnreadableTokens, match="--stage 4"):
+        list(map(TokenStore(store).read, range(8)))
+    pipeline.execute(run, 4)
+    assert contents(store) == whole
+
+
+def test_a_store_that_was_finished_without_some_audio_is_made_again(run, store):
+    whole, tokens = contents(store), TokenStore(store)
+    kept = [(tokens.ids[row].decode(), tokens.read(row)) for row in range(5)]
+    with shard_writer(store, 0) as add:
+        for item in kept:
+            add(*item)
+    for name in "ids.npy", "index.npy":
+        shutil.copy(store / "shards/0" / name, store / name)
+    without_checksums(store)
+    (store / "rejected.tsv").write_text("id\tfile\treason\nu0005\twav.scp\tit does not exist\n")
+    assert_made_again(run, store, whole)
+
+
+def test_audio_that_stage_2_read_is_tried_again_and_then_stops_the_run(run, store, monkeypatch):
+    whole, clips = contents(store), run.workdir / "data" / "audio"
+    clip = read_table(run.workdir / "dump/train/wav.scp")["u0005"]
+    shutil.rmtree(store)
+    os.rename(clip, clips / "away")
+    try:
+        monkeypatch.setattr(audio, "RETRY_AFTER_SECONDS", (0, 0))
+        with pytest.raises(UserError, match=r"u0005 could be read in stage 2.*does not exist"):
+            pipeline.execute(run, 4)
+        assert tokenize.problem(run)
+        monkeypatch.setattr(audio.time, "sleep", lambda _: os.rename(clips / "away", clip))
+        pipeline.execute(run, 4)
+    finally:
+        if (clips / "away").exists():
+            os.rename(clips / "away", clip)
+    assert contents(store) == whole
+
+
+@pytest.mark.parametrize("step", [tokenize.problem, tokenize.execute])
+def test_tokens_scp_follows_a_moved_work_folder(run, tmp_path, step):
+    moved = run.workdir.rename(tmp_path / "moved")
+    assert step(toy.make_run(moved)) is None
+    for scp in moved.glob("dump/tokens/*/*/tokens.scp"):
+        theirs, ours = kaldiio.load_scp(str(scp)).values(), TokenStore(scp.parent)
+        assert [one.tolist() for one in theirs] == [ours.read(n).ravel().tolist() for n in range(8)]
+
+
+def test_a_piped_recording_is_decoded_once_though_its_ids_lie_in_every_shard(tmp_path, monkeypatch):
+    monkeypatch.setenv(commands.CONSENT_VARIABLE, "1")
+    runs, rng = tmp_path / "runs", np.random.default_rng(0)
+    files = {
+        f"r{n}": save_wav(tmp_path / f"{n}.wav", rng.uniform(-0.5, 0.5, 16000)) for n in range(3)
+    }
+    pipes = {name: f"echo {name} >> {runs}; cat {path} |" for name, path in files.items()}
+    segments = {f"s{n:02}-{r}": f"{r} {n / 50} {n / 50 + 0.2}" for n in range(85) for r in files}
+    tables = {"wav.scp": pipes, "segments": segments, "text": dict.fromkeys(segments, "red")}
+    write_data_dir(tmp_path / "data" / "train", tables)
+    toy.write_config(
+        tmp_path / "config.yaml",
+        data={"valid_set": "train", "test_sets": []},
+        augment={"speeds": [1.0, 1.1]},
+        tokenizers={"text": {"type": "char"}},
+    )
+    run = toy.make_run(tmp_path)
+    for stage in 2, 3, 4:
+        runs.write_text("")
+        pipeline.execute(run, stage)
+        assert Counter(runs.read_text().split()) == dict.fromkeys(files, 1), stage
+    workspace = run.workspace()
+    [(part, piped)] = (
+        i for i in workspace.stores(workspace.train[0]).items() if i[0].modality == "audio"
+    )
+    assert piped.ids.tolist() == sorted(map(str.encode, segments)) and piped.index["shard"].any()
+    tokenizer = tokenize.load_tokenizer(workspace.tokenizer_dir(part.tokenizer))
+    for row in range(0, len(segments), 20):
+        name, start, end = segments[piped.ids[row].decode()].split()
+        source = audio.AudioSource(str(files[name]), float(start), float(end))
+        expected = tokenizer.encode(audio.load_audio(source, tokenizer.sample_rate))
+        np.testing.assert_array_equal(piped.read(row), expected)
+
+    monkeypatch.delenv(commands.CONSENT_VARIABLE)
+    shutil.rmtree(piped.directory)
+    with pytest.raises(commands.CommandsNotAllowed, match=r"wav\.scp:1 "):
+        pipeline.execute(run, 4)
+
+
+@pytest.mark.parametrize("left_out", [set(), {"a03", "b10"}])
+def test_shuffled_clips_come_in_the_order_that_released_tokenizers_learnt_from(tmp_path, left_out):
+    lengths = {f"{name}{n:02}": 100 * ord(name) + n for name in "ab" for n in range(40)}
+    for name in "ab":
+        table = {
+            key: str(save_wav(tmp_path / f"{key}.wav", tone(2)[:length]))
+            for key, length in lengths.items()
+            if key[0] == name
+        }
+        write_data_dir(tmp_path / name, {"wav.scp": table})
+    expected = [length for key, length in lengths.items() if key not in left_out]
+    random.Random(0).shuffle(expected)
+    clips = shuffled_clips([(tmp_path / name, "wav.scp", left_out) for name in "ab"], 8000, "")
+    assert list(map(len, clips)) == expected

@@ -215,7 +215,6 @@ class _Loader:
             self._uses.setdefault(source.location, []).append(number)
 
     def load(self, number: int) -> list[np.ndarray]:
-        """Asked for the same clip again, it goes back to the recording."""
         if number not in self._waiting and (clips := self._open(number)):
             return clips
         place = self._waiting.pop(number)
@@ -226,6 +225,11 @@ class _Loader:
         if not self._waiting:
             self._scratch.truncate(0)
         return clips
+
+    def forget(self, number: int) -> None:
+        """Go back to this clip's recording, which may be readable by now."""
+        for use in self._uses[self._sources[number].location]:
+            self._waiting.pop(use, None)
 
     def _open(self, number: int) -> list[np.ndarray] | None:
         source = self._sources[number]
@@ -292,6 +296,7 @@ def load_validated_at(
                             "Restore it, and run the same command again."
                         ) from error
                     time.sleep(pause)
+                    loader.forget(number)
             yield key, clips
 
 

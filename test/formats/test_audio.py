@@ -1,11 +1,13 @@
 import io
 import pickle
 import shlex
+import tracemalloc
 
 import kaldiio
 import numpy as np
 import pytest
 import soundfile
+import soxr
 from sample_data import save_wav, tone
 
 from speechlm.formats import audio, commands, decoding
@@ -16,8 +18,10 @@ from speechlm.formats.audio import (
     load_audio,
     load_audio_file,
     load_many,
+    to_mono_at,
     write_wav,
 )
+from speechlm.formats.locations import Track, format_mixture
 
 FORMATS = {
     "wav": ("WAV", "PCM_24"),
@@ -187,3 +191,49 @@ def test_nan_samples_are_refused(tmp_path):
 def test_write_wav_clips_instead_of_wrapping(tmp_path):
     write_wav(tmp_path / "a.wav", np.array([2.0, -2.0, 0.5]), 8000)
     assert soundfile.read(tmp_path / "a.wav", dtype="int16")[0].tolist() == [32767, -32768, 16384]
+
+
+@pytest.mark.parametrize("scale", [32768, 1e30])
+def test_samples_far_beyond_full_scale_are_refused(tmp_path, scale):
+    samples = tone(1)
+    samples[4001] *= scale
+    soundfile.write(tmp_path / "a.wav", samples, 8000, subtype="FLOAT")
+    with pytest.raises(AudioError, match="out of range"):
+        inspect_audio(str(tmp_path / "a.wav"))
+    with pytest.raises(AudioError, match="out of range"):
+        to_mono_at(samples, 8000, 16000)
+
+
+def test_arrays_of_each_ordinary_type_give_the_same_samples():
+    pcm = np.round(tone(1) * 32768).astype(np.int16)
+    for samples in pcm, pcm.astype(np.int32) << 16, pcm / 32768, np.outer(pcm / 32768, [1, -1]):
+        np.testing.assert_array_equal(to_mono_at(samples, 8000, 8000), pcm / 32768)
+    np.testing.assert_array_equal(to_mono_at(pcm / 4096, 8000, 8000), pcm / 4096)
+    with pytest.raises(AudioError, match="int16"):
+        to_mono_at(np.array(pcm.tolist()), 8000, 8000)
+
+
+@pytest.mark.parametrize("gains", [(1, 0.5), (0.99, -1)])
+def test_a_long_file_is_never_held_whole(tmp_path, monkeypatch, gains):
+    stereo = np.outer(np.random.default_rng(0).uniform(-0.5, 0.5, 441_000), gains)
+    stereo = soundfile.read(save_wav(tmp_path / "a.wav", stereo, 44100), dtype="float32")[0]
+    monkeypatch.setattr(decoding, "_BLOCK_VALUES", 10_000)
+    tracemalloc.start()
+    samples = load_audio_file(tmp_path / "a.wav", 16000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    mono = stereo.mean(axis=1) if gains[1] > 0 else stereo[:, 1].copy()
+    np.testing.assert_array_equal(samples, soxr.resample(mono, 44100, 16000))
+    assert peak < stereo.nbytes / 3
+
+
+def test_mixtures_cut_from_a_lossy_recording_decode_it_once(tmp_path, monkeypatch):
+    path, decodes = encode(tmp_path, "mp3", tone(2, 440, 16000), 16000), []
+    whole, blocks = load_audio_file(path, 16000), decoding.Recording.blocks
+    monkeypatch.setattr(
+        decoding.Recording, "blocks", lambda self: decodes.append(self.location) or blocks(self)
+    )
+    for start in 1, 0:
+        mixture = AudioSource(format_mixture([Track(str(path), start, start + 0.5)]))
+        np.testing.assert_array_equal(load_audio(mixture, 16000), whole[start * 16000 :][:8000])
+    assert decodes.count(str(path)) == 1

@@ -147,13 +147,16 @@ def test_a_piped_recording_is_decoded_once_though_its_ids_lie_in_every_shard(tmp
     }
     pipes = {name: f"echo {name} >> {runs}; cat {path} |" for name, path in files.items()}
     segments = {f"s{n:02}-{r}": f"{r} {n / 50} {n / 50 + 0.2}" for n in range(85) for r in files}
-    tables = {"wav.scp": pipes, "segments": segments, "text": dict.fromkeys(segments, "red")}
+    tables = {
+        "wav.scp": pipes,
+        "segments": segments,
+        "text": dict(zip(segments, toy.random_sentences(255, seed=0), strict=True)),
+    }
     write_data_dir(tmp_path / "data" / "train", tables)
     toy.write_config(
         tmp_path / "config.yaml",
         data={"valid_set": "train", "test_sets": []},
         augment={"speeds": [1.0, 1.1]},
-        tokenizers={"text": {"type": "char"}},
     )
     run = toy.make_run(tmp_path)
     for stage in 2, 3, 4:

@@ -73,6 +73,10 @@ class Header:
                 match = re.search(field + rb" -\w+ (\d+)", head)
                 size *= int(match[1]) if match else 1
             self.end = start + 1024 + size
+        elif self.kind == "matroska" and (
+            segment := re.search(rb"\x18S\x80g\x01(\0.{6})", head, re.DOTALL)
+        ):  # A live recording's size is all ones.
+            self.end = start + segment.end() + int.from_bytes(segment[1])
         elif self.kind == "flac":  # Its metadata may hold the header of the WAV that it came from.
             self._body, block = start + 4, b"\0"
             while block and block[0] < 0x80:

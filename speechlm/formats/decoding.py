@@ -179,9 +179,9 @@ class Recording:
 
     def _open(self, file: IO[bytes], header: Header, stack: ExitStack) -> _Stream | None:
         """None if it is for FFmpeg."""
-        if header.kind in ("mp4", "matroska", "aac"):
-            return None
         is_cut_off = header.is_cut_off()
+        if header.kind in ("mp4", "matroska", "aac") and not is_cut_off:
+            return None
         file.seek(0)
         try:
             # libsndfile closes a descriptor that it cannot read, so it gets one of its own.

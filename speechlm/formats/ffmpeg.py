@@ -16,7 +16,7 @@ from speechlm.formats.locations import AudioError
 _BLOCK_VALUES = 1 << 18
 # Beyond any codec's packet. Ogg's last one gets such a duration from a page that is out of step.
 _LONGEST_PACKET_SECONDS = 100
-_SLACK_SECONDS = 0.25
+_SLACK_SECONDS = 0.5
 
 
 class Demuxer:

@@ -180,7 +180,7 @@ def test_a_header_that_understates_the_data(save, kind, stated, understated):
 def test_a_file_that_is_cut_off(save, kind):
     content = encode(kind, noise(2))
     with pytest.raises(AudioError, match=r"cut off|not audio"):
-        inspect_audio(save(content[: len(content) // 2]))
+        inspect_audio(save(content[: len(content) * 9 // 10]))
 
 
 def test_a_playlist_opens_no_other_file(save, tmp_path):

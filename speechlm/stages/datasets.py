@@ -7,14 +7,14 @@ from pathlib import Path
 from speechlm.data.dataset import Dataset, TrainingData
 from speechlm.data.examples import ExampleSet, write_examples
 from speechlm.errors import UserError
+from speechlm.formats.checksums import matches_checksums, write_checksums
 from speechlm.formats.sorted_table import SortedTable
 from speechlm.formats.tables import REJECTED_FILE, add_rejections, commonest_reason
 from speechlm.formats.token_store import TokenStore
 from speechlm.sequence.task import TURNS_TABLE, Part, resolve_task
 from speechlm.sequence.vocabulary import Vocabulary, context_length
-from speechlm.stages.stamps import STAMP, read_stamp
 from speechlm.stages.workspace import Use, Workspace
-from speechlm.storage import damage, digest, locked, seal, staged_dir, write_json
+from speechlm.storage import digest, locked, staged_dir
 from speechlm.tokenizers.base import TokenSpace
 from speechlm.tokenizers.store import read_code_vectors, read_space
 
@@ -53,20 +53,15 @@ def _index(
     sizes = [len(store.ids) for store in stores.values()]
     key = digest([*inputs, sizes, sorted(left_out), model.stream_pattern, model.max_length])
     directory = workspace.dump / "examples" / use.set_name / f"{use.task.name}-{key}"
-    if not _is_whole(directory):
+    if not matches_checksums(directory):
         with locked(directory.with_name(".lock")):
-            if not _is_whole(directory):
+            if not matches_checksums(directory, update=True):
                 table = workspace.set_dir(use.set_name, testing=False) / TURNS_TABLE
                 turns = SortedTable(table) if use.task.is_dialogue else None
                 with staged_dir(directory) as partial:
                     write_examples(partial, use.task, stores, turns, model, limits, left_out)
-                    write_json(partial / STAMP, {"files": seal(partial)})
+                write_checksums(directory, [path.name for path in directory.iterdir()])
     return directory
-
-
-def _is_whole(directory: Path) -> bool:
-    stamp = read_stamp(directory)
-    return bool(stamp) and damage(directory, stamp["files"]) is None
 
 
 def training_data(workspace: Workspace) -> TrainingData:

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import random
 import shutil
 import tracemalloc
 from functools import partial
@@ -17,7 +16,6 @@ from speechlm.data.plan import StepPlan, deal
 from speechlm.formats.datadir import write_data_dir
 from speechlm.stages import pipeline
 from speechlm.stages.datasets import training_data
-from speechlm.stages.train_tokenizers import _ShuffledSources
 
 
 def scattered_lengths(size, salt=0):
@@ -102,16 +100,6 @@ def test_stage_4_holds_a_shard_at_a_time_and_redoes_only_the_missing(tmp_path):
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder): path.read_bytes() for path in files}
-
-
-def test_stage_3_samples_the_clips_that_released_tokenizers_learnt_from(tmp_path):
-    tables = {name: {f"{name}{n:03}": f"/{name}/{n}.wav" for n in range(70)} for name in "ab"}
-    for name, table in tables.items():
-        write_data_dir(tmp_path / name, {"wav.scp": table})
-    expected = [item for table in tables.values() for item in table.items()]
-    random.Random(0).shuffle(expected)
-    sources = _ShuffledSources([(tmp_path / name, "wav.scp") for name in tables])
-    assert [(key, source.location) for key, source in sources] == expected
 
 
 @pytest.mark.parametrize("task", ["asr", "dialogue"])

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
 from speechlm.errors import UserError, suggest
+from speechlm.formats.commands import allow_commands
 from speechlm.formats.corpus import Corpus, combine
 from speechlm.formats.data_dir_tools import choose_subset, fix, renamed
-from speechlm.formats.prepare import require_utterances, write_corpus
+from speechlm.formats.output_dir import apart_from_sources
+from speechlm.formats.prepare import preparing, require_utterances, write_corpus
 from speechlm.formats.readers.kaldi import read_kaldi_dir
 from speechlm.formats.spool import spilling_near
 from speechlm.text_files import read_lines
@@ -39,6 +41,9 @@ def _subset() -> None:
     parser.add_argument("count", nargs="?", help="left out with --utt-list and --spk-list")
     parser.add_argument("output", type=Path)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--allow-commands", action="store_true", help="let --shortest run the commands in wav.scp"
+    )
     choice = parser.add_mutually_exclusive_group()
     for how, meaning in {
         "first": "the first COUNT",
@@ -54,7 +59,9 @@ def _subset() -> None:
     listing = args.utt_list or args.spk_list
     if args.count is not None if listing else not (args.count or "").isdecimal():
         parser.error("give either a whole number of utterances or a list")
-    with spilling_near(args.output):
+    if args.allow_commands:
+        allow_commands()
+    with preparing(args.source, args.output, [args.output]):
         corpus = _read(args.source)
         if listing:
             names = {line.split()[0] for _, line in read_lines(listing)}
@@ -87,7 +94,7 @@ def _copy() -> None:
         ]
     )
     utterance, speaker = (args.utt_prefix, args.utt_suffix), (args.spk_prefix, args.spk_suffix)
-    with spilling_near(args.output):
+    with preparing(args.source, args.output, [args.output]):
         write_corpus(renamed(_read(args.source), utterance, speaker), args.output)
 
 
@@ -96,7 +103,7 @@ def _combine() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("sources", type=Path, nargs="+")
     args = parser.parse()
-    with spilling_near(args.output):
+    with spilling_near(args.output), apart_from_sources([args.output]):
         write_corpus(combine((source, _read(source)) for source in args.sources), args.output)
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
+from speechlm.formats.commands import allow_commands
 from speechlm.formats.prepare import prepare
 from speechlm.formats.splitting import prepare_sets
 
@@ -17,7 +18,14 @@ def main() -> None:
         help="write DIR/train, DIR/valid and DIR/test: the corpus's own sets, or seeded ones",
     )
     parser.add_argument("--seed", type=int, default=0, help="for --split (default: 0)")
+    parser.add_argument(
+        "--allow-commands",
+        action="store_true",
+        help="do not point out the commands in a wav.scp; they are copied, never run",
+    )
     args = parser.parse()
+    if args.allow_commands:
+        allow_commands()
     if args.split:
         prepare_sets(args.source, args.output, args.seed)
     else:

@@ -1,6 +1,7 @@
 """A data directory's content, for choosing from, joining and writing."""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -8,7 +9,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from speechlm.errors import UserError
-from speechlm.formats.datadir import DIALOGUE_FILE, known_modality, recording_of, write_data_dir
+from speechlm.formats.datadir import (
+    DERIVED_TABLE,
+    DIALOGUE_FILE,
+    known_modality,
+    may_be_blank,
+    recording_of,
+    write_data_dir,
+)
 from speechlm.formats.dialogues import Turn, write_dialogues
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import Row, Spool, key_of, ordered
@@ -25,8 +33,8 @@ class Corpus:
     """By file name, as in a Kaldi directory, but without spk2utt."""
     dialogues: Mapping[str, list[Turn]] = field(default_factory=dict)
     rejected: list[Rejection] = field(default_factory=list)
-    sets: Mapping[str, str] = field(default_factory=dict)
-    """The set of each utterance, where the manifest names one."""
+    fates: dict[str, str] = field(default_factory=dict)
+    """For each column of the manifest, its table, or why it has none."""
 
     def keyed_by(self, name: str) -> Literal["utterance", "recording", "speaker"]:
         if name.startswith("spk2") or name == "cmvn.scp":
@@ -35,14 +43,20 @@ class Corpus:
             return "recording" if "segments" in self.tables else "utterance"
         return "utterance"
 
-    def _content(self) -> list[Mapping[str, str]]:
+    def _content(self, needed: bool = False) -> list[Mapping[str, str]]:
         """The tables that hold each utterance's audio or text."""
         return [
             table
             for name, table in self.tables.items()
             if self.keyed_by(name) == "utterance"
             and (name == "segments" or known_modality(name) in ("audio", "text"))
+            and not (needed and may_be_blank(name) and self.content_names())
         ]
+
+    def content_names(self) -> set[str]:
+        """The tables in which every utterance needs a value."""
+        names = {name for name in self.tables if known_modality(name) in ("audio", "text")}
+        return {name for name in names if not may_be_blank(name)}
 
     def ids(self) -> DiskSet:
         return DiskSet.of(self.dialogues).union(*self._content())
@@ -50,7 +64,7 @@ class Corpus:
     def complete_ids(self) -> DiskSet:
         """Those with a value in every audio and text table."""
         ids = self.ids()
-        for table in self._content():
+        for table in self._content(needed=True):
             ids = DiskSet.of(filter(table.get, ids))
         if "segments" in self.tables:
             ids = DiskSet.of(key for key, location in self.locations(ids) if location)
@@ -71,6 +85,19 @@ class Corpus:
             return ((key, self.location(key)) for key in ids)
         found = table.get_many(map(self.recording, ids))
         return ((key, location or "") for key, location in zip(ids, found, strict=True))
+
+    def text(self, key: str) -> str:
+        return self.tables.get("text", {}).get(key, "")
+
+    def places(self) -> Iterator[tuple[str, str]]:
+        """Each id with what any manifest calls its audio; or, if it has none, with its words."""
+        segments, texts = self.tables.get("segments", {}), self._content(needed=True)
+        for key, location in self.locations(self.ids()):
+            if location:
+                span = re.sub(r"(\.[0-9]*?)0*\b", r"\1", segments.get(key, "_ 0 -1"))
+                yield key, " ".join([location, *(word.rstrip(".") for word in span.split()[1:])])
+            else:
+                yield key, repr(self.dialogues.get(key) or [table.get(key) for table in texts])
 
     def speaker(self, key: str) -> str:
         """As in Kaldi, an utterance of an unknown speaker is its own speaker."""
@@ -96,12 +123,29 @@ class Corpus:
         }
         dialogues = DiskTable(_rows_of(self.dialogues, chosen)) if self.dialogues else {}
         listed = {key for key in sorted(row.id for row in self.rejected) if key in chosen}
-        return Corpus(tables, dialogues, [row for row in self.rejected if row.id in listed])
+        rejected = [row for row in self.rejected if row.id in listed]
+        return Corpus(tables, dialogues, rejected, dict(self.fates))
 
     def without(self, ids: Iterable[str]) -> "Corpus":
         """The other utterances, and every rejection that is not about these."""
         everything = self.ids().union(row.id for row in self.rejected)
         return self.select(everything.difference(ids))
+
+    def prefixed(self, prefix: str) -> "Corpus":
+        """With longer ids for its utterances and recordings."""
+
+        def renamed(name: str, key: str, value: Any) -> Row:
+            is_id = name == "segments" or (name == "utt2spk" and value == key)
+            return prefix + key, prefix + value if is_id else value
+
+        def table_of(name: str, table: Mapping[str, Any]) -> Mapping[str, Any]:
+            if self.keyed_by(name) == "speaker":
+                return table
+            return DiskTable(renamed(name, *item) for item in table.items())
+
+        tables = {name: table_of(name, table) for name, table in self.tables.items()}
+        rejected = [row._replace(id=prefix + row.id) for row in self.rejected]
+        return Corpus(tables, table_of(DIALOGUE_FILE, self.dialogues), rejected, self.fates)
 
     def write(self, directory: Path) -> None:
         write_data_dir(directory, {**self.tables, "utt2spk": self.speakers()})
@@ -126,6 +170,7 @@ def combine(parts: Iterable[tuple[Path, Corpus]]) -> Corpus:
             tables[DIALOGUE_FILE] = corpus.dialogues
             sources.append((path, set(tables)))
             joined.rejected += corpus.rejected
+            joined.fates |= corpus.fates
             for name, table in tables.items():
                 yield from ((key, value, number, name) for key, value in table.items())
 
@@ -138,12 +183,14 @@ def combine(parts: Iterable[tuple[Path, Corpus]]) -> Corpus:
                 yield key, value, number
             elif (wanted, name) == ("segments", "wav.scp") and wanted not in sources[number][1]:
                 yield key, f"{key} 0 -1", number
+            elif name == "utt2spk" and may_be_blank(wanted) and wanted not in sources[number][1]:
+                yield key, "", number
 
     paths = [path for path, _ in sources]
     for name in sorted({name for _, names in sources for name in names}):
         lacking = [path for path, names in sources if name not in names]
-        if lacking and name != "segments" and known_modality(name) not in ("audio", "text"):
-            logger.warning(f"{name} is left out, because {lacking[0]} has none.")
+        if lacking and DERIVED_TABLE.fullmatch(name):
+            logger.info(f"{name} is to be computed again, because {lacking[0]} has none.")
             continue
         table = DiskTable(_agreed(ordered(rows_of(name)), paths, name))
         if name == DIALOGUE_FILE:
@@ -158,7 +205,9 @@ def _agreed(rows: Iterable[Row], paths: list[Path], name: str) -> Iterator[tuple
     for key, group in groupby(rows, key_of):
         (_, value, _), *later = group
         for _, other, number in later:
-            if other != value:
+            if may_be_blank(name) and not (value and other):
+                value = value or other
+            elif other != value:
                 raise UserError(
                     f"{paths[number] / name}: the id {key!r} has other content in an earlier "
                     "source. Make the ids distinct, for example with utils/copy_data_dir.sh "

@@ -17,6 +17,9 @@ from speechlm.storage import staged
 Modality = Literal["audio", "text", "label", "dialogue"]
 
 DIALOGUE_FILE = "dialogue.jsonl"
+MARKS_TABLE = "utt2split"
+"""The set that a manifest gives for each utterance."""
+DERIVED_TABLE = re.compile(r"(feats|cmvn|vad)\.scp|(utt|reco)2(dur|num_\w+)")
 
 _NAMES: dict[Modality, str] = {
     "dialogue": re.escape(DIALOGUE_FILE),

@@ -8,7 +8,7 @@ from typing import Any
 from speechlm.errors import UserError
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.duplicates import without_duplicates
-from speechlm.formats.json_records import read_records
+from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.locations import Resolver, is_command
 from speechlm.formats.spool import Row
 from speechlm.formats.tables import conflict_reason, sorted_rows, warn_of_repeats
@@ -40,16 +40,18 @@ def _parsed_rows(path: Path) -> Iterator[Row]:
     for number, record in read_records(path):
         if not isinstance(record.get("example_id"), str | int):
             raise UserError(f'{path}:{number}: a dialogue needs an "example_id" and "messages".')
-        key = (
-            "_".join(str(record["example_id"]).replace("\0", " ").lstrip("\ufeff").split())
-            or f"line{number}"
-        )
+        key = dialogue_id(record, number)
         turns, fault = [], ""
         try:
             turns = parse_turns(record.get("messages"), resolver)
         except UserError as error:
             fault = f"{error} [{path.name}:{number}]"
         yield key, hash(repr(record.get("messages"))), number, turns, fault
+
+
+def dialogue_id(record: Record, line: int) -> str:
+    words = str(record["example_id"]).replace("\0", " ").lstrip("\ufeff").split()
+    return "_".join(words) or f"line{line}"
 
 
 def parse_turns(messages: Any, resolver: Resolver) -> list[Turn]:

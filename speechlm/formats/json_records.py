@@ -20,18 +20,26 @@ def read_records(path: Path) -> Iterator[tuple[int, Record]]:
     if len(head) == 2 and head[0].startswith("{") and (head[0][-1] == "}" or head[1][0] == "{"):
         records = ((n, parse_json(line, f"{path}:{n}")) for n, line in read_lines(path))
     else:
-        records = enumerate(_items(parse_json(read_text(path), str(path))), 1)
+        records = enumerate(_items(path), 1)
     for position, record in records:
         if not isinstance(record, dict):
             raise UserError(f"{path}:{position}: expected a JSON object, not {str(record)[:40]}.")
         yield position, record
 
 
-def _items(document: Any) -> list[Any]:
+def _items(path: Path) -> list[Any]:
+    outermost: list[tuple[str, Any]] = []
+
+    def make_object(pairs: list[tuple[str, Any]]) -> Record:
+        nonlocal outermost
+        outermost = pairs  # A dict would keep only the last of two records with one id.
+        return dict(pairs)
+
+    document = parse_json(read_text(path), str(path), make_object)
     if isinstance(document, dict) and document:
-        values = list(document.values())
+        values = [value for _, value in outermost]
         if all(isinstance(value, dict) for value in values):  # Keyed by id, as in SpeechBrain.
-            return [{"id": key, **value} for key, value in document.items()]
+            return [{"id": key, **value} for key, value in outermost]
         if len(values) == 1 and isinstance(values[0], list):  # {"data": [...]}
             return values[0]
     return document if isinstance(document, list) else [document]

@@ -5,8 +5,13 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from speechlm.errors import UserError
 from speechlm.formats.spool import ordered
 
+AUDIO_SUFFIXES = (
+    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".oga", ".aiff", ".aif", ".au"),
+    *(".m4a", ".aac", ".wma", ".webm", ".mp4", ".amr", ".mka", ".mkv", ".mov"),
+)
 MANIFEST_NAME = re.compile(
     r"[^.].*\.(?P<format>jsonl?|ndjson|manifest|[ctp]sv|scp)"
     r"([._-]((part|shard)[._-]?)?([0-9]+(-of-[0-9]+)?|a[a-z]))?(\.(gz|bz2|xz|zst))?"
@@ -27,7 +32,20 @@ def paths_in(folder: Path, wanted: Callable[[str], object]) -> list[Path]:
         return sorted(folder / entry.name for entry in entries if wanted(entry.name))
 
 
-def files_below(top: str, skip: Callable[[str], bool]) -> Iterator[str]:
+def folders_in(folder: Path) -> list[Path]:
+    """Those that are not hidden, sorted."""
+    with os.scandir(folder) as entries:
+        return sorted(folder / e.name for e in entries if e.name[0] != "." and _is_folder(e))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    # `is_dir` raises on a link that loops, where `isdir` says no.
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+
+
+def files_below(
+    top: str, skip: Callable[[str], bool], wanted: Callable[[str], object] = bool
+) -> Iterator[str]:
     """Every file, in a fixed order and through links. Nothing hidden, and no folder to `skip`."""
     seen = set()
     pending = [iter([top])]
@@ -37,17 +55,24 @@ def files_below(top: str, skip: Callable[[str], bool]) -> Iterator[str]:
             pending.pop()
         elif (real := os.path.realpath(folder)) not in seen:
             seen.add(real)
-            entries = ordered(_entries(folder))
+            entries = ordered(_entries(folder, wanted))
             yield from (path for path, is_folder in entries if not is_folder)
             pending.append(path for path, is_folder in entries if is_folder and not skip(path))
 
 
-def _entries(folder: str) -> Iterator[tuple[str, bool]]:
+def _entries(folder: str, wanted: Callable[[str], object]) -> Iterator[tuple[str, bool]]:
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if not entry.name.startswith("."):
-                    # `is_dir` raises on a link that loops, where `isdir` says no.
-                    yield entry.path, os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+                if entry.name[0] != "." and (
+                    (is_folder := _is_folder(entry)) or wanted(entry.name)
+                ):
+                    yield entry.path, is_folder
+    except PermissionError as error:
+        if os.path.basename(folder) != "lost+found":
+            raise UserError(
+                f"{folder} cannot be read, so what it holds would be missed. Make it readable, "
+                "or name a corpus that it is not in."
+            ) from error
     except OSError:
-        return  # As in `os.walk`, a folder that cannot be read is passed over.
+        return  # It is a file, or has just been removed.

@@ -1,53 +1,91 @@
-"""Writing into a folder that a user named, without losing anything of theirs."""
+"""Writing into folders that a user named, without losing anything of theirs."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from speechlm.errors import UserError
+from speechlm.formats.datadir import DERIVED_TABLE, known_modality
+from speechlm.formats.listing import paths_in
 from speechlm.storage import file_digest, write_text
-from speechlm.text_files import read_lines
+from speechlm.text_files import refusing_to_read
 
-_RECORD = ".written_by_speechlm"
+RECORD = ".written_by_speechlm"
 
 
 @contextmanager
-def guarded_output(output: Path) -> Iterator[Path]:
-    """Yield an empty folder whose files then move into `output`.
+def apart_from_sources(outputs: Sequence[Path]) -> Iterator[None]:
+    """Stop on reading a table of these folders, by whatever name: a rerun would read its result."""
+
+    def is_table(name: str) -> bool:
+        return bool(known_modality(name) or DERIVED_TABLE.fullmatch(name) or name == "segments")
+
+    folders = filter(Path.is_dir, outputs)
+    with refusing_to_read(path for folder in folders for path in paths_in(folder, is_table)):
+        yield
+
+
+@contextmanager
+def guarded_outputs(outputs: Sequence[Path]) -> Iterator[list[Path]]:
+    """Yield an empty folder for each output. Their files then move there: all of them, or none.
 
     Only files that an earlier call wrote, and that nobody has edited, are replaced or removed.
     """
-    if output.exists() and not output.is_dir():
-        raise UserError(f"{output} is a file. Name a folder for the output.")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    beside = output if output.exists() else output.parent
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside) as scratch:
-        fresh = Path(scratch, "new")
-        fresh.mkdir()
-        yield fresh
-        new = {_entry(path) for path in fresh.iterdir()}
-        if not output.exists():
-            _record(fresh, new)
-            fresh.rename(output)
-            return
-        record = output / _RECORD
-        old = {line for _, line in read_lines(record)} if record.exists() else set()
-        names = {entry.partition(" ")[2] for entry in old | new}
+    with ExitStack() as stack:
+        folders = []
+        for output in outputs:
+            if output.exists() and not output.is_dir():
+                raise UserError(f"{output} is a file. Name a folder for the output.")
+            output.parent.mkdir(parents=True, exist_ok=True)
+            beside = output if output.exists() else output.parent
+            scratch = stack.enter_context(
+                tempfile.TemporaryDirectory(prefix=".partial-", dir=beside)
+            )
+            folders.append(Path(scratch, "new"))
+            folders[-1].mkdir()
+        yield folders
+        moves = [_Move(fresh, output) for fresh, output in zip(folders, outputs, strict=True)]
+        for move in moves:
+            move.make()
+
+
+class _Move:
+    """Checks at once that it can be made."""
+
+    def __init__(self, fresh: Path, output: Path) -> None:
+        self._fresh, self._output = fresh, output
+        self._new = {_entry(path) for path in fresh.iterdir()}
+        record = output / RECORD
+        lines = record.read_text("utf-8", "replace").splitlines() if record.exists() else []
+        self._old = set(lines)
         # A foreign `segments` would change the meaning of the new wav.scp.
-        present = [path for path in sorted(output.iterdir()) if path.name in {*names, "segments"}]
-        for path in present:
-            if not path.is_file() or _entry(path) not in old | new:
+        names = {"segments", *(entry.partition(" ")[2] for entry in self._old | self._new)}
+        self._replaced = []
+        for path in paths_in(output, names.__contains__) if output.exists() else []:
+            entry = _entry(path) if path.is_file() else None
+            if entry in self._old:
+                self._replaced.append(path)
+            elif entry in self._new:  # Nothing to do, and it stays the user's own.
+                self._new.remove(entry)
+                (fresh / path.name).unlink()
+            else:
                 raise UserError(
                     f"{path} was written or edited by someone else, and is not overwritten. "
                     "Name another output folder, or move that file away."
                 )
-        _record(output, old | new)  # So that a rerun after a kill knows both generations.
-        for path in present:
+
+    def make(self) -> None:
+        if not self._output.exists():
+            _record(self._fresh, self._new)
+            self._fresh.rename(self._output)
+            return
+        _record(self._output, self._old | self._new)  # So that a rerun after a kill knows both.
+        for path in self._replaced:
             path.unlink()
-        for path in list(fresh.iterdir()):
-            path.rename(output / path.name)
-        _record(output, new)
+        for path in list(self._fresh.iterdir()):
+            path.rename(self._output / path.name)
+        _record(self._output, self._new)
 
 
 def _entry(path: Path) -> str:
@@ -55,4 +93,4 @@ def _entry(path: Path) -> str:
 
 
 def _record(directory: Path, entries: set[str]) -> None:
-    write_text(directory / _RECORD, "".join(f"{entry}\n" for entry in sorted(entries)))
+    write_text(directory / RECORD, "".join(f"{entry}\n" for entry in sorted(entries)))

@@ -2,14 +2,17 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from speechlm.errors import UserError
+from speechlm.formats.commands import commands_allowed
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import known_modality
 from speechlm.formats.disk_table import DiskSet
 from speechlm.formats.locations import files_named, is_command, is_url
-from speechlm.formats.output_dir import guarded_output
+from speechlm.formats.output_dir import apart_from_sources, guarded_outputs
 from speechlm.formats.readers.detect import read_corpus
 from speechlm.formats.spool import Spool, spilling_near
 from speechlm.formats.tables import REJECTED_FILE, commonest_reason
@@ -19,10 +22,23 @@ logger = logging.getLogger(__name__)
 
 def prepare(source: Path, output: Path) -> None:
     """Write `source` as the Kaldi directory `output`. No audio is decoded or copied."""
-    with spilling_near(output):
-        corpus = read_corpus(source)
+    with preparing(source, output, [output]):
+        corpus = read_corpus(source, [output])
         require_utterances(corpus, source)
         write_corpus(corpus, output)
+
+
+@contextmanager
+def preparing(source: Path, output: Path, folders: list[Path]) -> Iterator[None]:
+    """For reading `source` and writing the data directories `folders`, in `output`."""
+    for folder in (output, *folders):
+        if folder.is_dir() and source.is_dir() and folder.samefile(source):
+            raise UserError(
+                f"the output overlaps the source: {source} is read, and so is not overwritten. "
+                "Name another output folder."
+            )
+    with spilling_near(output), apart_from_sources(folders):
+        yield
 
 
 def require_utterances(corpus: Corpus, source: Path) -> None:
@@ -39,10 +55,19 @@ def is_absent(location: str) -> bool:
 
 
 def write_corpus(corpus: Corpus, output: Path, label: str | None = None) -> None:
-    """Write without touching a user's own files, and say what was written."""
-    with guarded_output(output) as folder:
-        corpus.write(folder)
-    label = label or str(output)
+    write_corpora([(corpus, output, label or str(output))])
+
+
+def write_corpora(sets: list[tuple[Corpus, Path, str]]) -> None:
+    """Write each to its folder, leaving a user's own files, and say under its label what it is."""
+    with guarded_outputs([output for _, output, _ in sets]) as folders:
+        for (corpus, _, _), folder in zip(sets, folders, strict=True):
+            corpus.write(folder)
+    for corpus, _, label in sets:
+        _describe(corpus, label)
+
+
+def _describe(corpus: Corpus, label: str) -> None:
     ids = corpus.speakers()
     speakers = DiskSet.of(name for key, name in ids.items() if name != key).difference(ids)
     by = f" of {len(speakers)} speaker(s)" if speakers else ""
@@ -55,6 +80,11 @@ def write_corpus(corpus: Corpus, output: Path, label: str | None = None) -> None
             f"{commonest_reason(corpus.rejected)}"
         )
     locations = corpus.tables.get("wav.scp", {}).values()
+    if not commands_allowed() and (command := next(filter(is_command, locations), None)):
+        logger.info(
+            f"{label}: wav.scp holds commands, such as {command[:200]!r}. None was run; reading "
+            "the audio needs --allow-commands, or `--allow_commands true` for run.sh."
+        )
     if absent := Spool((location,) for location in locations if is_absent(location)):
         (example,) = min(absent)
         advice = " URLs are not fetched: download the files first." if is_url(example) else ""

@@ -65,11 +65,14 @@ def test_the_recordings_folder_gives_the_same_data(sets, folder, tmp_path):
         assert tables.items() <= sets[name].items()
 
 
-def test_damaged_and_stray_files_are_left_out(tmp_path):
+def test_damaged_and_stray_files_are_listed_and_the_test_set_stays_whole(tmp_path):
     recordings = make_corpus(tmp_path, speakers=["ann"]) / "recordings"
-    for name in ("0_ann_8.wav", "0_ann_9 copy.wav", "._0_ann_0.wav"):
+    for name in ("0_ann_8.wav", "7_ann_0.wav", "0_ann_9 copy.wav", "._0_ann_0.wav"):
         (recordings / name).write_bytes(b"no audio")
-    train = prepare("fsdd", tmp_path, tmp_path)["train"]
+    sets = prepare("fsdd", tmp_path, tmp_path)
+    train, test = sets["train"], sets["test"]
+    assert len(test["noisy.scp"]) == 4 and "7_ann_0" not in str(test["prompt.scp"])
+    assert len((tmp_path / "store/dropped.tsv").read_text().splitlines()) == 2
     assert sorted(train["wav.scp"]) == ["ann-0-49", "ann-7-08", "ann-7-49"]
     assert "source.scp" not in train and "0_ann_8" not in str(train["prompt.scp"])
 

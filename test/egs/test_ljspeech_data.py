@@ -39,6 +39,7 @@ def test_clips_without_audio_are_left_out(tmp_path):
     corpus = make_corpus(tmp_path, [f"LJ{n}|x|{n}" for n in range(5)])
     (corpus / "wavs" / "LJ2.wav").unlink()
     assert sum(sizes(prepare("ljspeech", corpus, tmp_path))) == 4
+    assert (tmp_path / "store/dropped.tsv").read_text().startswith("LJ2\tno audio")
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ from speechlm.errors import UserError
 from speechlm.formats import spool
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.listing import files_below
-from speechlm.formats.overlap import overlap_warnings
 from speechlm.formats.splitting import prepare_sets
 from speechlm.formats.tables import scan_table
 from speechlm.formats.validation import validate_dir
@@ -94,7 +93,11 @@ def as_lhotse(folder, rows):
         }
         for row in rows
     }
-    supervisions = ({**row, "recording_id": row["id"], "duration": 0.25} for row in rows)
+    supervisions = (
+        {key: row[key] for key in ("id", "start", "text", "speaker")}
+        | {"recording_id": row["id"], "duration": 0.25}
+        for row in rows
+    )
     files = {"recordings.jsonl": recordings.values(), "supervisions.jsonl": supervisions}
     return write_files(folder, {name: json_lines(records) for name, records in files.items()})
 
@@ -112,15 +115,9 @@ def as_folder(folder, rows):
     return write_files(folder / "all", {**files, "all.trans.txt": "".join(listed.values())})
 
 
-def check(source, output):
-    report = validate_dir(source, output)
-    with spool.spilling_near(output):
-        return report, overlap_warnings(output, output)
-
-
 ROUTES = [
-    (check, as_kaldi),
-    (check, as_dialogues),
+    (validate_dir, as_kaldi),
+    (validate_dir, as_dialogues),
     (prepare_sets, as_kaldi),
     (prepare_sets, as_manifest),
     (prepare_sets, as_dialogues),

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import soundfile
 from sample_data import json_lines, kaldi_dir, save_wav, snapshot, table, tone, write_files
 from support import REPO
 
@@ -130,3 +131,64 @@ def test_real_common_voice(corpora, tmp_path):
     data_script("commonvoice", corpora / "commonvoice/tw", tmp_path)
     train, valid, test = (validate_dir(tmp_path / name).utterances for name in SETS)
     assert (train + valid, test) == (26, 10)
+
+
+@pytest.mark.parametrize("layout", ["{word}/{take}", "{n}/{take}", "all/{word}/s{take}/clip"])
+@pytest.mark.parametrize("takes", [2, 5])
+def test_folders_of_one_word_are_not_speakers(tmp_path, layout, takes):
+    words = ["zero", "one", "two", "train", "test", "five"]
+    for n, word in enumerate(words):
+        for take in range(takes + ("s{" in layout)):
+            name = layout.format(word=word, n=n, take=take)
+            save_wav(tmp_path / f"in/{name}.wav", tone(0.01, 200 + 10 * n + take))
+            write_files(tmp_path / "in", {f"{name}.txt": word})
+    for seed in range(6):
+        prepare_sets(tmp_path / "in", tmp_path / "out", seed)
+        assert set(table(tmp_path / "out/train/text").values()) == set(words)
+    assert len(set(table(tmp_path / "out/train/utt2class").values())) == len(words)
+
+
+def test_speakers_who_are_words_are_not_held_out(tmp_path):
+    keys = [f"{word}-{take}" for word in "abcde" for take in range(3)]
+    source = kaldi_dir(tmp_path / "in", keys, lambda key: key[0])
+    write_files(source, {"text": "".join(f"{key} word{key[0]}\n" for key in keys)})
+    prepare_sets(source, tmp_path / "out")
+    assert len(set(table(tmp_path / "out/train/text").values())) == 5
+
+
+COPIES = {
+    "file": lambda n: {"path": f"copy{n}.wav"},
+    "container": lambda n: {"path": f"copy{n}.flac"},
+    "segment": lambda n: {"path": f"{n}.wav", "start": 0.002},
+}
+
+
+@pytest.mark.parametrize("copy", COPIES)
+@pytest.mark.parametrize("speakers", [None, (1, 1), (8, 8), (8, 7)])
+def test_equal_audio_stays_together(tmp_path, copy, speakers):
+    rows = []
+    for n in range(32):
+        for name in (f"{n}.wav", f"copy{n}.wav", f"copy{n}.flac"):
+            soundfile.write(tmp_path / name, (tone(0.01, 200 + n) * 999).astype("int16"), 8000)
+        for side, own in enumerate([{"path": f"{n}.wav"}, COPIES[copy](n)]):
+            speaker = speakers and f"s{side}-{n % speakers[side]}"
+            rows.append({"id": f"{side}-{n}", "text": f"a {side} {n}", "speaker": speaker, **own})
+    prepare_sets(write_files(tmp_path, {"m": json_lines(rows)}) / "m", tmp_path / "out")
+    parts = [table(tmp_path / "out" / name / "utt2spk") for name in SETS]
+    assert sum(map(len, parts)) == 64 and len(parts[0]) >= 40 and all(parts)
+    assert sum(len({key[2:] for key in part}) for part in parts) == 32
+    if speakers == (8, 8):
+        assert sum(len(set(part.values())) for part in parts) == 16
+
+
+def test_equal_text_pairs_and_commands_stay_together_and_none_is_run(tmp_path):
+    pairs = [(f"{side}-{n}", n) for n in range(20) for side in (0, 1)]
+    files = {f"audio/{key}.wav": str(n) for key, n in pairs}
+    files["audio/wav.scp"] = "".join(f"{k} touch {tmp_path}/ran; cat {k}.wav |\n" for k, _ in pairs)
+    for name in ("audio/text", "mt/text", "mt/src_text"):
+        files[name] = "".join(f"{key} say {n}\n" for key, n in pairs)
+    write_files(tmp_path, files)
+    for name in ("audio", "mt"):
+        prepare_sets(tmp_path / name, tmp_path / "out")
+        assert sum(len(set(table(tmp_path / "out" / s / "text").values())) for s in SETS) == 20
+    assert not (tmp_path / "ran").exists()

@@ -8,17 +8,17 @@ A prompt lies in the same set in every language. What is left out is listed in d
 import logging
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 from release import Language, find_languages
 
 from speechlm.bin.cli import run
-from speechlm.bin.data_script import data_script_parser, positive
+from speechlm.bin.data_script import data_script_parser, list_dropped, positive
 from speechlm.errors import UserError
 from speechlm.formats.datadir import write_data_dir
-from speechlm.storage import digest, write_text
+from speechlm.storage import digest
 from speechlm.text_files import read_lines
 
 logger = logging.getLogger("speechlm.asterisk")
@@ -144,12 +144,7 @@ def main() -> None:
     parser.add_argument("--seed", type=positive, default=1, help="chooses the split [1]")
     args = parser.parse()
     utterances, dropped = read_utterances(find_languages(args.corpus, args.store))
-
-    report = args.store / "dropped.tsv"
-    write_text(report, "".join("\t".join(row) + "\n" for row in dropped))
-    if reasons := Counter(reason for *_, reason in dropped):
-        counts = ", ".join(f"{reason} {count}" for reason, count in reasons.most_common())
-        logger.info(f"Left out {len(dropped)} entries ({counts}); see {report}")
+    list_dropped(args.store, dropped)
 
     english = {item.prompt: item.text for item in utterances if item.language == "en"}
     for name, prompts in split(group_prompts(utterances), args.seed).items():

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from speechlm.bin.cli import run
-from speechlm.bin.data_script import data_script_parser
+from speechlm.bin.data_script import data_script_parser, list_dropped
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, load_audio_file, write_wav
 from speechlm.formats.datadir import write_data_dir
@@ -57,12 +57,12 @@ class Clip(NamedTuple):
         return np.random.default_rng(zlib.crc32(f"{purpose} {self.id}".encode()))
 
 
-def find_clips(corpus: Path) -> list[Clip]:
+def find_clips(corpus: Path, dropped: list[list[str]]) -> list[Clip]:
     folder = min([*corpus.glob("recordings"), *corpus.glob("*/recordings")], default=corpus)
     clips: dict[str, Clip] = {}
     for path in sorted(folder.glob("[!.]*.[wW][aA][vV]")):
         if (name := re.fullmatch(r"([0-9])_(\S+)_([0-9]+)", path.stem)) is None:
-            logger.warning(f"{path} is left out: its name is not DIGIT_SPEAKER_INDEX.wav.")
+            dropped.append([str(path), "not named DIGIT_SPEAKER_INDEX.wav"])
             continue
         clip = Clip(name[2], int(name[1]), int(name[3]), path)
         if clips.setdefault(clip.id, clip) != clip:
@@ -88,7 +88,7 @@ def add_noise(speech: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return mixture / max(1, np.abs(mixture).max() / 0.99)
 
 
-def write_noisy(clips: list[Clip], folder: Path) -> dict[str, str]:
+def write_noisy(clips: list[Clip], folder: Path, dropped: list[list[str]]) -> dict[str, str]:
     table = {}
     with locked(folder / ".lock"), Progress("Adding noise", len(clips), "clips") as progress:
         for clip in clips:
@@ -96,7 +96,8 @@ def write_noisy(clips: list[Clip], folder: Path) -> dict[str, str]:
             try:
                 noisy = add_noise(load_audio_file(clip.path, SAMPLE_RATE), clip.rng("noise"))
             except AudioError as error:
-                logger.warning(f"{clip.id} is left out: {error}.")
+                if clip.set_name != "test":
+                    dropped.append([clip.id, str(error)])
                 continue
             # Named by content, so that data made from another copy of the corpus stays valid.
             path = folder / f"{clip.id}.{hashlib.sha256(noisy.tobytes()).hexdigest()[:8]}.wav"
@@ -106,12 +107,12 @@ def write_noisy(clips: list[Clip], folder: Path) -> dict[str, str]:
     return table
 
 
-def pair_up(clips: list[Clip], same: str, other: str) -> dict[str, str]:
-    """For each clip, a random one that shares the field `same` and differs in `other`."""
+def pair_up(clips: list[Clip], sound: list[Clip], same: str, other: str) -> dict[str, str]:
+    """For each clip, a random `sound` one that shares the field `same` and differs in `other`."""
     partners = {
         (kept, changed): [
             clip
-            for clip in clips
+            for clip in sound
             if getattr(clip, same) == kept and getattr(clip, other) != changed
         ]
         for kept, changed in {(getattr(clip, same), getattr(clip, other)) for clip in clips}
@@ -128,13 +129,14 @@ def write_set(directory: Path, clips: list[Clip], noisy: dict[str, str]) -> None
         "wav.scp": {clip.id: str(clip.path) for clip in clips},
         "text": {clip.id: WORDS[clip.digit] for clip in clips},
         "utt2spk": {clip.id: clip.speaker for clip in clips},
-        "noisy.scp": {clip.id: noisy[clip.id] for clip in clips},
+        "noisy.scp": {clip.id: noisy.get(clip.id, str(clip.path)) for clip in clips},
     }
+    sound = [clip for clip in clips if clip.id in noisy]
     for name, same, other in ("source.scp", "digit", "speaker"), ("prompt.scp", "speaker", "digit"):
-        if len(table := pair_up(clips, same, other)) == len(clips):
+        if len(table := pair_up(clips, sound, same, other)) == len(clips):
             tables[name] = table
         else:
-            logger.warning(
+            logger.info(
                 f"{directory.name} gets no {name}: that needs two {other}s for every {same}."
             )
     write_data_dir(directory, tables)
@@ -144,10 +146,14 @@ def write_set(directory: Path, clips: list[Clip], noisy: dict[str, str]) -> None
 def main() -> None:
     args = data_script_parser(__doc__).parse()
     corpus = args.corpus or fetch(RELEASE, args.store)
-    clips = find_clips(corpus)
-    noisy = write_noisy(clips, args.store / "fsdd_noisy")
+    dropped: list[list[str]] = []
+    clips = find_clips(corpus, dropped)
+    noisy = write_noisy(clips, args.store / "fsdd_noisy", dropped)
+    list_dropped(args.store, dropped)
+    # A test clip that cannot be read stays: stage 2 lists it, and it is scored.
+    clips = [clip for clip in clips if clip.id in noisy or clip.set_name == "test"]
     for name in ("train", "valid", "test"):
-        members = [clip for clip in clips if clip.set_name == name and clip.id in noisy]
+        members = [clip for clip in clips if clip.set_name == name]
         if not members:
             raise UserError(
                 f"{corpus} has no usable clip for the {name} set. An index below "

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from speechlm.bin.cli import run
-from speechlm.bin.data_script import data_script_parser
+from speechlm.bin.data_script import data_script_parser, list_dropped
 from speechlm.errors import UserError, suggest
 from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.download import Archive, fetch
@@ -40,7 +40,7 @@ def read_subset(folder: Path) -> Transcripts:
         chapter = path.name.removesuffix(".trans.txt")
         for number, line in read_lines(path):
             key, *words = line.split()
-            if not key.startswith(f"{chapter}-") or key in transcripts:
+            if not key.startswith(f"{chapter}-") or "/" in key or key in transcripts:
                 raise UserError(
                     f"{path}:{number}: the line does not start with a new id such as "
                     f"{chapter}-0000 ({line[:60]!r}). Correct or delete it."
@@ -86,7 +86,12 @@ def main() -> None:
         raise UserError(
             f"{roots[0]} holds no subset of LibriSpeech, such as test-clean/. Check --corpus."
         )
-    subsets = {folder.name.replace("-", "_"): read_subset(folder) for folder in folders}
+    subsets: dict[str, Transcripts] = {}
+    for folder in folders:
+        subsets.setdefault(folder.name.replace("-", "_"), {}).update(read_subset(folder))
+    clips = (path for folder in folders for path in sorted(folder.glob("[0-9]*/[0-9]*/[!.]*.flac")))
+    unknown = (path for path in clips if not any(path.stem in own for own in subsets.values()))
+    list_dropped(args.store, [[str(path), "no transcript"] for path in unknown])
     for name, transcripts in with_train_and_valid(subsets).items():
         tables = {
             "wav.scp": {key: str(path) for key, (path, _) in transcripts.items()},

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from speechlm.bin.cli import run
-from speechlm.bin.data_script import data_script_parser, positive
+from speechlm.bin.data_script import data_script_parser, list_dropped, positive
 from speechlm.errors import UserError
 from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.download import Archive, fetch
@@ -70,13 +70,10 @@ def main() -> None:
     metadata = find_metadata(args.corpus or fetch(RELEASE, args.store))
     transcripts = read_transcripts(metadata)
     wavs = {key: metadata.parent / "wavs" / f"{key}.wav" for key in transcripts}
-    if missing := [key for key, path in wavs.items() if not path.is_file()]:
-        logger.warning(
-            f"{len(missing)} of the {len(wavs)} clips in {metadata} are left out because they "
-            f"have no audio; the first is {wavs[missing[0]]}."
-        )
-        for key in missing:
-            del transcripts[key]
+    missing = [key for key, path in wavs.items() if not path.is_file()]
+    list_dropped(args.store, [[key, f"no audio ({wavs[key]})"] for key in missing])
+    for key in missing:
+        del transcripts[key]
     sets = split(transcripts, args.seed)
     if not all(sets.values()):
         raise UserError(

@@ -1,190 +1,345 @@
-"""Telling the formats apart by their content, and handing each to its reader."""
+"""Reading a whole corpus. Every row of every source in it is used or listed."""
 
+import logging
 import os
 import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir import known_modality, table_names
-from speechlm.formats.json_records import Record, read_records
-from speechlm.formats.listing import paths_in
-from speechlm.formats.readers import kaldi, lhotse
-from speechlm.formats.readers.espnet import read_dataset_json
-from speechlm.formats.readers.fields import AUDIO_SUFFIXES, match_fields
-from speechlm.formats.readers.folder import read_folder, walk
-from speechlm.formats.readers.json_manifest import read_json_manifest
-from speechlm.formats.readers.spreadsheet import find_layout, read_spreadsheet
-from speechlm.text_files import read_lines
-
-_MANIFEST_NAME = re.compile(
-    r"[^.].*\.(jsonl?|ndjson|manifest|[ctp]sv|scp)(\.gz)?|(metadata|manifest)\.txt", re.IGNORECASE
+from speechlm.formats.corpus import Corpus, combine
+from speechlm.formats.datadir import table_names
+from speechlm.formats.disk_table import DiskTable
+from speechlm.formats.listing import AUDIO_SUFFIXES, folders_in
+from speechlm.formats.readers.columns import name_alike
+from speechlm.formats.readers.dispatch import KEYED, read_sources
+from speechlm.formats.readers.folder import read_folders
+from speechlm.formats.readers.kaldi import is_kaldi_dir
+from speechlm.formats.readers.names import ROLES, is_plain_role, role_of, stem_of, words_of
+from speechlm.formats.readers.sources import (
+    Skip,
+    Source,
+    derived_folders,
+    file_source,
+    find_sources,
+    held_out_beside,
+    missing_shards,
+    shown,
 )
-_REFUSED = {
-    (b"PK\3\4", b"\xd0\xcf\x11\xe0"): "a workbook or a zip archive. Save it as CSV, or unpack it",
-    (b"PAR1",): "a Parquet file. Export it as CSV or JSON lines, with paths to audio files",
-    (b"RIFF", b"fLaC", b"OggS", b"ID3\3", b"ID3\4", b"NIST_1A"): "one recording. Name its folder",
-}
+from speechlm.formats.spool import Spool, key_of
+from speechlm.formats.tables import Rejection
+
+logger = logging.getLogger(__name__)
+
+_PERTURBED = {"sp", "hires", "rvb"}
+_SUPERSEDED = {"old", "bak", "backup", "copy", "orig", "raw", "unfiltered", "tmp", "local"}
+_COMMON_VOICE_LISTS = "validated.tsv", "invalidated.tsv", "other.tsv"
 
 
-def read_corpus(source: Path) -> Corpus:
-    """Read a manifest, a Kaldi directory or a folder, in any supported format."""
-    if not source.exists():
-        raise UserError(f"{source} does not exist. Name a manifest, a Kaldi directory or a folder.")
-    return _read_directory(source) if source.is_dir() else _read_file(source)
+def read_corpus(source: Path, outputs: Collection[Path] = ()) -> Corpus:
+    """Read a manifest, a Kaldi directory or a folder, in any supported format, as one set."""
+    return _Reading(source, outputs).whole()
 
 
-def _kind_of_record(record: Record) -> str:
-    for kind, keys in {
-        "espnet": {"data_entry"},
-        "espnet_2024": {"data_files", "vocabularies"},
-        "dialogues": {"example_id", "messages"},
-        "features": {"storage_type"},
-        "recordings": {"sources", "sampling_rate"},
-    }.items():
-        if keys <= record.keys():
-            return kind
-    if str(record.get("type")).endswith("Cut") or "supervisions" in record:
-        return "cuts"
-    if "audio" in match_fields(tuple(record)):
-        return "records"
-    return "supervisions" if {"recording_id", "start"} <= record.keys() else "other_json"
+def read_sets(source: Path, outputs: Collection[Path] = ()) -> dict[str, Corpus]:
+    """The sets that the names of files and folders give. There is always a "train"."""
+    return _Reading(source, outputs).by_role()
 
 
-def _kind_of_file(path: Path) -> str:
-    if not path.is_file():
-        raise UserError(f"{path} is not a regular file. Save the manifest to a file.")
-    with path.open("rb") as file:
-        head = file.read(8)
-    for magic, what in _REFUSED.items():
-        if head.startswith(magic):
-            raise UserError(f"{path} is {what}.")
-    _, line = next(read_lines(path), (0, ""))
-    if not line:
-        return "empty"
-    if re.match(r'\{\s*("|\'|\}|$)|\[\s*(\{|\[|\]|$)', line) or ".json" in path.name.lower():
-        first = next(read_records(path), None)
-        return _kind_of_record(first[1]) if first else "empty"
-    # Commands are run from an index, so a file is one only if its name says so.
-    if path.suffix == ".scp":
-        return "index" if known_modality(path.name) else "features"
-    return "spreadsheet" if find_layout(path) else "other"
+class _Reading:
+    """Takes sources from `_left` into `_sets`, and at the end lists the rows of those that stay."""
 
-
-def _read_file(path: Path) -> Corpus:
-    match _kind_of_file(path):
-        case "empty":
-            return Corpus()
-        case "index":
-            return kaldi.read_kaldi_index(path)
-        case "espnet":
-            return read_dataset_json(path)
-        case "dialogues":
-            corpus = Corpus()
-            kaldi.add_dialogues(corpus, path)
-            return corpus
-        case "cuts":
-            return lhotse.read_cuts(path)
-        case "recordings":
-            return lhotse.read_recordings(path, _partner(path, "recordings", "supervisions"))
-        case "supervisions":
-            if recordings := _partner(path, "supervisions", "recordings"):
-                return lhotse.read_recordings(recordings, path)
-            raise UserError(f"{path} holds Lhotse supervisions. Put their recordings beside it.")
-        case "records" | "other_json":
-            return read_json_manifest(path)
-        case "features" | "espnet_2024":
+    def __init__(self, top: Path, outputs: Collection[Path]) -> None:
+        if not top.exists():
             raise UserError(
-                f"{path} lists features or tokens, not audio. Name the data they were made from."
+                f"{top} does not exist. Name a manifest, a Kaldi directory or a folder."
             )
-    return read_spreadsheet(path)
+        self._top, self._is_derived, self._has_derived = top, derived_folders(outputs), False
+        self._sets: dict[str, Corpus] = {}
+        self._listed: list[Rejection] = []
+        self._strays = Corpus()
+        self._clips: Corpus | None = None
+        self._odd: list[Source] = []
+        if top.is_dir():
+            self._left, self._odd = find_sources(top, self._skip)
+            if not self._left and self._has_derived and "text" not in self._loose_clips().tables:
+                # Derived tables are a last resort. If they are our output, reading them stops.
+                self._left, self._odd = find_sources(top, lambda path: "__MACOSX" in path)
+            self._gaps = missing_shards(self._left)
+        else:
+            self._left, self._gaps = [file_source(top)], {}
 
+    def whole(self) -> Corpus:
+        self._take_one_set(self._left)
+        return self._finish()["train"]
 
-def _kinds_in(folder: Path) -> dict[Path, str]:
-    kinds = {}
-    for path in paths_in(folder, _MANIFEST_NAME.fullmatch):
-        if path.is_file():
-            try:
-                kinds[path] = _kind_of_file(path)
-            except UserError:
-                kinds[path] = "unreadable"
-    return kinds
+    def by_role(self) -> dict[str, Corpus]:
+        if not self._top.is_dir():
+            if role_of(self._top.name) == "train":
+                self._left += (beside := held_out_beside(self._top))
+                self._gaps = missing_shards(beside)
+            if len(self._left) == 1:
+                return {"train": self.whole()}
+        named = {role: self._named(role) for role in ROLES}
+        unnamed = [one for one in self._left if not one.role and not one.is_spare]
+        folders = {}
+        if self._top.is_dir() and (named["train"] or all(one.depth for one in unnamed)):
+            folders = self._set_folders(named)
+        roles = {role for role in ROLES if named[role] or role in folders}
+        depth = min((one.depth for one in named["train"]), default=0)
+        lone = {"valid"}, {"test"}
+        if unnamed and roles == {"train"} and min(one.depth for one in unnamed) < depth:
+            self._take_one_set(unnamed)  # A train.csv further down does not displace it.
+        elif not unnamed and (not roles or (roles in lone and not self._has_other_clips())):
+            return {"train": self.whole()}
+        for role in filter(roles.__contains__, ROLES):
+            self._take_role(role, named[role], folders.get(role))
+        if "train" not in self._sets:
+            self._take_one_set(unnamed)
+        return self._finish()
 
+    def _skip(self, folder: str) -> bool:
+        is_derived = self._is_derived(folder)
+        self._has_derived |= is_derived
+        return is_derived
 
-def _partner(path: Path, kind: str, wanted: str) -> Path | None:
-    """The supervisions that go with recordings, or the reverse."""
-    namesake = path.with_name(path.name.replace(kind, wanted))
-    if namesake != path and namesake.exists():
-        return namesake
-    kinds = _kinds_in(path.parent)
-    partners = [other for other in kinds if kinds[other] == wanted]
-    if len(partners) > 1 or (partners and list(kinds.values()).count(kind) > 1):
-        raise UserError(
-            f"{path}: cannot tell which {wanted} go with it. Name the two files alike, as in "
-            "recordings_train.jsonl.gz and supervisions_train.jsonl.gz."
+    def _loose_clips(self) -> Corpus:
+        """The whole corpus, read as audio with text files."""
+        if self._clips is None:
+            self._clips = read_folders([self._top], self._skip)
+        return self._clips
+
+    def _has_other_clips(self) -> bool:
+        """Whether transcribed audio lies outside the folders of the sources."""
+        folders = {one.path if one.kind == "kaldi" else one.path.parent for one in self._left}
+        return self._top not in folders and (
+            "text" in read_folders([self._top], self._skipping(folders)).tables
         )
-    return partners[0] if partners else None
+
+    def _skipping(self, folders: Iterable[Path]) -> Skip:
+        taken = set(map(os.path.abspath, folders))
+        return lambda path: path in taken or self._skip(path)
+
+    def _named(self, role: str) -> list[Source]:
+        """The sources of a set, but for those that are older or perturbed forms of the others."""
+        own = [one for one in self._left if one.role == role]
+        if plain := [one for one in own if _PERTURBED.isdisjoint(words_of(one.label))]:
+            self._pass_over([one for one in own if one not in plain], "perturbed copies")
+            own = plain
+        fresh = [one for one in own if _SUPERSEDED.isdisjoint(words_of("/".join(one.below)))]
+        return fresh if any(is_plain_role(one.label) for one in fresh) else own
+
+    def _pass_over(self, sources: list[Source], what: str) -> None:
+        if sources:
+            logger.info(f"Not read, as they are {what}: {_names(sources)}")
+            self._drop(sources)
+
+    def _drop(self, sources: list[Source]) -> None:
+        gone = set(sources)
+        self._left = [one for one in self._left if one not in gone]
+
+    def _take(self, sources: list[Source]) -> Corpus:
+        for source in filter(self._gaps.__contains__, sources):
+            raise UserError(self._gaps[source])
+        self._drop(sources)
+        return read_sources(sources)
+
+    def _take_role(self, role: str, sources: list[Source], clips: Corpus | None) -> None:
+        if sources:
+            logger.info(f"The corpus's own {role} set: {_names(sources)}")
+        if sources and role not in self._sets:
+            best = min(one.rank for one in sources)
+            first = _without_twins([one for one in sources if one.rank == best])
+            self._sets[role] = self._take(first)
+        self._add(role, sources)
+        if clips is not None and self._sets.setdefault(role, clips) is not clips:
+            self._join(role, clips, role, is_keyed=False)
+
+    def _set_folders(self, named: dict[str, list[Source]]) -> dict[str, Corpus]:
+        """Folders of audio with text files, such as train/ and test/."""
+        top = self._top
+        while True:
+            folders = [path for path in folders_in(top) if not self._skip(str(path))]
+            if len(folders) != 1 or folders[0].is_symlink() or role_of(folders[0].name):
+                break
+            top = folders[0]  # As an archive unpacks.
+        used = {parent for one in self._left for parent in (one.path, *one.path.parents)}
+        paths = defaultdict(list)
+        for path in folders:
+            # Beside a manifest of its set, such a folder is where that manifest's audio lies.
+            if (role := role_of(path.name)) and path not in used:
+                places = {top / one.label for one in named[role]}
+                if places <= used and not any(p.is_file() or is_plain_role(p.name) for p in places):
+                    paths[role].append(path)
+        if not (named["train"] or "train" in paths):
+            return {}
+        found = {role: read_folders(own, self._skip) for role, own in paths.items()}
+        texts = [corpus.tables["text"] for corpus in found.values() if "text" in corpus.tables]
+        if any(all(map(is_plain_role, text.values())) for text in texts):
+            return {}  # The folders are named for words that people said.
+        for role, corpus in list(found.items()):
+            names = shown([path.name for path in paths[role]])
+            if "text" in corpus.tables or (corpus.tables and not self._left and not texts):
+                logger.info(f"The corpus's own {role} set: {names}")
+            elif found.pop(role).tables and all(one.path.parent != top for one in self._left):
+                logger.info(f"Not read, as there are no transcripts in it: {names}")
+        if "train" in found:
+            taken = [path for own in paths.values() for path in own] + list(used & set(folders))
+            self._strays = read_folders([top], self._skipping(taken))
+        return found
+
+    def _take_one_set(self, sources: list[Source]) -> None:
+        """The training set, or the only one, where no name says which that is."""
+        sources = [one for one in sources if not one.is_spare]
+        near = [one for one in sources if not one.depth]
+        if not near and "text" in self._loose_clips().tables:
+            corpus = self._loose_clips()
+        elif sources:
+            first = _without_twins(near or sources)
+            if len({one.series for one in first}) > 1:
+                raise UserError(
+                    f"{self._top} holds {len(first)} data sets ({_names(first)}). Name one of "
+                    "them; or call them train, valid and test, and use --split."
+                )
+            if len(first) > 1:
+                logger.info(f"Read as one set: {_names(first)}")
+            self._sets["train"] = self._take(first)
+            self._add("train", [one for one in sources if one.series == first[0].series])
+            corpus = self._sets.pop("train")
+        elif self._sets:
+            raise UserError(
+                f"{self._top} has {' and '.join(self._sets)} sets, but none to train on."
+            )
+        else:
+            corpus = self._untranscribed()
+        if self._sets:  # A list of everything holds the test set too.
+            corpus = corpus.without(key for key, text in self._known(corpus) if text is not None)
+        self._sets["train"] = corpus
+
+    def _untranscribed(self) -> Corpus:
+        # A table that was passed over probably holds the transcripts: say what is wrong with it.
+        for one in self._odd:
+            if one.kind != "other_json" and not one.depth and one.path.suffix != ".txt":
+                return read_sources([one])
+        if self._loose_clips().tables:
+            return self._loose_clips()
+        if table_names(self._top):
+            return read_sources([Source(self._top, "kaldi")])
+        raise UserError(
+            f"{self._top} holds no wav.scp, no manifest and no audio "
+            f"({', '.join(AUDIO_SUFFIXES[:6])})."
+        )
+
+    def _known(
+        self, corpus: Corpus, texts: DiskTable | None = None
+    ) -> Iterator[tuple[str, str | None]]:
+        """Each id, with the text that its audio has in the sets, if it is in one."""
+        places = Spool(corpus.places())
+        found = (self._texts() if texts is None else texts).get_many(row[1] for row in places)
+        return zip(map(key_of, places), found, strict=True)
+
+    def _texts(self) -> DiskTable:
+        """By `Corpus.places`."""
+        return DiskTable(
+            (place, corpus.text(key))
+            for corpus in self._sets.values()
+            for key, place in corpus.places()
+        )
+
+    def _news(self, corpus: Corpus, name: str, is_keyed: bool, texts: DiskTable) -> list[str]:
+        """The ids that are in no set yet. Lists those that are in one with another text."""
+        new, changed = [], []
+        for key, text in self._known(corpus, texts):
+            own = corpus.text(key)
+            if text is not None:
+                changed += [key] * (own not in (text, ""))
+            # Under its own id, an utterance is the same though its audio is stored otherwise.
+            elif not is_keyed or not any(
+                other.location(key) and own in (other.text(key), "")
+                for other in self._sets.values()
+            ):
+                new.append(key)
+        self._list(changed, name, "another manifest gives its audio another text")
+        return new
+
+    def _add(self, role: str, sources: list[Source]) -> None:
+        """Take those of `sources` that are still left, for what is new in them."""
+        left = set(self._left)
+        for group in _in_series(one for one in sources if one in left):
+            self._join(role, self._take(group), _names(group), group[0].kind in KEYED)
+
+    def _join(self, role: str, corpus: Corpus, name: str, is_keyed: bool) -> None:
+        own, new = self._sets[role], self._news(corpus, name, is_keyed, self._texts())
+        if new and own.ids() and corpus.content_names() != own.content_names():
+            self._list(new, name, "its manifest has other tables than the rest of its set")
+            self._listed += corpus.rejected
+        elif new or corpus.rejected:
+            corpus = corpus.without(corpus.ids().difference(new))
+            name_alike([own, corpus])
+            try:
+                self._sets[role] = combine([(self._top, own), (self._top, corpus)])
+            except UserError:  # Its ids mean other utterances here.
+                corpus = corpus.prefixed(re.sub(r"\W+", "-", name.partition(",")[0]) + "-")
+                self._sets[role] = combine([(self._top, own), (self._top, corpus)])
+
+    def _list(self, ids: Iterable[str], name: str, cause: str) -> None:
+        self._listed += [Rejection(key, name, f"{cause} ({name})") for key in ids]
+
+    def _list_the_rest(self) -> None:
+        lists = [one for one in self._left if one.path.name in _COMMON_VOICE_LISTS]
+        self._pass_over(lists, "Common Voice's lists beside its sets")
+        inside = [
+            one
+            for one in self._left
+            if any(is_kaldi_dir(self._top.joinpath(*one.below[:n])) for n in range(len(one.below)))
+        ]
+        self._pass_over(inside, "inside a Kaldi directory, whose own tables count")
+        has_strays = "text" in self._strays.tables
+        texts = self._texts() if self._left or has_strays else DiskTable()
+        if has_strays:
+            name = self._top.name
+            self._list(
+                self._news(self._strays, name, False, texts), name, "its folder is in no set"
+            )
+        for group in _in_series(self._left):
+            name, is_keyed = _names(group), group[0].kind in KEYED or group[0].is_spare
+            try:
+                corpus = read_sources(group)
+            except UserError as error:
+                self._listed.append(Rejection(stem_of(group[0].path.name), name, str(error)))
+                continue
+            faulty = sorted({row.id for row in corpus.rejected}.difference(corpus.ids()))
+            new = self._news(corpus, name, is_keyed, texts)
+            self._list(new + faulty, name, "its manifest is in no set")
+
+    def _finish(self) -> dict[str, Corpus]:
+        self._list_the_rest()
+        if self._odd:
+            logger.info(f"Not read, as they are no manifests of a known kind: {_names(self._odd)}")
+        self._sets["train"].rejected += self._listed
+        name_alike(list(self._sets.values()))
+        fates = {name: fate for one in self._sets.values() for name, fate in one.fates.items()}
+        if fates:
+            listing = ", ".join(f"{name!r} -> {fate}" for name, fate in fates.items())
+            logger.info(f"The columns of {self._top}: {listing}")
+        return self._sets
 
 
-def manifests_in(folder: Path) -> list[Path]:
-    """The manifests directly in a folder, without the files that only accompany them."""
-    kinds = _kinds_in(folder)
-    # A damaged manifest has to stop the run, or its whole set would go missing unnoticed.
-    damaged = [path for path, kind in kinds.items() if kind == "unreadable"]
-    for wanted in (
-        ("espnet",),
-        ("cuts", "records", "spreadsheet", "dialogues"),
-        ("supervisions",),
-        ("recordings",),
-        ("index",),
-    ):
-        if found := [path for path, kind in kinds.items() if kind in wanted]:
-            return sorted(found + [path for path in damaged if path.suffix == found[0].suffix])
-    return []
+def _names(sources: list[Source]) -> str:
+    return shown(["/".join(one.below) or "." for one in sources])
 
 
-def _read_directory(folder: Path) -> Corpus:
-    if kaldi.is_kaldi_dir(folder):
-        return kaldi.read_kaldi_dir(folder)
-    manifests = manifests_in(folder)
-    if len(manifests) == 1:
-        return _read_file(manifests[0])
-    if not manifests:
-        corpus = read_folder(folder)
-        if "text" in corpus.tables:
-            return corpus
-        manifests = data_folders_below(folder)
-        if len(manifests) == 1:
-            return _read_directory(manifests[0])
-        if not manifests:
-            return _read_without_transcripts(folder, corpus)
-    if all(known_modality(path.name) == "audio" for path in manifests) and (
-        (folder / "utt2spk").exists()
-    ):
-        return kaldi.read_kaldi_dir(folder)
-    shown = ", ".join(os.path.relpath(path, folder) for path in manifests[:8])
-    raise UserError(f"{folder} holds {len(manifests)} data sets ({shown}). Name one of them.")
+def _without_twins(sources: list[Source]) -> list[Source]:
+    """Of train.csv and train.jsonl, the first: they may be the same rows under other ids."""
+    first: dict[tuple[Path, str], Source] = {}
+    for one in sources:
+        first.setdefault((one.path.parent, stem_of(one.path.name)), one)
+    return list(first.values())
 
 
-def _read_without_transcripts(folder: Path, audio: Corpus) -> Corpus:
-    # A table that was passed over probably holds the transcripts: say what is wrong with it.
-    for path, kind in _kinds_in(folder).items():
-        if kind == "unreadable" or kind == "other":
-            return _read_file(path)
-    if audio.tables:
-        return audio
-    if table_names(folder):
-        return kaldi.read_kaldi_dir(folder)
-    raise UserError(
-        f"{folder} holds no wav.scp, no manifest and no audio ({', '.join(AUDIO_SUFFIXES[:6])})."
-    )
-
-
-def data_folders_below(folder: Path) -> list[Path]:
-    """The folders at any depth that are Kaldi directories or hold a manifest."""
-    parents = {
-        Path(parent)
-        for parent, name in map(os.path.split, walk(folder))
-        if name == "text" or _MANIFEST_NAME.fullmatch(name)
-    }
-    return sorted(path for path in parents if kaldi.is_kaldi_dir(path) or manifests_in(path))
+def _in_series(sources: Iterable[Source]) -> Iterable[list[Source]]:
+    groups = defaultdict(list)
+    for one in sources:
+        groups[one.series, one.kind, one.path if one.kind in KEYED else None].append(one)
+    return groups.values()

@@ -3,19 +3,25 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import chain, groupby, islice, repeat
+from operator import itemgetter
 from pathlib import Path
 
+from speechlm.errors import UserError
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir import format_segment
+from speechlm.formats.datadir import MARKS_TABLE, format_segment
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.duplicates import without_duplicates
 from speechlm.formats.locations import AudioSource, is_command, is_mixture, split_archive
+from speechlm.formats.readers.channels import numbering
+from speechlm.formats.readers.columns import MAX_COLUMNS, Columns, question_in, tables_of
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.formats.tables import Rejection, conflict_reason, warn_of_repeats
 from speechlm.storage import digest
+
+CHANNEL = "segments (the channel)"
 
 
 @dataclass(slots=True)
@@ -31,11 +37,25 @@ class Entry:
     set: str = ""
     fault: str = ""
     """Why there is no audio. The text is kept, so that a test set does not shrink."""
+    columns: Columns = ()
+    channel: int | None = None
+    """As the manifest counts it; `audio` has the one that is counted from 0."""
+    fates: Mapping[str, str] | None = None
+    """What became of the manifest's columns that are not among `columns`."""
 
     def as_row(self) -> Row:
         audio = self.audio and tuple(self.audio)
         labels = self.speaker, self.language, self.set
-        return self.position, self.id, audio, self.text, *labels, self.fault
+        return (
+            self.position,
+            self.id,
+            audio,
+            self.text,
+            *labels,
+            self.fault,
+            self.columns,
+            self.channel,
+        )
 
     @classmethod
     def from_row(cls, row: Row) -> "Entry":
@@ -96,13 +116,14 @@ def _is_whole(audio: Row) -> bool:
     return audio[1:] == (0.0, None, None)
 
 
-def _made_id(position: int, audio: Row | None, file_id: str) -> str:
+def _made_id(place: tuple[int, int], audio: Row | None, file_id: str) -> str:
     if audio is None:
-        return f"line{position}"
-    if _is_whole(audio):
-        return file_id
-    _, start, end, _ = audio
-    return f"{file_id}-{start * 1000:08.0f}-{'end' if end is None else f'{end * 1000:08.0f}'}"
+        return f"part{place[0]}-line{place[1]}".removeprefix("part0-")
+    _, start, end, channel = audio
+    key = file_id if channel is None else f"{file_id}-ch{channel}"
+    if (start, end) == (0.0, None):
+        return key
+    return f"{key}-{start * 1000:08.0f}-{'end' if end is None else f'{end * 1000:08.0f}'}"
 
 
 def _location_fault(location: str) -> str:
@@ -115,21 +136,49 @@ def _location_fault(location: str) -> str:
 
 
 def corpus_of(entries: Iterable[Entry], manifest: Path) -> Corpus:
+    return corpus_of_many([(manifest, entries)])
+
+
+def corpus_of_many(manifests: Iterable[tuple[Path, Iterable[Entry]]]) -> Corpus:
+    """As if they were one file, so that ids made from file names differ across all of them."""
     seen = _Seen()
-    table, found = without_duplicates(_keyed(Spool(map(seen.note, entries)), seen.needs_file_ids))
+    entries = Spool(row for manifest in manifests for row in seen.rows(*manifest))
+    if seen.has_channels:
+        entries = _with_channels(entries, seen)
+    rows = ordered(_keyed(entries, seen))
+    if seen.has_questions and not rows.strictly_in_order:
+        rows = ordered(_by_question(rows))
+    table, found = without_duplicates(rows)
+
+    def at(row: Row) -> str:
+        return f"{seen.paths[row[3][0]]}:{row[3][1]}"
+
     if found.first_repeat:
-        key, _, _, position, *_ = found.first_repeat
-        warn_of_repeats(key, f"{manifest}:{position}", found.repeats)
-    reasons = {}
-    for (key, _, _, first, *_), _, (_, _, _, last, *_) in found.conflicts:
-        reasons[key] = conflict_reason(key, f"{manifest}:{first}", last)
+        warn_of_repeats(found.first_repeat[0], at(found.first_repeat), found.repeats)
+    listed, across = {}, []
+    for first, _, last in found.conflicts:
+        is_apart = first[3][0] != last[3][0]
+        reason = conflict_reason(first[0], at(first), at(last) if is_apart else last[3][1])
+        listed[first[0]] = Rejection(first[0], seen.paths[first[3][0]].name, reason)
+        across += [reason] * is_apart
     kept = table.rows
+    if 10 * len(across) > len(kept) + 10:
+        raise UserError(
+            f"{across[0]}, and so are {len(across) - 1} more. If each manifest counts its rows "
+            "anew, make the ids distinct or remove that column."
+        )
     if seen.has_faults:
-        faulty = sorted((order, key, at, fault) for key, _, order, at, *_, fault in kept if fault)
-        reasons |= {key: f"{fault} [{manifest.name}:{at}]" for _, key, at, fault in faulty}
+        for key, _, _, (number, line), *_, fault in filter(itemgetter(-1), kept):
+            name = seen.paths[number].name
+            listed[key] = Rejection(key, name, f"{fault} [{name}:{line}]")
         kept = Spool(filter(_is_utterance, kept))
-    corpus = _tables_of(kept, seen.has_faults)
-    corpus.rejected = [Rejection(key, manifest.name, reason) for key, reason in reasons.items()]
+    corpus = _tables_of(kept, seen)
+    if seen.has_marks:  # Of every row: a repeat or a conflict may be marked too.
+        corpus.tables[MARKS_TABLE] = DiskTable(
+            (key, "+".join(sorted({as_id(row[6]) for row in own} - {""})))
+            for key, own in groupby(rows, key_of)
+        )
+    corpus.rejected = list(listed.values())
     return corpus
 
 
@@ -137,58 +186,111 @@ def corpus_of(entries: Iterable[Entry], manifest: Path) -> Corpus:
 class _Seen:
     """What holds for the entries as a whole."""
 
+    paths: list[Path] = field(default_factory=list)
+    fates: dict[str, str] = field(default_factory=dict)
+    columns: dict[str, str] = field(default_factory=dict)
+    """Those that hold a value, each with one."""
     has_faults: bool = False
+    has_marks: bool = False
+    has_channels: bool = False
     needs_file_ids: bool = False
 
-    def note(self, entry: Entry) -> Row:
-        if entry.audio and (fault := _location_fault(entry.audio.location)):
-            entry.audio, entry.fault = None, fault
-        self.has_faults |= bool(entry.fault)
-        if entry.audio and not (entry.id.strip() and _is_whole(entry.audio)):
-            self.needs_file_ids = True
-        return entry.as_row()
+    @property
+    def has_questions(self) -> bool:
+        return bool(question_in(tuple(self.columns.items())))
+
+    def rows(self, path: Path, entries: Iterable[Entry]) -> Iterator[Row]:
+        """Each entry as a row, with the manifest's number before it."""
+        self.paths.append(path)
+        fates = None
+        for entry in entries:
+            if entry.audio and (fault := _location_fault(entry.audio.location)):
+                entry.audio, entry.fault = None, fault
+            self.has_faults |= bool(entry.fault)
+            self.has_marks |= bool(entry.set)
+            self.has_channels |= entry.channel is not None
+            if entry.audio and not (entry.id.strip() and _is_whole(entry.audio)):
+                self.needs_file_ids = True
+            if len(self.columns) <= MAX_COLUMNS:
+                self.columns.update(entry.columns)
+            if entry.fates is not fates:
+                self.fates |= (fates := entry.fates) or {}
+            yield len(self.paths) - 1, *entry.as_row()
 
 
-def _keyed(entries: Spool, needs_file_ids: bool) -> Iterator[Row]:
-    """Rows of (id, (audio, text, speaker), order, position, file id, language, set, fault)."""
+def _with_channels(entries: Spool, seen: _Seen) -> Spool:
+    def given(row: Row) -> bool:
+        return row[3] is not None and row[-1] is not None
+
+    from_zero, how = numbering((row[3][0], row[-1]) for row in filter(given, entries))
+    seen.fates |= {name: how for name, fate in seen.fates.items() if fate == CHANNEL}
+    seen.needs_file_ids = True
+    return Spool(
+        (*row[:3], (*row[3][:3], from_zero(row[3][0], row[-1])), *row[4:]) if given(row) else row
+        for row in entries
+    )
+
+
+def _keyed(entries: Spool, seen: _Seen) -> Iterator[Row]:
+    """Rows of (id, content, order, place, file id, language, set, columns, id is made, fault).
+
+    The content is (audio, text, speaker, question), and the place (manifest's number, position).
+    """
     file_ids: Iterator[str] = repeat("")
-    if needs_file_ids:
-        locations = Spool((audio[0],) for _, _, audio, *_ in entries if audio)
+    if seen.needs_file_ids:
+        locations = Spool((row[3][0],) for row in entries if row[3])
         file_ids = ids_for_files(map(key_of, locations)).get_many(map(key_of, locations))
-    for order, (position, name, audio, text, speaker, *rest) in enumerate(entries):
+    has_questions = seen.has_questions
+    for order, row in enumerate(entries):
+        number, position, name, audio, text, speaker, language, mark, fault, columns, _ = row
         file_id = next(file_ids) if audio else ""
-        key = as_id(name) or _made_id(position, audio, file_id)
-        yield key, (audio, text, speaker), order, position, file_id, *rest
+        key = as_id(name) or _made_id((number, position), audio, file_id)
+        content = audio, text, speaker, question_in(columns) if has_questions else ()
+        rest = file_id, language, mark, columns, not name.strip(), fault
+        yield key, content, order, (number, position), *rest
+
+
+def _by_question(rows: Spool) -> Iterator[Row]:
+    """Several questions about one clip are several utterances, though its name gives one id."""
+    for key, group in groupby(rows, key_of):
+        own = list(group)
+        differ = len({row[1][3] for row in own}) > 1
+        for row in own:
+            yield (f"{key}-{digest(row[1][3])[:8]}", *row[1:]) if differ and row[-2] else row
 
 
 def _is_utterance(row: Row) -> bool:
     """With neither audio nor text it is something else, such as a row of totals."""
-    _, (_, text, _), *_, fault = row
-    return bool(text or not fault)
+    return bool(row[1][1] or not row[-1])
 
 
-def _tables_of(kept: Spool, has_faults: bool) -> Corpus:
+def _tables_of(kept: Spool, seen: _Seen) -> Corpus:
     """From rows as `_keyed` makes them."""
     corpus = Corpus()
-    audio = Spool((key, source, file) for key, (source, _, _), _, _, file, *_ in kept if source)
+    audio = Spool((row[0], row[1][0], row[4]) for row in kept if row[1][0])
     if not all(_is_whole(source) for _, source, _ in audio):
         corpus.tables["segments"] = DiskTable(
             (key, format_segment(file_id, source)) for key, source, file_id in audio
         )
         recordings = groupby((file_id, source[0]) for _, source, file_id in audio)
         corpus.tables["wav.scp"] = DiskTable(recording for recording, _ in recordings)
-    elif audio or has_faults:
+    elif audio or seen.has_faults:
         corpus.tables["wav.scp"] = DiskTable((key, source[0]) for key, source, _ in audio)
     texts = DiskTable(
         (key, " ".join(text.replace("\0", " ").split()))
-        for key, (_, text, _), *_ in kept
+        for key, (_, text, _, _), *_ in kept
         if text is not None
     )
     if texts:
         corpus.tables["text"] = texts
-    speakers = ((key, as_id(speaker) or key) for key, (_, _, speaker), *_ in kept)
-    corpus.tables["utt2spk"] = DiskTable(speakers)
-    if kept and all(language for *_, language, _, _ in kept):
-        corpus.tables["utt2lang"] = DiskTable((key, as_id(name)) for key, *_, name, _, _ in kept)
-    corpus.sets = DiskTable((key, name) for key, *_, name, _ in kept if name)
+    if seen.paths:
+        corpus.tables["utt2spk"] = DiskTable((row[0], as_id(row[1][2]) or row[0]) for row in kept)
+    if any(row[5] for row in kept):
+        corpus.tables["utt2lang"] = DiskTable((row[0], as_id(row[5])) for row in kept)
+    corpus.fates = seen.fates
+    if names := list(seen.columns):
+        tables, fates = tables_of(Spool((row[0], row[7]) for row in kept), names[:MAX_COLUMNS])
+        corpus.tables |= tables
+        beyond = f"not kept, nor any later one: the limit is {MAX_COLUMNS} columns"
+        corpus.fates |= fates | dict.fromkeys(names[MAX_COLUMNS : MAX_COLUMNS + 1], beyond)
     return corpus

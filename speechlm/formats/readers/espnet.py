@@ -7,15 +7,16 @@ from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir import DIALOGUE_FILE, parse_segment
+from speechlm.formats.datadir import DIALOGUE_FILE, may_be_blank, parse_segment
 from speechlm.formats.json_records import read_records
 from speechlm.formats.locations import Resolver, Track, format_mixture, is_mixture, split_archive
 from speechlm.formats.readers import omniio
-from speechlm.formats.readers.entries import as_id
+from speechlm.formats.readers.entries import as_id, corpus_of
 from speechlm.formats.readers.json_manifest import read_json_manifest
-from speechlm.formats.readers.kaldi import add_dialogues, add_table
-from speechlm.formats.readers.lhotse import read_cuts, read_recordings
+from speechlm.formats.readers.kaldi import add_table, read_dialogues
+from speechlm.formats.readers.lhotse import cut_entries, recording_entries
 from speechlm.formats.tables import Rejection
+from speechlm.text_files import note_input
 
 _READERS = {
     "audio": ("lhotse_audio", "kaldi_audio", "omniio_audio"),
@@ -27,7 +28,7 @@ _TABLES = {"audio1": "wav.scp", "text1": "text", "speaker": "utt2spk", "dialogue
 
 
 def read_dataset_json(path: Path) -> Corpus:
-    _, document = next(read_records(path))
+    document = next(record for _, record in read_records(path) if record)
     entries, samples = document["data_entry"], document.get("samples")
     if not isinstance(entries, list) or not isinstance(samples, list):
         raise UserError(f'{path}: "data_entry" and "samples" must both be lists.')
@@ -41,7 +42,10 @@ def read_dataset_json(path: Path) -> Corpus:
         number = name.removeprefix("audio").removeprefix("text")
         table = _TABLES.get(name, f"text.{number}" if name.startswith("text") else f"{name}.scp")
         if reader == "dialogue":
-            add_dialogues(corpus, source)
+            part = read_dialogues(source)
+            corpus.dialogues, corpus.fates = part.dialogues, part.fates
+            corpus.tables = part.tables | corpus.tables
+            corpus.rejected += part.rejected
         elif reader == "omniio_dialogue":
             part = omniio.read_dialogue_index(source)
             corpus.dialogues = part.dialogues
@@ -53,6 +57,9 @@ def read_dataset_json(path: Path) -> Corpus:
         elif reader == "omniio_text" or (reader == "text" and source.suffix == ".jsonl"):
             part = (read_json_manifest if reader == "text" else omniio.read_text_index)(source)
             corpus.tables[table] = part.tables.get("text", {})
+            if table == "text":
+                corpus.tables |= {k: v for k, v in part.tables.items() if may_be_blank(k)}
+                corpus.fates = part.fates
             corpus.rejected += part.rejected
         else:
             add_table(corpus, table, source)
@@ -62,6 +69,16 @@ def read_dataset_json(path: Path) -> Corpus:
     reason = "the sample is in none of the dataset's entries"
     chosen.rejected += [Rejection(key, path.name, reason) for key in unknown]
     return chosen
+
+
+def paths_named_by(path: Path) -> list[Path]:
+    """The files and folders that are parts of a dataset, and so are no data sets themselves."""
+    entries = next(read_records(path))[1].get("data_entry")
+    names = (
+        [e.get("path") for e in entries if isinstance(e, dict)] if isinstance(entries, list) else []
+    )
+    find = Resolver.for_index(path.parent).find
+    return [Path(found) for name in names if isinstance(name, str) and (found := find(name))]
 
 
 def _checked(entry: Any, path: Path) -> tuple[str, Path, str]:
@@ -93,9 +110,10 @@ def _checked(entry: Any, path: Path) -> tuple[str, Path, str]:
 
 
 def _read_lhotse(folder: Path) -> Corpus:
-    if (folder / "cuts.jsonl.gz").exists():
-        return read_cuts(folder / "cuts.jsonl.gz", whole_cuts=True)
-    return read_recordings(folder / "recordings.jsonl.gz", None)
+    note_input(folder)
+    if (path := folder / "cuts.jsonl.gz").exists():
+        return corpus_of(cut_entries(path, whole_cuts=True), path)
+    return corpus_of(recording_entries(path := folder / "recordings.jsonl.gz"), path)
 
 
 def _add_audio(corpus: Corpus, table: str, part: Corpus) -> None:

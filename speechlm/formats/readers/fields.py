@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
+from speechlm.formats.datadir import MARKS_TABLE
 from speechlm.formats.disk_table import DiskTable
+from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.locations import AudioSource, Resolver, is_command, is_url
-from speechlm.formats.readers.entries import Entry
+from speechlm.formats.readers.channels import parse_channel
+from speechlm.formats.readers.columns import MAX_COLUMNS, cells_of
+from speechlm.formats.readers.entries import CHANNEL, Entry
 from speechlm.formats.spool import Row, Spool, key_of
-
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".oga", ".aiff", ".aif", ".au")
 
 # Compared without case, spaces and punctuation. Where several occur, the earliest here wins.
 _NAMES = {
@@ -29,7 +31,20 @@ _NAMES = {
     "start": "offset start start_time begin begin_time",
     "end": "end end_time stop",
     "duration": "duration",
-    "set": "split set subset",
+    "channel": "channel channel_id channel_index channel_selector chan",
+    "set": "split set",
+}
+_FATES = {
+    "audio": "wav.scp",
+    "text": "text",
+    "id": "the ids",
+    "speaker": "utt2spk",
+    "language": "utt2lang",
+    "start": "segments",
+    "end": "segments",
+    "duration": "used only to end a segment",
+    "channel": CHANNEL,
+    "set": MARKS_TABLE,
 }
 _UNITS = {"": 1.0, "s": 1.0, "sec": 1.0, "secs": 1.0, "seconds": 1.0, "ms": 0.001}
 _TIMES = ("start", "end", "duration")
@@ -52,6 +67,21 @@ def match_fields(names: tuple[str, ...]) -> dict[str, list[int]]:
         if spelling := next((name for name in spellings if name in positions), None):
             found[field] = positions[spelling]
     return found
+
+
+@lru_cache(maxsize=256)
+def _other_columns(names: tuple[str, ...]) -> list[tuple[int, str, bool]]:
+    """Position and name of each column that is no field, and whether it may name more audio."""
+    taken = {at for positions in match_fields(names).values() for at in positions}
+    return [
+        (at, name + f" {at + 1}" * (not name or name in names[:at]), not _is_audio_name(name))
+        for at, name in enumerate(names)
+        if at not in taken
+    ]
+
+
+def _is_audio_name(name: str) -> bool:
+    return "audio" in match_fields((name,))
 
 
 def usual_names(field: str) -> str:
@@ -113,11 +143,20 @@ def entries_of(
     """Read rows of (position, field names, values)."""
     finder = AudioFinder(manifest)
     has_audio = has_starts = False
+    fates: dict[str, str] = {}
+    last_names: tuple[str, ...] = ()
 
     def parsed(position: int, names: tuple[str, ...], values: Sequence[Any]) -> Row:
-        nonlocal has_audio, has_starts
+        nonlocal has_audio, has_starts, last_names
         row = _fields_of(f"{manifest}:{position}", names, values)
         entry = _entry(position, row, finder)
+        entry.columns += tuple(_other_cells(names, values, finder))
+        if names != last_names and len(fates) < 2 * MAX_COLUMNS:
+            last_names = names
+            fates.update({names[at[0]]: _FATES[field] for field, at in match_fields(names).items()})
+            for at, name, _ in _other_columns(names):
+                if names[at] and not (at < len(values) and isinstance(values[at], dict)):
+                    fates[name] = "not kept, as it is empty"  # Unless a row has a value.
         has_audio |= "audio" in match_fields(names)
         has_starts |= bool(entry.audio and entry.audio.start)
         return *entry.as_row(), row.get("duration")
@@ -133,7 +172,7 @@ def entries_of(
         )
     for row in spool:
         entry, duration = Entry.from_row(row[:-1]), row[-1]
-        audio = entry.audio
+        audio, entry.fates = entry.audio, fates
         if audio is None and has_audio:
             entry.fault = entry.fault or "the entry names no audio file"
         elif audio and next(divided) and duration and audio[1:3] == (0.0, None):
@@ -142,6 +181,15 @@ def entries_of(
             except UserError as error:
                 entry.audio, entry.fault = None, str(error)
         yield entry
+
+
+def _other_cells(
+    names: tuple[str, ...], values: Sequence[Any], finder: AudioFinder
+) -> Iterator[tuple[str, str]]:
+    for at, column, may_be_audio in _other_columns(names):
+        for name, value in cells_of(column, values[at]) if at < len(values) else ():
+            is_file = may_be_audio and value.lower().endswith(AUDIO_SUFFIXES)
+            yield name, (is_file and finder.find(value)) or value
 
 
 def _fields_of(
@@ -170,8 +218,12 @@ def _entry(position: int, row: Mapping[str, tuple[str, Any]], finder: AudioFinde
         return seconds(value, name)
 
     entry = Entry(position)
+    if "channel" in row:
+        entry.channel = parse_channel(row["channel"][1])
+        entry.columns = tuple(cells_of(*row["channel"])) if entry.channel is None else ()
     try:
-        entry.id, entry.set = word("id"), word("set")
+        entry.set = next(cells_of("", row.get("set", ("", ""))[1]), ("", ""))[1]
+        entry.id = word("id")
         if row.get("text", ("", None))[1] is not None:
             entry.text = word("text")
         entry.speaker, entry.language = word("speaker"), word("language")

@@ -2,54 +2,67 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count, repeat
-from os.path import basename
 from pathlib import Path
 
+from speechlm.formats.classes import are_classes
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.disk_table import DiskSet
-from speechlm.formats.listing import files_below
+from speechlm.formats.listing import AUDIO_SUFFIXES, files_below
 from speechlm.formats.locations import AudioSource
-from speechlm.formats.readers.entries import Entry, as_id, common_folder, corpus_of, ids_for_files
-from speechlm.formats.readers.fields import AUDIO_SUFFIXES
+from speechlm.formats.readers.entries import Entry, as_id, common_folder, corpus_of_many
+from speechlm.formats.readers.names import role_of
 from speechlm.formats.readers.transcripts import Transcripts
 from speechlm.formats.spool import Spool, key_of
 from speechlm.formats.tables import Rejection
 
 logger = logging.getLogger(__name__)
 
-# These cannot be decoded. They are taken all the same, so that validation lists them.
-_OTHER_AUDIO = (".m4a", ".aac", ".wma", ".webm", ".mp4", ".amr")
 
+def read_folders(folders: list[Path], skip: Callable[[str], bool]) -> Corpus:
+    """The audio at any depth, but not in the subfolders to `skip`."""
+    rejected = []
 
-def walk(folder: Path) -> Iterator[str]:
-    """Every file below, in a fixed order, through links but not into hidden folders."""
-    return files_below(os.path.abspath(folder), lambda path: basename(path).startswith("__MACOSX"))
+    def parts() -> Iterator[tuple[Path, Iterator[Entry]]]:
+        for folder in folders:
+            files = Spool((path,) for path in files_below(os.path.abspath(folder), skip))
+            if clips := Spool(row for row in files if row[0].lower().endswith(AUDIO_SUFFIXES)):
+                transcripts = Transcripts(files, clips)
+                yield (
+                    folder,
+                    _entries(folder, Spool(zip(map(key_of, clips), transcripts, strict=True))),
+                )
+                for path in map(Path, transcripts.left_over()):
+                    reason = f"the text file has no audio file ({path})"
+                    rejected.append(Rejection(as_id(path.name), path.name, reason))
+                for key, path in transcripts.lines_left_over():
+                    reason = f"the transcript has no audio file ({path})"
+                    rejected.append(Rejection(key, path.name, reason))
 
-
-def read_folder(folder: Path) -> Corpus:
-    files = Spool((path,) for path in walk(folder))
-    clips = Spool(row for row in files if row[0].lower().endswith(AUDIO_SUFFIXES + _OTHER_AUDIO))
-    if not clips:
-        return Corpus()
-    transcripts = Transcripts(files, clips)
-    ids = ids_for_files(map(key_of, clips)).get_many(map(key_of, clips))
-    audio = map(AudioSource, map(key_of, clips))
-    corpus = corpus_of(map(Entry, count(1), ids, audio, transcripts, _speakers(clips)), folder)
-    corpus.rejected += [
-        Rejection(as_id(path.name), path.name, f"the text file has no audio file ({path})")
-        for path in map(Path, transcripts.left_over())
-    ]
-    if "text" in corpus.tables and next(_speakers(clips)):
-        subfolders = len(DiskSet.of(_speakers(clips)))
-        logger.info(f"{folder}: each of the {subfolders} subfolders is taken as a speaker.")
+    corpus = corpus_of_many(parts())
+    corpus.rejected += rejected
     return corpus
 
 
-def _speakers(clips: Spool) -> Iterator[str]:
-    """The subfolders, if the recordings are divided among several and none lies outside."""
+def _entries(folder: Path, clips: Spool) -> Iterator[Entry]:
+    """From rows of (path, text). The first level of subfolders that can be speakers is taken so."""
     start = len(common_folder(map(key_of, clips)))
-    if all("/" in path[start:] for (path,) in clips):
-        return (path[start:].partition("/")[0] for (path,) in clips)
-    return repeat("")
+
+    def names(level: int) -> Iterator[str]:
+        return (path[start:].split("/")[level] for path, _ in clips)
+
+    speakers: Iterator[str] = repeat("")
+    classes: Iterator[str] = repeat("")
+    has_text = any(text for _, text in clips)
+    for level in range(min(path[start:].count("/") for path, _ in clips)):
+        if are_classes(zip(names(level), (text for _, text in clips), strict=True)):
+            logger.info(f"{folder}: its subfolders are words or classes (utt2class), not speakers.")
+            classes = names(level)
+        elif not all(map(role_of, names(level))):
+            if has_text:
+                logger.info(f"{folder}: subfolders such as {next(names(level))} are its speakers.")
+            speakers = names(level)
+            break
+    for number, (path, text), speaker, label in zip(count(1), clips, speakers, classes):
+        columns = (("class", label),) if label else ()
+        yield Entry(number, "", AudioSource(path), text, speaker, columns=columns)

@@ -11,10 +11,10 @@ from speechlm.formats.readers.fields import entries_of, match_fields, usual_name
 
 
 def read_json_manifest(path: Path) -> Corpus:
-    return corpus_of(_entries(path), path)
+    return corpus_of(json_entries(path), path)
 
 
-def _entries(path: Path) -> Iterator[Entry]:
+def json_entries(path: Path) -> Iterator[Entry]:
     rows = (
         (position, tuple(record), list(record.values()))
         for position, record in read_records(path)
@@ -25,7 +25,7 @@ def _entries(path: Path) -> Iterator[Entry]:
         has_entries, has_audio = True, has_audio or entry.audio is not None
         yield entry
     if has_entries and not has_audio:
-        _, first = next(read_records(path))
+        first = next(record for _, record in read_records(path) if record)
         # With only ids and text it is ESPnet's text format; anything more may be misnamed audio.
         if "audio" not in match_fields(tuple(first)) and set(first) - {"id", "text"}:
             raise UserError(

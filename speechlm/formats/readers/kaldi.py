@@ -1,18 +1,22 @@
 """Kaldi data directories, and a lone index such as FunASR's train_wav.scp."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir import DIALOGUE_FILE, known_modality, table_names
-from speechlm.formats.dialogues import scan_dialogues
+from speechlm.formats.datadir import DERIVED_TABLE, DIALOGUE_FILE, known_modality, table_names
+from speechlm.formats.dialogues import dialogue_id, scan_dialogues
 from speechlm.formats.disk_table import DiskTable
+from speechlm.formats.json_records import read_records
 from speechlm.formats.listing import paths_in
 from speechlm.formats.locations import Resolver
+from speechlm.formats.readers.entries import corpus_of
+from speechlm.formats.readers.fields import entries_of, match_fields
 from speechlm.formats.tables import REJECTED_FILE, Rejection, read_rejections, scan_table
-from speechlm.text_files import read_lines
+from speechlm.text_files import note_input, read_lines
 
-_DERIVED = re.compile(r"(feats|cmvn|vad)\.scp|(utt|reco)2(dur|num_\w+)")
 _COMPANIONS = re.compile(r"segments|(spk2(?!utt$)|reco2)\w+")
 
 
@@ -30,25 +34,48 @@ def add_table(corpus: Corpus, name: str, path: Path, *, resolve: bool = True) ->
     corpus.rejected += [Rejection(key, path.name, why) for key, why in table.conflicts.items()]
 
 
-def add_dialogues(corpus: Corpus, path: Path) -> None:
-    corpus.dialogues, faults = scan_dialogues(path)
-    corpus.rejected += [Rejection(key, path.name, why) for key, why in faults.items()]
+def read_dialogues(path: Path) -> Corpus:
+    """The dialogues, with their other fields as tables."""
+
+    def rows() -> Iterator[tuple[int, tuple[str, ...], list[Any]]]:
+        for number, record in read_records(path):
+            if (key := dialogue_id(record, number)) not in faults:
+                names = [name for name in record if name not in ("example_id", "messages")]
+                yield number, ("utt_id", *map(_as_label, names)), [key, *map(record.get, names)]
+
+    dialogues, faults = scan_dialogues(path)
+    corpus = Corpus({}, dialogues, [Rejection(key, path.name, why) for key, why in faults.items()])
+    if any(len(record) > 2 for _, record in read_records(path)):
+        labels = corpus_of(entries_of(path, rows()), path)
+        corpus.tables, corpus.fates = labels.tables, labels.fates
+        corpus.fates.pop("utt_id", None)
+    return corpus
+
+
+def _as_label(name: str) -> str:
+    """Beside `messages`, a field called `source` or `text` is not the utterance's own."""
+    is_content = match_fields((name,)).keys() - {"speaker", "language", "set"}
+    return f"dialogue {name}" if is_content else name
 
 
 def read_kaldi_dir(directory: Path, *, derived: bool = False, resolve: bool = True) -> Corpus:
     """`derived` keeps features and durations; `resolve` makes audio paths absolute."""
     corpus = Corpus()
     names = table_names(directory)
+    note_input(directory)
 
     def is_table(name: str) -> bool:
-        if _DERIVED.fullmatch(name):
+        if DERIVED_TABLE.fullmatch(name):
             return derived
         return name in names or bool(_COMPANIONS.fullmatch(name))
 
     others = REJECTED_FILE, "text.txt"
     for path in paths_in(directory, lambda name: is_table(name) or name in others):
         if path.name == DIALOGUE_FILE:
-            add_dialogues(corpus, path)
+            part = read_dialogues(path)
+            corpus.dialogues, corpus.fates = part.dialogues, part.fates
+            corpus.tables = part.tables | corpus.tables
+            corpus.rejected += part.rejected
         elif path.name == REJECTED_FILE:
             corpus.rejected += read_rejections(path)
         elif path.name == "text.txt" and "text" not in names and resolve:  # As Notepad names it.
@@ -67,9 +94,13 @@ def read_kaldi_index(path: Path) -> Corpus:
         return read_kaldi_dir(path.parent)
     corpus = Corpus()
     add_table(corpus, "wav.scp", path)
-    prefix = path.stem.removesuffix("wav")
-    for name in (f"{prefix}text.txt", f"{prefix}text", f"{path.stem}.txt", f"{path.stem}.text"):
-        if path.with_name(name).is_file():
-            add_table(corpus, "text", path.with_name(name))
-            break
+    note_input(path.parent)
+    stem = path.name.removesuffix(".gz").replace(".scp", "")
+    for table in ("text", "segments", "utt2spk", "utt2lang"):
+        own = table.join(stem.rsplit("wav", 1)) if "wav" in stem else stem + table
+        names = [f"{own}.txt", own, f"{own}.gz", f"{own}.txt.gz", f"{stem}.{table}"]
+        for name in [*names, f"{stem}.txt"] if table == "text" else names:
+            if path.with_name(name).is_file():
+                add_table(corpus, table, path.with_name(name))
+                break
     return corpus

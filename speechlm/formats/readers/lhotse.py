@@ -1,16 +1,16 @@
 """Lhotse's cuts, and its recordings with supervisions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
-from speechlm.formats.corpus import Corpus
 from speechlm.formats.duplicates import without_duplicates
 from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.locations import AudioError, AudioSource, Track, format_mixture
-from speechlm.formats.readers.entries import Entry, corpus_of
+from speechlm.formats.readers.columns import cells_of
+from speechlm.formats.readers.entries import Entry
 from speechlm.formats.readers.fields import AudioFinder, scalar, seconds
 from speechlm.formats.spool import Row, Spool, key_of
 
@@ -27,7 +27,7 @@ def _reading(path: Path, position: int) -> Iterator[None]:
         raise UserError(f"{path}:{position}: not an entry that Lhotse writes ({error}).") from error
 
 
-def read_cuts(path: Path, *, whole_cuts: bool = False) -> Corpus:
+def cut_entries(path: Path, *, whole_cuts: bool = False) -> Iterator[Entry]:
     """One utterance for each supervision; with `whole_cuts`, only the audio of each cut."""
     finder = AudioFinder(path)
 
@@ -48,34 +48,44 @@ def read_cuts(path: Path, *, whole_cuts: bool = False) -> Corpus:
             entry.audio, entry.fault = None, "the cut has no supervision"
         return entry
 
-    return corpus_of((final(row, unsupervised) for _, row, unsupervised in spool), path)
+    return (final(row, unsupervised) for _, row, unsupervised in spool)
 
 
-def read_recordings(path: Path, supervisions: Path | None) -> Corpus:
+def recording_entries(path: Path) -> Iterator[Entry]:
+    """Each whole recording, without text."""
     finder = AudioFinder(path)
-    listed = Spool(_by_field(path, "id"))
-    recordings, found = without_duplicates(listed)
-    for conflict in found.conflicts:
-        with _reading(path, conflict.second[2]):
-            raise UserError(f"the id {conflict.second[0]!r} is used for two recordings")
+    for name, recording, position in _by_field(path, "id"):
+        with _reading(path, position):
+            entry = _entry(position, {"id": name}, 0.0, recording, finder)
+        yield entry
 
-    def whole() -> Iterator[Entry]:
-        for name, recording, position in listed:
-            with _reading(path, position):
-                entry = _entry(position, {"id": name}, 0.0, recording, finder)
-            yield entry
 
-    def supervised(source: Path) -> Iterator[Entry]:
-        spans = Spool(_by_field(source, "recording_id"))
+def supervision_entries(
+    recording_paths: Iterable[Path], paths: Iterable[Path]
+) -> Iterator[tuple[Path, Iterator[Entry]]]:
+    """Each file of supervisions with its entries. A recording may be in any of the shards."""
+    shards = list(recording_paths)
+    finder = AudioFinder(shards[0])
+    recordings, found = without_duplicates(
+        (name, recording, (number, position))
+        for number, path in enumerate(shards)
+        for name, recording, position in _by_field(path, "id")
+    )
+    for _, (name, _, (number, position)), _ in found.conflicts:
+        with _reading(shards[number], position):
+            raise UserError(f"the id {name!r} is used for two recordings")
+
+    def entries(path: Path) -> Iterator[Entry]:
+        spans = Spool(_by_field(path, "recording_id"))
         owners = recordings.get_many(map(key_of, spans))
         for (name, span, position), recording in zip(spans, owners, strict=True):
-            with _reading(source, position):
+            with _reading(path, position):
                 entry = _entry(position, span, 0.0, recording, finder)
             if recording is None:
-                entry.fault = f"the recording is unknown ({name!r} is not in {path.name})"
+                entry.fault = f"the recording is unknown ({name!r} is not in {shards[0].name})"
             yield entry
 
-    return corpus_of(supervised(supervisions) if supervisions else whole(), supervisions or path)
+    return ((path, entries(path)) for path in paths)
 
 
 def _by_field(path: Path, field: str) -> Iterator[tuple[str, Record, int]]:
@@ -94,7 +104,7 @@ def _cut_entries(position: int, cut: Record, finder: AudioFinder, whole: bool) -
         return [_entry(position, cut, 0.0, recording, finder)]
     start = _time(cut, "start")
     entries = [
-        _entry(position, {"channel": cut.get("channel"), **supervision}, start, recording, finder)
+        _entry(position, _within(cut, supervision), start, recording, finder)
         for supervision in supervisions
     ]
     # A supervision that overhangs is in the next cut too; under its own id it is used once.
@@ -102,6 +112,18 @@ def _cut_entries(position: int, cut: Record, finder: AudioFinder, whole: bool) -
     if len(entries) == 1 and min(inside) > -_SAME_TIME_SECONDS:
         entries[0].id = scalar(cut["id"], "id")
     return entries
+
+
+def _within(cut: Record, supervision: Record) -> Record:
+    custom = (cut.get("custom") or {}) | (supervision.get("custom") or {})
+    return {"channel": cut.get("channel"), **supervision, "custom": custom}
+
+
+def _describe(entry: Entry, span: Record) -> None:
+    entry.language = scalar(span.get("language"), "language")
+    others = {name: span.get(name) for name in ("gender", "alignment")} | (span.get("custom") or {})
+    cells = dict(cell for name, value in others.items() for cell in cells_of(name, value))
+    entry.set, entry.columns = cells.pop("split", ""), tuple(cells.items())
 
 
 def _time(record: Record, key: str) -> float:
@@ -120,7 +142,7 @@ def _entry(
 ) -> Entry:
     entry = Entry(position, scalar(span["id"], "id"))
     entry.speaker = scalar(span.get("speaker"), "speaker")
-    entry.language = scalar(span.get("language"), "language")
+    _describe(entry, span)
     if span.get("text") is not None:
         entry.text = scalar(span["text"], "text")
     try:
@@ -157,6 +179,9 @@ def _mixed_entry(position: int, cut: Record, finder: AudioFinder, whole: bool) -
         entry.text = " ".join(scalar(part.get("text"), "text") for _, part in parts)
         speakers = {scalar(part.get("speaker"), "speaker") for _, part in parts}
         entry.speaker = speakers.pop() if len(speakers) == 1 else ""
+        spans = [_within(cut, part) for _, part in parts] or [cut]
+        shared = {k: v for k, v in spans[0].items() if all(s.get(k) == v for s in spans)}
+        _describe(entry, shared)
     tracks = []
     try:
         _speed_and_gain(cut, allowed=())

@@ -17,7 +17,7 @@ from speechlm.formats.readers.entries import Entry, as_id, corpus_of
 from speechlm.formats.readers.fields import scalar, seconds
 from speechlm.formats.spool import PAGE_ROWS
 from speechlm.formats.tables import Rejection
-from speechlm.text_files import MAX_LINE_CHARACTERS, parse_json
+from speechlm.text_files import MAX_LINE_CHARACTERS, note_input, parse_json
 
 COLUMNS = "utt_id", "path", "start_byte_offset", "file_size_bytes"
 
@@ -67,6 +67,7 @@ def _library(name: str) -> Any:
 
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
+    note_input(path)
     arrow = _library("pyarrow")
     try:
         with _library("pyarrow.parquet").ParquetFile(path) as file:
@@ -93,6 +94,7 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _text(row: dict[str, Any]) -> str:
+    note_input(Path(row["path"]))
     zstd = _library("zstandard")
     try:
         if not Path(row["path"]).is_file():

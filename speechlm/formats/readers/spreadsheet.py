@@ -1,27 +1,23 @@
 """CSV and TSV files, including Common Voice's and LJSpeech's."""
 
 import csv
-import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from speechlm.errors import UserError
-from speechlm.formats.corpus import Corpus
-from speechlm.formats.readers.entries import corpus_of
+from speechlm.formats.listing import AUDIO_SUFFIXES
+from speechlm.formats.readers.entries import Entry
 from speechlm.formats.readers.fields import (
-    AUDIO_SUFFIXES,
     AudioFinder,
     entries_of,
     match_fields,
     usual_names,
 )
 from speechlm.formats.spool import Spool
-from speechlm.text_files import read_lines, read_raw_lines
-
-logger = logging.getLogger(__name__)
+from speechlm.text_files import MAX_LINE_CHARACTERS, read_lines, read_raw_lines
 
 MAX_TITLE_ROWS = 50
 _DELIMITERS = "\t|;,"
@@ -59,7 +55,7 @@ def find_layout(path: Path) -> Layout | None:
     return None
 
 
-def read_spreadsheet(path: Path) -> Corpus:
+def spreadsheet_entries(path: Path) -> Iterator[Entry]:
     layout = find_layout(path)
     if layout is None:
         number, line = next(read_lines(path))
@@ -68,13 +64,13 @@ def read_spreadsheet(path: Path) -> Corpus:
             f"header row with an audio column ({usual_names('audio')}) and a text column "
             f"({usual_names('text')}), separated by commas, semicolons, tabs or |."
         )
-    columns = {field: layout.names[at[0]] for field, at in match_fields(layout.names).items()}
-    logger.info(
-        f"{path}: " + ", ".join(f"{field} from {name!r}" for field, name in columns.items())
-    )
+    is_row = _row_test(path, layout)
+    for number, line in islice(read_raw_lines(path), max(0, layout.first_line - 2)):
+        if _AUDIO_NAME.search(line) and line[0] != "#" and is_row(line):
+            raise UserError(f"{path}:{number}: this row is above the header. Move it below.")
     rows = _quoted_rows(path, layout) if _is_quoted(path, layout) else _literal_rows(path, layout)
     records = ((number, layout.names, cells) for number, cells in _data_rows(path, layout, rows))
-    return corpus_of(entries_of(path, records), path)
+    return entries_of(path, records)
 
 
 def _lines(path: Path, layout: Layout) -> Iterator[tuple[int, str]]:
@@ -85,19 +81,52 @@ def _literal_rows(path: Path, layout: Layout) -> Rows:
     return ((number, line.split(layout.delimiter)) for number, line in _lines(path, layout))
 
 
+def _row_test(path: Path, layout: Layout) -> Callable[[str], bool]:
+    """Whether a line, taken alone, is a row of the table."""
+    finder, column = AudioFinder(path), match_fields(layout.names)["audio"][0]
+
+    def is_audio(cell: str) -> bool:
+        is_name = cell.lower().endswith(AUDIO_SUFFIXES) and " " not in cell
+        return is_name or (0 < len(cell) < 4096 and finder.find(cell) is not None)
+
+    def is_row(line: str) -> bool:
+        cells = [cell.strip().strip('"') for cell in line.split(layout.delimiter)]
+        is_full = len(cells) >= len(layout.names)
+        return (
+            (len(cells) > max(column, 1) and is_audio(cells[column]))
+            or (is_full and is_audio(cells[column - len(layout.names)]))
+            or (is_full and layout.delimiter in "\t|")
+        )
+
+    return is_row
+
+
 def _quoted_rows(path: Path, layout: Layout) -> Rows:
-    lines = (line.rstrip(" \n") + "\n" for _, line in _lines(path, layout))
-    reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True, strict=True)
+    is_row = _row_test(path, layout)
+    own_lines: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for _, line in _lines(path, layout):
+            own_lines.append(line)
+            yield line.rstrip(" \n") + "\n"
+
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    reader = csv.reader(lines(), delimiter=layout.delimiter, skipinitialspace=True, strict=True)
     number = layout.first_line
     try:
         for cells in reader:
-            for cell in cells:
-                later_lines = cell.partition("\n")[2]
-                if later_lines and (_AUDIO_NAME.search(later_lines) or "\t" in later_lines):
-                    raise csv.Error("a quote is not closed before the next row")
+            # A cell may hold line breaks, but a stray quote must not swallow rows.
+            if len(own_lines) > 1 and sum(map(is_row, own_lines)) > 1:
+                raise csv.Error("a quote is not closed before the next row")
             yield number, cells
-            number = layout.first_line + reader.line_num
+            number += len(own_lines)
+            own_lines.clear()
     except csv.Error as error:
+        if "limit" in str(error):
+            raise UserError(
+                f"{path}:{number}: a cell that starts here is longer than the limit of "
+                f"{MAX_LINE_CHARACTERS:,} characters. Shorten it, or close its quote."
+            ) from error
         raise UserError(
             f"{path}:{number}: the row cannot be read ({error}). Put a cell that holds quotes "
             'in quotes and double those inside, as in "say ""yes""", or save the file as TSV.'
@@ -116,7 +145,7 @@ def _is_quoted(path: Path, layout: Layout) -> bool:
         for column, cell in enumerate(line.split(layout.delimiter))
         if '"' in cell
     )
-    if not quoted or any(cell[0] != '"' and cell[-1] != '"' for _, cell in quoted):
+    if not any(cell[0] == '"' for _, cell in quoted):
         return False
     try:
         # Counted, so that a later row that cannot be read is noticed too.
@@ -143,7 +172,11 @@ def _data_rows(path: Path, layout: Layout, rows: Rows) -> Rows:
     width = 0
     for number, cells in rows:
         cells = [cell.strip() for cell in cells]
-        is_comment = cells and cells[0].startswith("#") and not _AUDIO_NAME.search(" ".join(cells))
+        is_comment = (
+            cells
+            and cells[0].startswith("#" if len(cells) < named else "# ")
+            and not _AUDIO_NAME.search(" ".join(cells))
+        )
         if not any(cells) or is_comment or tuple(cells) == layout.names:
             continue
         # A separator at the end of every row is harmless; one more in some rows shifts cells.

@@ -37,6 +37,7 @@ class Transcripts:
             for key, text in strict_table(Path(path)).items()
             for place in (dirname(path), _ANYWHERE)
         )
+        self._lists = Spool(row for row in names if self._is_list(row[0]))
         self._found = Spool(self._find(_text_files(self._texts), listed))
 
     def _is_list(self, path: str) -> bool:
@@ -71,6 +72,15 @@ class Transcripts:
     def __iter__(self) -> Iterator[str | None]:
         for _, paths, line in self._found:
             yield read_text(Path(paths[0]), MAX_LINE_CHARACTERS) if paths else line
+
+    def lines_left_over(self) -> Iterator[tuple[str, Path]]:
+        """The names in lists for which there is no clip, each with its list."""
+        if self._lists:
+            clips = DiskSet.of(
+                name for (path,) in self._clips for name in (_stem(path), basename(path))
+            )
+            for path in map(Path, map(key_of, self._lists)):
+                yield from ((key, path) for key in strict_table(path) if key not in clips)
 
     def left_over(self) -> Iterable[str]:
         """Unused text files that lie among used ones."""

@@ -1,0 +1,63 @@
+"""What the name of a manifest, a folder or a mark says: its set, and the series it belongs to."""
+
+import re
+from functools import lru_cache
+
+from speechlm.formats.listing import MANIFEST_NAME
+
+# In this order, so that ESPnet's train_dev is a validation set.
+ROLES = {
+    "test": re.compile("(test|testing|tst|eval|evaluation)(set|data)?"),
+    "valid": re.compile("(valid|val|validation|dev|devel|development)(set|data)?"),
+    "train": re.compile("(train|training)(set|data)?"),
+}
+HOLD_OUT = re.compile(r"h[eo]ld[ _-]?out", re.IGNORECASE)
+"""It is not for training, but may be for validation or for testing."""
+_NUMBER = re.compile(r"[._-]?((part|shard|chunk)[._-]?)?(?<![v0-9])[0-9]+(-of-[0-9]+)?|\.a[a-z]$")
+_SHARD = re.compile(r"[._-]?([0-9]+-of-|(part|shard|chunk)[._-]?)[0-9]+|(\.|[_-]0)[0-9]+")
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall("[a-z]+", re.sub("(?i)no[_-](?=dev|test)", "no", name).lower())
+
+
+@lru_cache(256)
+def role_of(name: str) -> str | None:
+    words = [] if HOLD_OUT.search(name) else words_of(name)
+    return next((role for role, word in ROLES.items() if any(map(word.fullmatch, words))), None)
+
+
+def is_mark(name: str) -> bool:
+    return bool(role_of(name) or HOLD_OUT.search(name))
+
+
+def is_plain_role(name: str) -> bool:
+    """As `train` and `train.00.jsonl` are, and `train_other` is not."""
+    return any(word.fullmatch(series_of(name)) for word in ROLES.values())
+
+
+def format_of(name: str) -> str:
+    """The suffix, whatever follows it: `jsonl` for a.jsonl.01.gz."""
+    match = MANIFEST_NAME.fullmatch(name)
+    return ((match and match["format"]) or name.rpartition(".")[2]).lower()
+
+
+def stem_of(name: str) -> str:
+    """The name without format and compression: `a.01` for a.jsonl.01.gz."""
+    name = re.sub(r"\.(gz|bz2|xz|zst)$", "", name.lower())
+    before, dot, after = name.rpartition(f".{format_of(name)}")
+    return before + after if dot else name
+
+
+def series_of(name: str) -> str:
+    """What the shards of one manifest have in common."""
+    return _NUMBER.sub("", stem_of(name))
+
+
+def without_role(stem: str) -> str:
+    return re.sub("[a-z]+", lambda word: "" if role_of(word[0]) else word[0], stem)
+
+
+def without_shard(name: str) -> str:
+    """Unlike `series_of`, it keeps a number that may be a fold or a size: train_1, train_100."""
+    return _SHARD.sub("", stem_of(name))

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import soundfile
 
 from speechlm.bin.cli import run
 from speechlm.bin.data_script import data_script_parser, positive
 from speechlm.errors import UserError
-from speechlm.formats.audio import load_audio_file, write_wav
+from speechlm.formats.audio import write_wav
 from speechlm.formats.datadir import write_data_dir
 from speechlm.progress import Progress
 from speechlm.storage import digest, file_digest, locked
@@ -33,7 +34,10 @@ Clips = dict[str, dict[str, list[np.ndarray]]]
 
 
 def read_clips() -> Clips:
-    recordings = {path.stem: load_audio_file(path, SAMPLE_RATE) for path in CLIPS.glob("*.ogg")}
+    try:  # They are our own, at SAMPLE_RATE, and need no FFmpeg.
+        recordings = {p.stem: soundfile.read(p, dtype="float32")[0] for p in CLIPS.glob("*.ogg")}
+    except soundfile.LibsndfileError as error:
+        raise UserError(f"{error} Restore {CLIPS} from the repository.") from None
     clips: Clips = defaultdict(lambda: defaultdict(list))
     for number, line in list(read_lines(CLIPS / "index.tsv"))[1:]:
         try:

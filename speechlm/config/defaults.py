@@ -2,27 +2,88 @@
 
 from typing import Any
 
+from speechlm.config.sources import family_of, source_settings
+
 DEFAULT_TOKENIZERS = {
     "text": {"type": "sentencepiece"},
     "label": {"type": "label"},
     "audio": {"type": "dmel"},
 }
+PRETRAINED_LR = 2e-5
+TRIMMED_WHISPER_LR = 1e-4  # Its encoder has to learn to do without the padding.
+LORA_LR = 2e-4
+ADAPTING_LR = 3e-4
+NEW_LR = 1e-3
+FINE_TUNING_EPOCHS = 3
 
 
 def implied_defaults(written: dict[str, Any]) -> dict[str, Any]:
     """What lies under the user's settings, `written`, whose types have not been checked yet."""
-    model = written.get("model")
-    if isinstance(model, dict) and isinstance(model.get("pretrained"), str):
-        return {"tokenizers": DEFAULT_TOKENIZERS | _tokenizers_of(model)}
-    return {"tokenizers": DEFAULT_TOKENIZERS}
+    own, train = _section(written, "model"), _section(written, "train")
+    implied: dict[str, Any] = {"model": {}, "tokenizers": DEFAULT_TOKENIZERS}
+    if isinstance(source := train.get("init_from"), str):
+        workdir = _section(written, "data").get("workdir")
+        implied = _inherited(source_settings(source, workdir), own) or implied
+    if not implied["model"] and isinstance(name := own.get("pretrained"), str):
+        family = own.get("family") or family_of(name)
+        tokenizers = DEFAULT_TOKENIZERS | _tokenizers_of(name, family)
+        implied = {"model": {"family": family}, "tokenizers": tokenizers}
+    return implied | {"train": _training(implied, written)}
 
 
-def _tokenizers_of(model: dict[str, Any]) -> dict[str, Any]:
+def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    return settings[name] if isinstance(settings.get(name), dict) else {}
+
+
+def _tokenizers_of(name: str, family: str) -> dict[str, Any]:
     """Those that a pretrained model brings along."""
     own: dict[str, Any] = {"text": {"type": "pretrained"}}
-    if model.get("family") == "whisper":
-        own |= {
+    if family == "whisper":
+        own = {
+            # It has hardly seen text in capitals, and spells such text letter by letter.
+            "text": {"type": "pretrained", "lower_capitals": True},
             "audio": {"type": "encoder", "trainable": True},
             "label": {"type": "whisper_language"},
         }
-    return {name: keys | {"model": model["pretrained"]} for name, keys in own.items()}
+    return {key: keys | {"model": name} for key, keys in own.items()}
+
+
+def _inherited(source: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """The model and tokenizers of `train.init_from`. Its adapters are merged, and so are gone."""
+    if not source:
+        return {}
+    was = source["model"].get("pretrained")
+    moved = {"model": own.get("pretrained") or was}
+    tokenizers = {
+        name: keys | moved if was and keys.get("model") == was else keys
+        for name, keys in source["tokenizers"].items()
+    }
+    return {"model": source["model"] | {"lora": None}, "tokenizers": tokenizers}
+
+
+def _training(implied: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
+    """Weights that know something already take smaller steps, and must be improved upon."""
+    model, train = implied["model"] | _section(written, "model"), _section(written, "train")
+    starts_trained = model.get("pretrained") or train.get("init_from")
+    tokenizers = implied["tokenizers"] | _section(written, "tokenizers")
+    trains_encoder = any(_section(tokenizers, name).get("trainable") for name in tokenizers)
+    defaults: dict[str, Any] = {}
+    if starts_trained:
+        defaults = {"warmup_steps": None, "valid_every": None}
+        defaults["keep_start"] = "if_better" if "lr" in train else "unless_beaten"
+    has_new_parts = model.get("family", "causal_lm") == "causal_lm"
+    if not has_new_parts and train.get("max_steps") is None:
+        defaults["max_epochs"] = FINE_TUNING_EPOCHS
+    if "lr" in train or not (starts_trained or trains_encoder):
+        return defaults
+
+    if starts_trained and model.get("lora") is not None:
+        lr = LORA_LR
+    elif _section(model, "whisper").get("trim"):
+        lr = TRIMMED_WHISPER_LR
+    elif model.get("pretrained") or trains_encoder:
+        lr = PRETRAINED_LR
+    else:
+        return defaults | {"lr": ADAPTING_LR}
+    new_lr = ADAPTING_LR if train.get("init_from") else NEW_LR
+    return defaults | {"lr": lr, "new_lr": new_lr if has_new_parts else None}

@@ -13,19 +13,27 @@ class TrainConfig:
     max_steps: int | None = setting(None, low=0)
     """Stop after this many steps, or at `max_epochs` if that comes first."""
     max_epochs: int | None = setting(None, low=0)
-    """With neither limit set, 10."""
+    """With neither limit set, 10; for Whisper and a masked LM, 3."""
     tokens_per_step: int = setting(4000, low=1)
     """Average positions in one update, over all ranks. Changing it changes the result."""
     micro_batch_tokens: int = setting(4000, low=1, free=True)
     """Positions in one forward pass on one rank. Lower it if memory runs out."""
     lr: float = setting(1e-3, low=0)
-    """Peak learning rate of AdamW."""
-    warmup_steps: int = setting(100, low=0)
-    """Steps of linear warm-up."""
+    """Peak learning rate of AdamW. Lower by default for [trained weights](finetuning.md)."""
+    new_lr: float | None = setting(None, low=0, was=None)
+    """The same for what no published model brings, such as a projector. Unset: `lr`."""
+    warmup_steps: int | None = setting(100, low=0)
+    """Steps of warm-up. Unset, as in fine-tuning: a tenth of the run, at most 100."""
+    warmup_shape: Literal["linear", "log"] = "linear"
+    """How the rate rises; `log` is DeepSpeed's default."""
+    warmup_start_ratio: float = setting(0.0, low=0, high=1)
+    """Where the warm-up starts, as a share of `lr`."""
     schedule: Literal["cosine", "linear", "inverse_sqrt", "constant"] = "cosine"
     """Decay after the warm-up."""
     final_lr_ratio: float = setting(0.02, low=0, high=1)
     """Where cosine and linear decay end, as a share of `lr`."""
+    decay_end_step: int | None = setting(None, low=1)
+    """Where cosine and linear decay end; the rate then stays. Unset: the last step."""
     betas: tuple[float, ...] = (0.9, 0.98)
     """AdamW's two decay rates."""
     eps: float = setting(1e-8, low=1e-30)
@@ -41,7 +49,9 @@ class TrainConfig:
     freeze: tuple[str, ...] = ()
     """Parameters to keep fixed: name prefixes or shell patterns, such as `backbone.layers.0`."""
     init_from: str | None = None
-    """An experiment or its model/ folder, whose weights this one starts from."""
+    """An experiment or its model/ folder, whose weights and tokenizers this one starts from."""
+    keep_start: Literal["never", "if_better", "unless_beaten"] = setting("never", was="never")
+    """When [the starting model](finetuning.md) is exported, and not the trained one."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """Of the forward and backward pass; master weights are always fp32."""
     zero_stage: int = setting(0, low=0, high=3, free=True)
@@ -54,8 +64,8 @@ class TrainConfig:
     """Run each layer through `torch.compile`. On a CPU that needs a C++ compiler."""
     deepspeed_config: str | None = setting(None, free=True)
     """A JSON file that is merged into the generated DeepSpeed config."""
-    valid_every: int = setting(500, low=1)
-    """Steps between validations."""
+    valid_every: int | None = setting(500, low=1)
+    """Steps between validations. Unset, as in fine-tuning: a tenth of the run, at most 500."""
     best_metric: str = "loss"
     """A key of the validation lines of metrics.jsonl, such as `asr/valid/accuracy` or `step`."""
     keep_best: int = setting(3, low=1)
@@ -86,6 +96,8 @@ class TrainConfig:
     def __post_init__(self) -> None:
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise BadSetting(("betas",), "must be two numbers from 0 to below 1: [0.9, 0.98].")
+        if self.new_lr and not self.lr:
+            raise BadSetting(("lr",), "is 0. To train only the new parts, use train.freeze.")
         if self.pipeline_stages > 1 and self.zero_stage > 1:
             raise BadSetting(
                 ("pipeline_stages",),

@@ -3,13 +3,14 @@
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from speechlm.config import Config, from_plain, to_plain
+from speechlm.config import Config, DataConfig, TrainConfig, from_plain, to_plain
 from speechlm.errors import UserError
 from speechlm.formats.model_archive import unpacked
+from speechlm.languages import whisper_code
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.storage import read_json, read_versioned, write_json
 from speechlm.tokenizers import store
@@ -17,6 +18,21 @@ from speechlm.tokenizers import store
 FORMAT_VERSION = 2
 HEADER = "config.json"
 WEIGHTS = "model.safetensors"
+
+# These tell of the maker, not of the model. An export has their defaults.
+_PRIVATE = {
+    "data": ("workdir", "allow_commands"),
+    "train": (
+        "init_from",
+        "deepspeed_config",
+        "wandb_mode",
+        "wandb_project",
+        "wandb_name",
+        "wandb_tags",
+    ),
+}
+_NAMES_A_PLACE = re.compile("(path|file|dir|model|pretrained|judge)$")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 @dataclass(frozen=True)
@@ -60,33 +76,28 @@ class ModelFolder:
 
     def copy_tokenizers(self, sources: Mapping[str, Path]) -> None:
         for name, source in sources.items():
-            ignore = shutil.ignore_patterns("samples")
-            shutil.copytree(source, self.tokenizer_dir(name), ignore=ignore)
-            header = read_json(path := self.tokenizer_dir(name) / store.HEADER)
-            _forget_folder(header["config"], "model")
-            write_json(path, header)
+            copy = self.tokenizer_dir(name)
+            shutil.copytree(source, copy, ignore=shutil.ignore_patterns("samples", "stamp.json"))
+            for path in [copy / store.HEADER, *copy.rglob("*config.json")]:
+                if (plain := read_json(path)) != (portable := _without_places(plain)):
+                    write_json(path, portable)
 
     def write_header(self) -> None:
-        portable = replace(
-            self.config,
-            data=replace(self.config.data, workdir=None),
-            train=replace(self.config.train, init_from=None, deepspeed_config=None),
-        )
-        config = to_plain(portable)
-        _forget_folder(config["model"], "pretrained")
-        for tokenizer in config["tokenizers"].values():
-            _forget_folder(tokenizer, "model")
-        header = {
+        config = to_plain(self.config)
+        for section, kind in (("data", DataConfig), ("train", TrainConfig)):
+            config[section] |= {key: to_plain(getattr(kind, key)) for key in _PRIVATE[section]}
+        config.pop("written", None)
+        header: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
-            "config": config,
+            "config": _without_places(config),
             "vocabulary": self.vocabulary.to_plain(),
             "length_ratios": self.length_ratios,
             "tokenizer_digests": self.tokenizer_digests,
             "steps": self.steps,
-            "architectures": self.architectures,
+            "architectures": _without_places(self.architectures),
         }
         if self.config.model.family == "whisper":
-            header = self.architectures["backbone"] | header  # It is transformers' config too.
+            header = header["architectures"]["backbone"] | header  # It is transformers' config too.
         write_json(self.directory / HEADER, header)
 
     def write_whisper_files(self) -> None:
@@ -96,13 +107,23 @@ class ModelFolder:
             *self.tokenizer_dir("audio").glob("*/pre*"),
         ):
             shutil.copy(copy, self.directory)
-        write_json(self.directory / "generation_config.json", self.architectures["generation"])
+        generation, whisper = dict(self.architectures["generation"]), self.config.model.whisper
+        if "@en" in self.vocabulary.spaces["text"].specials:  # One for English alone refuses both.
+            translates = set(self.config.tasks) <= set(whisper.translate_tasks)
+            generation["task"] = "translate" if translates else "transcribe"
+            generation["forced_decoder_ids"] = None
+            if whisper.language or any(self.steps):  # Untrained, it keeps its source's.
+                generation["language"] = whisper.language and whisper_code(whisper.language)
+        write_json(self.directory / "generation_config.json", _without_places(generation))
 
 
-def _forget_folder(section: dict[str, Any], key: str) -> None:
-    """In an export, a pretrained model's folder is known by its name alone."""
-    if Path(section.get(key) or "").is_absolute():
-        section[key] = Path(section[key]).name
+def _without_places(value: Any, key: str = "") -> Any:
+    """In an export, a file or a model's folder is known by its name alone."""
+    if isinstance(value, dict):
+        return {name: _without_places(item, str(name)) for name, item in value.items()}
+    if isinstance(value, str) and _NAMES_A_PLACE.search(key) and not _HUB_NAME.fullmatch(value):
+        return Path(value).name
+    return value
 
 
 def is_foreign(name: str) -> bool:
@@ -110,4 +131,4 @@ def is_foreign(name: str) -> bool:
     if (header := Path(name, HEADER)).is_file():
         text = header.read_bytes()
         return b'"model_type"' in text and b'"format_version"' not in text
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).parent.exists()
+    return bool(_HUB_NAME.fullmatch(name)) and not Path(name).parent.exists()

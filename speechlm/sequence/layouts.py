@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from speechlm.config import ModelConfig
-from speechlm.errors import UserError, suggest
+from speechlm.languages import known_code
 from speechlm.sequence.builder import (
     Features,
     Segment,
@@ -90,9 +90,9 @@ class WhisperLayout(CausalLayout):
         self.fixed_language = self.language_token(config.whisper.language)
 
     def language_token(self, code: str | None) -> int | None:
-        if code is not None and code not in (known := self.languages or ["en"]):
-            raise UserError(f"this Whisper knows no language {code!r}. {suggest(code, known)}")
-        return None if code is None else self.languages.get(code)
+        if code is None:
+            return None
+        return self.languages.get(known_code(code, self.languages or ["en"]))
 
     def example(self, task: str, segments: Sequence[Segment], seed: Sequence[int]) -> TokenSequence:
         by_tokenizer = {segment.tokenizer: segment.tokens for segment in segments}

@@ -9,6 +9,7 @@ import torch
 
 from speechlm.config.schema import BadSetting
 from speechlm.config.tokenizers import CodecConfig
+from speechlm.threads import fit_threads
 from speechlm.tokenizers import pretrained
 from speechlm.tokenizers.base import AudioTokenizer, Clips, TokenSpace
 
@@ -20,6 +21,7 @@ class ResidualCodec(AudioTokenizer):
     """A codec in which each codebook refines those before it, so the first few can stand alone."""
 
     _frame_samples: int
+    _device: torch.device
 
     @abstractmethod
     def _codes(self, samples: torch.Tensor) -> torch.Tensor:
@@ -31,10 +33,11 @@ class ResidualCodec(AudioTokenizer):
 
     @torch.inference_mode()
     def encode(self, value: np.ndarray) -> np.ndarray:
+        fit_threads()
         # Whole frames: some codecs drop a partial one, and fail if that leaves nothing.
         frames = max(1, math.ceil(len(value) / self._frame_samples))
         samples = np.pad(value, (0, frames * self._frame_samples - len(value)))
-        batch = torch.tensor(samples, dtype=torch.float32, device=pretrained.compute_device())
+        batch = torch.tensor(samples, dtype=torch.float32, device=self._device)
         codes = self._codes(batch[None, None])[0, : self.space.streams]
         return codes.T.cpu().numpy().astype(np.int32, order="C")
 
@@ -42,7 +45,8 @@ class ResidualCodec(AudioTokenizer):
     def decode(self, tokens: np.ndarray) -> np.ndarray:
         if len(tokens) == 0:
             return np.zeros(0, np.float32)
-        codes = torch.from_numpy(tokens.T.astype(np.int64)).to(pretrained.compute_device())
+        fit_threads()
+        codes = torch.from_numpy(tokens.T.astype(np.int64)).to(self._device)
         return self._sound(codes[None]).flatten().clamp(-1, 1).cpu().numpy()
 
     def _check_streams(self, model: str) -> None:
@@ -62,7 +66,7 @@ class CodecTokenizer(ResidualCodec):
     def __init__(self, config: CodecConfig, directory: Path) -> None:
         with pretrained.loading_copy(directory):
             self._network = pretrained.copied_network(directory / CODEC)
-        layout = self._network.config
+        self._device, layout = self._network.device, self._network.config
         self._kind = layout.model_type
         self.sample_rate = layout.sample_rate if self._kind == "xcodec" else layout.sampling_rate
         if self._kind == "mimi":

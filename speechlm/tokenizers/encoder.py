@@ -56,8 +56,9 @@ class EncoderTokenizer(InputOnlyTokenizer):
 
     def encode(self, value: np.ndarray) -> np.ndarray:
         frames = self._frames(value)
-        frames = np.concatenate([frames, frames[[-1] * (-len(frames) % self._stack)]])
-        return frames.reshape(-1, self.space.streams).astype(np.float32)
+        if missing := -len(frames) % self._stack:
+            frames = np.concatenate([frames, frames[[-1] * missing]])
+        return frames.reshape(-1, self.space.streams).astype(np.float32, copy=False)
 
     def _mel(self, samples: np.ndarray) -> np.ndarray:
         return speech_encoders.whisper_mel(self._extractor, samples)

@@ -56,11 +56,10 @@ def _source_coder(model: str) -> Any:
 
 class EspnetCodecTokenizer(ResidualCodec):
     def __init__(self, config: EspnetCodecConfig, directory: Path) -> None:
+        self._device = pretrained.compute_device()
         with pretrained.loading_copy(directory):
             # With no model file, since ESPnet reads only pickles.
-            self._coder = _audio_coding()(
-                directory / CONFIG, device=str(pretrained.compute_device())
-            )
+            self._coder = _audio_coding()(directory / CONFIG, device=str(self._device))
             self._coder.codec.generator.load_state_dict(load_file(directory / WEIGHTS))
         del self._coder.codec.discriminator  # Large, and used only to train the codec.
         facts = self._coder.model.meta_info()

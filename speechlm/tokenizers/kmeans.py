@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from speechlm.config.schema import BadSetting
+from speechlm.threads import fit_threads
 
 # The sample is bounded, whatever the corpus: this many numbers, or more if the clusters need it.
 SAMPLE_VALUES = 20_000_000
@@ -26,6 +27,7 @@ def sample_frames(utterances: Iterable[np.ndarray], clusters: int = 0) -> np.nda
 
 
 def fit_codebook(frames: np.ndarray, size: int) -> np.ndarray:
+    fit_threads()
     from scipy.cluster.vq import kmeans2  # Slow to import, and no job of stage 4 needs it.
 
     if len(frames) < size:

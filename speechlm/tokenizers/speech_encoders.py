@@ -10,6 +10,7 @@ from transformers import AutoFeatureExtractor
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from speechlm.config.schema import BadSetting
+from speechlm.threads import fit_threads
 from speechlm.tokenizers import pretrained
 
 WAVEFORM_KINDS = ("wav2vec2", "hubert", "wavlm")
@@ -17,6 +18,8 @@ ENCODER = "encoder"
 
 # Whisper's log-mel values span at most this much, and digital silence is the least there is.
 MEL_RANGE, MEL_OF_SILENCE = 2.0, -1.5
+# Five minutes. The spectrum of hours at once would take gigabytes.
+BLOCK_FRAMES = 15_000
 
 
 def encoder_layout(model: str, layer: int | None, kinds: tuple[str, ...]) -> Any:
@@ -61,10 +64,16 @@ def whisper_mel(extractor: Any, samples: np.ndarray) -> np.ndarray:
     size = -(-(len(samples) + extractor.n_fft // 2) // step) * step
     if len(samples) <= extractor.n_samples:
         size = min(size, extractor.n_samples)
-    padded = np.pad(samples, (0, size - len(samples)))
     options = {"padding": "longest", "truncation": False, "return_tensors": "np"}
-    mel = extractor(padded, sampling_rate=extractor.sampling_rate, **options)["input_features"][0]
-    return mel.T.reshape(-1, 2 * len(mel))
+    mel = np.empty((size // step, 2 * extractor.feature_size), np.float32)
+    for first in range(0, len(mel), BLOCK_FRAMES):
+        start, stop = max(0, first - 1), min(len(mel), first + BLOCK_FRAMES + 1)  # With context.
+        block = samples[start * step : stop * step]
+        block = np.pad(block, (0, (stop - start) * step - len(block)))
+        values = extractor(block, sampling_rate=extractor.sampling_rate, **options)
+        rows = values["input_features"][0].T.reshape(stop - start, -1)
+        mel[first : first + BLOCK_FRAMES] = rows[first - start :][:BLOCK_FRAMES]
+    return np.maximum(mel, mel.max() - MEL_RANGE, out=mel)  # A block knew only its own peak.
 
 
 def pad_with_silence(mel: torch.Tensor, frames: int) -> torch.Tensor:
@@ -85,6 +94,7 @@ class FrozenWaveformEncoder:
     @torch.inference_mode()
     def features(self, samples: np.ndarray) -> np.ndarray:
         """(frames, hidden size)."""
+        fit_threads()
         samples = np.pad(samples, (0, max(0, receptive_field(self._network.config) - len(samples))))
         batch = self._extractor(samples, sampling_rate=self.sample_rate, return_tensors="pt")
         output = self._network(batch["input_values"].to(self._network.device))
@@ -100,6 +110,7 @@ class FrozenWhisperEncoder:
     @torch.inference_mode()
     def features(self, samples: np.ndarray) -> np.ndarray:
         """(frames, hidden size), window by window."""
+        fit_threads()
         network, outputs = self._network, []
         size = network.config.max_source_positions
         for own in torch.from_numpy(whisper_mel(self._extractor, samples)).split(size):

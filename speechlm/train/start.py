@@ -2,7 +2,7 @@
 
 import fnmatch
 import hashlib
-import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,10 @@ from speechlm.config import Config
 from speechlm.data.dataset import TrainingData
 from speechlm.errors import UserError, suggest
 from speechlm.model.families import build_network
-from speechlm.model.folder import WEIGHTS, ModelFolder
 from speechlm.model.network import Network
+from speechlm.train.adapting import initialise_from
 from speechlm.train.checkpoints import Checkpoints
-
-logger = logging.getLogger(__name__)
+from speechlm.train.optimization import mark_new
 
 
 def starting_model(
@@ -29,7 +28,9 @@ def starting_model(
     model = build_network(config, data.vocabulary, data.code_vectors)
     # A checkpoint that holds every weight does without the experiment that it came from.
     if config.train.init_from and not (resuming and config.model.stores_frozen_weights):
-        initialise_from(model, Path(config.train.init_from), digests)
+        initialise_from(model, Path(config.train.init_from), digests, resuming=resuming)
+    published = r"listeners\.\w+\.encoder\." + r"|backbone\." * bool(config.model.pretrained)
+    mark_new(p for name, p in model.named_parameters() if not re.match(published, name))
     if config.model.lora is not None:
         model.add_lora(config.model.lora)
     freeze(model, config.train.freeze)
@@ -92,36 +93,3 @@ def freeze(model: torch.nn.Module, patterns: Sequence[str]) -> None:
             parameters[name].requires_grad = False
     if not any(parameter.requires_grad for parameter in parameters.values()):
         raise UserError("train.freeze matches every parameter; leave some to train.")
-
-
-@torch.no_grad()
-def initialise_from(model: Network, source: Path, digests: Mapping[str, str]) -> None:
-    """Copy the backbone, and all that belongs to the tasks and tokenizers the two models share."""
-    folder = ModelFolder.open(source)
-    old, new = load_file(folder.directory / WEIGHTS), model.exported_weights()
-    for name in sorted(old.keys() | new.keys()):
-        shapes = [tuple(state[name].shape) if name in state else "absent" for state in (old, new)]
-        is_backbone = f"{model.EXPORTED_PREFIX}{name}".startswith("backbone.")
-        if is_backbone and shapes[0] != shapes[1]:
-            raise UserError(
-                f"train.init_from: {name} is {shapes[0]} in {source} and {shapes[1]} here. "
-                "Give both experiments the same `model` section."
-            )
-    fresh = {name for name in digests if folder.tokenizer_digests.get(name) != digests[name]}
-    skipped = {"embedding.weight", *(("ctc_head.weight", "ctc_head.bias") * ("text" in fresh))}
-    if model.vocabulary.native == folder.vocabulary.native:
-        fresh.discard(str(model.vocabulary.native))  # Only the text that it has seen differs.
-    if fresh:
-        logger.warning(
-            f"{source} does not have the same tokenizer for {', '.join(sorted(fresh))}, "
-            "so those embeddings and heads start at random."
-        )
-    skipped |= {f"heads.{name}_head.weight" for name in fresh}
-    for name in (old.keys() & new.keys()) - skipped:
-        if old[name].shape == new[name].shape:
-            new[name].copy_(old[name])
-    for block, ids in model.vocabulary.blocks.items() if "embedding.weight" in new else ():
-        if block in folder.vocabulary.blocks and block not in {f"tokens:{name}" for name in fresh}:
-            old_ids = folder.vocabulary.blocks[block][: len(ids)]
-            rows = old["embedding.weight"][old_ids.start : old_ids.stop]
-            new["embedding.weight"][ids.start : ids.start + len(rows)] = rows

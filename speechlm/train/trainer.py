@@ -15,7 +15,6 @@ from speechlm.config import Config
 from speechlm.data.dataset import Dataset, TrainingData
 from speechlm.data.iter_factory import ShardedIterFactory, Step
 from speechlm.errors import UserError
-from speechlm.formats.tables import REJECTED_FILE, add_rejections
 from speechlm.model.network import Network
 from speechlm.signals import StopRequest
 from speechlm.train import optimization, start, statistics
@@ -51,6 +50,7 @@ class Trainer:
         self._checkpoints = Checkpoints(directory / "checkpoints")
         saved = ranks.on_leader(self._checkpoints.latest)
         self._state = saved or TrainState(unlogged_sums=statistics.no_sums(data.train).tolist())
+        self._is_fresh = saved is None
 
         model = self._build_model(saved, tokenizer_digests)
         trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
@@ -75,19 +75,21 @@ class Trainer:
     def run(self) -> TrainState:
         """Train to the end, or until a signal asks for a stop."""
         state, settings = self._state, self._config.train
-        loggers = Loggers(self._directory, self._config, state.step) if self._ranks.leads else None
+        logged = -1 if self._is_fresh else state.step
+        loggers = Loggers(self._directory, self._config, logged) if self._ranks.leads else None
+        valid_every = optimization.valid_interval(settings, self._last_step)
         monitor = Monitor(loggers, state.step, self._last_step)
         try:
             with StopRequest() as stop:
-                if self._last_step == 0 and not state.finished:
+                if self._is_fresh and (self._last_step == 0 or settings.keep_start != "never"):
                     self._validate(monitor)
-                    state.finished = True
+                    state.finished = self._last_step == 0
                     self._save()
                 for step in monitor.timed(self._remaining_steps()):
                     stopping, overdue = self._take_step(step, monitor, stop)
                     state.finished = state.step == self._last_step
                     is_best = False
-                    if state.finished or state.step % settings.valid_every == 0:
+                    if state.finished or state.step % valid_every == 0:
                         is_best = self._validate(monitor)
                     due = overdue or state.step % settings.save_every == 0
                     if due or is_best or stopping or state.finished:
@@ -179,15 +181,16 @@ class Trainer:
         return stopping, overdue
 
     def _share(self, step: Step, sums: Tensor, flags: list[bool]) -> tuple[Tensor, list[bool]]:
-        """All ranks' sums, and which flags any rank raised. Lists what could not be read."""
+        """All ranks' sums, and which flags any rank raised. Stops all if one could not read."""
         unreadable = [item for batch in step.micro_batches for item in batch.unreadable]
         message = torch.cat([sums.flatten(), torch.tensor([bool(unreadable), *flags])])
         total, raised = self._ranks.sum(message).split([sums.numel(), len(flags) + 1])
         if raised[0]:
-            found = {item for items in self._ranks.gather(unreadable) for item in items}
-            path = self._directory / REJECTED_FILE
-            if self._ranks.leads and (new := add_rejections(path, found)):
-                logger.warning(f"skipped {new} unreadable example(s); see {path}")
+            first = min(item for items in self._ranks.gather(unreadable) for item in items)
+            raise UserError(
+                f"the tokens of {first.id} in {first.file} cannot be read: {first.reason}. "
+                "Run stage 4, which makes damaged tokens again; the same command then resumes."
+            )
         return total.view_as(sums), (raised[1:] > 0).tolist()
 
     def _note_skipped(self, step: Step, update: Update) -> None:
@@ -225,7 +228,9 @@ class Trainer:
             improves = not state.best or entry[0] < state.best[0][0]
             # Of equals, the later has trained longer.
             ranked = sorted([*state.best, entry], key=lambda best: (best[0], -best[1]))
-            state.best = ranked[: settings.keep_best]
+            steps = [step for _, step in ranked]
+            no_worse = steps.index(0) + 1 if 0 in steps else len(steps)
+            state.best = ranked[: min(no_worse, settings.keep_best)]
         else:
             improves = False
             logger.warning(f"validation at step {state.step} is not finite; it cannot be the best.")

@@ -51,7 +51,7 @@ with join_ranks() as ranks:
         experiment.begin(workspace, run.experiment)
         data, digests = training_data(workspace), workspace.tokenizer_digests()
         state = Trainer(run.config, data, digests, run.experiment, ranks).run()
-        experiment.finish(run.experiment, [step for _, step in state.best])
+        experiment.finish(run.experiment, state.best_steps)
 """
 
 
@@ -100,7 +100,7 @@ def test_lora_checkpoints_hold_only_what_trains_and_the_export_no_adapter(workdi
 
 
 def test_whisper_logs_its_two_losses_apart_and_identifies_the_language(workdir):
-    [line] = toy.read_metrics(workdir / "exp" / "whisper", "valid")
+    line = toy.read_metrics(workdir / "exp" / "whisper", "valid")[-1]
     words, languages = line["tokens"], 2 * line["examples"]  # language_weight is 2.
     mixed = words * line["recognition_loss"] + languages * line["language_loss"]
     assert line["loss"] == pytest.approx(mixed / (words + languages), rel=1e-4)

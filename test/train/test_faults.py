@@ -1,13 +1,12 @@
 """Stops, bad numbers and unreadable data, on two real ranks. Faults strike rank 1."""
 
 import json
+import re
 
 import pytest
 import torch
 import toy
 from safetensors.torch import load_file
-
-from speechlm.formats.tables import read_rejections
 
 NOISY = [
     "model.dropout=0.2",
@@ -123,11 +122,9 @@ def test_22b_a_nan_score_is_never_the_best(runs):
     assert toy.read_metrics(runs / "nan_valid", "valid")[-1]["loss"] is None
 
 
-def test_21b_unreadable_examples_are_listed_and_skipped(runs):
-    experiment = runs / "unreadable"
-    assert outcomes(experiment)[0]["updates"] == 20
-    assert {item.id for item in read_rejections(experiment / "rejected.tsv")} == {"u0003", "u0011"}
-    assert toy.read_metrics(experiment, "valid")[-1]["asr/valid/examples"] == 7 - 1
+def test_21b_unreadable_tokens_stop_all_ranks(runs):
+    error = outcomes(runs / "unreadable")[0]["error"]
+    assert re.search("u00(03|11) in .* cannot be read.*stage 4", error)
 
 
 def test_23a_the_best_and_the_latest_survive_pruning_and_a_resume(runs):

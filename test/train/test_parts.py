@@ -6,14 +6,10 @@ import math
 import pytest
 import torch
 import toy
-from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from speechlm.config import Config, ModelConfig, TrainConfig
+from speechlm.config import Config, TrainConfig
 from speechlm.errors import UserError
-from speechlm.model.folder import WEIGHTS, ModelFolder
-from speechlm.model.lm import MultiStreamLM
-from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.train import loggers, optimization, start
 from speechlm.train.checkpoints import Checkpoints, TrainState
 from speechlm.train.deepspeed_config import deepspeed_json
@@ -105,29 +101,3 @@ def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_over(tmp_path):
     (tmp_path / "step_5").mkdir()
     with pytest.raises(UserError, match="no checkpoint"):
         Checkpoints(tmp_path).latest()
-
-
-def test_initial_weights_follow_tasks_and_tokenizers_into_a_new_vocabulary(tmp_path, toy_data):
-    small, full = ModelConfig(hidden_size=8, layers=1, heads=2), toy_data.vocabulary
-    fewer = Vocabulary(["tts"], full.spaces, full.predicted, "delay")
-    old, new = MultiStreamLM(small, fewer), MultiStreamLM(small, full)
-    digests = dict.fromkeys(full.spaces, "same")
-    ModelFolder(tmp_path, Config(model=small), fewer, {}, digests, [1]).write_header()
-    save_file(old.state_dict(), tmp_path / WEIGHTS)
-
-    start.initialise_from(new, tmp_path, digests | {"audio_output": "retrained"})
-
-    def is_copied(block):
-        rows = [model.embedding.weight[model.vocabulary.blocks[block]] for model in (old, new)]
-        return torch.equal(*rows)
-
-    assert is_copied("task:tts") and is_copied("tokens:text")
-    assert not is_copied("tokens:audio_output")
-    after = new.state_dict()
-    differing = {
-        name for name, was in old.state_dict().items() if not torch.equal(was, after[name])
-    }
-    assert differing == {"embedding.weight", "heads.audio_output_head.weight"}
-    with pytest.raises(UserError, match="same `model` section"):
-        wider = MultiStreamLM(ModelConfig(hidden_size=16, layers=1, heads=2), full)
-        start.initialise_from(wider, tmp_path, digests)

@@ -1,0 +1,68 @@
+"""What a config learns from the models that it names, without loading them.
+
+A model that cannot be read tells nothing here. The stage that loads it says what is wrong.
+"""
+
+import json
+import os
+import tarfile
+import zlib
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from speechlm.yaml_files import read_yaml
+
+HEADER = "config.json"
+
+
+def family_of(name: str) -> str:
+    """Of a transformers model, by hub name or folder."""
+    try:
+        folder = Path(os.path.expanduser(name))
+        layout = json.loads((folder / HEADER if folder.is_dir() else _fetch(name)).read_bytes())
+        if layout.get("model_type") == "whisper":
+            return "whisper"
+        is_masked = any(kind.endswith("ForMaskedLM") for kind in layout.get("architectures") or ())
+    except Exception:  # The hub client's errors share no narrower class.
+        is_masked = False
+    return "masked_lm" if is_masked else "causal_lm"
+
+
+def _fetch(name: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(name, HEADER)
+    return Path(cached if isinstance(cached, str) else hf_hub_download(name, HEADER))
+
+
+def source_settings(source: str, workdir: Any) -> dict[str, Any]:
+    """The `model` and `tokenizers` sections of an experiment, its model/ folder or its archive."""
+    path = Path(source) if Path(source).exists() else Path(str(workdir or ""), source)
+    path = path / "model" if (path / "model" / HEADER).is_file() else path
+    try:
+        header = _archived_header(path) if path.is_file() else (path / HEADER).read_bytes()
+        config = json.loads(header)["config"]
+        settings = {key: config[key] for key in ("model", "tokenizers")}
+    except (OSError, ValueError, KeyError, TypeError, EOFError, tarfile.TarError, zlib.error):
+        return {}
+    # An export knows a local model by its folder's name alone; its experiment knows the place.
+    if path.is_dir() and (beside := path.resolve().with_name("config.yaml")).is_file():
+        _restore_places(settings, read_yaml(beside)[0])
+    return settings
+
+
+def _archived_header(archive: Path) -> bytes:
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            is_header = PurePosixPath(member.name).parts[-2:] == ("model", HEADER)
+            if is_header and member.isfile() and (file := tar.extractfile(member)):
+                return file.read()
+    raise KeyError(HEADER)
+
+
+def _restore_places(exported: dict[str, Any], trained: Any) -> None:
+    for key, value in trained.items() if isinstance(trained, dict) else ():
+        if isinstance(exported.get(key), dict):
+            _restore_places(exported[key], value)
+        elif isinstance(value, str) and Path(value).name == exported.get(key):
+            exported[key] = value

@@ -9,7 +9,7 @@ DEFAULT_TOKENIZERS = {
     "label": {"type": "label"},
     "audio": {"type": "dmel"},
 }
-PRETRAINED_LR = 2e-5
+PRETRAINED_LR = 1e-5
 TRIMMED_WHISPER_LR = 1e-4  # Its encoder has to learn to do without the padding.
 LORA_LR = 2e-4
 ADAPTING_LR = 3e-4

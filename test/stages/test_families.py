@@ -1,6 +1,7 @@
 """Each kind of model through the stages, to an export that stands alone."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -9,15 +10,18 @@ import pytest
 import soundfile
 import soxr
 import tiny
+import torch
 import toy
 from safetensors.torch import load_file
 from support import REPO
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from speechlm import SpeechLM, UserError
-from speechlm.formats.tables import read_table
-from speechlm.stages import decode, pipeline
+from speechlm.formats.tables import read_table, write_table
+from speechlm.model.folder import WEIGHTS
+from speechlm.stages import decode, pipeline, trial
 from speechlm.storage import read_json
+from speechlm.tokenizers.store import load_tokenizer
 
 SENTENCES = ["red green", "green blue white", "blue red red", "white green"]
 OVERFIT = [
@@ -35,23 +39,45 @@ LEARNERS = {
     "bert": ["model.mask_share=0.5", "train.lr=0.003"],
 }
 
+# These start from the `whisper` and `log_mel` above.
+SHOUTED = "data={train_set: shouted, valid_set: shouted, test_sets: [shouted]}"
+FOLLOWERS = {
+    "wrecked": [
+        OVERFIT[0],
+        "train={init_from: exp/whisper, max_steps: 2, lr: 1, valid_every: 1}",
+    ],
+    "unproven": [
+        SHOUTED,
+        "train={init_from: exp/whisper, max_steps: 2, lr: 1e-5, keep_start: unless_beaten}",
+    ],
+    "adapted": [
+        "data={train_set: other, valid_set: other, test_sets: [train]}",
+        "train={init_from: exp/log_mel, max_steps: 2, lr: 1e-6, keep_start: never, save_every: 1}",
+    ],
+}
+
 # One start-up for all of them; stage 5 would launch a process for each.
 TRAIN = """
-import json, pathlib, sys, toy
-from speechlm.stages import experiment
-from speechlm.stages.datasets import training_data
-from speechlm.train.ranks import join_ranks
-from speechlm.train.trainer import Trainer
+import contextlib, json, logging, os, pathlib, sys, toy
+from speechlm.stages import pipeline
+from speechlm.stages.train_rank import train_rank
+from speechlm.train import ranks
 
 workdir = pathlib.Path(sys.argv[1])
-with join_ranks() as ranks:
+logging.getLogger("speechlm").setLevel(logging.INFO)
+with ranks.join_ranks() as joined:
+    ranks.join_ranks = lambda _: contextlib.nullcontext(joined)
     for name, overrides in json.loads(sys.argv[2]).items():
+        toy.tokenize(workdir, *overrides)
         run = toy.make_run(workdir, *overrides, experiment=workdir / "exp" / name)
-        workspace = run.workspace()
-        experiment.begin(workspace, run.experiment)
-        data, digests = training_data(workspace), workspace.tokenizer_digests()
-        state = Trainer(run.config, data, digests, run.experiment, ranks).run()
-        experiment.finish(run.experiment, state.best_steps)
+        logging.getLogger("speechlm").handlers = [logging.FileHandler(workdir / f"{name}.log")]
+        train_rank(run)
+        pipeline.execute(run, 6)
+    # The last one's newest checkpoint is cut short.
+    os.link(run.experiment / "model/model.safetensors", workdir / "first.safetensors")
+    os.truncate(run.experiment / "checkpoints/step_2/model.safetensors", 999)
+    train_rank(run)
+    pipeline.execute(run, 6)
 """
 
 
@@ -60,16 +86,18 @@ def workdir(tmp_path_factory, tiny_models, plain_workdir):
     folder = tmp_path_factory.mktemp("families")
     sources = shutil.copytree(tiny_models, folder / "pretrained")
     shutil.copy(plain_workdir / "config.yaml", folder)
-    toy.write_set(folder / "data" / "train", SENTENCES)
+    for name in ("train", "shouted", "other"):
+        toy.write_set(folder / "data" / name, SENTENCES)
     (folder / "data/train/utt2lang").write_text("u0000 en\nu0001 de\nu0002 en\nu0003 de\n")
+    texts = read_table(folder / "data/train/text").items()
+    write_table(folder / "data/shouted/text", {key: text.upper() for key, text in texts})
+    write_table(folder / "data/other/text", {key: f"{text} aqua" for key, text in texts})
     settings = {n: [*tiny.settings(sources)[n], *OVERFIT, *more] for n, more in LEARNERS.items()}
-    for overrides in settings.values():
-        toy.tokenize(folder, *overrides)
+    settings |= FOLLOWERS
     command = [sys.executable, "-c", TRAIN, folder, json.dumps(settings)]
-    subprocess.run(command, cwd=REPO / "test", timeout=600, check=True)
+    subprocess.run(command, cwd=REPO / "test", timeout=900, check=True)
     for name, overrides in settings.items():
         run = toy.make_run(folder, *overrides, experiment=folder / "exp" / name)
-        pipeline.execute(run, 6)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(decode, "run_array", lambda run, *_: decode.job(run, 0, 1))
             pipeline.execute(run, 7)
@@ -105,8 +133,55 @@ def test_whisper_logs_its_two_losses_apart_and_identifies_the_language(workdir):
     mixed = words * line["recognition_loss"] + languages * line["language_loss"]
     assert line["loss"] == pytest.approx(mixed / (words + languages), rel=1e-4)
     assert line["language_accuracy"] == 1
-    identified = read_table(workdir / "exp/whisper/decode/asr/train/target1_text")
+
+
+def test_without_utt2lang_whisper_trains_in_the_languages_that_it_hears(workdir):
+    identified = read_table(workdir / "exp/unproven/identified/asr/shouted/utt2lang")
     assert identified == read_table(workdir / "data/train/utt2lang")
+    # Nor do the capitals matter: this is the loss that the source ended with.
+    ended, began = (toy.read_metrics(workdir / "exp" / n, "valid") for n in ("whisper", "unproven"))
+    for key in ("recognition_loss", "language_loss"):
+        assert began[0][key] == pytest.approx(ended[-1][key], rel=1e-2)
+
+
+@pytest.mark.parametrize("name", ["wrecked", "unproven"])
+def test_training_that_does_no_good_leaves_the_starting_model(workdir, name):
+    start, end = (load_file(workdir / "exp" / n / "model" / WEIGHTS) for n in ("whisper", name))
+    torch.testing.assert_close(end, start, rtol=0, atol=0)
+    assert read_json(workdir / "exp" / name / "experiment.json")["best_steps"] == [0]
+    assert "step 0 is the best" in (workdir / f"{name}.log").read_text()
+    first, *_, last = toy.read_metrics(workdir / "exp" / name, "valid")
+    assert (first["step"], last["loss"] < first["loss"]) == (0, name == "unproven")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "winners"),
+    [
+        ([1], [0], ("start", "trained")),
+        ([2, 2], [2, 2], ("start", "trained")),
+        ([3, 2], [1, 0], ("trained", "trained")),
+        ([9, 0, 3], [0, 7, 2], ("start", "trained")),
+        ([1, 1], [1, 2], ("start", "start")),
+        ([10], [9], ("trained", "trained")),
+        ([10], [30], ("start", "trained")),
+    ],
+)
+def test_who_wins_with_so_many_errors_in_ten_words(before, after, winners):
+    counts = [[trial.Errors(errors, 10) for errors in side] for side in (before, after)]
+    wins = (trial.start_wins(rule, *counts) for rule in ("unless_beaten", "if_better"))
+    assert tuple("start" if won else "trained" for won in wins) == winners
+
+
+def test_adapting_to_new_words_forgets_nothing(workdir):
+    assert read_json(workdir / "exp/adapted/results.json")["asr/train"]["wer"] == 0
+    text = load_tokenizer(workdir / "exp/adapted/model/tokenizers/text")
+    assert text.decode(text.encode("red aqua")) == "red aqua"
+
+
+def test_a_finished_run_trains_again_from_before_a_damaged_checkpoint(workdir):
+    assert re.search("resuming from .*step_1", (workdir / "adapted.log").read_text())
+    first, second = workdir / "first.safetensors", workdir / "exp/adapted/model" / WEIGHTS
+    assert not first.samefile(second) and first.read_bytes() == second.read_bytes()
 
 
 def test_whispers_export_runs_in_plain_transformers(workdir):
@@ -138,7 +213,7 @@ def test_a_pretrained_model_is_scored_as_it_is_with_a_test_set_alone(tmp_path, t
     )  # Over 2 windows.
     (tmp_path / "recipe/local/data.sh").write_text('cp -r "$1"/test "$2"\n')
     (tmp_path / "recipe/conf/default.yaml").write_text(
-        "model: {family: whisper, pretrained: whisper}\ntrain: {max_steps: 0}\n"
+        "model: {pretrained: whisper}\ntrain: {max_steps: 0}\n"
     )
     command = [script, "--corpus", tmp_path / "corpus", "--nj", "1"]
     result = subprocess.run(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from speechlm.config import Config, TrainConfig
 from speechlm.errors import UserError
 from speechlm.train import loggers, optimization, start
-from speechlm.train.checkpoints import Checkpoints, TrainState
+from speechlm.train.checkpoints import FILES, Checkpoints, TrainState
 from speechlm.train.deepspeed_config import deepspeed_json
 
 
@@ -101,3 +102,34 @@ def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_over(tmp_path):
     (tmp_path / "step_5").mkdir()
     with pytest.raises(UserError, match="no checkpoint"):
         Checkpoints(tmp_path).latest()
+
+
+def saved(folder, best_at):
+    """Checkpoints, each with the steps that were the best when it was saved."""
+    checkpoints = Checkpoints(folder)
+    for step, best in best_at.items():
+        state = TrainState(step=step, best=[(1.0, one) for one in best])
+        checkpoints.save(state, {"weight": torch.ones(99)}, {"moment": torch.ones(99)})
+    return checkpoints
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(("cut", "resumed"), [(40, 30), (30, 20), (20, None)])
+def test_training_goes_back_to_before_a_damaged_best_or_newest(tmp_path, name, cut, resumed):
+    checkpoints = saved(tmp_path, {20: [20, 10], 30: [30, 20], 40: [30, 20]})
+    assert not checkpoints.is_damaged([30, 20]) and checkpoints.latest().step == 40
+    os.truncate(checkpoints.path(cut) / name, 100)
+    assert checkpoints.is_damaged([30, 20])
+    state = checkpoints.latest()
+    assert (state and state.step) == resumed
+    assert state is None or 10 not in state.best_steps, "it was pruned"
+
+
+def test_pruning_and_saving_again_leave_a_users_files(tmp_path):
+    checkpoints = saved(tmp_path, {1: [], 2: [], 3: []})
+    mine = [tmp_path / name for name in ("step_1/mine.pth", "step_3/mine.pth", ".step_3.notes")]
+    for path in mine:
+        path.write_text("mine")
+    saved(tmp_path, {3: []}).prune(checkpoints.latest(), keep_last=1)
+    left = {path for path in tmp_path.rglob("*") if path.is_file()}
+    assert left == {*mine, *(checkpoints.path(3) / name for name in FILES)}

@@ -1,0 +1,132 @@
+"""`train.init_from`: tokenizers that grow, and weights that follow them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from speechlm.config import Config, ModelConfig, TrainConfig
+from speechlm.config.tokenizers import LabelConfig, PretrainedTextConfig, SentencePieceConfig
+from speechlm.data.packing import pack
+from speechlm.errors import UserError
+from speechlm.model.folder import WEIGHTS, ModelFolder
+from speechlm.model.lm import MultiStreamLM
+from speechlm.model.loss import CTC
+from speechlm.sequence.builder import Segment
+from speechlm.sequence.layouts import layout_for
+from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.tokenizers.base import TokenSpace
+from speechlm.tokenizers.store import train_tokenizer
+from speechlm.train.adapting import initialise_from
+from speechlm.train.optimization import build_optimizer
+
+OLD, NEW = ["the cat sat", "the hat", "sat at the cat"], ["the çat", "añ έν"]
+SMALL = ModelConfig(hidden_size=8, layers=1, heads=2, ctc_weight=0.5)
+
+
+def trained(folder, config, texts, source=None):
+    folder.mkdir()
+    return train_tokenizer("text", config, texts, folder, source)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        LabelConfig(),
+        *(SentencePieceConfig(model_type=t) for t in ("bpe", "unigram", "char", "word")),
+    ],
+)
+def test_an_extended_tokenizer_keeps_its_ids_and_writes_the_new_text(tmp_path, config):
+    old = trained(tmp_path / "old", config, OLD)
+    new = trained(tmp_path / "new", config, NEW, tmp_path / "old")
+    assert all(np.array_equal(old.encode(text), new.encode(text)) for text in OLD)
+    assert [new.decode(new.encode(text)) for text in NEW] == NEW
+    assert [old.decode(old.encode(text)) for text in NEW] != NEW
+
+
+@pytest.mark.parametrize("config", [SentencePieceConfig(model_type="char"), LabelConfig()])
+def test_another_tokenizer_than_the_sources_stops(tmp_path, config):
+    trained(tmp_path / "old", SentencePieceConfig(), OLD)
+    with pytest.raises(UserError, match=r"tokenizers.text.(model_)?type is .* was trained with"):
+        trained(tmp_path / "new", config, NEW, tmp_path / "old")
+
+
+def test_a_pretrained_tokenizer_remembers_what_the_source_saw(tmp_path, tiny_models):
+    config = PretrainedTextConfig(model=str(tiny_models / "llama"))
+    trained(tmp_path / "old", config, ["red"])
+    new = trained(tmp_path / "new", config, ["blue"], tmp_path / "old")
+    assert new.space.seen == sorted(new.encode("red blue")[:, 0])
+
+
+def test_a_pretrained_tokenizer_that_lacks_the_script_stops(tmp_path, tiny_models):
+    with pytest.raises(UserError, match=r"no token for 50% .* 'red красный'"):
+        trained(
+            tmp_path / "t", PretrainedTextConfig(model=str(tiny_models / "bert")), ["red красный"]
+        )
+
+
+def network(tasks, letters, config=SMALL, seen=None, **more):
+    spaces = {
+        "text": TokenSpace(modality="text", streams=1, codebook_size=letters, seen=seen),
+        "audio": TokenSpace(modality="audio", streams=3, codebook_size=4),
+    }
+    return MultiStreamLM(config, Vocabulary(tasks, spaces | more, ["text", "audio"], "delay"))
+
+
+def export(model, folder):
+    digests = dict.fromkeys(model.vocabulary.spaces, "old")
+    ModelFolder(folder, Config(model=SMALL), model.vocabulary, {}, digests, [1]).write_header()
+    save_file(model.state_dict(), folder / WEIGHTS)
+
+
+def logits(model):
+    codes, text = np.arange(12).reshape(4, 3) % 4, np.array([[1], [4]])
+    turns = [("audio", "user", codes), ("text", "assistant", text), ("audio", "assistant", codes)]
+    example = layout_for(model.vocabulary, SMALL).example("tts", [Segment(*t) for t in turns], [0])
+    return model(pack([example], model.vocabulary))
+
+
+@torch.no_grad()
+def test_with_new_tokens_and_tasks_the_model_still_gives_the_sources_scores(tmp_path):
+    label = TokenSpace(modality="label", streams=1, codebook_size=2)
+    old, new = network(["tts"], 5), network(["asr", "tts"], 8, a_label=label)
+    export(old, tmp_path)
+    initialise_from(new, tmp_path, {})
+    before, after = logits(old), logits(new)
+    torch.testing.assert_close(after["audio"], before["audio"])
+    for head in ("text", CTC):
+        torch.testing.assert_close(after[head][..., [0, 1, 2, 3, 4, 8]], before[head])
+        assert (after[head][..., 5:8].amax(dim=-1) < before[head].amax(dim=-1)).all()
+
+
+@torch.no_grad()
+def test_ctc_follows_its_tokens_when_more_have_been_seen(tmp_path):
+    old, new = network(["tts"], 6, seen=[1, 4]), network(["tts"], 6, seen=[1, 2, 4])
+    export(old, tmp_path)
+    initialise_from(new, tmp_path, {})
+    torch.testing.assert_close(logits(new)[CTC][:, [0, 1, 3, 4]], logits(old)[CTC])
+
+
+@pytest.mark.parametrize("change", [{"hidden_size": 16}, {"layers": 2}, {"heads": 1}])
+def test_another_network_than_the_sources_stops(tmp_path, change):
+    export(network(["tts"], 5), tmp_path)
+    with pytest.raises(UserError, match="same `model` section"):
+        initialise_from(network(["tts"], 5, replace(SMALL, **change)), tmp_path, {})
+
+
+def test_a_run_that_began_with_tokenizers_of_its_own_still_resumes(tmp_path):
+    old, new = network(["tts"], 8), network(["tts"], 5)
+    export(old, tmp_path)
+    initialise_from(new, tmp_path, {}, resuming=True)
+    torch.testing.assert_close(new.backbone.state_dict(), old.backbone.state_dict())
+
+
+def test_only_what_no_published_model_brings_takes_the_new_rate(untrained):
+    model = untrained("trainable_wav2vec2")[2]
+    groups = build_optimizer(model, TrainConfig(lr=0.5, new_lr=2)).param_groups
+    scales = {p: group["lr_scale"] for group in groups for p in group["params"]}
+    for name, parameter in model.named_parameters():
+        is_new = name.startswith(("embedding.", "heads.", "listeners.audio_input.projector."))
+        assert scales[parameter] == (4 if is_new else 1), name

@@ -14,7 +14,7 @@ from speechlm.model.folder import HEADER, WEIGHTS, ModelFolder
 from speechlm.stages import experiment
 from speechlm.stages.revisions import REVISIONS
 from speechlm.stages.run import Run
-from speechlm.stages.workspace import read_stamp
+from speechlm.stages.stamps import read_stamp
 from speechlm.storage import damage, digest, file_digest, remove, seal, staged_dir, write_json
 from speechlm.train.checkpoints import Checkpoints
 

@@ -68,7 +68,9 @@ class _Languages:
             named = self._identified(dataset, ids)
         # A run that began without reading the table goes on so.
         elif table in self._ranks.on_leader(lambda: experiment.read_record(run.experiment)["data"]):
-            named = read_table(run.workspace().dump / table)
+            named = read_table(
+                run.workspace().set_dir(use.set_name, testing=False) / LANGUAGE_TABLE
+            )
         else:
             return dataset
         tokens = {

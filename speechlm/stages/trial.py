@@ -94,7 +94,8 @@ def _count_errors(run: Run, data: TrainingData, steps: list[int]) -> list[Errors
 
 def _decode(run: Run, decoder: Decoder, use: Use, dataset: Dataset) -> list[Errors]:
     """As stages 7 and 8 would."""
-    task, examples, folder = use.task, dataset.examples, run.workspace().dump / use.set_name
+    task, examples = use.task, dataset.examples
+    folder = run.workspace().set_dir(use.set_name, testing=False)
     references = read_table(folder / task.targets[-1].table)
     spoken = read_table(path) if (path := folder / LANGUAGE_TABLE).is_file() else {}
     known = getattr(decoder.layout, "languages", ())

@@ -13,16 +13,17 @@ from speechlm.stages import experiment, export
 from speechlm.stages.datasets import training_data
 from speechlm.storage import read_json, write_json
 from speechlm.train.checkpoints import Checkpoints, TrainState
-from speechlm.train.start import starting_model
+from speechlm.train.start import frozen_digest, starting_model
 
 
 def finished(run):
     """As if stage 5 had run."""
     workspace = run.workspace()
     experiment.begin(workspace, run.experiment)
-    weights = starting_model(run.config, training_data(workspace), {}).exported_weights()
+    model = starting_model(run.config, training_data(workspace), {})
     for step in (1, 2):
-        Checkpoints(run.experiment / "checkpoints").save(TrainState(step=step), weights, {})
+        state = TrainState(step=step, frozen_digest=frozen_digest(model, run.config))
+        Checkpoints(run.experiment / "checkpoints").save(state, model.exported_weights(), {})
     experiment.finish(run.experiment, [1, 2])
     return run
 

@@ -49,7 +49,7 @@ class ModelConfig:
     feed_forward_size: int | None = setting(None, low=1)
     """Unset: three times `hidden_size`."""
     dropout: float = setting(0.0, low=0, high=0.9)
-    """On embeddings and residual branches. Its masks depend on ranks and micro-batch size."""
+    """On embeddings and residual branches. It replaces a pretrained model's own."""
     max_length: int = setting(2048, low=4)
     """The context, in positions. Longer examples are listed and left out of training."""
     stream_pattern: Literal["delay", "parallel"] = "delay"

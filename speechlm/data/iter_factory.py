@@ -30,6 +30,7 @@ class MicroBatch:
     """For each sequence, the weight of its loss; 0 in a filler."""
     ids: list[str]
     unreadable: list[Rejection]
+    """The trainer stops on these. Raising here would leave the other ranks waiting."""
 
 
 class Step(NamedTuple):
@@ -86,7 +87,7 @@ class ShardedIterFactory(AbsIterFactory):
         return Step([name for batch in batches for name in batch.ids], batches)
 
     def _load_batch(self, examples: Examples, members: list[int], epoch: int) -> MicroBatch:
-        sequences, numbers, ids, unreadable = [], [], [], []
+        sequences, seeds, numbers, ids, unreadable = [], [], [], [], []
         for member in members:
             number, index = int(examples.datasets[member]), examples.indices[member]
             dataset = self._datasets[number]
@@ -102,10 +103,11 @@ class ShardedIterFactory(AbsIterFactory):
                     segments, self._vocabulary, self._augmentation, dataset.augment, generator
                 )
             sequences.append(self._layout.example(dataset.examples.task.name, segments, seed))
+            seeds.append(int(np.random.SeedSequence([*seed, 2]).generate_state(1, np.uint64)[0]))
             numbers.append(number)
             ids.append(dataset.examples.id(index))
         if not sequences:
             return self.filler(unreadable)
         weights = torch.tensor([self._datasets[number].loss_weight for number in numbers])
-        packed = pack(sequences, self._vocabulary)
+        packed = pack(sequences, self._vocabulary, seeds)
         return MicroBatch(packed, torch.tensor(numbers), weights, ids, unreadable)

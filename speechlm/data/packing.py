@@ -23,6 +23,8 @@ class Clips:
     lengths: list[int]
     rows: Tensor
     """Where each frame goes in the sequence; empty if they take no rows."""
+    seeds: list[int]
+    """Of each clip's dropout."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Packed:
     transcripts: Transcripts
     sizes: list[int]
     """`lengths`, with the frames that go to an encoder of their own."""
+    seeds: list[int]
+    """Of each sequence's dropout."""
 
 
 def pack_rows(blocks: Sequence[np.ndarray], positions: np.ndarray) -> Inputs:
@@ -90,14 +94,17 @@ def pack_rows(blocks: Sequence[np.ndarray], positions: np.ndarray) -> Inputs:
     return Inputs(tensor(ids), tensor(scales), tensor(widths.cumsum() - widths), tensor(positions))
 
 
-def pack(sequences: Sequence[TokenSequence], vocabulary: Vocabulary) -> Packed:
+def pack(
+    sequences: Sequence[TokenSequence], vocabulary: Vocabulary, seeds: Sequence[int] = ()
+) -> Packed:
+    seeds = list(seeds) or [0] * len(sequences)
     lengths = [sequence.length for sequence in sequences]
     starts = np.cumsum(lengths) - lengths
     blocks = [block for sequence in sequences for block in sequence.blocks]
     inputs = pack_rows(blocks, np.arange(sum(lengths)) - starts.repeat(lengths))
     placed = list(zip(starts.tolist(), sequences, strict=True))
     spaces = vocabulary.spaces
-    clips = {n: _clips(n, space.streams, placed) for n, space in spaces.items() if space.continuous}
+    clips = {n: _clips(n, s.streams, placed, seeds) for n, s in spaces.items() if s.continuous}
     return Packed(
         replace(inputs, clips=clips),
         lengths,
@@ -108,6 +115,7 @@ def pack(sequences: Sequence[TokenSequence], vocabulary: Vocabulary) -> Packed:
             length + sum(len(one.values) for one in sequence.features if one.first_row is None)
             for length, sequence in zip(lengths, sequences, strict=True)
         ],
+        seeds,
     )
 
 
@@ -133,7 +141,7 @@ def _labels(name: str, streams: int, placed: Placed) -> Labels:
     )
 
 
-def _clips(name: str, width: int, placed: Placed) -> Clips:
+def _clips(name: str, width: int, placed: Placed, seeds: list[int]) -> Clips:
     mine = [(start, f) for start, one in placed for f in one.features if f.tokenizer == name]
     # With no clip there is one all the same: under ZeRO, every rank must use every parameter.
     values = [features.values for _, features in mine] or [np.zeros((1, width), np.float32)]
@@ -142,7 +150,13 @@ def _clips(name: str, width: int, placed: Placed) -> Clips:
         for start, features in mine
         if features.first_row is not None
     )
-    return Clips(torch.from_numpy(np.concatenate(values)), list(map(len, values)), rows)
+    own = [
+        seed ^ number
+        for seed, (_, one) in zip(seeds, placed, strict=True)
+        for number, features in enumerate(one.features, 1)
+        if features.tokenizer == name
+    ]
+    return Clips(torch.from_numpy(np.concatenate(values)), list(map(len, values)), rows, own or [0])
 
 
 def _transcripts(placed: Placed) -> Transcripts:

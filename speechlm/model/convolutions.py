@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import glu, silu
 
+from speechlm.model.dropout import Dropout
 from speechlm.model.network import on_device
 
 MAPS = 32
@@ -16,13 +17,11 @@ LENGTH_MULTIPLE = 128
 class _TemporalBlock(nn.Module):
     """Conformer's convolution, with a norm that does not look at batch mates."""
 
-    def __init__(self, width: int, dropout: float) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.expand = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * width))
         self.mix = nn.Conv2d(width, width, (KERNEL, 1), padding="same", groups=width)
-        self.output = nn.Sequential(
-            nn.LayerNorm(width), nn.SiLU(), nn.Linear(width, width), nn.Dropout(dropout)
-        )
+        self.output = nn.Sequential(nn.LayerNorm(width), nn.SiLU(), nn.Linear(width, width))
 
     def forward(self, rows: Tensor, real: Tensor) -> Tensor:
         gated = glu(self.expand(rows)) * real
@@ -39,11 +38,14 @@ class ConvolutionalEars(nn.Module):
         self.first = nn.Conv2d(stack, MAPS, 3, stride=(1, 2), padding=1)
         self.second = nn.Conv2d(MAPS, MAPS, 3, stride=(1, 2), padding=1)
         self.linear = nn.Sequential(nn.Linear(MAPS * -(-channels // 4), width), nn.LayerNorm(width))
-        self.blocks = nn.ModuleList(_TemporalBlock(width, dropout) for _ in range(blocks))
+        self.blocks = nn.ModuleList(_TemporalBlock(width) for _ in range(blocks))
+        self.dropout = Dropout(dropout, width, "convolutions")
+        self.dropout.follow((block, "output") for block in self.blocks)
 
-    def forward(self, values: Tensor, lengths: list[int]) -> Tensor:
+    def forward(self, values: Tensor, lengths: list[int], seeds: list[int]) -> Tensor:
         places = np.arange(len(values)) + (KERNEL // 2 * np.arange(len(lengths))).repeat(lengths)
         total = (places[-1] // LENGTH_MULTIPLE + 1) * LENGTH_MULTIPLE
+        self.dropout.draw(seeds, lengths, np.bincount(places, minlength=total) > 0)
         index = on_device(torch.from_numpy(places), values.device)
         real = values.new_zeros(total, 1).index_fill(0, index, 1)
         spaced = values.new_zeros(total, values.shape[1]).index_copy(0, index, values)

@@ -11,6 +11,7 @@ from transformers import AutoModel
 
 from speechlm.config.tokenizers import EncoderConfig
 from speechlm.model.attention import IMPLEMENTATION, Attend, packed_attention
+from speechlm.model.dropout import Dropout, layer_dropout, residual_branches
 from speechlm.model.network import on_device
 from speechlm.model.sources import Sources
 from speechlm.tokenizers import pretrained, speech_encoders
@@ -43,27 +44,29 @@ class PackedWhisperEncoder:
         )
         frames = torch.cat(clips).reshape(1, len(keep), -1).transpose(1, 2)
         hidden = gelu(encoder.conv2(gelu(encoder.conv1(frames)) * keep))[0].T.index_select(0, rows)
-        hidden = hidden + encoder.embed_positions(positions)
-        return nn.functional.dropout(hidden, encoder.dropout, encoder.training)[None]
+        return (hidden + encoder.embed_positions(positions))[None]
 
-    def encode(self, mel: Tensor) -> Tensor:
+    def encode(self, mel: Tensor, dropout: Dropout | None = None) -> Tensor:
         """(1, frames, width)."""
-        hidden = self.embed(mel)
+        hidden = self.embed(mel) if dropout is None else dropout(self.embed(mel))
         for layer in self._encoder.layers:
             hidden = layer(hidden, None, attend=self.attend)
         return self._encoder.layer_norm(hidden)
 
 
 class _WhisperEars(nn.Module):
-    def __init__(self, network: Any, trim: bool) -> None:
+    def __init__(self, network: Any, trim: bool, dropout: float) -> None:
         super().__init__()
         self.network, self._trim = network, trim
         network.set_attn_implementation(IMPLEMENTATION)
         network.embed_positions.requires_grad_(False)
+        self.dropout = layer_dropout(dropout, network.layers, network.config.d_model, "encoder")
 
-    def forward(self, values: Tensor, frames: list[int]) -> Tensor:
+    def forward(self, values: Tensor, frames: list[int], seeds: list[int]) -> Tensor:
         packed = PackedWhisperEncoder(self.network, frames, self._trim, values.device)
-        outputs = packed.encode(values.reshape(sum(frames), -1))[0].split(packed.lengths)
+        self.dropout.draw(seeds, packed.lengths)
+        hidden = packed.encode(values.reshape(sum(frames), -1), self.dropout)
+        outputs = hidden[0].split(packed.lengths)
         return torch.cat([output[:own] for output, own in zip(outputs, frames, strict=True)])
 
 
@@ -73,17 +76,24 @@ class WaveformEars(nn.Module):
     Ranks then differ in their calls, so ZeRO-3 must gather this module's weights as one.
     """
 
-    def __init__(self, network: Any, last_norm: bool) -> None:
+    def __init__(self, network: Any, last_norm: bool, dropout: float) -> None:
         super().__init__()
         self.network = network
         if network.config.do_stable_layer_norm and not last_norm:
             network.encoder.layer_norm = nn.Identity()
+        width = network.config.hidden_size
+        self.dropout = Dropout(dropout, width, "encoder")
+        branches = residual_branches(network.encoder.layers, width)
+        self.dropout.follow([(network, "feature_projection"), *branches])
 
-    def forward(self, values: Tensor, frames: list[int]) -> Tensor:
+    def forward(self, values: Tensor, frames: list[int], seeds: list[int]) -> Tensor:
         values = values.reshape(sum(frames), -1)
         overhang = speech_encoders.receptive_field(self.network.config) - values.shape[1]
-        clips = (pad(clip.reshape(1, -1), (0, overhang)) for clip in values.split(frames))
-        return torch.cat([self.network(clip).last_hidden_state[0] for clip in clips])
+        outputs = []
+        for clip, seed in zip(values.split(frames), seeds, strict=True):
+            self.dropout.draw([seed], [len(clip)])
+            outputs.append(self.network(pad(clip.reshape(1, -1), (0, overhang)))[0][0])
+        return torch.cat(outputs)
 
 
 class Listener(nn.Module):
@@ -94,10 +104,10 @@ class Listener(nn.Module):
         self.encoder, self._stack, self._width = encoder, stack, width
         self.projector = nn.Sequential(nn.Linear(width, inner), nn.ReLU(), nn.Linear(inner, output))
 
-    def forward(self, values: Tensor, lengths: list[int]) -> Tensor:
+    def forward(self, values: Tensor, lengths: list[int], seeds: list[int]) -> Tensor:
         if self.encoder is not None:
             frames = [length * self._stack for length in lengths]
-            values = self.encoder(values, frames).reshape(-1, self._width)
+            values = self.encoder(values, frames, seeds).reshape(-1, self._width)
         # Encoders differ widely in the size of their output.
         return self.projector(layer_norm(values, (self._width,)))
 
@@ -108,10 +118,10 @@ def load_ears(name: str, config: EncoderConfig, sources: Sources, dropout: float
     if sources.fetches:
         with pretrained.loading_source(config.model, ("tokenizers", name, "model")):
             layout = speech_encoders.encoder_layout(config.model, config.layer, KINDS)
-            sources.describe(part, layout, dropout)
+            sources.describe(part, layout)
             network = pretrained.source_network(config.model, layout)
     else:
         network = sources.stored(part, AutoModel)
     if network.config.model_type == "whisper":
-        return _WhisperEars(network.encoder, config.trim)
-    return WaveformEars(network, last_norm=config.layer is None)
+        return _WhisperEars(network.encoder, config.trim, dropout)
+    return WaveformEars(network, config.layer is None, dropout)

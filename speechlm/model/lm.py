@@ -18,6 +18,7 @@ from speechlm.model.cache import KeyValueCache
 from speechlm.model.convolutions import ConvolutionalEars
 from speechlm.model.cpu_linear import ROW_MULTIPLE, use_cpu_linear
 from speechlm.model.cpu_llama import use_cpu_llama
+from speechlm.model.dropout import layer_dropout
 from speechlm.model.listeners import Listener, load_ears
 from speechlm.model.loss import CTC
 from speechlm.model.network import Logits, Network, State, on_device
@@ -42,7 +43,6 @@ class MultiStreamLM(Network):
         super().__init__(vocabulary)
         sources = sources or Sources()
         self.config, self.architectures = config, sources.architectures
-        self.dropout = nn.Dropout(config.dropout)
         self._build(sources)
         self.width = self.embedding.embedding_dim
         self._head_names = {name: f"{name}_head" for name in vocabulary.predicted}
@@ -62,6 +62,8 @@ class MultiStreamLM(Network):
                 raise UserError("model.ctc_weight needs a task that writes text, such as asr.")
             self.ctc_head = nn.Linear(self.width, int(vocabulary.ctc_classes[-1]) + 1)
         use_cpu_linear(self)
+        inner = self.backbone.config.get_text_config().hidden_size
+        self.dropout = layer_dropout(config.dropout, self.layers(), inner, "backbone")
         self.train()
 
     def layers(self) -> list[nn.Module]:
@@ -69,13 +71,15 @@ class MultiStreamLM(Network):
 
     def run(self, packed: Packed, span: range, state: State) -> State | Logits:
         # A few empty rows, as a sequence of their own, spare oneDNN a copy in every linear layer.
-        # Every machine adds them: dropout's masks and a pipeline's shapes follow the row count.
+        # Every machine adds them: a pipeline's shapes follow the row count.
         spare = -sum(packed.lengths) % ROW_MULTIPLE
-        lengths, prefixes = (x + [spare] * bool(spare) for x in (packed.lengths, packed.prefixes))
+        lengths, prefixes, seeds = (
+            x + [spare] * bool(spare) for x in (packed.lengths, packed.prefixes, packed.seeds)
+        )
         inputs = packed.inputs.with_empty_rows(spare)
         embeddings = state[0].new_zeros(sum(lengths), self.width) if state else self.embed(inputs)
         with self._only(span, state) as outputs:
-            hidden = self._transform_batch(embeddings, inputs.positions, lengths, prefixes)
+            hidden = self._transform_batch(embeddings, inputs.positions, lengths, prefixes, seeds)
         if span.stop < len(self.layers()):
             return tuple(outputs)
 
@@ -100,8 +104,9 @@ class MultiStreamLM(Network):
         summed = self._embed_tokens(inputs)
         for name, clips in inputs.clips.items():
             values = on_device(clips.values, self.device, summed.dtype)
-            heard = self.listeners[f"{name}_input"](values, clips.lengths)[: len(clips.rows)]
-            summed = summed.index_add(0, on_device(clips.rows, self.device), heard)
+            heard = self.listeners[f"{name}_input"](values, clips.lengths, clips.seeds)
+            rows = on_device(clips.rows, self.device)
+            summed = summed.index_add(0, rows, heard[: len(rows)])
         return summed
 
     def logits(self, tokenizer: str, hidden: Tensor) -> Tensor:
@@ -128,11 +133,6 @@ class MultiStreamLM(Network):
         )
         self.backbone.embed_tokens = None  # ZeRO cannot hold a parameter that is never used.
         use_cpu_llama(self.backbone)
-        if config.dropout:
-            # Llama has no dropout of its own on the residual branches.
-            for layer in self.backbone.layers:
-                layer.self_attn.o_proj.register_forward_hook(self._drop)
-                layer.mlp.register_forward_hook(self._drop)
 
     def _head_size(self, tokenizer: str) -> int:
         return self.vocabulary.spaces[tokenizer].streams * self.vocabulary.classes(tokenizer)
@@ -162,14 +162,20 @@ class MultiStreamLM(Network):
         return prefixes if self.config.bidirectional_conditions else None
 
     def _transform_batch(
-        self, embeddings: Tensor, positions: Tensor, lengths: list[int], prefixes: list[int]
+        self,
+        embeddings: Tensor,
+        positions: Tensor,
+        lengths: list[int],
+        prefixes: list[int],
+        seeds: list[int],
     ) -> Tensor:
+        self.dropout.draw(seeds, lengths)
         attend = packed_attention(lengths, self.device, self._two_way(lengths, prefixes))
-        return self._transform(embeddings, positions, attend)
+        return self._transform(self.dropout(embeddings), positions, attend)
 
     def _transform(self, embeddings: Tensor, positions: Tensor, attend: Any) -> Tensor:
         output = self.backbone(
-            inputs_embeds=self.dropout(embeddings)[None],
+            inputs_embeds=embeddings[None],
             position_ids=on_device(positions, self.device)[None],
             attend=attend,
         )
@@ -199,9 +205,6 @@ class MultiStreamLM(Network):
             setattr(holder, name, layers)
             for hook in hooks:
                 hook.remove()
-
-    def _drop(self, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        return self.dropout(output)
 
     @torch.no_grad()
     def _initialise(self, code_vectors: Mapping[str, np.ndarray]) -> None:

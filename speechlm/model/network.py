@@ -1,6 +1,6 @@
 """What the trainer, a pipeline and the export need of a model of any family."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from speechlm.config.model import LoraConfig
 from speechlm.data.packing import Packed
 from speechlm.errors import UserError
 from speechlm.model.cpu_linear import use_cpu_linear
+from speechlm.model.dropout import DRAWN, Dropout, Site
 from speechlm.sequence.vocabulary import Vocabulary
 
 # What passes from one stage of a pipeline to the next.
@@ -44,6 +45,17 @@ class Network(nn.Module):
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
 
+    def train(self, mode: bool = True) -> "Network":
+        """transformers' modules never enter their training mode.
+
+        Their dropout, layer drop, masking and router noise would come from the device's generator.
+        """
+        super().train(False)
+        self.training = mode
+        for dropout in self._parts(Dropout):
+            dropout.train(mode)
+        return self
+
     def layers(self) -> list[nn.Module]:
         """The transformer layers, in the order in which they run."""
         raise NotImplementedError
@@ -63,10 +75,7 @@ class Network(nn.Module):
 
     def checkpoint_activations(self) -> None:
         for layer in self.layers():
-            # ZeRO-3 has released a layer's weights by the time their shapes would be compared.
-            layer.forward = partial(
-                checkpoint, layer.forward, use_reentrant=False, determinism_check="none"
-            )
+            layer.forward = partial(_recomputed, layer.forward)
 
     def add_lora(self, config: LoraConfig) -> None:
         """Freezes the backbone."""
@@ -88,11 +97,16 @@ class Network(nn.Module):
                     f"model.lora.targets: no layer is called {target!r}. "
                     f"The linear ones are {', '.join(known)}."
                 )
+        for site in self._parts(Site):
+            site.detach()
         try:
             peft.inject_adapter_in_model(settings, self.backbone)
         except ValueError as error:
             raise UserError(f"model.lora: {str(error).splitlines()[0]}") from None
         use_cpu_linear(self)
+        for site in self._parts(Site):  # Now after the adapters.
+            site.attach()
+        self.train(self.training)
 
     @torch.no_grad()
     def exported_weights(self) -> dict[str, Tensor]:
@@ -115,8 +129,25 @@ class Network(nn.Module):
                 raise UserError(f"{name} is {shapes[0]} in the file and {shapes[1]} in the model")
             own[name].copy_(weights[name])
 
+    def _parts(self, kind: type) -> list[Any]:
+        return [module for module in self.modules() if isinstance(module, kind)]
+
     def _own_tensors(self) -> list[tuple[str, Tensor]]:
         """The state, without the second names of tied weights."""
         first_names = {id(t): n for n, t in reversed(self.state_dict(keep_vars=True).items())}
         state = self.state_dict()
         return [(name, state[name]) for name in first_names.values()]
+
+
+def _recomputed(forward: Callable[..., Any], *given: Any, **options: Any) -> Any:
+    drawn = dict(DRAWN)
+
+    def run(*arguments: Any) -> Any:
+        # In a pipeline, later micro-batches have drawn theirs before this one's backward pass.
+        DRAWN.update(drawn)
+        return forward(*arguments, **options)
+
+    # ZeRO-3 has released a layer's weights by the time their shapes would be compared.
+    return checkpoint(
+        run, *given, use_reentrant=False, determinism_check="none", preserve_rng_state=False
+    )

@@ -8,19 +8,26 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from speechlm.model.network import on_device
+
 # Runs the backbone on tensors that have one element for each row of the packed sequences.
 Padded = Callable[..., Tensor]
 
 
+def real_cells(lengths: Sequence[int]) -> np.ndarray:
+    """(sequences, longest): what is not padding."""
+    return np.arange(max(lengths)) < np.array(lengths)[:, None]
+
+
 def padded(lengths: Sequence[int]) -> Padded:
-    sizes = list(map(int, lengths))
-    real = np.arange(max(sizes)) < np.array(sizes)[:, None]
+    sizes, real = list(map(int, lengths)), real_cells(lengths)
 
     def run(body: Any, **rows: Tensor) -> Tensor:
         batch = {k: pad_sequence(list(x.split(sizes)), batch_first=True) for k, x in rows.items()}
         device = rows["inputs_embeds"].device
-        mask, index = (torch.from_numpy(x).to(device) for x in (real, np.flatnonzero(real)))
-        return body(**batch, attention_mask=mask.long())[0].flatten(0, 1).index_select(0, index)
+        mask, index = (on_device(torch.from_numpy(x), device) for x in (real, np.flatnonzero(real)))
+        hidden = body(**batch, attention_mask=mask.long(), use_cache=False)[0]
+        return hidden.flatten(0, 1).index_select(0, index)
 
     return run
 

@@ -17,7 +17,7 @@ from speechlm.model import backbones
 from speechlm.model.attention import IMPLEMENTATION, packed_attention
 from speechlm.model.lm import INIT_STD, MultiStreamLM
 from speechlm.model.network import on_device
-from speechlm.model.padding import EmbeddingHistory, padded
+from speechlm.model.padding import EmbeddingHistory, padded, real_cells
 from speechlm.model.sources import PRETRAINED, Sources
 from speechlm.sequence.task import ASSISTANT
 from speechlm.sequence.vocabulary import context_length
@@ -43,7 +43,7 @@ class PretrainedLM(MultiStreamLM):
         config, vocabulary = self.config, self.vocabulary
         self._is_masked, self._fetched = config.family == "masked_lm", sources.fetches
         kind = AutoModelForMaskedLM if self._is_masked else AutoModelForCausalLM
-        self.backbone = sources.backbone(str(config.pretrained), kind, config.dropout)
+        self.backbone = sources.backbone(str(config.pretrained), kind)
         table = self.backbone.get_input_embeddings()
         if sources.fetches:
             self._check(len(table.weight))
@@ -105,8 +105,17 @@ class PretrainedLM(MultiStreamLM):
         return summed.index_add(0, on_device(rows, self.device), vectors)
 
     def _transform_batch(
-        self, embeddings: Tensor, positions: Tensor, lengths: list[int], prefixes: list[int]
+        self,
+        embeddings: Tensor,
+        positions: Tensor,
+        lengths: list[int],
+        prefixes: list[int],
+        seeds: list[int],
     ) -> Tensor:
+        self.dropout.draw(seeds, lengths)
+        embeddings = self.dropout(embeddings)
+        if not self.packs:
+            self.dropout.draw(seeds, lengths, real_cells(lengths))
         extras = {}
         if self._is_masked and getattr(self.backbone.config, "type_vocab_size", 0) > 1:
             in_target = positions >= torch.from_numpy(np.repeat(prefixes, lengths))

@@ -18,7 +18,7 @@ class Sources:
         self.fetches = architectures is None
         self.architectures = dict(architectures or {})
 
-    def backbone(self, name: str, kind: Any, dropout: float, *, is_whisper: bool = False) -> Any:
+    def backbone(self, name: str, kind: Any, *, is_whisper: bool = False) -> Any:
         if not self.fetches:
             return self.stored("backbone", kind)
         with pretrained.loading_source(name, PRETRAINED):
@@ -28,15 +28,10 @@ class Sources:
                 raise BadSetting(
                     PRETRAINED, f"is a {layout.model_type} model; set model.family to {family}."
                 )
-            self.describe("backbone", layout, dropout)
+            self.describe("backbone", layout)
             return pretrained.source_network(name, layout, kind)
 
-    def describe(self, part: str, layout: Any, dropout: float) -> None:
-        """Also replaces the part's own randomness, which would depend on the hardware."""
-        for key, value in layout.to_dict().items():
-            if "drop" in key and isinstance(value, float):
-                inner = any(word in key for word in ("att", "layerdrop", "activation"))
-                setattr(layout, key, 0.0 if inner else dropout)
+    def describe(self, part: str, layout: Any) -> None:
         self.architectures[part] = layout.to_dict() | {"_name_or_path": "", "dtype": "float32"}
 
     def stored(self, part: str, kind: Any) -> Any:

@@ -9,6 +9,7 @@ from speechlm.config import ModelConfig
 from speechlm.data.packing import Packed
 from speechlm.model.attention import IMPLEMENTATION, Attend, packed_attention
 from speechlm.model.cpu_linear import use_cpu_linear
+from speechlm.model.dropout import layer_dropout
 from speechlm.model.listeners import PackedWhisperEncoder
 from speechlm.model.network import Logits, Network, State, on_device
 from speechlm.model.sources import Sources
@@ -27,15 +28,18 @@ class Whisper(Network):
         super().__init__(vocabulary)
         self._trim, self.architectures = config.whisper.trim, sources.architectures
         self.backbone = sources.backbone(
-            str(config.pretrained), AutoModelForSpeechSeq2Seq, config.dropout, is_whisper=True
+            str(config.pretrained), AutoModelForSpeechSeq2Seq, is_whisper=True
         )
         if sources.fetches:
             self.architectures["generation"] = self.backbone.generation_config.to_diff_dict()
         self.generation = GenerationConfig.from_dict(dict(self.architectures["generation"]))
         self.backbone.set_attn_implementation(IMPLEMENTATION)
         self.backbone.model.encoder.embed_positions.requires_grad_(False)
-        self.backbone.train()
         use_cpu_linear(self)
+        halves, width = self.backbone.model, self.backbone.config.d_model
+        self.audio_dropout = layer_dropout(config.dropout, halves.encoder.layers, width, "encoder")
+        self.text_dropout = layer_dropout(config.dropout, halves.decoder.layers, width, "decoder")
+        self.train()
 
     def layers(self) -> list[nn.Module]:
         return [*self.backbone.model.encoder.layers, *self.backbone.model.decoder.layers]
@@ -47,9 +51,13 @@ class Whisper(Network):
         """The state is the audio's rows and, once the decoder has begun, the text's."""
         clips, layers = packed.inputs.clips["audio"], self.layers()
         encoder, depth = self.encoder(clips.lengths), len(self.backbone.model.encoder.layers)
-        audio = (
-            state[0] if state else encoder.embed(on_device(clips.values, self.device, self.dtype))
-        )
+        self.audio_dropout.draw(clips.seeds, encoder.lengths)
+        self.text_dropout.draw(packed.seeds, packed.lengths)
+        if state:
+            audio = state[0]
+        else:
+            mel = on_device(clips.values, self.device, self.dtype)
+            audio = self.audio_dropout(encoder.embed(mel))
         for layer in layers[span.start : min(span.stop, depth)]:
             audio = layer(audio, None, attend=encoder.attend)
         if span.start < depth <= span.stop:
@@ -60,7 +68,7 @@ class Whisper(Network):
         text = (
             state[1]
             if span.start > depth
-            else self.embed(packed.inputs.ids, packed.inputs.positions)
+            else self.text_dropout(self.embed(packed.inputs.ids, packed.inputs.positions))
         )
         attend = both(
             packed_attention(packed.lengths, self.device),
@@ -75,8 +83,7 @@ class Whisper(Network):
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         decoder = self.backbone.model.decoder
         ids, positions = (on_device(tensor, self.device)[None] for tensor in (ids, positions))
-        hidden = decoder.embed_tokens(ids) + decoder.embed_positions(ids, position_ids=positions)
-        return nn.functional.dropout(hidden, decoder.dropout, self.training)
+        return decoder.embed_tokens(ids) + decoder.embed_positions(ids, position_ids=positions)
 
     def decode(self, text: Tensor, audio: Tensor, attend: Attend, layers: Any = None) -> Tensor:
         for layer in self.backbone.model.decoder.layers if layers is None else layers:

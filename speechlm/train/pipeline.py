@@ -107,7 +107,6 @@ class _Stage(nn.Module):
 
     def forward(self, received: Tensor) -> Tensor:
         current = next(self._passes)
-        current.seed_dropout()
         positions = sum(current.packed.sizes)
         state = _unpack(received, self.incoming.popleft(), positions) if self._span.start else ()
         output = self.network.run(current.packed, self._span, state)

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,10 +44,7 @@ class Stepper:
         total_weight = self._ranks.sum(own_weight).item() or 1.0
         parts: list[Tensor] = []
         score = partial(self._score, parts, settings.label_smoothing, total_weight)
-        passes = [
-            Pass(batch.packed, partial(score, batch), self._seed(step, number))
-            for number, batch in enumerate(batches)
-        ]
+        passes = [Pass(batch.packed, partial(score, batch)) for batch in batches]
         with self._explaining():
             self._engine.train(passes, lr)
         # The step's one transfer from the device.
@@ -82,12 +78,6 @@ class Stepper:
         sums = sum_losses(logits, batch.packed, self._config.train.stream_weights, smoothing)
         parts.append(torch.stack(sums, dim=1).detach().flatten())
         return sums.loss @ on_device(batch.weights, sums.loss.device) / total_weight
-
-    def _seed(self, step: int, number: int) -> int | None:
-        if not self._config.model.dropout:
-            return None
-        place = [self._config.seed, step, number * self._ranks.count + self._ranks.rank, 2]
-        return int(np.random.SeedSequence(place).generate_state(1)[0])
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

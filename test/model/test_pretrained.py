@@ -147,7 +147,7 @@ def test_dumped_features_are_those_that_the_trainable_encoder_starts_with(untrai
     _, dumped, _ = untrained(f"frozen_{encoder}")
     _, data, model = untrained(f"trainable_{encoder}")
     stored, read = (one.train[0].examples.segments(3)[0].tokens for one in (dumped, data))
-    live = model.listeners["audio_input"].encoder(torch.from_numpy(read), [2 * len(read)])
+    live = model.listeners["audio_input"].encoder(torch.from_numpy(read), [2 * len(read)], [0])
     # The two pad the clip's end differently, which wav2vec2's normalisation spreads a little.
     live = live.reshape(len(read), -1)[: len(stored) - 2]
     assert (live - torch.from_numpy(stored[:-2])).abs().mean() < 0.05 * stored.std()

@@ -71,7 +71,8 @@ def test_a_saved_whisper_transcribes_as_generate_does(tiny_models, clips, langua
         " ".join(text.split()) for text in processor.batch_decode(ids, skip_special_tokens=True)
     ]
     model = SpeechLM.from_pretrained(tiny_models / "whisper")
-    assert model.transcribe([(clip, RATE) for clip in clips], language=language) == expected
+    audio = [(clip, RATE) for clip in clips]
+    assert model.transcribe(audio, language=language, max_frames=43) == expected
     assert len(set(expected)) > 1 and model.languages == ["en", "de"]
 
 

@@ -1,5 +1,7 @@
 """Every model family trains alike on one rank, under ZeRO, in a pipeline and compiled.
 
+All train with dropout.
+
 Ranks are slow to start, so one launch for each number of them runs all these scenarios.
 """
 
@@ -20,6 +22,7 @@ from speechlm.train.start import averaged_model
 
 CLIP = 0.3
 COMMON = ["train.max_steps=10", "train.valid_every=5", f"train.clip_norm={CLIP}"]
+COMMON += ["model.dropout=0.1"]
 MIXED = ["data.mix=[asr, textlm]", "train.tokens_per_step=45", "train.micro_batch_tokens=24"]
 WHISPER = ["train.tokens_per_step=110", "train.micro_batch_tokens=60"]
 # By name, one of `tiny.settings` and what is added to it.
@@ -39,6 +42,8 @@ SHORT = 5
 # (model, ranks, ZeRO stage). These stop after SHORT steps.
 SHARDED = [(model, 2, zero) for model in LISTENING for zero in range(4)]
 SHARDED += [("whisper", 2, 2), ("bert", 2, 0)]
+# (model, ranks). With one micro-batch on each rank.
+RECUT = [(model, ranks) for model in ("scratch", "whisper") for ranks in (1, 2)]
 # (model, ranks, ZeRO stage, pipeline stages). Only four stages part Whisper's tied weights.
 PIPED = [(model, 2, 0, 2) for model in (*FAMILIES, "decoder_only")]
 PIPED += [(model, 4, 1, 2) for model in FAMILIES[:4]]
@@ -76,6 +81,8 @@ def runs(tmp_path_factory, train_scenarios, plain_workdir, settings, partition_e
         add(model)
     for layout in SHARDED:
         add(*layout, signal_at=SHORT)
+    for model, ranks in RECUT:
+        add(model, ranks, 0, 1, "train.micro_batch_tokens=1000", kind="recut", signal_at=SHORT)
     for layout in PIPED:
         add(*layout, *[RECOMPUTE] * (layout[1] == 4))
     for layout in BF16:
@@ -210,6 +217,14 @@ def test_two_ranks_give_the_figures_of_one(runs, layout):
         steps = zip(*(read_lines(experiment / f"rank{n}.jsonl") for n in (0, 1)), strict=True)
         tasks = [[set().union(*line["datasets"]) for line in lines] for lines in steps]
         assert any({1} in pair and 0 in set.union(*pair) for pair in tasks), "none had only text"
+
+
+@pytest.mark.parametrize("layout", RECUT, ids=str)
+def test_dropout_does_not_follow_the_size_of_micro_batches(runs, layout):
+    both = runs / name_of(*layout, kind="recut"), runs / name_of(layout[0])
+    assert_alike(*both, SHORT)
+    cuts = [[len(line["positions"]) for line in read_lines(one / "rank0.jsonl")] for one in both]
+    assert max(cuts[0]) == 1 < max(cuts[1])
 
 
 @pytest.mark.parametrize("layout", BF16, ids=str)

@@ -20,7 +20,7 @@ class SearchConfig:
     beam_size: int = setting(1, low=1, high=4096)
     """Above 1, beam search; for tokenizers of one stream."""
     length_penalty: float = 1.0
-    """Beam search ranks by log-probability over length to this power."""
+    """A score, by which beam search ranks, is the log-probability over length to this power."""
     ctc_weight: float = setting(0.0, low=0, high=1)
     """Share of each score that comes from CTC's prefix probability. Needs `model.ctc_weight`."""
     nbest: int = setting(1, low=1)

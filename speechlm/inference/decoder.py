@@ -11,6 +11,7 @@ import torch
 
 from speechlm.config import DecodeConfig, SearchConfig
 from speechlm.data.packing import pack
+from speechlm.devices import computing_on
 from speechlm.errors import UserError
 from speechlm.inference.ctc import CtcPrefixes, JointPredictor
 from speechlm.inference.predictor import NextToken, Predictor
@@ -36,6 +37,7 @@ from speechlm.tokenizers.store import load_tokenizer
 # An output may be this much longer, for its input, than any that training saw.
 LENGTH_SLACK = 1.25
 SPARE_FRAMES = 4
+NO_WORDS = Hypothesis(np.empty((0, 1), np.int64), 0.0, False)
 
 
 @dataclass
@@ -50,7 +52,7 @@ class Request:
     given: np.ndarray | None = None
     """Tokens with which the last target starts; for a masked LM, the whole of it."""
     language: str | None = None
-    """For Whisper."""
+    """For Whisper: the code of one that the model knows."""
     outputs: list[list[Hypothesis]] = field(default_factory=list)
     """For each target, its hypotheses, best first."""
     problem: str | None = None
@@ -79,8 +81,18 @@ class Decoder(ABC):
         if name not in self.vocabulary.spaces:
             raise UserError(f"this model saw no {name} in training, so it cannot handle any.")
         if name not in self._tokenizers:
-            self._tokenizers[name] = load_tokenizer(self.folder.tokenizer_dir(name))
+            with computing_on(str(self.model.device)):
+                self._tokenizers[name] = load_tokenizer(self.folder.tokenizer_dir(name))
         return self._tokenizers[name]
+
+    @property
+    def languages(self) -> list[str]:
+        """The codes that `Request.language` takes."""
+        return []
+
+    def room(self, task: Task, segments: Sequence[Segment], name: str) -> float:
+        """The frames that fit after `segments` for an answer in the tokenizer `name`."""
+        return math.inf
 
     @abstractmethod
     def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None: ...
@@ -98,6 +110,9 @@ class CausalDecoder(Decoder):
 
     @torch.inference_mode()
     def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:
+        for request in requests:
+            if self._has_no_words(task, request):
+                request.outputs = [[NO_WORDS] for _ in request.targets]
         while waiting := [r for r in requests if not r.problem and len(r.outputs) < len(r.targets)]:
             groups: dict[tuple[str, SearchConfig], list] = defaultdict(list)
             for request in waiting:
@@ -114,6 +129,21 @@ class CausalDecoder(Decoder):
                 size = max(1, config.batch_size // search.beam_size)
                 for first in range(0, len(group), size):
                     self._write_target(task, name, group[first : first + size], search)
+
+    def room(self, task: Task, segments: Sequence[Segment], name: str) -> float:
+        prompt = build_prompt(self.vocabulary, task.name, segments, name).length
+        return self.context - prompt - extra_rows(self.vocabulary.delays[name]) + 1
+
+    def _has_no_words(self, task: Task, request: Request) -> bool:
+        """Text is asked for a clip alone, and no mel channel of it leaves zero."""
+        if task.is_dialogue or len(request.segments) != 1 or request.given is not None:
+            return False
+        [clip], spaces = request.segments, self.vocabulary.spaces
+        return (
+            spaces[clip.tokenizer].channels is not None
+            and all(spaces[name].modality == "text" for name in request.targets)
+            and np.abs(clip.tokens).max() < 1e-3  # Centred features keep a rounding error.
+        )
 
     def _search(
         self, task: Task, request: Request, name: str, config: DecodeConfig
@@ -144,7 +174,8 @@ class CausalDecoder(Decoder):
 
         if task.aligned:
             shortest = longest = aligned_frames(self.vocabulary, inputs[-1], name)
-            given = given[:longest]
+            if len(given) > longest:
+                raise UserError("the start is longer than the input that it must keep step with")
         elif space.modality == "label":
             shortest = longest = 1
         else:
@@ -153,14 +184,14 @@ class CausalDecoder(Decoder):
                 math.ceil(LENGTH_SLACK * ratio * heard) + SPARE_FRAMES + len(given)
             )
             shortest = int(space.modality == "audio")
-        prompt = build_prompt(self.vocabulary, task.name, request.history(), name).length
-        room = context - prompt - extra_rows(self.vocabulary.delays[name]) + 1
-        if room < (needed := max(1, shortest, len(given))):
+        room = int(self.room(task, request.history(), name))
+        if room < (needed := max(len(given), min(longest, shortest + 1))):
             raise UserError(
                 f"too long for the model ({context - room + needed} positions; "
                 f"model.max_length is {context})"
             )
-        return Bounds(shortest, max(min(longest, room), len(given)), given)
+        cramped = room < longest or search.max_frames is not None
+        return Bounds(shortest, max(min(longest, room), len(given)), given, cramped)
 
     def _write_target(
         self, task: Task, name: str, batch: list[tuple[Request, Bounds]], search: SearchConfig

@@ -7,9 +7,10 @@ import torch
 from speechlm.config import DecodeConfig
 from speechlm.data.packing import pack
 from speechlm.inference.decoder import Decoder, Request
-from speechlm.inference.search import Hypothesis
+from speechlm.inference.search import scored
 from speechlm.sequence.layouts import MaskedLayout
 from speechlm.sequence.task import Task
+from speechlm.threads import fit_threads
 
 
 class MaskedDecoder(Decoder):
@@ -17,7 +18,7 @@ class MaskedDecoder(Decoder):
 
     @torch.inference_mode()
     def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:
-        ready = []
+        ready, search = [], config.search(task.name, "text", is_last=True)
         for request in requests:
             if request.given is None:
                 request.problem = "a masked LM writes no new text; give one with masks as `start`"
@@ -32,13 +33,12 @@ class MaskedDecoder(Decoder):
         mask = self.vocabulary.spaces["text"].specials["mask"]
         for first in range(0, len(ready), config.batch_size):
             batch = ready[first : first + config.batch_size]
+            fit_threads()
             logits = self.model(pack([prompt for *_, prompt in batch], self.vocabulary))["text"]
             scores, choices = (x.cpu().numpy() for x in logits.log_softmax(dim=-1).max(dim=-1))
             row = 0
             for request, given, _ in batch:
                 masked, mine, filled = given == mask, slice(row, row + len(given)), given.copy()
                 filled[masked] = choices[mine][masked]
-                request.outputs.append(
-                    [Hypothesis(filled, float(scores[mine][masked].sum()), False)]
-                )
+                request.outputs.append([scored(filled, scores[mine][masked].sum(), False, search)])
                 row += len(given)

@@ -8,6 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from speechlm.config.loading import build_config
+from speechlm.devices import computing_on, current_place
 from speechlm.errors import UserError
 from speechlm.inference.decoder import CausalDecoder, Decoder
 from speechlm.inference.masked import MaskedDecoder
@@ -28,14 +29,13 @@ DECODERS: dict[str, type[Decoder]] = {
 
 
 def open_model(name: str, device: Device = None) -> Decoder:
-    return (
-        _published_whisper(name, device)
-        if is_foreign(name)
-        else open_export(ModelFolder.open(Path(name)), device)
-    )
+    with computing_on(current_place() if device is None else str(device)):
+        if is_foreign(name):
+            return _published_whisper(name)
+        return open_export(ModelFolder.open(Path(name)))
 
 
-def open_export(folder: ModelFolder, device: Device = None) -> Decoder:
+def open_export(folder: ModelFolder) -> Decoder:
     model = build_network(folder.config, folder.vocabulary, architectures=folder.architectures)
     try:
         model.load_exported(load_file(folder.directory / WEIGHTS))
@@ -43,12 +43,10 @@ def open_export(folder: ModelFolder, device: Device = None) -> Decoder:
         raise UserError(
             f"{folder.directory / WEIGHTS} is damaged ({error}). Copy or export it again."
         ) from None
-    return DECODERS[folder.config.model.family](
-        folder, model.to(device or pretrained.compute_device())
-    )
+    return DECODERS[folder.config.model.family](folder, model.to(pretrained.compute_device()))
 
 
-def _published_whisper(name: str, device: Device) -> Decoder:
+def _published_whisper(name: str) -> Decoder:
     try:
         with pretrained.loading_source(name):
             pretrained.source_config(name, ["whisper"])
@@ -63,7 +61,7 @@ def _published_whisper(name: str, device: Device) -> Decoder:
             tokenizers[key] = train_tokenizer(key, settings, (), folder)
     spaces = {key: tokenizer.space for key, tokenizer in tokenizers.items()}
     vocabulary = Vocabulary(config.tasks, spaces, ["text"], "delay", native="text")
-    model = build_network(config, vocabulary).to(device or pretrained.compute_device())
+    model = build_network(config, vocabulary).to(pretrained.compute_device())
     return WhisperDecoder(
         ModelFolder(Path(name), config, vocabulary, {}, {}, []), model, tokenizers
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 from speechlm.data.packing import pack, pack_rows
 from speechlm.model.lm import MultiStreamLM
 from speechlm.sequence.builder import TokenSequence
+from speechlm.threads import fit_threads
 
 
 class NextToken(Protocol):
@@ -46,6 +47,7 @@ class Predictor:
             self._banned[:, space.unknown] = True
         self._banned = self._banned.to(model.device)
 
+        fit_threads()
         packed = pack([*prompts, *unconditional], vocabulary)
         self._twins = [one.twins for one in (*prompts, *unconditional) if one.twins is not None]
         self._cache = model.cache(packed.lengths, packed.prefixes)
@@ -66,6 +68,7 @@ class Predictor:
 
     def advance(self, parents: np.ndarray, cells: np.ndarray) -> None:
         """The new sequence i is the old `parents[i]`, followed by the (streams,) `cells[i]`."""
+        fit_threads()
         if self._guided:
             parents = np.concatenate([parents, parents + len(self._hidden) // 2])
             cells = np.concatenate([cells, cells])

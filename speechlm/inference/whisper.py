@@ -1,5 +1,6 @@
 """Decoding with Whisper: the language, then the text, window by window."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,18 +10,24 @@ from torch import Tensor
 
 from speechlm.config import DecodeConfig, SearchConfig
 from speechlm.errors import UserError
-from speechlm.inference.decoder import Decoder, Request
-from speechlm.inference.search import Bounds, Hypothesis, find
+from speechlm.inference.decoder import NO_WORDS, Decoder, Request
+from speechlm.inference.search import Bounds, Hypothesis, find, is_loop, scored
+from speechlm.inference.silence import without_silence
+from speechlm.languages import whisper_code
 from speechlm.model.cache import KeyValueCache
 from speechlm.model.network import on_device
 from speechlm.model.whisper import Whisper, both
 from speechlm.sequence.layouts import WhisperLayout
 from speechlm.sequence.task import Task
+from speechlm.threads import fit_threads
 
 # Encoder positions in one batch, over all beams: they decide the memory.
 BATCH_FRAMES = 24_000
 # A long recording is cut at the quietest stretch of this many frames in a window's last half.
 PAUSE_FRAMES = 15
+# A loop is cut off at 12 tokens a second, and a few more. Other text may go on: some scripts
+# take three tokens a letter.
+LOOP_TOKENS_PER_FRAME, SPARE_TOKENS = 12 / 50, 24
 
 
 def split_at_pauses(mel: np.ndarray, window: int) -> list[np.ndarray]:
@@ -39,6 +46,7 @@ class WhisperPredictor:
     delays = np.zeros(1, np.int64)
 
     def __init__(self, model: Whisper, windows: Sequence[np.ndarray]) -> None:
+        fit_threads()
         marks, device = model.vocabulary.spaces["text"].specials, model.device
         self._model, self.end, self._begun = model, marks["end"], False
         encoder, ones = model.encoder(list(map(len, windows))), [1] * len(windows)
@@ -70,6 +78,7 @@ class WhisperPredictor:
         return logits[:, None, : self.end + 1].log_softmax(dim=-1)
 
     def advance(self, parents: np.ndarray, cells: np.ndarray) -> None:
+        fit_threads()
         self._own.select(parents)
         self._audio.select(parents)
         text = self._model.embed(torch.from_numpy(cells[:, 0]), torch.from_numpy(self._own.lengths))
@@ -80,6 +89,7 @@ class WhisperPredictor:
 class _Window(NamedTuple):
     request: int
     place: int
+    """Its first frame, in the recording without its long silences."""
     mel: np.ndarray
 
 
@@ -87,27 +97,43 @@ class WhisperDecoder(Decoder):
     model: Whisper
     layout: WhisperLayout
 
+    @property
+    def languages(self) -> list[str]:
+        return list(self.layout.languages or ["en"])
+
     @torch.inference_mode()
     def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:
         search = config.search(task.name, "text", is_last=True)
         windows = [
-            _Window(number, place, mel)
+            window
             for number, request in enumerate(requests)
-            for place, mel in enumerate(
-                split_at_pauses(request.segments[0].tokens, self.layout.window)
-            )
+            if len(mel := without_silence(request.segments[0].tokens))
+            for window in _split(_Window(number, 0, mel), self.layout.window)
         ]
         found: list[dict[int, tuple[int | None, list[Hypothesis]]]] = [{} for _ in requests]
-        for batch in self._batches(windows, search, config.batch_size):
-            results = self._decode(task, batch, requests, search)
-            for window, result in zip(batch, results, strict=True):
-                found[window.request][window.place] = result
-        for request, pieces in zip(requests, found, strict=True):
+        while windows:
+            batches, windows = list(self._batches(windows, search, config.batch_size)), []
+            for batch in batches:
+                results = self._decode(task, batch, requests, search)
+                for window, (language, hypotheses) in zip(batch, results, strict=True):
+                    if self._overflows(window, hypotheses[0], search):
+                        windows += _split(window, 2 * len(window.mel) // 3)
+                    else:
+                        found[window.request][window.place] = language, hypotheses
+        for request, by_place in zip(requests, found, strict=True):
+            pieces = [by_place[place] for place in sorted(by_place)]
             if "label" in request.targets:
-                language = pieces[0][0] or self.vocabulary.spaces["text"].specials["start"] + 1
-                request.outputs.append([Hypothesis(np.array([[language]]), 0.0, False)])
-            texts = [pieces[place][1] for place in sorted(pieces)]
-            request.outputs.append(texts[0] if len(texts) == 1 else [_joined(texts)])
+                language = pieces[0][0] if pieces else self._language(request)
+                if not self.layout.languages:  # English's token, which such a model never uses.
+                    language = self.vocabulary.spaces["text"].specials["start"] + 1
+                tokens = NO_WORDS.tokens if language is None else np.array([[language]])
+                request.outputs.append([NO_WORDS._replace(tokens=tokens)])
+            request.outputs.append(_joined([hypotheses for _, hypotheses in pieces], search))
+
+    def _overflows(self, window: _Window, best: Hypothesis, search: SearchConfig) -> bool:
+        """Whether it holds more text than Whisper writes at once, so that its parts may fit."""
+        is_long = len(window.mel) > self.layout.window // 4
+        return best.cut_off and is_long and not search.max_frames and not is_loop(best.tokens)
 
     def _batches(
         self, windows: list[_Window], search: SearchConfig, size: int
@@ -137,21 +163,43 @@ class WhisperDecoder(Decoder):
             given = np.empty((0, 1), np.int64) if given is None else given
             if len(given) >= room:
                 raise UserError(f"the start has {len(given)} tokens; Whisper takes {room - 1}.")
-            bounds.append(
-                Bounds(0, max(min(search.max_frames or room, room - 1), len(given)), given)
-            )
+            longest = max(min(search.max_frames or room, room - 1), len(given))
+            loop = LOOP_TOKENS_PER_FRAME * len(window.mel) + SPARE_TOKENS + len(given)
+            bounds.append(Bounds(0, longest, given, True, math.inf if search.max_frames else loop))
             seeds.append([*request.seed, window.place])
         return list(zip(languages, find(predictor, bounds, search, seeds), strict=True))
 
     def _language(self, request: Request) -> int | None:
         if request.language is not None:
-            return self.layout.language_token(request.language)
+            return self.layout.languages.get(request.language)
         for segment in request.segments[1:]:
             if len(segment.tokens):
                 return int(segment.tokens[0, 0])
-        return self.layout.fixed_language
+        # Others' fine-tuned models often name their language, and no longer identify any.
+        published = getattr(self.model.generation, "language", None)
+        if self.layout.fixed_language or any(self.folder.steps) or not isinstance(published, str):
+            return self.layout.fixed_language
+        return self.layout.languages.get(whisper_code(published) or "")
 
 
-def _joined(pieces: list[list[Hypothesis]]) -> Hypothesis:
-    tokens, scores, cut_off = zip(*(hypotheses[0] for hypotheses in pieces), strict=True)
-    return Hypothesis(np.concatenate(tokens), sum(scores), any(cut_off))
+def _split(whole: _Window, size: int) -> Iterator[_Window]:
+    place = whole.place
+    for mel in split_at_pauses(whole.mel, size):
+        yield _Window(whole.request, place, mel)
+        place += len(mel)
+
+
+def _joined(pieces: list[list[Hypothesis]], search: SearchConfig) -> list[Hypothesis]:
+    """Every piece's best; then that with one piece's runner-up, for the least losses."""
+    if len(pieces) < 2:
+        return pieces[0] if pieces else [NO_WORDS]
+    best = [hypotheses[0] for hypotheses in pieces]
+    swaps = [(place, other) for place, found in enumerate(pieces) for other in found[1:]]
+    swaps.sort(key=lambda swap: best[swap[0]].score - swap[1].score)
+
+    def join(parts: list[Hypothesis]) -> Hypothesis:
+        tokens, _, cut_off, log_probs = zip(*parts, strict=True)
+        return scored(np.concatenate(tokens), sum(log_probs), any(cut_off), search)
+
+    others = [join([*best[:n], other, *best[n + 1 :]]) for n, other in swaps[: search.nbest - 1]]
+    return sorted([join(best), *others], key=lambda one: (one.cut_off, -one.score))

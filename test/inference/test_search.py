@@ -79,7 +79,7 @@ def test_cached_decoding_equals_uncached(name, pattern, guidance):
     limits = [bounds(name, shortest, shortest + 12) for shortest in (0, 45, 2, 0, 20)]
     found = sample(start(model, name, inputs, guidance), limits, SearchConfig(), [None] * 5)
     end = SPACES[name].codebook_size
-    for segments, limit, (tokens, _, cut_off) in zip(inputs, limits, found, strict=True):
+    for segments, limit, (tokens, _, cut_off, _) in zip(inputs, limits, found, strict=True):
         cells, logits = uncached(plain, name, segments, tokens)
         if guidance != 1:
             baseline = uncached(plain, name, hide_conditions(segments), tokens)[1]
@@ -100,10 +100,10 @@ def test_an_aligned_task_decodes_from_the_rows_that_it_was_trained_on():
     model, inputs = make_model(aligned=["task"]), [conditions(frames) for frames in (7, 1, 12)]
     limits = [bounds("audio", *[len(segment.tokens)] * 2) for [segment] in inputs]
     found = sample(start(model, "audio", inputs), limits, SearchConfig(), [None] * 3)
-    for segments, (tokens, score, _) in zip(inputs, found, strict=True):
+    for segments, (tokens, _, _, log_prob) in zip(inputs, found, strict=True):
         cells, logits = uncached(PlainModel(model), "audio", segments, tokens)
         chosen = logits.log_softmax(-1).gather(-1, torch.tensor(cells.clip(min=0))[..., None])
-        assert score == pytest.approx(chosen[cells >= 0].sum().item(), abs=1e-3)
+        assert log_prob == pytest.approx(chosen[cells >= 0].sum().item(), abs=1e-3)
 
 
 @pytest.mark.parametrize("penalty", [0, 1, 2, -0.5])
@@ -113,17 +113,24 @@ def test_a_wide_beam_equals_exhaustive_search(penalty, seed):
     plain, search = PlainModel(model), SearchConfig(beam_size=81, nbest=5, length_penalty=penalty)
     found = beam_search(start(model, "text", inputs), [bounds("text", 0, 4)] * 2, search)
     for segments, hypotheses in zip(inputs, found, strict=True):
-        scores = {}
+        scores, willing, unended = {}, set(), {}
         for length in range(5):
             for words in itertools.product([1, 2, 3], repeat=length):
                 cells, logits = uncached(plain, "text", segments, np.array(words, int)[:, None])
-                total = logits[:, 0].log_softmax(-1)[range(len(cells)), cells[:, 0]].sum().item()
-                scores[words] = total / (length + 1) ** penalty
-        expected = sorted(scores, key=scores.get, reverse=True)[:5]
-        assert [tuple(one.tokens[:, 0]) for one in hypotheses] == expected
-        assert [one.score for one in hypotheses] == pytest.approx(
-            [scores[words] for words in expected], abs=1e-4
-        )
+                steps = logits[:, 0].log_softmax(-1)[range(len(cells)), cells[:, 0]]
+                if logits[length, 0, 1:].argmax() == 3:
+                    willing.add(words)
+                if length < 4 or words in willing:
+                    scores[words] = steps.sum().item() / (length + 1) ** penalty
+                else:
+                    unended[words] = steps[:-1].sum().item() / (length + 1) ** penalty
+        expected = sorted(scores, key=scores.get, reverse=True)
+        if unended and max(unended.values()) > max(scores.values()):
+            expected = [*(one for one in expected if one in willing), max(unended, key=unended.get)]
+        assert [tuple(one.tokens[:, 0]) for one in hypotheses] == expected[:5]
+        for words, one in zip(expected, hypotheses, strict=False):
+            assert one.cut_off == (words in unended)
+            assert one.cut_off or one.score == pytest.approx(scores[words], abs=1e-4)
 
 
 def test_a_seeded_sample_does_not_depend_on_its_batch_mates():

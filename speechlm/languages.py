@@ -126,6 +126,11 @@ def whisper_code(language: str) -> str | None:
     return narrower if narrower and narrower in rest else first
 
 
+def language_name(code: str) -> str:
+    """The English name for one of Whisper's codes."""
+    return next(name for name, own in _NAMES.items() if own == code).title()
+
+
 def known_code(language: str, known: Collection[str] = frozenset(_CODES.values())) -> str:
     """`whisper_code`, or a refusal if that is not among the `known` codes of one model."""
     if (code := whisper_code(language)) is not None and code in known:

@@ -3,7 +3,17 @@
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
+from speechlm.errors import UserError
 from speechlm.model.folder import ModelFolder
+
+
+def check_output(output: Path, inputs: list[Path | None]) -> None:
+    if not output.exists():
+        return
+    if not output.is_file():
+        raise UserError(f"--output {output} is no plain file. Name one, such as said.wav.")
+    if any(path and path.exists() and output.samefile(path) for path in inputs):
+        raise UserError(f"--output {output} would replace an input. Name another file.")
 
 
 def main() -> None:
@@ -13,10 +23,15 @@ def main() -> None:
     parser.add_argument("--output", type=Path, required=True, metavar="F.wav")
     voice = parser.add_mutually_exclusive_group()
     voice.add_argument("--speaker", help="a speaker of the training data (default: the first)")
-    voice.add_argument("--prompt", metavar="F.wav", help="a recording of the voice to use")
+    voice.add_argument(
+        "--prompt", type=Path, metavar="F.wav", help="a recording of the voice to use"
+    )
     parser.add_argument("--seed", type=int)
     arguments = parser.parse()
-    ModelFolder.open(arguments.model)  # A wrong path fails before torch is loaded.
+    folder = ModelFolder.open(arguments.model)  # A wrong path fails before torch is loaded.
+    check_output(
+        arguments.output, [arguments.model, arguments.prompt, *folder.directory.rglob("*")]
+    )
 
     from speechlm import SpeechLM
 

@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
-from speechlm.config import DecodeConfig
 from speechlm.errors import UserError
 from speechlm.model.folder import ModelFolder, is_foreign
 
@@ -18,39 +17,28 @@ def main() -> int:
     )
     parser.add_argument("audio", nargs="+")
     parser.add_argument("--beam-size", type=int)
-    parser.add_argument("--language", help="for Whisper, a code such as en; default: identified")
+    parser.add_argument("--language", help="for Whisper: en, en-US or English; default: identified")
     arguments = parser.parse()
-    decode = DecodeConfig()
     if not is_foreign(arguments.model):
-        decode = ModelFolder.open(Path(arguments.model)).config.decode
-    batch_size = decode.batch_size
+        ModelFolder.open(Path(arguments.model))  # A wrong path fails before torch is loaded.
     options = {
         key: value
         for key in ("beam_size", "language")
         if (value := getattr(arguments, key)) is not None
     }
 
-    from speechlm import SpeechLM
+    from speechlm.inference.api import CutOff, SpeechLM
 
-    model = SpeechLM.from_pretrained(arguments.model)
-    model.transcribe([], **options)  # A model that cannot transcribe fails here, once.
-
-    def transcribe(paths: list) -> int:
-        try:
-            texts = model.transcribe(paths, **options)
-        except UserError as error:
-            # One bad file must not cost the others their lines.
-            if len(paths) > 1:
-                return max([transcribe([path]) for path in paths])
-            logger.error(f"{paths[0]}: {error}")
-            print(f"{paths[0]}\t", flush=True)
-            return 2
-        for path, text in zip(paths, texts, strict=True):
-            print(f"{path}\t{text}", flush=True)
-        return 0
-
-    starts = range(0, len(arguments.audio), batch_size)
-    return max([transcribe(arguments.audio[start : start + batch_size]) for start in starts])
+    model, status = SpeechLM.from_pretrained(arguments.model), 0
+    texts = model.transcribe_each(arguments.audio, **options)
+    for path, text in zip(arguments.audio, texts, strict=True):
+        if isinstance(text, UserError):
+            logger.error(f"{path}: {text}")
+            # Whisper is cut off in one window, and an hour of other windows is worth keeping.
+            text = str(text.output) if isinstance(text, CutOff) and model.languages else ""
+            status = 2
+        print(f"{path}\t{text}", flush=True)
+    return status
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """Opening the archive that stage 9 writes."""
 
+import errno
 import functools
 import gzip
+import shutil
 import tarfile
 import tempfile
 from pathlib import Path
@@ -45,6 +47,9 @@ def _extract_all(archive: Path, folder: Path) -> None:
                 for member in tar:
                     if not (member.isfile() or member.isdir()):
                         raise ValueError(f"{member.name} is a link or a device")
+                    # A small archive can claim any size, and would fill the disk before it failed.
+                    if member.size > shutil.disk_usage(folder).free:
+                        raise OSError(errno.ENOSPC, f"{member.name} takes {member.size} bytes")
                     extract(tar, member, folder)
                 # gzip compares its checksum only at the very end, where tar does not read.
                 while cast(IO[bytes], tar.fileobj).read(1 << 20):

@@ -1,0 +1,66 @@
+"""Which search settings a task really uses, and the refusal of those that it would ignore."""
+
+from typing import Any
+
+from speechlm.config import Config, SearchConfig, to_plain
+from speechlm.errors import UserError
+from speechlm.sequence.task import ASSISTANT, Task, resolve_task
+
+_DEFAULTS = to_plain(SearchConfig())
+
+
+def unused(config: Config, task: Task, modality: str) -> dict[str, str]:
+    """The keys that mean nothing for the task's targets of that modality, each with why."""
+    if config.model.family == "masked_lm":
+        keys = _DEFAULTS.keys() - {"length_penalty"}
+        return dict.fromkeys(keys, "a masked LM fills in each mask with its likeliest token")
+    reasons = {}
+    if config.model.family == "whisper":
+        reasons["guidance"] = "Whisper has no guidance"
+    hears = any(part.modality == "audio" and part.role != ASSISTANT for part in task.parts)
+    if not hears or modality != "text":
+        reasons["ctc_weight"] = "CTC scores only the text of audio"
+    if task.aligned or modality == "label":
+        reasons["max_frames"] = "the length of this output is fixed"
+    return reasons
+
+
+def used_settings(config: Config, task: Task) -> dict[str, Any]:
+    """By config key. A value that is left out is at its default, or has no effect on the task."""
+    used: dict[str, Any] = {}
+    for section, search, modality in _searches(config, task):
+        idle = unused(config, task, modality)
+        for key, value in to_plain(search).items():
+            is_basic = key in ("beam_size", "temperature")
+            is_basic |= key == "length_penalty" and search.beam_size > 1
+            if is_basic or (value != _DEFAULTS[key] and key not in idle):
+                used[f"{section}.{key}"] = value
+        if search.temperature or config.model.family == "masked_lm":
+            used["decode.seed"] = config.decode.seed
+    return used
+
+
+def check_settings(config: Config) -> None:
+    """Stop at a setting that every task which it is meant for would ignore."""
+    reasons: dict[str, list[str | None]] = {}
+    for task in (resolve_task(name, config) for name in config.tasks):
+        for section, search, modality in _searches(config, task):
+            idle = unused(config, task, modality)
+            for key, value in to_plain(search).items():
+                if value != _DEFAULTS[key]:
+                    reasons.setdefault(f"{section}.{key}", []).append(idle.get(key))
+    for key, found in reasons.items():
+        if all(found):
+            raise UserError(f"{key} would be ignored: {found[0]}. Remove it.")
+
+
+def _searches(config: Config, task: Task) -> list[tuple[str, SearchConfig, str]]:
+    """The section, its search and the modality, for each target that is searched for."""
+    decode, found = config.decode, []
+    for part in task.targets[-1:] if config.model.family == "whisper" else task.targets:
+        is_last = task.is_dialogue or part is task.parts[-1]
+        section = "audio" if part.modality == "audio" else "text"
+        section = f"tasks.{task.name}" if is_last and task.name in decode.tasks else section
+        search = decode.search(task.name, part.modality, is_last)
+        found.append((f"decode.{section}", search, part.modality))
+    return found

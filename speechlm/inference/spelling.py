@@ -1,0 +1,56 @@
+"""A user's text, spelt as the training text was."""
+
+import re
+import unicodedata
+
+import numpy as np
+
+from speechlm.errors import UserError
+from speechlm.tokenizers.base import Tokenizer
+
+# Unlike % or &, these are not read aloud.
+SENTENCE_MARKS = ".,;:!?¿¡…\"'“”„‘«»()[]-–—。、，！？"
+
+
+def encode_text(tokenizer: Tokenizer, text: str) -> np.ndarray:
+    """Most corpora are in one letter case and unpunctuated, which a user need not know."""
+    unknown = tokenizer.space.unknown
+    typed = unicodedata.normalize("NFC", text).replace("\u2019", "'")
+    parted = re.sub(r"(?<=\D)[-\u2013\u2014]+(?=\D)|[、，。]", " ", typed)
+    spellings = [
+        spelling
+        for form in (text, typed, _bare(typed, SENTENCE_MARKS.replace("'", "")), _bare(parted))
+        for spelling in (form, form.lower(), form.upper())
+        if spelling.strip()
+    ]
+    best = min(spellings, key=lambda one: (tokenizer.encode(one) == unknown).sum(), default="")
+    tokens = tokenizer.encode(best)
+    if len(tokens) == 0:
+        raise UserError("the text is empty.")
+    if (tokens == unknown).any():
+        words = [word for word in best.split() if (tokenizer.encode(word) == unknown).any()]
+        raise UserError(
+            f"the training text had nothing like {', '.join(map(repr, dict.fromkeys(words)))}, "
+            "so the model cannot read it. Write as its transcripts do."
+        )
+    return tokens
+
+
+def _bare(text: str, marks: str = SENTENCE_MARKS) -> str:
+    return " ".join(word.strip(marks) for word in text.split())
+
+
+def known_words(tokenizer: Tokenizer) -> list[str]:
+    """The units of the training text that can stand on their own."""
+    space, words = tokenizer.space, []
+    for token in (space.seen or range(space.codebook_size))[:1000]:
+        word = tokenizer.decode(np.array([[token]]))
+        if len(word) > 1 and word.isalpha() and tokenizer.encode(word).tolist() == [[token]]:
+            words.append(word)
+    return words
+
+
+def known_letters(tokenizer: Tokenizer) -> str:
+    tokens = tokenizer.space.seen or range(tokenizer.space.codebook_size)
+    letters = {letter for token in tokens for letter in tokenizer.decode(np.array([[token]]))}
+    return "".join(sorted(letters - {" "}))

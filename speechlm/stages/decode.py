@@ -3,10 +3,12 @@
 import logging
 import random
 from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from speechlm.config import to_plain
+from speechlm.errors import UserError
 from speechlm.formats.tables import (
     LISTED_FILE,
     Rejection,
@@ -14,23 +16,65 @@ from speechlm.formats.tables import (
     write_rejections,
     write_table,
 )
+from speechlm.inference.settings import check_settings, used_settings
+from speechlm.model.folder import HEADER, ModelFolder
+from speechlm.sequence.task import LANGUAGE_TABLE
+from speechlm.stages import decoded_files
 from speechlm.stages.export import model_digest
 from speechlm.stages.jobs import run_array
+from speechlm.stages.revisions import REVISIONS
 from speechlm.stages.run import Run
-from speechlm.stages.workspace import STAMP, Use, Workspace, read_stamp
-from speechlm.storage import digest, discard, read_json, write_json
+from speechlm.stages.stamps import STAMP, read_stamp
+from speechlm.stages.workspace import REFERENCE_METRICS, Use, Workspace
+from speechlm.storage import digest, discard, file_digest, file_status, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
 SHARD_UTTERANCES = 64
 
 
-class Decoding(NamedTuple):
+@dataclass
+class Decoding:
+    run: Run
+    workspace: Workspace
     use: Use
-    directory: Path
-    key: str
-    """A hash of all that its output depends on."""
-    ids: list[str]
+
+    @property
+    def directory(self) -> Path:
+        return self.run.experiment / "decode" / self.use.name
+
+    @cached_property
+    def ids(self) -> list[str]:
+        ids = sorted(read_table(self.workspace.dump / self.use.set_name / "ids"))
+        most = self.run.config.decode.max_utterances
+        if most and speaks(self.use) and len(ids) > most:
+            return sorted(random.Random(0).sample(ids, most))
+        return ids
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Those of `decode` that have a say in it, by config key."""
+        used = used_settings(self.run.config, self.use.task)
+        if speaks(self.use) and (most := self.run.config.decode.max_utterances):
+            used["decode.max_utterances"] = most
+        return used
+
+    @cached_property
+    def key(self) -> str:
+        """A hash of all that its output depends on."""
+        use, task, config = self.use, self.use.task, self.run.config
+        tables = self.workspace.table_digests(use.set_name)
+        inputs: list = list(self.workspace.input_digests(use, testing=True).values())
+        if speaks(use):  # The reference is resynthesised.
+            inputs.append(tables[task.targets[-1].table])
+        if config.model.family == "whisper":
+            inputs.append(tables.get(LANGUAGE_TABLE))
+        settings = {k: v for k, v in self.settings.items() if k != "decode.max_utterances"}
+        how = task.parts, task.prompt_share, sorted(REFERENCE_METRICS & set(task.metrics))
+        return digest([REVISIONS["decode"], _export(self.run), inputs, self.ids, settings, how])
+
+    def stamp(self) -> dict[str, Any]:
+        return read_stamp(self.directory)
 
     def shards(self) -> list[tuple[Path, list[str]]]:
         starts = enumerate(range(0, len(self.ids), SHARD_UTTERANCES))
@@ -39,85 +83,105 @@ class Decoding(NamedTuple):
             for n, first in starts
         ]
 
-    def is_done(self) -> bool:
-        return read_stamp(self.directory) == {"key": self.key, "done": True}
+    def problem(self) -> str | None:
+        stamp = self.stamp()
+        if not stamp.get("done") or stamp.get("key") != self.key:
+            return f"{self.use.name} is not decoded with this model, data and settings"
+        return decoded_files.fault(self.directory, stamp, self.ids)
+
+    def is_edited(self) -> bool:
+        """Whether a user has mended the hypotheses by hand."""
+        return decoded_files.is_edited(self.directory, self.stamp(), self.ids)
 
 
 def speaks(use: Use) -> bool:
     return not use.task.is_dialogue and use.task.targets[-1].modality == "audio"
 
 
+def _export(run: Run) -> list:
+    """All of the exported model but its default settings, which the run's own replace."""
+    folder = run.experiment / "model"
+    header = read_json(folder / HEADER)
+    header["config"] = header["config"]["model"]
+    files = sorted(path for path in folder.glob("tokenizers/**/*") if path.is_file())
+    tokenizers = [_content(path, file_status(str(path))) for path in files if path.name != STAMP]
+    return [model_digest(run), header, tokenizers]
+
+
+@cache
+def _content(path: Path, _status: bytes) -> str:
+    return file_digest(path)
+
+
 def decodings(run: Run, workspace: Workspace) -> list[Decoding]:
-    result, model = [], model_digest(run)
-    for use in workspace.test:
-        settings, task = run.config.decode, use.task
-        ids = sorted(read_table(workspace.dump / use.set_name / "ids"))
-        if speaks(use) and len(ids) > (settings.max_utterances or len(ids)):
-            ids = sorted(random.Random(0).sample(ids, settings.max_utterances or 0))
-        inputs = list(workspace.input_digests(use, testing=True).values())
-        if speaks(use):  # The reference is resynthesised.
-            inputs.append(workspace.table_digests(use.set_name)[task.targets[-1].table])
-        searches = [
-            to_plain(settings.search(task.name, part.modality, is_last))
-            for part in task.targets
-            for is_last in (False, True)
-        ]
-        how = searches, settings.seed, task.prompt_share
-        key = digest([model, inputs, ids, how, "perplexity" in task.metrics])
-        result.append(Decoding(use, run.experiment / "decode" / use.name, key, ids))
-    return result
+    check_settings(run.config)
+    return [Decoding(run, workspace, use) for use in workspace.test]
 
 
 def problem(run: Run) -> str | None:
-    for decoding in decodings(run, run.workspace()):
-        if not decoding.is_done():
-            return f"{decoding.use.name} is not decoded with this model, data and settings"
-    return None
+    return next(filter(None, (one.problem() for one in decodings(run, run.workspace()))), None)
 
 
 def execute(run: Run) -> None:
-    waiting = [one for one in decodings(run, run.workspace()) if not one.is_done()]
+    waiting = [one for one in decodings(run, run.workspace()) if one.problem()]
     if not waiting:
         logger.info("up to date")
         return
     for decoding in waiting:
-        if read_stamp(decoding.directory).get("key") != decoding.key:
-            discard(decoding.directory)
-            write_json(decoding.directory / STAMP, {"key": decoding.key, "done": False})
+        _begin(decoding)
     shards = [path for decoding in waiting for path, _ in decoding.shards()]
     if kept := sum(path.exists() for path in shards):
         logger.info(f"{kept} of {len(shards)} shards are already decoded")
-    jobs = min(run.nj, len(shards), (run.ngpu or run.nj) * run.num_nodes)
-    options = ["--gpu", "1"] if run.ngpu else []
-    runner = run.decode_cmd or "run.py"
-    run_array(run, "decode", runner, jobs, run.experiment / "log", shards, options)
+    runner, jobs = run.decode_cmd or "run.py", min(run.nj, len(shards))
+    run_array(
+        run, "decode", runner, jobs, run.experiment / "log", shards, accelerated=bool(run.ngpu)
+    )
     for decoding in waiting:
         _join(decoding)
 
 
 def job(run: Run, number: int, jobs: int) -> None:
-    from speechlm.stages.decode_shard import ShardDecoder, open_decoder
+    from speechlm.inference.opening import open_export
+    from speechlm.stages.decode_shard import ShardDecoder
 
     workspace, turn = run.workspace(), 0
-    decoder = open_decoder(run, number)
+    decoder = open_export(ModelFolder.open(run.experiment / "model"))
+    logger.info(f"decoding on {decoder.model.device}")
     for decoding in decodings(run, workspace):
-        if decoding.is_done():
+        if decoding.stamp().get("done"):
             continue
         worker = ShardDecoder(decoder, workspace, decoding.use, decoding.directory)
         for path, ids in decoding.shards():
             if turn % jobs == number and not path.exists():
-                write_json(path, worker.decode(ids))
+                decoded_files.write_shard(decoding.directory, path, worker.decode(ids))
             turn += 1
+
+
+def _begin(decoding: Decoding) -> None:
+    """Leave only the whole shards of an unfinished decoding with the same key."""
+    directory, stamp = decoding.directory, decoding.stamp()
+    if stamp.get("key") == decoding.key and not stamp.get("done"):
+        for path, _ in decoding.shards():
+            if decoded_files.read_shard(directory, path) is None:
+                path.unlink(missing_ok=True)
+        return
+    if stamp.get("key") == decoding.key:
+        logger.info(f"{decoding.problem()}, so {decoding.use.name} is decoded again")
+    backups = stamp.get("backups", {}) | decoded_files.clear(directory, stamp, decoding.ids)
+    write_json(directory / STAMP, {"key": decoding.key, "done": False, "backups": backups})
+    write_table(directory / "ids", dict.fromkeys(decoding.ids, ""))
 
 
 def _join(decoding: Decoding) -> None:
     directory = decoding.directory
-    tables: dict[str, dict[str, str]] = defaultdict(dict)
+    tables: decoded_files.Tables = defaultdict(dict)
     for path, _ in decoding.shards():
-        for name, table in read_json(path).items():
+        if (shard := decoded_files.read_shard(directory, path)) is None:
+            raise UserError(f"{path} is missing or damaged. Run the same command again.")
+        for name, table in shard.items():
             tables[name].update(table)
-    table = decoding.use.task.targets[-1].table
-    listed = [Rejection(key, table, why) for key, why in tables.pop(LISTED_FILE, {}).items()]
+    target = decoding.use.task.targets[-1].table
+    listed = [Rejection(key, target, why) for key, why in tables.pop(LISTED_FILE, {}).items()]
     write_rejections(directory / LISTED_FILE, listed)
     tables["ids"] = dict.fromkeys(decoding.ids, "")
     if speaks(decoding.use):
@@ -126,7 +190,10 @@ def _join(decoding: Decoding) -> None:
         tables["text"] = tables["ids"] | tables["text"]
     for name, values in tables.items():
         write_table(directory / name, values)
-    write_json(directory / STAMP, {"key": decoding.key, "done": True})
+    decoded_files.review_backups(directory, decoding.stamp().get("backups", {}))
+    files = [LISTED_FILE, *tables, *decoded_files.audio_files(tables)]
+    stamp = {"key": decoding.key, "done": True, "settings": decoding.settings}
+    write_json(directory / STAMP, stamp | decoded_files.record(directory, files))
     discard(directory / "shards")
     logger.info(f"{decoding.use.name}: {len(decoding.ids)} utterances in {directory}")
     if listed:

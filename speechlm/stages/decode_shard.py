@@ -1,6 +1,5 @@
 """The work of a stage 7 job: from a shard's ids to lines of the output tables."""
 
-import re
 import zlib
 from collections import defaultdict
 from contextlib import chdir
@@ -8,41 +7,31 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from speechlm.errors import UserError
-from speechlm.formats.audio import AudioError, load_many, write_wav
+from speechlm.formats.audio import load_validated, write_wav
+from speechlm.formats.commands import check_commands
 from speechlm.formats.datadir import read_audio_table
 from speechlm.formats.locations import AudioSource
 from speechlm.formats.tables import LISTED_FILE, REJECTED_FILE, read_rejections, read_table
 from speechlm.formats.token_store import encode_ids
 from speechlm.inference.decoder import Decoder, Request
-from speechlm.inference.opening import open_export
-from speechlm.model.folder import ModelFolder
+from speechlm.languages import whisper_code
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.layouts import MaskedLayout
-from speechlm.sequence.task import TURNS_TABLE, Part
+from speechlm.sequence.task import LANGUAGE_TABLE, TURNS_TABLE, Part
 from speechlm.stages.datasets import open_examples
 from speechlm.stages.decode import speaks
-from speechlm.stages.run import Run
+from speechlm.stages.decoded_files import Tables, audio_name
 from speechlm.stages.unigram import UnigramModel
 from speechlm.stages.workspace import Use, Workspace
-from speechlm.storage import digest
 from speechlm.tokenizers.base import AudioTokenizer
 
 # Shorter than this, a clip cannot hold a sound of speech.
 SHORTEST_SECONDS = 0.05
 
-Tables = dict[str, dict[str, str]]
 
-
-def open_decoder(run: Run, job: int) -> Decoder:
-    """Only with --ngpu: one job for each core would not fit on an accelerator."""
-    device = torch.device("cpu")
-    accelerator = torch.accelerator.current_accelerator(check_available=True) if run.ngpu else None
-    if accelerator is not None:
-        device = torch.device(accelerator.type, job % torch.accelerator.device_count())
-    return open_export(ModelFolder.open(run.experiment / "model"), device)
+class _Undecodable(Exception):
+    """The utterance's own fault, for which it is listed. Any other error stops the run."""
 
 
 class ShardDecoder:
@@ -54,6 +43,22 @@ class ShardDecoder:
         self._seconds = read_table(self._set / "utt2dur")
         self._rejected = {r.id: r.reason for r in read_rejections(self._set / REJECTED_FILE)}
         self._audio_tables: dict[str, dict[str, AudioSource]] = {}
+        self._languages = self._read_languages()
+
+    def _read_languages(self) -> dict[str, str]:
+        """Each utterance's own, if the model knows it and the task does not ask it to tell."""
+        known, targets = (
+            self._decoder.languages,
+            self._workspace.config.tasks[self._task.name].targets,
+        )
+        is_there = LANGUAGE_TABLE in self._workspace.table_digests(self._use.set_name)
+        if not (known and is_there) or any(target.file == LANGUAGE_TABLE for target in targets):
+            return {}
+        if any(part.modality == "label" for part in self._task.conditions):
+            return {}  # The task names its own table of languages.
+        table = read_table(self._set / LANGUAGE_TABLE)
+        codes = {name: whisper_code(name) for name in set(table.values())}
+        return {key: str(codes[name]) for key, name in table.items() if codes[name] in known}
 
     def decode(self, ids: list[str]) -> Tables:
         tables: Tables = defaultdict(dict)
@@ -61,7 +66,7 @@ class ShardDecoder:
         for utterance in ids:
             try:
                 requests[utterance] = self._request(utterance, tables)
-            except UserError as error:
+            except _Undecodable as error:
                 tables[LISTED_FILE][utterance] = self._rejected.get(utterance, str(error))
         self._decoder.generate(self._task, list(requests.values()), self._workspace.config.decode)
         for utterance, request in requests.items():
@@ -83,13 +88,15 @@ class ShardDecoder:
         if not self._task.is_dialogue:
             return [(part, utterance) for part in self._task.parts]
         if not (turns := self._task.turns(utterance, self._turns.get(utterance, ""))):
-            raise UserError("the assistant has no turn")
+            raise _Undecodable("the assistant has no turn")
         return turns
 
     def _segment(self, part: Part, key: str) -> Segment:
         store = self._stores[part]
         if (row := store.find(encode_ids([key]))[0]) < 0:
-            raise UserError(f"{part.table} has no usable entry for it")
+            if part.modality == "label" and self._decoder.languages:  # Whisper can identify it.
+                return Segment(part.tokenizer, part.role, np.empty((0, 1), np.int64))
+            raise _Undecodable(f"{part.table} has no usable entry for it")
         return Segment(part.tokenizer, part.role, store.read(row))
 
     def _request(self, utterance: str, tables: Tables) -> Request:
@@ -99,7 +106,7 @@ class ShardDecoder:
         for (part, _), segment in zip(parts, segments, strict=False):
             seconds = float(self._seconds.get(utterance, "inf"))
             if part.table == "wav.scp" and seconds < SHORTEST_SECONDS:
-                raise UserError(
+                raise _Undecodable(
                     f"too short to decode ({seconds:.3f} s; the least is {SHORTEST_SECONDS})"
                 )
             unknown = self._decoder.vocabulary.spaces[part.tokenizer].unknown
@@ -112,7 +119,8 @@ class ShardDecoder:
         seed = [self._workspace.config.decode.seed, zlib.crc32(utterance.encode())]
         if isinstance(layout := self._decoder.layout, MaskedLayout):
             given = layout.mask(self._segment(*parts[-1]).tokens, seed)
-        return Request(segments, [part.tokenizer for part, _ in parts[known:]], seed, given)
+        targets = [part.tokenizer for part, _ in parts[known:]]
+        return Request(segments, targets, seed, given, self._languages.get(utterance))
 
     def _write_outputs(self, utterance: str, request: Request, tables: Tables) -> None:
         parts = [part for part, _ in self._parts(utterance)][-len(request.targets) :]
@@ -132,9 +140,7 @@ class ShardDecoder:
     def _save(
         self, name: str, key: str, tokenizer: AudioTokenizer, tokens: np.ndarray, tables: Tables
     ) -> None:
-        # An id may hold a slash, or be too long for a file name.
-        stem = key if re.fullmatch(r"\w[\w.-]{0,99}", key, re.ASCII) else digest(key)
-        path = f"{name}/{stem}.wav"
+        path = f"{name}/{audio_name(key)}"
         write_wav(self._directory / path, tokenizer.decode(tokens), tokenizer.sample_rate)
         tables[f"{name}.scp"][key] = path
 
@@ -144,12 +150,12 @@ class ShardDecoder:
         assert isinstance(tokenizer, AudioTokenizer)
         with chdir(self._workspace.root):
             if part.table not in self._audio_tables:
+                check_commands(self._set / part.table)
                 self._audio_tables[part.table] = read_audio_table(self._set, part.table)
             sources = self._audio_tables[part.table]
             items = [(key, sources[key]) for key in ids if key in sources]
-            for key, samples in load_many(items, tokenizer.sample_rate):
-                if not isinstance(samples, AudioError):
-                    self._save(name, key, tokenizer, tokenizer.encode(samples), tables)
+            for key, samples in load_validated(items, tokenizer.sample_rate):
+                self._save(name, key, tokenizer, tokenizer.encode(samples), tables)
 
     def _count_filled(self, utterance: str, request: Request) -> str:
         """How many masks were filled rightly, and how many there were."""
@@ -163,7 +169,7 @@ class ShardDecoder:
         for utterance in ids:
             try:
                 segments = [self._segment(*pair) for pair in self._parts(utterance)]
-            except UserError:
+            except _Undecodable:
                 continue  # Stage 8 lists an id that has no line.
             example = self._decoder.layout.example(self._task.name, segments, [0])
             predictable = all(t.tokenizer in vocabulary.predicted for t in example.targets)

@@ -1,12 +1,10 @@
 """The baseline beside a perplexity: each stream's token frequencies in the training data."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 
 from speechlm.data.examples import ExampleSet
-from speechlm.formats.token_store import UnreadableTokens
 from speechlm.sequence.builder import Target, TokenSequence, build_example
 from speechlm.sequence.delay import EMPTY
 from speechlm.sequence.vocabulary import Vocabulary
@@ -24,12 +22,9 @@ class UnigramModel:
         }
         for examples in sets:
             for index in range(0, len(examples), -(-len(examples) // MOST_EXAMPLES)):
-                with suppress(UnreadableTokens):
-                    example = build_example(
-                        vocabulary, examples.task.name, examples.segments(index)
-                    )
-                    for target in example.targets:
-                        np.add.at(counts[target.tokenizer], _cells(target), 1)
+                example = build_example(vocabulary, examples.task.name, examples.segments(index))
+                for target in example.targets:
+                    np.add.at(counts[target.tokenizer], _cells(target), 1)
         self._costs = {n: -np.log(c / c.sum(axis=1, keepdims=True)) for n, c in counts.items()}
 
     def nll(self, example: TokenSequence) -> float:

@@ -1,0 +1,222 @@
+"""Stage 7 on untrained models, with its jobs in this process."""
+
+import shutil
+
+import pytest
+import tiny
+import toy
+from safetensors.torch import save_file
+
+from speechlm import SpeechLM, UserError
+from speechlm.formats import audio
+from speechlm.formats.tables import read_table, write_table
+from speechlm.inference.settings import check_settings
+from speechlm.model.folder import WEIGHTS, ModelFolder
+from speechlm.stages import decode, pipeline
+from speechlm.stages.datasets import training_data
+from speechlm.storage import read_json, write_json
+from speechlm.train.start import starting_model
+
+SPEECH = f"tokenizers.audio_output={toy.CONFIG['tokenizers']['audio_output']}"
+
+
+class Experiment:
+    def __init__(self, workdir, *overrides):
+        self.workdir, self.overrides = workdir, overrides
+        self.folder = workdir / "exp" / "toy"
+        self.asr, self.tts = (self.folder / "decode" / task / "test" for task in ("asr", "tts"))
+
+    def run(self, *more):
+        return toy.make_run(self.workdir, *self.overrides, *more)
+
+    def execute(self, stages, *more):
+        for stage in stages:
+            pipeline.execute(self.run(*more), stage)
+
+    def decode(self, *more):
+        self.execute([7], *more)
+
+    def files(self):
+        paths = (self.folder / "decode").rglob("*")
+        return {p: p.read_bytes() for p in paths if p.is_file() and p.name != "stamp.json"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def jobs_in_this_process():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decode, "run_array", lambda run, *_, **__: decode.job(run, 0, 1))
+        patch.setattr(decode, "model_digest", lambda _: "untrained")
+        patch.setattr(decode, "SHARD_UTTERANCES", 2)
+        patch.setattr(audio, "RETRY_AFTER_SECONDS", [0])
+        yield
+
+
+def export_untrained(run):
+    """In place of stages 5 and 6, which would start a process."""
+    workspace = run.workspace()
+    data, digests = training_data(workspace), workspace.tokenizer_digests()
+    model = starting_model(run.config, data, digests)
+    ratios = {task: dict.fromkeys(data.vocabulary.predicted, 9) for task in run.config.tasks}
+    folder = ModelFolder(
+        run.experiment / "model",
+        run.config,
+        data.vocabulary,
+        ratios,
+        digests,
+        [0],
+        model.architectures,
+    )
+    folder.copy_tokenizers({name: workspace.tokenizer_dir(name) for name in digests})
+    save_file(model.exported_weights(), folder.directory / WEIGHTS)
+    folder.write_header()
+
+
+def make_experiment(folder, *overrides):
+    for seed, name in enumerate(["train", "valid", "test"]):
+        toy.write_set(folder / "data" / name, toy.random_sentences(4, seed))
+    (folder / "config.yaml").write_text("decode: {text: {max_frames: 3}, audio: {max_frames: 2}}")
+    experiment = Experiment(folder, *overrides)
+    experiment.execute([2, 3, 4])
+    export_untrained(experiment.run())
+    experiment.decode()
+    return experiment
+
+
+@pytest.fixture(scope="module")
+def pristine(tmp_path_factory, tiny_models):
+    folder = tmp_path_factory.mktemp("decode") / "work"
+    settings = *tiny.settings(tiny_models)["llama"], SPEECH, "data.mix=[asr, tts]"
+    experiment = make_experiment(folder, *settings)
+    shutil.copytree(folder, folder.with_name("copy"))
+    return experiment
+
+
+@pytest.fixture
+def experiment(pristine):
+    shutil.rmtree(pristine.workdir)
+    shutil.copytree(pristine.workdir.with_name("copy"), pristine.workdir)
+    return pristine
+
+
+def truncate(path, lost):
+    path.write_bytes(path.read_bytes()[:-lost])
+
+
+def test_damaged_or_missing_output_is_noticed_and_made_again(experiment):
+    asr, tts, before = experiment.asr, experiment.tts, experiment.files()
+    last_line = len((asr / "text").read_text().splitlines(keepends=True)[-1].encode())
+    for damage in (
+        lambda: truncate(asr / "text", 2),
+        lambda: truncate(asr / "text", last_line),
+        (asr / "listed.tsv").unlink,
+        lambda: truncate(asr / "stamp.json", 9),
+        lambda: truncate(tts / "wav" / "u0001.wav", 10),
+    ):
+        assert decode.problem(experiment.run()) is None
+        damage()
+        assert decode.problem(experiment.run())
+        experiment.decode()
+        assert experiment.files() == before
+
+
+def test_a_damaged_shard_is_decoded_again_and_a_whole_one_is_kept(experiment, monkeypatch):
+    before = experiment.files()
+    shutil.rmtree(experiment.folder / "decode")
+    with monkeypatch.context() as patch:
+        patch.setattr(decode, "_join", lambda _: None)
+        experiment.decode()
+    truncate(experiment.asr / "shards" / "0.json", 30)
+    truncate(experiment.tts / "wav" / "u0003.wav", 10)
+    kept = (experiment.tts / "wav" / "u0000.wav").stat().st_mtime_ns
+    experiment.decode()
+    assert experiment.files() == before
+    assert (experiment.tts / "wav" / "u0000.wav").stat().st_mtime_ns == kept
+
+
+def test_a_users_edits_and_files_are_never_lost(experiment):
+    asr, tts = experiment.asr, experiment.tts
+    mended = read_table(asr / "text") | {"u0003": "mended"}
+    write_table(asr / "text", mended)
+    for path in (own := [asr / "notes.txt", tts / "wav" / "mine.wav"]):
+        path.write_text("mine")
+    experiment.decode()
+    assert read_table(asr / "text") == mended
+    run = experiment.run()
+    assert [one.is_edited() for one in decode.decodings(run, run.workspace())] == [True, False]
+
+    experiment.decode("decode.text.max_frames=2", "decode.max_utterances=1")
+    assert read_table(asr / "text.backup1") == mended != read_table(asr / "text")
+    assert [path.read_text() for path in own] == ["mine", "mine"]
+    assert len(list(tts.glob("wav/*"))) == 2
+
+
+def test_what_stage_2_could_read_stops_the_run_and_is_never_listed(experiment):
+    before = experiment.files()
+    clip = experiment.workdir / "data" / "audio" / "test" / "u0002 wav.wav"
+    archive = next(experiment.workdir.glob("dump/tokens/test/wav.scp-*/shards/0/tokens.ark"))
+    for path in (clip, archive):
+        shutil.rmtree(experiment.folder / "decode")
+        away = path.rename(path.with_name("away"))
+        with pytest.raises(UserError, match=path.name):
+            experiment.decode()
+        away.rename(path)
+        experiment.decode()
+        assert experiment.files() == before
+
+
+def test_the_key_covers_the_export_and_the_settings_that_matter(experiment):
+    assert decode.problem(experiment.run("decode={seed: 5, batch_size: 3}")) is None
+    assert "asr" in decode.problem(experiment.run("decode.text.beam_size=2"))
+    experiment.decode("decode.tasks.tts={temperature: 0.5, max_frames: 2}")
+    assert read_json(experiment.tts / "stamp.json")["settings"] == {
+        "decode.tasks.tts.temperature": 0.5,
+        "decode.tasks.tts.beam_size": 1,
+        "decode.tasks.tts.max_frames": 2,
+        "decode.seed": 0,
+    }
+    for name, key in (
+        ("config.json", "length_ratios"),
+        ("tokenizers/audio/tokenizer.json", "config"),
+    ):
+        header = read_json(path := experiment.folder / "model" / name)
+        write_json(path, header | {key: {}})
+        assert "asr" in decode.problem(experiment.run())
+        write_json(path, header)
+        assert "tts" in decode.problem(experiment.run())
+
+
+def test_each_utterance_is_decoded_in_its_own_language(tmp_path, tiny_models):
+    experiment = make_experiment(
+        tmp_path,
+        *tiny.settings(tiny_models)["whisper"],
+        "model.whisper.language=de",
+        "decode.text.max_frames=20",
+    )
+    german, model = read_table(experiment.asr / "text"), SpeechLM.from_pretrained(experiment.folder)
+    (tmp_path / "data/test/utt2lang").write_text("u0000 en-US\nu0001 tw\nu0002 fr\nu0003 eng\n")
+    experiment.execute([2, 3, 4, 7])
+    clips = read_table(tmp_path / "data/test/wav.scp")
+    english = {
+        key: model.transcribe(clips[key], language="EN", max_frames=20)
+        for key in ("u0000", "u0003")
+    }
+    assert read_table(experiment.asr / "text") == german | english != german
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "key"),
+    [
+        ("bert", ["decode.text.beam_size=2"], "decode.text.beam_size"),
+        ("ctc", ["data.mix=[mt]", "decode.text.ctc_weight=0.3"], "decode.text.ctc_weight"),
+        ("ctc", ["data.mix=[asr, mt]", "decode.text.ctc_weight=0.3"], None),
+        ("ctc", ["data.mix=[se]", "decode.tasks.se.max_frames=9"], "se.max_frames"),
+        ("whisper", ["augment.condition_dropout=0.1", "decode.tasks.asr.guidance=2"], "guidance"),
+    ],
+)
+def test_a_setting_that_would_be_ignored_stops(plain_workdir, tiny_models, name, overrides, key):
+    config = toy.make_run(plain_workdir, *tiny.settings(tiny_models)[name], *overrides).config
+    if key is None:
+        check_settings(config)
+    else:
+        with pytest.raises(UserError, match=f"{key} would be ignored"):
+            check_settings(config)

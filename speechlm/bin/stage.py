@@ -101,6 +101,7 @@ def _build_run(arguments: Any) -> Run:
 
 def _check(request: Run, first: int, last: int) -> None:
     """Stop before any work if something is wrong with the request."""
+    from speechlm.inference.settings import check_settings as check_decoding
     from speechlm.scoring.settings import check_settings
 
     if first > last:
@@ -109,6 +110,7 @@ def _check(request: Run, first: int, last: int) -> None:
         )
     metrics = [metric for use in request.workspace().test for metric in use.task.metrics]
     check_settings(request.config.score, metrics)
+    check_decoding(request.config)
     if last >= pipeline.TRAIN:
         experiment.check_is_ours(request.experiment)
     if first <= pipeline.TRAIN <= last and not experiment.is_finished(request.experiment):
@@ -137,6 +139,7 @@ def _execute(request: Run, number: int) -> int:
 
 def _run_stages(request: Run, first: int, last: int) -> int:
     _check(request, first, last)
+    request = pipeline.with_earlier_tests(request)
     start = pipeline.first_outdated(request, first)
     pipeline.check_earlier(request, start)
     if start < first:

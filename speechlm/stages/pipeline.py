@@ -2,7 +2,8 @@
 
 import importlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from types import ModuleType
 
 from speechlm.errors import UserError, suggest
@@ -44,6 +45,20 @@ def stage_number(value: str, option: str) -> int:
 
 def module(number: int) -> ModuleType:
     return importlib.import_module(f"speechlm.stages.{STAGES[number - 1]}")
+
+
+def with_earlier_tests(run: Run) -> Run:
+    """A set that was scored before stays among the results, while it needs no decoding again."""
+    asked = {use.set_name for use in run.workspace().test}
+    earlier = {name.partition("/")[2] for name in read_stamp(run.experiment, "results.json")}
+    for name in sorted(earlier - asked):
+        data = replace(run.config.data, more_test_sets=(*run.config.data.more_test_sets, name))
+        wider = replace(run, config=replace(run.config, data=data))
+        with suppress(UserError, OSError, KeyError):  # Its data, tokens or model are gone.
+            decodings = module(STAGES.index("decode") + 1).decodings(wider, wider.workspace())
+            is_current = not any(one.problem() for one in decodings if one.use.set_name == name)
+            run = wider if is_current and (run.workdir / "data" / name).is_dir() else run
+    return run
 
 
 def first_outdated(run: Run, first: int) -> int:

@@ -120,12 +120,12 @@ def _check_is_ours(folder: Path) -> None:
 
 
 def _keep_earlier(run: Run, folder: Path, data: str, digests: dict[str, str]) -> list[str]:
-    """If only a mend changed the set, keep what it was, for the experiments that began with it."""
+    """If the user has not changed the set, keep what it was, for experiments begun with it."""
     old = read_stamp(folder)
     if not old or old["digests"] == digests:
         return old.get("earlier", [])
     was = old["inputs"]["data"]
-    if not (_is_old(old) and was == data) and prepare.mended(run, folder.name) != [was, data]:
+    if was != data and prepare.mended(run, folder.name) != [was, data]:
         return []
     name = f"{folder.name}-{digest(old['digests'])}"
     with staged(folder.with_name(EARLIER) / name) as partial:

@@ -129,6 +129,12 @@ def test_16c_a_second_run_writes_nothing(recipe):
     assert recipe.written_by("--stage", 3, "--nproc", 3, "--set", "train.zero_stage=2") == set()
 
 
+def test_a_new_test_set_is_scored_beside_the_earlier_one(recipe):
+    recipe.run("--stage", 2, "--stop_stage", 8, "--test_sets", "valid")
+    results = json.loads((recipe.experiment / "results.json").read_text())
+    assert results.keys() == {"asr/valid", "asr/test"}
+
+
 def test_27a_an_output_that_does_not_end_is_cut_off_listed_and_scored(recipe):
     recipe.run("--stage", "decode", "--set", "decode.text.max_frames=1")
     listed = {r.id for r in read_rejections(recipe.decoded / "listed.tsv") if "cut off" in r.reason}

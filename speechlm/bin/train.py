@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import time
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,14 @@ from speechlm.config import load_config
 from speechlm.errors import UserError
 from speechlm.espnet.command import espnet_run, is_espnet_config
 from speechlm.espnet.specifiers import parse_specifiers
+from speechlm.formats.commands import allow_commands
 from speechlm.model.folder import ModelFolder
 from speechlm.signals import EXIT_STOPPED, die_with_parent
-from speechlm.stages import pipeline
+from speechlm.stages import experiment, pipeline
+from speechlm.stages.record import begun_config
 from speechlm.stages.run import Run
 from speechlm.stages.train_rank import is_leader, train_rank
+from speechlm.train.checkpoints import Checkpoints
 
 SPLITS, KINDS = ("train", "valid"), ("unregistered", "registered")
 WANDB_OPTIONS = "wandb_mode", "wandb_project", "wandb_name", "wandb_tags"
@@ -30,6 +33,7 @@ def _parse() -> Any:
     parser.add_argument("--output-dir", type=Path, default=Path("exp/train"))
     parser.add_argument("--workdir", type=Path, help="the folder with data/ and dump/")
     parser.add_argument("--require-accelerator", action="store_true", help="never train on a CPU")
+    parser.add_argument("--allow-commands", action="store_true", help="run those in a wav.scp")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     espnet = parser.add_argument_group("ESPnet's options (see docs/espnet.md)")
     for split in SPLITS:
@@ -48,11 +52,22 @@ def _parse() -> Any:
     return parser.parse()
 
 
+def _is_where_it_resumes(source: Path, output: Path) -> bool:
+    """A run resumes from its newest checkpoint without being told, and from no other."""
+    checkpoints = Checkpoints(output / "checkpoints")
+    saved = [checkpoints.path(step).resolve() for step in checkpoints.steps()]
+    if source in saved[:-1]:
+        raise UserError(
+            f"--resume-path is {source}, but the run has got to {saved[-1].name}. Leave the option "
+            "out to go on from there, or move the later checkpoints away."
+        )
+    return source.exists() and source in (output, checkpoints.directory.resolve(), *saved)
+
+
 def _overrides(arguments: Any) -> list[str]:
     values = {name: getattr(arguments, name) for name in WANDB_OPTIONS}
     source, output = arguments.resume_path, arguments.output_dir.resolve()
-    # A run resumes from its own checkpoints without being told.
-    if source is not None and not (source.exists() and source.resolve().is_relative_to(output)):
+    if source is not None and not _is_where_it_resumes(source.resolve(), output):
         try:
             folder = ModelFolder.open(source).directory
         except UserError as error:
@@ -83,8 +98,9 @@ def _build_run(arguments: Any) -> Run:
             ranks=int(os.environ.get("WORLD_SIZE", "1")),
             leads=is_leader(),
         )
-    config = load_config(arguments.train_config, overrides)
-    guesses = [Path(config.data.workdir or "."), *output.parents[:2]]
+    load = partial(load_config, arguments.train_config, begun=begun_config(output))
+    named = arguments.workdir or load(overrides).data.workdir
+    guesses = [Path(named or "."), *output.parents[:2]]
     guesses += arguments.train_config.resolve().parents[:3]
     workdir = arguments.workdir or next((g for g in guesses if (g / "dump").is_dir()), None)
     if workdir is None:
@@ -92,10 +108,18 @@ def _build_run(arguments: Any) -> Run:
             "there is no dump/ with tokens here. Run a recipe with `--stop_stage 4` first, "
             "and name its work folder with --workdir."
         )
-    config = replace(config, data=replace(config.data, workdir=str(workdir.resolve())))
-    request = Run(config=config, workdir=workdir.resolve(), experiment=output)
+    local = f"data.workdir={json.dumps(str(workdir.resolve()), ensure_ascii=False)}"
+    request = Run(
+        config=load([*overrides, local]),
+        workdir=workdir.resolve(),
+        experiment=output,
+        config_path=arguments.train_config,
+        overrides=tuple(overrides),
+    )
     if is_leader():
         pipeline.check_earlier(request, pipeline.TRAIN, start=2)
+        if arguments.train_config.resolve().parent != output / "log":  # Or run.sh has told.
+            experiment.tell_of_mends(request.workspace(), output)
     return request
 
 
@@ -104,6 +128,8 @@ def main() -> int:
         die_with_parent()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     arguments = _parse()
+    if arguments.allow_commands:
+        allow_commands()
     if arguments.local_rank is not None:
         os.environ.setdefault("LOCAL_RANK", arguments.local_rank)
     logging.getLogger("speechlm").setLevel(arguments.log_level if is_leader() else logging.ERROR)

@@ -100,12 +100,18 @@ def dataset_files(specifiers: Sequence[Specifier]) -> dict[str, Path]:
 
 
 def data_section(train: Sequence[Specifier], valid: Sequence[Specifier]) -> dict[str, Any]:
-    """The `data` section. Validation counts each example once, whatever its factor."""
+    """The `data` section. A validation set's mean is the same however often it is repeated."""
     if not train or not valid:
         missing = "valid" if train else "train"
         raise UserError(
             f"give a --{missing}-unregistered-specifier or a --{missing}-registered-specifier."
         )
+    for one in valid:
+        if one.factor % 1:
+            raise UserError(
+                f"the validation set {one.name!r} has the factor {one.factor}, but validation "
+                "counts each example once. Remove the factor, or list fewer samples."
+            )
     mix: list[dict[str, Any]] = [
         {"task": one.task, "train_set": one.name, "valid_set": None, "weight": one.factor}
         for one in train

@@ -1,158 +1,153 @@
-"""ESPnet's training YAML and its DeepSpeed JSON, mapped where speechlm has the same thing."""
+"""ESPnet's training YAML as a speechlm config. A key that changes the result is never dropped."""
 
-import difflib
 import logging
-import math
-from collections.abc import Callable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from speechlm.config.schema import KeyPath, dotted, leaves
 from speechlm.errors import UserError
-from speechlm.yaml_files import read_yaml
+from speechlm.espnet import trainers
+from speechlm.espnet.source import Settings, Source, is_within, put
 
 logger = logging.getLogger(__name__)
 
 MARKS = "job_type", "data_loading", "multimodal_io", "preprocessor", "trainer"
 
-_CODEC = "multimodal_io.discrete_audio."
+_CODEC, _ENCODER = "multimodal_io.discrete_audio.", "multimodal_io.continuous_audio."
 _CODEC_TYPES = {"ESPnet": "espnet_codec", "Xcodec": "codec"}
-_SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_CONF = "model.model_conf."
+_TAG, _FREEZE = "model.model_hf_tag", "trainer.freeze_param"
+_ENCODER_WEIGHTS = "multimodal_io_dict.continuous_audio"
 
-# What happens instead of each key, or section, that has no counterpart.
-NO_COUNTERPART = {
-    "data_loading.batchfy_method": "batches are always packed",
-    "data_loading.num_workers": "tokens are dumped first, and one thread loads them",
-    "data_loading.seed": "`seed` seeds the data too",
-    "data_loading.save_loader_state": "the step number is all the state that the loader has",
-    "multimodal_io.text": "text takes model.pretrained's tokenizer, or a new SentencePiece",
-    f"{_CODEC}ssl_choice": "see encoder_kmeans in docs/tokenizers.md",
-    f"{_CODEC}ssl_hf_model_tag": "see encoder_kmeans in docs/tokenizers.md",
-    "multimodal_io.continuous_audio": "input audio becomes dMel, unless you set tokenizers.audio",
-    "model.model_choice": "there is one model",
-    "model.model_hf_tag": "a Llama is trained FROM SCRATCH, unless you pass model.pretrained=TAG",
-    "model.model_conf": "a pretrained model is loaded with its own settings",
-    "preprocessor.loss_region": "the loss is on the assistant's turns",
-    "trainer.titan_config": "DeepSpeed is the engine",
-    "scheduler.params.total_num_steps": "the schedule ends at the last step",
-    "scheduler.params.warmup_min_lr": "the warm-up starts from 0",
-    "scheduler.params.warmup_min_ratio": "the warm-up starts from 0",
-    "scheduler.params.warmup_type": "the warm-up is linear",
-    "train_batch_size": "train.tokens_per_step sets the batch",
-    "train_micro_batch_size_per_gpu": "train.micro_batch_tokens sets it",
-}
+# ESPnet ignores them too, or they decide only how fast it is and how weights are first read.
+WITHOUT_EFFECT = (
+    "vocab_intervals",
+    *(f"data_loading.{key}" for key in ("batchfy_method", "num_workers", "seed")),
+    *(f"data_loading.{key}" for key in ("save_loader_state", "sequential_load")),
+    *(_ENCODER + key for key in ("attn_implementation", "dtype")),
+    *(_CONF + key for key in ("attn_implementation", "dtype", "torch_dtype", "use_cache")),
+    *(_CONF + key for key in ("compile_transformer_body", "max_loss_interval")),
+    *(_CONF + key for key in ("low_cpu_mem_usage", "trust_remote_code")),
+)
 
 
-class _Source:
-    """A file's values by dotted key, each crossed off as it is used."""
-
-    def __init__(self, path: Path) -> None:
-        document, self._lines = read_yaml(path)
-        if not isinstance(document, dict):
-            raise UserError(f"{path}:1: expected a mapping of keys to values.")
-        self._path, self._asked = path, set(NO_COUNTERPART)
-        self._keys = {dotted(key): key for key, _ in leaves(document)}
-        self.unused = {dotted(key): v for key, v in leaves(document) if v not in (None, "auto")}
-
-    def place(self, key: str) -> str:
-        return f"{self._path}:{self._lines.get(self._keys.get(key, ()), 1)}"
-
-    def take(self, key: str, default: Any = None) -> Any:
-        self._asked.add(key)
-        return self.unused.pop(key, default)
-
-    def take_count(self, key: str) -> int | None:
-        value = self.take(key)
-        is_count = isinstance(value, int | float) and 1 <= value < math.inf and value % 1 == 0
-        if value is not None and not is_count:
-            raise UserError(f"{self.place(key)}: {key} is {value!r}; it must be 1 or more.")
-        return value and int(value)
-
-    def name_unused(self, within: tuple[str, ...] = ("",)) -> None:
-        for key in [key for key in self.unused if key.startswith(within)]:
-            del self.unused[key]
-            reasons = (v for name, v in NO_COUNTERPART.items() if f"{key}.".startswith(f"{name}."))
-            if (reason := next(reasons, None)) is None:
-                self._refuse_misspelling(key)
-            logger.warning(f"{self.place(key)}: {key} is not used: {reason or 'no counterpart'}.")
-
-    def _refuse_misspelling(self, key: str) -> None:
-        parts = key.split(".")
-        for depth, part in enumerate(parts):
-            paths = (name.split(".") for name in self._asked)
-            siblings = {p[depth] for p in paths if p[:depth] == parts[:depth] and p[depth:]}
-            if part not in siblings:
-                if near := difflib.get_close_matches(part, siblings, n=1, cutoff=0.85):
-                    raise UserError(
-                        f"{self.place(key)}: {key} is not a setting. Did you mean {near[0]!r}?"
-                    )
-                return
-
-
-class Translation:
+class Translation(Settings):
     """`plain` is a speechlm config; `places` tells which line gave each of its values."""
 
-    def __init__(self, path: Path, ranks: int) -> None:
-        self.plain: dict[str, Any] = {}
-        self.places: dict[KeyPath, str] = {}
+    def __init__(self, path: Path, ranks: int, kept_defaults: Collection[str] = ()) -> None:
+        """`kept_defaults` are the keys for which a run has begun with speechlm's default."""
+        super().__init__(kept_defaults)
         self.deepspeed_rest: dict[str, Any] = {}
         """What the DeepSpeed JSON holds beyond what became settings."""
-        source = _Source(path)
-        source.take("job_type")
-        self._copy(source, "seed", "seed")
-        self._copy(source, "model.activation_checkpointing", "train.activation_checkpointing")
-        self._copy(source, "preprocessor.audio_cfg", "augment.condition_dropout")
-        self._copy(source, "trainer.freeze_param", "train.freeze", _parameter_names)
+        self._refusals: list[str] = []
+        source = Source(path, self._refusals)
+        source.require("job_type", "speechlm", "Only speechlm jobs can be run.")
+        self.copy(source, "seed", "seed")
+        frozen = source.take(_FREEZE, [])
+        self._frozen = [str(name) for name in (frozen if isinstance(frozen, list) else [frozen])]
+        self._model(source)
         self._audio(source)
-        if source.take("trainer.type") == "titan":
-            accumulation, per_step = self._titan(source), 1
+        self._trainer(source, ranks)
+        source.pass_over(*WITHOUT_EFFECT)
+        source.refuse_unused()
+        if self._refusals:
+            raise UserError(
+                "these settings would not be obeyed, so nothing is trained:\n  "
+                + "\n  ".join(self._refusals)
+                + "\nChange or remove them. speechlm's own keys are KEY=VALUE arguments."
+            )
+
+    def freeze(self, is_pretrained: bool) -> list[str]:
+        """`train.freeze`. A pretrained backbone has its head, and so one more level of names."""
+        body = "backbone.model" if is_pretrained else "backbone"
+        # ESPnet keeps the new tokens' rows in the backbone's own two tables.
+        names = {
+            "model": [body, "embedding"],
+            "model.embed_tokens": [f"{body}.embed_tokens"] * is_pretrained + ["embedding"],
+            "lm_head": ["backbone.lm_head"] * is_pretrained + ["heads"],
+            "adaptor": ["listeners.*.projector"],
+            "adaptor.continuous_audio": ["listeners.*.projector"],
+        }
+        ours = []
+        for name in self._frozen:
+            if (module := name.removesuffix(".weight")) in names:
+                ours += names[module]
+            elif is_within(name, ["model"]):
+                ours.append(body + name.removeprefix("model"))
+            elif not is_within(name, ["multimodal_io_dict"]):  # `_audio` has seen to those.
+                ours.append(name)
+        return list(dict.fromkeys(ours))
+
+    def _model(self, source: Source) -> None:
+        source.require("model.model_choice", "parallel", "speechlm has only that of `parallel`.")
+        self.set("model.pretrained", tag := source.take(_TAG), source.place(_TAG))
+        self.copy(source, "model.activation_checkpointing", "train.activation_checkpointing")
+        source.require(f"{_CONF}freeze_text_embeddings", False, "Use trainer.freeze_param.")
+        key = "multimodal_io.text.tokenizer_name"
+        if (name := source.take(key)) is not None and tag is None:
+            self.set("tokenizers.text", {"type": "pretrained", "model": name}, source.place(key))
+        elif name not in (None, tag):
+            source.refuse(key, f"The backbone's embeddings go with its own tokenizer: name {tag}.")
+        source.require("preprocessor.loss_region", "assistant", "Only `assistant` is possible.")
+
+    def _audio(self, source: Source) -> None:
+        self.copy(source, "preprocessor.audio_cfg", "augment.condition_dropout")
+        source.require("preprocessor.audio_output", "discrete_audio", "Only tokens can be spoken.")
+        inputs = {"discrete_audio": True, "continuous_audio": False}
+        if source.choose("preprocessor.audio_input", inputs):
+            source.pass_over(_ENCODER[:-1])
+            self._codec(source, "audio")
         else:
-            accumulation = per_step = self._deepspeed(source)
-        self._steps(source, per_step)
+            self._encoder(source)
+            self._codec(source, "audio_output")
+
+    def _encoder(self, source: Source) -> None:
+        source.require(f"{_ENCODER}encoder_choice", "huggingface", "Name a transformers model.")
+        if (tag := source.take(key := f"{_ENCODER}encoder_hf_model_tag")) is None:
+            return
+        is_frozen = is_within(_ENCODER_WEIGHTS, self._frozen)
+        keys = {"type": "encoder", "model": tag, "trainable": not is_frozen}
+        self.set("tokenizers.audio", keys, source.place(key))
+        if not is_frozen and any(is_within(name, [_ENCODER_WEIGHTS]) for name in self._frozen):
+            source.refuse(_FREEZE, "For part of the encoder, name listeners.audio_input.encoder...")
+
+    def _codec(self, source: Source, name: str) -> None:
+        tokenizer = f"tokenizers.{name}"
+        if source.take(f"{_CODEC}ssl_choice") is not None:
+            source.refuse(f"{_CODEC}ssl_choice", "There is no SSL stream beside a codec's.")
+        source.pass_over(f"{_CODEC}ssl_hf_model_tag")
+        if (kind := source.choose(f"{_CODEC}codec_choice", _CODEC_TYPES)) is None:
+            self.set(f"{tokenizer}.type", "residual_mel")
+        else:
+            self.set(f"{tokenizer}.type", kind, source.place(f"{_CODEC}codec_choice"))
+            self.copy(source, f"{_CODEC}codec_hf_model_tag", f"{tokenizer}.model")
+            self.set("model.stream_pattern", "parallel")
+        patterns = {True: "delay", False: "parallel"}
+        self.set("model.stream_pattern", source.choose(f"{_CODEC}delay_interleave", patterns))
+        self.copy(source, f"{_CODEC}codec_max_token_per_frame", f"{tokenizer}.streams")
+        self.copy(source, f"{_CODEC}stream_weights", f"train.stream_weights.{name}")
+
+    def _trainer(self, source: Source, ranks: int) -> None:
+        last = source.take_count("trainer.max_step")
+        if source.choose("trainer.type", {"deepspeed": False, "titan": True}):
+            accumulation, per_step = trainers.from_titan(source, self, last), 1
+        else:
+            # This trainer counts micro-batches, `per_step` of which make an update.
+            accumulation = per_step = self._deepspeed(source, ranks, last)
+        interval = source.take_count("trainer.save_interval")
+        counts = {"max_steps": last, "save_every": interval, "valid_every": interval}
+        counts["log_every"] = source.take_count("trainer.log_interval")
+        for key, count in counts.items():
+            self.set(f"train.{key}", count and max(1, count // per_step))
         if batch := source.take_count("data_loading.batch_size"):
-            self._set("train.micro_batch_tokens", batch)
-            self._set("train.tokens_per_step", batch * accumulation * ranks)
+            self.set("train.micro_batch_tokens", batch)
+            self.set("train.tokens_per_step", batch * accumulation * ranks)
             logger.info(
                 f"train.tokens_per_step is {batch * accumulation * ranks} (batch_size x "
                 "accumulation x ranks). Pass that to get the same run on another number of ranks."
             )
-        source.name_unused()
 
-    def _steps(self, source: _Source, per_step: int) -> None:
-        """ESPnet's DeepSpeed trainer counts micro-batches, `per_step` of which make an update."""
-        intervals = {
-            "max_step": ["max_steps"],
-            "save_interval": ["save_every", "valid_every"],
-            "log_interval": ["log_every"],
-        }
-        for theirs, ours in intervals.items():
-            if count := source.take_count(f"trainer.{theirs}"):
-                for key in ours:
-                    self._set(f"train.{key}", max(1, count // per_step))
-
-    def _audio(self, source: _Source) -> None:
-        listens = source.take("preprocessor.audio_input", "continuous_audio") == "discrete_audio"
-        source.take("preprocessor.audio_output")
-        delayed = source.take(f"{_CODEC}delay_interleave", False)
-        if (choice := source.take(f"{_CODEC}codec_choice")) is None:
-            self._set("tokenizers.audio_output.type", "residual_mel")
-            return
-        name = "audio" if listens else "audio_output"
-        kind = _CODEC_TYPES.get(str(choice), choice)
-        self._set(f"tokenizers.{name}.type", kind, source.place(f"{_CODEC}codec_choice"))
-        self._set("model.stream_pattern", "delay" if delayed else "parallel")
-        self._copy(source, f"{_CODEC}codec_hf_model_tag", f"tokenizers.{name}.model")
-        self._copy(source, f"{_CODEC}codec_max_token_per_frame", f"tokenizers.{name}.streams")
-        if not source.unused.get(f"{_CODEC}ssl_choice"):  # Its stream would have a weight too.
-            self._copy(source, f"{_CODEC}stream_weights", f"train.stream_weights.{name}")
-
-    def _titan(self, source: _Source) -> int:
-        for key in ("lr", "betas", "eps", "weight_decay"):
-            self._copy(source, f"trainer.optimizer.{key}", f"train.{key}")
-        self._copy(source, "trainer.lr_scheduler.warmup_steps", "train.warmup_steps")
-        return source.take_count("trainer.gradient_accumulation_steps") or 1
-
-    def _deepspeed(self, yaml: _Source) -> int:
+    def _deepspeed(self, yaml: Source, ranks: int, last_batch: int | None) -> int:
         if (name := yaml.take("trainer.deepspeed_config")) is None:
             return 1
         if not Path(str(name)).is_file():
@@ -160,55 +155,8 @@ class Translation:
                 f"{yaml.place('trainer.deepspeed_config')}: there is no file {name}. "
                 "The path starts at the working directory."
             )
-        source = _Source(Path(str(name)))
-        if str(source.unused.get("optimizer.type", "adam")).lower() in ("adam", "adamw"):
-            source.take("optimizer.type")
-        for key in ("lr", "betas", "eps", "weight_decay"):
-            self._copy(source, f"optimizer.params.{key}", f"train.{key}")
-        self._set("train.schedule", "constant")
-        if (schedule := _SCHEDULES.get(str(source.unused.get("scheduler.type")))) is not None:
-            source.take("scheduler.type")
-            self._set("train.schedule", schedule)
-            self._set("train.final_lr_ratio", 0)
-        self._set("train.warmup_steps", 0)
-        self._copy(source, "scheduler.params.warmup_num_steps", "train.warmup_steps")
-        self._copy(source, "scheduler.params.warmup_max_lr", "train.lr")
-        self._copy(source, "scheduler.params.cos_min_ratio", "train.final_lr_ratio")
-        self._copy(source, "gradient_clipping", "train.clip_norm")
-        self._copy(source, "zero_optimization.stage", "train.zero_stage")
-        for precision in ("bf16", "fp16"):
-            if source.take(f"{precision}.enabled"):
-                self._set("train.precision", precision)
-        accumulation = source.take_count("gradient_accumulation_steps") or 1
-        source.name_unused(("optimizer.", "scheduler.", "train_", "wandb.", "tensorboard."))
+        source = Source(Path(str(name)), self._refusals)
+        accumulation = trainers.from_deepspeed(source, self, ranks, last_batch)
         for key, value in source.unused.items():
-            _put(self.deepspeed_rest, key, value)
+            put(self.deepspeed_rest, key, value)
         return accumulation
-
-    def _copy(
-        self, source: _Source, theirs: str, ours: str, convert: Callable[[Any], Any] = lambda x: x
-    ) -> None:
-        if (value := source.take(theirs)) is not None:
-            self._set(ours, convert(value), source.place(theirs))
-
-    def _set(self, key: str, value: Any, place: str | None = None) -> None:
-        _put(self.plain, key, value)
-        if place is not None:
-            self.places[tuple(key.split("."))] = place
-
-
-def _put(mapping: dict[str, Any], key: str, value: Any) -> None:
-    *sections, last = key.split(".")
-    for section in sections:
-        mapping = mapping.setdefault(section, {})
-    mapping[last] = value
-
-
-def _parameter_names(prefixes: Any) -> list[str]:
-    """Tokenizers never train here, so there is nothing to freeze for `multimodal_io`."""
-    names = map(str, prefixes if isinstance(prefixes, list) else [prefixes])
-    return [
-        "backbone" + name.removeprefix("model") if name.split(".")[0] == "model" else name
-        for name in names
-        if not name.startswith("multimodal_io")
-    ]

@@ -30,6 +30,7 @@ OWNED = {
     "gradient_clipping": "train.clip_norm",
     "zero_optimization.stage": "train.zero_stage",
     "zero_optimization.compute_grad_norm": "train.clip_norm",
+    "gradient_allreduce_op": "train.lr",
     "bf16.enabled": "train.precision",
     "bf16.check_grad_overflow": "train.max_skipped_steps",
     "fp16.enabled": "train.precision",
@@ -39,9 +40,20 @@ _SECTIONS = {
     "zero_optimization": DeepSpeedZeroConfig,
     "bf16": DeepSpeedBF16Config,
     "fp16": DeepSpeedFP16Config,
+    "bfloat16": DeepSpeedBF16Config,
     "comms_logger": CommsLoggerConfig,
     **{name: field.annotation for name, field in DeepSpeedMonitorConfig.model_fields.items()},
 }
+# What DeepSpeed reads at the top, beside those. Its other names count only inside a section.
+_TOP_LEVEL = """
+activation_checkpointing aio checkpoint communication_data_type data_types dataloader_drop_last
+disable_allgather disable_python_gc dump_state flops_profiler gradient_accumulation_steps
+gradient_allreduce_op gradient_clipping gradient_predivide_factor log_level
+managed_gradient_accumulation memory_breakdown optimizer prescale_gradients scheduler
+seq_parallel_communication_data_type steps_per_print torch_autocast train_batch_size
+train_micro_batch_size_per_gpu use_data_before_expert_parallelism wall_clock_breakdown
+zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
+"""
 
 
 def deepspeed_json(config: TrainConfig, parameters: int) -> dict[str, Any]:
@@ -52,6 +64,7 @@ def deepspeed_json(config: TrainConfig, parameters: int) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": config.clip_norm,
+        "gradient_allreduce_op": "mean",
         "bf16": {"enabled": config.precision == "bf16", "check_grad_overflow": True},
         "fp16": {"enabled": config.precision == "fp16"},
         "zero_optimization": {
@@ -103,6 +116,8 @@ def _merge_file(generated: dict[str, Any], path: Path) -> None:
         if value == "auto":
             continue
         place = f"{path}:{lines.get(key, 1)}"
+        if key[0] == "bfloat16":  # Its old name, which DeepSpeed passes over beside the new.
+            key = ("bf16", *key[1:])
         instead = OWNED.get(dotted(key)) or OWNED.get(str(key[0]))
         if instead and ours.get(key) != value:
             raise UserError(
@@ -119,15 +134,15 @@ def _merge_file(generated: dict[str, Any], path: Path) -> None:
 
 def _check_spelling(key: KeyPath, path: Path, lines: dict[KeyPath, int]) -> None:
     """DeepSpeed passes over most keys that it does not know."""
-    model = None
+    known = dict.fromkeys(_TOP_LEVEL.split()) | _SECTIONS
     for depth, name in enumerate(key, 1):
-        known = _fields(model) if model else dict.fromkeys(_plain_keys()) | _SECTIONS
         if name not in known:
             raise UserError(
                 f"{path}:{lines.get(key[:depth], 1)}: {dotted(key[:depth])} is not a DeepSpeed "
                 f"setting. {suggest(str(name), known)}"
             )
         model = known[str(name)]
+        known = _fields(model) if model else dict.fromkeys(_plain_keys())
 
 
 def _fields(model: Any) -> dict[str, Any]:

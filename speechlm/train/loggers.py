@@ -1,4 +1,4 @@
-"""Where statistics go. A logger that fails is dropped with a warning; training goes on."""
+"""Where statistics go. metrics.jsonl has them all, so training outlasts the other loggers."""
 
 import json
 import logging
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from speechlm.config import Config, to_plain
+from speechlm.errors import UserError
 from speechlm.extras import needs_extra
 from speechlm.storage import digest, write_text
 
@@ -48,9 +49,6 @@ class MetricsFile:
         }
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(strict, ensure_ascii=False) + "\n")
-
-    def close(self) -> None:
-        pass
 
 
 class TensorBoard:
@@ -93,17 +91,21 @@ class Wandb:
 
 class Loggers:
     def __init__(self, experiment: Path, config: Config, resumed_step: int) -> None:
-        kinds: list[Callable[[Path, Config, int], Sink]] = [MetricsFile]
+        self._file = MetricsFile(experiment, config, resumed_step)
+        kinds: list[Callable[[Path, Config, int], Sink]] = []
         kinds += [TensorBoard] if config.train.tensorboard else []
         kinds += [Wandb] if config.train.wandb_mode != "disabled" else []
         self._sinks: list[Sink] = []
         for kind in kinds:
             try:
                 self._sinks.append(kind(experiment, config, resumed_step))
+            except UserError:
+                raise
             except Exception as error:
                 _warn(kind.__name__, error)
 
     def write(self, record: Record) -> None:
+        self._file.write(record)
         self._each(lambda sink: sink.write(record))
 
     def close(self) -> None:

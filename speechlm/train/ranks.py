@@ -17,6 +17,8 @@ from speechlm.tokenizers.pretrained import use_true_fp32
 from speechlm.train import placement
 from speechlm.train.interface import interface_to_others
 
+logger = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 
 
@@ -110,6 +112,8 @@ def join_ranks(require_accelerator: bool = False) -> Iterator[Ranks]:
         interface = interface_to_others(os.environ["MASTER_ADDR"], store, rank == count - 1)
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+    if rank == 0:
+        logger.info(f"training on {accelerator.current_device_name()}")
     try:
         yield Ranks()
     except RuntimeError as error:

@@ -1,0 +1,58 @@
+"""test/gpu/run.sh, rehearsed on the CPU."""
+
+import json
+import os
+import subprocess
+
+import pytest
+from support import REPO
+
+SCRIPT = REPO / "test" / "gpu" / "run.sh"
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    import checks
+
+    return checks
+
+
+def run(folder, *arguments, **environment):
+    environment |= {"OUT": str(folder / "out"), "TMPDIR": str(folder), "FSDD": str(folder / "none")}
+    result = subprocess.run(
+        [SCRIPT, *arguments],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=1300,
+    )
+    document = json.loads((folder / "out" / "gpu.json").read_text())
+    return result, {row["name"]: row["status"] for row in document["checks"]}
+
+
+def test_the_rehearsal_passes_and_says_what_it_skips(tmp_path_factory, checks):
+    result, statuses = run(tmp_path_factory.mktemp("gpu"), "--device", "cpu")
+    expected = dict.fromkeys(["packages", *checks.CHECKS], "passed") | {"recipes/fsdd": "skipped"}
+    assert (result.returncode, statuses) == (0, expected), result.stdout + result.stderr
+    assert all(f"\n{name} " in result.stdout for name in expected)
+    assert "set FSDD or CORPORA" in result.stdout
+
+
+def test_without_a_gpu_it_fails_and_trains_nothing(tmp_path):
+    result, statuses = run(tmp_path, "same-losses", CUDA_VISIBLE_DEVICES="")
+    assert (result.returncode, statuses) == (1, {"packages": "passed", "gpu": "failed"})
+    assert "finds no GPU" in result.stdout
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"loss": 2.002}, {"loss": None}, {"grad_norm": 2.0}, {"grad_norm": None}, {"step": 2}],
+)
+def test_a_run_that_differs_from_the_reference_fails(tmp_path, checks, change):
+    line = {"step": 1, "split": "train", "loss": 2.0, "grad_norm": 1.0}
+    for name, own in (("reference", {}), ("near", {"loss": 2.0005}), ("far", change)):
+        (tmp_path / name).write_text(json.dumps(line | own))
+    assert checks.gaps(tmp_path / "near", tmp_path / "reference")["loss_gap"] == pytest.approx(5e-4)
+    with pytest.raises(checks.Failed):
+        checks.gaps(tmp_path / "far", tmp_path / "reference")

@@ -31,11 +31,6 @@ class Pass(NamedTuple):
     packed: Packed
     score: Callable[[Logits], Tensor]
     """Gives its share of the step's loss."""
-    seed: int | None = None
-
-    def seed_dropout(self) -> None:
-        if self.seed is not None:
-            torch.manual_seed(self.seed)
 
     def loss(self, logits: Logits) -> Tensor:
         # A loss that is not finite must show in the gradient, where every rank will see it.
@@ -71,7 +66,7 @@ class Engine:
         zero.groups.mpu = None  # DeepSpeed would keep the layout of an earlier pipeline.
         try:
             engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=settings)
-        except (ValueError, AssertionError) as error:
+        except (ValueError, AssertionError, NotImplementedError) as error:
             if config.deepspeed_config is None:
                 raise
             raise UserError(f"{config.deepspeed_config}: DeepSpeed refuses it: {error}") from None
@@ -106,7 +101,6 @@ class Engine:
 
     def train(self, passes: Sequence[Pass], lr: float) -> None:
         for number, one in enumerate(passes, 1):
-            one.seed_dropout()
             self.backward(one.loss(self.forward(one.packed, ends_step=number == len(passes))), lr)
 
     def evaluate(self, passes: Sequence[Pass]) -> None:
@@ -240,5 +234,3 @@ def _gather_ears_as_one(model: nn.Module) -> None:
                 ears.register_forward_pre_hook(
                     lambda _, given: (given[0].detach().requires_grad_(), *given[1:])
                 )
-                # transformers would ask for that gradient again, which fails.
-                ears.network.feature_extractor._requires_grad = False

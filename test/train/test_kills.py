@@ -1,11 +1,16 @@
 """`speechlm train` under real signals, kills and several nodes."""
 
+import fcntl
 import os
+import select
 import shutil
 import signal
 import socket
+import subprocess
 import sys
+import termios
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -72,6 +77,50 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_a_closed_terminal_saves_and_stops_every_rank(tmp_path):
+    script = toy.make_recipe(tmp_path / "recipe", tmp_path / "corpus")
+    options = ["--corpus", tmp_path / "corpus", "--nj", 1, "--nproc", 2]
+    options += ["--set", "train={max_steps: 9999, valid_every: 9999, save_every: 9999}"]
+    window, terminal = os.openpty()
+    process = subprocess.Popen(
+        [script, *map(str, options)],
+        stdout=terminal,
+        stderr=terminal,
+        start_new_session=True,
+        preexec_fn=lambda: fcntl.ioctl(1, termios.TIOCSCTTY, 0),
+    )
+    os.close(terminal)
+    try:
+        shown = b""
+        while b"step 3/" not in shown:
+            assert select.select([window], [], [], 240)[0], shown
+            shown += os.read(window, 4096)
+        everyone = psutil.Process(process.pid).children(recursive=True)
+        os.close(window)
+        os.killpg(process.pid, signal.SIGHUP)  # The kernel has told the leader; a shell tells all.
+        assert process.wait(120) == 75
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    experiment = tmp_path / "recipe" / "exp" / "default"
+    saved = [path.name for path in (experiment / "checkpoints").iterdir()]
+    assert saved == [f"step_{logged_steps(experiment)}"]
+    assert not any(map(is_alive, everyone))
+
+
+def test_under_nohup_a_hangup_stays_ignored():
+    script = """
+import os, signal
+from speechlm.signals import StopRequest
+with StopRequest() as stop:
+    os.kill(os.getpid(), signal.SIGHUP)
+print(stop.requested)
+"""
+    for launcher, heard in (([], b"True\n"), (["nohup"], b"False\n")):
+        command = [*launcher, sys.executable, "-c", script]
+        assert subprocess.run(command, capture_output=True, timeout=60).stdout == heard
 
 
 def two_nodes(tmp_path, train_arguments):

@@ -1,8 +1,10 @@
 """One decoded test set: where its outputs and references lie, and what scoring made of them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
@@ -31,6 +33,8 @@ class DecodedSet:
     """The text table that the model read."""
     sample_rate: int | None = None
     """Of the generated audio."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """What stands beside its scores in results.json: settings, data, command and so on."""
 
     @property
     def name(self) -> str:
@@ -55,6 +59,7 @@ class DecodedSet:
         return read_table(self.references / name)
 
     def reference_audio(self, name: str | None) -> dict[str, AudioSource]:
+        """All that stage 2 could read."""
         return {} if name is None else read_audio_table(self.references, name)
 
     def decoded_audio(self, name: str) -> dict[str, AudioSource] | None:

@@ -3,13 +3,14 @@
 import base64
 import io
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import soundfile
 
-from speechlm.formats.audio import AudioError, AudioSource, load_audio
+from speechlm.formats.audio import AudioError, AudioSource, load_audio, load_validated
 from speechlm.scoring.alignment import SPLITTERS, Pair
 from speechlm.scoring.decoded_set import ScoredSet
 from speechlm.scoring.scripts import lacks_spaces
@@ -49,13 +50,21 @@ class _Embedder:
     def __init__(self, budget_bytes: int, sample_rate: int) -> None:
         self._bytes_left, self._rate = budget_bytes, sample_rate
 
-    def __call__(self, source: AudioSource | None) -> Clip:
-        if source is None:
+    def reference(self, table: Mapping[str, AudioSource], utt_id: str) -> Clip:
+        if utt_id not in table:
+            return Clip(remark="none")
+        [(_, samples)] = load_validated([(utt_id, table[utt_id])], self._rate)
+        return self._embed(samples)
+
+    def output(self, table: Mapping[str, AudioSource], utt_id: str) -> Clip:
+        if utt_id not in table:
             return Clip(remark="none")
         try:
-            samples = load_audio(source, self._rate)
+            return self._embed(load_audio(table[utt_id], self._rate))
         except AudioError:
             return Clip(remark="unreadable")
+
+    def _embed(self, samples: np.ndarray) -> Clip:
         kept = samples[: MAX_CLIP_SECONDS * self._rate]
         # Lossless, so that every fault that the listener hears is the model's.
         file = io.BytesIO()
@@ -94,7 +103,7 @@ def _text_examples(scored: ScoredSet, embed: _Embedder) -> Examples:
     for index in wrong[:WORST_UTTERANCES]:
         utt_id = pairs.ids[index]
         texts = _present({"Input": inputs.get(utt_id)})
-        clips = {"Input": embed(audio.get(utt_id))} if audio else {}
+        clips = {"Input": embed.reference(audio, utt_id)} if audio else {}
         worst.append(Example(utt_id, texts, clips, pairs.alignment(index, metric).pairs()))
 
     counts = Counter(pair for index in wrong for pair in pairs.alignment(index, metric).errors())
@@ -111,18 +120,18 @@ def _spoken_examples(scored: ScoredSet, embed: _Embedder) -> list[Example]:
     decoded = scored.decoded
     ids = list(scored.heard) or decoded.ids
     positions = np.unique(np.linspace(0, len(ids) - 1, SPOKEN_UTTERANCES).round().astype(int))
-    tables = {
-        "Input": decoded.reference_audio(decoded.input_audio_file) or None,
-        "Generated": decoded.decoded_audio("wav.scp"),
-        "Resynthesised": decoded.decoded_audio("resynthesized.scp"),
-        "Reference": decoded.reference_audio(decoded.target_file),
+    sources = {
+        "Input": (embed.reference, decoded.reference_audio(decoded.input_audio_file) or None),
+        "Generated": (embed.output, decoded.decoded_audio("wav.scp")),
+        "Resynthesised": (embed.output, decoded.decoded_audio("resynthesized.scp")),
+        "Reference": (embed.reference, decoded.reference_audio(decoded.target_file)),
     }
     texts = decoded.reference_table(decoded.input_text_file or "text")
     return [
         Example(
             utt_id,
             _present({"Text": texts.get(utt_id), "Judge heard": scored.heard.get(utt_id)}),
-            {name: embed(table.get(utt_id)) for name, table in tables.items() if table is not None},
+            {name: clip(one, utt_id) for name, (clip, one) in sources.items() if one is not None},
         )
         for utt_id in (ids[position] for position in positions)
     ]

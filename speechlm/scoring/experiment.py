@@ -11,6 +11,7 @@ import numpy as np
 from speechlm.config import ScoreConfig
 from speechlm.errors import UserError
 from speechlm.formats.tables import LISTED_FILE, Rejection, read_rejections, read_table
+from speechlm.scoring.about import About
 from speechlm.scoring.comparison import save_statistics
 from speechlm.scoring.decoded_set import DecodedSet, ScoredSet
 from speechlm.scoring.metrics import METRICS, TEXT_METRICS, Score, basis_digest
@@ -37,22 +38,21 @@ def score_experiment(
     settings: ScoreConfig,
     *,
     data_dirs: Mapping[str, Path],
-    provenance: Mapping[str, str],
+    about: About,
 ) -> dict[str, dict[str, Any]]:
     """Write results.json, RESULTS.md, report.html and statistics.npz, and return the first.
 
     Args:
         data_dirs: Each set's validated directory, whose rejected data the report lists.
-        provenance: What reproduces the run (command, commit, versions, data hashes), by label.
     """
     check_settings(settings, [metric for one in decoded for metric in one.metrics])
-    speech_scorer = SpeechScorer(settings)
+    speech_scorer = SpeechScorer(settings, about.redact)
     scored_sets = [_score_set(one, settings.normalizer, speech_scorer) for one in decoded]
     results = {scored.decoded.name: _summarize(scored) for scored in scored_sets}
-    page = render_report(experiment, scored_sets, results, data_dirs, provenance)
+    page = render_report(experiment, scored_sets, results, data_dirs, about)
     save_statistics(experiment, {scored.decoded.name: scored.scores for scored in scored_sets})
     write_text(experiment / "report.html", page)
-    write_text(experiment / "RESULTS.md", results_markdown(experiment.name, results, provenance))
+    write_text(experiment / "RESULTS.md", results_markdown(results, about))
     write_json(experiment / "results.json", results)
     return results
 
@@ -121,6 +121,8 @@ def _read_counts(scored: ScoredSet, file: str, *columns: str) -> tuple[list[str]
     path = scored.decoded.directory / file
     table = read_table(path)
     ids = [utt_id for utt_id in scored.decoded.ids if table.get(utt_id)]
+    for utt_id in sorted(set(scored.decoded.ids) - set(ids)):
+        scored.listed.setdefault(utt_id, Rejection(utt_id, file, "the model could not score it"))
     try:
         rows = np.array([table[utt_id].split() for utt_id in ids], float)
         return ids, rows.reshape(len(ids), len(columns)).T
@@ -132,8 +134,6 @@ def _read_counts(scored: ScoredSet, file: str, *columns: str) -> tuple[list[str]
 
 def _score_masked(scored: ScoredSet) -> Score | None:
     ids, counts = _read_counts(scored, "masked", "right", "masked")
-    if lacking := len(scored.decoded.ids) - len(ids):
-        scored.notes.append(f"The accuracy leaves out {lacking} utterance(s) that have no tokens.")
     if not ids:
         return None
     basis = {"utterances": basis_digest(ids), "tokens": basis_digest(map(str, counts[1].tolist()))}
@@ -145,8 +145,6 @@ def _score_perplexity(scored: ScoredSet) -> Score | None:
     ids, (nll, tokens, unigram_nll) = _read_counts(
         scored, "likelihood", "nll", "tokens", "unigram_nll"
     )
-    if lacking := len(scored.decoded.ids) - len(ids):
-        scored.notes.append(f"Perplexity leaves out {lacking} utterance(s) that have no tokens.")
     if not ids:
         return None
     metric = METRICS["perplexity"]
@@ -167,12 +165,15 @@ def _summarize(scored: ScoredSet) -> dict[str, Any]:
     scores = list(scored.scores.values())
     for score in scores:
         result |= score.summary(main=score is scores[0])
+        if score.utterances < len(scored.decoded.ids):
+            result[f"{score.metric.key}_utterances"] = score.utterances
     result["utterances"] = len(scored.decoded.ids)
     result["listed"] = len(scored.listed)
     for pairs in scored.pairs.values():
         result.setdefault("normalizer", pairs.normalizer)
     if scored.notes:
         result["notes"] = scored.notes
+    result |= scored.decoded.facts
     if scores and (speakers := scores[0].by_speaker(scored.decoded.reference_table("utt2spk"))):
         result["speakers"] = speakers
     return result

@@ -1,8 +1,11 @@
-"""The geometry of the report's loss curves, from metrics.jsonl."""
+"""The report's loss curves, from metrics.jsonl: one small chart for each task, as inline SVG."""
 
+import io
 import json
 import math
-from dataclasses import dataclass
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,31 +13,40 @@ import numpy as np
 from speechlm.text_files import read_lines
 
 _MAX_POINTS = 400
+# Stand-ins for the page's own colours, which follow its light or dark theme.
+_COLOURS = {"accent": "#000001", "second": "#000002", "muted": "#000003", "line": "#000004"}
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "speechlm",
+    "font.size": 12,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    **dict.fromkeys(["axes.edgecolor", "grid.color"], _COLOURS["line"]),
+    **dict.fromkeys(["axes.labelcolor", "xtick.color", "ytick.color"], _COLOURS["muted"]),
+}
+
+Curves = Mapping[tuple[str, str], np.ndarray]
+"""By split and set, (records, 2) steps and losses."""
 
 
-@dataclass(frozen=True)
-class LossChart:
-    """Positions run from 0 to 1: left to right, and bottom to top."""
-
-    curves: dict[str, list[tuple[float, float]]]
-    last_losses: dict[str, float]
-    step_ticks: dict[str, float]
-    loss_ticks: dict[str, float]
-    is_logarithmic: bool
-
-
-def _read_losses(path: Path) -> dict[str, np.ndarray]:
-    """Each split's (records, 2) steps and losses."""
-    losses: dict[str, dict[float, float]] = {"train": {}, "valid": {}}
-    for _, line in read_lines(path):
+def read_curves(path: Path) -> dict[str, Curves]:
+    """Each task's plain cross-entropy. The overall `loss` is smoothed in training only."""
+    losses: dict[str, dict[tuple[str, str], dict[float, float]]] = defaultdict(dict)
+    for _, line in read_lines(path) if path.is_file() else ():
         try:
             record = json.loads(line)
-            step, loss = float(record["step"]), float(record["loss"])
-            if math.isfinite(step + loss):
-                losses[record["split"]][step] = loss
-        except (ValueError, TypeError, KeyError):
-            continue  # A kill can leave half a line, and a skipped step has no loss.
-    return {split: np.array(sorted(points.items())) for split, points in losses.items() if points}
+        except ValueError:
+            continue  # A kill can leave half a line.
+        for key, loss in record.items():
+            entry = re.fullmatch(r"([^/]+)/([^/]+)/loss", key)
+            if entry and loss is not None and math.isfinite(loss):
+                losses[entry[1]].setdefault((record["split"], entry[2]), {})[record["step"]] = loss
+    return {
+        task: {name: np.array(sorted(points.items())) for name, points in sorted(curves.items())}
+        for task, curves in losses.items()
+    }
 
 
 def _thin(points: np.ndarray) -> np.ndarray:
@@ -42,45 +54,35 @@ def _thin(points: np.ndarray) -> np.ndarray:
     return np.array([part.mean(axis=0) for part in parts])
 
 
-def _round_values(low: float, high: float, smallest_gap: float = 0) -> list[float]:
-    """About five evenly spaced round numbers from `low` to `high`."""
-    rough = (high - low) / 7
-    power = 10 ** math.floor(math.log10(rough))
-    gap = max(next(power * size for size in (1, 2, 5, 10) if power * size >= rough), smallest_gap)
-    return [gap * count for count in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
+def draw(curves: Curves, best_steps: Sequence[int]) -> str:
+    """As wide as a phone, so that its labels can be read on one. It holds no text of the user's."""
+    from matplotlib import style, ticker
+    from matplotlib.figure import Figure
 
-
-def _round_logarithms(low: float, high: float) -> list[float]:
-    sizes = (1, 2, 5) if high - low < 3 else (1,)
-    powers = range(math.floor(low), math.ceil(high) + 1)
-    values = [power + math.log10(size) for power in powers for size in sizes]
-    return [value for value in values if low <= value <= high]
-
-
-def loss_chart(path: Path) -> LossChart | None:
-    losses = _read_losses(path) if path.is_file() else {}
-    if not losses:
-        return None
-    last_step = max(1.0, *(points[-1, 0] for points in losses.values()))
-    curves = {split: _thin(points) for split, points in losses.items()}
-    values = np.concatenate([points[:, 1] for points in curves.values()])
-    # On a linear axis, the first steps would flatten everything after them.
-    is_logarithmic = bool(0 < values.min() < values.max() / 10)
-    scale = np.log10 if is_logarithmic else np.asarray
-    low, high = float(scale(values.min())), float(scale(values.max()))
-    margin = 0.06 * (high - low) or 0.5
-    low, high = low - margin, high + margin
-    ticks = _round_logarithms(low, high) if is_logarithmic else _round_values(low, high)
-    return LossChart(
-        curves={
-            split: [(step / last_step, (scale(loss) - low) / (high - low)) for step, loss in points]
-            for split, points in curves.items()
-        },
-        last_losses={split: points[-1, 1] for split, points in losses.items()},
-        step_ticks={f"{step:,.0f}": step / last_step for step in _round_values(0, last_step, 1)},
-        loss_ticks={
-            f"{10**tick if is_logarithmic else tick:g}": (tick - low) / (high - low)
-            for tick in ticks
-        },
-        is_logarithmic=is_logarithmic,
-    )
+    with style.context(["default", _STYLE]):
+        figure = Figure(figsize=(4.5, 3))
+        axes = figure.add_axes((0.17, 0.19, 0.77, 0.78), xlabel="step")
+        for number, ((split, _), points) in enumerate(curves.items()):
+            colour = _COLOURS["accent" if split == "train" else "second"]
+            marker = "." if len(points) <= 40 else ""
+            axes.plot(*_thin(points).T, color=colour, marker=marker, gid=f"{split}-{number}")
+        for rank, step in enumerate(best_steps):
+            line, name = (":", f"averaged-{step}") if rank else ("-", "best")
+            axes.axvline(step, color=_COLOURS["muted"], linestyle=line, linewidth=1, gid=name)
+        losses = np.concatenate([points[:, 1] for points in curves.values()])
+        # On a linear axis, the first steps would flatten everything after them.
+        if 0 < losses.min() < losses.max() / 10:
+            axes.set_yscale("log")
+            is_wide = losses.max() / losses.min() > 300
+            axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1,) if is_wide else (1, 2, 5)))
+            axes.yaxis.set_minor_locator(ticker.NullLocator())
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        file = io.StringIO()
+        nothing = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        figure.savefig(file, format="svg", transparent=True, metadata=nothing)
+    svg = re.sub(r' xmlns(:\w+)?="[^"]*"', "", file.getvalue()[file.getvalue().index("<svg") :])
+    for name, colour in _COLOURS.items():
+        svg = svg.replace(colour, f"var(--{name})")
+    return svg

@@ -114,7 +114,7 @@ class Score:
     rows: np.ndarray
     """(utterances, statistics): the metric's formula takes their column sums."""
     ids: Sequence[str] | None
-    """The utterance of each row; None where a row stands for several."""
+    """The utterance of each row; None where a row stands for as many as its last column says."""
     counts: Mapping[str, int | str] = field(default_factory=dict)
     """What the score is made of, such as `words` and `deletions`."""
     extras: Mapping[str, float | str | None] = field(default_factory=dict)
@@ -125,6 +125,10 @@ class Score:
     @property
     def value(self) -> float | None:
         return self.metric.value(self.rows.sum(axis=0)) if len(self.rows) else None
+
+    @property
+    def utterances(self) -> int:
+        return int(self.rows[:, -1].sum()) if self.ids is None else len(self.ids)
 
     def why_undefined(self) -> str:
         cause = "the references are all empty"

@@ -6,11 +6,12 @@ from pathlib import Path
 import jinja2
 
 from speechlm.formats.tables import REJECTED_FILE, Rejection, read_rejections
+from speechlm.scoring import summary
+from speechlm.scoring.about import About
 from speechlm.scoring.decoded_set import ScoredSet
 from speechlm.scoring.examples import pick_examples
-from speechlm.scoring.loss_chart import loss_chart
-from speechlm.scoring.summary import Result, figures
-from speechlm.text_files import read_text
+from speechlm.scoring.loss_chart import draw, read_curves
+from speechlm.scoring.summary import Result
 
 AUDIO_BUDGET_BYTES = 12_000_000
 """Of embedded audio in the whole page, shared equally by the sets."""
@@ -18,12 +19,13 @@ AUDIO_BUDGET_BYTES = 12_000_000
 
 def _rejected(
     experiment: Path, data_dirs: Mapping[str, Path]
-) -> list[tuple[str, Path, list[Rejection]]]:
-    folders = {f"Set {name}": folder for name, folder in data_dirs.items()}
-    folders["Left out of training"] = experiment
+) -> list[tuple[str, str, list[Rejection]]]:
+    """Each list's title, its place in the work folder, and its entries."""
+    folders = [(f"Set {name}", f"dump/{name}", folder) for name, folder in data_dirs.items()]
+    folders.append(("Left out of training", f"exp/{experiment.name}", experiment))
     return [
-        (title, path, rejections)
-        for title, folder in folders.items()
+        (title, f"{place}/{REJECTED_FILE}", rejections)
+        for title, place, folder in folders
         if (path := folder / REJECTED_FILE).is_file() and (rejections := read_rejections(path))
     ]
 
@@ -33,7 +35,7 @@ def render_report(
     scored_sets: Sequence[ScoredSet],
     results: Mapping[str, Result],
     data_dirs: Mapping[str, Path],
-    provenance: Mapping[str, str],
+    about: About,
 ) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("speechlm.scoring"),
@@ -42,22 +44,26 @@ def render_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters.update(redact=about.redact, redact_name=about.redact.name)
+    environment.globals["summary"] = summary
     sets = [
         {
             "name": scored.decoded.name,
             "result": results[scored.decoded.name],
-            "figures": figures(results[scored.decoded.name]),
+            "figures": summary.figures(results[scored.decoded.name]),
             "examples": pick_examples(scored, AUDIO_BUDGET_BYTES // len(scored_sets)),
             "listed": list(scored.listed.values()),
         }
         for scored in scored_sets
     ]
-    config = experiment / "config.yaml"
+    charts = [
+        {"task": task, "curves": curves, "svg": draw(curves, about.best_steps)}
+        for task, curves in read_curves(experiment / "metrics.jsonl").items()
+    ]
     return environment.get_template("report.html.j2").render(
-        tag=experiment.name,
+        about=about,
+        notes=summary.run_notes(results),
         sets=sets,
-        chart=loss_chart(experiment / "metrics.jsonl"),
+        charts=charts,
         rejected=_rejected(experiment, data_dirs),
-        provenance=provenance,
-        config=read_text(config) if config.is_file() else "",
     )

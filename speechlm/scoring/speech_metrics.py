@@ -4,33 +4,41 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from speechlm.config import ScoreConfig
-from speechlm.formats.audio import AudioError, AudioSource, load_many
+from speechlm.formats.audio import AudioError, AudioSource, load_many, load_validated
 from speechlm.formats.tables import Rejection
+from speechlm.languages import known_code, whisper_code
 from speechlm.progress import Progress
 from speechlm.scoring.acoustics import STOI_SAMPLE_RATE, MelCepstralDistortion, stoi_by_stretch
 from speechlm.scoring.decoded_set import ScoredSet
 from speechlm.scoring.metrics import METRICS, Score, basis_digest
 from speechlm.scoring.normalizers import load_normalizer
+from speechlm.scoring.privacy import Redactor
 from speechlm.scoring.text_metrics import TextPairs, score_text
+from speechlm.sequence.task import LANGUAGE_TABLE
 
 if TYPE_CHECKING:
     from speechlm.scoring.judge import Judge
 
-AudioTable = Mapping[str, AudioSource]
+
+class AudioTable(NamedTuple):
+    sources: Mapping[str, AudioSource]
+    is_validated: bool
+    """Stage 2 could read it, so a failure now is a fault of the run and not of the utterance."""
 
 
 def _load(
     scored: ScoredSet, table: AudioTable, ids: Sequence[str], rate: int
 ) -> Iterator[np.ndarray]:
     """Each utterance's samples; none at all for a clip that is absent or unreadable."""
-    loaded = load_many(((utt_id, table[utt_id]) for utt_id in ids if utt_id in table), rate)
+    load, sources = load_validated if table.is_validated else load_many, table.sources
+    loaded = load(((utt_id, sources[utt_id]) for utt_id in ids if utt_id in sources), rate)
     for utt_id in ids:
-        clip = next(loaded)[1] if utt_id in table else None
+        clip = next(loaded)[1] if utt_id in sources else None
         if isinstance(clip, AudioError):
             scored.listed.setdefault(utt_id, Rejection(utt_id, "audio", str(clip)))
         yield clip if isinstance(clip, np.ndarray) else np.zeros(0, np.float32)
@@ -52,32 +60,30 @@ def _clips_with_reference(
 ) -> Iterator[tuple[str, list[np.ndarray]]]:
     """Each utterance's reference clip, then every system's."""
     decoded = scored.decoded
-    tables = [decoded.reference_audio(decoded.target_file), *systems.values()]
-    unusable = 0
+    tables = [AudioTable(decoded.reference_audio(decoded.target_file), True), *systems.values()]
     for utt_id, clips in _clips(scored, metric, decoded.ids, tables, rate):
         if clips[0].any():
             yield utt_id, clips
         else:
-            unusable += 1
-    if unusable:
-        scored.notes.append(
-            f"{METRICS[metric].label} leaves out {unusable} utterance(s) whose reference audio "
-            "is unreadable or silent."
-        )
+            reason = "it has no reference audio to compare with, or only silence"
+            scored.listed.setdefault(utt_id, Rejection(utt_id, decoded.target_file, reason))
 
 
 def _systems(scored: ScoredSet, key: str, *yardsticks: str) -> dict[str, AudioTable]:
     """The generated audio and those yardsticks that exist, under their keys in results.json."""
     decoded = scored.decoded
-    systems: dict[str, AudioTable] = {key: decoded.decoded_audio("wav.scp") or {}}
-    readers = {
-        "real": lambda: decoded.reference_audio(decoded.target_file),
-        "input": lambda: decoded.reference_audio(decoded.input_audio_file),
-        "resynthesized": lambda: decoded.decoded_audio("resynthesized.scp"),
-        "input_resynthesized": lambda: decoded.decoded_audio("resynthesized_input.scp"),
+    systems = {key: AudioTable(decoded.decoded_audio("wav.scp") or {}, False)}
+    references = {"real": decoded.target_file, "input": decoded.input_audio_file}
+    outputs = {
+        "resynthesized": "resynthesized.scp",
+        "input_resynthesized": "resynthesized_input.scp",
     }
     for name in yardsticks:
-        if table := readers[name]():
+        if name in references:
+            table = AudioTable(decoded.reference_audio(references[name]), True)
+        else:
+            table = AudioTable(decoded.decoded_audio(outputs[name]) or {}, False)
+        if table.sources:
             systems[f"{key}_{name}"] = table
     return systems
 
@@ -86,10 +92,10 @@ def _score_mcd(scored: ScoredSet) -> Score | None:
     rate = scored.decoded.sample_rate or 16_000
     distortion = MelCepstralDistortion(rate)
     systems = _systems(scored, "mcd", "resynthesized")
-    measured = {
-        utt_id: [distortion(reference, clip) for clip in clips]
-        for utt_id, (reference, *clips) in _clips_with_reference(scored, "mcd", systems, rate)
-    }
+    measured, lengths = {}, []
+    for utt_id, (reference, *clips) in _clips_with_reference(scored, "mcd", systems, rate):
+        measured[utt_id] = [distortion(reference, clip) for clip in clips]
+        lengths.append(str(len(reference)))
     if not measured:
         return None
     values = np.array(list(measured.values()))
@@ -98,7 +104,11 @@ def _score_mcd(scored: ScoredSet) -> Score | None:
         np.column_stack([values[:, 0], np.ones(len(values))]),
         list(measured),
         extras=dict(list(zip(systems, values.mean(axis=0).tolist(), strict=True))[1:]),
-        basis={"utterances": basis_digest(measured), "sample rate": str(rate)},
+        basis={
+            "utterances": basis_digest(measured),
+            "sample rate": str(rate),
+            "references": basis_digest(lengths),
+        },
     )
 
 
@@ -128,8 +138,8 @@ def _score_stoi(scored: ScoredSet) -> Score | None:
 class SpeechScorer:
     """Scores the sets of one experiment, which share a judge that is loaded on first use."""
 
-    def __init__(self, settings: ScoreConfig) -> None:
-        self._settings = settings
+    def __init__(self, settings: ScoreConfig, redact: Redactor) -> None:
+        self._settings, self._redact = settings, redact
 
     def score(self, scored: ScoredSet, metric: str) -> Score | None:
         """None, with a note on `scored`, if the metric cannot be computed."""
@@ -142,7 +152,7 @@ class SpeechScorer:
         from speechlm.scoring.judge import Judge
 
         settings = self._settings
-        return Judge(str(settings.judge), settings.judge_language, settings.judge_choices)
+        return Judge(str(settings.judge), settings.judge_language or "en", settings.judge_choices)
 
     def _sample(self, scored: ScoredSet, texts: Mapping[str, str]) -> list[str]:
         ids = [utt_id for utt_id in scored.decoded.ids if utt_id in texts]
@@ -163,23 +173,29 @@ class SpeechScorer:
             scored.notes.append("Intelligibility was skipped: the set has no transcripts.")
             return None
         systems = _systems(scored, "judge_wer", "real", "resynthesized")
-        judge = self._judge
+        references = [texts[utt_id] for utt_id in ids]
+        choose = self._are_choices(references)
+        languages = self._languages(scored, ids, systems.get("judge_wer_real"), choose)
+        if unknown := sorted(set(languages.values()) - self._judge.languages):
+            scored.notes.append(f"Intelligibility was skipped: the judge knows no {unknown[0]!r}.")
+            return None
         utterances = _clips(scored, "intelligibility", ids, list(systems.values()), 16_000)
-        heard = list(zip(*(judge.hear(clips) for _, clips in utterances), strict=True))
+        rows = (
+            self._judge.hear(clips, languages[key], freely=not choose) for key, clips in utterances
+        )
+        heard = list(zip(*rows, strict=True))
         scored.heard = dict(zip(ids, heard[0], strict=True))
 
-        is_english = settings.judge_language in ("en", "english")
-        normalizer = "whisper_english" if is_english and not settings.judge_choices else "basic"
-        references = [texts[utt_id] for utt_id in ids]
-        self._check_choices(scored, references)
+        language = ", ".join(sorted(set(languages.values())))
+        normalizer = "whisper_english" if language == "en" and not choose else "basic"
         # The mixed rate is WER, except that it also suits scripts without spaces.
         generated, *yardsticks = (
             score_text(TextPairs.normalized(ids, references, hypotheses, normalizer), "mer")
             for hypotheses in heard
         )
-        judge_name = f"{settings.judge}, " + (
+        judge_name = f"{self._redact.name(settings.judge)}, " + (
             f"choosing among {len(settings.judge_choices)} phrases"
-            if settings.judge_choices
+            if choose
             else "transcribing freely"
         )
         values = [yardstick.value for yardstick in yardsticks]
@@ -190,18 +206,29 @@ class SpeechScorer:
             extras={
                 **dict(zip(list(systems)[1:], values, strict=True)),
                 "judge": judge_name,
+                "judge_language": language,
                 "judge_normalizer": normalizer,
                 "judge_utterances": len(ids),
             },
-            basis={**generated.basis, "judge": judge_name},
+            basis={**generated.basis, "judge": judge_name, "judge's language": language},
         )
 
-    def _check_choices(self, scored: ScoredSet, references: Sequence[str]) -> None:
+    def _are_choices(self, references: Sequence[str]) -> bool:
+        """Among phrases that lack the right one, the judge could not hear it."""
         normalize = load_normalizer("basic")
         choices = [normalize(choice).split() for choice in self._settings.judge_choices]
-        strangers = [text for text in references if normalize(text).split() not in choices]
-        if choices and strangers:
-            scored.notes.append(
-                f"{len(strangers)} transcript(s), such as {strangers[0]!r}, are not among "
-                "score.judge_choices, so the judge cannot hear them correctly."
-            )
+        return bool(choices) and all(normalize(text).split() in choices for text in references)
+
+    def _languages(
+        self, scored: ScoredSet, ids: Sequence[str], real: AudioTable | None, choose: bool
+    ) -> dict[str, str]:
+        if self._settings.judge_language:
+            return dict.fromkeys(ids, known_code(self._settings.judge_language))
+        given = scored.decoded.reference_table(LANGUAGE_TABLE)
+        languages = {key: whisper_code(given[key]) or given[key] for key in ids if given.get(key)}
+        rest = [key for key in ids if key not in languages]
+        # Single phrases are too short to tell a language by, and are told apart in any.
+        usual = "en"
+        if rest and real and not choose:
+            usual = self._judge.identify(_load(scored, real, rest, 16_000))
+        return dict.fromkeys(rest, usual) | languages

@@ -5,10 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from speechlm.scoring.about import About
 from speechlm.scoring.metrics import METRICS, YARDSTICKS, Metric
 
 Result = Mapping[str, Any]
 """One set's entry in results.json."""
+
+NO_GAIN = (
+    "Training did not improve on the starting model on the validation set, "
+    "so these are the starting model's scores."
+)
 
 _NAMES = {metric.key: name for name, metric in METRICS.items()}
 
@@ -22,6 +28,8 @@ class Figure:
     interval: list[float] | None
     yardsticks: dict[str, float | None]
     details: str
+    utterances: int | None
+    """How many it was measured on, if not on all that were decoded."""
 
     @property
     def beside(self) -> str:
@@ -31,6 +39,7 @@ class Figure:
     def __str__(self) -> str:
         remarks = [f"95% CI {self.metric.show_interval(self.interval)}"] if self.interval else []
         remarks += [self.beside] if self.yardsticks else []
+        remarks += [f"on only {self.utterances}"] if self.utterances else []
         text = f"{self.metric.label} {self.metric.show(self.value)}"
         return f"{text} ({'; '.join(remarks)})" if remarks else text
 
@@ -38,7 +47,7 @@ class Figure:
 def _details(result: Result, key: str, prefix: str) -> str:
     if key == "judge_wer":
         return (
-            f"{result['judge']}, on {result['judge_utterances']} utterances; "
+            f"{result['judge']}; language: {result['judge_language']}; "
             f"normalizer: {result['judge_normalizer']}"
         )
     if key in ("perplexity", "masked_accuracy"):
@@ -65,18 +74,76 @@ def figures(result: Result) -> list[Figure]:
         labels = YARDSTICKS.get(_NAMES[key], {})
         yardsticks = {label: result[other] for other, label in labels.items() if other in result}
         interval, details = result[prefix + "ci95"], _details(result, key, prefix)
-        found.append(Figure(METRICS[_NAMES[key]], result[key], interval, yardsticks, details))
+        metric, fewer = METRICS[_NAMES[key]], result.get(f"{key}_utterances")
+        found.append(Figure(metric, result[key], interval, yardsticks, details, fewer))
     return found
 
 
+def coverage(result: Result, figure: Figure | None = None) -> str:
+    """`200`, or `20 of 200` for a sample."""
+    scored = (figure and figure.utterances) or result["utterances"]
+    whole = result.get("set_utterances", result["utterances"])
+    return str(scored) if scored == whole else f"{scored} of {whole}"
+
+
+def _overlap(facts: Result) -> str | None:
+    if facts.get("is_training_set"):
+        return "a training set"
+    seen = facts.get("seen_in_training")
+    return f"{seen} of its utterances were trained on" if seen else None
+
+
+def marks(result: Result) -> list[str]:
+    """Why the scores are not those of the model on data new to it."""
+    found = [
+        _overlap(result),
+        "hypotheses edited by hand" if result.get("edited_by_hand") else None,
+    ]
+    return list(filter(None, found))
+
+
+def set_notes(result: Result) -> list[str]:
+    notes = [f"Not a fair test: {mark}." for mark in marks(result)]
+    if left_out := result.get("left_out_of_training"):
+        notes.append(f"{left_out} training utterance(s) equal its items, and were left out.")
+    return notes + list(result.get("notes", ()))
+
+
+def run_notes(results: Mapping[str, Result]) -> list[str]:
+    """What holds for every score."""
+    result = next(iter(results.values()), {})
+    notes = [] if result.get("training_improved", True) else [NO_GAIN]
+    for name, facts in result.get("validation", {}).items():
+        if overlap := _overlap(facts):
+            notes.append(f"The best checkpoints were chosen on {name}: {overlap}.")
+        if left_out := facts["left_out_of_training"]:
+            notes.append(
+                f"{left_out} training utterance(s) equal items of {name}, and were left out."
+            )
+    return notes
+
+
+def set_record(result: Result) -> dict[str, str]:
+    """The settings and the data's hashes, by label."""
+    parts = {"settings": "=", "data": " ", "training_data": " "}
+    return {
+        key.replace("_", " "): ", ".join(
+            f"{name}{sign}{value}" for name, value in result[key].items()
+        )
+        for key, sign in parts.items()
+        if result.get(key)
+    }
+
+
 def summary_lines(results: Mapping[str, Result]) -> list[str]:
-    """One line for each set."""
+    """What holds for all sets, then one line for each."""
     width = max(map(len, results), default=0)
-    lines = []
+    lines = run_notes(results)
     for name, result in results.items():
         scores = ", ".join(map(str, figures(result))) or "no score"
-        listed = f", {result['listed']} listed" if result["listed"] else ""
-        lines.append(f"{name:<{width}}  {scores} on {result['utterances']} utterances{listed}")
+        remarks = [f"{result['listed']} listed"] if result["listed"] else []
+        extent = ", ".join([f"{coverage(result)} utterances", *remarks, *marks(result)])
+        lines.append(f"{name:<{width}}  {scores} on {extent}")
     return lines
 
 
@@ -100,36 +167,39 @@ def detailed_lines(result: Result) -> list[str]:
     return lines
 
 
-def _plain(text: object) -> str:
+def as_markdown(text: object) -> str:
     """Text that Markdown shows as it is, also inside a table."""
     # An underscore inside a word, as in test_clean, has no meaning there and needs no backslash.
     special = r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])"
     return re.sub(special, r"\\\g<0>", " ".join(str(text).split()))
 
 
-def results_markdown(tag: str, results: Mapping[str, Result], provenance: Mapping[str, str]) -> str:
+def results_markdown(results: Mapping[str, Result], about: About) -> str:
     lines = [
-        f"# Results of {_plain(tag)}",
+        f"# Results of {as_markdown(about.title)}",
         "",
         "| task/set | utterances | metric | score | 95% interval | beside | details |",
         "|---|--:|---|--:|---|---|---|",
     ]
-    notes = []
+    notes, facts = run_notes(results), dict(about.facts)
     for name, result in results.items():
+        label = f"{name} ({'; '.join(marks(result))})" if marks(result) else name
         for figure in figures(result):
             metric = figure.metric
-            cells = [name, result["utterances"], metric.label, metric.show(figure.value)]
+            cells = [label, coverage(result, figure), metric.label, metric.show(figure.value)]
             cells += [metric.show_interval(figure.interval), figure.beside, figure.details]
-            lines.append(f"| {' | '.join(map(_plain, cells))} |")
-        remarks = list(result.get("notes", ()))
+            lines.append(f"| {' | '.join(map(as_markdown, cells))} |")
+        remarks = set_notes(result)
         if result["listed"]:
             remarks.append(f"{result['listed']} utterance(s) are listed in report.html.")
-        notes += [f"- {_plain(name)}: {_plain(remark)}" for remark in remarks]
+        notes += [f"{name}: {remark}" for remark in remarks]
+        for key, text in set_record(result).items():
+            facts[key if key == "training data" else f"{key} of {name}"] = text
     if notes:
-        lines += ["", *notes]
-    if provenance:
+        lines += ["", *(f"- {as_markdown(note)}" for note in notes)]
+    if facts:
         lines += ["", "## To reproduce", ""]
         # Indented as code, which no content can break out of.
-        for label, text in provenance.items():
+        for label, text in facts.items():
             lines += [f"    {line}" for line in f"{label}: {text}".splitlines()]
     return "\n".join(lines) + "\n"

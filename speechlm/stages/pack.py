@@ -1,15 +1,19 @@
 """Stage 9: one archive with the model, its results and a model card."""
 
+import gzip
 import io
 import logging
 import tarfile
 from pathlib import Path
+from typing import IO
 
-from speechlm.model.folder import HEADER, ModelFolder
-from speechlm.stages import score
+from speechlm.model.folder import ModelFolder
+from speechlm.scoring.summary import as_markdown
+from speechlm.stages import export, provenance, score
+from speechlm.stages.revisions import REVISIONS
 from speechlm.stages.run import Run
 from speechlm.stages.workspace import read_stamp
-from speechlm.storage import digest, file_digest, staged, write_json
+from speechlm.storage import damage, digest, seal, staged, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -26,36 +30,49 @@ def archive_path(run: Run) -> Path:
     return run.experiment / f"{run.experiment.name}.tar.gz"
 
 
+def _members(run: Run) -> list[str]:
+    """Not report.html, which holds audio and transcripts; nor what a user has put in model/."""
+    return [*(f"model/{name}" for name in export.exported_files(run)), "results.json", "RESULTS.md"]
+
+
 def _key(run: Run) -> str:
-    return digest([score.key(run), file_digest(run.experiment / "model" / HEADER)])
+    statuses = {name: (run.experiment / name).stat() for name in _members(run)}
+    files = {name: [status.st_size, status.st_mtime_ns] for name, status in statuses.items()}
+    return digest([REVISIONS["pack"], score.key(run), files])
 
 
 def problem(run: Run) -> str | None:
-    is_current = read_stamp(run.experiment, STAMP).get("key") == _key(run)
-    return None if is_current and archive_path(run).is_file() else "there is no current archive"
+    stamp = read_stamp(run.experiment, STAMP)
+    if stamp.get("key") != _key(run):
+        return "there is no current archive"
+    return damage(run.experiment, stamp["files"])
 
 
 def execute(run: Run) -> None:
     if problem(run) is None:
         logger.info("up to date")
         return
-    name, card = run.experiment.name, _model_card(run).encode()
+    archive, time = archive_path(run), int((run.experiment / "RESULTS.md").stat().st_mtime)
     with (
-        staged(archive_path(run)) as partial,
-        tarfile.open(partial, "w:gz", compresslevel=1) as tar,
+        staged(archive) as partial,
+        partial.open("wb") as file,
+        gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as compressed,
+        tarfile.open(fileobj=compressed, mode="w") as tar,
     ):
-        # Not report.html: it holds audio of the corpus, which may not be the user's to share.
-        for member in ("model", "results.json", "RESULTS.md"):
-            tar.add(run.experiment / member, f"{name}/{member}", filter=_without_owner)
-        entry = tarfile.TarInfo(f"{name}/README.md")
-        entry.size, entry.mtime = len(card), (run.experiment / "RESULTS.md").stat().st_mtime
-        tar.addfile(entry, io.BytesIO(card))
-    write_json(run.experiment / STAMP, {"key": _key(run)})
-    logger.info(archive_path(run))
 
+        def add(name: str, content: IO[bytes]) -> None:
+            entry = tarfile.TarInfo(f"{run.experiment.name}/{name}")  # Mode 644, and no owner.
+            entry.size, entry.mtime = content.seek(0, io.SEEK_END), time
+            content.seek(0)
+            tar.addfile(entry, content)
 
-def _without_owner(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    return entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
+        for name in _members(run):
+            with (run.experiment / name).open("rb") as content:
+                add(name, content)
+        add("README.md", io.BytesIO(_model_card(run).encode()))
+    stamp = {"key": _key(run), "files": seal(run.experiment, [archive.name])}
+    write_json(run.experiment / STAMP, stamp)
+    logger.info(archive)
 
 
 def _model_card(run: Run) -> str:
@@ -65,15 +82,15 @@ def _model_card(run: Run) -> str:
         f"`{name}` ({folder.config.tokenizers[name].type}, {space.streams} x {space.codebook_size})"
         for name, space in folder.vocabulary.spaces.items()
     ]
+    trained_on = ", ".join(use.name for use in run.workspace().train)
+    backbone = model.pretrained or f"{model.layers} layers of width {model.hidden_size}"
     lines = [
-        f"# {run.experiment.name}",
+        f"# {as_markdown(provenance.title(run))}",
         "",
         "A speech language model trained with speechlm.",
         "",
-        f"- Trained on: {', '.join(use.name for use in run.workspace().train) or 'nothing more'}"
-        + (f", from the recipe {run.recipe.name}" if run.recipe else ""),
-        f"- Model: {model.pretrained or f'{model.layers} layers of width {model.hidden_size}'}; "
-        f"at most {model.max_length} positions",
+        f"- Trained on: {as_markdown(trained_on or 'nothing more')}",
+        f"- Model: {as_markdown(backbone)}; at most {model.max_length} positions",
         f"- Tokenizers: {', '.join(tokenizers)}",
         f"- Weights: the average of step(s) {', '.join(map(str, folder.steps))}",
         "",

@@ -1,20 +1,22 @@
 """Stage 8: results.json, RESULTS.md and report.html."""
 
 import logging
-import platform
-import subprocess
+import os
 from contextlib import chdir
-from importlib.metadata import version
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from speechlm.config import to_plain
-from speechlm.formats.tables import read_table, write_table
+from speechlm.config import ScoreConfig, to_plain
+from speechlm.formats.tables import REJECTED_FILE, read_table, write_table
 from speechlm.sequence.task import TURNS_TABLE
-from speechlm.stages import experiment
+from speechlm.stages import leaks, provenance
 from speechlm.stages.decode import Decoding, decodings
+from speechlm.stages.record import read_record
+from speechlm.stages.revisions import REVISIONS
 from speechlm.stages.run import Run
-from speechlm.stages.workspace import Workspace, read_stamp
-from speechlm.storage import digest, write_json
+from speechlm.stages.workspace import Use, Workspace, read_stamp
+from speechlm.storage import damage, digest, file_digest, file_status, seal, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -23,30 +25,42 @@ OUTPUTS = "results.json", "RESULTS.md", "report.html", "statistics.npz"
 
 
 def key(run: Run) -> str:
-    workspace, inputs = run.workspace(), []
+    workspace, settings = run.workspace(), _settings(run)
+    files = [run.experiment / name for name in ("metrics.jsonl", REJECTED_FILE)]
+    files += [workspace.dump / name / REJECTED_FILE for name in workspace.sets]
+    sets = []
     for decoding in decodings(run, workspace):
-        use, tables = decoding.use, sorted(decoding.directory.glob("*"))
-        # Times too, since a user may have mended a hypothesis by hand.
-        times = [path.stat().st_mtime_ns for path in tables if path.is_file()]
-        references = workspace.table_digests(use.set_name)
-        inputs.append([use.name, decoding.key, times, use.task.metrics, references])
-    return digest([inputs, to_plain(run.config.score)])
+        use = decoding.use
+        sets.append(
+            [use.name, decoding.key, use.task.metrics, workspace.table_digests(use.set_name)]
+        )
+        files += sorted(decoding.directory.glob("*"))  # A user may have mended a hypothesis.
+    contents = [file_digest(path) for path in files if path.is_file()]
+    is_folder = settings.judge and os.path.isdir(settings.judge)
+    judge = sorted(Path(str(settings.judge)).iterdir()) if is_folder else []
+    how = to_plain(settings), [file_status(str(path)).hex() for path in judge]
+    run_itself = read_record(run.experiment), provenance.title(run), provenance.Command(run).text
+    return digest([REVISIONS["score"], sets, contents, how, run_itself])
 
 
 def problem(run: Run) -> str | None:
-    is_there = all((run.experiment / name).is_file() for name in OUTPUTS)
-    if is_there and read_stamp(run.experiment, STAMP).get("key") == key(run):
-        return None
-    return f"{run.experiment} has no scores for the current hypotheses and references"
+    stamp = read_stamp(run.experiment, STAMP)
+    if stamp.get("key") != key(run):
+        return f"{run.experiment} has no scores for the current hypotheses and references"
+    return damage(run.experiment, stamp["files"])
 
 
 def execute(run: Run) -> None:
     if problem(run) is None:
         logger.info("up to date")
         return
+    from speechlm.scoring.about import About
     from speechlm.scoring.experiment import DecodedSet, score_experiment
 
-    workspace, decoded = run.workspace(), []
+    workspace, record = run.workspace(), read_record(run.experiment)
+    command, settings = provenance.Command(run), _settings(run)
+    common = _training_facts(run, workspace) | {"command": command.text}
+    decoded = []
     for decoding in decodings(run, workspace):
         task, target = decoding.use.task, decoding.use.task.targets[-1]
         inputs = {part.modality: part.table for part in task.conditions if not task.is_dialogue}
@@ -64,17 +78,62 @@ def execute(run: Run) -> None:
                 input_audio_file=inputs.get("audio"),
                 input_text_file=inputs.get("text"),
                 sample_rate=_sample_rate(decoding),
+                facts=_set_facts(workspace, decoding) | common,
             )
         )
+    about = About(
+        title=provenance.title(run),
+        facts={
+            "command": command.text,
+            **{f"${name}": meaning for name, meaning in command.placeholders.items()},
+            **provenance.software(),
+        },
+        config=provenance.shown_config(run),
+        best_steps=record["best_steps"],
+        redact=provenance.redactor(run),
+    )
+    data_dirs = {name: workspace.dump / name for name in workspace.sets}
     with chdir(workspace.root):
-        score_experiment(
-            run.experiment,
-            decoded,
-            run.config.score,
-            data_dirs={name: workspace.dump / name for name in workspace.sets},
-            provenance=_provenance(run, workspace),
-        )
-    write_json(run.experiment / STAMP, {"key": key(run)})
+        score_experiment(run.experiment, decoded, settings, data_dirs=data_dirs, about=about)
+    write_json(run.experiment / STAMP, {"key": key(run), "files": seal(run.experiment, OUTPUTS)})
+
+
+def _settings(run: Run) -> ScoreConfig:
+    """With a judge's folder looked for where the models of other settings are."""
+    judge = run.config.score.judge
+    bases = Path(), run.config_path and run.config_path.parent, run.recipe, run.workdir
+    paths = (base / os.path.expanduser(judge) for base in bases if base and judge)
+    found = next((os.path.abspath(path) for path in paths if path.is_dir()), judge)
+    return replace(run.config.score, judge=found)
+
+
+def _overlap(workspace: Workspace, use: Use) -> dict[str, Any]:
+    is_training_set = use.set_name in workspace.training_sets
+    return {"is_training_set": is_training_set, **leaks.counts(workspace, use)}
+
+
+def _set_facts(workspace: Workspace, decoding: Decoding) -> dict[str, Any]:
+    use, name = decoding.use, decoding.use.set_name
+    digests = workspace.table_digests(name)
+    tables = {part.table for part in use.task.parts} & digests.keys()
+    return {
+        "set_utterances": workspace.set_stamp(name)["ids"],
+        **_overlap(workspace, use),
+        "edited_by_hand": decoding.is_edited(),
+        "settings": decoding.settings,
+        "data": {f"{name}/{table}": digests[table] for table in sorted(tables)},
+    }
+
+
+def _training_facts(run: Run, workspace: Workspace) -> dict[str, Any]:
+    if run.config.trains_nothing:
+        return {}
+    record = read_record(run.experiment)
+    return {
+        "training_improved": record["best_steps"] != [0],
+        "training_data": dict(sorted(record["data"].items())),
+        "validation": {use.name: _overlap(workspace, use) for use in workspace.valid},
+    }
 
 
 def _sample_rate(decoding: Decoding) -> int | None:
@@ -99,30 +158,3 @@ def _write_last_turns(workspace: Workspace, decoding: Decoding) -> Path:
         references[dialogue] = texts.get(turns[-1][1], "") if turns else ""
     write_table(folder / "text", references)
     return folder
-
-
-def _provenance(run: Run, workspace: Workspace) -> dict[str, str]:
-    packages = "speechlm", "torch", "deepspeed", "transformers", "sentencepiece", "numpy"
-    versions = [f"Python {platform.python_version()}", *(f"{p} {version(p)}" for p in packages)]
-    hashes = dict(experiment.read_record(run.experiment)["data"])
-    for use in workspace.test:
-        tables = workspace.table_digests(use.set_name)
-        hashes |= {
-            f"{use.set_name}/{p.table}": tables[p.table]
-            for p in use.task.parts
-            if p.table in tables
-        }
-    return {
-        "command": run.command,
-        "commit": _commit(Path(__file__).parent),
-        "versions": ", ".join(versions),
-        "data hashes": ", ".join(f"{name} {value}" for name, value in sorted(hashes.items())),
-    }
-
-
-def _commit(folder: Path) -> str:
-    command = ["git", "-C", str(folder), "describe", "--always", "--dirty", "--abbrev=12"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):
-        return "unknown: not run from a git checkout"

@@ -3,6 +3,7 @@ import pytest
 import soundfile
 
 from speechlm.config import ScoreConfig
+from speechlm.scoring.about import About
 from speechlm.scoring.experiment import DecodedSet, score_experiment
 
 RATE = 8000
@@ -29,6 +30,7 @@ class Workdir:
             DecodedSet(
                 task, set_name, metrics, directory, self.dump / set_name, target,
                 fields.get("input_audio_file"), fields.get("input_text_file"), rate,
+                fields.get("facts", {}),
             )
         )  # fmt: skip
         return directory
@@ -45,13 +47,13 @@ class Workdir:
             lines.append(f"{utt_id} {value}\n")
         (directory / name).write_text("".join(lines), encoding="utf-8")
 
-    def score(self, provenance=None, **settings):
+    def score(self, about=None, **settings):
         return score_experiment(
             self.experiment,
             self.sets,
             ScoreConfig(**settings),
             data_dirs={one.set_name: one.references for one in self.sets},
-            provenance=provenance or {},
+            about=About(title="tiny", **about or {}),
         )
 
 

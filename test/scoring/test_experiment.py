@@ -147,7 +147,7 @@ def test_a_metric_of_the_other_modality_is_refused(work):
 def test_names_stay_text_in_the_markdown_table(work):
     name = "a|b<i>*c*_d_[e](f)"
     work.add(name, ("bleu",), {"text": TEXTS}, {"text": TEXTS})
-    work.score(provenance={"command": "run.sh ```\n<b>"})
+    work.score(about={"facts": {"command": "run.sh ```\n<b>"}})
     markdown = (work.experiment / "RESULTS.md").read_text()
     html = MarkdownIt().enable("table").render(markdown)
     assert "<td>a|b&lt;i&gt;*c*_d_[e](f)/test</td>" in html
@@ -187,3 +187,41 @@ def test_error_rates_ignore_case_and_punctuation_unless_asked_and_bleu_does_not(
 def test_wer_of_a_script_without_spaces_comes_with_cer(work):
     work.add("asr", ("wer",), {"text": {"u": "你好，世界。"}}, {"text": {"u": "你好世间"}})
     assert work.score()["asr/test"]["cer"] == 25
+
+
+def test_a_score_on_fewer_utterances_says_so_and_lists_the_rest(work):
+    outputs = {"likelihood": {"u1": "1 1 1"}}
+    work.add("textlm", ("perplexity",), {"text": TEXTS}, outputs, facts={"set_utterances": 20})
+    results = work.score()
+    assert results["textlm/test"]["perplexity_utterances"] == 1
+    assert summary_lines(results)[0].endswith("on only 1) on 2 of 20 utterances, 1 listed")
+    assert "| 1 of 20 |" in (work.experiment / "RESULTS.md").read_text()
+
+
+def test_training_without_gain_and_validation_on_training_data_are_told(work):
+    valid = {"is_training_set": True, "left_out_of_training": 0, "seen_in_training": 9}
+    facts = {"training_improved": False, "validation": {"asr/train": valid}}
+    facts |= {"left_out_of_training": 3, "seen_in_training": 1}
+    work.add("asr", ("wer",), {"text": TEXTS}, {"text": TEXTS}, facts=facts)
+    printed = "\n".join(summary_lines(work.score()))
+    pages = [(work.experiment / name).read_text() for name in ("RESULTS.md", "report.html")]
+    for text in (printed, *pages):
+        assert "did not improve on the starting model" in text
+        assert "chosen on asr/train: a training set" in text
+        assert "1 of its utterances were trained on" in text
+    assert all("3 training utterance(s) equal its items" in page for page in pages)
+
+
+@pytest.mark.parametrize("metric", ["mcd", "wer"])
+def test_reference_audio_that_has_become_unreadable_stops(work, voice, monkeypatch, metric):
+    monkeypatch.setattr("speechlm.formats.audio.RETRY_AFTER_SECONDS", (0,))
+    clips = {"u1": voice(0.3, 1), "u2": voice(0.3, 2)}
+    if metric == "mcd":
+        work.add("tts", ("mcd",), {"wav.scp": clips}, {"wav.scp": clips})
+    else:
+        references = {"text": TEXTS, "wav.scp": clips}
+        work.add("asr", ("wer",), references, {"text": {}}, input_audio_file="wav.scp")
+    (work.dump / "test" / "wav.scp-1.wav").unlink()
+    with pytest.raises(UserError, match="u2 could be read in stage 2"):
+        work.score()
+    assert not (work.experiment / "results.json").exists()

@@ -22,6 +22,7 @@ def test_the_prefix_tree_scores_as_one_pass_for_each_spelling_would(judge, voice
     clip = voice(0.5, 0, 16_000).astype(np.float32)
     model, processor = judge._model, judge._processor
     features = processor(clip, sampling_rate=16_000, return_tensors="pt").input_features
+    processor.tokenizer.set_prefix_tokens("en", "transcribe", predict_timestamps=False)
     expected = []
     with torch.inference_mode():
         encoded = model.get_encoder()(features.to(model.device))
@@ -51,13 +52,29 @@ def test_intelligibility_stands_beside_that_of_real_audio(corpora, work):
 
 
 @pytest.mark.usefixtures("judge")
-def test_without_choices_a_sample_is_transcribed(corpora, work):
+def test_without_fitting_choices_a_sample_is_transcribed(corpora, work):
     clip = load_audio_file(corpora / "ljspeech/LJSpeech-1.1/wavs/LJ001-0002.wav", 8000)
     clips = dict.fromkeys(["u1", "u2", "u3"], clip)
     texts = dict.fromkeys(clips, "In being comparatively modern, sir.")
     work.add("tts", ("intelligibility",), {"wav.scp": clips, "text": texts}, {"wav.scp": clips})
-    result = work.score(judge=MODEL, judge_utterances=2)["tts/test"]
+    # The choices are of no use for this set, and its language is not given.
+    result = work.score(judge=MODEL, judge_utterances=2, judge_choices=DIGITS)["tts/test"]
+    assert (result["judge"], result["judge_language"]) == (f"{MODEL}, transcribing freely", "en")
     assert (result["judge_wer"], result["judge_utterances"]) == (20, 2)
+
+
+def test_each_utterance_is_judged_in_its_own_language(judge, work, voice, monkeypatch):
+    monkeypatch.setattr("speechlm.scoring.judge.Judge", lambda *_: judge)
+    monkeypatch.setattr(judge, "_transcribe", lambda _, language: language)
+    clips = {"u1": voice(0.3, 1), "u2": voice(0.3, 2)}
+    references = {"wav.scp": clips, "text": {"u1": "de", "u2": "fr"}}
+    for name, second in {"known": "fr-CA", "unknown": "tw"}.items():
+        references["utt2lang"] = {"u1": "German", "u2": second}
+        work.add("tts", ("intelligibility",), references, {"wav.scp": clips}, set_name=name)
+    results = work.score(judge=MODEL)
+    assert results["tts/known"]["judge_wer"] == 0
+    assert "judge_wer" not in results["tts/unknown"]
+    assert "knows no 'tw'" in results["tts/unknown"]["notes"][0]
 
 
 @pytest.mark.usefixtures("judge")

@@ -6,7 +6,7 @@ import pytest
 from chromium import open_browser
 
 from speechlm.formats.tables import Rejection, write_rejections
-from speechlm.scoring.loss_chart import loss_chart
+from speechlm.scoring.loss_chart import draw, read_curves
 
 MARKUP = "<img/src=x/onerror=alert(1)></span><b>&amp;\"'{{7*7}}"
 
@@ -19,7 +19,8 @@ def browser():
 
 def write_losses(path, records):
     lines = [
-        json.dumps({"step": step, "split": split, "loss": loss}) for step, split, loss in records
+        json.dumps({"step": step, "split": split, "loss": 9, f"asr/{split}/loss": loss})
+        for step, split, loss in records
     ]
     path.write_text("\n".join(lines) + '\n{"step": 9')
 
@@ -27,7 +28,7 @@ def write_losses(path, records):
 @pytest.fixture
 def page(browser, work, voice, tmp_path):
     """A report in which every text that a user controls holds markup, opened away from its data."""
-    clips = {"u1": voice(0.5, 1), "u2": voice(0.7, 2), MARKUP: voice(0.6, 3)}
+    clips = {"u1": voice(0.2, 1), "u2": voice(0.7, 2), MARKUP: voice(0.6, 3)}
     texts = {"u1": "one two three four", "u2": "right", MARKUP: f"{MARKUP} said"}
     references = {"text": texts, "wav.scp": clips, "utt2spk": dict.fromkeys(clips, MARKUP)}
     hypotheses = {"u1": "two tree four five", "u2": "right", MARKUP: "said"}
@@ -37,10 +38,11 @@ def page(browser, work, voice, tmp_path):
     write_rejections(spoken / "listed.tsv", [Rejection("u2", "wav.scp", f"cut off {MARKUP}")])
     write_rejections(work.dump / "test" / "rejected.tsv", [Rejection("u8", "text", MARKUP)])
     write_rejections(work.experiment / "rejected.tsv", [Rejection("u9", "text", "too long")])
-    (work.experiment / "config.yaml").write_text(f"seed: 3 # </pre>{MARKUP}\n")
     records = [(1, "train", 5.0), (2, "train", 3.0), (3, "train", 2.0), (3, "valid", 2.5)]
     write_losses(work.experiment / "metrics.jsonl", records)
-    work.score(provenance={"command": f"run.sh {MARKUP}", "commit": "0123abc"})
+    facts = {"command": f"run.sh {MARKUP}", "commit": "0123abc"}
+    about = {"facts": facts, "config": f"seed: 3 # </pre>{MARKUP}", "best_steps": [3, 2]}
+    work.score(about, normalizer="none")
 
     alone = shutil.copy(work.experiment / "report.html", tmp_path / "report.html")
     shutil.rmtree(work.dump.parent)
@@ -70,11 +72,25 @@ def test_the_page_shows_the_run(page):
         for kind in ("correct", "substitution", "deletion", "insertion")
     }
     assert len(colours) == 4
-    heights = [dot.rect["y"] for dot in page.find_elements("css selector", "g.train circle")]
-    assert heights[0] < heights[1] < heights[2]
+    assert "audio and transcripts" in texts(page, "header")[0]
+    dots = [dot.rect for dot in page.find_elements("css selector", "#train-0 use")]
+    assert dots[0]["y"] < dots[1]["y"] < dots[2]["y"]
+    for line, dot in (("best", dots[2]), ("averaged-2", dots[1])):
+        assert page.find_element("id", line).rect["x"] == pytest.approx(dot["x"], abs=6)
+    assert texts(page, ".legend span") == ["train, last 2", "valid, last 2.5"]
 
-    page.set_window_size(500, 800)
-    assert page.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+
+def test_on_a_phone_nothing_is_cut_off_and_the_chart_can_be_read(page):
+    phone = {"width": 360, "height": 740, "deviceScaleFactor": 1, "mobile": False}
+    page.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+    try:
+        assert page.execute_script("return document.documentElement.scrollWidth") <= 360
+        cells = [cell.rect for cell in page.find_elements("css selector", ".figures td")]
+        assert max(cell["x"] + cell["width"] for cell in cells) <= 360
+        labels = page.find_elements("css selector", "svg text")
+        assert min(label.rect["height"] for label in labels) >= 10
+    finally:
+        page.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 
 
 def test_markup_in_users_text_stays_text_and_nothing_is_fetched(page):
@@ -87,15 +103,20 @@ def test_markup_in_users_text_stays_text_and_nothing_is_fetched(page):
     assert page.get_log("browser") == []
 
 
-def test_every_clip_plays_and_is_the_right_one(page):
+def test_every_clip_plays_to_its_end_and_is_the_right_one(page):
     seconds = page.execute_script(
         """return Promise.all([...document.querySelectorAll('audio')].map(async audio => {
+            const ended = new Promise((resolve, reject) => {
+                audio.onended = resolve;
+                audio.onerror = () => reject(new Error(audio.error.message));
+            });
             await audio.play();
+            await ended;
             return [audio.ariaLabel, audio.duration];
         }))"""
     )
     assert len(seconds) == 2 + 3 * 3
-    expected = {"Input of u1": 0.5, "Generated of u1": 0.9, "Reference of u1": 0.5}
+    expected = {"Input of u1": 0.2, "Generated of u1": 0.9, "Reference of u1": 0.2}
     assert {label: dict(seconds)[label] for label in expected} == pytest.approx(expected, abs=0.01)
 
 
@@ -124,11 +145,10 @@ def test_the_page_stays_small_whatever_the_set_holds(work, monkeypatch):
     ],
     ids=["one point", "zeros", "skipped steps", "long"],
 )
-def test_any_loss_curve_fits_its_axes(tmp_path, records):
+def test_any_loss_curve_is_drawn_with_labels(tmp_path, records):
     write_losses(tmp_path / "metrics.jsonl", records)
-    chart = loss_chart(tmp_path / "metrics.jsonl")
-    [points] = chart.curves.values()
-    assert 1 <= len(points) <= 400
-    assert np.all((np.array(points) >= 0) & (np.array(points) <= 1))
-    assert len(chart.loss_ticks) >= 2
-    assert chart.last_losses == {records[-1][1]: records[-1][2]}
+    curves = read_curves(tmp_path / "metrics.jsonl")["asr"]
+    [points] = curves.values()
+    assert points[-1].tolist() == [records[-1][0], records[-1][2]]
+    svg = draw(curves, [0])
+    assert svg.count('id="ytick') >= 2 and "nan" not in svg and len(svg) < 30_000

@@ -22,7 +22,7 @@ _OUTER_TOKEN = re.compile(r"[{}]|[^\s{}]+")
 _INNER_TOKEN = re.compile(r"[{}/]|[^\s{}/]+")
 _TAGS = re.compile(r"(?<!\\);.+")
 # sclite's costs. It adds them in single precision, whose rounding decides between equal paths.
-_RIGHT, _NULL, _OPTIONAL, _GAP, _SUBSTITUTION = np.float32([0, 0.001, 2, 3, 4])
+_RIGHT, _NULL, _OPTIONAL, _GAP, _SUBSTITUTION = map(np.float32, (0, 0.001, 2, 3, 4))
 
 
 def has_markup(text: str) -> bool:

@@ -27,9 +27,18 @@ def _lower(text: str) -> str:
 
 
 def _basic(text: str) -> str:
-    if text.isascii() and text.replace(" ", "").isalnum():  # Many times faster.
-        return text if text.islower() else text.lower()
+    if text.isascii() and "'" not in text and "`" not in text:  # Many times faster.
+        plain = text.encode().translate(_BASIC_ASCII, _ASCII_CONTROLS).decode()
+        return text if plain == text else plain
+    return _basic_in_any_script(text)
+
+
+def _basic_in_any_script(text: str) -> str:
     return _PUNCTUATION.sub(" ", _lower(unify(text)).replace("`", "'"))
+
+
+_ASCII_CONTROLS = bytes(code for code in range(128) if not _basic_in_any_script(chr(code)))
+_BASIC_ASCII = "".join(_basic_in_any_script(chr(code)) or " " for code in range(128)).encode() * 2
 
 
 def restore_small_letters(reference: str, hypothesis: str, normalizer: str) -> tuple[str, str]:

@@ -40,8 +40,9 @@ class TextPairs:
     ) -> "TextPairs":
         normalize = load_normalizer(normalizer)
         upper, lower = [], []
-        for pair in zip(references, hypotheses, strict=True):
-            reference, hypothesis = restore_small_letters(*pair, normalizer)
+        for reference, hypothesis in zip(references, hypotheses, strict=True):
+            if not (reference.isascii() and hypothesis.isascii()):
+                reference, hypothesis = restore_small_letters(reference, hypothesis, normalizer)
             upper.append(normalize(reference))
             lower.append(normalize(hypothesis))
         return cls(ids, upper, lower, normalizer)

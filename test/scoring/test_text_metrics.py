@@ -201,3 +201,9 @@ def test_under_basic_what_a_reader_cannot_see_is_no_error(texts):
 )
 def test_under_basic_what_a_reader_can_see_is_an_error(texts):
     assert score(texts, texts[::-1], normalizer="basic").value == 100
+
+
+def test_basic_treats_ascii_alike_whatever_stands_beside_it():
+    basic = load_normalizer("basic")
+    for text in (f"A{chr(code)}b {chr(code)}" for code in range(128)):
+        assert [*basic(text).split(), "é"] == basic(f"{text} é").split()

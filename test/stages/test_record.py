@@ -52,8 +52,8 @@ def made(tmp_path_factory):
     root = tmp_path_factory.mktemp("secret root")
     recipe, corpus, workdir = root / "secret recipe", root / "secret corpus", root / "secret work"
     script = toy.make_recipe(recipe, corpus)
-    for name, value in {"wav.scp": f"{root}/secret disk/gone.wav", "text": "red"}.items():
-        write_table(corpus / "test" / name, read_table(corpus / "test" / name) | {"gone": value})
+    clips = read_table(corpus / "test/wav.scp") | {"u0000": f"{root}/secret disk/gone.wav"}
+    write_table(corpus / "test/wav.scp", clips)
     overrides = "train.lr=0.01", "data.test_sets=['test', 'train']"
     start = [script, "--workdir", workdir, "--nj", 1, "--set", overrides[0]]
     start = shlex.join(map(str, [*start, "--test_sets", "test train"]))

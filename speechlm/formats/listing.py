@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from speechlm.errors import UserError
 from speechlm.formats.spool import ordered
 
 AUDIO_SUFFIXES = (
@@ -44,9 +43,15 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def files_below(
-    top: str, skip: Callable[[str], bool], wanted: Callable[[str], object] = bool
+    top: str,
+    skip: Callable[[str], bool],
+    wanted: Callable[[str], object] = bool,
+    denied: Callable[[str], object] = bool,
 ) -> Iterator[str]:
-    """Every file, in a fixed order and through links. Nothing hidden, and no folder to `skip`."""
+    """Every file, in a fixed order and through links. Nothing hidden, and no folder to `skip`.
+
+    `wanted` chooses files by name, and `denied` is told of each folder that may not be read.
+    """
     seen = set()
     pending = [iter([top])]
     while pending:
@@ -55,7 +60,12 @@ def files_below(
             pending.pop()
         elif (real := os.path.realpath(folder)) not in seen:
             seen.add(real)
-            entries = ordered(_entries(folder, wanted))
+            try:
+                entries = ordered(_entries(folder, wanted))
+            except PermissionError:
+                if os.path.basename(folder) != "lost+found":
+                    denied(folder)
+                continue
             yield from (path for path, is_folder in entries if not is_folder)
             pending.append(path for path, is_folder in entries if is_folder and not skip(path))
 
@@ -68,11 +78,7 @@ def _entries(folder: str, wanted: Callable[[str], object]) -> Iterator[tuple[str
                     (is_folder := _is_folder(entry)) or wanted(entry.name)
                 ):
                     yield entry.path, is_folder
-    except PermissionError as error:
-        if os.path.basename(folder) != "lost+found":
-            raise UserError(
-                f"{folder} cannot be read, so what it holds would be missed. Make it readable, "
-                "or name a corpus that it is not in."
-            ) from error
+    except PermissionError:
+        raise
     except OSError:
         return  # It is a file, or has just been removed.

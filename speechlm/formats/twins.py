@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from itertools import chain, groupby, islice
 from pathlib import Path
 
@@ -41,6 +42,7 @@ def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
     names = sorted(corpus.content_names(), key=lambda name: name != "wav.scp")
     audio = next((name for name in names if known_modality(name) == "audio"), None)
     texts = [corpus.tables[name] for name in sorted(names) or corpus.tables if name != "utt2spk"]
+    real = lru_cache(1024)(lambda at: os.path.realpath(at) if os.path.isfile(at) else at)
     for key, location in corpus.locations(ids):
         if "segments" in corpus.tables:
             try:
@@ -48,13 +50,13 @@ def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
             except AudioError:
                 continue
             end = math.inf if source.end is None else source.end
-            yield key, location, str(source.channel), source.start, end
+            yield key, real(location), str(source.channel), source.start, end
             continue
         turns = corpus.dialogues.get(key, [])
         heard = (content for _, modality, content in turns if modality == "audio")
         location = corpus.tables[audio][key] if audio else next(heard, "")
         words = "" if location else repr(turns or [table.get(key) for table in texts])
-        yield key, location, words and digest(words.casefold().split()), 0.0, math.inf
+        yield key, real(location), words and digest(words.casefold().split()), 0.0, math.inf
 
 
 def _contents(locations: DiskSet) -> DiskTable:

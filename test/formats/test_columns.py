@@ -49,6 +49,13 @@ def test_mono_files_are_whole_whatever_their_channel(prepared, names):
     assert not (output / "segments").exists()
 
 
+def test_a_misspelt_channel_is_listed(prepared, tmp_path):
+    save_wav(tmp_path / "call.wav", np.stack([tone(), tone()], axis=1))
+    output = prepared("id,path,text,channel\nx,call,x,\uff11\ny,call,y,lfet\nz,call,z,both\n")
+    assert table(output / "segments") == {"x": "call 0.0 -1 1", "z": "call 0.0 -1"}
+    assert [row.id for row in validate_dir(output).rejected] == ["y"]
+
+
 def test_columns_become_tables_and_blank_cells_cost_no_row(prepared, tmp_path, caplog):
     caplog.set_level(logging.INFO)
     output = prepared(

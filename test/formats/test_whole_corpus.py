@@ -201,7 +201,7 @@ def test_an_espnet_recipes_folder_gives_its_data_once(tmp_path):
     a, b, c, d = rows(tmp_path, *"abcd")
     sets = {"train": [a, b], "train_nodev": [a], "train_dev": [c], "test": [d]}
     sets |= {"train_sp": [{**a, "id": "sp0.9-a", "path": "sox a.wav |"}], "train/split2/1": [a]}
-    files = {}
+    files = {"data/lm_train/text": "1 words\n", "data/local/lm/text": "more words\n"}
     for name, own in sets.items():
         files |= WRITERS["kaldi"](f"data/{name}", own)
         files |= WRITERS["kaldi"](f"dump/raw/{name}", [{**r, "path": "/x.flac"} for r in own])

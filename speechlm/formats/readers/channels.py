@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any
 
 from speechlm.formats.decoding import open_recording
 from speechlm.formats.locations import AudioError
@@ -11,11 +10,16 @@ from speechlm.formats.locations import AudioError
 _SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
 
 
-def parse_channel(value: Any) -> int | None:
+def parse_channel(value: str) -> int | None:
     """None for anything else, such as "both" or the name of a broadcaster."""
-    word = str(value).strip("[] ").lower()
-    number = re.fullmatch(r"(?:ch|channel)?[ _]?([0-9]{1,2})(?:\.0)?", word)
+    word = value.strip('[]" ').lower()
+    number = re.fullmatch(r"(?:ch|channel)?[ _]?(\d{1,2})(?:\.0)?", word)
     return int(number[1]) if number else _SIDES.get(word)
+
+
+def is_mix(value: str) -> bool:
+    words = r"-1|mono|stereo|mix(ed)?|both|all|average|none|nan|\[.*,.*\]"
+    return re.fullmatch(words, value.lower()) is not None
 
 
 def numbering(rows: Iterable[tuple[str, int]]) -> tuple[Callable[[str, int], int | None], str]:

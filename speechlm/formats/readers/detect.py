@@ -2,21 +2,20 @@
 
 import logging
 import os
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.corpus import Corpus, combine
+from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import table_names
-from speechlm.formats.disk_table import DiskTable
-from speechlm.formats.listing import AUDIO_SUFFIXES, folders_in
+from speechlm.formats.listing import AUDIO_SUFFIXES, files_below, folders_in
 from speechlm.formats.readers.columns import name_alike
 from speechlm.formats.readers.dispatch import KEYED, read_sources
 from speechlm.formats.readers.folder import read_folders
 from speechlm.formats.readers.kaldi import is_kaldi_dir
-from speechlm.formats.readers.names import ROLES, is_plain_role, role_of, stem_of, words_of
+from speechlm.formats.readers.ledger import Ledger
+from speechlm.formats.readers.names import ROLES, is_mark, is_plain_role, role_of, stem_of, words_of
 from speechlm.formats.readers.sources import (
     Skip,
     Source,
@@ -27,8 +26,6 @@ from speechlm.formats.readers.sources import (
     missing_shards,
     shown,
 )
-from speechlm.formats.spool import Spool, key_of
-from speechlm.formats.tables import Rejection
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +53,8 @@ class _Reading:
                 f"{top} does not exist. Name a manifest, a Kaldi directory or a folder."
             )
         self._top, self._is_derived, self._has_derived = top, derived_folders(outputs), False
-        self._sets: dict[str, Corpus] = {}
-        self._listed: list[Rejection] = []
+        self._ledger = Ledger()
+        self._sets = self._ledger.sets
         self._strays = Corpus()
         self._clips: Corpus | None = None
         self._odd: list[Source] = []
@@ -82,7 +79,7 @@ class _Reading:
             if len(self._left) == 1:
                 return {"train": self.whole()}
         named = {role: self._named(role) for role in ROLES}
-        unnamed = [one for one in self._left if not one.role and not one.is_spare]
+        unnamed = [one for one in self._left if not is_mark(one.label) and not one.is_spare]
         folders = {}
         if self._top.is_dir() and (named["train"] or all(one.depth for one in unnamed)):
             folders = self._set_folders(named)
@@ -135,6 +132,18 @@ class _Reading:
             logger.info(f"Not read, as they are {what}: {_names(sources)}")
             self._drop(sources)
 
+    def _pass_over_texts(self, role: str) -> None:
+        """Such as a language model's, which may be far larger than the corpus."""
+        if "wav.scp" in self._sets[role].tables:
+            texts = [
+                one
+                for one in self._left
+                if one.kind == "kaldi"
+                and one.role in (role, None if role == "train" else role)
+                and table_names(one.path) == ["text"]
+            ]
+            self._pass_over(texts, "text without audio")
+
     def _drop(self, sources: list[Source]) -> None:
         gone = set(sources)
         self._left = [one for one in self._left if one not in gone]
@@ -148,22 +157,26 @@ class _Reading:
     def _take_role(self, role: str, sources: list[Source], clips: Corpus | None) -> None:
         if sources:
             logger.info(f"The corpus's own {role} set: {_names(sources)}")
-        if sources and role not in self._sets:
-            best = min(one.rank for one in sources)
-            first = _without_twins([one for one in sources if one.rank == best])
-            self._sets[role] = self._take(first)
-        self._add(role, sources)
+            if role not in self._sets:
+                best = min(one.rank for one in sources)
+                first = _without_twins([one for one in sources if one.rank == best])
+                self._sets[role] = self._take(first)
+            self._add(role, sources)
         if clips is not None and self._sets.setdefault(role, clips) is not clips:
-            self._join(role, clips, role, is_keyed=False)
+            self._ledger.join(role, clips, role, is_keyed=False)
 
-    def _set_folders(self, named: dict[str, list[Source]]) -> dict[str, Corpus]:
-        """Folders of audio with text files, such as train/ and test/."""
+    def _unwrapped(self) -> tuple[Path, list[Path]]:
+        """The corpus's folder, without those that an archive puts around it; and its subfolders."""
         top = self._top
         while True:
             folders = [path for path in folders_in(top) if not self._skip(str(path))]
             if len(folders) != 1 or folders[0].is_symlink() or role_of(folders[0].name):
-                break
-            top = folders[0]  # As an archive unpacks.
+                return top, folders
+            top = folders[0]
+
+    def _set_folders(self, named: dict[str, list[Source]]) -> dict[str, Corpus]:
+        """Folders of audio with text files, such as train/ and test/."""
+        top, folders = self._unwrapped()
         used = {parent for one in self._left for parent in (one.path, *one.path.parents)}
         paths = defaultdict(list)
         for path in folders:
@@ -182,8 +195,8 @@ class _Reading:
             names = shown([path.name for path in paths[role]])
             if "text" in corpus.tables or (corpus.tables and not self._left and not texts):
                 logger.info(f"The corpus's own {role} set: {names}")
-            elif found.pop(role).tables and all(one.path.parent != top for one in self._left):
-                logger.info(f"Not read, as there are no transcripts in it: {names}")
+            else:
+                del found[role]
         if "train" in found:
             taken = [path for own in paths.values() for path in own] + list(used & set(folders))
             self._strays = read_folders([top], self._skipping(taken))
@@ -214,7 +227,7 @@ class _Reading:
         else:
             corpus = self._untranscribed()
         if self._sets:  # A list of everything holds the test set too.
-            corpus = corpus.without(key for key, text in self._known(corpus) if text is not None)
+            corpus = self._ledger.without_known(corpus)
         self._sets["train"] = corpus
 
     def _untranscribed(self) -> Corpus:
@@ -231,62 +244,15 @@ class _Reading:
             f"({', '.join(AUDIO_SUFFIXES[:6])})."
         )
 
-    def _known(
-        self, corpus: Corpus, texts: DiskTable | None = None
-    ) -> Iterator[tuple[str, str | None]]:
-        """Each id, with the text that its audio has in the sets, if it is in one."""
-        places = Spool(corpus.places())
-        found = (self._texts() if texts is None else texts).get_many(row[1] for row in places)
-        return zip(map(key_of, places), found, strict=True)
-
-    def _texts(self) -> DiskTable:
-        """By `Corpus.places`."""
-        return DiskTable(
-            (place, corpus.text(key))
-            for corpus in self._sets.values()
-            for key, place in corpus.places()
-        )
-
-    def _news(self, corpus: Corpus, name: str, is_keyed: bool, texts: DiskTable) -> list[str]:
-        """The ids that are in no set yet. Lists those that are in one with another text."""
-        new, changed = [], []
-        for key, text in self._known(corpus, texts):
-            own = corpus.text(key)
-            if text is not None:
-                changed += [key] * (own not in (text, ""))
-            # Under its own id, an utterance is the same though its audio is stored otherwise.
-            elif not is_keyed or not any(
-                other.location(key) and own in (other.text(key), "")
-                for other in self._sets.values()
-            ):
-                new.append(key)
-        self._list(changed, name, "another manifest gives its audio another text")
-        return new
-
     def _add(self, role: str, sources: list[Source]) -> None:
         """Take those of `sources` that are still left, for what is new in them."""
+        self._pass_over_texts(role)
         left = set(self._left)
         for group in _in_series(one for one in sources if one in left):
-            self._join(role, self._take(group), _names(group), group[0].kind in KEYED)
-
-    def _join(self, role: str, corpus: Corpus, name: str, is_keyed: bool) -> None:
-        own, new = self._sets[role], self._news(corpus, name, is_keyed, self._texts())
-        if new and own.ids() and corpus.content_names() != own.content_names():
-            self._list(new, name, "its manifest has other tables than the rest of its set")
-            self._listed += corpus.rejected
-        elif new or corpus.rejected:
-            corpus = corpus.without(corpus.ids().difference(new))
-            name_alike([own, corpus])
-            try:
-                self._sets[role] = combine([(self._top, own), (self._top, corpus)])
-            except UserError:  # Its ids mean other utterances here.
-                corpus = corpus.prefixed(re.sub(r"\W+", "-", name.partition(",")[0]) + "-")
-                self._sets[role] = combine([(self._top, own), (self._top, corpus)])
-
-    def _list(self, ids: Iterable[str], name: str, cause: str) -> None:
-        self._listed += [Rejection(key, name, f"{cause} ({name})") for key in ids]
+            self._ledger.join(role, self._take(group), _names(group), group[0].kind in KEYED)
 
     def _list_the_rest(self) -> None:
+        self._pass_over_texts("train")
         lists = [one for one in self._left if one.path.name in _COMMON_VOICE_LISTS]
         self._pass_over(lists, "Common Voice's lists beside its sets")
         inside = [
@@ -295,29 +261,41 @@ class _Reading:
             if any(is_kaldi_dir(self._top.joinpath(*one.below[:n])) for n in range(len(one.below)))
         ]
         self._pass_over(inside, "inside a Kaldi directory, whose own tables count")
-        has_strays = "text" in self._strays.tables
-        texts = self._texts() if self._left or has_strays else DiskTable()
-        if has_strays:
-            name = self._top.name
-            self._list(
-                self._news(self._strays, name, False, texts), name, "its folder is in no set"
-            )
+        if "text" in self._strays.tables:
+            self._ledger.leave_out(self._strays, self._top.name, False, "its folder is in no set")
         for group in _in_series(self._left):
             name, is_keyed = _names(group), group[0].kind in KEYED or group[0].is_spare
             try:
                 corpus = read_sources(group)
             except UserError as error:
-                self._listed.append(Rejection(stem_of(group[0].path.name), name, str(error)))
-                continue
-            faulty = sorted({row.id for row in corpus.rejected}.difference(corpus.ids()))
-            new = self._news(corpus, name, is_keyed, texts)
-            self._list(new + faulty, name, "its manifest is in no set")
+                logger.warning(f"{name} is in no set, and its rows cannot be listed: {error}")
+            else:
+                self._ledger.leave_out(corpus, name, is_keyed, "its manifest is in no set")
+
+    def _name_unused_folders(self) -> None:
+        top, folders = self._unwrapped()
+        start = os.path.join(os.path.abspath(top), "")
+        used = {
+            path.removeprefix(start).partition("/")[0]
+            for corpus in (*self._sets.values(), self._strays)
+            for path in corpus.tables.get("wav.scp", {}).values()
+            if path.startswith(start)
+        }
+
+        def has_audio(folder: Path) -> bool:
+            found = files_below(str(folder), self._skip, lambda name: name.endswith(AUDIO_SUFFIXES))
+            return next(found, None) is not None
+
+        if names := [path.name for path in folders if path.name not in used and has_audio(path)]:
+            logger.info(f"No set names a file of audio in these folders: {shown(names)}")
 
     def _finish(self) -> dict[str, Corpus]:
         self._list_the_rest()
+        if self._top.is_dir() and "wav.scp" in self._sets["train"].tables:
+            self._name_unused_folders()
         if self._odd:
             logger.info(f"Not read, as they are no manifests of a known kind: {_names(self._odd)}")
-        self._sets["train"].rejected += self._listed
+        self._sets["train"].rejected += self._ledger.listed
         name_alike(list(self._sets.values()))
         fates = {name: fate for one in self._sets.values() for name, fate in one.fates.items()}
         if fates:

@@ -21,7 +21,8 @@ from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.formats.tables import Rejection, conflict_reason, warn_of_repeats
 from speechlm.storage import digest
 
-CHANNEL = "segments (the channel)"
+CHANNEL = "not needed, as no row picks a channel"
+"""The fate of that column until a row does."""
 
 
 @dataclass(slots=True)

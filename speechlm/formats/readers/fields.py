@@ -15,7 +15,7 @@ from speechlm.formats.datadir import MARKS_TABLE
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.locations import AudioSource, Resolver, is_command, is_url
-from speechlm.formats.readers.channels import parse_channel
+from speechlm.formats.readers.channels import is_mix, parse_channel
 from speechlm.formats.readers.columns import MAX_COLUMNS, cells_of
 from speechlm.formats.readers.entries import CHANNEL, Entry
 from speechlm.formats.spool import Row, Spool, key_of
@@ -145,12 +145,16 @@ def entries_of(
     has_audio = has_starts = False
     fates: dict[str, str] = {}
     last_names: tuple[str, ...] = ()
+    channel_votes = 0
 
     def parsed(position: int, names: tuple[str, ...], values: Sequence[Any]) -> Row:
-        nonlocal has_audio, has_starts, last_names
+        nonlocal has_audio, has_starts, last_names, channel_votes
         row = _fields_of(f"{manifest}:{position}", names, values)
         entry = _entry(position, row, finder)
-        entry.columns += tuple(_other_cells(names, values, finder))
+        entry.columns = tuple(_other_cells(names, values, finder))
+        channel = next(cells_of(*row["channel"]), None) if "channel" in row else None
+        if channel and not is_mix(channel[1]):
+            channel_votes += -1 if parse_channel(channel[1]) is None else 1
         if names != last_names and len(fates) < 2 * MAX_COLUMNS:
             last_names = names
             fates.update({names[at[0]]: _FATES[field] for field, at in match_fields(names).items()})
@@ -159,7 +163,7 @@ def entries_of(
                     fates[name] = "not kept, as it is empty"  # Unless a row has a value.
         has_audio |= "audio" in match_fields(names)
         has_starts |= bool(entry.audio and entry.audio.start)
-        return *entry.as_row(), row.get("duration")
+        return *entry.as_row(), row.get("duration"), channel
 
     spool = Spool(starmap(parsed, rows))
     # A duration alone is not trusted, except that a recording's first segment may omit its 0.
@@ -171,7 +175,7 @@ def entries_of(
             map(key_of, sources)
         )
     for row in spool:
-        entry, duration = Entry.from_row(row[:-1]), row[-1]
+        entry, duration = Entry.from_row(row[:-2]), row[-2]
         audio, entry.fates = entry.audio, fates
         if audio is None and has_audio:
             entry.fault = entry.fault or "the entry names no audio file"
@@ -180,6 +184,12 @@ def entries_of(
                 entry.audio = audio._replace(end=seconds(duration[1], duration[0]))
             except UserError as error:
                 entry.audio, entry.fault = None, str(error)
+        if (channel := row[-1]) and channel_votes < 0:  # A broadcaster, say, or a telephone.
+            entry.columns += (channel,)
+        elif channel and not is_mix(channel[1]):
+            entry.channel = parse_channel(channel[1])
+            if entry.channel is None:
+                entry.audio, entry.fault = None, f"the channel is no number ({channel[1][:40]!r})"
         yield entry
 
 
@@ -218,9 +228,6 @@ def _entry(position: int, row: Mapping[str, tuple[str, Any]], finder: AudioFinde
         return seconds(value, name)
 
     entry = Entry(position)
-    if "channel" in row:
-        entry.channel = parse_channel(row["channel"][1])
-        entry.columns = tuple(cells_of(*row["channel"])) if entry.channel is None else ()
     try:
         entry.set = next(cells_of("", row.get("set", ("", ""))[1]), ("", ""))[1]
         entry.id = word("id")

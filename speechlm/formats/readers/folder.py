@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import count, repeat
 from pathlib import Path
 
+from speechlm.errors import UserError
 from speechlm.formats.classes import are_classes
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.listing import AUDIO_SUFFIXES, files_below
@@ -25,7 +26,8 @@ def read_folders(folders: list[Path], skip: Callable[[str], bool]) -> Corpus:
 
     def parts() -> Iterator[tuple[Path, Iterator[Entry]]]:
         for folder in folders:
-            files = Spool((path,) for path in files_below(os.path.abspath(folder), skip))
+            below = files_below(os.path.abspath(folder), skip, denied=_refuse)
+            files = Spool((path,) for path in below)
             if clips := Spool(row for row in files if row[0].lower().endswith(AUDIO_SUFFIXES)):
                 transcripts = Transcripts(files, clips)
                 yield (
@@ -42,6 +44,10 @@ def read_folders(folders: list[Path], skip: Callable[[str], bool]) -> Corpus:
     corpus = corpus_of_many(parts())
     corpus.rejected += rejected
     return corpus
+
+
+def _refuse(folder: str) -> None:
+    raise UserError(f"{folder} may not be read, so its clips would be missed. Make it readable.")
 
 
 def _entries(folder: Path, clips: Spool) -> Iterator[Entry]:

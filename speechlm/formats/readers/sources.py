@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from speechlm.errors import UserError
 from speechlm.formats.listing import MANIFEST_NAME, files_below, paths_in
 from speechlm.formats.output_dir import RECORD
 from speechlm.formats.readers.espnet import paths_named_by
@@ -98,8 +99,13 @@ def find_sources(top: Path, skip: Skip) -> tuple[list[Source], list[Source]]:
     def wanted(name: str) -> bool:
         return bool(name == "text" or MANIFEST_NAME.fullmatch(name) or name.endswith(_UNSUPPORTED))
 
+    def denied(folder: str) -> None:
+        if is_mark(os.path.relpath(folder, top)):
+            raise UserError(f"{folder} may not be read, and is part of a set. Make it readable.")
+        logger.info(f"Not searched, as it may not be read: {folder}")
+
     folders = defaultdict(list)
-    for path in map(Path, files_below(str(top), skip, wanted)):
+    for path in map(Path, files_below(str(top), skip, wanted, denied)):
         if path.is_file():
             folders[path.parent].append(path)
     seen = [one for folder, paths in folders.items() for one in _sources_in(top, folder, paths)]

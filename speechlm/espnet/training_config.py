@@ -60,9 +60,10 @@ class Translation(Settings):
     def freeze(self, is_pretrained: bool) -> list[str]:
         """`train.freeze`. A pretrained backbone has its head, and so one more level of names."""
         body = "backbone.model" if is_pretrained else "backbone"
-        # ESPnet keeps the new tokens' rows in the backbone's own two tables.
+        # ESPnet keeps the new tokens' rows in the backbone's own two tables. dMel's rows, though,
+        # stand in for the adaptor, which is no part of its `model`.
         names = {
-            "model": [body, "embedding"],
+            "model": [body, *["embedding"] * ("audio" in self.plain["tokenizers"])],
             "model.embed_tokens": [f"{body}.embed_tokens"] * is_pretrained + ["embedding"],
             "lm_head": ["backbone.lm_head"] * is_pretrained + ["heads"],
             "adaptor": ["listeners.*.projector"],

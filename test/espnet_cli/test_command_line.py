@@ -303,6 +303,25 @@ def test_a_command_in_a_dataset_needs_consent(project, monkeypatch):
     assert not list(project.rglob("MARK"))
 
 
+@pytest.mark.parametrize(
+    ("audio_input", "frozen"),
+    [("continuous_audio", ["backbone.model"]), ("discrete_audio", ["backbone.model", "embedding"])],
+)
+def test_a_frozen_model_can_still_learn_to_listen(tmp_path, audio_input, frozen):
+    document = {
+        "trainer": {"freeze_param": ["model"]},
+        "preprocessor": {"audio_input": audio_input},
+    }
+    (tmp_path / "own.yaml").write_text(yaml.safe_dump(document))
+    assert Translation(tmp_path / "own.yaml", ranks=1).freeze(is_pretrained=True) == frozen
+
+
+def test_a_begun_run_keeps_the_defaults_that_it_had(project):
+    implied = Translation(project / "train.yaml", ranks=1).plain["train"]
+    kept = Translation(project / "train.yaml", 1, ["train.warmup_shape", "train.betas"]).plain
+    assert implied.pop("warmup_shape") == "log" and kept["train"] == implied
+
+
 def test_19a_a_misspelt_espnet_key_stops(project):
     (project / "train.yaml").write_text(TRAIN_YAML.replace("max_step", "max_stepp"))
     with pytest.raises(UserError, match=r"train.yaml:15: trainer.max_stepp .*'max_step'"):

@@ -5,13 +5,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Annotated, Any
 
-import jinja2
-from fastapi import FastAPI, Form
+from fastapi import FastAPI, Form, Request
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
 
-from speechlm.serve import audio
+from speechlm.languages import known_code
+from speechlm.serve.access import Access
+from speechlm.serve.encodings import ENCODINGS, encode
+from speechlm.serve.page import locked_page, model_page
 from speechlm.serve.refusals import add_refusals
-from speechlm.serve.requests import MAX_INPUT_CHARACTERS, SpeechRequest, TranscriptionRequest
+from speechlm.serve.requests import SpeechRequest, TranscriptionRequest
+from speechlm.serve.uploads import UploadDecoder
 
 if TYPE_CHECKING:
     from speechlm import SpeechLM
@@ -20,19 +23,22 @@ STOCK_VOICES = (
     *("alloy", "ash", "ballad", "coral", "echo", "fable", "nova"),
     *("onyx", "sage", "shimmer", "verse", "marin", "cedar"),
 )
+# No other site may frame the page, and no cache may hand it to someone without the key.
+PAGE_HEADERS = {"Content-Security-Policy": "frame-ancestors 'self'", "Cache-Control": "no-store"}
 
 
-def create_app(model: "SpeechLM", name: str, max_upload_mb: int) -> FastAPI:
+def create_app(model: "SpeechLM", name: str, max_upload_mb: int, access: Access) -> FastAPI:
     # FastAPI's pages about the API load their scripts from the internet.
     app = FastAPI(openapi_url=None)
-    add_refusals(app, max_upload_mb)
+    add_refusals(app, max_upload_mb, access)
     # A model serves one caller at a time. The others wait here, while the page still answers.
-    worker = ThreadPoolExecutor(max_workers=1)
-    page, started = _page(model, name, max_upload_mb), int(time.time())
+    worker, uploads = ThreadPoolExecutor(max_workers=1), UploadDecoder()
+    page, locked = model_page(model, name, max_upload_mb), locked_page()
+    started = int(time.time())
 
     @app.get("/")
-    async def show_page() -> Response:
-        return HTMLResponse(page)
+    async def show_page(request: Request) -> Response:
+        return HTMLResponse(page if access.has_key(request) else locked, headers=PAGE_HEADERS)
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -42,7 +48,7 @@ def create_app(model: "SpeechLM", name: str, max_upload_mb: int) -> FastAPI:
 
     @app.post("/v1/audio/transcriptions")
     async def transcribe(request: Annotated[TranscriptionRequest, Form()]) -> Response:
-        return await asyncio.wrap_future(worker.submit(_transcribe, model, request))
+        return await asyncio.wrap_future(worker.submit(_transcribe, model, uploads, request))
 
     @app.post("/v1/audio/speech")
     async def speak(request: SpeechRequest) -> Response:
@@ -51,26 +57,24 @@ def create_app(model: "SpeechLM", name: str, max_upload_mb: int) -> FastAPI:
     return app
 
 
-def _page(model: "SpeechLM", name: str, max_upload_mb: int) -> str:
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("speechlm.serve"), autoescape=True)
-    return environment.get_template("page.html.j2").render(
-        model=model, name=name, max_upload_mb=max_upload_mb, max_characters=MAX_INPUT_CHARACTERS
-    )
-
-
-def _transcribe(model: "SpeechLM", request: TranscriptionRequest) -> Response:
-    samples, rate = audio.decode(request.file.file, request.file.filename or "the upload")
+def _transcribe(
+    model: "SpeechLM", uploads: UploadDecoder, request: TranscriptionRequest
+) -> Response:
+    options: dict[str, Any] = {}
     # Clients send a language by habit, also to a model that has no choice of them.
-    language = request.language if model.languages else None
-    given = {"language": language, "temperature": request.temperature}
-    options: dict[str, Any] = {key: value for key, value in given.items() if value}
-    text = model.transcribe((samples, rate), **options)
+    if request.language and model.languages:
+        options["language"] = known_code(request.language, model.languages)
+    if request.temperature is not None:
+        options["temperature"] = request.temperature
+    upload = request.file
+    with uploads.as_wav(upload.file, upload.filename or "the upload") as (path, seconds):
+        text = model.transcribe(path, **options)
     if request.response_format == "text":
         return PlainTextResponse(f"{text}\n")
     answer: dict[str, Any] = {"text": text}
     if request.response_format == "verbose_json":
-        seconds = len(samples) / rate
-        answer |= {"task": "transcribe", "language": language or "unknown", "duration": seconds}
+        language = options.get("language", "unknown")
+        answer |= {"task": "transcribe", "language": language, "duration": seconds}
         answer["segments"] = [{"id": 0, "start": 0.0, "end": seconds, "text": text}]
     return JSONResponse(answer)
 
@@ -78,8 +82,8 @@ def _transcribe(model: "SpeechLM", request: TranscriptionRequest) -> Response:
 def _speak(model: "SpeechLM", request: SpeechRequest) -> Response:
     speaker = _speaker(request.voice, model.speakers)
     speech = model.speak(request.input, speaker=speaker, seed=request.seed)
-    encoding = audio.ENCODINGS[request.response_format]
-    content = audio.encode(speech.samples, speech.sample_rate, encoding)
+    encoding = ENCODINGS[request.response_format]
+    content = encode(speech.samples, speech.sample_rate, encoding)
     return Response(content, media_type=encoding.media_type)
 
 

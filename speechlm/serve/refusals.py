@@ -1,4 +1,4 @@
-"""Every failure answered in the shape of OpenAI's errors, and the limit on a request's size."""
+"""Every failure answered in the shape of OpenAI's errors, and what is refused before a route."""
 
 from collections.abc import Mapping
 
@@ -10,8 +10,25 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from speechlm.errors import UserError
+from speechlm.serve.access import Access
 
 MEGABYTE = 1 << 20
+
+
+class AccessCheck:
+    """A route's dependencies would run only once its body has been read."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._app
+        if scope["type"] == "http":
+            try:
+                self._access.check(Request(scope))
+            except HTTPException as error:
+                answer = _error(error.status_code, error.detail, headers=error.headers)
+        await answer(scope, receive, send)
 
 
 class BodyLimit:
@@ -51,8 +68,9 @@ def _error(
     return JSONResponse({"error": error}, status, headers)
 
 
-def add_refusals(app: FastAPI, max_upload_mb: int) -> None:
+def add_refusals(app: FastAPI, max_upload_mb: int, access: Access) -> None:
     app.add_middleware(BodyLimit, megabytes=max_upload_mb)
+    app.add_middleware(AccessCheck, access=access)
 
     @app.exception_handler(UserError)
     async def mistake(_: Request, error: UserError) -> JSONResponse:
@@ -66,7 +84,10 @@ def add_refusals(app: FastAPI, max_upload_mb: int) -> None:
         if field is None:
             message = "the body must be a JSON object, with Content-Type: application/json"
             return _error(400, f"{message} ({first['msg']}).")
-        return _error(400, f"{field}: {first['msg'].removeprefix('Value error, ')}.", field)
+        cause = first["msg"].removeprefix("Value error, ")
+        if first["type"] == "extra_forbidden":
+            cause = "this server cannot honour it; leave this field out"
+        return _error(400, f"{field}: {cause}.", field)
 
     @app.exception_handler(HTTPException)
     async def refused(request: Request, error: HTTPException) -> JSONResponse:

@@ -9,7 +9,7 @@ import numpy as np
 import openai
 import pytest
 import soundfile
-from serving import RATE, Tuner, pitch, serving, tone
+from serving import RATE, Tuner, pitch, serving, tone, write_compressed
 
 
 def connect(address):
@@ -47,6 +47,12 @@ def say(audio, **options):
 def test_uploads_are_heard(audio, kind):
     stereo = np.stack([tone(700, rate=44100)] * 2, axis=1)
     assert hear(audio, upload(stereo, 44100, kind)).text == "<b>700</b> Hz"
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("m4a", "aac"), ("aac", "aac"), ("webm", "libopus")])
+def test_what_phones_record_is_heard_under_any_name(audio, tmp_path, kind, codec):
+    write_compressed(path := tmp_path / f"a.{kind}", codec, tone(700, rate=48000), 48000)
+    assert hear(audio, ("blob", path.read_bytes())).text == "<b>700</b> Hz"
 
 
 def test_transcripts_come_in_each_form(audio):
@@ -99,10 +105,18 @@ def test_stock_voices_stand_for_the_speakers(speakers, expected):
 def test_a_language_reaches_only_a_model_that_has_some(languages, passed):
     model = Tuner(languages=languages)
     with serving(model) as address, connect(address) as client:
-        hear(client.audio, language="de", temperature=0, prompt="ignored")
-        hear(client.audio, temperature=0.5)
+        for spelling in ("de", "DE", "de-AT", "German"):
+            answer = hear(client.audio, language=spelling, response_format="verbose_json")
+            assert answer.language == passed.get("language", "unknown")
         assert [(m.id, m.languages) for m in client.models.list()] == [("tuner", languages)]
-    assert model.calls == [passed, {"temperature": 0.5}]
+    assert model.calls == [passed] * 4
+
+
+def test_a_temperature_is_passed_on_and_fields_that_ask_for_nothing_are_taken(server, audio):
+    hear(audio, temperature=0, prompt="", language="", chunking_strategy="auto", stream=False)
+    hear(audio, temperature=0.5)
+    say(audio, instructions="", extra_body={"user": "me", "stream": False, "pitch": None})
+    assert server[0].calls[-3:-1] == [{"temperature": 0}, {"temperature": 0.5}]
 
 
 def test_twenty_requests_at_once_each_get_their_own_answer(audio):
@@ -121,7 +135,7 @@ HOUR_OF_SILENCE = upload(np.zeros(3601 * 1000, np.int16), 1000, "flac")
     ("call", "options", "status", "cause"),
     [
         (hear, {"file": ("a.wav", b"")}, 400, "is empty (a.wav)"),
-        (hear, {"file": ("ls |", b"\x1aE\xdf\xa3" * 99)}, 400, "known format (ls |; WAV"),
+        (hear, {"file": ("ls |", b"no sound" * 99)}, 400, "known format (ls |; WAV"),
         (hear, {"file": ("a.wav", upload(tone(440))[1][:999])}, 400, "cut off (a.wav)"),
         (hear, {"file": HOUR_OF_SILENCE}, 400, "60 minutes"),
         (hear, {"file": ("a.wav", bytes(3 << 20))}, 413, "limit of 1 MB"),
@@ -129,6 +143,11 @@ HOUR_OF_SILENCE = upload(np.zeros(3601 * 1000, np.int16), 1000, "flac")
         (hear, {"stream": True}, 400, "stream: answers are not streamed"),
         (hear, {"timestamp_granularities": ["word"]}, 400, "words have no times"),
         (hear, {"temperature": -1}, 400, "temperature: "),
+        (hear, {"prompt": "Kaldi"}, 400, "prompt: this server cannot honour it"),
+        (hear, {"include": ["logprobs"]}, 400, "include[]: this server cannot"),
+        (hear, {"chunking_strategy": {"type": "server_vad"}}, 400, "chunking_strategy"),
+        (hear, {"extra_body": {"langauge": "de"}}, 400, "langauge: this server cannot"),
+        (say, {"instructions": "Whisper it."}, 400, "instructions: this server cannot"),
         (say, {"input": "hello"}, 400, "nothing like hello"),
         (say, {"input": ""}, 400, "input: "),
         (say, {"input": "4" * 4097}, 400, "at most 4096"),

@@ -1,26 +1,39 @@
-"""The server's page in Chromium, whose microphone plays a tone."""
+"""The server's page in Chromium and Firefox, whose microphones play a tone."""
+
+import threading
 
 import pytest
 import soundfile
 from chromium import open_browser
+from fastapi.responses import HTMLResponse
+from firefox import open_firefox
+from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
-from serving import RATE, Tuner, serving, tone
+from serving import RATE, Tuner, running, serving, tone, write_compressed
+
+from speechlm.serve.access import Access
+from speechlm.serve.app import create_app
 
 MARKUP = '<img src=x onerror=alert(1)>  "{{7*7}}'
 
 
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    microphone = tmp_path_factory.mktemp("microphone") / "tone.wav"
-    soundfile.write(microphone, tone(600, seconds=2), RATE)
-    flags = "use-fake-ui-for-media-stream", "use-fake-device-for-media-stream"
-    with open_browser(*flags, f"use-file-for-fake-audio-capture={microphone}") as opened:
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def browser(request, tmp_path_factory):
+    if request.param == "firefox":
+        fake = {"streams.fake": True, "permission.disabled": True, "audio.fake_frequency": 600}
+        opened = open_firefox({f"media.navigator.{name}": value for name, value in fake.items()})
+    else:
+        microphone = tmp_path_factory.mktemp("microphone") / "tone.wav"
+        soundfile.write(microphone, tone(600, seconds=2), RATE)
+        flags = "use-fake-ui-for-media-stream", "use-fake-device-for-media-stream"
+        opened = open_browser(*flags, f"use-file-for-fake-audio-capture={microphone}")
+    with opened:
         yield opened
 
 
 @pytest.fixture
 def model(browser):
-    model = Tuner(speakers=["ann", MARKUP], languages=["de", "en"])
+    model = Tuner(speakers=["ann", MARKUP], languages=["de", "en", "zh"])
     with serving(model, name=MARKUP) as address:
         browser.get(address)
         yield model
@@ -35,54 +48,141 @@ def wait_for(browser, selector, attribute, condition):
     def is_met(_):
         return condition(find(browser, selector).get_property(attribute))
 
-    WebDriverWait(browser, 60, poll_frequency=0.05).until(is_met, find(browser, "main").text)
+    try:
+        WebDriverWait(browser, 60, poll_frequency=0.1).until(is_met)
+    except Exception as error:
+        raise AssertionError(find(browser, "main").text) from error
 
 
-def wait_for_text(browser, section, text):
+def wait_for_text(browser, section, text, kind=""):
     wait_for(browser, f"{section} output", "textContent", lambda shown: text in shown)
+    assert find(browser, f"{section} output").get_property("className") == kind
 
 
-def test_an_upload_is_transcribed_or_refused_with_the_cause(browser, model, tmp_path):
-    soundfile.write(tmp_path / "good.flac", tone(880), RATE)
-    for name, size in {"noise.wav": 99, "large.wav": 2 << 20, "noise.m4a": 99}.items():
+def press_enter(browser):
+    ActionChains(browser).send_keys(Keys.ENTER).perform()
+
+
+def test_an_upload_is_sent_as_it_is_or_refused_with_the_cause(browser, model, tmp_path):
+    # As a WAV it would be above the limit.
+    write_compressed(tmp_path / "long.m4a", "aac", tone(880, seconds=40, rate=16000), 16000)
+    for name, size in {"noise.m4a": 99, "large.wav": 2 << 20}.items():
         (tmp_path / name).write_bytes(bytes(size))
-    Select(find(browser, "[name=language]")).select_by_value("de")
-    for name, shown in [
-        ("noise.wav", "not audio in a known format (noise.wav"),
-        ("large.wav", "larger than the limit of 1 MB"),
-        ("noise.m4a", "finds no audio"),
-        ("good.flac", "<b>880</b> Hz"),
+    for name, shown, kind in [
+        ("noise.m4a", "not audio in a known format (noise.m4a", "error"),
+        ("large.wav", "larger than the limit of 1 MB", "error"),
+        ("long.m4a", "<b>880</b> Hz", ""),
     ]:
         find(browser, "#file").send_keys(str(tmp_path / name))
-        wait_for_text(browser, "#listen", shown)
-    assert model.calls == [{"language": "de"}]
+        wait_for_text(browser, "#listen", shown, kind)
+    languages = Select(find(browser, "[name=language]"))
+    assert [option.text for option in languages.options[1:]] == ["Chinese", "English", "German"]
+    languages.select_by_visible_text("German")
+    find(browser, "#again").click()
+    wait_for_text(browser, "#listen", "880")
+    assert model.calls == [{}, {"language": "de"}]
 
 
-def test_a_recording_is_transcribed(browser, model):
-    find(browser, "#record").click()
-    wait_for(browser, "#record", "textContent", lambda label: label == "Stop")
-    browser.execute_async_script("setTimeout(arguments[0], 1500)")  # The length of the take.
-    find(browser, "#record").click()
+def test_the_keyboard_alone_records_and_a_playing_clip_stops(browser, model, tmp_path):
+    soundfile.write(tmp_path / "clip.wav", tone(880, seconds=20, rate=8000), 8000)
+    find(browser, "#file").send_keys(str(tmp_path / "clip.wav"))
+    wait_for_text(browser, "#listen", "880")
+    find(browser, "#text").send_keys("440", Keys.ENTER)
+    wait_for(browser, "#speak audio", "ended", bool)
+    players = "[...document.querySelectorAll('audio')]"
+    browser.execute_script(f"for (const one of {players}) {{ one.loop = true; one.play(); }}")
+    assert browser.execute_script(f"return {players}.map(one => one.paused)") == [False, False]
+
+    find(browser, "#record").send_keys(Keys.ENTER)
+    wait_for(browser, "#elapsed", "textContent", lambda shown: shown not in ("", "Recording: 0 s"))
+    assert browser.execute_script(f"return {players}.map(one => one.paused)") == [True, True]
+    press_enter(browser)
     wait_for_text(browser, "#listen", "<b>600</b> Hz")
-    assert model.calls == [{}] and find(browser, "#record").text == "Record"
+    assert browser.switch_to.active_element.text == "Record"
+    assert find(browser, "#save").is_displayed()
 
 
-def test_text_is_spoken_in_the_chosen_voice(browser, model):
+def test_text_is_spoken_in_the_chosen_voice_and_speak_keeps_the_focus(browser, model):
     assert find(browser, "h1").get_property("textContent") == MARKUP
     Select(find(browser, "[name=voice]")).select_by_index(1)
-    find(browser, "#text").send_keys("440\n")
+    find(browser, "#text").send_keys(find(browser, "#example").text.strip("“”"))
+    speak, may_answer = model.speak, threading.Event()
+    model.speak = lambda *inputs, **options: may_answer.wait(60) and speak(*inputs, **options)
+    find(browser, "#speak button").send_keys(Keys.ENTER)
+    wait_for_text(browser, "#speak", "Working", "busy")
+    press_enter(browser)  # Impatience sends nothing more.
+    may_answer.set()
     wait_for(browser, "#speak audio", "ended", bool)
     assert find(browser, "#speak audio").get_property("duration") == pytest.approx(0.5)
     assert model.calls == [{"speaker": MARKUP, "seed": None}]
-    find(browser, "#text").send_keys(f"{MARKUP}\n")
-    wait_for_text(browser, "#speak", f"nothing like 440{MARKUP}")
+    assert browser.switch_to.active_element.text == "Speak"
+    find(browser, "#text").send_keys(MARKUP, Keys.ENTER)
+    wait_for_text(browser, "#speak", f"nothing like 440{MARKUP}", "error")
+    assert not find(browser, "#speak audio").is_displayed()
 
 
-@pytest.mark.parametrize(("task", "section"), [("asr", "listen"), ("tts", "speak")])
-def test_the_page_offers_only_what_the_model_does(browser, task, section):
-    browser.get_log("browser")
-    with serving(Tuner(tasks=[task])) as address:
+def test_a_proxys_page_is_no_answer(browser, tmp_path):
+    app, statuses = create_app(Tuner(), "tuner", 1, Access()), [200, 200, 502]
+
+    async def proxy(scope, receive, send):
+        is_post = scope["method"] == "POST"
+        answer = HTMLResponse("<h1>Sign in</h1>", statuses.pop()) if is_post else app
+        await answer(scope, receive, send)
+
+    soundfile.write(tmp_path / "clip.wav", tone(880), RATE)
+    with running(proxy) as address:
+        browser.get(address)
+        for status in (502, 200):
+            find(browser, "#text").send_keys("4", Keys.ENTER)
+            wait_for_text(browser, "#speak", f"a proxy, answered with status {status}", "error")
+        find(browser, "#file").send_keys(str(tmp_path / "clip.wav"))
+        wait_for_text(browser, "#listen", "a proxy, answered with status 200", "error")
+    find(browser, "#again").click()
+    wait_for_text(browser, "#listen", "the server does not answer", "error")
+
+
+def test_the_page_asks_for_the_key(browser):
+    with serving(Tuner(), access=Access(key="s3cret")) as address:
+        browser.get(address)
+        find(browser, "#key").send_keys("s3cre€", Keys.ENTER)
+        wait_for_text(browser, "#unlock", "the key is wrong", "error")
+        find(browser, "#key").send_keys(Keys.BACKSPACE, "t ", Keys.ENTER)
+        WebDriverWait(browser, 60, poll_frequency=0.1).until(lambda _: "tuner" in browser.title)
+        find(browser, "#text").send_keys("440", Keys.ENTER)
+        wait_for(browser, "#speak audio", "ended", bool)
+        assert "s3cret" not in browser.current_url + browser.page_source
+
+
+def test_a_page_on_another_port_can_only_link_to_the_server(browser, model):
+    address = browser.current_url
+    page = f"""<a href="{address}">Try it</a><iframe src="{address}"></iframe>
+        <form method="post" enctype="multipart/form-data" action="{address}v1/audio/transcriptions">
+        <input type="file" name="file"><button>Send</button></form>"""
+    with running(HTMLResponse(page)) as other:
+        browser.get(other)
+        browser.switch_to.frame(0)
+        assert not browser.find_elements("css selector", "#record")
+        browser.switch_to.default_content()
+        find(browser, "button").click()
+        WebDriverWait(browser, 60, 0.1).until(lambda _: "may not use" in browser.page_source)
+        browser.get(other)
+        find(browser, "a").click()
+        WebDriverWait(browser, 60, 0.1).until(lambda _: find(browser, "#record"))
+
+
+@pytest.mark.parametrize(
+    ("tasks", "sections", "words"),
+    [
+        (["asr", "st"], ["listen"], "write down speech. From Python, but not here, it can also tr"),
+        (["tts"], ["speak"], "This model can speak text."),
+        (["textlm", "sing"], [], "not here, this model can continue text and do the task “sing”."),
+    ],
+)
+def test_the_page_offers_only_what_the_model_does(browser, tasks, sections, words):
+    with serving(Tuner(tasks=tasks)) as address:
         browser.get(address)
     shown = browser.find_elements("css selector", "section")
-    assert [element.get_property("id") for element in shown] == [section]
-    assert browser.get_log("browser") == []
+    assert [element.get_property("id") for element in shown] == sections
+    text = find(browser, "main").text
+    assert words in text and "asr" not in text and "tts" not in text
+    assert ("up to 6 s at a time" in text) == ("tts" in tasks)

@@ -1,106 +1,166 @@
-// Formats that browsers and phones record in, which only the browser can decode.
-const BROWSER_FORMATS = /\.(webm|weba|m4a|mp4|aac)$/i;
-const WAV_RATE = 24000;
+// An hour fits the default upload limit.
+const RECORDING_BITS_PER_SECOND = 48000;
 
-async function toWav(blob) {
-  const context = new OfflineAudioContext(1, 1, WAV_RATE);
-  const audio = await context.decodeAudioData(await blob.arrayBuffer()).catch(() => {
-    throw new Error("the browser finds no audio in this recording.");
-  });
-  const channels = Array.from({ length: audio.numberOfChannels }, (_, n) => audio.getChannelData(n));
-  const pcm = Int16Array.from(channels[0], (_, frame) => {
-    const mean = channels.reduce((sum, channel) => sum + channel[frame], 0) / channels.length;
-    return 32767 * Math.max(-1, Math.min(1, mean));
-  });
-  const u16 = (...values) => new Uint16Array(values), u32 = (...values) => new Uint32Array(values);
-  const format = [u32(16), u16(1, 1), u32(WAV_RATE, 2 * WAV_RATE), u16(2, 16)]; // PCM, mono, 16 bits
-  const parts = ["RIFF", u32(36 + pcm.byteLength), "WAVEfmt ", ...format, "data", u32(pcm.byteLength), pcm];
-  return new File(parts, "recording.wav", { type: "audio/wav" });
-}
+// The key lives only here: another program may be the next to have this address, and its storage.
+const credentials = {};
+let recorder = null;
 
-async function post(path, options) {
-  const response = await fetch(path, { method: "POST", ...options }).catch(() => {
+// The answer, if it is a success of the media type `expected`. A proxy's pages are neither.
+async function ask(path, expected, options = {}) {
+  const lost = () => {
     throw new Error("the server does not answer. Is it still running?");
-  });
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
+  };
+  const headers = { ...credentials, ...options.headers };
+  const response = await fetch(path, { ...options, headers }).catch(lost);
+  const body = await response.blob().catch(lost);
+  if (response.ok && body.type.startsWith(expected)) return body;
+  const refusal = await new Response(body).json().catch(() => null);
+  const status = `${response.status} ${response.statusText}`.trim();
+  const message = response.status === 401 && refusal ? "the key is wrong." : refusal?.error?.message;
+  throw new Error(message ?? `something other than the server, such as a proxy, answered with status ${status}.`);
 }
 
-function play(section, blob) {
-  const player = section.querySelector("audio");
+function load(player, blob) {
   URL.revokeObjectURL(player.src);
   if (blob) player.src = URL.createObjectURL(blob);
   else player.removeAttribute("src");
+  player.hidden = false;
+  player.load(); // Without its source, a clip would play on.
 }
 
-// Shows the text that `work` returns, or why it failed.
-async function show(section, work) {
+// Returns a function that runs `work` and shows the [kind, text] that it gives, or why it failed.
+// Newer work takes the place of older.
+function presenter(section) {
   const output = section.querySelector("output");
-  const controls = section.querySelectorAll("button, [type=file]");
+  let latest = null;
   const set = (className, textContent) => {
     Object.assign(output, { className, textContent });
-    for (const control of controls) control.disabled = className === "busy";
+    // A disabled button would lose the keyboard's focus.
+    for (const button of section.querySelectorAll("button")) button.ariaDisabled = className === "busy";
   };
-  play(section, null);
-  set("busy", "Working…");
-  try {
-    set("", await work());
-  } catch (error) {
-    set("error", error.message);
-  }
+  return async (work) => {
+    latest?.abort();
+    const { signal } = (latest = new AbortController());
+    set("busy", "Working…");
+    const shown = await work(signal).catch((error) => ["error", `Failed: ${error.message}`]);
+    if (!signal.aborted) set(...shown);
+  };
 }
 
-function setUpListening(section) {
-  const button = section.querySelector("#record"), chooser = section.querySelector("#file");
-  const limit = section.dataset.maxUploadMb;
-  let recorder = null;
+const isBusy = (button) => button.ariaDisabled === "true";
 
-  const transcribe = (blob) => show(section, async () => {
-    const file = !blob.name || BROWSER_FORMATS.test(blob.name) ? await toWav(blob) : blob;
+function setUpListening(section) {
+  const [button, chooser, player, elapsed, kept, again, save] = [
+    "#record", "#file", "audio", "#elapsed", "#kept", "#again", "#save",
+  ].map((selector) => section.querySelector(selector));
+  const show = presenter(section), limit = section.dataset.maxUploadMb;
+
+  // Whatever becomes of the request, the recording can be heard, sent again and saved.
+  function take(file, isRecorded) {
+    load(player, file);
+    Object.assign(save, { href: player.src, download: file.name, hidden: !isRecorded });
+    kept.hidden = false;
+    const send = () => show((signal) => transcribe(file, signal));
+    again.onclick = () => void (isBusy(again) || send());
+    send();
+  }
+
+  async function transcribe(file, signal) {
     if (file.size > limit * 2 ** 20) throw new Error(`the recording is larger than the limit of ${limit} MB.`);
-    play(section, file);
     const body = new FormData(section.querySelector("form"));
     body.set("file", file);
-    const { text } = await (await post("v1/audio/transcriptions", { body })).json();
-    return text || "(no words)";
-  });
+    const answer = await ask("v1/audio/transcriptions", "application/json", { method: "POST", body, signal });
+    const { text } = JSON.parse(await answer.text());
+    if (typeof text !== "string") throw new Error("the answer holds no transcript.");
+    return text ? ["", text] : ["note", "No words were heard."];
+  }
+
+  function showRecording(isOn) {
+    Object.assign(button, { className: isOn ? "recording" : "", textContent: isOn ? "Stop" : "Record" });
+    chooser.disabled = isOn;
+    elapsed.hidden = !isOn;
+  }
 
   async function startRecording() {
     if (!navigator.mediaDevices) throw new Error("browsers record only on localhost or over HTTPS. Upload a file.");
+    for (const playing of document.querySelectorAll("audio")) playing.pause();
     // Models learn from speech that no such filter has touched.
     const audio = { echoCancellation: false, noiseSuppression: false };
     const stream = await navigator.mediaDevices.getUserMedia({ audio }).catch((error) => {
       throw new Error(`the microphone cannot be used (${error.message}). Allow it, or upload a file.`);
     });
-    recorder = new MediaRecorder(stream);
+    recorder = new MediaRecorder(stream, { audioBitsPerSecond: RECORDING_BITS_PER_SECOND });
+    recorder.start();
+    const started = performance.now();
+    const tick = () => (elapsed.textContent = `Recording: ${Math.floor((performance.now() - started) / 1000)} s`);
+    const clock = setInterval(tick, 250);
     recorder.ondataavailable = ({ data }) => {
+      clearInterval(clock);
       for (const track of stream.getTracks()) track.stop();
       recorder = null;
-      Object.assign(button, { className: "", textContent: "Record" });
-      transcribe(data);
+      showRecording(false);
+      take(new File([data], `recording.${/\/(\w+)/.exec(data.type)?.[1] ?? "webm"}`, { type: data.type }), true);
     };
-    recorder.start();
-    Object.assign(button, { className: "recording", textContent: "Stop" });
-    return "";
+    load(player, null);
+    kept.hidden = true;
+    chooser.value = "";
+    tick();
+    showRecording(true);
+    return ["", ""];
   }
 
-  button.onclick = () => (recorder ? recorder.stop() : show(section, startRecording));
-  // Emptied, so that the same file can be chosen again, say in another language.
+  button.onclick = () => {
+    if (recorder) recorder.stop();
+    else if (!isBusy(button)) show(startRecording);
+  };
+  // Emptied, so that a file can be chosen again once it has changed.
   chooser.onclick = () => (chooser.value = "");
-  chooser.onchange = () => chooser.files.length && transcribe(chooser.files[0]);
+  chooser.onchange = () => chooser.files.length && take(chooser.files[0], false);
+  player.onerror = () => (player.hidden = true); // The server reads formats that no browser plays.
 }
 
 function setUpSpeaking(section) {
+  const show = presenter(section), player = section.querySelector("audio");
+  let sent = null;
   section.querySelector("form").onsubmit = (event) => {
     event.preventDefault();
     const body = JSON.stringify({ ...Object.fromEntries(new FormData(event.target)), response_format: "wav" });
-    show(section, async () => {
+    if (body === sent && isBusy(section.querySelector("button"))) return;
+    sent = body;
+    load(player, null);
+    show(async (signal) => {
       const headers = { "Content-Type": "application/json" };
-      play(section, await (await post("v1/audio/speech", { body, headers })).blob());
-      return "";
+      const speech = await ask("v1/audio/speech", "audio/", { method: "POST", body, headers, signal });
+      player.autoplay = !recorder; // The microphone would hear it.
+      load(player, speech);
+      return ["", ""];
     });
   };
 }
 
-document.querySelectorAll("#listen").forEach(setUpListening);
-document.querySelectorAll("#speak").forEach(setUpSpeaking);
+function setUpUnlocking(section) {
+  const show = presenter(section);
+  section.querySelector("form").onsubmit = (event) => {
+    event.preventDefault();
+    // No key has other characters, and fetch would refuse some of them.
+    credentials.Authorization = `Bearer ${section.querySelector("#key").value.trim().replace(/[^ -~]/g, "\u00ff")}`;
+    show(async () => {
+      await ask("v1/models", "application/json");
+      const html = await (await ask("./", "text/html")).text();
+      const page = new DOMParser().parseFromString(html, "text/html");
+      document.title = page.title;
+      document.querySelector("main").replaceWith(document.importNode(page.querySelector("main"), true));
+      document.querySelector("h1").focus();
+      setUp();
+      return ["", ""];
+    });
+  };
+}
+
+function setUp() {
+  document.querySelectorAll("#unlock").forEach(setUpUnlocking);
+  document.querySelectorAll("#listen").forEach(setUpListening);
+  document.querySelectorAll("#speak").forEach(setUpSpeaking);
+}
+
+setUp();

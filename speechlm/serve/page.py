@@ -1,0 +1,62 @@
+"""The page: what the model can do, in words, and the controls to try it."""
+
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+
+from speechlm.languages import language_name
+from speechlm.serve.uploads import MAX_SECONDS
+
+if TYPE_CHECKING:
+    from speechlm import SpeechLM
+
+SERVED = {"asr": "write down speech", "tts": "speak text"}
+OTHERS = {
+    "tts_prompt": "speak in the voice of a recording",
+    "st": "translate speech",
+    "st_transcript": "translate speech",
+    "mt": "translate text",
+    "mlm": "fill gaps in text",
+    "textlm": "continue text",
+    "audiolm": "continue speech",
+    "se": "clean up noisy speech",
+    "vc": "change a recording's voice",
+    "dialogue": "hold a dialogue",
+}
+
+
+def locked_page() -> str:
+    """It asks for the key, and tells nothing of the model."""
+    return _render(model=None)
+
+
+def model_page(model: "SpeechLM", name: str, max_upload_mb: int) -> str:
+    others = (
+        OTHERS.get(task, f"do the task “{task}”") for task in model.tasks if task not in SERVED
+    )
+    return _render(
+        model=model,
+        name=name,
+        served=[words for task, words in SERVED.items() if task in model.tasks],
+        others=list(dict.fromkeys(others)),
+        languages=sorted((language_name(code), code) for code in model.languages),
+        max_seconds={"asr": MAX_SECONDS} | model.max_seconds,
+        max_upload_mb=max_upload_mb,
+    )
+
+
+def _render(**values: Any) -> str:
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("speechlm.serve"), autoescape=True)
+    environment.filters |= {"in_words": _in_words, "duration": _duration}
+    return environment.get_template("page.html.j2").render(values)
+
+
+def _in_words(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
+def _duration(seconds: float) -> str:
+    """Rounded down, since it is a limit."""
+    if seconds >= 120:
+        return f"{seconds // 60:.0f} minutes"
+    return f"{int(seconds) if seconds >= 10 else int(seconds * 10) / 10:g} s"

@@ -105,7 +105,7 @@ class Checkpoints:
                 state.best = [b for b in state.best if (self.path(b[1]) / WEIGHTS).exists()]
                 return state
             logger.warning(f"passing over {self.path(step)}: {reason}.")
-        if steps and all(map(self._unreadable, steps)):
+        if any(steps) and all(map(self._unreadable, steps)):
             raise UserError(
                 f"no checkpoint in {self.directory} is complete. Restore one, "
                 "or start again under another --tag."

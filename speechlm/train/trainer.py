@@ -188,8 +188,7 @@ class Trainer:
         if raised[0]:
             first = min(item for items in self._ranks.gather(unreadable) for item in items)
             raise UserError(
-                f"the tokens of {first.id} in {first.file} cannot be read: {first.reason}. "
-                "Run stage 4, which makes damaged tokens again; the same command then resumes."
+                f"the tokens of {first.id} in {first.file} cannot be read: {first.reason}"
             )
         return total.view_as(sums), (raised[1:] > 0).tolist()
 

@@ -124,7 +124,7 @@ def test_22b_a_nan_score_is_never_the_best(runs):
 
 def test_21b_unreadable_tokens_stop_all_ranks(runs):
     error = outcomes(runs / "unreadable")[0]["error"]
-    assert re.search("u00(03|11) in .* cannot be read.*stage 4", error)
+    assert re.search("u00(03|11) in .* cannot be read", error)
 
 
 def test_23a_the_best_and_the_latest_survive_pruning_and_a_resume(runs):

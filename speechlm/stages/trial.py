@@ -53,8 +53,8 @@ def chosen_steps(run: Run, data: TrainingData, best_steps: list[int]) -> list[in
         return best_steps
     if wrong[1] <= wrong[0]:
         logger.info(
-            "that may be chance. More validation data would tell; train.keep_start: if_better "
-            "takes the trained model unless it has more errors."
+            "that shows no gain beyond chance; more validation data might. With train.keep_start: "
+            "if_better, the trained model is taken unless it has more errors."
         )
     return [0]
 

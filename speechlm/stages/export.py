@@ -154,7 +154,9 @@ def _write(run: Run, folder: ModelFolder, tensors: "dict[str, Tensor] | None") -
         new = seal(fresh)
         files = new if tensors is not None else new | seal(model, [WEIGHTS])
         _make_room(run, new)
-        if tensors is not None:
+        if tensors is None:
+            shutil.copymode(fresh / HEADER, model / WEIGHTS)  # Earlier releases ignored the umask.
+        else:
             remove(model / HEADER)  # It comes last, so half of a model never opens.
         stamp = {"record": digest(experiment.read_record(run.experiment)), "inputs": _inputs(run)}
         own = {"revision": REVISIONS["export"], "digest": files[WEIGHTS][2], "files": files}

@@ -97,7 +97,9 @@ def test_an_earlier_releases_export_is_mended_without_its_checkpoints(run):
     header["config"]["score"]["judge"] = "/home/ann/judge"
     (model / "config.json").write_text(json.dumps(header))
     write_json(stamp, {key: read_json(stamp)[key] for key in ("record", "inputs", "digest")})
+    (model / "model.safetensors").chmod(0o600)
     shutil.rmtree(run.experiment / "checkpoints")
     assert "earlier release" in export.problem(run)
     export.execute(run)
     assert export.problem(run) is None and contents(model) == whole
+    assert len({path.stat().st_mode for path in whole}) == 1

@@ -84,6 +84,7 @@ def _model_card(run: Run) -> str:
     ]
     trained_on = ", ".join(use.name for use in run.workspace().train)
     backbone = model.pretrained or f"{model.layers} layers of width {model.hidden_size}"
+    averaged = f"the average of step(s) {', '.join(map(str, folder.steps))}"
     lines = [
         f"# {as_markdown(provenance.title(run))}",
         "",
@@ -92,7 +93,7 @@ def _model_card(run: Run) -> str:
         f"- Trained on: {as_markdown(trained_on or 'nothing more')}",
         f"- Model: {as_markdown(backbone)}; at most {model.max_length} positions",
         f"- Tokenizers: {', '.join(tokenizers)}",
-        f"- Weights: the average of step(s) {', '.join(map(str, folder.steps))}",
+        f"- Weights: {'those of the starting model' if folder.steps == [0] else averaged}",
         "",
         "It knows only what its training data held, whose licence may also bind it.",
         "",

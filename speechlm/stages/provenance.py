@@ -148,7 +148,8 @@ class Command:
             yield "--stage 2"
         if prepare.corpus_of(self._run):
             yield f"--corpus {self._variable('CORPUS', 'the corpus')}"
-        if words := shlex.split(prepare.options_of(self._run)):
+        words = shlex.split(prepare.options_of(self._run))
+        if words := [word for word in words if word != "--allow-commands"]:
             yield f"--local_data_opts {self._data_options(words)}"
 
     def _data_options(self, words: list[str]) -> str:
@@ -166,8 +167,8 @@ class Command:
 
     def _experiment(self) -> Iterator[str]:
         run, path = self._run, self._run.config_path
-        if path and run.recipe and path.resolve().is_relative_to(run.recipe):
-            name = path.resolve().relative_to(run.recipe)
+        name = Path(os.path.relpath(path.resolve(), run.recipe)) if path and run.recipe else Path()
+        if name.parts[:1] == ("conf",):
             if name != Path("conf/default.yaml"):
                 yield f"--config {shlex.quote(str(name))}"
         else:

@@ -117,12 +117,21 @@ def test_a_damaged_output_is_made_again(made, stage, name):
 def test_the_command_of_a_shipped_recipe_has_neither_hardware_nor_consent(tmp_path):
     overrides = "train={zero_stage: 2, lr: 1e-5}", "data.allow_commands=true"
     run = make_run(REPO / "egs/fsdd", tmp_path, *overrides, config="conf/multitask.yaml", tag="a b")
-    write_json(tmp_path / "data/.prepared.json", {"corpus": None, "options": ""})
+    write_json(tmp_path / "data/.prepared.json", {"corpus": None, "options": "--allow-commands"})
     assert provenance.Command(run).text == (
         "egs/fsdd/run.sh --workdir \"$WORKDIR\" --config conf/multitask.yaml --tag 'a b' "
         "--set train.lr=1e-05"
     )
     assert provenance.title(run) == "fsdd/a b"
+
+
+def test_a_copied_recipe_is_named_by_its_origin(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPEECHLM_RECIPE", "fsdd")  # As its run.sh does.
+    toy.write_config(tmp_path / "conf/default.yaml")
+    command = provenance.Command(run := make_run(tmp_path, tmp_path))
+    assert command.text == '"$RECIPE"/run.sh --workdir "$WORKDIR" --stage 2'
+    assert "speechlm init fsdd" in command.placeholders["RECIPE"]
+    assert provenance.title(run) == "fsdd/default"
 
 
 def test_paths_become_placeholders_and_kept_defaults_are_spelt_out(tmp_path):

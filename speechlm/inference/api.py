@@ -15,7 +15,7 @@ from typeguard import typechecked
 from speechlm.config import DecodeConfig, SearchConfig, from_plain, to_plain
 from speechlm.errors import UserError, suggest
 from speechlm.formats.audio import load_audio_file, to_mono_at, write_wav
-from speechlm.inference.decoder import Decoder, Request
+from speechlm.inference.decoder import TOO_LONG, Decoder, Request
 from speechlm.inference.opening import open_model
 from speechlm.inference.search import is_loop
 from speechlm.inference.settings import unused
@@ -322,10 +322,11 @@ class SpeechLM:
         return min(frames, space.max_frames or math.inf) / space.frame_rate
 
     def _too_long(self, task: Task, part: Part, seconds: float) -> str:
+        longest = self._longest(task, part)
+        fit = f"about {longest:.1f} s fit with" if longest < seconds else "leaves no room for"
         return (
-            f"the recording is too long for the model: it lasts {seconds:.1f} s, and about "
-            f"{self._longest(task, part):.1f} s fit with the answer (model.max_length is "
-            f"{self._decoder.context}). Cut it into shorter pieces."
+            f"the recording is too long for the model: it lasts {seconds:.1f} s, and {fit} the "
+            f"answer (model.max_length is {self._decoder.context}). Cut it into shorter pieces."
         )
 
     def _run(self, task: Task, requests: list[Request], options: _Options) -> list[Request]:
@@ -360,7 +361,10 @@ class SpeechLM:
 
     def _generation(self, task: Task, request: Request) -> Generation:
         if request.problem:
-            raise UserError(self._overlong(task, request) or f"{request.problem}.")
+            advice = (
+                self._less_input(task, request) if request.problem.startswith(TOO_LONG) else None
+            )
+            raise UserError(advice or f"{request.problem}.")
         decoded = [
             [(self._decode(name, found.tokens), found.score) for found in hypotheses]
             for name, hypotheses in zip(request.targets, request.outputs, strict=True)
@@ -375,13 +379,8 @@ class SpeechLM:
             return result.output
         tokens = request.outputs[-1][0].tokens
         is_full = len(tokens) >= self._decoder.room(task, request.history()[:-1], last.tokenizer)
-        if is_full and last.modality == "audio":
-            why = (
-                f"this model makes about {self._longest(task, last):.1f} s of speech at most. "
-                "Give it less text at a time."
-            )
-        elif is_full:
-            why = self._overlong(task, request) or "the model's context is full."
+        if is_full:
+            why = self._less_input(task, request) or "the model's context is full."
         elif limit := options.decode.search(task.name, last.modality, is_last=True).max_frames:
             why = f"the model's `decode` settings have max_frames at {limit}. Raise it."
         elif last.modality == "audio":
@@ -393,13 +392,23 @@ class SpeechLM:
         error.output = result.output
         raise error
 
-    def _overlong(self, task: Task, request: Request) -> str | None:
-        """In seconds, if a recording is what leaves the answer no room."""
-        pairs = [] if task.is_dialogue else zip(task.conditions, request.segments, strict=True)
-        for part, segment in pairs:
-            rate = self._decoder.vocabulary.spaces[part.tokenizer].frame_rate
-            if rate and (seconds := len(segment.tokens) / rate) > self._longest(task, part):
-                return self._too_long(task, part, seconds)
+    def _less_input(self, task: Task, request: Request) -> str | None:
+        """In seconds, what leaves the answer no room; None if no audio is to blame."""
+        if task.is_dialogue or request.given is not None:
+            return None
+        last = task.targets[-1]
+        part, segment = max(
+            zip(task.conditions, request.segments, strict=True),
+            key=lambda pair: len(pair[1].tokens),
+            default=(last, None),
+        )
+        if segment and (rate := self._decoder.vocabulary.spaces[part.tokenizer].frame_rate):
+            return self._too_long(task, part, len(segment.tokens) / rate)
+        if segment and last.modality == "audio":
+            return (
+                f"the text is too long: this model makes about {self._longest(task, last):.1f} s "
+                "of speech at most. Give it less text at a time."
+            )
         return None
 
     def _decode(self, name: str, tokens: np.ndarray) -> str | Speech:

@@ -37,6 +37,7 @@ from speechlm.tokenizers.store import load_tokenizer
 # An output may be this much longer, for its input, than any that training saw.
 LENGTH_SLACK = 1.25
 SPARE_FRAMES = 4
+TOO_LONG = "too long for the model"
 NO_WORDS = Hypothesis(np.empty((0, 1), np.int64), 0.0, False)
 
 
@@ -170,7 +171,7 @@ class CausalDecoder(Decoder):
             if len(segment.tokens) > (
                 self.vocabulary.spaces[segment.tokenizer].max_frames or math.inf
             ):
-                raise UserError(f"too long for the model behind tokenizers.{segment.tokenizer}")
+                raise UserError(f"{TOO_LONG} behind tokenizers.{segment.tokenizer}")
 
         if task.aligned:
             shortest = longest = aligned_frames(self.vocabulary, inputs[-1], name)
@@ -187,8 +188,7 @@ class CausalDecoder(Decoder):
         room = int(self.room(task, request.history(), name))
         if room < (needed := max(len(given), min(longest, shortest + 1))):
             raise UserError(
-                f"too long for the model ({context - room + needed} positions; "
-                f"model.max_length is {context})"
+                f"{TOO_LONG} ({context - room + needed} positions; model.max_length is {context})"
             )
         cramped = room < longest or search.max_frames is not None
         return Bounds(shortest, max(min(longest, room), len(given)), given, cramped)

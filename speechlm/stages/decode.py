@@ -104,7 +104,7 @@ def _export(run: Run) -> list:
     header = read_json(folder / HEADER)
     header["config"] = header["config"]["model"]
     files = sorted(path for path in folder.glob("tokenizers/**/*") if path.is_file())
-    tokenizers = [_content(path, file_status(str(path))) for path in files if path.name != STAMP]
+    tokenizers = [_content(path, file_status(str(path))) for path in files]
     return [model_digest(run), header, tokenizers]
 
 

@@ -16,7 +16,8 @@ from speechlm.formats.tables import LISTED_FILE, REJECTED_FILE, read_rejections,
 from speechlm.formats.token_store import encode_ids
 from speechlm.inference.decoder import Decoder, Request
 from speechlm.languages import whisper_code
-from speechlm.sequence.builder import Segment
+from speechlm.sequence.builder import Segment, TokenSequence
+from speechlm.sequence.delay import EMPTY
 from speechlm.sequence.layouts import MaskedLayout
 from speechlm.sequence.task import LANGUAGE_TABLE, TURNS_TABLE, Part
 from speechlm.stages.datasets import open_examples
@@ -171,12 +172,26 @@ class ShardDecoder:
                 segments = [self._segment(*pair) for pair in self._parts(utterance)]
             except _Undecodable:
                 continue  # Stage 8 lists an id that has no line.
-            example = self._decoder.layout.example(self._task.name, segments, [0])
-            predictable = all(t.tokenizer in vocabulary.predicted for t in example.targets)
-            if predictable and example.length <= self._decoder.context:
-                nll, tokens = self._decoder.negative_log_likelihood(example)
-                lines[utterance] = f"{nll:.6f} {tokens} {self._unigram.nll(example):.6f}"
+            pieces = self._fitting(segments)
+            predictable = all(t.tokenizer in vocabulary.predicted for t in pieces[0].targets)
+            if predictable and all(piece.length <= self._decoder.context for piece in pieces):
+                nlls, counts = zip(*map(self._decoder.negative_log_likelihood, pieces), strict=True)
+                baseline = sum(map(self._unigram.nll, pieces))
+                lines[utterance] = f"{sum(nlls):.6f} {sum(counts)} {baseline:.6f}"
         return lines
+
+    def _fitting(self, segments: list[Segment]) -> list[TokenSequence]:
+        """The example. A lone text or recording beyond the context is scored in windows."""
+        layout, task, whole = self._decoder.layout, self._task, segments[-1]
+        example = layout.example(task.name, segments, [0])
+        if len(segments) > 1 or example.length <= self._decoder.context:
+            return [example]
+        size = max(1, len(whole.tokens) - example.length + self._decoder.context)
+        windows = np.array_split(whole.tokens, -(-len(whole.tokens) // size))
+        pieces = [layout.example(task.name, [whole._replace(tokens=one)], [0]) for one in windows]
+        for piece, window in zip(pieces[:-1], windows, strict=False):
+            piece.targets[0].cells[len(window), 0] = EMPTY  # Only the last one ends.
+        return pieces
 
     @cached_property
     def _unigram(self) -> UnigramModel:

@@ -58,7 +58,7 @@ def test_speech_that_is_cut_off_is_an_error(talker):
     with pytest.raises(CutOff, match="less text at a time"):
         talker.speak("red " * 20)
     for words in range(50, 58):  # Down to room for one frame, and none.
-        with pytest.raises(UserError):
+        with pytest.raises(UserError, match="s of speech at most"):
             talker.speak("red " * words)
     assert 1 < talker.max_seconds["tts"] < 60 / 25
 

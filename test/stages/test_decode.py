@@ -185,11 +185,22 @@ def test_the_key_covers_the_export_and_the_settings_that_matter(experiment):
         assert "tts" in decode.problem(experiment.run())
 
 
+def test_perplexity_counts_every_token_of_an_item_beyond_the_context(tmp_path, tiny_models):
+    settings = *tiny.settings(tiny_models)["llama"], "data.mix=[textlm]", "model.max_length=12"
+    experiment = make_experiment(tmp_path, *settings)
+    texts = read_table(tmp_path / "data/test/text") | {"u0001": "red blue " * 17}
+    write_table(tmp_path / "data/test/text", texts)
+    experiment.execute([2, 3, 4, 7])
+    lines = read_table(experiment.folder / "decode/textlm/test/likelihood")
+    counts = {key: int(line.split()[1]) for key, line in lines.items()}
+    assert counts == {key: len(text.split()) + 1 for key, text in texts.items()}
+
+
 def test_each_utterance_is_decoded_in_its_own_language(tmp_path, tiny_models):
     experiment = make_experiment(
         tmp_path,
         *tiny.settings(tiny_models)["whisper"],
-        "model.whisper.language=de",
+        "model.whisper.language=German",
         "decode.text.max_frames=20",
     )
     german, model = read_table(experiment.asr / "text"), SpeechLM.from_pretrained(experiment.folder)

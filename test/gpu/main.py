@@ -73,6 +73,14 @@ def gpu():
     return {"kind": kind, "name": name}
 
 
+def attention(folder):
+    """Results are right without FlexAttention too, but then the checks have not tried it."""
+    for log in sorted(folder.glob("*.log")):
+        if found := re.search("FlexAttention cannot run.*", log.read_text(errors="replace")):
+            raise Skipped(f"{found[0]}; see {log}")
+    return {"fallbacks": 0}
+
+
 def attempt(name, check, *arguments):
     started, status, figures, detail = time.monotonic(), "passed", {}, ""
     try:
@@ -142,6 +150,8 @@ def main():
         device = rows[-1]["figures"].get("kind")
     if device is not None:
         rows += run_checks(names, device, folder)
+    if device not in (None, "cpu"):
+        rows.append(attempt("flex_attention", attention, folder))
     return report(rows, device, time.monotonic() - started, folder)
 
 

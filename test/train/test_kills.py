@@ -11,11 +11,15 @@ import sys
 import termios
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 import toy
 from support import speechlm
+
+from speechlm.train import interface
 
 STEPS = 60
 SETTINGS = [f"train.max_steps={STEPS}", "train.save_every=4", "train.valid_every=20"]
@@ -121,6 +125,20 @@ print(stop.requested)
     for launcher, heard in (([], b"True\n"), (["nohup"], b"False\n")):
         command = [*launcher, sys.executable, "-c", script]
         assert subprocess.run(command, capture_output=True, timeout=60).stdout == heard
+
+
+def test_the_master_listens_where_the_other_nodes_are(monkeypatch):
+    """Its own name leads to loopback, as Debian's /etc/hosts has it."""
+    cards = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "ib0": "10.0.0.1"}
+    addresses = {name: [SimpleNamespace(address=address)] for name, address in cards.items()}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: addresses)
+    store = torch.distributed.HashStore()
+    monkeypatch.setattr(interface, "_own_address", {"master": "10.0.0.2"}.get)
+    addresses["eth7"] = [SimpleNamespace(address="10.0.0.2")]
+    assert interface.interface_to_others("master", store, is_last_rank=True) == "eth7"
+    routes = {"master": "127.0.0.1", "10.0.0.2": "10.0.0.1"}
+    monkeypatch.setattr(interface, "_own_address", routes.get)
+    assert interface.interface_to_others("master", store, is_last_rank=False) == "ib0"
 
 
 def two_nodes(tmp_path, train_arguments):

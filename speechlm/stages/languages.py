@@ -86,7 +86,8 @@ class _Languages:
             return read_table(path)
         logger.info(f"{dataset.name} has no {LANGUAGE_TABLE}; identifying its languages")
         examples = {key: number for number, key in enumerate(ids)}  # One for all of its speeds.
-        mine, heard = list(examples)[ranks.rank :: ranks.count], {}
+        mine = list(examples)[ranks.rank :: ranks.count]
+        heard: dict[str, str] = {}
         size = max(1, self._run.config.train.micro_batch_tokens // self._layout.window)
         for keys in (mine[first : first + size] for first in range(0, len(mine), size)):
             batch = [dataset.examples.segments(examples[key]) for key in keys]

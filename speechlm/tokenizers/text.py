@@ -87,14 +87,15 @@ class SentencePieceTokenizer(Tokenizer):
     def extend(
         cls, config: SentencePieceConfig, data: Texts, source: Path, directory: Path
     ) -> None:
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+        from sentencepiece import sentencepiece_model_pb2 as schema
 
         units: set[str] = set()
         for words in (_tidy(text).split() for text in data):
             units.update(
                 (f"▁{w}" for w in words) if config.model_type == "word" else "".join(words)
             )
-        model = ModelProto.FromString(cls(config, source)._model.serialized_model_proto())
+        model = schema.ModelProto()  # type: ignore[attr-defined]
+        model.ParseFromString(cls(config, source)._model.serialized_model_proto())
         rarest = min(piece.score for piece in model.pieces)
         for unit in sorted(units - {piece.piece for piece in model.pieces}):
             model.pieces.add(piece=unit, score=rarest)

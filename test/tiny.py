@@ -28,14 +28,16 @@ WHISPER_MARKS = ["startoftranscript", "en", "de", "translate", "transcribe", "no
 WHISPER_SECONDS = 1
 
 
-def save_language_model(kind, folder):
+def save_language_model(kind, folder, config=None):
     vocabulary = {token: number for number, token in enumerate([*MARKS.values(), *WORDS])}
     inner = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     marks = {f"{name}_token": token for name, token in MARKS.items()}
     transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **marks).save_pretrained(folder)
     ids = {"vocab_size": len(vocabulary), "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **ids, **LANGUAGE_MODELS[kind])
+    config = config or transformers.AutoConfig.for_model(
+        kind, **SIZES, **ids, **LANGUAGE_MODELS[kind]
+    )
     auto = (
         transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
     )

@@ -5,6 +5,7 @@ token belongs to.
 """
 
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -63,12 +64,32 @@ def packed_attention(
     given = lengths, [0] * len(lengths) if prefixes is None else prefixes, key_lengths or lengths
     queries, visible, keys = map(np.array, given)
     if device.type != "cpu":
-        return BlockSparseAttention(queries, visible, keys)
+        return AcceleratorAttention(queries, visible, keys, device)
     is_middling = (
         queries.mean() >= EXPLICIT_FROM_MEAN_LENGTH
         and np.average(keys, weights=queries) <= EXPLICIT_UP_TO_KEYS_PER_QUERY
     )
     return (ExplicitAttention if is_middling else GroupedAttention)(queries, visible, keys)
+
+
+class AcceleratorAttention:
+    """Block-sparse where that kernel runs, and in groups where it does not."""
+
+    def __init__(
+        self,
+        lengths: np.ndarray,
+        prefixes: np.ndarray,
+        key_lengths: np.ndarray,
+        device: torch.device,
+    ) -> None:
+        self._sparse = BlockSparseAttention(lengths, prefixes, key_lengths)
+        self._grouped = cache(partial(GroupedAttention, lengths, prefixes, key_lengths, device))
+
+    def __call__(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    ) -> Tensor:
+        kernel = self._sparse if self._sparse.runs(query, key, value, scale) else self._grouped()
+        return kernel(module, query, key, value, scale)
 
 
 class _Group(NamedTuple):
@@ -78,11 +99,17 @@ class _Group(NamedTuple):
 
 
 class GroupedAttention:
-    """For CPUs: short sequences of like length make one padded batch, and long ones run alone."""
+    """Short sequences of like length make one padded batch, and long ones run alone."""
 
-    def __init__(self, lengths: np.ndarray, prefixes: np.ndarray, key_lengths: np.ndarray) -> None:
+    def __init__(
+        self,
+        lengths: np.ndarray,
+        prefixes: np.ndarray,
+        key_lengths: np.ndarray,
+        device: torch.device | None = None,
+    ) -> None:
         members = _groups(lengths, key_lengths)
-        self._queries, self._keys = _Gather(lengths, members), _Gather(key_lengths, members)
+        self._queries, self._keys = (_Gather(x, members, device) for x in (lengths, key_lengths))
         self._groups = []
         for group in members:
             is_causal, visible = not prefixes[group].any(), None
@@ -92,7 +119,7 @@ class GroupedAttention:
                 last = np.minimum(last, key_lengths[group, None] - 1)
                 if (prefixes[group] == key_lengths[group]).all():
                     last = last[:, :1]
-                visible = torch.from_numpy(keys <= last[:, None, :, None])
+                visible = _tensor(keys <= last[:, None, :, None], device)
             self._groups.append(_Group(len(group), is_causal, visible))
 
     def __call__(
@@ -107,6 +134,10 @@ class GroupedAttention:
             )
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return self._queries.join(outputs)
+
+
+def _tensor(array: np.ndarray, device: torch.device | None) -> Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 def _groups(lengths: np.ndarray, key_lengths: np.ndarray) -> list[np.ndarray]:
@@ -125,7 +156,9 @@ def _groups(lengths: np.ndarray, key_lengths: np.ndarray) -> list[np.ndarray]:
 class _Gather:
     """From a packed row to padded groups. Padding repeats a sequence's last token."""
 
-    def __init__(self, lengths: np.ndarray, groups: list[np.ndarray]) -> None:
+    def __init__(
+        self, lengths: np.ndarray, groups: list[np.ndarray], device: torch.device | None
+    ) -> None:
         starts, inverse = lengths.cumsum() - lengths, np.empty(lengths.sum(), np.int64)
         gathers, filled = [], 0
         for group in groups:
@@ -136,8 +169,8 @@ class _Gather:
             filled += gather.size
             gathers.append(gather.ravel())
         self._sizes = [len(gather) for gather in gathers]
-        self._index = torch.from_numpy(np.concatenate(gathers))
-        self._inverse = torch.from_numpy(inverse)
+        self._index = _tensor(np.concatenate(gathers), device)
+        self._inverse = _tensor(inverse, device)
         self._in_order = np.array_equal(inverse, np.arange(filled))
 
     def split(self, rows: Tensor) -> tuple[Tensor, ...]:

@@ -1,5 +1,6 @@
 """Packed attention for accelerators: FlexAttention over only the blocks that a sequence touches."""
 
+import logging
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -10,11 +11,15 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
+logger = logging.getLogger(__name__)
+
 BLOCK = 128
 SMALLEST_HEAD = 16  # The kernels refuse less.
 # Each use has a graph of its own: training or not, one block or more, an encoder's keys or its own.
 # Past torch's limit of 8, attention would run uncompiled, over a dense mask.
 MOST_GRAPHS = 64
+
+_RUNS: dict[tuple, bool] = {}
 
 
 @cache
@@ -55,6 +60,26 @@ class BlockSparseAttention:
                 seq_lengths=self._shape,
             )
         return self._mask
+
+    def runs(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> bool:
+        """Tried once for each use: the kernel needs a C compiler, and heads that fit the device."""
+        rows = query, key, value
+        use = query.dtype, len(query) < BLOCK, *((x.shape[1:], x.requires_grad) for x in rows)
+        if use not in _RUNS:
+            # The backward kernel is built on its first call. Recomputation must not see this one.
+            copies = [x.detach().requires_grad_(x.requires_grad) for x in rows]
+            try:
+                with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept):
+                    if (output := self(None, *copies, scale)).requires_grad:  # type: ignore[call-arg]
+                        output.backward(torch.zeros_like(output))
+                _RUNS[use] = True
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # The compiler and Triton share no narrower class.
+                cause = str(error).strip().partition("\n")[0]
+                logger.info(f"FlexAttention cannot run here, so attention is padded: {cause}")
+                _RUNS[use] = False
+        return _RUNS[use]
 
     def __call__(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None

@@ -1,7 +1,7 @@
 """Summed stream embeddings, a transformers backbone, and a head for each predicted tokenizer."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from speechlm.model.listeners import Listener, load_ears
 from speechlm.model.loss import CTC
 from speechlm.model.network import Logits, Network, State, on_device
 from speechlm.model.sources import Sources
+from speechlm.model.spans import SpanRunner
 from speechlm.sequence.vocabulary import Vocabulary
 
 INIT_STD = 0.02
@@ -64,6 +65,7 @@ class MultiStreamLM(Network):
         use_cpu_linear(self)
         inner = self.backbone.config.get_text_config().hidden_size
         self.dropout = layer_dropout(config.dropout, self.layers(), inner, "backbone")
+        self._spans = SpanRunner(self.layers())
         self.train()
 
     def layers(self) -> list[nn.Module]:
@@ -78,10 +80,12 @@ class MultiStreamLM(Network):
         )
         inputs = packed.inputs.with_empty_rows(spare)
         embeddings = state[0].new_zeros(sum(lengths), self.width) if state else self.embed(inputs)
-        with self._only(span, state) as outputs:
-            hidden = self._transform_batch(embeddings, inputs.positions, lengths, prefixes, seeds)
+        whole = partial(
+            self._transform_batch, embeddings, inputs.positions, lengths, prefixes, seeds
+        )
+        hidden = self._spans.run(span, state, whole)
         if span.stop < len(self.layers()):
-            return tuple(outputs)
+            return (hidden,)
 
         def rows(index: Tensor) -> Tensor:
             return hidden.index_select(0, on_device(index, self.device))
@@ -180,31 +184,6 @@ class MultiStreamLM(Network):
             attend=attend,
         )
         return output.last_hidden_state.squeeze(0)
-
-    @contextmanager
-    def _only(self, span: range, state: State) -> Iterator[list[Tensor]]:
-        """Lets the backbone's own code run a span of its layers; yields what the last returns."""
-        holder, name = self._stack()
-        layers, hooks = getattr(holder, name), []
-        outputs: list[Tensor] = []
-        if len(span) == len(layers):
-            yield outputs
-            return
-
-        def keep(layer: nn.Module, arguments: tuple, output: Any) -> None:
-            outputs.append(output if isinstance(output, Tensor) else output[0])
-
-        if state:
-            first = layers[span.start]
-            hooks.append(first.register_forward_pre_hook(lambda _, given: (*state, *given[1:])))
-        hooks.append(layers[span.stop - 1].register_forward_hook(keep))
-        setattr(holder, name, layers[span.start : span.stop])
-        try:
-            yield outputs
-        finally:
-            setattr(holder, name, layers)
-            for hook in hooks:
-                hook.remove()
 
     @torch.no_grad()
     def _initialise(self, code_vectors: Mapping[str, np.ndarray]) -> None:

@@ -103,6 +103,16 @@ class Network(nn.Module):
             peft.inject_adapter_in_model(settings, self.backbone)
         except ValueError as error:
             raise UserError(f"model.lora: {str(error).splitlines()[0]}") from None
+        named = list(self.backbone.named_parameters(remove_duplicate=False))
+        for _, weight in self._adapted():
+            holders = [name for name, parameter in named if parameter is weight]
+            # A layer that runs several times has several names too, and one adapter for them all.
+            if len({self.backbone.get_submodule(name.rpartition(".")[0]) for name in holders}) > 1:
+                tied = " and ".join(name.replace(".base_layer", "") for name in holders[:2])
+                raise UserError(
+                    f"model.lora.targets: {tied} are one tensor, so an export would merge the "
+                    "adapter of one into both. Name other layers."
+                )
         use_cpu_linear(self)
         for site in self._parts(Site):  # Now after the adapters.
             site.attach()
@@ -112,12 +122,11 @@ class Network(nn.Module):
     def exported_weights(self) -> dict[str, Tensor]:
         """Each tensor once, with any adapters merged."""
         weights = {name: tensor for name, tensor in self._own_tensors() if ".lora_" not in name}
-        for name, module in self.named_modules():
-            if hasattr(module, "get_delta_weight"):
-                key = f"{name}.base_layer.weight"
-                weights[key] = weights[key] + module.get_delta_weight("default")
+        names = {parameter: name for name, parameter in self.named_parameters()}
+        for adapter, parameter in self._adapted():
+            weights[names[parameter]] = parameter + adapter.get_delta_weight("default")
         return {
-            name.replace(".base_layer.", ".").removeprefix(self.EXPORTED_PREFIX): t.contiguous()
+            name.replace(".base_layer", "").removeprefix(self.EXPORTED_PREFIX): t.contiguous()
             for name, t in weights.items()
         }
 
@@ -128,6 +137,14 @@ class Network(nn.Module):
             if shapes[0] != shapes[1]:
                 raise UserError(f"{name} is {shapes[0]} in the file and {shapes[1]} in the model")
             own[name].copy_(weights[name])
+
+    def _adapted(self) -> list[tuple[Any, Tensor]]:
+        """Each adapter, with the weight that it changes. Experts' weights have other names."""
+        return [
+            (one, getattr(one.get_base_layer(), getattr(one, "parameter_name", "weight")))
+            for one in self.modules()
+            if hasattr(one, "get_delta_weight")
+        ]
 
     def _parts(self, kind: type) -> list[Any]:
         return [module for module in self.modules() if isinstance(module, kind)]

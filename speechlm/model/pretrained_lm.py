@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from speechlm.config.schema import BadSetting
 from speechlm.data.packing import Inputs
 from speechlm.errors import UserError
-from speechlm.model import backbones
+from speechlm.model import backbones, probe
 from speechlm.model.attention import IMPLEMENTATION, packed_attention
 from speechlm.model.lm import INIT_STD, MultiStreamLM
 from speechlm.model.network import on_device
@@ -42,8 +41,8 @@ class PretrainedLM(MultiStreamLM):
     def _build(self, sources: Sources) -> None:
         config, vocabulary = self.config, self.vocabulary
         self._is_masked, self._fetched = config.family == "masked_lm", sources.fetches
-        kind = AutoModelForMaskedLM if self._is_masked else AutoModelForCausalLM
-        self.backbone = sources.backbone(str(config.pretrained), kind)
+        self.backbone = sources.backbone(config)
+        backbones.keep_soft_cap(self.backbone)
         table = self.backbone.get_input_embeddings()
         if sources.fetches:
             self._check(len(table.weight))
@@ -72,9 +71,10 @@ class PretrainedLM(MultiStreamLM):
                 f"embeds {tokens} tokens, but its tokenizer has {size}. Choose another model.",
             )
         context = context_length(config, vocabulary.spaces, vocabulary.native)
-        if context > (limit := getattr(self.backbone.config, "max_position_embeddings", context)):
-            raise UserError(f"{config.pretrained} takes {limit} positions; lower model.max_length.")
-        self.architectures["packs"] = backbones.can_pack(self.backbone, self._is_masked, context)
+        probe.check_context(self.backbone, context)
+        self.architectures["packs"] = probe.can_pack(self.backbone, self._is_masked, context)
+        if vocabulary.native:
+            probe.check_head(self.backbone, tokens)
         if not self.architectures["packs"]:
             if config.bidirectional_conditions:
                 raise UserError(

@@ -3,13 +3,24 @@
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSpeechSeq2Seq,
+)
 from transformers.initialization import no_init_weights
 
+from speechlm.config import ModelConfig
 from speechlm.config.schema import BadSetting, KeyPath
 from speechlm.tokenizers import pretrained
 
 PRETRAINED: KeyPath = ("model", "pretrained")
+AUTO_MODELS: dict[str, Any] = {
+    "causal_lm": AutoModelForCausalLM,
+    "masked_lm": AutoModelForMaskedLM,
+    "whisper": AutoModelForSpeechSeq2Seq,
+}
 
 
 class Sources:
@@ -18,17 +29,13 @@ class Sources:
         self.fetches = architectures is None
         self.architectures = dict(architectures or {})
 
-    def backbone(self, name: str, kind: Any, *, is_whisper: bool = False) -> Any:
+    def backbone(self, config: ModelConfig) -> Any:
+        kind, name = AUTO_MODELS[config.family], str(config.pretrained)
         if not self.fetches:
             return self.stored("backbone", kind)
+        layout = backbone_layout(config)
+        self.describe("backbone", layout)
         with pretrained.loading_source(name, PRETRAINED):
-            layout = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            if (layout.model_type == "whisper") != is_whisper:
-                family = "causal_lm or masked_lm" if is_whisper else "whisper"
-                raise BadSetting(
-                    PRETRAINED, f"is a {layout.model_type} model; set model.family to {family}."
-                )
-            self.describe("backbone", layout)
             return pretrained.source_network(name, layout, kind)
 
     def describe(self, part: str, layout: Any) -> None:
@@ -40,3 +47,29 @@ class Sources:
             network = kind.from_config(layout, dtype=torch.float32)
         network.tie_weights()
         return network
+
+
+def backbone_layout(config: ModelConfig) -> Any:
+    """The transformers config of `config.pretrained`, which must suit the family."""
+    name = str(config.pretrained)
+    with pretrained.loading_source(name, PRETRAINED):
+        layout = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    kind = layout.model_type
+    families = [
+        f for f in ("causal_lm", "masked_lm") if type(layout) in AUTO_MODELS[f]._model_mapping
+    ]
+    if kind == "whisper":
+        families = ["whisper"]
+    elif layout.is_encoder_decoder or not families:
+        # transformers would load BART's decoder alone as a causal LM.
+        raise BadSetting(
+            PRETRAINED,
+            f"is a {kind} model, which is no causal LM, masked LM or Whisper. Choose another.",
+        )
+    if config.family not in families:
+        raise BadSetting(
+            PRETRAINED, f"is a {kind} model; set model.family to {' or '.join(families)}."
+        )
+    if hasattr(layout, "rescale_every"):
+        layout.rescale_every = 0  # Outside its training mode, RWKV would divide its weights.
+    return layout

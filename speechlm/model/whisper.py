@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AutoModelForSpeechSeq2Seq, GenerationConfig
+from transformers import GenerationConfig
 
 from speechlm.config import ModelConfig
 from speechlm.data.packing import Packed
@@ -27,9 +27,7 @@ class Whisper(Network):
     def __init__(self, config: ModelConfig, vocabulary: Vocabulary, sources: Sources) -> None:
         super().__init__(vocabulary)
         self._trim, self.architectures = config.whisper.trim, sources.architectures
-        self.backbone = sources.backbone(
-            str(config.pretrained), AutoModelForSpeechSeq2Seq, is_whisper=True
-        )
+        self.backbone = sources.backbone(config)
         if sources.fetches:
             self.architectures["generation"] = self.backbone.generation_config.to_diff_dict()
         self.generation = GenerationConfig.from_dict(dict(self.architectures["generation"]))

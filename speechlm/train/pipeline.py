@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from speechlm.config import Config
 from speechlm.data.packing import Packed
 from speechlm.errors import UserError
+from speechlm.model.cuts import cut_layers
 from speechlm.model.network import Network, State
-from speechlm.train import placement
+from speechlm.model.spans import check_cut
 from speechlm.train.engine import Engine, Pass
 from speechlm.train.partition import Needs, keep_only, stage_needs
 from speechlm.train.ranks import Ranks
@@ -35,7 +36,9 @@ class Pipeline(Engine):
     """Every stage loads the micro-batches of its data rank, so only hidden states travel."""
 
     def __init__(self, model: Network, experiment: Config, ranks: Ranks, example: Packed) -> None:
-        self._spans = placement.spans(len(model.layers()), experiment.train.pipeline_stages)
+        self._spans = cut_layers(len(model.layers()), experiment.train.pipeline_stages)
+        with torch.compiler.set_stance("force_eager"):
+            check_cut(model, self._spans, example)
         self._needs = stage_needs(model, self._spans, example)
         super().__init__(model, experiment, ranks)
         # DeepSpeed would send shapes and the loss through the device, and wait for them there.

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.attention import flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from speechlm.model import block_sparse
-from speechlm.model.attention import GroupedAttention, packed_attention
+from speechlm.model.attention import AcceleratorAttention, GroupedAttention, packed_attention
 from speechlm.model.block_sparse import BLOCK, BlockSparseAttention
 from speechlm.model.cache import KeyValueCache
 from speechlm.model.cpu_attention import ExplicitAttention
@@ -118,6 +120,31 @@ def test_the_compiled_kernel_has_the_right_gradients_and_serves_new_lengths(monk
         torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), rows) for x in outputs))
         counts.append(len(graphs))
     assert 0 < counts[0] < counts[1] == counts[3]
+
+
+@pytest.mark.parametrize("fails", ["forward", "backward", "never"])
+def test_an_accelerator_does_without_a_kernel_that_cannot_be_built(monkeypatch, fails):
+    case, calls = CASES["prefix, short"], []
+
+    def refuse(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    def kernel(query, key, value, block_mask, **options):
+        calls.append(fails == "forward" and refuse())
+        places = torch.arange(query.shape[2])
+        visible = block_mask.mask_mod(0, 0, places[:, None], places)
+        output = scaled_dot_product_attention(query, key, value, visible, **options)
+        if fails == "backward":
+            output.register_hook(refuse)
+        return output
+
+    monkeypatch.setattr(block_sparse, "_kernel", lambda _: kernel)
+    monkeypatch.setattr(block_sparse, "_RUNS", {})
+    rows = [x.double().requires_grad_() for x in random_rows(case[0].sum(), case[0].sum())]
+    attend = AcceleratorAttention(*case, torch.device("cpu"))
+    outputs = checkpoint(attend, None, *rows, 0.3, use_reentrant=False), one_at_a_time(case, *rows)
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), rows) for x in outputs))
+    assert len(calls) == {"forward": 0, "backward": 1, "never": 3}[fails]
 
 
 def test_the_cache_follows_sequences_that_fork_and_end():

@@ -95,7 +95,7 @@ def test_masks_have_the_rate_and_share_nothing_by_row_channel_site_or_seed():
     dropout.draw([0, 1], [4000, 4000])
     masks = torch.stack([site(torch.ones(8000, 64)) for site in (dropout, *holder)]).numpy()
     assert np.unique(masks) == pytest.approx([0, 4 / 3])
-    assert masks.mean(axis=1) == pytest.approx(1, abs=0.01)
+    assert masks.mean(axis=1) == pytest.approx(1, abs=0.03)  # 4.6 standard errors
     pairs = [(masks[0], masks[1]), (masks[1], masks[2]), (masks[:, :4000], masks[:, 4000:])]
     pairs += [(masks[:, 1:], masks[:, :-1]), (masks[..., 1:], masks[..., :-1])]
     for one, other in pairs:

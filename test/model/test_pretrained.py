@@ -156,8 +156,8 @@ def test_dumped_features_are_those_that_the_trainable_encoder_starts_with(untrai
 @pytest.mark.parametrize(
     ("name", "override", "message"),
     [
-        ("llama", "model.pretrained={}/whisper", "set model.family to whisper"),
-        ("llama", "model.pretrained={}/bert", "set model.family to masked_lm"),
+        ("llama", "model={{family: causal_lm, pretrained: '{}/whisper'}}", "family to whisper"),
+        ("llama", "model={{family: causal_lm, pretrained: '{}/bert'}}", "family to masked_lm"),
         ("llama", "model.pretrained={}/absent", "cannot be loaded"),
         ("llama", "model.lora.targets=[qproj]", "no layer is called 'qproj'.*q_proj"),
         ("openai-gpt", "model.bidirectional_conditions=true", "Remove that setting"),

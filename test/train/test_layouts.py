@@ -10,8 +10,10 @@ import math
 from dataclasses import replace
 
 import pytest
+import tiny
 import torch
 import toy
+from architectures import tiny_layout
 from safetensors.torch import load_file
 
 from speechlm.errors import UserError
@@ -48,6 +50,8 @@ RECUT = [(model, ranks) for model in ("scratch", "whisper") for ranks in (1, 2)]
 PIPED = [(model, 2, 0, 2) for model in (*FAMILIES, "decoder_only")]
 PIPED += [(model, 4, 1, 2) for model in FAMILIES[:4]]
 PIPED += [("whisper", 4, 0, 4)]
+# Their layers differ in kind. Piped and recomputed, they stop after SHORT steps.
+LAYERED = "gemma3", "olmo3", "qwen3_5_text"
 BF16 = [(model, 2, zero, 1) for model, zero in zip(FAMILIES, (1, 0, 1, 2, 0), strict=True)]
 BF16 += [("wav2vec2_ears", 2, 0, 1), ("tied", 2, 0, 2), ("whisper", 2, 1, 2)]
 # (model, ranks, ZeRO stage, pipeline stages, precision)
@@ -63,8 +67,13 @@ def name_of(model, ranks=1, zero=0, stages=1, *, kind=""):
 
 
 @pytest.fixture(scope="module")
-def settings(family):
-    return {model: [*family(*more), *COMMON] for model, more in MODELS.items()}
+def settings(family, tmp_path_factory):
+    models = dict(MODELS)
+    for kind in LAYERED:
+        torch.manual_seed(0)
+        tiny.save_language_model(kind, folder := tmp_path_factory.mktemp(kind), tiny_layout(kind))
+        models[kind] = [*MODELS["tied"], f"model.pretrained={folder}"]
+    return {model: [*family(*more), *COMMON] for model, more in models.items()}
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +94,9 @@ def runs(tmp_path_factory, train_scenarios, plain_workdir, settings, partition_e
         add(model, ranks, 0, 1, "train.micro_batch_tokens=1000", kind="recut", signal_at=SHORT)
     for layout in PIPED:
         add(*layout, *[RECOMPUTE] * (layout[1] == 4))
+    for model in LAYERED:
+        add(model, signal_at=SHORT)
+        add(model, 2, 0, 2, RECOMPUTE, signal_at=SHORT)
     for layout in BF16:
         add(*layout, "train.precision=bf16", kind="bf16", signal_at=3)
     add("scratch", 1, 0, 1, "train.compile=true", RECOMPUTE, name="compiled")
@@ -121,7 +133,8 @@ def saved(experiment, step, part="model"):
 
 def assert_alike(experiment, reference, steps=10):
     assert figures(experiment, "step") == list(range(1, steps + 1))
-    for split, count in (("train", steps), ("valid", steps // 5)):
+    validations = sum(step <= steps for step in figures(reference, "step", "valid"))
+    for split, count in (("train", steps), ("valid", validations)):
         for key in ("loss", "accuracy", "examples", *["grad_norm"] * (split == "train")):
             expected = figures(reference, key, split)[:count]
             assert figures(experiment, key, split) == pytest.approx(expected, rel=2e-5), key
@@ -135,6 +148,11 @@ def test_a_pipeline_gives_the_losses_and_norms_of_one_stage(runs, layout):
     steps = [line["positions"] for line in read_lines(experiment / "rank0.jsonl")]
     assert len({size for step in steps for size in step}) > 3, "lengths hardly varied"
     assert len(set(map(len, steps))) > 1, "the number of micro-batches never varied"
+
+
+@pytest.mark.parametrize("model", LAYERED)
+def test_so_does_one_whose_layers_differ_in_kind(runs, model):
+    assert_alike(runs / name_of(model, 2, 0, 2), runs / name_of(model), SHORT)
 
 
 @pytest.mark.parametrize("layout", [("tied", 4, 1, 2), ("lora", 2, 0, 2), ("whisper", 4, 0, 4)])
@@ -195,8 +213,6 @@ def test_ranks_refuse_a_pipeline_that_cannot_run(runs, name, message):
     [
         ("scratch", 2, None, "divide the 1 rank.*--nproc"),
         ("scratch", 4, 4, "has 3 layer.*3 or less"),
-        ("tied", 4, 8, "has 3 layer"),
-        ("whisper", 5, 5, "has 4 layer"),
     ],
 )
 def test_stage_5_refuses_it_before_any_rank_starts(

@@ -347,7 +347,7 @@ class SpeechLM:
     def _transcribe_batch(
         self, task: Task, batch: list[Request | UserError], options: _Options
     ) -> Iterator[str | UserError]:
-        requests = [one for one in batch if isinstance(one, Request)]
+        requests = [replace(one, retries_loops=True) for one in batch if isinstance(one, Request)]
         answered = _attempt(partial(self._run, task, requests, options))
         for one in batch:
             if isinstance(one, UserError):

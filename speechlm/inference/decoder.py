@@ -54,6 +54,8 @@ class Request:
     """Tokens with which the last target starts; for a masked LM, the whole of it."""
     language: str | None = None
     """For Whisper: the code of one that the model knows."""
+    retries_loops: bool = False
+    """For Whisper: a window that loops is searched again, with beams."""
     outputs: list[list[Hypothesis]] = field(default_factory=list)
     """For each target, its hypotheses, best first."""
     problem: str | None = None

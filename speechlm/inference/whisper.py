@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ PAUSE_FRAMES = 15
 # A loop is cut off at 12 tokens a second, and a few more. Other text may go on: some scripts
 # take three tokens a letter.
 LOOP_TOKENS_PER_FRAME, SPARE_TOKENS = 12 / 50, 24
+RETRY_BEAMS = 5
 
 
 def split_at_pauses(mel: np.ndarray, window: int) -> list[np.ndarray]:
@@ -93,6 +95,10 @@ class _Window(NamedTuple):
     mel: np.ndarray
 
 
+# A window's language token and hypotheses.
+_Found = tuple[int | None, list[Hypothesis]]
+
+
 class WhisperDecoder(Decoder):
     model: Whisper
     layout: WhisperLayout
@@ -110,16 +116,16 @@ class WhisperDecoder(Decoder):
             if len(mel := without_silence(request.segments[0].tokens))
             for window in _split(_Window(number, 0, mel), self.layout.window)
         ]
-        found: list[dict[int, tuple[int | None, list[Hypothesis]]]] = [{} for _ in requests]
-        while windows:
-            batches, windows = list(self._batches(windows, search, config.batch_size)), []
-            for batch in batches:
-                results = self._decode(task, batch, requests, search)
-                for window, (language, hypotheses) in zip(batch, results, strict=True):
-                    if self._overflows(window, hypotheses[0], search):
-                        windows += _split(window, 2 * len(window.mel) // 3)
-                    else:
-                        found[window.request][window.place] = language, hypotheses
+        found: list[dict[int, _Found]] = [{} for _ in requests]
+        looped = []
+        for window, result in self._search(task, windows, requests, search, config.batch_size):
+            found[window.request][window.place] = result
+            if result[1][0].cut_off and requests[window.request].retries_loops:
+                looped.append(window)
+        if search.beam_size < RETRY_BEAMS and not search.max_frames:
+            wider = replace(search, beam_size=RETRY_BEAMS, temperature=0, top_k=None, top_p=1)
+            for window, result in self._search(task, looped, requests, wider, config.batch_size):
+                found[window.request][window.place] = result
         for request, by_place in zip(requests, found, strict=True):
             pieces = [by_place[place] for place in sorted(by_place)]
             if "label" in request.targets:
@@ -129,6 +135,24 @@ class WhisperDecoder(Decoder):
                 tokens = NO_WORDS.tokens if language is None else np.array([[language]])
                 request.outputs.append([NO_WORDS._replace(tokens=tokens)])
             request.outputs.append(_joined([hypotheses for _, hypotheses in pieces], search))
+
+    def _search(
+        self,
+        task: Task,
+        windows: list[_Window],
+        requests: Sequence[Request],
+        search: SearchConfig,
+        size: int,
+    ) -> Iterator[tuple[_Window, _Found]]:
+        """A window that overflows comes back in parts, the first of them at its own place."""
+        for batch in self._batches(windows, search, size):
+            results = self._decode(task, batch, requests, search)
+            for window, result in zip(batch, results, strict=True):
+                if self._overflows(window, result[1][0], search):
+                    parts = list(_split(window, 2 * len(window.mel) // 3))
+                    yield from self._search(task, parts, requests, search, size)
+                else:
+                    yield window, result
 
     def _overflows(self, window: _Window, best: Hypothesis, search: SearchConfig) -> bool:
         """Whether it holds more text than Whisper writes at once, so that its parts may fit."""
@@ -147,7 +171,7 @@ class WhisperDecoder(Decoder):
 
     def _decode(
         self, task: Task, batch: list[_Window], requests: Sequence[Request], search: SearchConfig
-    ) -> list[tuple[int | None, list[Hypothesis]]]:
+    ) -> list[_Found]:
         predictor = WhisperPredictor(self.model, [window.mel for window in batch])
         languages = [self._language(requests[window.request]) for window in batch]
         if None in languages and self.layout.languages:

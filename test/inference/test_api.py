@@ -133,6 +133,23 @@ def test_a_window_with_more_text_than_fits_is_decoded_in_parts(tiny_models, monk
     assert len(text) == 8 * 6 + 1
 
 
+def test_transcribe_searches_a_window_that_loops_again_with_beams(tiny_models, monkeypatch):
+    def loops_below(beams):
+        def decode(self, task, batch, requests, search):
+            loops = search.beam_size < beams
+            found = scored(np.ones((40 if loops else 2, 1), int), -1, loops, search)
+            return [(None, [found])] * len(batch)
+
+        monkeypatch.setattr(whisper.WhisperDecoder, "_decode", decode)
+
+    model = SpeechLM.from_pretrained(tiny_models / "whisper")
+    loops_below(2)
+    assert model.generate("asr", clip(2)).cut_off and model.transcribe(clip(2)) == "aa"
+    loops_below(99)
+    with pytest.raises(CutOff, match="kept repeating itself"):
+        model.transcribe(clip(2))
+
+
 def test_a_long_recording_has_as_many_hypotheses_as_asked_for(tiny_models):
     model = SpeechLM.from_pretrained(tiny_models / "whisper")
     scores = [s for _, s in model.generate("asr", clip(14), beam_size=3, nbest=3).nbest]

@@ -99,7 +99,7 @@ def workdir(tmp_path_factory, tiny_models, plain_workdir):
     for name, overrides in settings.items():
         run = toy.make_run(folder, *overrides, experiment=folder / "exp" / name)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(decode, "run_array", lambda run, *_: decode.job(run, 0, 1))
+            patch.setattr(decode, "run_array", lambda run, *_, **__: decode.job(run, 0, 1))
             pipeline.execute(run, 7)
         pipeline.execute(run, 8)
     shutil.rmtree(sources)
@@ -223,7 +223,7 @@ def test_a_pretrained_model_is_scored_as_it_is_with_a_test_set_alone(tmp_path, t
     paths = list(read_table(tmp_path / "corpus/test/wav.scp").values())
     decoded = read_table(tmp_path / "recipe/exp/default/decode/asr/test/text")
     published = SpeechLM.from_pretrained(tiny_models / "whisper")
-    assert list(decoded.values()) == published.transcribe(paths)
+    assert list(decoded.values()) == [published.generate("asr", path).output for path in paths]
 
 
 def test_a_source_that_changed_since_training_is_refused(untrained):

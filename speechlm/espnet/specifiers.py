@@ -61,29 +61,32 @@ def _parse(text: str, registry: dict[str, Path] | None) -> Specifier:
     if not 0 < factor < math.inf:
         raise UserError(f"the factor of the specifier {text!r} must be a number above 0.")
     if registry is not None and name not in registry:
+        absent = "".join(f" {file} does not exist." for file in _files() if not file.is_file())
         raise UserError(
-            f"{name!r} is in none of the files that {REGISTRY_VARIABLE} lists. "
+            f"{name!r} is in none of the files that {REGISTRY_VARIABLE} lists.{absent} "
             f"{suggest(name, registry)}"
         )
     path = Path(fields[2]) if registry is None else registry[name]
     if not path.is_file():
         raise UserError(f"the specifier {text!r} leads to {path}, which is no file.")
+    if registry is not None:
+        logger.info(f"{name} is registered as {path}")
     return Specifier(TASKS.get(task, task), name, path.resolve(), factor)
 
 
+def _files() -> list[Path]:
+    return [Path(name) for name in os.environ.get(REGISTRY_VARIABLE, "").split(":") if name]
+
+
 def _read_registry() -> dict[str, Path]:
+    """As in ESPnet, the list may name other sites' files, and a later entry replaces an earlier."""
     registry: dict[str, Path] = {}
-    for file in map(Path, filter(None, os.environ.get(REGISTRY_VARIABLE, "").split(":"))):
-        if not file.is_file():
-            logger.warning(f"{REGISTRY_VARIABLE} lists {file}, which does not exist.")
-            continue
+    for file in filter(Path.is_file, _files()):
         entries = read_yaml(file)[0] or {}
         if not isinstance(entries, dict):
             raise UserError(f"{file}:1: a registry holds lines such as `toy: {{path: toy.json}}`.")
         for name, entry in entries.items():
             if isinstance(entry, dict) and entry.get("path"):
-                if str(name) in registry:
-                    logger.warning(f"{file} registers {name!r} again, and its path is used.")
                 registry[str(name)] = Path(str(entry["path"]))
     return registry
 

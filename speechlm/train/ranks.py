@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -86,6 +87,8 @@ def join_ranks(require_accelerator: bool = False) -> Iterator[Ranks]:
     # DeepSpeed would otherwise compile this op at the first start on a CPU.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    # ZeRO-3 calls collectives by their old names, several times a step.
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
     accelerator = get_accelerator()
     backend = accelerator.communication_backend_name()
     local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))

@@ -131,7 +131,7 @@ def test_all_four_tasks_train_on_two_ranks_from_espnets_files(project):
         (["text_only:a:absent.json"], [], "no file"),
         (["dialogue:a:a_chat.json dialogue:a:b_chat.json"], [], "its own name"),
         ([], ["dialogue:chats"], "'chat'"),
-        ([], ["dialogue:other"], REGISTRY_VARIABLE),
+        ([], ["dialogue:other"], f"{REGISTRY_VARIABLE} lists. absent.yaml does not exist"),
     ],
 )
 def test_a_wrong_specifier_is_explained(project, unregistered, registered, message):

@@ -20,6 +20,7 @@ from speechlm.signals import EXIT_STOPPED, die_with_parent
 from speechlm.stages import experiment, pipeline
 from speechlm.stages.record import begun_config
 from speechlm.stages.run import Run
+from speechlm.stages.train import check_pretrained
 from speechlm.stages.train_rank import is_leader, train_rank
 from speechlm.train.checkpoints import Checkpoints
 
@@ -118,7 +119,8 @@ def _build_run(arguments: Any) -> Run:
     )
     if is_leader():
         pipeline.check_earlier(request, pipeline.TRAIN, start=2)
-        if arguments.train_config.resolve().parent != output / "log":  # Or run.sh has told.
+        if arguments.train_config.resolve().parent != output / "log":  # Or run.sh has done this.
+            check_pretrained(request)
             experiment.tell_of_mends(request.workspace(), output)
     return request
 

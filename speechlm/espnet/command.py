@@ -16,6 +16,7 @@ from speechlm.formats.prepare import prepare
 from speechlm.stages import experiment, pipeline
 from speechlm.stages.record import CONFIG, begun_config
 from speechlm.stages.run import Run, count_cores
+from speechlm.stages.train import check_pretrained
 from speechlm.storage import digest, write_json
 
 
@@ -100,6 +101,7 @@ def _rest_path(output: Path, rest: dict[str, Any]) -> Path:
 
 def _make_tokens(run: Run, files: dict[str, Path], deepspeed_rest: dict[str, Any]) -> None:
     experiment.check_is_ours(run.experiment)
+    check_pretrained(run)
     with experiment.lock(run.experiment):
         if deepspeed_rest:
             write_json(_rest_path(run.experiment, deepspeed_rest), deepspeed_rest)

@@ -9,8 +9,10 @@ import sys
 from pathlib import Path
 
 from speechlm.errors import UserError
+from speechlm.model.cuts import cut_layers
 from speechlm.stages import experiment
 from speechlm.stages.jobs import call, freeze_config, stays_on_cpu
+from speechlm.stages.record import has_begun
 from speechlm.stages.run import Run
 from speechlm.train import placement
 
@@ -27,21 +29,15 @@ def check_pipeline(run: Run) -> None:
     model, stages = run.config.model, run.config.train.pipeline_stages
     placement.check_ranks(_ranks_per_node(run) * run.num_nodes, stages)
     if model.pretrained is None:
-        placement.check_layers(model.layers, stages)
-    elif stages > 1:
-        placement.check_layers(_declared_layers(model.pretrained) or stages, stages)
+        cut_layers(model.layers, stages)
 
 
-def _declared_layers(name: str) -> int | None:
-    from transformers import AutoConfig
+def check_pretrained(run: Run) -> None:
+    """Refuses a model that cannot be trained as asked. It computes with torch."""
+    if run.config.model.pretrained is not None and not has_begun(run.experiment):
+        from speechlm.model.preflight import check_model
 
-    from speechlm.tokenizers.pretrained import loading_source
-
-    with loading_source(name, ("model", "pretrained")):
-        layout = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if layout.model_type == "whisper":
-        return layout.encoder_layers + layout.decoder_layers
-    return getattr(layout, "num_hidden_layers", None)
+        check_model(run.config)
 
 
 def _ranks_per_node(run: Run) -> int:

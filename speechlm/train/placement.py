@@ -1,6 +1,5 @@
 """Which rank runs which layers, on which share of the data."""
 
-from itertools import pairwise
 from typing import NamedTuple
 
 from speechlm.errors import UserError
@@ -25,23 +24,9 @@ def place(rank: int, ranks: int, stages: int) -> Place:
     return Place(stage, stages, data_rank, ranks // stages)
 
 
-def spans(layers: int, stages: int) -> list[range]:
-    check_layers(layers, stages)
-    bounds = (layers * stage // stages for stage in range(stages + 1))
-    return [range(start, stop) for start, stop in pairwise(bounds)]
-
-
 def check_ranks(ranks: int, stages: int) -> None:
     if ranks % stages:
         raise UserError(
             f"train.pipeline_stages is {stages}, which does not divide the {ranks} rank(s) of this "
             f"run. Start a multiple of {stages} with --ngpu or --nproc, or change that setting."
-        )
-
-
-def check_layers(layers: int, stages: int) -> None:
-    if stages > layers:
-        raise UserError(
-            f"train.pipeline_stages is {stages}, but the model has {layers} layer(s) and each "
-            f"stage needs one. Set it to {layers} or less."
         )

@@ -290,6 +290,12 @@ def test_a_resume_path_in_the_output_folder_is_not_ignored(project, monkeypatch,
         command(monkeypatch, "--train-config", "train.yaml", "--resume-path", f"exp/{path}", *ASR)
 
 
+def test_a_size_that_the_pretrained_model_would_ignore_stops_before_any_work(project, monkeypatch):
+    with pytest.raises(UserError, match="has its own size"):
+        command(monkeypatch, "--train-config", "train.yaml", *ASR, "model.layers=12")
+    assert not (project / "exp").exists()
+
+
 def test_a_share_of_a_validation_set_is_refused(project, monkeypatch):
     with pytest.raises(UserError, match=r"factor 0\.5"):
         command(monkeypatch, "--train-config", "train.yaml", *ASR[:3], f"{ASR[3]}:0.5")

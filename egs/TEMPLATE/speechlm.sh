@@ -26,7 +26,6 @@ option_names=(recipe stage stop_stage corpus workdir config tag ngpu nproc num_n
     train_set valid_set test_sets local_data_opts allow_commands set)
 for name in "${option_names[@]}"; do printf -v "${name}" ""; done
 recipe="" corpus="" allow_commands=false set=()
-typed=("${@:3}")  # Without run.sh's own --recipe.
 . "${template}/../../utils/parse_options.sh"
 if [[ $# -gt 0 ]]; then
     echo "error: '$1' is not an option. Options look like --stage 3; see --help." >&2
@@ -46,7 +45,7 @@ done
 variable=$(basename "${SPEECHLM_RECIPE:-${recipe}}" | tr '[:lower:]' '[:upper:]')
 if [[ -z ${corpus} && ${variable} =~ ^[A-Z][A-Z0-9_]*$ ]]; then corpus=${!variable:-}; fi
 
-options=("--command=$(printf '%q ' "egs/$(basename "${recipe}")/run.sh" ${typed[@]+"${typed[@]}"})")
+options=()
 for name in "${option_names[@]}" train_cmd cuda_cmd decode_cmd; do
     if [[ ${name} != set && -n ${!name} ]]; then options+=("--${name}=${!name}"); fi
 done

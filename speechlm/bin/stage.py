@@ -21,7 +21,7 @@ from speechlm.formats.commands import allow_commands
 from speechlm.signals import EXIT_STOPPED, STOP_SIGNALS, die_with_parent
 from speechlm.stages import experiment, pipeline
 from speechlm.stages.jobs import Stopped, call_in_fork, stays_on_cpu
-from speechlm.stages.record import begun_config
+from speechlm.stages.record import begun_config, has_begun
 from speechlm.stages.run import Run, count_cores
 
 logger = logging.getLogger("speechlm.stage")
@@ -40,7 +40,6 @@ def _parse() -> Any:
         parser.add_argument(f"--{name}")
     parser.add_argument("--local_data_opts", default="")
     parser.add_argument("--allow_commands", choices=["true", "false"])
-    parser.add_argument("--command", default="")
     return parser.parse()
 
 
@@ -95,7 +94,6 @@ def _build_run(arguments: Any) -> Run:
         decode_cmd=arguments.decode_cmd,
         config_path=config_path,
         overrides=tuple(overrides),
-        command=arguments.command,
     )
 
 
@@ -115,6 +113,13 @@ def _check(request: Run, first: int, last: int) -> None:
         experiment.check_is_ours(request.experiment)
     if first <= pipeline.TRAIN <= last and not experiment.is_finished(request.experiment):
         pipeline.module(pipeline.TRAIN).check_pipeline(request)
+
+
+def _check_model(request: Run) -> int:
+    from speechlm.model.preflight import check_model
+
+    check_model(request.located_config())
+    return 0
 
 
 def _execute(request: Run, number: int) -> int:
@@ -142,6 +147,14 @@ def _run_stages(request: Run, first: int, last: int) -> int:
     request = pipeline.with_earlier_tests(request)
     start = pipeline.first_outdated(request, first)
     pipeline.check_earlier(request, start)
+    is_new = first <= pipeline.TRAIN and not has_begun(request.experiment)
+    # In a fork, since neither torch's threads nor a device's driver would survive the next one.
+    if (
+        is_new
+        and request.config.model.pretrained
+        and (status := call_in_fork(partial(_check_model, request)))
+    ):
+        return status
     if start < first:
         logger.info(f"Stage {start} has been mended since it ran here, so the run starts there.")
     for number in range(start, last + 1):

@@ -31,10 +31,9 @@ class Run:
     """A job runner from cmd.sh. None: work in this process."""
     cuda_cmd: str | None = None
     decode_cmd: str | None = None
-    command: str = ""
-    """As the user typed it, for the report."""
     config_path: Path | None = None
     overrides: tuple[str, ...] = ()
+    """With `config_path`, as the user gave them: for the command that stands beside a score."""
 
     def located_config(self) -> Config:
         """With `train.init_from` looked for in the work folder too."""

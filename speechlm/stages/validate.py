@@ -100,7 +100,7 @@ def _validate(run: Run, workspace: Workspace, name: str, inputs: dict[str, Any])
         write_json(output / STAMP, stamp)
     logger.info(f"{name}: {report.utterances} utterances, {report.seconds / 60:.1f} minutes")
     if report.rejected:
-        fate = "still decoded and scored" if inputs["held_out"] else "left out"
+        fate = "still decoded and scored" if inputs["held_out"] else "left out of what needs them"
         logger.warning(
             f"{name}: {len(report.rejected)} more are listed in {folder / REJECTED_FILE}, "
             f"and {fate}."

@@ -254,6 +254,20 @@ def test_18b_a_wrong_option_stops_before_any_work(finished, tmp_path, options, m
     assert message in error and not (tmp_path / "new").exists()
 
 
+def test_a_model_that_cannot_be_trained_is_refused_before_any_work(finished, tmp_path, tiny_models):
+    (config := tmp_path / "c.yaml").write_text(f"model: {{pretrained: {tiny_models / 'llama'}}}")
+    options = (
+        "--config",
+        config,
+        "--set",
+        "model.lora.targets=[nothing]",
+        "--corpus",
+        finished.corpus,
+    )
+    error = finished.run("--workdir", tmp_path / "new", *options, status=2).stderr
+    assert "'nothing'" in error and not (tmp_path / "new" / "data").exists()
+
+
 def test_16c_signals_stop_training_and_decoding_and_the_same_command_goes_on(tmp_path):
     recipe = new_recipe(
         tmp_path,

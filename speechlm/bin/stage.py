@@ -21,7 +21,7 @@ from speechlm.formats.commands import allow_commands
 from speechlm.signals import EXIT_STOPPED, STOP_SIGNALS, die_with_parent
 from speechlm.stages import experiment, pipeline
 from speechlm.stages.jobs import Stopped, call_in_fork, stays_on_cpu
-from speechlm.stages.record import begun_config, has_begun
+from speechlm.stages.record import begun_config
 from speechlm.stages.run import Run, count_cores
 
 logger = logging.getLogger("speechlm.stage")
@@ -116,9 +116,7 @@ def _check(request: Run, first: int, last: int) -> None:
 
 
 def _check_model(request: Run) -> int:
-    from speechlm.model.preflight import check_model
-
-    check_model(request.located_config())
+    pipeline.module(pipeline.TRAIN).check_pretrained(request)
     return 0
 
 
@@ -147,13 +145,8 @@ def _run_stages(request: Run, first: int, last: int) -> int:
     request = pipeline.with_earlier_tests(request)
     start = pipeline.first_outdated(request, first)
     pipeline.check_earlier(request, start)
-    is_new = first <= pipeline.TRAIN and not has_begun(request.experiment)
     # In a fork, since neither torch's threads nor a device's driver would survive the next one.
-    if (
-        is_new
-        and request.config.model.pretrained
-        and (status := call_in_fork(partial(_check_model, request)))
-    ):
+    if first <= pipeline.TRAIN and (status := call_in_fork(partial(_check_model, request))):
         return status
     if start < first:
         logger.info(f"Stage {start} has been mended since it ran here, so the run starts there.")

@@ -73,7 +73,8 @@ def encode_ids(ids: Iterable[str]) -> np.ndarray:
 @contextmanager
 def shard_writer(directory: Path, shard: int) -> Iterator[Callable[[str, np.ndarray], None]]:
     """Yield a function that adds an utterance's tokens."""
-    ids, index = [], []
+    ids: list[str] = []
+    index: list[tuple[int, int, int]] = []
     shortest: tuple[int, np.ndarray] | None = None  # kaldiio reads one token at a time.
 
     def add(utterance: str, tokens: np.ndarray) -> None:

@@ -67,10 +67,10 @@ class BlockSparseAttention:
         use = query.dtype, len(query) < BLOCK, *((x.shape[1:], x.requires_grad) for x in rows)
         if use not in _RUNS:
             # The backward kernel is built on its first call. Recomputation must not see this one.
-            copies = [x.detach().requires_grad_(x.requires_grad) for x in rows]
+            q, k, v = (x.detach().requires_grad_(x.requires_grad) for x in rows)
             try:
                 with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept):
-                    if (output := self(None, *copies, scale)).requires_grad:  # type: ignore[call-arg]
+                    if (output := self(None, q, k, v, scale)).requires_grad:
                         output.backward(torch.zeros_like(output))
                 _RUNS[use] = True
             except torch.OutOfMemoryError:

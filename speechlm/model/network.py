@@ -138,11 +138,11 @@ class Network(nn.Module):
                 raise UserError(f"{name} is {shapes[0]} in the file and {shapes[1]} in the model")
             own[name].copy_(weights[name])
 
-    def _adapted(self) -> list[tuple[Any, Tensor]]:
+    def _adapted(self) -> list[tuple[Any, nn.Parameter]]:
         """Each adapter, with the weight that it changes. Experts' weights have other names."""
         return [
             (one, getattr(one.get_base_layer(), getattr(one, "parameter_name", "weight")))
-            for one in self.modules()
+            for one in self._parts(nn.Module)
             if hasattr(one, "get_delta_weight")
         ]
 

@@ -34,7 +34,7 @@ MODELS = {
     "lora": ["frozen_whisper", *MIXED, "model.lora={rank: 2}"],
     "whisper_ears": ["trainable_whisper", *MIXED],
     "wav2vec2_ears": ["trainable_wav2vec2", *MIXED],
-    "bert": ["bert", *MIXED[1:]],
+    "bert": ["bert", MIXED[1], "train.micro_batch_tokens=21"],
     "whisper": ["whisper_trimmed", *WHISPER],
     "decoder_only": ["whisper_trimmed", *WHISPER, "train.freeze=[backbone.model.encoder]"],
 }

@@ -98,7 +98,6 @@ def _decode(run: Run, decoder: Decoder, use: Use, dataset: Dataset) -> list[Erro
     folder = run.workspace().set_dir(use.set_name, testing=False)
     references = read_table(folder / task.targets[-1].table)
     spoken = read_table(path) if (path := folder / LANGUAGE_TABLE).is_file() else {}
-    known = getattr(decoder.layout, "languages", ())
     requests = {}
     for number in np.random.default_rng(0).permutation(len(examples))[:MOST_UTTERANCES].tolist():
         code = whisper_code(spoken.get(key := examples.id(number), ""))
@@ -106,7 +105,7 @@ def _decode(run: Run, decoder: Decoder, use: Use, dataset: Dataset) -> list[Erro
             examples.segments(number)[: len(task.conditions)],
             [part.tokenizer for part in task.targets],
             [run.config.decode.seed, number],
-            language=code if code in known else None,
+            language=code if code in decoder.languages else None,
         )
     decoder.generate(task, list(requests.values()), run.config.decode)
 

@@ -1,10 +1,14 @@
 import os
+import signal
 
 import pytest
 from support import REPO
 
 # The models are tiny and the ranks many: idle threads would only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Under nohup or in the background, the processes of the tests would inherit these as ignored.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Each takes a minute or more. Left to the end, one would keep the other worker idle.
 SLOWEST = (

@@ -12,6 +12,7 @@ from pathlib import Path
 from speechlm.storage import file_digest, write_json
 
 CHECKSUMS = "checksums.json"
+QUICK_TO_READ_BYTES = 1 << 20
 
 
 def _time(folder: Path, names: Iterable[str]) -> int:
@@ -41,6 +42,6 @@ def matches_checksums(folder: Path, *, update: bool = False) -> bool | None:
     if (time := _time(folder, entries)) != (folder / CHECKSUMS).stat().st_mtime_ns:
         if any(file_digest(folder / name) != digest for name, (_, digest) in entries.items()):
             return False
-        if update:
+        if update and sum(sizes.values()) > QUICK_TO_READ_BYTES:
             _write(folder, entries, time)
     return True

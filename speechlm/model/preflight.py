@@ -56,13 +56,18 @@ def check_model(config: Config) -> None:
         spans = cut_layers(len(network.layers()), stages)
         if model.family == "whisper":
             return
-        text = np.arange(8, 16)[:, None]
+        text = _some_ids(backbone).numpy()[:, None]
         sequence = TokenSequence([network.vocabulary.rows("text", text)], [Target("text", 0, text)])
         example = pack([sequence], network.vocabulary)
         if model.lora is not None:
             _check_adapted(network, example)
         if stages > 1:
             check_cut(network, spans, example)
+
+
+def _some_ids(backbone: Any) -> torch.Tensor:
+    """Past the first, which are often special."""
+    return torch.arange(8, 16) % len(backbone.get_input_embeddings().weight)
 
 
 @torch.no_grad()
@@ -114,7 +119,7 @@ def _working_miniature(layout: Any, family: str) -> Any:
             if not parameter.any():  # A gate that starts at 0 would hide its branch.
                 torch.nn.init.normal_(parameter, std=0.1)
         if family != "whisper":
-            backbone(input_ids=torch.arange(8, 16)[None], use_cache=False)
+            backbone(input_ids=_some_ids(backbone)[None], use_cache=False)
     except Exception:
         return None
     return backbone

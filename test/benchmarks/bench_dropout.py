@@ -1,6 +1,7 @@
-"""CPU milliseconds for a step of AN4's default config. The peer is that step without dropout.
+"""CPU milliseconds for a step of AN4's default config. The peer uses torch's own dropout.
 
-Both models are in one process and take each step in turn, so a busy machine slows both alike.
+A third model has none. All are in one process and take each step in turn, so a busy machine slows
+them alike.
 """
 
 import itertools
@@ -13,6 +14,19 @@ import harness
 import yaml
 
 UNTIMED, STEPS = 10, 80
+
+
+def with_torchs_dropout(model):
+    """At the same places, but with masks that follow the cut."""
+    from torch.nn.functional import dropout
+
+    from speechlm.model.dropout import Dropout
+
+    for module in model.modules():
+        if isinstance(module, Dropout):
+            module.draw = lambda *_, **__: None
+            module.drop = lambda rows, _, rate=module.rate: dropout(rows, rate)
+    return model
 
 
 def step_times(folder):
@@ -32,11 +46,13 @@ def step_times(folder):
     keep_freed_memory()
     with join_ranks() as ranks:
         sides = []
-        for one in (config, replace(config, model=replace(config.model, dropout=0.0))):
-            engine = Engine(starting_model(one, data, {}), one, ranks)
+        without = replace(config, model=replace(config.model, dropout=0.0))
+        for one, is_peer in (config, False), (config, True), (without, False):
+            model = starting_model(one, data, {})
+            engine = Engine(with_torchs_dropout(model) if is_peer else model, one, ranks)
             sides.append((Stepper(engine, one, ranks), []))
         for number, step in enumerate(itertools.islice(steps, UNTIMED + STEPS), 1):
-            for stepper, times in sides[:: 1 if number % 2 else -1]:
+            for stepper, times in sides[number % 3 :] + sides[: number % 3]:
                 began = time.thread_time()
                 stepper.train(data.train, step.micro_batches, number, 1e-4)
                 times.append(time.thread_time() - began)
@@ -46,9 +62,11 @@ def step_times(folder):
 def measure():
     config = yaml.safe_load((harness.REPO / "egs" / "an4" / "conf" / "default.yaml").read_text())
     folder = an4.workdir("dropout", config, utterances=200)
-    ours, peer = harness.in_new_process(step_times, folder)
+    ours, peer, without = harness.in_new_process(step_times, folder)
     return {
         "ours": 1000 * statistics.median(ours),
         "peer": 1000 * statistics.median(peer),
         "ratio": statistics.median(b / a for a, b in zip(ours, peer, strict=True)),
+        "without_dropout": 1000 * statistics.median(without),
+        "ratio_to_none": statistics.median(b / a for a, b in zip(ours, without, strict=True)),
     }

@@ -12,7 +12,7 @@ class ScoreConfig:
     normalizer: str | None = setting(None, was="none")
     """Applied to references and hypotheses alike. Unset: `basic` for error rates, else `none`."""
     judge: str | None = None
-    """A Whisper model (hub name or folder) that listens to generated speech."""
+    """A Whisper model (hub name or folder) that listens to speech. Unset: the model's own `asr`."""
     judge_language: str | None = setting(None, was="en")
     """What the judge listens for. Unset: `utt2lang`, or what it hears in the real audio."""
     judge_choices: tuple[str, ...] = ()

@@ -46,7 +46,7 @@ def score_experiment(
         data_dirs: Each set's validated directory, whose rejected data the report lists.
     """
     check_settings(settings, [metric for one in decoded for metric in one.metrics])
-    speech_scorer = SpeechScorer(settings, about.redact)
+    speech_scorer = SpeechScorer(settings, about.redact, experiment / "model")
     scored_sets = [_score_set(one, settings.normalizer, speech_scorer) for one in decoded]
     results = {scored.decoded.name: _summarize(scored) for scored in scored_sets}
     page = render_report(experiment, scored_sets, results, data_dirs, about)
@@ -70,6 +70,8 @@ def _score_set(
         references, hypotheses = _read_texts(scored)
         pairs_for = cache(partial(TextPairs.normalized, decoded.ids, references, hypotheses))
         metrics = with_companions(metrics, references)
+    if decoded.is_speech and decoded.input_text_file == "text" and "intelligibility" not in metrics:
+        metrics.append("intelligibility")  # No other score of speech tells if the words are right.
     for metric in metrics:
         score: Score | None
         if metric == "perplexity":
@@ -160,10 +162,13 @@ def _score_perplexity(scored: ScoredSet) -> Score | None:
 
 
 def _summarize(scored: ScoredSet) -> dict[str, Any]:
-    """The set's entry in results.json. Its main metric is the first that could be computed."""
+    """The set's entry in results.json. Its main metric is the first that could be computed.
+
+    Whether the words of speech are right comes first all the same, and is shown first.
+    """
     result: dict[str, Any] = {}
     scores = list(scored.scores.values())
-    for score in scores:
+    for score in sorted(scores, key=lambda one: one.metric is not METRICS["intelligibility"]):
         result |= score.summary(main=score is scores[0])
         if score.utterances < len(scored.decoded.ids):
             result[f"{score.metric.key}_utterances"] = score.utterances

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from speechlm.scoring.acoustics import STOI_SAMPLE_RATE, MelCepstralDistortion, 
 from speechlm.scoring.decoded_set import ScoredSet
 from speechlm.scoring.metrics import METRICS, Score, basis_digest
 from speechlm.scoring.normalizers import load_normalizer
+from speechlm.scoring.own_judge import OWN, OwnJudge, can_listen
 from speechlm.scoring.privacy import Redactor
 from speechlm.scoring.text_metrics import TextPairs, score_text
 from speechlm.sequence.task import LANGUAGE_TABLE
@@ -135,11 +137,19 @@ def _score_stoi(scored: ScoredSet) -> Score | None:
     )
 
 
+class _Hearing(NamedTuple):
+    texts: list[Sequence[str]]
+    """For each system, what was heard in each clip."""
+    judge: str
+    language: str | None
+    normalizer: str
+
+
 class SpeechScorer:
     """Scores the sets of one experiment, which share a judge that is loaded on first use."""
 
-    def __init__(self, settings: ScoreConfig, redact: Redactor) -> None:
-        self._settings, self._redact = settings, redact
+    def __init__(self, settings: ScoreConfig, redact: Redactor, model: Path) -> None:
+        self._settings, self._redact, self._model = settings, redact, model
 
     def score(self, scored: ScoredSet, metric: str) -> Score | None:
         """None, with a note on `scored`, if the metric cannot be computed."""
@@ -160,12 +170,15 @@ class SpeechScorer:
         sample = random.Random(0).sample(ids, min(len(ids), self._settings.judge_utterances))
         return sorted(sample)
 
+    @cached_property
+    def _own_judge(self) -> OwnJudge:
+        return OwnJudge(self._model)
+
     def _score_intelligibility(self, scored: ScoredSet) -> Score | None:
-        settings = self._settings
-        if settings.judge is None:
+        if self._settings.judge is None and not can_listen(self._model):
             scored.notes.append(
-                "Intelligibility was skipped. To measure it, set score.judge to a Whisper model, "
-                "such as openai/whisper-base."
+                "Intelligibility was skipped, so the words may be wrong. To measure it, set "
+                "score.judge to a Whisper model, such as openai/whisper-base, or also train asr."
             )
             return None
         texts = scored.decoded.reference_table("text")
@@ -174,7 +187,44 @@ class SpeechScorer:
             return None
         systems = _systems(scored, "judge_wer", "real", "resynthesized")
         references = [texts[utt_id] for utt_id in ids]
-        choose = self._are_choices(references)
+        heard: _Hearing | None
+        if self._settings.judge is None:
+            clips = (_load(scored, table, ids, 16_000) for table in systems.values())
+            heard = _Hearing(
+                [self._own_judge.hear(one, 16_000) for one in clips], OWN, None, "basic"
+            )
+        elif not (heard := self._ask_whisper(scored, ids, references, systems)):
+            return None
+        scored.heard = dict(zip(ids, heard.texts[0], strict=True))
+        # The mixed rate is WER, except that it also suits scripts without spaces.
+        generated, *yardsticks = (
+            score_text(TextPairs.normalized(ids, references, hypotheses, heard.normalizer), "mer")
+            for hypotheses in heard.texts
+        )
+        values = [yardstick.value for yardstick in yardsticks]
+        basis = {"judge": heard.judge, "judge's language": str(heard.language)}
+        return replace(
+            generated,
+            metric=METRICS["intelligibility"],
+            counts={},
+            extras={
+                **dict(zip(list(systems)[1:], values, strict=True)),
+                "judge": heard.judge,
+                "judge_language": heard.language,
+                "judge_normalizer": heard.normalizer,
+                "judge_utterances": len(ids),
+            },
+            basis={**generated.basis, **basis},
+        )
+
+    def _ask_whisper(
+        self,
+        scored: ScoredSet,
+        ids: list[str],
+        references: list[str],
+        systems: Mapping[str, AudioTable],
+    ) -> _Hearing | None:
+        settings, choose = self._settings, self._are_choices(references)
         languages = self._languages(scored, ids, systems.get("judge_wer_real"), choose)
         if unknown := sorted(set(languages.values()) - self._judge.languages):
             scored.notes.append(f"Intelligibility was skipped: the judge knows no {unknown[0]!r}.")
@@ -183,34 +233,13 @@ class SpeechScorer:
         rows = (
             self._judge.hear(clips, languages[key], freely=not choose) for key, clips in utterances
         )
-        heard = list(zip(*rows, strict=True))
-        scored.heard = dict(zip(ids, heard[0], strict=True))
-
         language = ", ".join(sorted(set(languages.values())))
-        normalizer = "whisper_english" if language == "en" and not choose else "basic"
-        # The mixed rate is WER, except that it also suits scripts without spaces.
-        generated, *yardsticks = (
-            score_text(TextPairs.normalized(ids, references, hypotheses, normalizer), "mer")
-            for hypotheses in heard
-        )
-        judge_name = f"{self._redact.name(settings.judge)}, " + (
-            f"choosing among {len(settings.judge_choices)} phrases"
-            if choose
-            else "transcribing freely"
-        )
-        values = [yardstick.value for yardstick in yardsticks]
-        return replace(
-            generated,
-            metric=METRICS["intelligibility"],
-            counts={},
-            extras={
-                **dict(zip(list(systems)[1:], values, strict=True)),
-                "judge": judge_name,
-                "judge_language": language,
-                "judge_normalizer": normalizer,
-                "judge_utterances": len(ids),
-            },
-            basis={**generated.basis, "judge": judge_name, "judge's language": language},
+        how = f"choosing among {len(settings.judge_choices)} phrases"
+        return _Hearing(
+            list(zip(*rows, strict=True)),
+            f"{self._redact.name(str(settings.judge))}, {how if choose else 'transcribing freely'}",
+            language,
+            "whisper_english" if language == "en" and not choose else "basic",
         )
 
     def _are_choices(self, references: Sequence[str]) -> bool:

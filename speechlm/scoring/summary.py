@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from speechlm.scoring.about import About
 from speechlm.scoring.metrics import METRICS, YARDSTICKS, Metric
+from speechlm.scoring.own_judge import OWN
 
 Result = Mapping[str, Any]
 """One set's entry in results.json."""
@@ -46,10 +47,8 @@ class Figure:
 
 def _details(result: Result, key: str, prefix: str) -> str:
     if key == "judge_wer":
-        return (
-            f"{result['judge']}; language: {result['judge_language']}; "
-            f"normalizer: {result['judge_normalizer']}"
-        )
+        language = f"; language: {result['judge_language']}" if result["judge_language"] else ""
+        return f"{result['judge']}{language}; normalizer: {result['judge_normalizer']}"
     if key in ("perplexity", "masked_accuracy"):
         return f"over {result[prefix + 'tokens']} tokens"
     if key == "accuracy":
@@ -67,7 +66,7 @@ def _details(result: Result, key: str, prefix: str) -> str:
 
 
 def figures(result: Result) -> list[Figure]:
-    """The set's metrics, the main one first."""
+    """The set's metrics: the words of speech, then the main one."""
     found: list[Figure] = []
     for key in filter(_NAMES.__contains__, result):
         prefix = f"{key}_" if f"{key}_ci95" in result else ""
@@ -75,8 +74,21 @@ def figures(result: Result) -> list[Figure]:
         yardsticks = {label: result[other] for other, label in labels.items() if other in result}
         interval, details = result[prefix + "ci95"], _details(result, key, prefix)
         metric, fewer = METRICS[_NAMES[key]], result.get(f"{key}_utterances")
+        if key == "judge_wer" and result["judge"] == OWN:
+            has_chosen = any(name.endswith(".tries") for name in result.get("settings", ()))
+            label = "WER by its own recognition" + " (which also chose the samples)" * has_chosen
+            metric = replace(metric, label=label)
         found.append(Figure(metric, result[key], interval, yardsticks, details, fewer))
     return found
+
+
+def main_metric(result: Result) -> Metric:
+    """The one that `ci95` and `speakers` are about."""
+    return next(one.metric for one in figures(result) if f"{one.metric.key}_ci95" not in result)
+
+
+def words_unchecked(result: Result) -> bool:
+    return any(note.startswith("Intelligibility was skipped") for note in result.get("notes", ()))
 
 
 def coverage(result: Result, figure: Figure | None = None) -> str:
@@ -141,6 +153,7 @@ def summary_lines(results: Mapping[str, Result]) -> list[str]:
     lines = run_notes(results)
     for name, result in results.items():
         scores = ", ".join(map(str, figures(result))) or "no score"
+        scores = f"words not checked, {scores}" if words_unchecked(result) else scores
         remarks = [f"{result['listed']} listed"] if result["listed"] else []
         extent = ", ".join([f"{coverage(result)} utterances", *remarks, *marks(result)])
         lines.append(f"{name:<{width}}  {scores} on {extent}")
@@ -154,7 +167,7 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def detailed_lines(result: Result) -> list[str]:
     """Each speaker's score, then each metric and what it is made of."""
-    metric = figures(result)[0].metric
+    metric = main_metric(result)
     lines = []
     if "speakers" in result:
         rows = [

@@ -1,4 +1,4 @@
-"""The manual's Python examples run as they are written, on a briefly trained demo model."""
+"""The manual's Python examples run as they are written, on a stored model of the demo."""
 
 import re
 import shutil
@@ -16,7 +16,7 @@ from speechlm.stages import pipeline
 
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md")), *sorted(REPO.glob("egs/*/*.md"))]
 DEMO = "egs/demo"
-BRIEF = "train.max_steps=2", "model.layers=1", "tokenizers.audio_output.codebook_size=8"
+BRIEF = "train.max_steps=0", f"train.init_from={REPO / 'test/fixtures/formats_3/demo'}"
 
 
 def examples(page):
@@ -31,7 +31,7 @@ def checkout(tmp_path_factory):
     root = tmp_path_factory.mktemp("checkout")
     work, experiment = root / DEMO, root / DEMO / "exp" / "default"
     prepare = [sys.executable, REPO / DEMO / "local" / "prepare.py", "", work / "data", work]
-    sizes = ["--num_train=30", "--num_valid=3", "--num_test=3"]
+    sizes = ["--num_train=300", "--num_valid=3", "--num_test=3"]
     subprocess.run([*prepare, *sizes], check=True, timeout=120)
     config = shutil.copy(REPO / DEMO / "conf" / "default.yaml", work / "config.yaml")
     toy.tokenize(work, *BRIEF)

@@ -14,28 +14,34 @@ from safetensors.torch import load_file
 from support import speechlm
 
 from speechlm import SpeechLM
+from speechlm.config import load_config
 from speechlm.data.dataset import TrainingData
 from speechlm.formats.token_store import TokenStore
 from speechlm.model.folder import ModelFolder
 from speechlm.stages import pipeline
+from speechlm.stages.record import begun_config
 from speechlm.train.checkpoints import Checkpoints
 from speechlm.train.start import averaged_model
 
 FIXTURES = Path(__file__).with_name("fixtures")
+WORK_FOLDERS = pytest.mark.parametrize("stored", ["formats_1", "formats_3/work"], indirect=True)
 
 
 @pytest.fixture
-def stored(tmp_path):
-    """A work folder with tokens, a run stopped halfway, and the model of the whole run."""
-    workdir = shutil.copytree(FIXTURES / "formats_1", tmp_path / "work")
+def stored(tmp_path, request):
+    """A work folder with tokens and a run stopped halfway; in the first, the whole run's model."""
+    workdir = shutil.copytree(FIXTURES / getattr(request, "param", "formats_1"), tmp_path / "work")
     expected = json.loads((workdir / "expected.json").read_text())
     toy.write_set(workdir / "data" / "train", expected["sentences"])
     return workdir, expected
 
 
+@WORK_FOLDERS
 def test_the_token_dump_is_still_current_and_whole(stored):
     workdir, expected = stored
-    run = toy.make_run(workdir)
+    experiment = workdir / "stopped"
+    config = load_config(workdir / "config.yaml", begun=begun_config(experiment))
+    run = replace(toy.make_run(workdir, experiment=experiment), config=config)
     pipeline.execute(run, 2)
     pipeline.check_earlier(run, 5, start=3)
     folders = sorted(path.parent for path in workdir.glob("dump/tokens/*/*/tokens.json"))
@@ -46,6 +52,7 @@ def test_the_token_dump_is_still_current_and_whole(stored):
         assert ours == [tokens.tolist() for _, tokens in archive]
 
 
+@WORK_FOLDERS
 def test_the_checkpoint_resumes_to_the_same_losses(stored):
     workdir, expected = stored
     pipeline.execute(toy.make_run(workdir), 2)

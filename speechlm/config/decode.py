@@ -25,6 +25,8 @@ class SearchConfig:
     """Share of each score that comes from CTC's prefix probability. Needs `model.ctc_weight`."""
     nbest: int = setting(1, low=1)
     """How many of the beam's hypotheses are returned."""
+    tries: int = setting(1, low=1, high=64)
+    """Speak up to this often, until the model's own `asr` hears the text in it."""
     max_frames: int | None = setting(None, low=1)
     """Longest output. Unset: bounded by the input's length, as the training data suggests."""
 

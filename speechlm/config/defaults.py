@@ -1,8 +1,12 @@
 """The defaults that follow from other settings. Those that stand alone are in the sections."""
 
+from dataclasses import replace
 from typing import Any
 
+from speechlm.config.schema import BadSetting
+from speechlm.config.sections import Config
 from speechlm.config.sources import family_of, source_settings
+from speechlm.config.tokenizers import AudioConfig
 
 DEFAULT_TOKENIZERS = {
     "text": {"type": "sentencepiece"},
@@ -23,12 +27,41 @@ def implied_defaults(written: dict[str, Any]) -> dict[str, Any]:
     implied: dict[str, Any] = {"model": {}, "tokenizers": DEFAULT_TOKENIZERS}
     if isinstance(source := train.get("init_from"), str):
         workdir = _section(written, "data").get("workdir")
-        implied = _inherited(source_settings(source, workdir), own) or implied
+        implied = _inherited(source_settings(source, workdir), written) or implied
     if not implied["model"] and isinstance(name := own.get("pretrained"), str):
         family = own.get("family") or family_of(name)
         tokenizers = DEFAULT_TOKENIZERS | _tokenizers_of(name, family)
         implied = {"model": {"family": family}, "tokenizers": tokenizers}
     return implied | {"train": _training(implied, written)}
+
+
+def with_listening_defaults(config: Config) -> Config:
+    """An audio tokenizer that a model listens through hides pauses and loudness from it.
+
+    Not if an aligned task needs its timing, nor for Whisper, which has heard all kinds.
+    """
+    output = "audio_output" if "audio_output" in config.tokenizers else "audio"
+    listening, timed = set(), set()
+    for task in config.tasks.values():
+        turns = [one for one in task.targets if one.file.endswith(".jsonl")]
+        heard = [one for one in task.conditions if one.file.endswith(".scp")] + turns
+        listening |= {one.tokenizer or "audio" for one in heard}
+        if task.aligned:
+            timed |= {one.tokenizer or "audio" for one in heard[-1:]}
+            timed.add(task.targets[-1].tokenizer or output)
+    tokenizers = dict(config.tokenizers)
+    for name, keys in config.tokenizers.items():
+        if isinstance(keys, AudioConfig):
+            if keys.trim_silence and name in timed:
+                raise BadSetting(
+                    ("tokenizers", name, "trim_silence"),
+                    "would put an aligned task out of step. Give that task another tokenizer.",
+                )
+            usual = name in listening - timed and config.model.family != "whisper"
+            unset = (k for k in ("trim_silence", "normalize_loudness") if getattr(keys, k) is None)
+            values: dict[str, Any] = dict.fromkeys(unset, usual)
+            tokenizers[name] = replace(keys, **values)
+    return replace(config, tokenizers=tokenizers)
 
 
 def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
@@ -48,17 +81,19 @@ def _tokenizers_of(name: str, family: str) -> dict[str, Any]:
     return {key: keys | {"model": name} for key, keys in own.items()}
 
 
-def _inherited(source: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+def _inherited(source: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
     """The model and tokenizers of `train.init_from`. Its adapters are merged, and so are gone."""
     if not source:
         return {}
     was = source["model"].get("pretrained")
-    moved = {"model": own.get("pretrained") or was}
+    moved = {"model": _section(written, "model").get("pretrained") or was}
     tokenizers = {
         name: keys | moved if was and keys.get("model") == was else keys
         for name, keys in source["tokenizers"].items()
     }
-    return {"model": source["model"] | {"lora": None}, "tokenizers": tokenizers}
+    shared = source["tasks"].keys() & _section(written, "tasks").keys()
+    tasks = {name: {"paced": source["tasks"][name]["paced"]} for name in shared}
+    return {"model": source["model"] | {"lora": None}, "tokenizers": tokenizers, "tasks": tasks}
 
 
 def _training(implied: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:

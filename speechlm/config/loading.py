@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from speechlm.config.defaults import implied_defaults
+from speechlm.config.defaults import implied_defaults, with_listening_defaults
 from speechlm.config.schema import (
     BadSetting,
     KeyPath,
@@ -70,7 +70,7 @@ def build_config(
         return _with_models_located(whole, source)
 
     def resolved(defaults: dict[str, Any]) -> Config:
-        config = _keep_used_tasks(from_plain(Config, over(defaults)))
+        config = with_listening_defaults(_keep_used_tasks(from_plain(Config, over(defaults))))
         overridden = _keys_of({}, overrides)
         if "data.test_sets" in overridden or _names_unused_test_sets(config, written):
             more = (*config.data.more_test_sets, *config.data.test_sets)

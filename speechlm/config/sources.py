@@ -10,6 +10,9 @@ import zlib
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from speechlm.config.schema import from_plain, to_plain
+from speechlm.config.sections import Config
+from speechlm.errors import UserError
 from speechlm.yaml_files import read_yaml
 
 HEADER = "config.json"
@@ -36,14 +39,23 @@ def _fetch(name: str) -> Path:
 
 
 def source_settings(source: str, workdir: Any) -> dict[str, Any]:
-    """The `model` and `tokenizers` sections of an experiment, its model/ folder or its archive."""
+    """The `model`, `tokenizers` and `tasks` of an experiment, its model/ folder or its archive."""
     path = Path(source) if Path(source).exists() else Path(str(workdir or ""), source)
     path = path / "model" if (path / "model" / HEADER).is_file() else path
     try:
         header = _archived_header(path) if path.is_file() else (path / HEADER).read_bytes()
-        config = json.loads(header)["config"]
-        settings = {key: config[key] for key in ("model", "tokenizers")}
-    except (OSError, ValueError, KeyError, TypeError, EOFError, tarfile.TarError, zlib.error):
+        config = to_plain(from_plain(Config, json.loads(header)["config"], stored=True))
+        settings = {key: config[key] for key in ("model", "tokenizers", "tasks")}
+    except (
+        UserError,
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        EOFError,
+        tarfile.TarError,
+        zlib.error,
+    ):
         return {}
     # An export knows a local model by its folder's name alone; its experiment knows the place.
     if path.is_dir() and (beside := path.resolve().with_name("config.yaml")).is_file():

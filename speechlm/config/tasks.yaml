@@ -6,10 +6,12 @@ asr:
 tts:
   conditions: [utt2spk, text]
   targets: [wav.scp]
+  paced: true
   metrics: [mcd, intelligibility]
 tts_prompt:
   conditions: [prompt.scp, text]
   targets: [wav.scp]
+  paced: true
   metrics: [mcd, intelligibility]
 st:
   conditions: [wav.scp]

@@ -51,8 +51,16 @@ class WhisperLanguageConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MelConfig:
+class AudioConfig:
     MODALITY: ClassVar[str] = "audio"
+    trim_silence: bool | None = setting(None, was=False)
+    """Cut silence and steady noise from each end, and shorten long pauses. Unset: if it listens."""
+    normalize_loudness: bool | None = setting(None, was=False)
+    """Bring every clip to one level. Unset: if it listens."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MelConfig(AudioConfig):
     sample_rate: int = setting(16000, low=2000, high=192000)
     """Audio is resampled to this rate, in Hz."""
     channels: int = setting(80, low=2, high=512)
@@ -63,8 +71,6 @@ class MelConfig:
     """Length of the analysis window."""
     stack: int = setting(1, low=1, high=16)
     """Mel frames joined into one position of the sequence."""
-    normalize_loudness: bool = False
-    """Bring every clip to one level first, so that no tokens are spent on the recording's."""
 
     def __post_init__(self) -> None:
         if self.sample_rate % self.frame_rate:
@@ -101,10 +107,9 @@ class ResidualMelConfig(MelConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderKMeansConfig:
+class EncoderKMeansConfig(AudioConfig):
     """K-means over one layer of a pretrained speech encoder. For input only."""
 
-    MODALITY: ClassVar[str] = "audio"
     type: Literal["encoder_kmeans"] = "encoder_kmeans"
     model: str = "facebook/wav2vec2-base-960h"
     """A hub name or a folder."""
@@ -117,10 +122,9 @@ class EncoderKMeansConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderConfig:
+class EncoderConfig(AudioConfig):
     """A speech encoder's continuous output, through a projector. For input only."""
 
-    MODALITY: ClassVar[str] = "audio"
     type: Literal["encoder"] = "encoder"
     model: str
     """A hub name or a folder: Whisper, wav2vec2, HuBERT or WavLM."""
@@ -135,10 +139,9 @@ class EncoderConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CodecConfig:
+class CodecConfig(AudioConfig):
     """A neural codec from transformers: EnCodec, DAC, Mimi or X-codec."""
 
-    MODALITY: ClassVar[str] = "audio"
     type: Literal["codec"] = "codec"
     model: str
     """A hub name or a folder."""
@@ -147,10 +150,9 @@ class CodecConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EspnetCodecConfig:
+class EspnetCodecConfig(AudioConfig):
     """A neural codec through ESPnet's `AudioCoding`. Needs the `espnet` extra."""
 
-    MODALITY: ClassVar[str] = "audio"
     type: Literal["espnet_codec"] = "espnet_codec"
     model: str
     """A model tag, a weights file, or a folder that holds its config.yaml and weights."""

@@ -14,8 +14,10 @@ from speechlm.data.packing import pack
 from speechlm.devices import computing_on
 from speechlm.errors import UserError
 from speechlm.inference.ctc import CtcPrefixes, JointPredictor
+from speechlm.inference.listening import keep_best_heard
 from speechlm.inference.predictor import NextToken, Predictor
 from speechlm.inference.search import Bounds, Hypothesis, find
+from speechlm.inference.settings import unused
 from speechlm.model.folder import ModelFolder
 from speechlm.model.lm import MultiStreamLM
 from speechlm.model.loss import sum_losses
@@ -29,6 +31,7 @@ from speechlm.sequence.builder import (
 )
 from speechlm.sequence.delay import extra_rows
 from speechlm.sequence.layouts import layout_for
+from speechlm.sequence.pace import expected_frames
 from speechlm.sequence.task import ASSISTANT, Task
 from speechlm.sequence.vocabulary import context_length
 from speechlm.tokenizers.base import Tokenizer
@@ -56,6 +59,8 @@ class Request:
     """For Whisper: the code of one that the model knows."""
     retries_loops: bool = False
     """For Whisper: a window that loops is searched again, with beams."""
+    stretch: float = 1.0
+    """For paced speech: its length, as a share of the usual one."""
     outputs: list[list[Hypothesis]] = field(default_factory=list)
     """For each target, its hypotheses, best first."""
     problem: str | None = None
@@ -113,6 +118,13 @@ class CausalDecoder(Decoder):
 
     @torch.inference_mode()
     def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:
+        self._generate(task, requests, config)
+        modality = task.parts[-1].modality
+        tries = config.search(task.name, modality, is_last=True).tries
+        if tries > 1 and "tries" not in unused(self.folder.config, task, modality):
+            keep_best_heard(self, self._generate, task, requests, config, tries)
+
+    def _generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:
         for request in requests:
             if self._has_no_words(task, request):
                 request.outputs = [[NO_WORDS] for _ in request.targets]
@@ -201,8 +213,12 @@ class CausalDecoder(Decoder):
         requests, bounds = zip(*batch, strict=True)
         histories = [request.history() for request in requests]
         hidden = map(hide_conditions, histories) if search.guidance != 1 else ()
+        frames = [self._paced_frames(task, request) for request in requests]
         prompts, unconditional = (
-            [build_prompt(self.vocabulary, task.name, segments, name) for segments in group]
+            [
+                build_prompt(self.vocabulary, task.name, s, name, n)
+                for s, n in zip(group, frames, strict=False)
+            ]
             for group in (histories, hidden)
         )
         predictor = Predictor(self.model, name, prompts, unconditional, search.guidance)
@@ -214,6 +230,14 @@ class CausalDecoder(Decoder):
         seeds = [[*request.seed, len(request.outputs)] for request in requests]
         for request, hypotheses in zip(requests, find(chooser, bounds, search, seeds), strict=True):
             request.outputs.append(hypotheses)
+
+    def _paced_frames(self, task: Task, request: Request) -> int:
+        """How long the speech is to be, by the pace of the training data; 0 if it is not paced."""
+        if task.name not in self.vocabulary.paces or not request.is_at_last_target:
+            return 0
+        return math.ceil(
+            request.stretch * expected_frames(self.vocabulary, task.name, request.history())
+        )
 
     def _with_ctc(
         self, predictor: Predictor, prompts: list[TokenSequence], weight: float

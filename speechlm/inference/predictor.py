@@ -76,7 +76,9 @@ class Predictor:
         rows = self._model.vocabulary.rows(self._tokenizer, cells)
         if self._twins:
             self._twins = [self._twins[parent] for parent in parents]
-            rows = np.hstack([rows, np.stack([twins[self._row] for twins in self._twins])])
+            rows = np.hstack(
+                [rows, np.stack([twins[min(self._row, len(twins) - 1)] for twins in self._twins])]
+            )
         inputs = pack_rows([rows], self._cache.lengths)
         self._hidden = self._model.hidden(inputs, self._cache.extend())
         self._row += 1

@@ -22,7 +22,18 @@ def unused(config: Config, task: Task, modality: str) -> dict[str, str]:
         reasons["ctc_weight"] = "CTC scores only the text of audio"
     if task.aligned or modality == "label":
         reasons["max_frames"] = "the length of this output is fixed"
+    if modality != "audio" or not _can_hear_itself(config, task):
+        reasons["tries"] = "only speech of a text is tried again, by a model that also has asr"
     return reasons
+
+
+def _can_hear_itself(config: Config, task: Task) -> bool:
+    if task.is_dialogue or "asr" not in config.tasks:
+        return False
+    asr = resolve_task("asr", config)
+    listens = [part.modality for part in asr.conditions] == ["audio"]
+    has_text = any(part.tokenizer == "text" for part in task.parts[:-1])
+    return listens and has_text and asr.targets[-1].tokenizer == "text"
 
 
 def used_settings(config: Config, task: Task) -> dict[str, Any]:

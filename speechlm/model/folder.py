@@ -15,7 +15,7 @@ from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.storage import read_json, read_versioned, write_json
 from speechlm.tokenizers import store
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HEADER = "config.json"
 WEIGHTS = "model.safetensors"
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from speechlm.sequence.delay import EMPTY, apply_delay, extra_rows, stream_delays
+from speechlm.sequence.pace import pace_rows, text_and_voice
 from speechlm.sequence.task import ASSISTANT
 from speechlm.sequence.vocabulary import PAD, Vocabulary
 
@@ -49,7 +50,7 @@ class TokenSequence(NamedTuple):
     """Runs of (rows, width) ids. The model sums the embeddings of each row."""
     targets: list[Target]
     twins: np.ndarray | None = None
-    """In the prompt of an aligned task, the ids to add to each row that is still to come."""
+    """In the prompt of an aligned or paced task, the ids to add to each row still to come."""
     features: tuple[Features, ...] = ()
     prefix: int = 0
     """The rows before the assistant first speaks."""
@@ -66,24 +67,33 @@ def build_example(vocabulary: Vocabulary, task: str, segments: Sequence[Segment]
     """The last segment is a target. Its final row is only ever predicted, so it is no input."""
     *blocks, marker, written = (sequence := _lay_out(vocabulary, task, segments)).blocks
     last = [marker, written[:-1]]
+    twins = None
     if task in vocabulary.aligned and len(segments) > 1:
         twins = _twin_rows(vocabulary, segments[-2], segments[-1].tokenizer, len(written))
+    elif task in vocabulary.paces and len(segments) > 1:
+        text = text_and_voice(vocabulary, segments[:-1])[0]
+        twins = pace_rows(vocabulary, task, text, len(segments[-1].tokens), len(written))
+    if twins is not None:
         last = [np.hstack(pair) for pair in zip(last, np.split(twins, [1]), strict=True)]
     return sequence._replace(blocks=[*blocks, *last])
 
 
 def build_prompt(
-    vocabulary: Vocabulary, task: str, segments: Sequence[Segment], tokenizer: str
+    vocabulary: Vocabulary, task: str, segments: Sequence[Segment], tokenizer: str, frames: int = 0
 ) -> TokenSequence:
-    """All that comes before a target in `tokenizer`."""
+    """All that comes before a target in `tokenizer`. A paced one is to last `frames`."""
     sequence = _lay_out(vocabulary, task, segments)._replace(targets=[])
     marker = vocabulary.marker_row(ASSISTANT, tokenizer)
-    if task not in vocabulary.aligned:
+    extra = extra_rows(vocabulary.delays[tokenizer])
+    if task in vocabulary.aligned:
+        rows = aligned_frames(vocabulary, segments[-1], tokenizer) + extra
+        twins = _twin_rows(vocabulary, segments[-1], tokenizer, rows)
+    elif frames:
+        # Past the end every row is the same, and the last stands for them.
+        text = text_and_voice(vocabulary, segments)[0]
+        twins = pace_rows(vocabulary, task, text, frames, frames + 2)
+    else:
         return sequence._replace(blocks=[*sequence.blocks, marker])
-    rows = aligned_frames(vocabulary, segments[-1], tokenizer)
-    twins = _twin_rows(
-        vocabulary, segments[-1], tokenizer, rows + extra_rows(vocabulary.delays[tokenizer])
-    )
     blocks = [*sequence.blocks, np.hstack([marker, twins[:1]])]
     return sequence._replace(blocks=blocks, twins=twins[1:])
 

@@ -34,6 +34,7 @@ class Task:
     metrics: tuple[str, ...]
     aligned: bool
     prompt_share: float
+    paced: bool = False
 
     @property
     def conditions(self) -> tuple[Part, ...]:
@@ -76,7 +77,11 @@ def resolve_task(name: str, config: Config) -> Task:
             segments = [(role, SegmentConfig(file=file)) for role in ROLES for file in tables]
         parts = tuple(_part(segment, role, config) for role, segment in segments)
         parts = _fit_family(parts, task.metrics, config)
-        resolved = Task(name, parts, is_dialogue, task.metrics, task.aligned, task.prompt_share)
+        has_text = any(part.tokenizer == "text" for part in parts[:-1]) and not is_dialogue
+        is_paced = task.paced and has_text and parts[-1].modality == "audio" and not task.aligned
+        resolved = Task(
+            name, parts, is_dialogue, task.metrics, task.aligned, task.prompt_share, is_paced
+        )
         ends = [(part.role, part.modality) for part in parts[-2:]]
         if task.aligned and (is_dialogue or ends != [(USER, "audio"), (ASSISTANT, "audio")]):
             raise UserError("aligned needs audio as the last condition and as the only target.")
@@ -84,6 +89,8 @@ def resolve_task(name: str, config: Config) -> Task:
             raise UserError("aligned needs tokens that keep time; turn `deduplicate` off.")
         if task.aligned and config.tokenizers[parts[-2].tokenizer].type in CONTINUOUS_TYPES:
             raise UserError("aligned needs tokens, not continuous features.")
+        if task.paced and not is_paced and f"tasks.{name}.paced" in (config.written or ()):
+            raise UserError("paced needs the tokenizer `text`, and then audio as the last target.")
     except UserError as error:
         raise UserError(f"tasks.{name}: {error}") from None
     return resolved

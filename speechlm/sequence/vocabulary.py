@@ -1,6 +1,7 @@
 """One id space for every task, tokenizer and stream."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,10 @@ from speechlm.tokenizers.base import TokenSpace
 
 # Adds nothing to the sum of a position's embeddings.
 PAD = 0
+# The parts into which a paced task divides the time of each text token.
+PHASES = 8
+# For the text token that is due, and for the next.
+PACE_TEXT_BLOCKS = "pace:due", "pace:next"
 
 
 def context_length(model: ModelConfig, spaces: Mapping[str, TokenSpace], native: str | None) -> int:
@@ -20,6 +25,21 @@ def context_length(model: ModelConfig, spaces: Mapping[str, TokenSpace], native:
     space = spaces.get(native) if native and model.family != "whisper" else None
     own = space.max_frames if space else None
     return min(model.max_length, own or model.max_length)
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How long a task's training speech is for its text, in frames."""
+
+    usual: list[float]
+    """By `Vocabulary.ctc_classes`."""
+    lead: float
+    """What an utterance takes beside its tokens."""
+    voices: dict[str, float]
+    """By the values of the labels, a factor."""
+
+    def durations(self, classes: np.ndarray) -> np.ndarray:
+        return np.array([self.usual[one] for one in classes.tolist()])
 
 
 class Vocabulary:
@@ -33,11 +53,14 @@ class Vocabulary:
         stream_pattern: str,
         aligned: Iterable[str] = (),
         native: str | None = None,
+        paces: Mapping[str, Pace] | None = None,
     ) -> None:
         self.tasks = sorted(tasks)
         self.spaces = dict(sorted(spaces.items()))
         self.predicted = sorted(predicted)
         self.stream_pattern, self.aligned = stream_pattern, sorted(aligned)
+        self.paces = dict(paces or {})
+        """By paced task."""
         self.native = native
         """The tokenizer that a pretrained backbone embeds itself. Its block comes last."""
 
@@ -46,6 +69,9 @@ class Vocabulary:
         for name, space in self.spaces.items():
             sizes |= {f"{role}:{name}": 1 for role in ROLES}
             sizes[f"tokens:{name}"] = 0 if space.continuous else space.streams * self.classes(name)
+        if self.paces:
+            classes = int(self.ctc_classes[-1]) + 1
+            sizes |= dict.fromkeys(PACE_TEXT_BLOCKS, classes) | {"pace:phase": PHASES}
         if native is not None:
             sizes[f"tokens:{native}"] = sizes.pop(f"tokens:{native}")
         self.blocks: dict[str, range] = {}
@@ -103,10 +129,12 @@ class Vocabulary:
             "stream_pattern": self.stream_pattern,
             "aligned": self.aligned,
             "native": self.native,
+            "paces": to_plain(self.paces),
         }
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Vocabulary":
         spaces = {name: TokenSpace(**space) for name, space in plain["spaces"].items()}
-        arguments: dict[str, Any] = plain | {"spaces": spaces}
+        paces = {task: Pace(**pace) for task, pace in plain.get("paces", {}).items()}
+        arguments: dict[str, Any] = plain | {"spaces": spaces, "paces": paces}
         return cls(**arguments)

@@ -11,14 +11,17 @@ from speechlm.formats.checksums import matches_checksums, write_checksums
 from speechlm.formats.sorted_table import SortedTable
 from speechlm.formats.tables import REJECTED_FILE, add_rejections, commonest_reason
 from speechlm.formats.token_store import TokenStore
+from speechlm.sequence.pace import fit_pace
 from speechlm.sequence.task import TURNS_TABLE, Part, resolve_task
-from speechlm.sequence.vocabulary import Vocabulary, context_length
+from speechlm.sequence.vocabulary import Pace, Vocabulary, context_length
 from speechlm.stages.workspace import Use, Workspace
 from speechlm.storage import digest, locked, staged_dir
 from speechlm.tokenizers.base import TokenSpace
 from speechlm.tokenizers.store import read_code_vectors, read_space
 
 logger = logging.getLogger(__name__)
+
+PACE_EXAMPLES = 5000
 
 
 def open_examples(workspace: Workspace, use: Use) -> ExampleSet:
@@ -99,11 +102,20 @@ def training_data(workspace: Workspace) -> TrainingData:
     aligned = [name for name, task in config.tasks.items() if task.aligned]
     native = config.native_tokenizer if config.native_tokenizer in spaces else None
     pattern = config.model.stream_pattern
-    vocabulary = Vocabulary(config.tasks, spaces, predicted, pattern, aligned, native)
+    layout = config.tasks, spaces, predicted, pattern, aligned, native
+    paced = sorted({use.task.name for use in workspace.train if use.task.paced})
+    vocabulary = Vocabulary(*layout, {n: _pace(n, Vocabulary(*layout), train) for n in paced})
     vectors = {name: read_code_vectors(workspace.tokenizer_dir(name)) for name in spaces}
     return TrainingData(
         vocabulary, train, valid, {n: v for n, v in vectors.items() if v is not None}
     )
+
+
+def _pace(task: str, vocabulary: Vocabulary, train: list[Dataset]) -> Pace:
+    sets = [one.examples for one in train if one.examples.task.name == task]
+    strides = ((one, -(-len(one) // PACE_EXAMPLES)) for one in sets)
+    sample = [one.segments(n) for one, stride in strides for n in range(0, len(one), stride)]
+    return fit_pace(vocabulary, sample)
 
 
 def list_left_out(data: TrainingData, experiment: Path) -> None:

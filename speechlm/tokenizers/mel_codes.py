@@ -10,7 +10,8 @@ from speechlm.tokenizers.base import CODEBOOKS, TABLES, AudioTokenizer, Clips, T
 from speechlm.tokenizers.kmeans import fit_codebook, nearest, sample_frames
 from speechlm.tokenizers.mel import MelFrontEnd
 
-NORMAL_RMS = 0.05  # -26 dB, which leaves room for the peaks of speech.
+# Hiss about 45 dB below speech of the normal loudness. Anything fainter is the same silence.
+LOG_HISS = np.log(np.float32(2e-5))
 
 
 class StackedMel:
@@ -23,9 +24,9 @@ class StackedMel:
         )
 
     def features(self, samples: np.ndarray) -> np.ndarray:
-        if self._config.normalize_loudness and samples.any():
-            samples = samples * (NORMAL_RMS / np.sqrt(np.mean(samples**2, dtype=np.float64)))
         frames = self._mel.log_mel(samples)
+        if self._config.trim_silence and self._config.normalize_loudness:
+            frames = np.maximum(frames, LOG_HISS)
         if missing := -len(frames) % self._config.stack:
             frames = np.concatenate([frames, frames[[-1] * missing]])
         return frames.reshape(-1, self._config.stack * self._config.channels)

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from speechlm.config.schema import BadSetting, from_plain, to_plain
-from speechlm.config.tokenizers import TokenizerConfig
+from speechlm.config.tokenizers import AudioConfig, TokenizerConfig
 from speechlm.errors import UserError
 from speechlm.storage import read_versioned, write_json
 from speechlm.tokenizers.base import (
@@ -23,8 +23,9 @@ from speechlm.tokenizers.base import (
     Tokenizer,
     TokenSpace,
 )
+from speechlm.tokenizers.conditioned import ConditionedTokenizer, conditioned_clips
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # By name, because some of these modules import torch.
 CLASSES = {
@@ -47,6 +48,14 @@ def _class_of(config: TokenizerConfig) -> type[Tokenizer]:
     return getattr(importlib.import_module(f"speechlm.tokenizers.{module}"), name)
 
 
+def _open(config: TokenizerConfig, directory: Path) -> Tokenizer:
+    tokenizer = _class_of(config)(config, directory)
+    if isinstance(config, AudioConfig) and (config.trim_silence or config.normalize_loudness):
+        assert isinstance(tokenizer, AudioTokenizer)
+        return ConditionedTokenizer(config, tokenizer)
+    return tokenizer
+
+
 def train_tokenizer(
     name: str,
     config: TokenizerConfig,
@@ -59,6 +68,8 @@ def train_tokenizer(
     `source` holds the tokenizer of a model that is trained further. It is kept, and extended.
     """
     kind = _class_of(config)
+    if isinstance(config, AudioConfig) and callable(data):
+        data = conditioned_clips(data, config)
     try:
         if source is None:
             kind.train(config, data, directory)
@@ -67,7 +78,7 @@ def train_tokenizer(
             kind.extend(config, data, source, directory)
     except BadSetting as error:
         raise BadSetting(("tokenizers", name, *error.path), error.problem) from None
-    tokenizer = kind(config, directory)
+    tokenizer = _open(config, directory)
     space = replace(tokenizer.space, frame_rate=_frame_rate(tokenizer))
     header = {"config": to_plain(config), "space": to_plain(space)}
     write_json(directory / HEADER, {"format_version": FORMAT_VERSION, **header})
@@ -106,7 +117,7 @@ def _read_config(directory: Path) -> TokenizerConfig:
 def load_tokenizer(directory: Path) -> Tokenizer:
     config = _read_config(directory)
     try:
-        return _class_of(config)(config, directory)
+        return _open(config, directory)
     except (SafetensorError, RuntimeError) as error:
         raise UserError(
             f"the tokenizer in {directory} is damaged ({error}). Copy it again; "

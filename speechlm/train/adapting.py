@@ -12,7 +12,7 @@ from torch import Tensor
 from speechlm.errors import UserError
 from speechlm.model.folder import WEIGHTS, ModelFolder
 from speechlm.model.network import Network
-from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.sequence.vocabulary import PACE_TEXT_BLOCKS, Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def initialise_from(
             _copy_head(old[head], new[head], now.spaces[name].streams)
     if "text" in kept:
         for name in {"ctc_head.weight", "ctc_head.bias"} & old.keys() & new.keys():
-            _copy_ctc_head(was, now, old[name], new[name])
+            _copy_by_class(was, now, old[name], new[name])
     for name in sorted(kept) if not resuming else ():
         if digests.get(name) != folder.tokenizer_digests[name] and now.end(name) > was.end(name):
             logger.info(f"{name}: {now.end(name) - was.end(name)} token(s) are new to {source}")
@@ -101,7 +101,10 @@ def _copy_embeddings(
             # A pretrained backbone embeds its own text. Only the end has a row here, the last.
             rows = old[was.blocks[block].start : was.blocks[block].stop]
             own = new[now.blocks[block].start : now.blocks[block].stop]
-            _copy_tokens(rows, own, now.spaces[name].streams if kind == "tokens" else 1)
+            if block in PACE_TEXT_BLOCKS:
+                _copy_by_class(was, now, rows, own)
+            else:
+                _copy_tokens(rows, own, now.spaces[name].streams if kind == "tokens" else 1)
 
 
 def _copy_head(old: Tensor, new: Tensor, streams: int) -> None:
@@ -116,7 +119,7 @@ def _copy_tokens(old: Tensor, new: Tensor, streams: int) -> None:
     new[:, : old.shape[1] - 1], new[:, -1] = old[:, :-1], old[:, -1]
 
 
-def _copy_ctc_head(was: Vocabulary, now: Vocabulary, old: Tensor, new: Tensor) -> None:
+def _copy_by_class(was: Vocabulary, now: Vocabulary, old: Tensor, new: Tensor) -> None:
     before = torch.from_numpy(was.ctc_classes)
     after = torch.from_numpy(now.ctc_classes)
     after = torch.cat([after[: len(before) - 1], after[-1:]])  # The blank is last.

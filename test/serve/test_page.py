@@ -1,7 +1,10 @@
 """The server's page in Chromium and Firefox, whose microphones play a tone."""
 
+import base64
+import io
 import threading
 
+import numpy as np
 import pytest
 import soundfile
 from chromium import open_browser
@@ -10,7 +13,9 @@ from firefox import open_firefox
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
 from serving import RATE, Tuner, running, serving, tone, write_compressed
+from support import REPO
 
+from speechlm import SpeechLM
 from speechlm.serve.access import Access
 from speechlm.serve.app import create_app
 
@@ -186,3 +191,81 @@ def test_the_page_offers_only_what_the_model_does(browser, tasks, sections, word
     text = find(browser, "main").text
     assert words in text and "asr" not in text and "tts" not in text
     assert ("up to 6 s at a time" in text) == ("tts" in tasks)
+
+
+# The demo's own model behind the page.
+CLIPS = REPO / "egs" / "demo" / "clips"
+SPOKEN = """
+const blob = await (await fetch(document.querySelector("#speak audio").src)).blob();
+const files = new DataTransfer(), chooser = document.querySelector("#file");
+files.items.add(new File([blob], "said.wav"));
+chooser.files = files.files;
+chooser.dispatchEvent(new Event("change"));
+"""
+# The browser's own recorder still encodes it.
+MICROPHONE = """
+const bytes = Uint8Array.from(atob(arguments[0]), (letter) => letter.charCodeAt(0));
+navigator.mediaDevices.getUserMedia = async () => {
+  const source = new Audio(URL.createObjectURL(new Blob([bytes], { type: "audio/wav" })));
+  source.ontimeupdate = () => {
+    if (source.currentTime < source.duration - 0.6) return;
+    source.ontimeupdate = null;
+    document.querySelector("#record").click();
+  };
+  await source.play();
+  return (source.captureStream ?? source.mozCaptureStream).call(source);
+};
+"""
+
+
+@pytest.fixture(scope="module")
+def demo():
+    return SpeechLM.from_pretrained(REPO / "test" / "fixtures" / "formats_3" / "demo")
+
+
+def read_back(browser):
+    wait_for_text(browser, "#listen", "four")
+    return find(browser, "#listen output").text
+
+
+@pytest.mark.parametrize("voice", ["cori", "john", "ljspeech"])
+def test_it_says_what_is_typed(demo, voice):
+    assert demo.transcribe(tuple(demo.speak("four two", speaker=voice))) == "four two"
+
+
+def test_by_listening_to_itself_it_mends_what_it_said_wrongly(demo):
+    def wrong(tries):
+        texts = ["eight six", "seven zero", "four eight eight", "six zero", "two one"]
+        said = (demo.speak(text, speaker="cori", tries=tries, temperature=0.8) for text in texts)
+        return sum(
+            demo.transcribe(tuple(one)) != text for one, text in zip(said, texts, strict=True)
+        )
+
+    assert wrong(6) < wrong(1)
+
+
+def test_spoken_digits_are_read_back(browser, demo):
+    with serving(demo) as address:
+        browser.get(address)
+        Select(find(browser, "[name=voice]")).select_by_visible_text("john")
+        find(browser, "#text").send_keys("four two nine", Keys.ENTER)
+        wait_for(browser, "#speak audio", "ended", bool)
+        browser.execute_script(f"return (async () => {{{SPOKEN}}})()")
+        assert read_back(browser) == "four two nine"
+
+
+def test_a_quiet_recording_with_pauses_is_understood(browser, demo):
+    recording, rate = soundfile.read(CLIPS / "john.ogg")
+    rows = [line.split() for line in (CLIPS / "index.tsv").read_text().splitlines()]
+    # The first rendition of each word is not trained on.
+    spans = {word: slice(int(a), int(b)) for voice, word, a, b in rows[:0:-1] if voice == "john"}
+    words = recording[spans["four"]], np.zeros(rate // 12), recording[spans["seven"]]
+    samples = 0.2 * np.concatenate([np.zeros(2 * rate), *words, np.zeros(2 * rate)])
+    file = io.BytesIO()
+    hiss = np.random.default_rng(0).normal(0, 1e-4, len(samples))
+    soundfile.write(file, samples + hiss, rate, format="WAV")
+    with serving(demo) as address:
+        browser.get(address)
+        browser.execute_script(MICROPHONE, base64.b64encode(file.getvalue()).decode())
+        find(browser, "#record").click()
+        assert read_back(browser) == "four seven"

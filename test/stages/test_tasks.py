@@ -126,7 +126,10 @@ def test_the_python_interface_runs_every_kind_of_task(workdir, unpacked, tmp_pat
     for voice in ({"speaker": "bob"}, {"prompt": prompt}, {"speaker": "bob", "guidance": 1.2}):
         model.speak(f"{SENTENCES[1].title()}!", **voice).save(tmp_path / "said.wav")
         assert (tmp_path / "said.wav").read_bytes() == expected
-    hot = [model.speak("red", temperature=5.0, seed=seed).samples.tolist() for seed in (1, 1, 2)]
+    hot = [
+        model.speak("red", temperature=5.0, max_frames=9, seed=seed).samples.tolist()
+        for seed in (1, 1, 2)
+    ]
     assert hot[0] == hot[1] != hot[2]
 
     assert model.generate("st_transcript", wavs[0]).outputs == ("rot grün", "red green")

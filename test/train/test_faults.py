@@ -50,7 +50,7 @@ def runs(tmp_path_factory, train_scenarios, partition_everything):
         {"name": "nan_valid", "spoil_at": ["valid 20"]},
         {
             "name": "unreadable",
-            "set": ["train.zero_stage=3", partition_everything, "train.micro_batch_tokens=1"],
+            "set": [*mode(3, "fp32"), "train.micro_batch_tokens=1", "tasks.tts.paced=false"],
             "unreadable": ["u0003", "u0011"],
         },
         {"name": "best", **best, "signal_at": 9},

@@ -3,8 +3,6 @@ data:
   mix:
     - {task: asr, loss_weight: 10}  # A transcript has far fewer tokens than speech has.
     - {task: tts, weight: 0.4}
-tasks:
-  tts: {metrics: [mcd]}  # Intelligibility would need a recogniser to be downloaded.
 tokenizers:
   text: {type: sentencepiece, model_type: word}
   audio: {type: dmel, sample_rate: 8000, channels: 32, frame_rate: 50, stack: 3}
@@ -19,5 +17,5 @@ train:
   log_every: 125
   keep_best: 2
 decode:
-  audio: {temperature: 0.6, top_k: 20, guidance: 2.5}
-  max_utterances: 20
+  audio: {temperature: 0.3, top_k: 20, guidance: 1.5, tries: 4}
+  max_utterances: 60

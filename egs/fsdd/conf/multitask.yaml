@@ -9,6 +9,8 @@ data:
     - {task: se, augment: false}  # A time warp would put input and output out of step.
     - {task: vc, weight: 0.3}
 tasks:
+  tts: {paced: false}  # In one word there is no place to lose.
+  tts_prompt: {paced: false}
   se:
     conditions: [{file: noisy.scp, tokenizer: fine}]
 tokenizers:

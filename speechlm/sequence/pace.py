@@ -1,0 +1,77 @@
+"""Telling each frame of speech where in its text it is.
+
+A small model is very slow to learn that by attention, and meanwhile repeats and skips words. So the
+text is spread over the frames, each token by its usual duration, and a row also embeds the token
+that is due, the next one, and how far into its time it is. The model still reads the whole text.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from speechlm.sequence.delay import EMPTY
+from speechlm.sequence.vocabulary import PACE_TEXT_BLOCKS, PAD, PHASES, Pace, Vocabulary
+
+# A token's duration is drawn towards the mean as if by this many more occurrences.
+PRIOR_COUNT = 4
+
+
+def pace_rows(
+    vocabulary: Vocabulary, task: str, text: np.ndarray, frames: int, rows: int
+) -> np.ndarray:
+    """(rows, 3) ids, for speech of `frames` frames that says the (tokens,) `text`."""
+    # A hidden token is -1, and so gets the last class, the end's, whose duration is the mean.
+    classes = vocabulary.ctc_classes[np.append(text, EMPTY)]
+    ends = np.cumsum([0, *vocabulary.paces[task].durations(classes[:-1])])
+    moments = np.interp((np.arange(rows) + 0.5) / frames * ends[-1], ends, np.arange(len(ends)))
+    hidden = np.append(text == EMPTY, False)
+    columns = []
+    for ahead, block in enumerate(PACE_TEXT_BLOCKS):
+        places = np.minimum(moments.astype(np.intp) + ahead, len(text))
+        ids = vocabulary.blocks[block].start + classes[places]
+        columns.append(np.where(hidden[places], PAD, ids))
+    phases = vocabulary.blocks["pace:phase"].start + (moments % 1 * PHASES).astype(np.intp)
+    return np.column_stack([*columns, np.where(moments < len(text), phases, PAD)])
+
+
+def expected_frames(vocabulary: Vocabulary, task: str, conditions: Sequence[Any]) -> int:
+    text, voice = text_and_voice(vocabulary, conditions)
+    pace = vocabulary.paces[task]
+    frames = pace.lead + pace.durations(vocabulary.ctc_classes[text]).sum()
+    return max(1, round(frames * pace.voices.get(voice, 1)))
+
+
+def text_and_voice(vocabulary: Vocabulary, conditions: Sequence[Any]) -> tuple[np.ndarray, str]:
+    """Of some segments: the last text, and the values of the labels."""
+    text = next(one.tokens[:, 0] for one in reversed(conditions) if one.tokenizer == "text")
+    labels = (one for one in conditions if vocabulary.spaces[one.tokenizer].modality == "label")
+    return text, " ".join(str(one.tokens[0, 0]) for one in labels)
+
+
+def fit_pace(vocabulary: Vocabulary, examples: Sequence[Sequence[Any]]) -> Pace:
+    """Least squares from the tokens of each example's text to the frames of its speech."""
+    from scipy import sparse
+    from scipy.sparse.linalg import lsqr
+
+    texts, voices = zip(*(text_and_voice(vocabulary, one[:-1]) for one in examples), strict=True)
+    frames, sizes = (
+        np.array([len(one[-1].tokens) for one in examples]),
+        np.array([*map(len, texts)]),
+    )
+    speakers = np.unique(voices, return_inverse=True)
+    mean = frames.sum() / sizes.sum()
+    factors = np.bincount(speakers[1], frames) / np.bincount(speakers[1], mean * sizes)
+
+    # The last column is the silence around the text.
+    last = int(vocabulary.ctc_classes[-1])
+    columns = np.concatenate([np.append(vocabulary.ctc_classes[text], last) for text in texts])
+    owners = np.arange(len(texts)).repeat(sizes + 1)
+    counts = sparse.coo_array((np.ones(len(columns)), (owners, columns)), (len(texts), last + 1))
+    changes = lsqr(counts.tocsr(), frames / factors[speakers[1]] - mean * sizes, PRIOR_COUNT**0.5)[
+        0
+    ]
+    # Rounded, so that the last bits of a machine's arithmetic change no example.
+    usual = np.append(np.maximum(mean + changes[:-1], mean / 4), mean).round(1).clip(min=0.1)
+    voiced = dict(zip(speakers[0].tolist(), factors.round(2).tolist(), strict=True))
+    return Pace(usual.tolist(), round(float(changes[-1]), 1), voiced)

@@ -1,0 +1,38 @@
+"""What is done to a clip before an audio tokenizer of any kind hears it."""
+
+import numpy as np
+
+from speechlm.config.tokenizers import AudioConfig
+from speechlm.formats.pauses import without_pauses
+from speechlm.tokenizers.base import AudioTokenizer, Clips
+
+NORMAL_RMS = 0.05  # -26 dB, which leaves room for the peaks of speech.
+
+
+def conditioned(samples: np.ndarray, rate: int, config: AudioConfig) -> np.ndarray:
+    if config.trim_silence:
+        samples = without_pauses(samples, rate)
+    if config.normalize_loudness and samples.any():
+        samples = samples * (NORMAL_RMS / np.sqrt(np.mean(samples**2, dtype=np.float64)))
+    return samples.astype(np.float32, copy=False)
+
+
+def conditioned_clips(clips: Clips, config: AudioConfig) -> Clips:
+    return lambda rate: (conditioned(clip, rate, config) for clip in clips(rate))
+
+
+class ConditionedTokenizer(AudioTokenizer):
+    def __init__(self, config: AudioConfig, inner: AudioTokenizer) -> None:
+        self._config, self._inner = config, inner
+        self.space, self.sample_rate = inner.space, inner.sample_rate
+        self.can_decode = inner.can_decode
+
+    @classmethod
+    def train(cls, *_: object) -> None:  # type: ignore[override]
+        raise TypeError("only the tokenizer inside is trained")
+
+    def encode(self, value: np.ndarray) -> np.ndarray:
+        return self._inner.encode(conditioned(value, self.sample_rate, self._config))
+
+    def decode(self, tokens: np.ndarray) -> np.ndarray:
+        return self._inner.decode(tokens)

@@ -1,0 +1,68 @@
+"""Each frame of speech is told the same about its text in training and in generation."""
+
+import numpy as np
+import pytest
+
+from speechlm.sequence.builder import Segment, build_example, build_prompt, hide_conditions
+from speechlm.sequence.pace import expected_frames, fit_pace, pace_rows
+from speechlm.sequence.vocabulary import PAD, Pace, Vocabulary
+from speechlm.tokenizers.base import TokenSpace
+
+SPACES = {
+    "text": TokenSpace(modality="text", streams=1, codebook_size=3),
+    "label": TokenSpace(modality="label", streams=1, codebook_size=2),
+    "audio": TokenSpace(modality="audio", streams=2, codebook_size=5),
+}
+
+
+def vocabulary(pace=None):
+    return Vocabulary(["tts"], SPACES, ["audio"], "delay", paces=pace and {"tts": pace})
+
+
+def example(voice, text, frames):
+    return [
+        Segment("label", "user", np.array([[voice]])),
+        Segment("text", "user", np.array(text)[:, None]),
+        Segment("audio", "assistant", np.zeros((frames, 2), np.int64)),
+    ]
+
+
+PACED = vocabulary(Pace([2.0, 4.0, 1.0, 2.0], 0.0, {}))
+
+
+def test_each_token_is_due_for_its_share_of_the_frames():
+    rows = pace_rows(PACED, "tts", np.array([1, 0, 0]), frames=16, rows=17)
+    due, following = (
+        rows[:, n] - PACED.blocks[f"pace:{b}"].start for n, b in enumerate(("due", "next"))
+    )
+    assert due.tolist() == [1] * 8 + [0] * 8 + [3]
+    assert following.tolist() == [0] * 12 + [3] * 5
+    phases = rows[:16, 2] - PACED.blocks["pace:phase"].start
+    assert phases.tolist() == [*range(8), 1, 3, 5, 7, 1, 3, 5, 7] and rows[16, 2] == PAD
+
+
+def test_generation_is_given_the_rows_that_training_was():
+    segments = example(0, [1, 0, 2], 9)
+    *_, marker, written = build_example(PACED, "tts", segments).blocks
+    prompt = build_prompt(PACED, "tts", segments[:-1], "audio", frames=9)
+    assert np.array_equal(prompt.blocks[-1], marker)
+    assert np.array_equal(prompt.twins[: len(written)], written[:, -3:])
+
+
+def test_hidden_conditions_tell_nothing_of_the_text():
+    first, second = (hide_conditions(example(0, text, 9)) for text in ([1, 0, 2], [2, 2, 1]))
+    blocks = (build_example(PACED, "tts", one).blocks for one in (first, second))
+    assert all(np.array_equal(*pair) for pair in zip(*blocks, strict=True))
+
+
+def test_the_durations_of_tokens_and_voices_are_found_and_stored():
+    generator, usual, slowness = np.random.default_rng(0), np.array([10, 30, 20]), [1, 1.5]
+    texts = [generator.integers(3, size=generator.integers(1, 6)) for _ in range(2000)]
+    examples = [
+        example(n % 2, text, round(slowness[n % 2] * (4 + usual[text].sum())))
+        for n, text in enumerate(texts)
+    ]
+    stored = Vocabulary.from_plain(vocabulary(fit_pace(vocabulary(), examples)).to_plain())
+    for voice, text, frames in [(0, [0, 0], 24), (1, [1, 1, 2, 0], 141)]:
+        found = expected_frames(stored, "tts", example(voice, text, 1)[:-1])
+        assert found == pytest.approx(frames, rel=0.05)

@@ -25,7 +25,7 @@ template=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 option_names=(recipe stage stop_stage corpus workdir config tag ngpu nproc num_nodes nj
     train_set valid_set test_sets local_data_opts allow_commands set)
 for name in "${option_names[@]}"; do printf -v "${name}" ""; done
-recipe="" corpus="" allow_commands=false set=()
+recipe="" corpus="" set=()
 . "${template}/../../utils/parse_options.sh"
 if [[ $# -gt 0 ]]; then
     echo "error: '$1' is not an option. Options look like --stage 3; see --help." >&2

@@ -90,8 +90,8 @@ def main() -> None:
     for folder in folders:
         subsets.setdefault(folder.name.replace("-", "_"), {}).update(read_subset(folder))
     clips = (path for folder in folders for path in sorted(folder.glob("[0-9]*/[0-9]*/[!.]*.flac")))
-    unknown = (path for path in clips if not any(path.stem in own for own in subsets.values()))
-    list_dropped(args.store, [[str(path), "no transcript"] for path in unknown])
+    unread = (path for path in clips if not any(path.stem in own for own in subsets.values()))
+    list_dropped(args.store, [[str(path), "no transcript"] for path in unread])
     for name, transcripts in with_train_and_valid(subsets).items():
         tables = {
             "wav.scp": {key: str(path) for key, (path, _) in transcripts.items()},

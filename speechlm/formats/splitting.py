@@ -180,7 +180,7 @@ def _usable(corpus: Corpus, source: Path, sets: int) -> DiskSet:
     """Faulty utterances stay in training, where they are listed and left out."""
     usable = complete = corpus.complete_ids()
     if "wav.scp" in corpus.tables:
-        is_gone = lru_cache(1024)(is_absent)  # A recording's segments are usually close together.
+        is_gone = lru_cache(16)(is_absent)  # A recording's segments are usually close together.
         usable = DiskSet.of(key for key, at in corpus.locations(complete) if not is_gone(at))
     if len(usable) <= sets:
         absent = min(complete - usable, default=None)

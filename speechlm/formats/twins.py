@@ -42,7 +42,7 @@ def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
     names = sorted(corpus.content_names(), key=lambda name: name != "wav.scp")
     audio = next((name for name in names if known_modality(name) == "audio"), None)
     texts = [corpus.tables[name] for name in sorted(names) or corpus.tables if name != "utt2spk"]
-    real = lru_cache(1024)(lambda at: os.path.realpath(at) if os.path.isfile(at) else at)
+    real = lru_cache(16)(lambda at: os.path.realpath(at) if os.path.isfile(at) else at)
     for key, location in corpus.locations(ids):
         if "segments" in corpus.tables:
             try:

@@ -96,7 +96,7 @@ def test_the_listed_blocks_are_those_with_a_visible_key(case):
     assert not np.all(needed)
 
 
-def test_the_compiled_kernel_has_the_right_gradients_and_serves_new_lengths(monkeypatch):
+def test_the_compiled_kernel_has_the_right_gradients_and_serves_new_lengths(request, monkeypatch):
     """As an accelerator traces it; the graphs then run on torch's reference operators."""
     graphs = []
 
@@ -106,7 +106,10 @@ def test_the_compiled_kernel_has_the_right_gradients_and_serves_new_lengths(monk
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)  # Ours must replace it.
+    # Ours must replace this limit. monkeypatch would undo it by hiding the setting for good.
+    limit = torch._dynamo.config.patch(recompile_limit=1)
+    limit.__enter__()
+    request.addfinalizer(lambda: limit.__exit__(None, None, None))
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     kernel = block_sparse._kernel.__wrapped__("accelerator")
     monkeypatch.setattr(block_sparse, "_kernel", lambda _: kernel)

@@ -188,9 +188,10 @@ class Workspace(Uses):
 
     def _find_tokenizer(self, name: str) -> Path:
         config, parent = self.config.tokenizers[name], self.dump / "tokenizers"
-        for folder in sorted(parent.glob(f"{name}-*")) if self.kept else ():
-            if self.kept and read_stamp(folder).get("digest") == self.kept.tokenizers.get(name, ""):
-                return folder
+        if kept := self.kept:
+            for folder in sorted(parent.glob(f"{name}-*")):
+                if read_stamp(folder).get("digest") == kept.tokenizers.get(name, ""):
+                    return folder
         sources = self.tokenizer_sources[name]
         tables = [self.table_digests(one, testing=False)[table] for one, table in sources]
         others = [

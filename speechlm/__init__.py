@@ -3,17 +3,18 @@
 from typing import TYPE_CHECKING, Any
 
 from speechlm.errors import UserError
+from speechlm.registry import register
 
 if TYPE_CHECKING:
-    from speechlm.inference.api import SpeechLM
+    from speechlm.api import SpeechLM
 
-__all__ = ["SpeechLM", "UserError"]
+__all__ = ["SpeechLM", "UserError", "register"]
 
 
 def __getattr__(name: str) -> Any:
     # Imported on demand, so that commands which need no torch start at once.
     if name == "SpeechLM":
-        from speechlm.inference.api import SpeechLM
+        from speechlm.api import SpeechLM
 
         return SpeechLM
     raise AttributeError(f"module 'speechlm' has no attribute {name!r}")

@@ -15,7 +15,7 @@ SLOWEST = (
     "run_sh",
     "gpu",
     "upgrade",
-    "layouts",
+    "parallelism",
     "kills",
     "faults",
     "any_hardware",
@@ -72,7 +72,7 @@ def toy_workdir(tmp_path_factory):
 def toy_data(toy_workdir):
     import toy
 
-    from speechlm.stages.datasets import training_data
+    from speechlm.stages.common.datasets import training_data
 
     return training_data(toy.make_run(toy_workdir).workspace())
 
@@ -90,7 +90,7 @@ def plain_workdir(tmp_path_factory):
     import toy
     import yaml
 
-    from speechlm.formats.tables import read_table, write_table
+    from speechlm.formats.datadir.tables import read_table, write_table
 
     workdir = tmp_path_factory.mktemp("plain")
     for seed, (name, count) in enumerate([("train", 24), ("valid", 5), ("test", 4)]):
@@ -121,7 +121,7 @@ def untrained(plain_workdir, family):
     """The config, data and starting model for one of `tiny.settings`."""
     import toy
 
-    from speechlm.stages.datasets import training_data
+    from speechlm.stages.common.datasets import training_data
     from speechlm.train.start import starting_model
 
     def build(name, *more):

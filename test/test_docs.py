@@ -12,7 +12,7 @@ from serving import serving
 from support import REPO, speechlm
 
 from speechlm import SpeechLM
-from speechlm.stages import pipeline
+from speechlm.stages.common import pipeline
 
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md")), *sorted(REPO.glob("egs/*/*.md"))]
 DEMO = "egs/demo"

@@ -7,7 +7,7 @@ import sys
 from support import REPO
 
 LAYERS = """
-config formats tokenizers sequence data model train inference scoring stages espnet serve bin
+config formats tokenizers sequence data nn generate models train scoring stages api espnet serve bin
 """
 SOURCES = sorted((REPO / "speechlm").rglob("*.py"))
 
@@ -37,7 +37,7 @@ def test_no_package_imports_a_later_one():
 
 def test_deepspeed_and_kaldiio_stay_in_their_places():
     assert {path.split("/")[0] for path in importers("deepspeed")} == {"train"}
-    assert importers("kaldiio") == {"formats/token_store.py"}
+    assert importers("kaldiio") == {"tokenizers/token_store.py"}
 
 
 def test_no_source_names_one_vendors_devices():
@@ -52,7 +52,7 @@ def test_commands_that_need_no_model_start_without_torch():
     script = f"""
 import sys, {commands}
 for number in range(1, 10):
-    speechlm.stages.pipeline.module(number)
+    speechlm.stages.common.pipeline.module(number)
 sys.exit("torch" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script], timeout=60, check=False).returncode == 0

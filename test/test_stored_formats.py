@@ -16,10 +16,10 @@ from support import speechlm
 from speechlm import SpeechLM
 from speechlm.config import load_config
 from speechlm.data.dataset import TrainingData
-from speechlm.formats.token_store import TokenStore
-from speechlm.model.folder import ModelFolder
-from speechlm.stages import pipeline
-from speechlm.stages.record import begun_config
+from speechlm.models.folder import ModelFolder
+from speechlm.stages.common import pipeline
+from speechlm.stages.common.record import begun_config
+from speechlm.tokenizers.token_store import TokenStore
 from speechlm.train.checkpoints import Checkpoints
 from speechlm.train.start import averaged_model
 
@@ -40,7 +40,7 @@ def stored(tmp_path, request):
 def test_the_token_dump_is_still_current_and_whole(stored):
     workdir, expected = stored
     experiment = workdir / "stopped"
-    config = load_config(workdir / "config.yaml", begun=begun_config(experiment))
+    config = load_config(workdir / "config.yaml", begun=lambda: begun_config(experiment))
     run = replace(toy.make_run(workdir, experiment=experiment), config=config)
     pipeline.execute(run, 2)
     pipeline.check_earlier(run, 5, start=3)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
 from speechlm.errors import UserError, suggest
-from speechlm.formats.commands import allow_commands
+from speechlm.formats.audio.commands import allow_commands
 from speechlm.formats.corpus import Corpus, combine
-from speechlm.formats.data_dir_tools import choose_subset, fix, renamed
-from speechlm.formats.output_dir import apart_from_sources
+from speechlm.formats.datadir.output_dir import apart_from_sources
+from speechlm.formats.datadir.tools import choose_subset, fix, renamed
 from speechlm.formats.prepare import preparing, require_utterances, write_corpus
 from speechlm.formats.readers.kaldi import read_kaldi_dir
 from speechlm.formats.spool import spilling_near

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
-from speechlm.formats.commands import allow_commands
+from speechlm.formats.audio.commands import allow_commands
 from speechlm.formats.prepare import prepare
 from speechlm.formats.splitting import prepare_sets
 

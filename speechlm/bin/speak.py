@@ -4,7 +4,7 @@ from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
 from speechlm.errors import UserError
-from speechlm.model.folder import ModelFolder
+from speechlm.models.folder import ModelFolder
 
 
 def check_output(output: Path, inputs: list[Path | None]) -> None:

@@ -17,12 +17,12 @@ from speechlm.bin.cli import Parser, add_log_handler, run
 from speechlm.config import load_config
 from speechlm.devices import computing_on
 from speechlm.errors import UserError
-from speechlm.formats.commands import allow_commands
+from speechlm.formats.audio.commands import allow_commands
 from speechlm.signals import EXIT_STOPPED, STOP_SIGNALS, die_with_parent
-from speechlm.stages import experiment, pipeline
-from speechlm.stages.jobs import Stopped, call_in_fork, stays_on_cpu
-from speechlm.stages.record import begun_config
-from speechlm.stages.run import Run, count_cores
+from speechlm.stages.common import experiment, pipeline
+from speechlm.stages.common.jobs import Stopped, call_in_fork, stays_on_cpu
+from speechlm.stages.common.record import begun_config
+from speechlm.stages.common.run import Run, count_cores
 
 logger = logging.getLogger("speechlm.stage")
 
@@ -72,7 +72,9 @@ def _build_run(arguments: Any) -> Run:
         raise UserError(f"--tag {tag!r} names a folder under exp/: no slash, and no leading dot.")
     local = [f"data.workdir={json.dumps(str(workdir), ensure_ascii=False)}"]
     local += ["data.allow_commands=true"] * (arguments.allow_commands == "true")
-    config = load_config(config_path, overrides + local, begun=begun_config(workdir / "exp" / tag))
+    config = load_config(
+        config_path, overrides + local, begun=lambda: begun_config(workdir / "exp" / tag)
+    )
     if config.train.deepspeed_config:
         found = _find(config.train.deepspeed_config, config_path.parent, recipe)
         config = replace(config, train=replace(config.train, deepspeed_config=str(found)))
@@ -99,7 +101,7 @@ def _build_run(arguments: Any) -> Run:
 
 def _check(request: Run, first: int, last: int) -> None:
     """Stop before any work if something is wrong with the request."""
-    from speechlm.inference.settings import check_settings as check_decoding
+    from speechlm.generate.settings import check_settings as check_decoding
     from speechlm.scoring.settings import check_settings
 
     if first > last:

@@ -14,14 +14,14 @@ from speechlm.config import load_config
 from speechlm.errors import UserError
 from speechlm.espnet.command import espnet_run, is_espnet_config
 from speechlm.espnet.specifiers import parse_specifiers
-from speechlm.formats.commands import allow_commands
-from speechlm.model.folder import ModelFolder
+from speechlm.formats.audio.commands import allow_commands
+from speechlm.models.folder import ModelFolder
 from speechlm.signals import EXIT_STOPPED, die_with_parent
-from speechlm.stages import experiment, pipeline
-from speechlm.stages.record import begun_config
-from speechlm.stages.run import Run
-from speechlm.stages.train import check_pretrained
-from speechlm.stages.train_rank import is_leader, train_rank
+from speechlm.stages.common import experiment, pipeline
+from speechlm.stages.common.record import begun_config
+from speechlm.stages.common.run import Run
+from speechlm.stages.s5_train import check_pretrained
+from speechlm.stages.s5_train.rank import is_leader, train_rank
 from speechlm.train.checkpoints import Checkpoints
 
 SPLITS, KINDS = ("train", "valid"), ("unregistered", "registered")
@@ -97,9 +97,9 @@ def _build_run(arguments: Any) -> Run:
             workdir=(arguments.workdir or output).resolve(),
             output=output,
             ranks=int(os.environ.get("WORLD_SIZE", "1")),
-            leads=is_leader(),
+            is_rank_0=is_leader(),
         )
-    load = partial(load_config, arguments.train_config, begun=begun_config(output))
+    load = partial(load_config, arguments.train_config, begun=lambda: begun_config(output))
     named = arguments.workdir or load(overrides).data.workdir
     guesses = [Path(named or "."), *output.parents[:2]]
     guesses += arguments.train_config.resolve().parents[:3]

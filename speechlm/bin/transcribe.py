@@ -5,7 +5,7 @@ from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
 from speechlm.errors import UserError
-from speechlm.model.folder import ModelFolder, is_foreign
+from speechlm.models.folder import ModelFolder, is_foreign
 
 logger = logging.getLogger("speechlm.transcribe")
 
@@ -27,7 +27,7 @@ def main() -> int:
         if (value := getattr(arguments, key)) is not None
     }
 
-    from speechlm.inference.api import CutOff, SpeechLM
+    from speechlm.api import CutOff, SpeechLM
 
     model, status = SpeechLM.from_pretrained(arguments.model), 0
     texts = model.transcribe_each(arguments.audio, **options)

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
-from speechlm.formats.commands import allow_commands
-from speechlm.formats.validation import NothingUsableError, Report, validate_dir
+from speechlm.formats.audio.commands import allow_commands
+from speechlm.formats.datadir.validation import NothingUsableError, Report, validate_dir
 
 
 def main() -> int:

@@ -15,6 +15,7 @@ from speechlm.config.defaults import implied_defaults, with_listening_defaults
 from speechlm.config.schema import (
     BadSetting,
     KeyPath,
+    UnknownName,
     changed_keys,
     dotted,
     from_plain,
@@ -22,15 +23,19 @@ from speechlm.config.schema import (
     to_plain,
 )
 from speechlm.config.sections import Config
+from speechlm.config.yaml_files import parse_yaml_value, read_yaml
 from speechlm.errors import UserError, suggest
+from speechlm.registry import load_plugin
 from speechlm.storage import write_text
-from speechlm.yaml_files import parse_yaml_value, read_yaml
 
 BUILT_IN_TASKS = Path(__file__).with_name("tasks.yaml")
 
+# Gives the config of an experiment that has begun, which cannot be read before the plug-ins are.
+Begun = Callable[[], Config | None]
+
 
 def load_config(
-    path: Path, overrides: Sequence[str] = (), *, begun: Config | None = None
+    path: Path, overrides: Sequence[str] = (), *, begun: Begun = lambda: None
 ) -> Config:
     """Errors name the file and line, or the override, that gave the value."""
     places: dict[KeyPath, str] = {}
@@ -41,12 +46,26 @@ def read_stored_config(path: Path) -> Config:
     """What `save_config` wrote, in this release or an earlier one."""
     plain = read_yaml(path)[0]
     try:
-        config = from_plain(Config, _with_models_located(plain, path), stored=True)
+        remedy = "Name it under `plugins:` in the config, or use another --tag."
+        config = stored_config(_with_paths_located(plain, path), path, remedy)
     except BadSetting as error:
         raise UserError(f"{path} is damaged: {error} Restore it, or use another --tag.") from None
     if config.written is None:
         return replace(config, written=tuple(map(dotted, changed_keys(config))))
     return config
+
+
+def stored_config(plain: Any, source: Path, remedy: str) -> Config:
+    """It names its plug-ins, but never loads them: that is the user's to do, as `remedy` says."""
+    try:
+        return from_plain(Config, plain, stored=True)
+    except UnknownName as error:
+        if not (plugins := plain.get("plugins")):
+            raise
+        raise UserError(
+            f"{source} needs the plug-in {' and '.join(map(str, plugins))}, which is not loaded "
+            f"(for {dotted(error.path)}). {remedy}"
+        ) from None
 
 
 def build_config(
@@ -55,7 +74,7 @@ def build_config(
     overrides: Sequence[str],
     source: Path,
     *,
-    begun: Config | None = None,
+    begun: Begun = lambda: None,
 ) -> Config:
     """A config from what `source` held. `places` tells where each key was written.
 
@@ -67,7 +86,7 @@ def build_config(
         whole = merge(merge(built_in, defaults), plain)
         for override in overrides:
             whole = _apply(whole, override, places)
-        return _with_models_located(whole, source)
+        return _with_paths_located(whole, source)
 
     def resolved(defaults: dict[str, Any]) -> Config:
         config = with_listening_defaults(_keep_used_tasks(from_plain(Config, over(defaults))))
@@ -86,17 +105,26 @@ def build_config(
 
     written = _keys_of(plain, overrides)
     try:
-        if begun is not None:
+        _load_plugins(over({}))
+        if (old := begun()) is not None:
             with suppress(BadSetting):
-                kept = resolved(begun.identity())
-                withdrawn = set(begun.written or ()) - written
-                if kept.identity() == begun.identity() and _still_hold(withdrawn, begun, fresh):
+                kept = resolved(old.identity())
+                withdrawn = set(old.written or ()) - written
+                if kept.identity() == old.identity() and _still_hold(withdrawn, old, fresh):
                     return kept
         return fresh()
     except BadSetting as error:
         nearest_first = (error.path[:depth] for depth in range(len(error.path), 0, -1))
         place = next((places[key] for key in nearest_first if key in places), str(source))
         raise UserError(f"{place}: {error}") from None
+
+
+def _load_plugins(whole: dict[str, Any]) -> None:
+    for position, name in enumerate(whole.get("plugins") or ()):
+        try:
+            load_plugin(str(name))
+        except UserError as error:
+            raise BadSetting(("plugins", position), f"cannot be loaded: {error}") from None
 
 
 def _keys_of(plain: dict[str, Any], overrides: Sequence[str]) -> set[str]:
@@ -143,7 +171,7 @@ def _check_sets_are_used(config: Config, overridden: set[str]) -> None:
             )
 
 
-def _with_models_located(whole: Any, source: Path) -> Any:
+def _with_paths_located(whole: Any, source: Path) -> Any:
     """Hub names stay as they are; paths become such that stages that work elsewhere find them."""
 
     def section(parent: Any, key: str) -> dict[str, Any]:
@@ -158,10 +186,17 @@ def _with_models_located(whole: Any, source: Path) -> Any:
     bases = [Path(), folder, recipe, Path(str(workdir or "."))]
     tokenizers = section(whole, "tokenizers")
     named = [(section(tokenizers, name), "model") for name in tokenizers]
+
+    def located(name: str) -> str:
+        paths = (base / os.path.expanduser(name) for base in bases)
+        return next((os.path.abspath(path) for path in paths if os.path.exists(path)), name)
+
     for keys, key in [(section(whole, "model"), "pretrained"), *named]:
         if isinstance(name := keys.get(key), str) and name:
-            paths = (base / os.path.expanduser(name) for base in bases)
-            keys[key] = next((os.path.abspath(p) for p in paths if os.path.exists(p)), name)
+            keys[key] = located(name)
+    if isinstance(whole, dict) and (plugins := whole.get("plugins")):
+        plugins = plugins if isinstance(plugins, list) else [plugins]
+        whole["plugins"] = [located(p) if str(p).endswith(".py") else p for p in plugins]
     return whole
 
 

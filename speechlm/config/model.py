@@ -88,6 +88,6 @@ class ModelConfig:
         return self.pretrained is None and self.lora is None
 
     @property
-    def side_loss(self) -> str | None:
+    def auxiliary_loss(self) -> str | None:
         """What the logs call the second loss, if there is one."""
         return "language" if self.family == "whisper" else "ctc" if self.ctc_weight else None

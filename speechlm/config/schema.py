@@ -6,8 +6,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from speechlm.config.yaml_files import KeyPath
 from speechlm.errors import UserError, suggest
-from speechlm.yaml_files import KeyPath
 
 Section = TypeVar("Section")
 
@@ -18,6 +18,10 @@ class BadSetting(UserError):
     def __init__(self, path: KeyPath, problem: str) -> None:
         super().__init__(f"{dotted(path)} {problem}".strip())
         self.path, self.problem = path, problem
+
+
+class UnknownName(BadSetting):
+    """A family, tokenizer or metric that is not registered. Its plug-in may not be loaded."""
 
 
 def dotted(path: KeyPath) -> str:
@@ -49,6 +53,8 @@ def from_plain(
     if isinstance(value, str) and (shorthand := getattr(kind, "SHORTHAND", None)):
         value = {shorthand: value}
     value = _mapping(value, path)
+    if "CHOSEN_BY" in vars(kind):
+        kind = _registered_section(kind, value, path)
     fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     hints = get_type_hints(kind)
     for key in value:
@@ -67,6 +73,15 @@ def from_plain(
         return kind(**arguments)
     except BadSetting as error:
         raise BadSetting((*path, *error.path), error.problem) from None
+
+
+def _registered_section(base: Any, value: dict, path: KeyPath) -> Any:
+    """`base.CHOSEN_BY` is a key and a registry: the key's value names the section's real class."""
+    key, registry = base.CHOSEN_BY
+    name = value.get(key, getattr(base, key, None))
+    if not isinstance(name, str) or name not in registry:
+        raise UnknownName((*path, key), f"is {name!r}. {suggest(str(name), registry)}")
+    return registry[name].Config
 
 
 def to_plain(value: Any, keep: Callable[[dataclasses.Field], bool] = lambda _: True) -> Any:

@@ -20,6 +20,8 @@ class Config:
 
     seed: int = setting(0, low=0, high=2**32 - 1)
     """Seeds the weights, the order of the data, augmentation and dropout."""
+    plugins: tuple[str, ...] = setting((), free=True)
+    """Python files or modules that register families, tokenizers or metrics."""
     data: DataConfig = field(default_factory=DataConfig)
     tasks: dict[str, TaskConfig] = field(default_factory=dict)
     """Your own tasks, and changes to the built-in ones."""

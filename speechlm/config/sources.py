@@ -12,8 +12,8 @@ from typing import Any
 
 from speechlm.config.schema import from_plain, to_plain
 from speechlm.config.sections import Config
+from speechlm.config.yaml_files import read_yaml
 from speechlm.errors import UserError
-from speechlm.yaml_files import read_yaml
 
 HEADER = "config.json"
 
@@ -22,10 +22,12 @@ def family_of(name: str) -> str:
     """Of a transformers model, by hub name or folder."""
     try:
         folder = Path(os.path.expanduser(name))
-        layout = json.loads((folder / HEADER if folder.is_dir() else _fetch(name)).read_bytes())
-        if layout.get("model_type") == "whisper":
+        hf_config = json.loads((folder / HEADER if folder.is_dir() else _fetch(name)).read_bytes())
+        if hf_config.get("model_type") == "whisper":
             return "whisper"
-        is_masked = any(kind.endswith("ForMaskedLM") for kind in layout.get("architectures") or ())
+        is_masked = any(
+            kind.endswith("ForMaskedLM") for kind in hf_config.get("architectures") or ()
+        )
     except Exception:  # The hub client's errors share no narrower class.
         is_masked = False
     return "masked_lm" if is_masked else "causal_lm"

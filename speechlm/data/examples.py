@@ -9,13 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from speechlm.config import ModelConfig
-from speechlm.formats.array_file import array_file
-from speechlm.formats.sorted_table import SortedTable
-from speechlm.formats.tables import REJECTED_FILE, Rejection, read_rejections, write_rejections
-from speechlm.formats.token_store import TokenStore, encode_ids
+from speechlm.formats.datadir.sorted_table import SortedTable
+from speechlm.formats.datadir.tables import (
+    REJECTED_FILE,
+    Rejection,
+    read_rejections,
+    write_rejections,
+)
 from speechlm.sequence.builder import Segment, segment_overhead
 from speechlm.sequence.task import ASSISTANT, Part, Task
 from speechlm.storage import read_versioned, write_json
+from speechlm.tokenizers.array_file import array_file
+from speechlm.tokenizers.token_store import TokenStore, encode_ids
 
 FORMAT_VERSION = 1
 HEADER = "examples.json"

@@ -13,12 +13,12 @@ from speechlm.data.augment import augment
 from speechlm.data.dataset import Dataset
 from speechlm.data.espnet_base import AbsIterFactory
 from speechlm.data.packing import Packed, pack
-from speechlm.data.plan import Examples, StepPlan, deal
+from speechlm.data.plan import Examples, StepPlan, partition_step
 from speechlm.data.prefetch import prefetch
-from speechlm.formats.tables import Rejection
-from speechlm.formats.token_store import UnreadableTokens
+from speechlm.formats.datadir.tables import Rejection
 from speechlm.sequence.layouts import layout_for
 from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.tokenizers.token_store import UnreadableTokens
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class MicroBatch:
     datasets: Tensor
     """For each sequence, the number of its dataset."""
     weights: Tensor
-    """For each sequence, the weight of its loss; 0 in a filler."""
+    """For each sequence, the weight of its loss; 0 in a dummy."""
     ids: list[str]
     unreadable: list[Rejection]
     """The trainer stops on these. Raising here would leave the other ranks waiting."""
@@ -75,14 +75,14 @@ class ShardedIterFactory(AbsIterFactory):
         numbers = range(start_step, self.steps_per_epoch)
         return prefetch(lambda number: self._load_step(plan.step(number), epoch), numbers)
 
-    def filler(self, unreadable: Sequence[Rejection] = ()) -> MicroBatch:
+    def dummy(self, unreadable: Sequence[Rejection] = ()) -> MicroBatch:
         """Work of no weight, which keeps a rank in step. It reads nothing, so it cannot fail."""
-        packed = pack([self._layout.filler()], self._vocabulary)
+        packed = pack([self._layout.dummy()], self._vocabulary)
         return MicroBatch(packed, torch.tensor([0]), torch.tensor([0.0]), [], list(unreadable))
 
     def _load_step(self, examples: Examples, epoch: int) -> Step:
         costs = np.maximum(examples.lengths, self._layout.least_cost)
-        mine = deal(costs, self._ranks, self._micro_batch_tokens)[self._rank]
+        mine = partition_step(costs, self._ranks, self._micro_batch_tokens)[self._rank]
         batches = [self._load_batch(examples, members, epoch) for members in mine]
         return Step([name for batch in batches for name in batch.ids], batches)
 
@@ -107,7 +107,7 @@ class ShardedIterFactory(AbsIterFactory):
             numbers.append(number)
             ids.append(dataset.examples.id(index))
         if not sequences:
-            return self.filler(unreadable)
+            return self.dummy(unreadable)
         weights = torch.tensor([self._datasets[number].loss_weight for number in numbers])
         packed = pack(sequences, self._vocabulary, seeds)
         return MicroBatch(packed, torch.tensor(numbers), weights, ids, unreadable)

@@ -56,7 +56,7 @@ class Labels:
     """The sequence that each row belongs to."""
     weights: Tensor
     """Of each row's loss."""
-    side: Tensor
+    auxiliary: Tensor
     """Whether the row is logged apart."""
 
 
@@ -131,13 +131,15 @@ def _labels(name: str, streams: int, placed: Placed) -> Labels:
         if target.tokenizer == name
     ]
     counts = np.array([len(target.cells) for *_, target in mine], np.int64)
-    side = np.array([target.side_weight for *_, target in mine], np.float32).repeat(counts)
+    auxiliary = np.array([target.auxiliary_weight for *_, target in mine], np.float32).repeat(
+        counts
+    )
     return Labels(
         _join(np.arange(first, first + len(target.cells)) for _, first, target in mine),
         _join((target.cells for *_, target in mine), streams),
         torch.from_numpy(np.array([owner for owner, *_ in mine], np.int64).repeat(counts)),
-        torch.from_numpy(np.nan_to_num(side, nan=1.0)),  # NumPy has made NaN of None.
-        torch.from_numpy(~np.isnan(side)),
+        torch.from_numpy(np.nan_to_num(auxiliary, nan=1.0)),  # NumPy has made NaN of None.
+        torch.from_numpy(~np.isnan(auxiliary)),
     )
 
 

@@ -102,7 +102,9 @@ def _cut(lengths: np.ndarray, steps: int) -> np.ndarray:
     return lead + numbers
 
 
-def deal(lengths: np.ndarray, ranks: int, micro_batch_tokens: int) -> list[list[list[int]]]:
+def partition_step(
+    lengths: np.ndarray, ranks: int, micro_batch_tokens: int
+) -> list[list[list[int]]]:
     """For each rank, the same number of micro-batches: positions in `lengths`, longest first.
 
     None holds more than `micro_batch_tokens`, except a longer example alone. Some may be empty.

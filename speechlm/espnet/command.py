@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ from speechlm.config.schema import KeyPath, dotted, leaves
 from speechlm.errors import UserError
 from speechlm.espnet.specifiers import TASK_CHANGES, Specifier, data_section, dataset_files
 from speechlm.espnet.training_config import MARKS, Translation
-from speechlm.formats.commands import allow_commands
+from speechlm.formats.audio.commands import allow_commands
 from speechlm.formats.prepare import prepare
-from speechlm.stages import experiment, pipeline
-from speechlm.stages.record import CONFIG, begun_config
-from speechlm.stages.run import Run, count_cores
-from speechlm.stages.train import check_pretrained
+from speechlm.stages.common import experiment, pipeline
+from speechlm.stages.common.record import CONFIG, begun_config
+from speechlm.stages.common.run import Run, count_cores
+from speechlm.stages.s5_train import check_pretrained
 from speechlm.storage import digest, write_json
 
 
@@ -33,11 +34,11 @@ def espnet_run(
     workdir: Path,
     output: Path,
     ranks: int,
-    leads: bool,
+    is_rank_0: bool,
 ) -> Run:
-    """The config may be ESPnet's or speechlm's. Only the rank that `leads` writes."""
+    """The config may be ESPnet's or speechlm's. Only rank 0 writes."""
     data = data_section(train, valid) | {"workdir": str(workdir)}
-    begun, rest = begun_config(output), {}
+    begun, rest = partial(begun_config, output), {}
 
     def build(plain: dict[str, Any], places: dict[KeyPath, str]) -> Config:
         plain = merge(merge({"tasks": TASK_CHANGES}, plain), {"data": data})
@@ -45,9 +46,9 @@ def espnet_run(
 
     if is_espnet_config(config_path):
         try:
-            translation = Translation(config_path, ranks, _left_at_default(begun))
+            translation = Translation(config_path, ranks, _left_at_default(begun()))
         except UserError as error:
-            raise UserError(f"{error}{_how_to_go_on(output) if begun else ''}") from None
+            raise UserError(f"{error}{_how_to_go_on(output) if begun() else ''}") from None
         if rest := translation.deepspeed_rest:
             translation.set("train.deepspeed_config", str(_rest_path(output, rest)))
         is_pretrained = build(translation.plain, translation.places).model.pretrained is not None
@@ -75,7 +76,7 @@ def espnet_run(
     if config.data.allow_commands:
         allow_commands()
     files = dataset_files([*train, *valid])
-    if leads:
+    if is_rank_0:
         _make_tokens(run, files, rest)
         experiment.tell_of_mends(run.workspace(), output)
     return run

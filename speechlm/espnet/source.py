@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.config.schema import KeyPath, dotted, leaves
+from speechlm.config.yaml_files import read_yaml
 from speechlm.errors import UserError, suggest
-from speechlm.yaml_files import read_yaml
 
 
 def is_within(key: str, sections: Collection[str]) -> bool:

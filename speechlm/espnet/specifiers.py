@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from speechlm.config.yaml_files import read_yaml
 from speechlm.errors import UserError, suggest
-from speechlm.yaml_files import read_yaml
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _ONLY_ADAMW = "speechlm trains with AdamW alone; choose that, and a rate that suits it."
 # They decide how fast TorchTitan is, and not what it computes.
-_TITAN_LAYOUT = (
+_TITAN_PARALLELISM = (
     *("dp_shard", "dp_replicate", "ep", "parallel_strategy", "reshard_after_forward", "gc_freq"),
     *("compile", "compile_mode", "mixed_precision_reduce", "optimizer_storage_dtype"),
 )
@@ -37,7 +37,7 @@ def from_titan(source: Source, settings: Settings, last_step: int | None) -> int
     if source.take(f"{titan}activation_checkpoint", "none") not in ("none", 0):
         settings.set("train.activation_checkpointing", True)
     source.require(f"{titan}pp_degree", 1, "Remove it; see train.pipeline_stages.")
-    source.pass_over("trainer.deepspeed_config", *(titan + key for key in _TITAN_LAYOUT))
+    source.pass_over("trainer.deepspeed_config", *(titan + key for key in _TITAN_PARALLELISM))
     return source.take_count("trainer.gradient_accumulation_steps") or 1
 
 

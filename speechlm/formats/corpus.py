@@ -17,10 +17,10 @@ from speechlm.formats.datadir import (
     recording_of,
     write_data_dir,
 )
-from speechlm.formats.dialogues import Turn, write_dialogues
+from speechlm.formats.datadir.dialogues import Turn, write_dialogues
+from speechlm.formats.datadir.tables import REJECTED_FILE, Rejection, write_rejections
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import Row, Spool, key_of, ordered
-from speechlm.formats.tables import REJECTED_FILE, Rejection, write_rejections
 
 logger = logging.getLogger(__name__)
 

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.commands import commands_allowed
+from speechlm.formats.audio.commands import commands_allowed
+from speechlm.formats.audio.locations import files_named, is_command, is_url
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import known_modality
+from speechlm.formats.datadir.output_dir import apart_from_sources, guarded_outputs
+from speechlm.formats.datadir.tables import REJECTED_FILE, commonest_reason
 from speechlm.formats.disk_table import DiskSet
-from speechlm.formats.locations import files_named, is_command, is_url
-from speechlm.formats.output_dir import apart_from_sources, guarded_outputs
 from speechlm.formats.readers.detect import read_corpus
 from speechlm.formats.spool import Spool, spilling_near
-from speechlm.formats.tables import REJECTED_FILE, commonest_reason
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.datadir import read_audio_table
-from speechlm.formats.tables import Rejection, read_table
+from speechlm.formats.datadir.tables import Rejection, read_table
 from speechlm.scoring.metrics import Score
 from speechlm.scoring.text_metrics import TextPairs
 from speechlm.text_files import read_lines

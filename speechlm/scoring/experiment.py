@@ -10,7 +10,7 @@ import numpy as np
 
 from speechlm.config import ScoreConfig
 from speechlm.errors import UserError
-from speechlm.formats.tables import LISTED_FILE, Rejection, read_rejections, read_table
+from speechlm.formats.datadir.tables import LISTED_FILE, Rejection, read_rejections, read_table
 from speechlm.scoring.about import About
 from speechlm.scoring.comparison import save_statistics
 from speechlm.scoring.decoded_set import DecodedSet, ScoredSet

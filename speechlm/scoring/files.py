@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError, suggest
-from speechlm.formats.tables import read_table
+from speechlm.formats.datadir.tables import read_table
 from speechlm.scoring.markup import choose_paths
 from speechlm.scoring.metrics import TEXT_METRICS
 from speechlm.scoring.text_metrics import PairsFor, TextPairs, score_both_ways, with_companions

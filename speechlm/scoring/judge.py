@@ -11,7 +11,7 @@ from transformers.utils import logging as transformers_logging
 
 from speechlm.errors import UserError
 from speechlm.languages import known_code
-from speechlm.model.cpu_linear import use_cpu_linear
+from speechlm.nn.cpu.linear import use_cpu_linear
 from speechlm.scoring.normalizers import load_normalizer
 from speechlm.threads import fit_threads
 from speechlm.tokenizers.pretrained import compute_device

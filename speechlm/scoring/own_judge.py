@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from speechlm.model.folder import HEADER, ModelFolder
+from speechlm.models.folder import HEADER, ModelFolder
 
 OWN = "the model's own recognition"
 
@@ -16,7 +16,7 @@ def can_listen(model: Path) -> bool:
 
 class OwnJudge:
     def __init__(self, model: Path) -> None:
-        from speechlm.inference.api import SpeechLM
+        from speechlm.api import SpeechLM
 
         self._model = SpeechLM.from_pretrained(model)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from speechlm.formats.tables import REJECTED_FILE, Rejection, read_rejections
+from speechlm.formats.datadir.tables import REJECTED_FILE, Rejection, read_rejections
 from speechlm.scoring import summary
 from speechlm.scoring.about import About
 from speechlm.scoring.decoded_set import ScoredSet

@@ -11,7 +11,7 @@ import numpy as np
 
 from speechlm.config import ScoreConfig
 from speechlm.formats.audio import AudioError, AudioSource, load_many, load_validated
-from speechlm.formats.tables import Rejection
+from speechlm.formats.datadir.tables import Rejection
 from speechlm.languages import known_code, whisper_code
 from speechlm.progress import Progress
 from speechlm.scoring.acoustics import STOI_SAMPLE_RATE, MelCepstralDistortion, stoi_by_stretch
@@ -71,8 +71,8 @@ def _clips_with_reference(
             scored.listed.setdefault(utt_id, Rejection(utt_id, decoded.target_file, reason))
 
 
-def _systems(scored: ScoredSet, key: str, *yardsticks: str) -> dict[str, AudioTable]:
-    """The generated audio and those yardsticks that exist, under their keys in results.json."""
+def _systems(scored: ScoredSet, key: str, *baselines: str) -> dict[str, AudioTable]:
+    """The generated audio and those baselines that exist, under their keys in results.json."""
     decoded = scored.decoded
     systems = {key: AudioTable(decoded.decoded_audio("wav.scp") or {}, False)}
     references = {"real": decoded.target_file, "input": decoded.input_audio_file}
@@ -80,7 +80,7 @@ def _systems(scored: ScoredSet, key: str, *yardsticks: str) -> dict[str, AudioTa
         "resynthesized": "resynthesized.scp",
         "input_resynthesized": "resynthesized_input.scp",
     }
-    for name in yardsticks:
+    for name in baselines:
         if name in references:
             table = AudioTable(decoded.reference_audio(references[name]), True)
         else:
@@ -197,11 +197,11 @@ class SpeechScorer:
             return None
         scored.heard = dict(zip(ids, heard.texts[0], strict=True))
         # The mixed rate is WER, except that it also suits scripts without spaces.
-        generated, *yardsticks = (
+        generated, *baselines = (
             score_text(TextPairs.normalized(ids, references, hypotheses, heard.normalizer), "mer")
             for hypotheses in heard.texts
         )
-        values = [yardstick.value for yardstick in yardsticks]
+        values = [baseline.value for baseline in baselines]
         basis = {"judge": heard.judge, "judge's language": str(heard.language)}
         return replace(
             generated,

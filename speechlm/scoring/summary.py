@@ -27,7 +27,7 @@ class Figure:
     metric: Metric
     value: float | None
     interval: list[float] | None
-    yardsticks: dict[str, float | None]
+    baselines: dict[str, float | None]
     details: str
     utterances: int | None
     """How many it was measured on, if not on all that were decoded."""
@@ -35,11 +35,11 @@ class Figure:
     @property
     def beside(self) -> str:
         show = self.metric.show
-        return ", ".join(f"{label} {show(value)}" for label, value in self.yardsticks.items())
+        return ", ".join(f"{label} {show(value)}" for label, value in self.baselines.items())
 
     def __str__(self) -> str:
         remarks = [f"95% CI {self.metric.show_interval(self.interval)}"] if self.interval else []
-        remarks += [self.beside] if self.yardsticks else []
+        remarks += [self.beside] if self.baselines else []
         remarks += [f"on only {self.utterances}"] if self.utterances else []
         text = f"{self.metric.label} {self.metric.show(self.value)}"
         return f"{text} ({'; '.join(remarks)})" if remarks else text
@@ -71,14 +71,14 @@ def figures(result: Result) -> list[Figure]:
     for key in filter(_NAMES.__contains__, result):
         prefix = f"{key}_" if f"{key}_ci95" in result else ""
         labels = YARDSTICKS.get(_NAMES[key], {})
-        yardsticks = {label: result[other] for other, label in labels.items() if other in result}
+        baselines = {label: result[other] for other, label in labels.items() if other in result}
         interval, details = result[prefix + "ci95"], _details(result, key, prefix)
         metric, fewer = METRICS[_NAMES[key]], result.get(f"{key}_utterances")
         if key == "judge_wer" and result["judge"] == OWN:
             has_chosen = any(name.endswith(".tries") for name in result.get("settings", ()))
             label = "WER by its own recognition" + " (which also chose the samples)" * has_chosen
             metric = replace(metric, label=label)
-        found.append(Figure(metric, result[key], interval, yardsticks, details, fewer))
+        found.append(Figure(metric, result[key], interval, baselines, details, fewer))
     return found
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from speechlm.errors import UserError
-from speechlm.formats.tables import conflict_reason, warn_of_repeats
+from speechlm.formats.datadir.tables import conflict_reason, warn_of_repeats
 from speechlm.scoring.markup import has_markup, has_matching_braces
 from speechlm.text_files import read_lines
 

@@ -27,7 +27,7 @@ class Target(NamedTuple):
     """The row whose output predicts `cells[0]`."""
     cells: np.ndarray
     """(rows, streams) labels, EMPTY where there is no loss."""
-    side_weight: float | None = None
+    auxiliary_weight: float | None = None
     """If set, it is weighted so, and logged apart."""
 
 

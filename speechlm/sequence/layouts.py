@@ -35,7 +35,7 @@ class CausalLayout:
                 return sequence._replace(transcript=Transcript(classes, self._config.ctc_weight))
         return sequence
 
-    def filler(self) -> TokenSequence:
+    def dummy(self) -> TokenSequence:
         """The least work that uses the whole model."""
         segments = [self._blank(self.vocabulary.predicted[0], ASSISTANT)]
         return self.example(self.vocabulary.tasks[0], segments, [0])
@@ -111,7 +111,7 @@ class WhisperLayout(CausalLayout):
         middle = [language, marks[action]] if self.languages else []
         return np.array([marks["start"], *middle, marks["notimestamps"]])[:, None]
 
-    def filler(self) -> TokenSequence:
+    def dummy(self) -> TokenSequence:
         language = Segment("label", USER, np.zeros((1, 1), np.int64))
         segments = [self._blank("audio", USER), language, self._blank("text", ASSISTANT)]
         return self.example("", segments, [0])

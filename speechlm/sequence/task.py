@@ -7,7 +7,7 @@ from speechlm.config import Config, SegmentConfig
 from speechlm.config.tokenizers import CONTINUOUS_TYPES
 from speechlm.errors import UserError, suggest
 from speechlm.formats.datadir import modality_of
-from speechlm.formats.dialogues import ROLES
+from speechlm.formats.datadir.dialogues import ROLES
 
 # The loss falls on what the assistant says; a task's conditions are the user's.
 USER, ASSISTANT = "user", "assistant"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from speechlm.config import ModelConfig, to_plain
-from speechlm.formats.dialogues import ROLES
+from speechlm.formats.datadir.dialogues import ROLES
 from speechlm.sequence.delay import EMPTY, stream_delays
 from speechlm.tokenizers.base import TokenSpace
 

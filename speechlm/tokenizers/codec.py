@@ -66,26 +66,28 @@ class CodecTokenizer(ResidualCodec):
     def __init__(self, config: CodecConfig, directory: Path) -> None:
         with pretrained.loading_copy(directory):
             self._network = pretrained.copied_network(directory / CODEC)
-        self._device, layout = self._network.device, self._network.config
-        self._kind = layout.model_type
-        self.sample_rate = layout.sample_rate if self._kind == "xcodec" else layout.sampling_rate
+        self._device, hf_config = self._network.device, self._network.config
+        self._kind = hf_config.model_type
+        self.sample_rate = (
+            hf_config.sample_rate if self._kind == "xcodec" else hf_config.sampling_rate
+        )
         if self._kind == "mimi":
-            self._frame_samples = layout.frame_size
+            self._frame_samples = hf_config.frame_size
         elif self._kind == "dac":
             # Its hop_length is a stored copy, which need not agree with the network.
-            self._frame_samples = math.prod(layout.downsampling_ratios)
+            self._frame_samples = math.prod(hf_config.downsampling_ratios)
         else:
-            self._frame_samples = layout.hop_length
+            self._frame_samples = hf_config.hop_length
         self.space = TokenSpace(
-            modality="audio", streams=config.streams, codebook_size=layout.codebook_size
+            modality="audio", streams=config.streams, codebook_size=hf_config.codebook_size
         )
 
     @classmethod
     def train(cls, config: CodecConfig, data: Clips, directory: Path) -> None:
         with pretrained.loading_source(config.model):
-            layout = pretrained.source_config(config.model, KINDS)
-            if layout.model_type == "encodec" and (
-                layout.audio_channels != 1 or layout.normalize or layout.chunk_length_s
+            hf_config = pretrained.source_config(config.model, KINDS)
+            if hf_config.model_type == "encodec" and (
+                hf_config.audio_channels != 1 or hf_config.normalize or hf_config.chunk_length_s
             ):
                 raise BadSetting(
                     ("model",),
@@ -93,7 +95,7 @@ class CodecTokenizer(ResidualCodec):
                     "tokens alone do not give the sound back. Choose a plain mono EnCodec, such "
                     "as facebook/encodec_24khz.",
                 )
-            pretrained.source_network(config.model, layout).save_pretrained(directory / CODEC)
+            pretrained.source_network(config.model, hf_config).save_pretrained(directory / CODEC)
         cls(config, directory)._check_streams(config.model)
 
     def _codes(self, samples: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from speechlm.config.tokenizers import AudioConfig
-from speechlm.formats.pauses import without_pauses
+from speechlm.formats.audio.pauses import without_pauses
 from speechlm.tokenizers.base import AudioTokenizer, Clips
 
 NORMAL_RMS = 0.05  # -26 dB, which leaves room for the peaks of speech.

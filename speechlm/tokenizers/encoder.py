@@ -20,13 +20,16 @@ class EncoderTokenizer(InputOnlyTokenizer):
         channels = max_frames = None
         with pretrained.loading_copy(directory):
             self._extractor = AutoFeatureExtractor.from_pretrained(copy, local_files_only=True)
-            layout = AutoConfig.from_pretrained(copy, local_files_only=True)
-            is_whisper, self._width = layout.model_type == "whisper", layout.hidden_size
+            hf_config = AutoConfig.from_pretrained(copy, local_files_only=True)
+            is_whisper, self._width = hf_config.model_type == "whisper", hf_config.hidden_size
             if config.trainable and is_whisper:
-                self._frames, channels = self._mel, layout.num_mel_bins
-                self._width, max_frames = 2 * channels, layout.max_source_positions // config.stack
+                self._frames, channels = self._mel, hf_config.num_mel_bins
+                self._width, max_frames = (
+                    2 * channels,
+                    hf_config.max_source_positions // config.stack,
+                )
             elif config.trainable:
-                self._frames, self._width = self._waveform, math.prod(layout.conv_stride)
+                self._frames, self._width = self._waveform, math.prod(hf_config.conv_stride)
             elif is_whisper:
                 self._frames = speech_encoders.FrozenWhisperEncoder(copy, trim=config.trim).features
             else:
@@ -45,14 +48,14 @@ class EncoderTokenizer(InputOnlyTokenizer):
     @classmethod
     def train(cls, config: EncoderConfig, data: Clips, directory: Path) -> None:
         with pretrained.loading_source(config.model):
-            layout = speech_encoders.encoder_layout(config.model, config.layer, KINDS)
+            hf_config = speech_encoders.encoder_config(config.model, config.layer, KINDS)
             if config.trainable:  # Its weights are the model's.
-                layout.save_pretrained(directory / ENCODER)
+                hf_config.save_pretrained(directory / ENCODER)
                 AutoFeatureExtractor.from_pretrained(config.model).save_pretrained(
                     directory / ENCODER
                 )
             else:
-                speech_encoders.copy_encoder(config.model, layout, directory / ENCODER)
+                speech_encoders.copy_encoder(config.model, hf_config, directory / ENCODER)
 
     def encode(self, value: np.ndarray) -> np.ndarray:
         frames = self._frames(value)

@@ -14,7 +14,7 @@ from speechlm.tokenizers.speech_encoders import (
     WAVEFORM_KINDS,
     FrozenWaveformEncoder,
     copy_encoder,
-    encoder_layout,
+    encoder_config,
 )
 
 CODEBOOK = "codebook.safetensors"
@@ -32,8 +32,8 @@ class EncoderKMeansTokenizer(InputOnlyTokenizer):
     @classmethod
     def train(cls, config: EncoderKMeansConfig, data: Clips, directory: Path) -> None:
         with pretrained.loading_source(config.model):
-            layout = encoder_layout(config.model, config.layer, WAVEFORM_KINDS)
-            copy_encoder(config.model, layout, directory / ENCODER)
+            hf_config = encoder_config(config.model, config.layer, WAVEFORM_KINDS)
+            copy_encoder(config.model, hf_config, directory / ENCODER)
             encoder = FrozenWaveformEncoder(directory / ENCODER)
         frames = sample_frames(
             map(encoder.features, data(encoder.sample_rate)), config.codebook_size

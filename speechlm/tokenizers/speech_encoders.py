@@ -22,38 +22,40 @@ MEL_RANGE, MEL_OF_SILENCE = 2.0, -1.5
 BLOCK_FRAMES = 15_000
 
 
-def encoder_layout(model: str, layer: int | None, kinds: tuple[str, ...]) -> Any:
+def encoder_config(model: str, layer: int | None, kinds: tuple[str, ...]) -> Any:
     """The transformers config of the encoder, cut off above `layer`."""
-    layout = pretrained.source_config(model, kinds)
+    hf_config = pretrained.source_config(model, kinds)
     if layer is not None:
-        if layer > layout.num_hidden_layers:
+        if layer > hf_config.num_hidden_layers:
             raise BadSetting(
                 ("layer",),
-                f"is {layer}, but {model} has {layout.num_hidden_layers} layers; "
+                f"is {layer}, but {model} has {hf_config.num_hidden_layers} layers; "
                 "set it to that or less.",
             )
-        layout.num_hidden_layers = layer
-    if layout.model_type != "whisper":
-        layout.add_adapter = False
+        hf_config.num_hidden_layers = layer
+    if hf_config.model_type != "whisper":
+        hf_config.add_adapter = False
         # No mask embedding: many checkpoints lack it, and a random one would differ each time.
-        layout.mask_time_prob = layout.mask_feature_prob = 0.0
-    return layout
+        hf_config.mask_time_prob = hf_config.mask_feature_prob = 0.0
+    return hf_config
 
 
-def load_encoder(model: str, layout: Any) -> Any:
-    network = pretrained.source_network(model, layout)
-    return network.encoder if layout.model_type == "whisper" else network
+def load_encoder(model: str, hf_config: Any) -> Any:
+    network = pretrained.source_network(model, hf_config)
+    return network.encoder if hf_config.model_type == "whisper" else network
 
 
-def copy_encoder(model: str, layout: Any, directory: Path) -> None:
+def copy_encoder(model: str, hf_config: Any, directory: Path) -> None:
     AutoFeatureExtractor.from_pretrained(model).save_pretrained(directory)
-    load_encoder(model, layout).save_pretrained(directory)
+    load_encoder(model, hf_config).save_pretrained(directory)
 
 
-def receptive_field(layout: Any) -> int:
+def receptive_field(hf_config: Any) -> int:
     """The samples behind one frame of a waveform encoder."""
     samples = 1
-    for kernel, stride in zip(layout.conv_kernel[::-1], layout.conv_stride[::-1], strict=True):
+    for kernel, stride in zip(
+        hf_config.conv_kernel[::-1], hf_config.conv_stride[::-1], strict=True
+    ):
         samples = (samples - 1) * stride + kernel
     return samples
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from speechlm.errors import UserError
-from speechlm.model.folder import WEIGHTS, ModelFolder
-from speechlm.model.network import Network
+from speechlm.models.folder import WEIGHTS, ModelFolder
+from speechlm.nn.network import Network
 from speechlm.sequence.vocabulary import PACE_TEXT_BLOCKS, Vocabulary
 
 logger = logging.getLogger(__name__)

@@ -16,8 +16,8 @@ from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from speechlm.config import TrainConfig
 from speechlm.config.schema import KeyPath, dotted, leaves
+from speechlm.config.yaml_files import read_yaml
 from speechlm.errors import UserError, suggest
-from speechlm.yaml_files import read_yaml
 
 # What to set instead of each DeepSpeed key that the trainer depends on.
 OWNED = {

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from speechlm.config import Config
 from speechlm.data.packing import Packed
 from speechlm.errors import UserError
-from speechlm.model.listeners import WaveformEars
-from speechlm.model.network import Logits
+from speechlm.nn.audio_encoders import WaveformEncoder
+from speechlm.nn.network import Logits
 from speechlm.threads import fit_threads
 from speechlm.train.deepspeed_config import deepspeed_json
 from speechlm.train.optimization import build_optimizer
@@ -51,7 +51,7 @@ class Engine:
             name: parameter.detach().clone()
             for name, parameter in self._parameters.items()
             if not parameter.requires_grad
-            and ranks.leads
+            and ranks.is_rank_0
             and experiment.model.stores_frozen_weights
         }
         self._writers = {n: self._writer(p) for n, p in self._parameters.items() if p.requires_grad}
@@ -63,7 +63,7 @@ class Engine:
         else:
             _gather_ears_as_one(model)
         self._adam = build_optimizer(model, config)
-        zero.groups.mpu = None  # DeepSpeed would keep the layout of an earlier pipeline.
+        zero.groups.mpu = None  # DeepSpeed would keep the topology of an earlier pipeline.
         try:
             engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=settings)
         except (ValueError, AssertionError, NotImplementedError) as error:
@@ -93,7 +93,7 @@ class Engine:
             self._engine.optimizer = self._update
             # A rank that is alone would still copy its gradients to a buffer and back.
             self._engine.enable_backward_allreduce = ranks.count > 1
-        elif ShardedUpdate.suits(engine.optimizer):
+        elif ShardedUpdate.supports(engine.optimizer):
             self._update = ShardedUpdate(engine.optimizer, self._adam, config.clip_norm)
 
     def set_training(self, training: bool) -> None:
@@ -226,11 +226,11 @@ class Engine:
 
 def _gather_ears_as_one(model: nn.Module) -> None:
     """For ZeRO-3, since ranks call these encoders once for each clip that they happen to have."""
-    for ears in model.modules():
-        if isinstance(ears, WaveformEars):
-            zero.set_z3_leaf_module(ears, True)
-            if any(parameter.requires_grad for parameter in ears.parameters()):
+    for encoder in model.modules():
+        if isinstance(encoder, WaveformEncoder):
+            zero.set_z3_leaf_module(encoder, True)
+            if any(parameter.requires_grad for parameter in encoder.parameters()):
                 # It sums the gradients when the input's arrives, or too early if there is none.
-                ears.register_forward_pre_hook(
+                encoder.register_forward_pre_hook(
                     lambda _, given: (given[0].detach().requires_grad_(), *given[1:])
                 )

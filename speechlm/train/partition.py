@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from speechlm.data.packing import Packed
-from speechlm.model.network import Network, State
+from speechlm.nn.network import Network, State
 
 
 class Needs(NamedTuple):

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from speechlm.config import Config
 from speechlm.data.packing import Packed
 from speechlm.errors import UserError
-from speechlm.model.cuts import cut_layers
-from speechlm.model.network import Network, State
-from speechlm.model.spans import check_cut
+from speechlm.nn.cuts import cut_layers
+from speechlm.nn.network import Network, State
+from speechlm.nn.spans import check_cut
 from speechlm.train.engine import Engine, Pass
 from speechlm.train.partition import Needs, keep_only, stage_needs
 from speechlm.train.ranks import Ranks

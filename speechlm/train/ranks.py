@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 class Ranks:
     def __init__(self) -> None:
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
-        self.leads = self.rank == 0
+        self.is_rank_0 = self.rank == 0
         # Counts and flags travel on the host, so that they never stall an accelerator.
         self._group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
 
@@ -62,17 +62,17 @@ class Ranks:
         if self.rank == source:
             assert tensor is not None
             copy.copy_(tensor.detach().reshape(shape))
-        if not self.leads:
+        if not self.is_rank_0:
             dist.send(copy, 0, group=self._group)
         elif source:
             dist.recv(copy, source, group=self._group)
-        return copy if self.leads else None
+        return copy if self.is_rank_0 else None
 
     def on_leader(self, action: Callable[[], Result]) -> Result:
         """Rank 0 acts; every rank gets the result, or stops if it was a user's error."""
         outcome: list[Any] = [False, None]
         try:
-            if self.leads:
+            if self.is_rank_0:
                 outcome = [True, action()]
         finally:
             dist.broadcast_object_list(outcome, src=0, group=self._group)

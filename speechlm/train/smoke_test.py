@@ -35,7 +35,7 @@ def _step(ranks: Ranks, precision: str) -> None:
 
 
 def _report(ranks: Ranks, **finding: object) -> None:
-    if ranks.leads:
+    if ranks.is_rank_0:
         print(json.dumps(finding), flush=True)
 
 

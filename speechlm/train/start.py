@@ -14,8 +14,8 @@ from torch import Tensor
 from speechlm.config import Config
 from speechlm.data.dataset import TrainingData
 from speechlm.errors import UserError, suggest
-from speechlm.model.families import build_network
-from speechlm.model.network import Network
+from speechlm.models.families import build_network
+from speechlm.nn.network import Network
 from speechlm.train.adapting import initialise_from
 from speechlm.train.checkpoints import Checkpoints
 from speechlm.train.optimization import mark_new

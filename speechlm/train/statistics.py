@@ -9,7 +9,7 @@ from torch import Tensor
 from speechlm.data.dataset import Dataset
 from speechlm.data.iter_factory import MicroBatch
 from speechlm.errors import UserError, suggest
-from speechlm.model.loss import Sums
+from speechlm.nn.loss import Sums
 
 # Checkpoints store rows of these, so new ones go last.
 COLUMNS = *Sums._fields[:5], "examples", "positions", *Sums._fields[5:]
@@ -43,22 +43,23 @@ def dataset_sums(
 
 
 def summarise(
-    datasets: Sequence[Dataset], sums: Tensor, side_loss: str | None = None
+    datasets: Sequence[Dataset], sums: Tensor, auxiliary_loss: str | None = None
 ) -> dict[str, float]:
     """`loss` is the weighted objective; a dataset's own is its plain mean over target tokens."""
     overall = dict(zip(COLUMNS, sums.sum(dim=0).tolist(), strict=True))
-    record = _means(overall, side_loss) | {"loss": _ratio(overall["loss"], overall["weight"])}
+    record = _means(overall, auxiliary_loss) | {"loss": _ratio(overall["loss"], overall["weight"])}
     for dataset, row in zip(datasets, sums.tolist(), strict=True):
         column = dict(zip(COLUMNS, row, strict=True))
         if column["examples"]:
             record |= {
-                f"{dataset.name}/{key}": value for key, value in _means(column, side_loss).items()
+                f"{dataset.name}/{key}": value
+                for key, value in _means(column, auxiliary_loss).items()
             }
     return record
 
 
-def check_best_metric(name: str, datasets: Sequence[Dataset], side_loss: str | None) -> None:
-    known = ["step", *summarise(datasets, no_sums(datasets) + 1, side_loss)]
+def check_best_metric(name: str, datasets: Sequence[Dataset], auxiliary_loss: str | None) -> None:
+    known = ["step", *summarise(datasets, no_sums(datasets) + 1, auxiliary_loss)]
     if datasets and name not in known:
         raise UserError(f"train.best_metric is {name!r}. {suggest(name, known)}")
 
@@ -69,7 +70,7 @@ def cost(record: dict[str, float], name: str) -> float:
     return -value if name.endswith(("accuracy", "step")) else value
 
 
-def _means(column: dict[str, float], side_loss: str | None) -> dict[str, float]:
+def _means(column: dict[str, float], auxiliary_loss: str | None) -> dict[str, float]:
     nll = _ratio(column["nll"], column["tokens"])
     means = {
         "loss": nll,
@@ -78,11 +79,11 @@ def _means(column: dict[str, float], side_loss: str | None) -> dict[str, float]:
         "examples": round(column["examples"]),
         "tokens": round(column["tokens"]),
     }
-    if column["side_tokens"]:
-        means[f"{side_loss}_loss"] = column["side_nll"] / column["side_tokens"]
-        means["recognition_loss" if side_loss == "language" else "attention_loss"] = nll
-        if side_loss == "language":
-            means["language_accuracy"] = column["side_correct"] / column["side_tokens"]
+    if column["auxiliary_tokens"]:
+        means[f"{auxiliary_loss}_loss"] = column["auxiliary_nll"] / column["auxiliary_tokens"]
+        means["recognition_loss" if auxiliary_loss == "language" else "attention_loss"] = nll
+        if auxiliary_loss == "language":
+            means["language_accuracy"] = column["auxiliary_correct"] / column["auxiliary_tokens"]
     return means
 
 

@@ -13,8 +13,8 @@ from speechlm.config import Config
 from speechlm.data.dataset import Dataset
 from speechlm.data.iter_factory import MicroBatch
 from speechlm.errors import UserError
-from speechlm.model.loss import Sums, sum_losses, target_weights
-from speechlm.model.network import Logits, on_device
+from speechlm.nn.loss import Sums, sum_losses, target_weights
+from speechlm.nn.network import Logits, on_device
 from speechlm.train.engine import Engine, Pass
 from speechlm.train.ranks import Ranks
 from speechlm.train.statistics import dataset_sums

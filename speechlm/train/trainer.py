@@ -15,7 +15,7 @@ from speechlm.config import Config
 from speechlm.data.dataset import Dataset, TrainingData
 from speechlm.data.iter_factory import ShardedIterFactory, Step
 from speechlm.errors import UserError
-from speechlm.model.network import Network
+from speechlm.nn.network import Network
 from speechlm.signals import StopRequest
 from speechlm.train import optimization, start, statistics
 from speechlm.train.checkpoints import MOMENTS, WEIGHTS, Checkpoints, TrainState
@@ -42,8 +42,8 @@ class Trainer:
     ) -> None:
         self._config, self._data, self._directory, self._ranks = config, data, directory, ranks
         self._place = ranks.place(config.train.pipeline_stages)
-        self._side_loss = config.model.side_loss
-        statistics.check_best_metric(config.train.best_metric, data.valid, self._side_loss)
+        self._auxiliary_loss = config.model.auxiliary_loss
+        statistics.check_best_metric(config.train.best_metric, data.valid, self._auxiliary_loss)
         self._train_steps = self._factory(data.train, training=True)
         self._valid_steps = self._factory(data.valid, training=False)
         self._last_step = optimization.total_steps(config.train, self._train_steps.steps_per_epoch)
@@ -63,7 +63,7 @@ class Trainer:
             f"ZeRO-{config.train.zero_stage}, {config.train.precision}"
         )
         self._engine = (
-            Pipeline(model, config, ranks, self._train_steps.filler().packed)
+            Pipeline(model, config, ranks, self._train_steps.dummy().packed)
             if self._place.stages > 1
             else Engine(model, config, ranks)
         )
@@ -76,7 +76,7 @@ class Trainer:
         """Train to the end, or until a signal asks for a stop."""
         state, settings = self._state, self._config.train
         logged = -1 if self._is_fresh else state.step
-        loggers = Loggers(self._directory, self._config, logged) if self._ranks.leads else None
+        loggers = Loggers(self._directory, self._config, logged) if self._ranks.is_rank_0 else None
         valid_every = optimization.valid_interval(settings, self._last_step)
         monitor = Monitor(loggers, state.step, self._last_step)
         try:
@@ -134,7 +134,7 @@ class Trainer:
     def _resume(self, saved: TrainState) -> None:
         path = self._checkpoints.path(saved.step)
         logger.info(f"resuming from {path}")
-        self._stepper.train(self._data.train, [self._train_steps.filler()], step=0, lr=0.0)
+        self._stepper.train(self._data.train, [self._train_steps.dummy()], step=0, lr=0.0)
         with safe_open(path / WEIGHTS, "pt") as weights, safe_open(path / MOMENTS, "pt") as moments:
             self._engine.restore(
                 weights.get_tensor, moments.get_tensor, saved.updates, saved.loss_scaler
@@ -168,7 +168,7 @@ class Trainer:
         if state.step % settings.log_every == 0 or state.step == self._last_step:
             monitor.log_train(
                 {"step": state.step, "split": "train"}
-                | statistics.summarise(self._data.train, unlogged, self._side_loss)
+                | statistics.summarise(self._data.train, unlogged, self._auxiliary_loss)
                 | {
                     "epoch": (state.step - 1) // self._train_steps.steps_per_epoch + 1,
                     "lr": lr,
@@ -197,7 +197,7 @@ class Trainer:
         suspects, everyone = zip(*self._ranks.gather((update.suspects, step.ids)), strict=True)
         ids = sorted(set().union(*(suspects if any(suspects) else everyone)))
         shown = " ".join(ids[:100]) + (f" and {len(ids) - 100} more" if len(ids) > 100 else "")
-        if self._ranks.leads:
+        if self._ranks.is_rank_0:
             logger.warning(
                 f"step {state.step} skipped: its loss or gradient is not finite. Examples: {shown}"
             )
@@ -219,7 +219,7 @@ class Trainer:
         for step in self._valid_steps.build_iter(1):
             total += self._share(step, self._stepper.evaluate(datasets, step.micro_batches), [])[0]
         self._engine.set_training(True)
-        record = {"step": state.step} | statistics.summarise(datasets, total, self._side_loss)
+        record = {"step": state.step} | statistics.summarise(datasets, total, self._auxiliary_loss)
         monitor.log_valid({"step": state.step, "split": "valid"} | record)
 
         entry = (statistics.cost(record, settings.best_metric), state.step)

@@ -10,7 +10,7 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import Tensor, nn
 
 
-def _arm(adam: torch.optim.AdamW, norm: Tensor, clip_norm: float) -> None:
+def _set_clip_and_skip(adam: torch.optim.AdamW, norm: Tensor, clip_norm: float) -> None:
     # The fused kernel divides by the first, and does nothing if the second is 1.
     excess = ((norm + 1e-6) / clip_norm).clamp(min=1) if clip_norm else None
     vars(adam).update(grad_scale=excess, found_inf=(~norm.isfinite()).float())
@@ -36,7 +36,7 @@ class WholeUpdate:
             master.grad = torch.zeros_like(master) if given is None else given.float()
             gradients.append(master.grad)
         self.norm = nn.utils.get_total_norm(gradients)
-        _arm(self._adam, self.norm, self._clip_norm)
+        _set_clip_and_skip(self._adam, self.norm, self._clip_norm)
         self._adam.step()
         for parameter, master in self._masters.items():
             if parameter is not master:
@@ -54,7 +54,7 @@ class ShardedUpdate:
     """
 
     @staticmethod
-    def suits(zero: Any) -> bool:
+    def supports(zero: Any) -> bool:
         """Not if the user's DeepSpeed config asks for an offloaded or otherwise special update."""
         if type(zero) not in (DeepSpeedZeroOptimizer, DeepSpeedZeroOptimizer_Stage3):
             return False
@@ -89,5 +89,5 @@ class ShardedUpdate:
             squares += torch.stack(torch._foreach_norm(shards, 2, torch.float32)).square().sum()
         dist.all_reduce(squares)
         self.norm = squares.sqrt() / self._zero.loss_scale
-        _arm(self._adam, self.norm, self._clip_norm)
+        _set_clip_and_skip(self._adam, self.norm, self._clip_norm)
         return torch.zeros(())

@@ -19,7 +19,7 @@ def load(tmp_path):
     return of
 
 
-def test_19b_a_number_without_a_point_is_a_number(load):
+def test_a_number_without_a_point_is_a_number(load):
     config = load("train:\n  lr: 2e-5\n  max_steps: 1e4\n", "train.eps=1e-6")
     assert (config.train.lr, config.train.max_steps, config.train.eps) == (0.00002, 10000, 1e-6)
 
@@ -45,7 +45,7 @@ def test_19b_a_number_without_a_point_is_a_number(load):
         ("base: c.yaml", "its own `base`"),
     ],
 )
-def test_19a_a_mistake_names_the_file_the_line_and_the_remedy(load, text, message):
+def test_a_mistake_names_the_file_the_line_and_the_remedy(load, text, message):
     with pytest.raises(UserError, match=message):
         load(text)
 

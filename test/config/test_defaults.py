@@ -9,7 +9,7 @@ from support import REPO
 from speechlm.config import load_config, to_plain
 from speechlm.train import optimization
 
-LAYOUTS = {
+HF_CONFIGS = {
     "whisper": {"model_type": "whisper"},
     "bert": {"model_type": "bert", "architectures": ["BertForMaskedLM"]},
     "llama": {"model_type": "llama", "architectures": ["LlamaForCausalLM"]},
@@ -19,9 +19,9 @@ LAYOUTS = {
 @pytest.fixture
 def load(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, layout in LAYOUTS.items():
+    for name, hf_config in HF_CONFIGS.items():
         (tmp_path / name).mkdir()
-        (tmp_path / name / "config.json").write_text(json.dumps(layout))
+        (tmp_path / name / "config.json").write_text(json.dumps(hf_config))
     (tmp_path / "c.yaml").write_text("seed: 0\n")
     return lambda *settings: load_config(tmp_path / "c.yaml", settings)
 

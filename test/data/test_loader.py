@@ -11,10 +11,10 @@ from espnet2.iterators.abs_iter_factory import AbsIterFactory
 from speechlm.config import AugmentConfig
 from speechlm.data.examples import ExampleSet
 from speechlm.data.iter_factory import ShardedIterFactory
-from speechlm.data.plan import StepPlan, deal
+from speechlm.data.plan import StepPlan, partition_step
 from speechlm.errors import UserError
 from speechlm.sequence.builder import Segment, build_example
-from speechlm.stages.datasets import training_data
+from speechlm.stages.common.datasets import training_data
 
 AUGMENT = AugmentConfig(
     time_mask=0.2, time_warp=0.5, channel_mask=0.3, channel_shift=1, level_shift=2
@@ -91,7 +91,9 @@ def test_weights_repeat_a_set_and_draw_the_fraction_anew_each_epoch():
 
 def test_many_ranks_get_nearly_equal_work():
     lengths = np.random.default_rng(0).integers(20, 600, 20000)
-    loads = [sum(lengths[b].sum() for b in batches) for batches in deal(lengths, 256, 8000)]
+    loads = [
+        sum(lengths[b].sum() for b in batches) for batches in partition_step(lengths, 256, 8000)
+    ]
     assert max(loads) / np.mean(loads) < 1.03
 
 
@@ -144,7 +146,7 @@ def test_the_index_knows_each_examples_length(toy_data):
         assert examples.lengths.tolist() == built
 
 
-def test_24_examples_beyond_the_context_are_listed_with_length_and_limit(toy_workdir, toy_data):
+def test_examples_beyond_the_context_are_listed_with_length_and_limit(toy_workdir, toy_data):
     data = training_data(toy.make_run(toy_workdir, "model.max_length=16").workspace())
     whole, kept = toy_data.train[0].examples, data.train[0].examples
     too_long = {whole.id(n): length for n, length in enumerate(whole.lengths) if length > 16}

@@ -12,10 +12,10 @@ import toy
 from support import speechlm
 
 from speechlm.data import examples
-from speechlm.data.plan import StepPlan, deal
+from speechlm.data.plan import StepPlan, partition_step
 from speechlm.formats.datadir import write_data_dir
-from speechlm.stages import pipeline
-from speechlm.stages.datasets import training_data
+from speechlm.stages.common import pipeline
+from speechlm.stages.common.datasets import training_data
 
 
 def scattered_lengths(size, salt=0):
@@ -46,7 +46,7 @@ def test_steps_hold_the_examples_that_released_checkpoints_expect(
 
 @pytest.mark.parametrize("tokens_per_rank", [4000, 8000, 16000])
 @pytest.mark.parametrize("corpus", ["even", "long tail", "audiobook"])
-def test_1024_ranks_get_the_same_tokens_within_3_percent(corpus, tokens_per_rank):
+def test_ranks_get_the_same_tokens_within_3_percent(corpus, tokens_per_rank):
     generator, size = np.random.default_rng(0), 200_000
     nearly_full = generator.normal(780, 70, size)  # Cut at pauses to just under a limit.
     lengths = {
@@ -57,7 +57,7 @@ def test_1024_ranks_get_the_same_tokens_within_3_percent(corpus, tokens_per_rank
     plan = StepPlan([lengths], [1], 1024 * tokens_per_rank, seed=0).epoch(1, shuffle=True)
     for number in range(3):
         step = plan.step(number).lengths
-        shares = [[n for batch in rank for n in batch] for rank in deal(step, 1024, 8000)]
+        shares = [[n for batch in rank for n in batch] for rank in partition_step(step, 1024, 8000)]
         assert sorted(n for share in shares for n in share) == list(range(len(step)))
         loads = np.array([step[share].sum() for share in shares])
         assert np.abs(loads / loads.mean() - 1).max() < 0.03

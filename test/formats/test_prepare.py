@@ -22,8 +22,8 @@ from support import speechlm
 from speechlm.errors import UserError
 from speechlm.formats.audio import load_audio
 from speechlm.formats.datadir import read_audio_table
+from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import prepare
-from speechlm.formats.validation import validate_dir
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_every_format_gives_the_same_utterances(tmp_path):
         assert (report.utterances, report.seconds, report.rejected) == (2, 1.5, []), name
 
 
-def test_5b_ids_from_file_names_are_distinct_and_do_not_depend_on_the_place(tmp_path):
+def test_ids_from_file_names_are_distinct_and_do_not_depend_on_the_place(tmp_path):
     names = ["a", "a 2", "a_2", "x/a"]
     for place in ("one", "two"):
         for name in names:
@@ -82,7 +82,7 @@ def test_a_folder_lists_lone_files_and_finds_parallel_transcripts(tmp_path):
         {2: '"Whole, quoted."'},
     ],
 )
-def test_14a_one_line_of_a_tsv_is_one_row(prepared, odd):
+def test_one_line_of_a_tsv_is_one_row(prepared, odd):
     sentences = {f"c{n}": odd.get(n, f"row {n}") for n in range(10)}
     rows = "".join(f"ann\t{key}.mp3\t{text}\t2\n" for key, text in sentences.items())
     assert table(prepared("client_id\tpath\tsentence\tup_votes\n" + rows) / "text") == sentences
@@ -93,7 +93,7 @@ def test_14a_one_line_of_a_tsv_is_one_row(prepared, odd):
     "row",
     ["path\tsentence\na.wav\t{}\n", "path,text\na.wav,{}", '{{"audio": "a.wav", "text": "{}"}}'],
 )
-def test_14b_words_that_look_like_values_stay_text(prepared, word, row):
+def test_words_that_look_like_values_stay_text(prepared, word, row):
     assert table(prepared(row.format(word)) / "text") == {"a": word}
 
 
@@ -171,7 +171,7 @@ def test_one_bad_row_is_listed_and_keeps_its_reference(prepared):
     assert table(output / "text") == {"u1": "x", "u2": "y"}
 
 
-def test_16a_16b_duplicates_in_a_manifest(prepared, caplog):
+def test_duplicates_in_a_manifest(prepared, caplog):
     output = prepared("path,text\na.wav,x\nb.wav,y\na.wav,x\nb.wav,other\n")
     assert table(output / "text") == {"a": "x"}
     assert "manifest:4: 'a' is a duplicate" in caplog.text
@@ -247,7 +247,7 @@ def test_dialogues_get_absolute_paths(prepared, tmp_path):
     assert record == {"example_id": "d", "messages": [["user", "audio", f"{tmp_path}/a.wav"]]}
 
 
-def test_16d_a_rerun_drops_old_ids_and_keeps_the_users_files(prepared):
+def test_a_rerun_drops_old_ids_and_keeps_the_users_files(prepared):
     output = prepared("path,text,start\na.wav,x,0.5\nb.wav,y,0\n")
     write_files(output, {"notes": "mine"})
     prepared("path,text\na.wav,x\n")

@@ -12,11 +12,11 @@ from sample_data import json_lines, save_wav, snapshot, table, tone, write_files
 
 from speechlm.errors import UserError
 from speechlm.formats import spool
+from speechlm.formats.datadir.tables import scan_table
+from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.listing import files_below
 from speechlm.formats.splitting import prepare_sets
-from speechlm.formats.tables import scan_table
-from speechlm.formats.validation import validate_dir
 
 
 @pytest.fixture
@@ -195,8 +195,8 @@ def test_spilling_changes_no_result(spill, tmp_path, caplog, stage, layout):
 @pytest.mark.parametrize(("stage", "layout"), ROUTES)
 def test_memory_does_not_follow_the_size_of_the_set(spill, tmp_path, monkeypatch, stage, layout):
     spill(page_rows=50, merged_runs=3)
-    monkeypatch.setattr("speechlm.formats.tables.PAGE_ROWS", 50)
-    monkeypatch.setattr("speechlm.formats.validation.PAGE_ROWS", 50)
+    monkeypatch.setattr("speechlm.formats.datadir.tables.PAGE_ROWS", 50)
+    monkeypatch.setattr("speechlm.formats.datadir.validation.PAGE_ROWS", 50)
     peaks = []
     for count in (20, 400, 1000):  # The first only fills the caches.
         source = layout(tmp_path / f"in{count}", utterances(tmp_path / f"in{count}", count))

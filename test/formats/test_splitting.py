@@ -9,8 +9,8 @@ from sample_data import json_lines, kaldi_dir, save_wav, snapshot, table, tone, 
 from support import REPO
 
 from speechlm.errors import UserError
+from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.splitting import prepare_sets
-from speechlm.formats.validation import validate_dir
 
 SETS = ("train", "valid", "test")
 

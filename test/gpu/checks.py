@@ -146,7 +146,7 @@ _OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 # By default ZeRO-3 would leave the parameters of so small a model whole.
 _PARTITION = {"stage3_param_persistence_threshold": 0}
 _PIECES = "train.micro_batch_tokens=150"
-_LAYOUTS = {
+_PARALLELISM = {
     "compiled": {"settings": ["train.compile=true"]},
     "dropout_ctc": {"settings": [_PIECES], "model": "an4"},
     **{f"zero{stage}": {"settings": [f"train.zero_stage={stage}"]} for stage in range(3)},
@@ -169,6 +169,6 @@ _MOVES = {
 CHECKS = {
     "recipes/fsdd": fsdd,
     "recipes/demo": demo,
-    **_named("same_losses", same_losses, _LAYOUTS),
+    **_named("same_losses", same_losses, _PARALLELISM),
     **_named("resume", resume, _MOVES),
 }

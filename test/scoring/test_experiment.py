@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 
 from speechlm.config import ScoreConfig
 from speechlm.errors import UserError
-from speechlm.formats.tables import Rejection, write_rejections
+from speechlm.formats.datadir.tables import Rejection, write_rejections
 from speechlm.scoring.experiment import check_settings, summary_lines
 
 TEXTS = {"u1": "a b c", "u2": "d e"}
@@ -40,7 +40,7 @@ def test_results_hold_every_metric_with_its_interval(work):
     assert line.startswith("asr/test  WER 12.50% (95% CI 0.00 to 33.33; exact 12.50%), CER 7.69%")
 
 
-def test_26a_an_utterance_without_output_is_scored_and_listed(work):
+def test_an_utterance_without_output_is_scored_and_listed(work):
     directory = work.add("asr", ("wer",), {"text": TEXTS}, {"text": {"u1": "a b c"}})
     write_rejections(directory / "listed.tsv", [Rejection("u1", "wav.scp", "cut off")])
     result = work.score()["asr/test"]
@@ -60,7 +60,7 @@ def test_a_decoded_id_without_a_reference_stops(work):
     assert not (work.experiment / "results.json").exists()
 
 
-def test_9c_a_set_without_reference_words_gets_counts_and_a_note(work):
+def test_a_set_without_reference_words_gets_counts_and_a_note(work):
     references = {"text": {"u1": "", "u2": ""}, "utt2spk": {"u1": "s", "u2": "s"}}
     work.add("asr", ("wer",), references, {"text": {"u1": "x y", "u2": ""}})
     results = work.score()
@@ -70,7 +70,7 @@ def test_9c_a_set_without_reference_words_gets_counts_and_a_note(work):
     assert "WER n/a" in summary_lines(results)[0]
 
 
-def test_28a_28c_reports_name_unit_and_normalizer_and_raw_files_stay(work):
+def test_reports_name_unit_and_normalizer_and_raw_files_stay(work):
     directory = work.add(
         "asr", ("mer",), {"text": {"u": "Hello, 世界."}}, {"text": {"u": "HELLO 世 界"}}
     )
@@ -103,7 +103,7 @@ def test_perplexity_is_per_token_over_the_set(work):
     assert (result["perplexity"], result["unigram_perplexity"]) == pytest.approx((16, 3))
 
 
-def test_speech_is_scored_beside_its_yardsticks(work, voice):
+def test_speech_is_scored_beside_its_baselines(work, voice):
     clean = {f"u{number}": voice(0.4, number) for number in range(7)}
     random = np.random.default_rng(0)
 

@@ -46,7 +46,7 @@ def test_the_command_prints_json_and_warns_on_stderr(save):
     assert "ann_2" in done.stderr
 
 
-def test_28a_the_command_names_the_unit_and_reads_a_pipe(save):
+def test_the_command_names_the_unit_and_reads_a_pipe(save):
     options = ["--hyp", "/dev/stdin", "--metric", "mer", "--alignments"]
     done = speechlm("score", "--ref", save("u 我用 python 写"), *options, input="u 我 用 java 写")
     assert "HYP: 我 用 java   写" in done.stdout
@@ -55,32 +55,32 @@ def test_28a_the_command_names_the_unit_and_reads_a_pipe(save):
 
 
 @pytest.mark.parametrize(("last_line", "listed"), [("u2\n", []), ("", ["u2"])])
-def test_26a_an_empty_or_absent_hypothesis_is_all_deletions(score, last_line, listed):
+def test_an_empty_or_absent_hypothesis_is_all_deletions(score, last_line, listed):
     result = score("u1 a b c\nu2 d e\n", "u1 a b c\n" + last_line)
     assert (result["wer"], result["deletions"], result["words"]) == (40, 2, 5)
     assert [entry["id"] for entry in result["listed"]] == listed
 
 
-def test_26b_extra_ids_are_listed_and_not_scored(score):
+def test_extra_ids_are_listed_and_not_scored(score):
     result = score("u1 a b\n", "u1 a b\nu9 c\n")
     assert result["wer"] == 0
     assert result["listed"] == [{"id": "u9", "reason": "no reference; not scored"}]
 
 
 @pytest.mark.parametrize(("hypotheses", "cause"), [("v1 a b\n", "no id of"), ("", "no utterance")])
-def test_26b_no_matching_id_stops(save, hypotheses, cause):
+def test_no_matching_id_stops(save, hypotheses, cause):
     done = speechlm("score", "--ref", save("u1 a b\n", "ref"), "--hyp", save(hypotheses, "hyp"))
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr
     assert "Traceback" not in done.stderr
 
 
-def test_9c_empty_references_count_as_utterances(score):
+def test_empty_references_count_as_utterances(score):
     result = score("u1\nu2\nu3 a b c d\n", "u1 x y\nu2\nu3 a b c d\n")
     assert (result["wer"], result["insertions"], result["utterances"]) == (50, 2, 3)
 
 
-def test_9c_no_reference_words_gives_counts_and_a_message(save):
+def test_no_reference_words_gives_counts_and_a_message(save):
     done = speechlm("score", "--ref", save("u1\n", "ref"), "--hyp", save("u1 x y", "hyp"), "--json")
     result = json.loads(done.stdout)
     assert (result["wer"], result["ci95"], result["insertions"]) == (None, None, 2)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from chromium import open_browser
 
-from speechlm.formats.tables import Rejection, write_rejections
+from speechlm.formats.datadir.tables import Rejection, write_rejections
 from speechlm.scoring.loss_chart import draw, read_curves
 
 MARKUP = "<img/src=x/onerror=alert(1)></span><b>&amp;\"'{{7*7}}"

@@ -68,7 +68,7 @@ def test_alignment_is_laid_out_in_columns():
     ]
 
 
-def test_26c_errors_are_summed_before_dividing():
+def test_errors_are_summed_before_dividing():
     assert score(["a", "1 2 3 4 5 6 7 8 9"], ["x", "1 2 3 4 5 6 7 8 9"]).value == 10
 
 
@@ -82,12 +82,12 @@ def test_26c_errors_are_summed_before_dividing():
         ("𠮷野家 don't", "吉野家 don't", 1, 4),
     ],
 )
-def test_28a_mixed_rate_counts_cjk_characters_and_other_words(reference, hypothesis, errors, units):
+def test_mixed_rate_counts_cjk_characters_and_other_words(reference, hypothesis, errors, units):
     assert score([reference], [hypothesis], "mer").rows.tolist() == [[errors, units]]
 
 
 @pytest.mark.parametrize("normalizer", ["basic", "whisper_basic", "whisper_english"])
-def test_28c_both_sides_are_normalised(normalizer):
+def test_both_sides_are_normalised(normalizer):
     texts = ["Hello, world.", "hello world"]
     assert score(texts, texts[::-1], normalizer=normalizer).value == 0
     assert score(texts, texts[::-1]).value == 100

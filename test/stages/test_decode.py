@@ -9,11 +9,12 @@ from safetensors.torch import save_file
 
 from speechlm import SpeechLM, UserError
 from speechlm.formats import audio
-from speechlm.formats.tables import read_table, write_table
-from speechlm.inference.settings import check_settings
-from speechlm.model.folder import WEIGHTS, ModelFolder
-from speechlm.stages import decode, pipeline
-from speechlm.stages.datasets import training_data
+from speechlm.formats.datadir.tables import read_table, write_table
+from speechlm.generate.settings import check_settings
+from speechlm.models.folder import WEIGHTS, ModelFolder
+from speechlm.stages import s7_decode as decode
+from speechlm.stages.common import pipeline
+from speechlm.stages.common.datasets import training_data
 from speechlm.storage import read_json, write_json
 from speechlm.train.start import starting_model
 

@@ -8,9 +8,10 @@ import pytest
 import toy
 
 from speechlm.errors import UserError
-from speechlm.model.folder import ModelFolder
-from speechlm.stages import experiment, export
-from speechlm.stages.datasets import training_data
+from speechlm.models.folder import ModelFolder
+from speechlm.stages import s6_export as export
+from speechlm.stages.common import experiment
+from speechlm.stages.common.datasets import training_data
 from speechlm.storage import read_json, write_json
 from speechlm.train.checkpoints import Checkpoints, TrainState
 from speechlm.train.start import frozen_digest, starting_model

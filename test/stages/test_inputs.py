@@ -14,11 +14,11 @@ from speechlm.config import load_config
 from speechlm.config.tokenizers import DMelConfig
 from speechlm.errors import UserError
 from speechlm.formats.datadir import write_data_dir
-from speechlm.formats.tables import read_rejections, read_table, write_table
-from speechlm.stages import experiment, leaks, pipeline
-from speechlm.stages.datasets import open_examples
-from speechlm.stages.record import begun_config
-from speechlm.stages.revisions import REVISIONS
+from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
+from speechlm.stages.common import experiment, leaks, pipeline
+from speechlm.stages.common.datasets import open_examples
+from speechlm.stages.common.record import begun_config
+from speechlm.stages.common.revisions import REVISIONS
 from speechlm.storage import staged_dir
 
 SETS = {
@@ -68,7 +68,7 @@ def test_a_changed_default_gives_new_tokens_but_not_to_a_begun_experiment(workdi
     assert new.config.tokenizers["audio"].levels == 8
     assert "audio tokenizer" in pipeline.module(3).problem(new)
 
-    kept = load_config(workdir / "config.yaml", begun=begun_config(run.experiment))
+    kept = load_config(workdir / "config.yaml", begun=lambda: begun_config(run.experiment))
     assert kept.tokenizers["audio"].levels == 16
     again = replace(run, config=kept)
     pipeline.check_earlier(again, 5, start=2)
@@ -81,7 +81,7 @@ def test_a_changed_default_gives_new_tokens_but_not_to_a_begun_experiment(workdi
 )
 def test_a_setting_that_is_no_longer_given_is_not_kept(workdir, setting):
     run = begin(workdir, setting)
-    config = load_config(workdir / "config.yaml", begun=begun_config(run.experiment))
+    config = load_config(workdir / "config.yaml", begun=lambda: begun_config(run.experiment))
     with pytest.raises(UserError, match=setting.split(".")[1].partition("=")[0]):
         experiment.check_identity(replace(run, config=config).workspace(), run.experiment)
 

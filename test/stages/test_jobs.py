@@ -6,8 +6,8 @@ import torch
 from speechlm.config import Config
 from speechlm.devices import computing_on
 from speechlm.errors import UserError
-from speechlm.stages import jobs
-from speechlm.stages.run import Run
+from speechlm.stages.common import jobs
+from speechlm.stages.common.run import Run
 from speechlm.tokenizers.pretrained import compute_device
 
 

@@ -14,9 +14,11 @@ import toy
 from support import REPO
 
 from speechlm.config import load_config
-from speechlm.formats.tables import read_table, write_table
-from speechlm.stages import pack, provenance, score
-from speechlm.stages.run import Run
+from speechlm.formats.datadir.tables import read_table, write_table
+from speechlm.stages import s8_score as score
+from speechlm.stages import s9_pack as pack
+from speechlm.stages.common import provenance
+from speechlm.stages.common.run import Run
 from speechlm.storage import read_json, write_json
 
 BEAM = "decode.text.beam_size=3"

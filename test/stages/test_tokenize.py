@@ -12,13 +12,15 @@ import toy
 from sample_data import save_wav, tone
 
 from speechlm.errors import UserError
-from speechlm.formats import audio, commands
-from speechlm.formats.checksums import CHECKSUMS
+from speechlm.formats import audio
+from speechlm.formats.audio import commands
 from speechlm.formats.datadir import write_data_dir
-from speechlm.formats.shuffled_clips import shuffled_clips
-from speechlm.formats.tables import read_table
-from speechlm.formats.token_store import TokenStore, UnreadableTokens, shard_writer
-from speechlm.stages import pipeline, tokenize
+from speechlm.formats.datadir.tables import read_table
+from speechlm.stages import s4_tokenize as tokenize
+from speechlm.stages.common import pipeline
+from speechlm.tokenizers.checksums import CHECKSUMS
+from speechlm.tokenizers.shuffled_clips import shuffled_clips
+from speechlm.tokenizers.token_store import TokenStore, UnreadableTokens, shard_writer
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,7 @@ HUBERT = {
     "num_conv_pos_embeddings": 8,
     "num_conv_pos_embedding_groups": 2,
 }
-LAYOUTS = {
+HF_CONFIGS = {
     "encodec": {**SEANET, "upsampling_ratios": [5, 4, 2], "target_bandwidths": [0.8, 3.2]},
     "dac": {**DAC, "sampling_rate": RATE, "n_codebooks": 4, "codebook_size": 16},
     "mimi": {
@@ -53,7 +53,7 @@ LAYOUTS = {
 def save_codec(folder, kind):
     torch.manual_seed(0)
     model = transformers.AutoModel.from_config(
-        transformers.AutoConfig.for_model(kind, **LAYOUTS[kind])
+        transformers.AutoConfig.for_model(kind, **HF_CONFIGS[kind])
     )
     # As initialised, codebooks are zero and biases drown the signal, so all frames get one code.
     for name, value in model.state_dict().items():
@@ -69,7 +69,7 @@ def save_codec(folder, kind):
     return model.eval()
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
+@pytest.fixture(scope="module", params=HF_CONFIGS)
 def codec(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     return folder, save_codec(folder, request.param)

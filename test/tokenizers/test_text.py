@@ -62,7 +62,7 @@ def test_each_kind_of_unit_cuts_as_its_name_says(build):
 
 
 @pytest.mark.parametrize("unit", UNITS)
-def test_15a_too_large_a_vocabulary_names_the_largest_that_works(build, unit):
+def test_too_large_a_vocabulary_names_the_largest_that_works(build, unit):
     largest = named_size(build, unit, 5000, "largest")
     tokenizer = build(SentencePieceConfig(model_type=unit, vocab_size=largest), SENTENCES)
     assert tokenizer.space.codebook_size == largest
@@ -71,7 +71,7 @@ def test_15a_too_large_a_vocabulary_names_the_largest_that_works(build, unit):
 
 
 @pytest.mark.parametrize("unit", ["bpe", "unigram", "char"])
-def test_15b_too_small_a_vocabulary_names_the_smallest_that_works(build, unit):
+def test_too_small_a_vocabulary_names_the_smallest_that_works(build, unit):
     smallest = named_size(build, unit, 5, "smallest")
     assert smallest == len(LETTERS) + 2
     tokenizer = build(SentencePieceConfig(model_type=unit, vocab_size=smallest), SENTENCES)
@@ -80,7 +80,7 @@ def test_15b_too_small_a_vocabulary_names_the_smallest_that_works(build, unit):
     assert named_size(build, unit, smallest - 1, "smallest") == smallest
 
 
-def test_15b_a_refusal_leaves_the_earlier_tokenizer_intact(build, tmp_path):
+def test_a_refusal_leaves_the_earlier_tokenizer_intact(build, tmp_path):
     kept = tmp_path / "kept"
     before = build(SentencePieceConfig(), SENTENCES, into=kept).encode(SENTENCES[0])
     with pytest.raises(UserError, match="smallest"), staged_dir(kept) as partial:
@@ -102,19 +102,19 @@ def test_the_default_size_grows_to_hold_a_large_alphabet(build, unit):
 
 
 @pytest.mark.parametrize("unit", UNITS)
-def test_15c_a_letter_that_occurs_once_survives(build, unit):
+def test_a_letter_that_occurs_once_survives(build, unit):
     tokenizer = build(SentencePieceConfig(model_type=unit), [*SENTENCES * 100, "the žebra"])
     assert round_trip(tokenizer, "the žebra") == "the žebra"
 
 
-def test_15c_a_rare_letter_survives_sampling_long_lines_and_reserved_marks(build, monkeypatch):
+def test_a_rare_letter_survives_sampling_long_lines_and_reserved_marks(build, monkeypatch):
     monkeypatch.setattr(text, "MAX_SAMPLE_SENTENCES", 5)
     rare = ["the ž", "waits " * 2000 + "ø", "a ▅ ñ\0"]
     tokenizer = build(SentencePieceConfig(), SENTENCES * 50 + rare + SENTENCES * 50)
     assert round_trip(tokenizer, "ž ø ñ") == "ž ø ñ"
 
 
-def test_15c_a_letter_survives_among_more_than_a_32_bit_float_can_count(build):
+def test_a_letter_survives_among_more_than_a_32_bit_float_can_count(build):
     common = ["the old miller walks home " * 100] * 14_000
     assert round_trip(build(SentencePieceConfig(), [*common, "the ž"]), "the ž") == "the ž"
 

@@ -15,7 +15,7 @@ def train_scenarios(toy_workdir):
         listing = output / "scenarios.json"
         listing.write_text(json.dumps(scenarios))
         command = [sys.executable, Path(__file__).with_name("worker.py"), ranks, workdir]
-        log, path = output / f"{ranks}.log", f"{REPO}:{REPO / 'test'}"
+        log, path = output / f"{ranks}.log", f"{REPO}:{REPO / 'test' / 'helpers'}"
         with toy.Background(log, *command, output, listing, PYTHONPATH=path) as job:
             assert job.wait(400) == 0, job.output[-6000:]
         return output

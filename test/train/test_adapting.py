@@ -11,9 +11,9 @@ from speechlm.config import Config, ModelConfig, TrainConfig
 from speechlm.config.tokenizers import LabelConfig, PretrainedTextConfig, SentencePieceConfig
 from speechlm.data.packing import pack
 from speechlm.errors import UserError
-from speechlm.model.folder import WEIGHTS, ModelFolder
-from speechlm.model.lm import MultiStreamLM
-from speechlm.model.loss import CTC
+from speechlm.models.causal_lm.network import MultiStreamLM
+from speechlm.models.folder import WEIGHTS, ModelFolder
+from speechlm.nn.loss import CTC
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.layouts import layout_for
 from speechlm.sequence.vocabulary import Vocabulary

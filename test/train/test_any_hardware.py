@@ -7,7 +7,7 @@ import torch
 import toy
 from reference import mean_loss, train_plainly
 
-from speechlm.stages.datasets import training_data
+from speechlm.stages.common.datasets import training_data
 
 RANKS, STAGES = (1, 2, 3), (0, 1, 2, 3)
 MANY = "data.mix.2.valid_set=many"
@@ -57,7 +57,7 @@ def untrained_validation(toy_workdir):
 
 
 @pytest.mark.parametrize("name", [*(f"zero{stage}" for stage in STAGES), "offload"])
-def test_21a_twenty_steps_give_the_losses_of_a_plain_loop(trained, plain, name):
+def test_twenty_steps_give_the_losses_of_a_plain_loop(trained, plain, name):
     losses, norms = zip(*plain[1], strict=True)
     lines = toy.read_metrics(trained / name, "train")
     assert [line["step"] for line in lines] == list(range(1, 21))
@@ -78,7 +78,7 @@ def test_validation_after_training_is_that_of_the_plain_model(
 
 @pytest.mark.parametrize("stage", (0, 3))
 @pytest.mark.parametrize(("name", "set_name", "count"), [("many", "many", 1001), ("few", "one", 1)])
-def test_21b_validation_counts_each_example_once(
+def test_validation_counts_each_example_once(
     trained, untrained_validation, stage, name, set_name, count, toy_workdir
 ):
     [line] = toy.read_metrics(trained / f"{name}{stage}", "valid")

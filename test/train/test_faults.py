@@ -91,7 +91,7 @@ def history(experiment):
 
 
 @pytest.mark.parametrize(("stage", "precision"), MODES)
-def test_20c_a_stopped_and_resumed_run_ends_with_the_same_bits(runs, stage, precision):
+def test_a_stopped_and_resumed_run_ends_with_the_same_bits(runs, stage, precision):
     whole, stopped = runs / f"whole{stage}{precision}", runs / f"stopped{stage}{precision}"
     first, second = outcomes(stopped)
     assert (first["step"], first["finished"], second["finished"]) == (6, False, True)
@@ -103,7 +103,7 @@ def test_20c_a_stopped_and_resumed_run_ends_with_the_same_bits(runs, stage, prec
 
 
 @pytest.mark.parametrize(("stage", "precision", "how"), SPOILED)
-def test_22a_all_ranks_skip_an_update_that_is_not_finite(runs, stage, precision, how):
+def test_all_ranks_skip_an_update_that_is_not_finite(runs, stage, precision, how):
     experiment = runs / f"spoiled{stage}{precision}{how}"
     assert not differing(weights(experiment, 1), weights(experiment, 2))
     assert differing(weights(experiment, 2), weights(experiment, 3))
@@ -113,21 +113,21 @@ def test_22a_all_ranks_skip_an_update_that_is_not_finite(runs, stage, precision,
     assert "Examples: u00" in log
 
 
-def test_22b_skips_in_a_row_stop_the_run(runs):
+def test_skips_in_a_row_stop_the_run(runs):
     assert "3 steps in a row" in outcomes(runs / "hopeless")[0]["error"]
 
 
-def test_22b_a_nan_score_is_never_the_best(runs):
+def test_a_nan_score_is_never_the_best(runs):
     assert [step for _, step in outcomes(runs / "nan_valid")[0]["best"]] == [10]
     assert toy.read_metrics(runs / "nan_valid", "valid")[-1]["loss"] is None
 
 
-def test_21b_unreadable_tokens_stop_all_ranks(runs):
+def test_unreadable_tokens_stop_all_ranks(runs):
     error = outcomes(runs / "unreadable")[0]["error"]
     assert re.search("u00(03|11) in .* cannot be read", error)
 
 
-def test_23a_the_best_and_the_latest_survive_pruning_and_a_resume(runs):
+def test_the_best_and_the_latest_survive_pruning_and_a_resume(runs):
     assert [outcome["step"] for outcome in outcomes(runs / "best")] == [9, 20]
     kept = {path.name for path in (runs / "best" / "checkpoints").iterdir()}
     assert kept == {"notes.txt", "step_2", "step_6", "step_20"}

@@ -55,7 +55,7 @@ def assert_same_run(experiment, unbroken, tolerance):
         assert [line["loss"] for line in ours] == expected
 
 
-def test_20d_three_kills_and_four_layouts_match_the_unbroken_run(tmp_path, arguments, unbroken):
+def test_three_kills_and_four_layouts_match_the_unbroken_run(tmp_path, arguments, unbroken):
     experiment = tmp_path / "exp"
     layouts = [(2, 2, 30, 10), (1, 0, 1000, 23), (3, 3, 20, 38), (2, 1, 1, None)]
     for ranks, stage, micro, kill_at in layouts:
@@ -156,9 +156,7 @@ def two_nodes(tmp_path, train_arguments):
     ]
 
 
-def test_21b_two_nodes_exit_when_a_rank_dies_then_resume_and_match_one(
-    tmp_path, arguments, unbroken
-):
+def test_two_nodes_exit_when_a_rank_dies_then_resume_and_match_one(tmp_path, arguments, unbroken):
     experiment = tmp_path / "exp"
     first, second = two_nodes(tmp_path, arguments(experiment, "train.zero_stage=2"))
     with first, second:
@@ -171,7 +169,7 @@ def test_21b_two_nodes_exit_when_a_rank_dies_then_resume_and_match_one(
     assert_same_run(experiment, unbroken, 1e-4)
 
 
-def test_20a_20b_23b_damage_a_full_disk_and_a_move_lose_nothing(tmp_path, arguments, unbroken):
+def test_damage_a_full_disk_and_a_move_lose_nothing(tmp_path, arguments, unbroken):
     experiment = tmp_path / "exp"
     command = [sys.executable, "-m", "speechlm.bin.train"]
     with toy.Background(tmp_path / "log", *command, *arguments(experiment)) as job:

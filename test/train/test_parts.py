@@ -56,7 +56,7 @@ def test_a_users_json_is_merged_in(tmp_path):
         ({"zero_optimization": {"offload_param": {"devise": "cpu"}}}, r"ds.json:4: .*'device'"),
     ],
 )
-def test_19a_a_conflict_or_a_misspelt_key_is_an_error(tmp_path, own, message):
+def test_a_conflict_or_a_misspelt_key_is_an_error(tmp_path, own, message):
     with pytest.raises(UserError, match=message):
         merged(tmp_path, own)
 

@@ -22,10 +22,10 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from speechlm.data.examples import ExampleSet
 from speechlm.errors import UserError
-from speechlm.formats.token_store import UnreadableTokens
-from speechlm.model.lm import MultiStreamLM
+from speechlm.models.causal_lm.network import MultiStreamLM
 from speechlm.signals import die_with_parent
-from speechlm.stages.datasets import training_data
+from speechlm.stages.common.datasets import training_data
+from speechlm.tokenizers.token_store import UnreadableTokens
 from speechlm.train import stepper
 from speechlm.train.ranks import join_ranks
 from speechlm.train.trainer import Trainer
@@ -133,7 +133,7 @@ def main(workdir, output, scenarios):
             run = toy.make_run(workdir, *scenario.get("set", []))
             workspace = run.workspace()
             with closing_groups(), ExitStack() as stack:
-                if ranks.leads:
+                if ranks.is_rank_0:
                     handler = logging.FileHandler(experiment / "log")
                     logging.getLogger("speechlm").addHandler(handler)
                     stack.callback(logging.getLogger("speechlm").removeHandler, handler)
@@ -145,7 +145,7 @@ def main(workdir, output, scenarios):
                     outcome = dataclasses.asdict(state)
                 except UserError as error:
                     outcome = {"error": str(error)}
-            if ranks.leads:
+            if ranks.is_rank_0:
                 with (experiment / "outcomes.jsonl").open("a") as file:
                     file.write(json.dumps(outcome) + "\n")
 

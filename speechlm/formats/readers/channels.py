@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
-from speechlm.formats.decoding import open_recording
-from speechlm.formats.locations import AudioError
+from speechlm.formats.audio.decoding import open_recording
+from speechlm.formats.audio.locations import AudioError
 
 _SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
 

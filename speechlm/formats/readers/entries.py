@@ -10,15 +10,15 @@ from operator import itemgetter
 from pathlib import Path
 
 from speechlm.errors import UserError
+from speechlm.formats.audio.locations import AudioSource, is_command, is_mixture, split_archive
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import MARKS_TABLE, format_segment
+from speechlm.formats.datadir.duplicates import without_duplicates
+from speechlm.formats.datadir.tables import Rejection, conflict_reason, warn_of_repeats
 from speechlm.formats.disk_table import DiskSet, DiskTable
-from speechlm.formats.duplicates import without_duplicates
-from speechlm.formats.locations import AudioSource, is_command, is_mixture, split_archive
 from speechlm.formats.readers.channels import numbering
 from speechlm.formats.readers.columns import MAX_COLUMNS, Columns, question_in, tables_of
 from speechlm.formats.spool import Row, Spool, key_of, ordered
-from speechlm.formats.tables import Rejection, conflict_reason, warn_of_repeats
 from speechlm.storage import digest
 
 CHANNEL = "not needed, as no row picks a channel"

@@ -6,16 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
+from speechlm.formats.audio.locations import (
+    Resolver,
+    Track,
+    format_mixture,
+    is_mixture,
+    split_archive,
+)
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE, may_be_blank, parse_segment
+from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.json_records import read_records
-from speechlm.formats.locations import Resolver, Track, format_mixture, is_mixture, split_archive
 from speechlm.formats.readers import omniio
 from speechlm.formats.readers.entries import as_id, corpus_of
 from speechlm.formats.readers.json_manifest import read_json_manifest
 from speechlm.formats.readers.kaldi import add_table, read_dialogues
 from speechlm.formats.readers.lhotse import cut_entries, recording_entries
-from speechlm.formats.tables import Rejection
 from speechlm.text_files import note_input
 
 _READERS = {

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
+from speechlm.formats.audio.locations import AudioSource, Resolver, is_command, is_url
 from speechlm.formats.datadir import MARKS_TABLE
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES
-from speechlm.formats.locations import AudioSource, Resolver, is_command, is_url
 from speechlm.formats.readers.channels import is_mix, parse_channel
 from speechlm.formats.readers.columns import MAX_COLUMNS, cells_of
 from speechlm.formats.readers.entries import CHANNEL, Entry

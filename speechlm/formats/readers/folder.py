@@ -7,15 +7,15 @@ from itertools import count, repeat
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.classes import are_classes
+from speechlm.formats.audio.locations import AudioSource
 from speechlm.formats.corpus import Corpus
+from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.listing import AUDIO_SUFFIXES, files_below
-from speechlm.formats.locations import AudioSource
+from speechlm.formats.readers.classes import are_classes
 from speechlm.formats.readers.entries import Entry, as_id, common_folder, corpus_of_many
 from speechlm.formats.readers.names import role_of
 from speechlm.formats.readers.transcripts import Transcripts
 from speechlm.formats.spool import Spool, key_of
-from speechlm.formats.tables import Rejection
 
 logger = logging.getLogger(__name__)
 

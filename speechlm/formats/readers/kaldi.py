@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from speechlm.formats.audio.locations import Resolver
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DERIVED_TABLE, DIALOGUE_FILE, known_modality, table_names
-from speechlm.formats.dialogues import dialogue_id, scan_dialogues
+from speechlm.formats.datadir.dialogues import dialogue_id, scan_dialogues
+from speechlm.formats.datadir.tables import REJECTED_FILE, Rejection, read_rejections, scan_table
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.json_records import read_records
 from speechlm.formats.listing import paths_in
-from speechlm.formats.locations import Resolver
 from speechlm.formats.readers.entries import corpus_of
 from speechlm.formats.readers.fields import entries_of, match_fields
-from speechlm.formats.tables import REJECTED_FILE, Rejection, read_rejections, scan_table
 from speechlm.text_files import note_input, read_lines
 
 _COMPANIONS = re.compile(r"segments|(spk2(?!utt$)|reco2)\w+")

@@ -8,7 +8,7 @@ from speechlm.formats.datadir import known_modality
 from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.readers.fields import match_fields
 from speechlm.formats.readers.names import format_of, stem_of
-from speechlm.formats.readers.spreadsheet import find_layout
+from speechlm.formats.readers.spreadsheet import find_dialect
 from speechlm.text_files import read_lines
 
 _REFUSED = {
@@ -39,7 +39,7 @@ def kind_of_file(path: Path) -> str:
     # An index may hold commands, so a file is one only if its name says so.
     if format_of(path.name) == "scp":
         return "index" if known_modality(f"{stem_of(path.name)}.scp") else "features"
-    return "spreadsheet" if find_layout(path) else "other"
+    return "spreadsheet" if find_dialect(path) else "other"
 
 
 def kind_or_unreadable(path: Path) -> str:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.formats.corpus import Corpus, combine
+from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.readers.columns import name_alike
 from speechlm.formats.spool import Spool, key_of
-from speechlm.formats.tables import Rejection
 
 
 class Ledger:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
-from speechlm.formats.duplicates import without_duplicates
+from speechlm.formats.audio.locations import AudioError, AudioSource, Track, format_mixture
+from speechlm.formats.datadir.duplicates import without_duplicates
 from speechlm.formats.json_records import Record, read_records
-from speechlm.formats.locations import AudioError, AudioSource, Track, format_mixture
 from speechlm.formats.readers.columns import cells_of
 from speechlm.formats.readers.entries import Entry
 from speechlm.formats.readers.fields import AudioFinder, scalar, seconds

@@ -8,15 +8,15 @@ from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.extras import needs_extra
+from speechlm.formats.audio.locations import AudioSource, Resolver
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE
-from speechlm.formats.dialogues import Turn, parse_turns
+from speechlm.formats.datadir.dialogues import Turn, parse_turns
+from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.disk_table import DiskTable
-from speechlm.formats.locations import AudioSource, Resolver
 from speechlm.formats.readers.entries import Entry, as_id, corpus_of
 from speechlm.formats.readers.fields import scalar, seconds
 from speechlm.formats.spool import PAGE_ROWS
-from speechlm.formats.tables import Rejection
 from speechlm.text_files import MAX_LINE_CHARACTERS, note_input, parse_json
 
 COLUMNS = "utt_id", "path", "start_byte_offset", "file_size_bytes"

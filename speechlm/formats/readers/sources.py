@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from speechlm.errors import UserError
+from speechlm.formats.datadir.output_dir import RECORD
 from speechlm.formats.listing import MANIFEST_NAME, files_below, paths_in
-from speechlm.formats.output_dir import RECORD
 from speechlm.formats.readers.espnet import paths_named_by
 from speechlm.formats.readers.kaldi import is_kaldi_dir
 from speechlm.formats.readers.kinds import kind_of_file, kind_or_unreadable

@@ -8,9 +8,9 @@ from os.path import basename, dirname
 from pathlib import Path
 from typing import Any
 
+from speechlm.formats.datadir.tables import strict_table
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import Row, Spool, batched, key_of, ordered
-from speechlm.formats.tables import strict_table
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_text
 
 _TEXT_SUFFIXES = (".normalized.txt", ".txt", ".lab", ".text")

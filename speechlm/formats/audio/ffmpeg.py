@@ -1,0 +1,102 @@
+"""Decoding with FFmpeg's libraries, for what libsndfile cannot read or would cut short.
+
+They get an open file and one demuxer, so a playlist cannot make them open other files or URLs.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import av
+import numpy as np
+
+from speechlm.formats.audio.locations import AudioError
+
+_BLOCK_VALUES = 1 << 18
+# Beyond any codec's packet. Ogg's last one gets such a duration from a page that is out of step.
+_LONGEST_PACKET_SECONDS = 100
+_SLACK_SECONDS = 0.5
+
+
+class Demuxer:
+    """The first audio track of a file."""
+
+    def __init__(self, location: str, file: IO[bytes], name: str) -> None:
+        self._location, self._file, self._name = location, file, name
+
+    def rate_and_channels(self) -> tuple[int, int]:
+        # Of a decoded frame: the header of HE-AAC states half the rate.
+        with self._opened() as container:
+            for frame in self._frames(container):
+                return frame.sample_rate, frame.layout.nb_channels
+        raise AudioError(f"the audio file has a header but no samples ({self._location})")
+
+    def measure(self) -> tuple[float, bool]:
+        """The seconds that its packets hold, and whether rate and channels stay the same."""
+        ticks, shapes = 0, set()
+        with self._opened() as container:
+            stream = container.streams.audio[0]
+            longest = int(_LONGEST_PACKET_SECONDS / stream.time_base)
+            for packet in container.demux(stream):
+                if self._name == "mp3":
+                    if not (shape := _mp3_shape(packet)):
+                        continue
+                    shapes.add(shape)
+                if 0 < (packet.duration or 0) < longest:
+                    ticks += packet.duration
+            return float(ticks * stream.time_base), len(shapes) < 2
+
+    def blocks(self, rate: int, channels: int) -> Iterator[np.ndarray]:
+        """All that it holds, as float32 (frames, channels)."""
+        with self._opened() as container:
+            for (_, _, found), frames in itertools.groupby(self._frames(container), _shape):
+                layout = None if found.nb_channels == channels else f"{channels}c"
+                resampler = av.AudioResampler("flt", layout, rate, _BLOCK_VALUES // channels)
+                for frame in itertools.chain(frames, [None]):
+                    for block in resampler.resample(frame):
+                        yield block.to_ndarray().reshape(-1, channels)
+
+    def _frames(self, container: Any) -> Iterator[av.AudioFrame]:
+        stream, end = container.streams.audio[0], 0.0
+        for packet in container.demux():
+            if packet.pts is not None:
+                end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+            is_junk = self._name == "mp3" and packet.size and not _mp3_shape(packet)
+            if packet.stream is stream and not is_junk:
+                for frame in packet.decode():
+                    frame.pts = None
+                    yield frame
+        # The other demuxers only guess a duration.
+        stated = container.duration if self._name in ("mp4", "matroska") else None
+        if stated and end < stated / av.time_base - _SLACK_SECONDS:
+            raise AudioError(f"the audio file is cut off ({self._location})")
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        self._file.seek(0)
+        options = {"protocol_whitelist": "none"}
+        options |= {"ignore_length": "1"} if self._name == "wav" else {}
+        try:
+            with av.open(
+                self._file, "r", self._name, container_options=options, metadata_errors="ignore"
+            ) as container:
+                if not container.streams.audio or not container.streams.audio[0].codec_context:
+                    raise AudioError(f"the file has no audio track that is read ({self._location})")
+                yield container
+        except av.FFmpegError as error:
+            raise AudioError(
+                f"the audio file is damaged or cut off ({self._location}: {error.strerror})"
+            ) from error
+
+
+def _shape(frame: av.AudioFrame) -> tuple[int, str, av.AudioLayout]:
+    return frame.sample_rate, frame.format.name, frame.layout
+
+
+def _mp3_shape(packet: av.Packet) -> tuple[int, int, bool] | None:
+    """The bits that give a frame's rate and channels. Tags come as packets too, and have none."""
+    head = bytes(packet)[:4]
+    if len(head) == 4 and head[0] == 0xFF and head[1] >= 0xE0:
+        return head[1] & 0x1E, head[2] & 0x0C, head[3] >= 0xC0
+    return None

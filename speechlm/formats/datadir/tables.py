@@ -1,0 +1,147 @@
+"""Kaldi's "id value" files, and the list of what could not be used."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
+from operator import itemgetter
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from speechlm.errors import UserError
+from speechlm.formats.datadir.duplicates import without_duplicates
+from speechlm.formats.disk_table import DiskTable
+from speechlm.formats.spool import PAGE_ROWS, batched
+from speechlm.storage import staged
+from speechlm.text_files import read_lines, read_raw_lines
+
+logger = logging.getLogger(__name__)
+
+Value = TypeVar("Value")
+
+REJECTED_FILE = "rejected.tsv"
+# What went wrong with utterances that are decoded and scored all the same.
+LISTED_FILE = "listed.tsv"
+CONFLICT = "the id is used twice with different content"
+
+
+class Rejection(NamedTuple):
+    id: str
+    file: str
+    reason: str
+    """The cause, then any particulars in brackets: "the file is empty (a.wav) [wav.scp:3]"."""
+
+
+class ScannedTable(NamedTuple):
+    values: DiskTable
+    """Its rows are (id, value, line)."""
+    conflicts: dict[str, str]
+    """Why an id that has two different values is not among `values`."""
+
+
+def scan_table(path: Path) -> ScannedTable:
+    """Read a table of any size, setting conflicting ids aside instead of stopping at them."""
+    values, found = without_duplicates(_numbered_rows(path))
+    if row := found.first_repeat:
+        warn_of_repeats(row[0], f"{path}:{row[2]}", found.repeats)
+    conflicts = {
+        first[0]: conflict_reason(first[0], f"{path}:{first[2]}", second[2])
+        for first, second, _ in found.conflicts
+    }
+    return ScannedTable(values, conflicts)
+
+
+def _numbered_rows(path: Path) -> Iterator[tuple[str, str, int]]:
+    for number, line in read_lines(path):
+        fields = line.split(None, 1)
+        yield fields[0], fields[1] if len(fields) > 1 else "", number
+
+
+def conflict_reason(key: str, first_place: str, second_line: int | str) -> str:
+    return f"{CONFLICT} ({key!r} at {first_place} and {second_line})"
+
+
+def warn_of_repeats(key: str, place: str, count: int) -> None:
+    logger.warning(f"{place}: {key!r} is a duplicate entry and is used once ({count} in all).")
+
+
+def strict_table(path: Path) -> DiskTable:
+    """Read a table of any size in which no id may have two values.
+
+    The value is the rest of the line; a line that holds only an id gives "".
+    """
+    table = scan_table(path)
+    for reason in table.conflicts.values():
+        raise UserError(f"{reason}. Rename or delete one of the two lines.")
+    return table.values
+
+
+def read_table(path: Path) -> dict[str, str]:
+    """The same in memory, in the order of the file."""
+    return {key: value for key, value, _ in sorted(strict_table(path).rows, key=itemgetter(2))}
+
+
+def sorted_rows(table: Mapping[str, Value]) -> Iterable[tuple[str, Value]]:
+    """In the order of `LC_ALL=C sort`."""
+    # Most tables are sorted already, and looking a million keys up again misses the CPU cache.
+    if isinstance(table, DiskTable) or all(earlier < later for earlier, later in pairwise(table)):
+        return table.items()
+    return ((key, table[key]) for key in sorted(table))
+
+
+def write_table(path: Path, table: Mapping[str, str]) -> None:
+    """Write atomically, sorted by id."""
+    write_rows(path, sorted_rows(table))
+
+
+def write_rows(path: Path, rows: Iterable[tuple[str, str]]) -> None:
+    with staged(path) as partial, partial.open("w", encoding="utf-8") as file:
+        for batch in batched(rows, PAGE_ROWS):
+            keys = [key for key, _ in batch]
+            if " ".join(keys).split() != keys:
+                key = next(key for key in keys if key.split() != [key])
+                raise UserError(f"{path.name}: the id {key!r} is empty or holds whitespace.")
+            # A line break inside a value would start a new entry.
+            lines = [f"{key} {value}".replace("\n", " ") if value else key for key, value in batch]
+            file.write("\n".join(lines).replace("\r", " ") + "\n")
+
+
+def write_rejections(path: Path, rejections: Iterable[Rejection]) -> None:
+    with staged(path) as partial, partial.open("w", -1, "utf-8", "backslashreplace") as file:
+        for row in (Rejection._fields, *rejections):
+            file.write("\t".join(re.sub(r"[\t\r\n\0]+", " ", cell) for cell in row) + "\n")
+
+
+def read_rejections(path: Path) -> list[Rejection]:
+    rejections = []
+    for number, line in read_raw_lines(path):
+        if number > 1 and line.strip():
+            cells = line.rstrip("\n").split("\t", 2)
+            if len(cells) != 3:
+                raise UserError(f"{path}:{number}: expected an id, a file and a reason.")
+            rejections.append(Rejection(*cells))
+    return rejections
+
+
+def add_rejections(path: Path, rejections: Iterable[Rejection]) -> int:
+    """Add those that the file, if there is one, does not list yet, and return how many."""
+    listed = set(read_rejections(path)) if path.exists() else set()
+    if new := set(rejections) - listed:
+        write_rejections(path, sorted(listed | new))
+    return len(new)
+
+
+def commonest_reason(rejections: Iterable[Rejection]) -> str:
+    """A sentence giving the most frequent cause, with one example."""
+    counts: Counter[str] = Counter()
+    examples: dict[str, Rejection] = {}
+    for rejection in rejections:
+        cause = re.split(r" [(\[]", rejection.reason, maxsplit=1)[0]
+        counts[cause] += 1
+        examples.setdefault(cause, rejection)
+    cause, count = counts.most_common(1)[0]
+    return (
+        f"The commonest reason ({count} of {counts.total()}) is that {cause}. "
+        f"For example, {examples[cause].id}: {examples[cause].reason}"
+    )

@@ -1,0 +1,369 @@
+"""Checking a data directory: what is usable, what is not and why, and hashes of the content."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, groupby
+from pathlib import Path
+
+from speechlm.errors import UserError
+from speechlm.formats.audio import AudioInfo, frame_range
+from speechlm.formats.audio.commands import check_commands
+from speechlm.formats.audio.locations import AudioError, AudioSource, Resolver
+from speechlm.formats.datadir import (
+    DIALOGUE_FILE,
+    format_segment,
+    has_segments,
+    may_be_blank,
+    modality_of,
+    parse_segment,
+    recording_of,
+    table_names,
+)
+from speechlm.formats.datadir.dialogues import scan_dialogues
+from speechlm.formats.datadir.inspection import inspect_all
+from speechlm.formats.datadir.overlap import CLIPS_SUFFIX
+from speechlm.formats.datadir.tables import (
+    CONFLICT,
+    REJECTED_FILE,
+    Rejection,
+    commonest_reason,
+    read_rejections,
+    scan_table,
+    write_rejections,
+    write_rows,
+)
+from speechlm.formats.disk_table import DiskSet, DiskTable
+from speechlm.formats.spool import (
+    PAGE_ROWS,
+    Row,
+    Spool,
+    batched,
+    key_of,
+    merged,
+    ordered,
+    spilling_near,
+)
+
+
+@dataclass(frozen=True)
+class Report:
+    utterances: int
+    """How many are usable in every table."""
+    seconds: float
+    """The duration of those."""
+    rejected: list[Rejection]
+    """One entry for each other id, sorted."""
+    digests: dict[str, str]
+    """For each cleaned table, a hash of its content: of the samples, not the paths, for audio."""
+
+
+class NothingUsableError(UserError):
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+def validate_dir(
+    directory: Path, output: Path | None = None, *, held_out: bool = False, jobs: int = 1
+) -> Report:
+    """Check every table, and write the entries that are usable in it to the folder `output`.
+
+    `output` also gets `ids` (all of the set), `utt2dur`, `rejected.tsv` and a `.clips` file for
+    each audio table. A `held_out` set keeps empty transcripts, and stops at a missing or
+    ambiguous one, because its score would otherwise be that of another set.
+    """
+    names = table_names(directory)
+    if not names:
+        raise UserError(
+            f"{directory} is not a Kaldi data directory: it has no wav.scp, text or "
+            f"{DIALOGUE_FILE}. `speechlm prepare` makes one from other formats."
+        )
+    if DIALOGUE_FILE in names and (taken := {"dialogue.scp", "dialogue_text"} & set(names)):
+        raise UserError(f"{directory / min(taken)}: {DIALOGUE_FILE} needs that name. Rename it.")
+    for name in names:
+        if modality_of(name) == "audio":
+            check_commands(directory / name)
+    check = _Check(directory, output, held_out, jobs)
+    readers = {"audio": check.audio, "dialogue": check.dialogues}
+    with spilling_near(output):
+        for name in names:
+            readers.get(modality_of(name), check.words)(name)
+        report = check.finish()
+    if report.utterances:
+        return report
+    if not report.rejected:
+        raise NothingUsableError(f"{directory} is empty: its tables hold no utterance.", report)
+    raise NothingUsableError(
+        f"{directory} has no usable utterance. {commonest_reason(report.rejected)}", report
+    )
+
+
+class _Check:
+    """Holds only what is rejected. All else passes through spools, in the order of the ids.
+
+    A clip is a row (id, place in its file, recording or dialogue, `AudioSource` as a plain tuple).
+    """
+
+    def __init__(self, directory: Path, output: Path | None, held_out: bool, jobs: int) -> None:
+        self._directory, self._output = directory, output
+        self._held_out, self._jobs = held_out, jobs
+        self._ids: dict[str, DiskSet] = {}
+        self._rejected: dict[str, Rejection] = {}
+        self._digests: dict[str, str] = {}
+        self._seconds: list[Spool] = []
+        """For each table with audio, rows of (id, seconds, place, whether it is one turn)."""
+
+    def words(self, name: str) -> None:
+        self._keep(name, self._tidy_words(name))
+
+    def _tidy_words(self, name: str) -> Iterator[tuple[str, str]]:
+        is_text = modality_of(name) == "text"
+        for key, value, line in self._scan(name, name).rows:
+            if value or (is_text and self._held_out):
+                yield key, " ".join(value.split())
+            elif not may_be_blank(name):
+                cause = "the transcript is empty" if is_text else "the label is empty"
+                self._reject(key, name, f"{cause} [{name}:{line}]")
+
+    def audio(self, name: str) -> None:
+        segmented = has_segments(self._directory, name)
+        index_name = "segments" if segmented else name
+        index = self._scan(index_name, name)
+        resolve = Resolver.for_index(self._directory).resolve
+        faults: list[tuple[int, str, str]] = []
+        if segmented:
+            values, conflicts = scan_table(self._directory / name)
+            recordings = DiskTable((key, resolve(value)) for key, value in values.items())
+            clips = Spool(_segments(index, recordings, conflicts, faults))
+            for _, _, reason in sorted(faults):
+                self._stop_if_ambiguous(reason)
+        else:
+            clips = Spool(
+                (key, line, "", tuple(AudioSource(resolve(value))))
+                for key, value, line in index.rows
+            )
+        usable = self._measure(name, clips, faults)
+        for line, key, reason in faults:
+            self._reject(key, index_name, f"{reason} [{index_name}:{line}]")
+        table = len(self._seconds)
+        self._seconds.append(
+            Spool((key, seconds, (table, line), False) for key, line, _, _, _, seconds in usable)
+        )
+        if segmented:
+            segments = (
+                (key, format_segment(recording, source))
+                for key, _, recording, source, _, _ in usable
+            )
+            self._write("segments", segments)
+            used = DiskSet.of(recording for _, _, recording, _, _, _ in usable)
+            self._write(name, ((key, recordings[key]) for key in used))
+        else:
+            self._write(name, _locations(usable))
+
+    def dialogues(self, name: str) -> None:
+        dialogues, faults = scan_dialogues(self._directory / name)
+        for reason in faults.values():
+            self._stop_if_ambiguous(reason)
+        self._ids[name] = dialogues.keys().union(faults)
+
+        def turns(wanted: str) -> Iterator[tuple[str, int, int, str]]:
+            for key, parts, line in dialogues.rows:
+                for number, (_, modality, content) in enumerate(parts):
+                    if modality == wanted:
+                        yield key, line, number, content
+
+        for key, _, number, text in turns("text"):
+            if not text and not self._held_out:
+                faults[key] = f"a message is empty (turn {number})"
+        clips = ordered(
+            (f"{key}#{number}", (line, number), key, tuple(AudioSource(location)))
+            for key, line, number, location in turns("audio")
+        )
+        unreadable: list[Row] = []
+        usable = self._measure("dialogue.scp", clips, unreadable)
+        for _, turn_id, reason in sorted(unreadable):
+            faults[turn_id.rpartition("#")[0]] = reason
+        for key, reason in faults.items():
+            self._reject(key, name, reason)
+        table = len(self._seconds)
+        by_turn = ordered(((key, place), seconds) for _, place, key, _, _, seconds in usable)
+        self._seconds.append(
+            Spool((key, seconds, (table, *place), True) for (key, place), seconds in by_turn)
+        )
+        # A test dialogue with unreadable audio keeps its turns: its reference is still scored.
+        turn_lists = (
+            (key, " ".join(f"{role}:{modality}" for role, modality, _ in parts))
+            for key, parts in dialogues.items()
+            if self._held_out or key not in faults
+        )
+        self._keep("dialogue", turn_lists)
+        texts = (
+            (f"{key}#{n}", text) for key, _, n, text in turns("text") if text or self._held_out
+        )
+        self._keep("dialogue_text", ordered(texts))
+        self._write("dialogue.scp", _locations(usable))
+
+    def finish(self) -> Report:
+        # Labels describe utterances; an id that only they know is not one.
+        content = [name for name in self._ids if modality_of(name) != "label"] or list(self._ids)
+        self._add_earlier_rejections(content)
+        ids, *others = self._ids.values()
+        if any(own != ids for own in others):
+            ids = self._join_ids(content)
+        rejected = sorted(self._rejected.values())
+        durations = _durations(self._seconds)
+        self._write("ids", ((key, "") for key in ids))
+        self._write("utt2dur", ((row[0], f"{row[1]:.6f}") for row in durations))
+        if self._output is not None:
+            write_rejections(self._output / REJECTED_FILE, rejected)
+        # Added in the order of the files, on which the last digit of the sum depends.
+        kept = ordered((row[2], row[1]) for row in durations if row[0] not in self._rejected)
+        seconds = sum(value for _, value in kept)
+        usable = len(ids) - sum(row.id in ids for row in rejected)
+        return Report(usable, round(seconds, 6), rejected, self._digests)
+
+    def _add_earlier_rejections(self, content: list[str]) -> None:
+        """What `prepare` left out of the tables, unless the user has put it back since."""
+        if (self._directory / REJECTED_FILE).is_file():
+            earlier = read_rejections(self._directory / REJECTED_FILE)
+            complete = {
+                key
+                for key in sorted(row.id for row in earlier)
+                if all(key in self._ids[name] for name in content)
+            }
+            for key, name, reason in earlier:
+                if key not in complete:
+                    self._stop_if_ambiguous(reason)
+                    self._reject(key, name, reason)
+
+    def _join_ids(self, content: list[str]) -> DiskSet:
+        """The ids of the `content` tables together. Lists each id that some table lacks."""
+        ids = first = self._ids[content[0]]
+        for name in content[1:]:
+            if first and (own := self._ids[name]) and ids.isdisjoint(own):
+                raise UserError(
+                    f"{self._directory}: {content[0]} and {name} share no id: one has "
+                    f"{min(first)[:80]!r}, the other {min(own)[:80]!r}. "
+                    "Each line must start with the utterance id and a space."
+                )
+            ids = ids.union(self._ids[name])
+        for name, own in self._ids.items():
+            if own == ids:
+                continue
+            index_name = "segments" if has_segments(self._directory, name) else name
+            missing = ids.difference(own)
+            if missing and self._held_out and modality_of(name) == "text":
+                raise UserError(
+                    f"{self._directory / name} has no reference for {min(missing)!r} "
+                    f"({len(missing)} missing in all). A test set is scored whole: add the "
+                    "missing lines, or remove those utterances from every file."
+                )
+            for key in missing:
+                self._reject(key, index_name, f"the id is missing from {index_name}")
+            for key in own.difference(ids) if name not in content else ():
+                if key not in self._rejected:
+                    self._reject(key, content[0], f"the id is missing from {content[0]}")
+        return ids
+
+    def _scan(self, file_name: str, name: str) -> DiskTable:
+        values, conflicts = scan_table(self._directory / file_name)
+        for key, reason in conflicts.items():
+            self._stop_if_ambiguous(reason)
+            self._reject(key, file_name, reason)
+        self._ids[name] = values.keys().union(conflicts)
+        return values
+
+    def _stop_if_ambiguous(self, reason: str) -> None:
+        if self._held_out and reason.startswith(CONFLICT):
+            raise UserError(f"{reason}. Rename or delete one of the two lines.")
+
+    def _measure(self, name: str, clips: Spool, faults: list[Row]) -> Spool:
+        """Decode the audio of `clips`, and return what `_fitted` makes of them."""
+        locations = DiskSet.of(source[0] for _, _, _, source in clips)
+        infos = inspect_all(locations, f"checking {self._directory.name}/{name}", self._jobs)
+        found = infos.get_many(source[0] for _, _, _, source in clips)
+        usable = Spool(_fitted(clips, found, faults))
+        self._keep(name, ((key, line) for key, _, _, _, line, _ in usable), CLIPS_SUFFIX)
+        return usable
+
+    def _reject(self, key: str, name: str, reason: str) -> None:
+        if earlier := self._rejected.get(key):
+            name, reason = earlier.file, f"{earlier.reason}; {reason}"
+        self._rejected[key] = Rejection(key, name, reason)
+
+    def _keep(self, name: str, rows: Iterable[Row], suffix: str = "") -> None:
+        """Write a table, and note its digest."""
+        content = hashlib.sha256()
+
+        def hashed(batch: list[Row]) -> list[Row]:
+            content.update("".join([f"{key} {value}\n" for key, value in batch]).encode())
+            return batch
+
+        batches = map(hashed, batched(rows, PAGE_ROWS))
+        self._write(name + suffix, chain.from_iterable(batches))
+        for _ in batches:  # Without an output, nothing has read them yet.
+            pass
+        self._digests[name] = content.hexdigest()[:16]
+
+    def _write(self, name: str, rows: Iterable[Row]) -> None:
+        if self._output is not None:
+            write_rows(self._output / name, rows)
+
+
+def _segments(
+    index: DiskTable, recordings: DiskTable, conflicts: dict[str, str], faults: list[Row]
+) -> Iterator[Row]:
+    """The clips of a `segments` table. Adds (line, id, reason) to `faults` for each other row."""
+    locations = recordings.get_many(map(recording_of, index.values()))
+    for (key, value, line), location in zip(index.rows, locations, strict=True):
+        recording = recording_of(value)
+        try:
+            source = parse_segment(value, {} if location is None else {recording: location})
+        except AudioError as error:
+            faults.append((line, key, conflicts.get(recording) or str(error)))
+        else:
+            yield key, line, recording, tuple(source)
+
+
+def _fitted(clips: Spool, infos: Iterable[Row | str], faults: list[Row]) -> Iterator[Row]:
+    """Clips cut at the end of their audio, with their line of `.clips` and their seconds added.
+
+    Adds (place, id, reason) to `faults` for each that cannot be used.
+    """
+    previous = None
+    for (key, place, recording, fields), found in zip(clips, infos, strict=True):
+        if isinstance(found, str):
+            faults.append((place, key, found))
+            continue
+        if found is not previous:
+            previous, info = found, AudioInfo._make(found)
+        source = AudioSource._make(fields)
+        try:
+            first, last = frame_range(source, info)
+        except AudioError as error:
+            faults.append((place, key, str(error)))
+            continue
+        if source.end is not None and source.end > info.frames / info.rate:
+            fields = tuple(source._replace(end=info.frames / info.rate))
+        channel = "" if source.channel is None or info.channels == 1 else f":{source.channel}"
+        line = f"{info.digest}{channel} {first} {last} {info.rate}"
+        yield key, place, recording, fields, line, (last - first) / info.rate
+
+
+def _locations(usable: Spool) -> Iterator[Row]:
+    return ((key, source[0]) for key, _, _, source, _, _ in usable)
+
+
+def _durations(tables: list[Spool]) -> Spool:
+    """One row for each id: that of its first audio table, plus the seconds of all its turns."""
+    if len(tables) == 1 and tables[0].strictly_in_order:
+        return tables[0]
+
+    def total(rows: Iterator[Row]) -> Row:
+        key, seconds, place, _ = next(rows)
+        for _, more, _, is_turn in rows:
+            seconds += more if is_turn else 0
+        return key, seconds, place
+
+    return Spool(total(rows) for _, rows in groupby(merged(tables), key_of))

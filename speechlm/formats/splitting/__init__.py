@@ -1,0 +1,192 @@
+"""Training, validation and test sets: the corpus's own, or seeded ones."""
+
+import hashlib
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache, partial
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+
+from speechlm.errors import UserError
+from speechlm.formats.corpus import Corpus
+from speechlm.formats.disk_table import DiskSet
+from speechlm.formats.prepare import is_absent, preparing, require_utterances, write_corpora
+from speechlm.formats.readers.classes import are_classes, plain_words
+from speechlm.formats.readers.detect import read_sets
+from speechlm.formats.splitting.marks import follow_marks
+from speechlm.formats.splitting.twins import find_twins
+from speechlm.formats.spool import Spool, key_of, ordered
+
+logger = logging.getLogger(__name__)
+
+SETS = "train", "valid", "test"
+HELD_OUT_FRACTION = 0.1
+MAX_HELD_OUT = 2000
+"""More utterances than this would cost decoding time and barely narrow the interval."""
+
+
+def prepare_sets(source: Path, output: Path, seed: int = 0) -> None:
+    """Write `output`/train, valid and test, keeping whatever split the corpus has."""
+    folders = [output / role for role in SETS]
+    with preparing(source, output, folders):
+        write_sets(read_sets(source, folders), source, output, seed)
+
+
+def write_sets(given: dict[str, Corpus], source: Path, output: Path, seed: int = 0) -> None:
+    """Write the three sets. Those that `given` lacks, or has empty, are taken from "train"."""
+    require_utterances(given["train"], source)
+    sets = {role: corpus for role, corpus in given.items() if corpus.ids() or corpus.rejected}
+    sets = follow_marks(sets, source)
+    if "test" not in sets and "valid" in sets:
+        logger.info("There is no test set, so the corpus's validation set is used as one.")
+        sets["test"] = sets.pop("valid")
+    if missing := [role for role in ("test", "valid") if role not in sets]:
+        draw = _Draw(sets["train"], seed, source, len(missing))
+        for role in missing:
+            ids, how = draw.take()
+            logger.info(f"Made the {role} set from the training data with seed {seed}: {how}.")
+            sets[role], sets["train"] = sets["train"].select(ids), sets["train"].without(ids)
+    write_corpora([(sets[role], output / role, role) for role in SETS])
+
+
+def shuffled(names: Iterable[str], seed: int) -> list[str]:
+    """An order that is the same on every machine, and hardly changes when names are added."""
+    return sorted(names, key=partial(_rank, seed))
+
+
+def _rank(seed: int, name: str) -> bytes:
+    return hashlib.sha256(f"{seed} {name}".encode()).digest()
+
+
+class _Draw:
+    """Takes sets from a corpus: whole speakers if it can, and always whole groups of twins."""
+
+    def __init__(self, corpus: Corpus, seed: int, source: Path, sets: int) -> None:
+        self._corpus, self._seed, self._sets_left = corpus, seed, sets
+        self._left = _usable(corpus, source, sets)
+        self._twins: Mapping[str, str] = find_twins(corpus, self._left)
+        copies = sum(key != first for key, first in self._twins.items())
+        if len(self._left) - copies <= sets:
+            self._twins = {}  # No split can part them. Stage 2 says what is left to train on.
+        elif copies:
+            logger.info(f"{copies} utterance(s) repeat another's content, and go to its set.")
+        self._classes = corpus.tables.get("utt2class")
+        self._has_speakers = any(corpus.speaker(key) != key for key in self._left)
+        if self._has_speakers and self._speakers_are_words():
+            self._classes, self._has_speakers = corpus.speakers(), False
+        self._pinned = DiskSet.of(self._last_of_each_class())
+
+    def _speakers_are_words(self) -> bool:
+        corpus, ids = self._corpus, self._left
+        return 2 * sum(len(corpus.text(key).split()) == 1 for key in ids) > len(ids) and (
+            are_classes((corpus.speaker(key), corpus.text(key)) for key in ids)
+        )
+
+    def _group(self, key: str) -> str:
+        return self._twins.get(key, key)
+
+    def _last_of_each_class(self) -> Iterator[str]:
+        """Groups that stay in training, so that it has every class and every repeated phrase."""
+        if self._classes is None:
+            return
+        for label in (self._classes.get, lambda key: plain_words(self._corpus.text(key))):
+            rows = ordered((label(key) or "", self._group(key)) for key in self._left)
+            for _, own in groupby(rows, key_of):
+                groups = (group for _, group in own)
+                first = last = next(groups)
+                is_alone = True
+                for group in groups:
+                    is_alone &= group == first
+                    last = max(last, group, key=partial(_rank, self._seed))
+                if not is_alone:
+                    yield last
+
+    def take(self) -> tuple[DiskSet, str]:
+        ids, how = self._choose()
+        self._left, self._sets_left = self._left.difference(ids), self._sets_left - 1
+        return ids, how
+
+    def _choose(self) -> tuple[DiskSet, str]:
+        how = "speakers are unknown, so utterances are drawn"
+        if self._has_speakers:
+            speaker, linked = self._corpus.speaker, self._linked_speakers()
+            units = ordered((linked.get(speaker(key), speaker(key)), key) for key in self._left)
+            if len(order := self._order(units)) > 1 and self._can_spare(units, order):
+                ids = self._drawn(units, order, keep_largest=True)
+                names = sorted({speaker(key) for key in ids})
+                shown = ", ".join(name[:24] for name in names[:10]) + ", ..." * (len(names) > 10)
+                return ids, f"all of {shown}"
+            how = "there is one speaker, who is in both"
+            how = "the speakers share recordings, so they are in both" if linked else how
+        units = ordered((self._group(key), key) for key in self._left)
+        free = Spool(row for row in units if row[0] not in self._pinned) if self._pinned else units
+        units = free if len(self._order(free)) > self._sets_left else units
+        return self._drawn(units, self._order(units), not self._has_speakers), how
+
+    def _can_spare(self, units: Spool, order: Spool) -> bool:
+        """Whether enough is left for the other sets once the smallest speaker is gone."""
+        smallest = min(order, key=itemgetter(2))[1]
+        rest = DiskSet.of(
+            self._group(key) for key in DiskSet.of(k for u, k in units if u != smallest)
+        )
+        return len(rest) >= self._sets_left
+
+    def _linked_speakers(self) -> dict[str, str]:
+        """Speakers who share content count as one, who has the first of their names."""
+        parents: dict[str, str] = {}
+
+        def root(name: str) -> str:
+            while (parent := parents.get(name, name)) != name:
+                parents[name] = name = parents.get(parent, parent)
+            return name
+
+        rows = ordered(
+            (first, self._corpus.speaker(key))
+            for key, first in self._twins.items()
+            if key in self._left
+        )
+        for _, own in groupby(rows, key_of):
+            one = next(own)[1]
+            for _, other in own:  # noqa: B031
+                if root(one) != root(other):
+                    low, high = sorted((root(one), root(other)))
+                    parents[high] = low
+        return {name: root(name) for name in list(parents)}
+
+    def _order(self, units: Spool) -> Spool:
+        """From sorted rows of (unit, id), rows of (rank, unit, size)."""
+        return ordered(
+            (_rank(self._seed, unit), unit, sum(1 for _ in own))
+            for unit, own in groupby(units, key_of)
+        )
+
+    def _drawn(self, units: Spool, order: Spool, keep_largest: bool) -> DiskSet:
+        target = max(1, min(round(HELD_OUT_FRACTION * len(self._left)), MAX_HELD_OUT))
+        largest = max(order, key=itemgetter(2))[1] if keep_largest else None
+        chosen: set[str] = set()
+        taken = 0
+        for _, unit, size in order:
+            if taken >= target or len(order) - len(chosen) <= self._sets_left:
+                break
+            if taken + size <= 2 * target and unit != largest:
+                chosen.add(unit)
+                taken += size
+        chosen = chosen or {min(order, key=itemgetter(2))[1]}
+        return DiskSet.of(key for unit, key in units if unit in chosen)
+
+
+def _usable(corpus: Corpus, source: Path, sets: int) -> DiskSet:
+    """Faulty utterances stay in training, where they are listed and left out."""
+    usable = complete = corpus.complete_ids()
+    if "wav.scp" in corpus.tables:
+        is_gone = lru_cache(16)(is_absent)  # A recording's segments are usually close together.
+        usable = DiskSet.of(key for key, at in corpus.locations(complete) if not is_gone(at))
+    if len(usable) <= sets:
+        absent = min(complete - usable, default=None)
+        example = f" The audio of {absent} is not here: {corpus.location(absent)}" if absent else ""
+        raise UserError(
+            f"{source} has too few usable utterances to split: training, validation and test "
+            f"each need one with both audio and text.{example}"
+        )
+    return usable

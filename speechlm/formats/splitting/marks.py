@@ -1,0 +1,81 @@
+"""The set that a row is marked for: in a column, or by the folder that its audio lies in."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from speechlm.errors import UserError
+from speechlm.formats.corpus import Corpus, combine
+from speechlm.formats.datadir import MARKS_TABLE
+from speechlm.formats.disk_table import DiskSet, DiskTable
+from speechlm.formats.readers.classes import plain_words
+from speechlm.formats.readers.entries import common_folder
+from speechlm.formats.readers.names import HOLD_OUT, is_mark, is_plain_role, role_of
+from speechlm.formats.spool import Spool
+
+logger = logging.getLogger(__name__)
+
+# These also have other meanings, so they count only if they name a set somewhere.
+_MAYBE_MARKS = re.compile(r"utt2(\w+_)?(split|set|subset|partition|usage|fold)")
+
+
+def follow_marks(given: dict[str, Corpus], source: Path) -> dict[str, Corpus]:
+    """Move the rows of "train" that are marked for another set. Unmarked rows stay."""
+    sets = dict(given)
+    train = sets["train"]
+    tables = [marks for name, marks in train.tables.items() if _holds_marks(name, marks)]
+    if not tables and len(sets) == 1:
+        tables = [_folder_marks(train)]
+    for corpus in sets.values():
+        corpus.tables.pop(MARKS_TABLE, None)
+    for marks in tables:
+        for key, mark in marks.items():
+            if not all(map(role_of, filter(None, mark.split("+")))):
+                raise UserError(
+                    f"{source}: {key!r} is marked {mark[:40]!r}, which is no set that is known. "
+                    "Mark rows as train, valid or test, or rename the column or folder."
+                )
+    for role in ("test", "valid"):
+        if ids := DiskSet.of(k for marks in tables for k, m in marks.items() if role_of(m) == role):
+            moved, train = train.select(ids), train.without(ids)
+            logger.info(f"The corpus marks {len(moved.ids())} utterance(s) for the {role} set.")
+            sets[role] = combine([(source, sets[role]), (source, moved)]) if role in sets else moved
+    if sets["train"].ids() and not train.ids():
+        raise UserError(
+            f"{source}: every row is marked for validation or testing, so none is left to train "
+            "on. Name the whole corpus, or remove the marks."
+        )
+    return sets | {"train": train}
+
+
+def _holds_marks(name: str, marks: Mapping[str, str]) -> bool:
+    return name == MARKS_TABLE or (
+        _MAYBE_MARKS.fullmatch(name) is not None and any(map(is_mark, marks.values()))
+    )
+
+
+def _folder_marks(corpus: Corpus) -> Mapping[str, str]:
+    """As in wav/train/a.wav and wav/test/b.wav."""
+    start = len(common_folder(corpus.tables.get("wav.scp", {}).values()))
+
+    def folders() -> Iterator[tuple[str, str]]:
+        for key, location in corpus.locations(corpus.ids()):
+            names = location[start:].split("/")[:-1] if location.startswith("/") else []
+            name = next(filter(is_mark, reversed(names)), "")
+            is_word = name and plain_words(corpus.text(key)) == plain_words(name)
+            yield key, "" if is_word else name
+
+    rows = Spool(folders())
+    roles = {role_of(name) for _, name in rows}
+    if "train" in roles and None not in roles:
+        return DiskTable(rows)
+    if None not in roles:
+        return {}  # Such as dev-clean and test-clean, given in order to train on them.
+    # Among other folders, `dev` and `val` may be speakers, and `test_runs` anything.
+    return DiskTable(
+        (key, name)
+        for key, name in rows
+        if HOLD_OUT.fullmatch(name)
+        or (is_plain_role(name) and ("train" in roles or name.lower() not in ("dev", "val")))
+    )

@@ -1,0 +1,134 @@
+"""Finding the utterances that have the same content, which a split must keep together."""
+
+import hashlib
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from itertools import chain, groupby, islice
+from pathlib import Path
+
+import soundfile
+
+from speechlm.formats.audio import inspect_audio
+from speechlm.formats.audio.locations import AudioError, files_named, is_command, is_mixture
+from speechlm.formats.corpus import Corpus
+from speechlm.formats.datadir import known_modality, parse_segment
+from speechlm.formats.disk_table import DiskSet, DiskTable
+from speechlm.formats.spool import Row, Spool, key_of, ordered
+from speechlm.progress import Progress
+from speechlm.storage import digest, file_digest
+
+_GLANCE_FRAMES = 4096
+
+
+def find_twins(corpus: Corpus, ids: DiskSet) -> DiskTable:
+    """For each id whose audio another has too, the first of them. Without audio, its texts count.
+
+    Audio is the same if its samples are, or if segments of it overlap by half of the shorter.
+    """
+    clips = Spool(_clips(corpus, ids))
+    locations = DiskSet.of(location for _, location, *_ in clips if location)
+    contents = _contents(locations).get_many(location for _, location, *_ in clips)
+    spans = ordered(
+        ((content or location, part, start), end, key)
+        for (key, location, part, start, end), content in zip(clips, contents, strict=True)
+    )
+    return DiskTable(_led(_clusters(spans)))
+
+
+def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
+    """(id, location, the channel or else the texts, start, end)"""
+    names = sorted(corpus.content_names(), key=lambda name: name != "wav.scp")
+    audio = next((name for name in names if known_modality(name) == "audio"), None)
+    texts = [corpus.tables[name] for name in sorted(names) or corpus.tables if name != "utt2spk"]
+    real = lru_cache(16)(lambda at: os.path.realpath(at) if os.path.isfile(at) else at)
+    for key, location in corpus.locations(ids):
+        if "segments" in corpus.tables:
+            try:
+                source = parse_segment(corpus.tables["segments"][key], {corpus.recording(key): ""})
+            except AudioError:
+                continue
+            end = math.inf if source.end is None else source.end
+            yield key, real(location), str(source.channel), source.start, end
+            continue
+        turns = corpus.dialogues.get(key, [])
+        heard = (content for _, modality, content in turns if modality == "audio")
+        location = corpus.tables[audio][key] if audio else next(heard, "")
+        words = "" if location else repr(turns or [table.get(key) for table in texts])
+        yield key, real(location), words and digest(words.casefold().split()), 0.0, math.inf
+
+
+def _contents(locations: DiskSet) -> DiskTable:
+    """A name for the content of each location that may not be the only one with it."""
+    with Progress("Looking for equal audio", len(locations), "files") as progress:
+
+        def glance(location: str) -> str:
+            progress.advance()
+            return _glance(location)
+
+        alike = _shared(locations, glance)
+        return DiskTable((location, _content(location)) for location in alike)
+
+
+def _shared(locations: Iterable[str], sign: Callable[[str], str]) -> Iterator[str]:
+    for _, own in groupby(ordered((sign(location), location) for location in locations), key_of):
+        if len(head := list(islice(own, 2))) == 2:
+            yield from (location for _, location in chain(head, own))
+
+
+def _glance(location: str) -> str:
+    """Cheap, and the same for equal audio."""
+    if is_command(location) or is_mixture(location):
+        return _with_files(location, lambda path: str(os.path.getsize(path)))
+    if not os.path.isfile(location):
+        return _content(location)  # It may lie in an archive.
+    try:
+        with open(location, "rb") as file:
+            try:
+                with soundfile.SoundFile(file.fileno(), closefd=False) as sound:
+                    head = sound.read(_GLANCE_FRAMES, "float32").tobytes()
+            except (soundfile.SoundFileError, ValueError):
+                return str(os.path.getsize(location))
+    except OSError:
+        return location
+    return hashlib.sha256(head).hexdigest()[:16]
+
+
+def _content(location: str) -> str:
+    # A command is never run here: two are the same if they do the same to equal files.
+    if is_command(location) or is_mixture(location):
+        return _with_files(location, lambda path: file_digest(Path(path)))
+    try:
+        return inspect_audio(location).digest
+    except AudioError:
+        return location
+
+
+def _with_files(location: str, sign: Callable[[str], str]) -> str:
+    words = files_named(location)
+    folder = words[0] if words and location.startswith("cd ") else ""
+    for word in words:
+        path = os.path.join(folder, word)
+        if os.path.isfile(path) and os.access(path, os.R_OK):
+            location = location.replace(word, sign(path))
+    return location
+
+
+def _clusters(spans: Spool) -> Iterator[tuple[int, str]]:
+    """Numbers each id, so that those with overlapping spans of one content get one number."""
+    number, last, reach = 0, None, (0.0, 0.0)
+    for (*content, start), end, key in spans:
+        common = min(end, reach[1]) - start
+        if content != last or 2 * common < min(end - start, reach[1] - reach[0]):
+            number, last, reach = number + 1, content, (start, end)
+        elif end > reach[1]:
+            reach = start, end
+        yield number, key
+
+
+def _led(clusters: Iterable[tuple[int, str]]) -> Iterator[tuple[str, str]]:
+    rows = ordered(((number, key),) for number, key in clusters)
+    for _, own in groupby(map(key_of, rows), key_of):
+        if len(head := list(islice(own, 2))) == 2:
+            yield from ((key, head[0][1]) for _, key in chain(head, own))

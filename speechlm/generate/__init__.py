@@ -1,0 +1,1 @@
+"""The searches, and the decoder that every family extends."""

@@ -1,0 +1,251 @@
+"""From tokens to tokens, for any task, in batches."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from speechlm.config import DecodeConfig, SearchConfig
+from speechlm.data.packing import pack
+from speechlm.devices import computing_on
+from speechlm.errors import UserError
+from speechlm.generate.ctc import CtcPrefixes, JointPredictor
+from speechlm.generate.listening import keep_best_heard
+from speechlm.generate.predictor import NextToken, Predictor
+from speechlm.generate.search import Bounds, Hypothesis, find
+from speechlm.generate.settings import unused
+from speechlm.models.causal_lm.network import MultiStreamLM
+from speechlm.models.folder import ModelFolder
+from speechlm.nn.loss import sum_losses
+from speechlm.nn.network import Network
+from speechlm.sequence.builder import (
+    Segment,
+    TokenSequence,
+    aligned_frames,
+    build_prompt,
+    hide_conditions,
+)
+from speechlm.sequence.delay import extra_rows
+from speechlm.sequence.layouts import layout_for
+from speechlm.sequence.pace import expected_frames
+from speechlm.sequence.task import ASSISTANT, Task
+from speechlm.sequence.vocabulary import context_length
+from speechlm.tokenizers.base import Tokenizer
+from speechlm.tokenizers.store import load_tokenizer
+
+# An output may be this much longer, for its input, than any that training saw.
+LENGTH_SLACK = 1.25
+SPARE_FRAMES = 4
+TOO_LONG = "too long for the model"
+NO_WORDS = Hypothesis(np.empty((0, 1), np.int64), 0.0, False)
+
+
+@dataclass
+class Request:
+    """`Decoder.generate` fills in `outputs`, or `problem`."""
+
+    segments: list[Segment]
+    """The conditions; for a dialogue, all turns so far."""
+    targets: list[str]
+    """The tokenizer of each target to write."""
+    seed: Sequence[int]
+    given: np.ndarray | None = None
+    """Tokens with which the last target starts; for a masked LM, the whole of it."""
+    language: str | None = None
+    """For Whisper: the code of one that the model knows."""
+    retries_loops: bool = False
+    """For Whisper: a window that loops is searched again, with beams."""
+    stretch: float = 1.0
+    """For paced speech: its length, as a share of the usual one."""
+    outputs: list[list[Hypothesis]] = field(default_factory=list)
+    """For each target, its hypotheses, best first."""
+    problem: str | None = None
+
+    @property
+    def is_at_last_target(self) -> bool:
+        return len(self.outputs) == len(self.targets) - 1
+
+    def history(self) -> list[Segment]:
+        written = zip(self.targets, self.outputs, strict=False)
+        return [*self.segments, *(Segment(name, ASSISTANT, out[0].tokens) for name, out in written)]
+
+
+class Decoder(ABC):
+    def __init__(
+        self, folder: ModelFolder, model: Network, tokenizers: dict[str, Tokenizer] | None = None
+    ) -> None:
+        self.folder, self.vocabulary, self.model = folder, folder.vocabulary, model.eval()
+        self.layout = layout_for(folder.vocabulary, folder.config.model)
+        self.context = context_length(
+            folder.config.model, self.vocabulary.spaces, self.vocabulary.native
+        )
+        self._tokenizers = tokenizers or {}
+
+    def tokenizer(self, name: str) -> Tokenizer:
+        if name not in self.vocabulary.spaces:
+            raise UserError(f"this model saw no {name} in training, so it cannot handle any.")
+        if name not in self._tokenizers:
+            with computing_on(str(self.model.device)):
+                self._tokenizers[name] = load_tokenizer(self.folder.tokenizer_dir(name))
+        return self._tokenizers[name]
+
+    @property
+    def languages(self) -> list[str]:
+        """The codes that `Request.language` takes."""
+        return []
+
+    def room(self, task: Task, segments: Sequence[Segment], name: str) -> float:
+        """The frames that fit after `segments` for an answer in the tokenizer `name`."""
+        return math.inf
+
+    @abstractmethod
+    def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None: ...
+
+    @torch.inference_mode()
+    def negative_log_likelihood(self, example: TokenSequence) -> tuple[float, int]:
+        """Nats summed over the example's target tokens, and their number."""
+        packed = pack([example], self.vocabulary)
+        sums = sum_losses(self.model(packed), packed, {})
+        return sums.nll.item(), round(sums.tokens.item())
+
+
+class CausalDecoder(Decoder):
+    model: MultiStreamLM
+
+    @torch.inference_mode()
+    def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:
+        self._generate(task, requests, config)
+        modality = task.parts[-1].modality
+        tries = config.search(task.name, modality, is_last=True).tries
+        if tries > 1 and "tries" not in unused(self.folder.config, task, modality):
+            keep_best_heard(self, self._generate, task, requests, config, tries)
+
+    def _generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:
+        for request in requests:
+            if self._has_no_words(task, request):
+                request.outputs = [[NO_WORDS] for _ in request.targets]
+        while waiting := [r for r in requests if not r.problem and len(r.outputs) < len(r.targets)]:
+            groups: dict[tuple[str, SearchConfig], list] = defaultdict(list)
+            for request in waiting:
+                name = request.targets[len(request.outputs)]
+                search = self._search(task, request, name, config)
+                try:
+                    groups[name, search].append(
+                        (request, self._bounds(task, request, name, search))
+                    )
+                except UserError as error:
+                    request.problem = str(error)
+            for (name, search), group in groups.items():
+                group.sort(key=lambda pair: pair[1].max_frames)
+                size = max(1, config.batch_size // search.beam_size)
+                for first in range(0, len(group), size):
+                    self._write_target(task, name, group[first : first + size], search)
+
+    def room(self, task: Task, segments: Sequence[Segment], name: str) -> float:
+        prompt = build_prompt(self.vocabulary, task.name, segments, name).length
+        return self.context - prompt - extra_rows(self.vocabulary.delays[name]) + 1
+
+    def _has_no_words(self, task: Task, request: Request) -> bool:
+        """Text is asked for a clip alone, and no mel channel of it leaves zero."""
+        if task.is_dialogue or len(request.segments) != 1 or request.given is not None:
+            return False
+        [clip], spaces = request.segments, self.vocabulary.spaces
+        return (
+            spaces[clip.tokenizer].channels is not None
+            and all(spaces[name].modality == "text" for name in request.targets)
+            and np.abs(clip.tokens).max() < 1e-3  # Centred features keep a rounding error.
+        )
+
+    def _search(
+        self, task: Task, request: Request, name: str, config: DecodeConfig
+    ) -> SearchConfig:
+        space = self.vocabulary.spaces[name]
+        search = config.search(task.name, space.modality, request.is_at_last_target)
+        if search.beam_size > 1 and space.streams > 1:
+            raise UserError(
+                f"beam search needs a tokenizer of one stream, and {name} has {space.streams}. "
+                "Set beam_size to 1 for speech."
+            )
+        return search
+
+    def _bounds(self, task: Task, request: Request, name: str, search: SearchConfig) -> Bounds:
+        ratio = self.folder.length_ratios[task.name].get(name)
+        if ratio is None:
+            raise UserError(f"the model never learnt to answer with {name} in {task.name}")
+        space, context = self.vocabulary.spaces[name], self.context
+        given = request.given if request.is_at_last_target else None
+        if given is None:
+            given = np.empty((0, space.streams), np.int64)
+        inputs = [segment for segment in request.segments if segment.role != ASSISTANT]
+        for segment in inputs:
+            if len(segment.tokens) > (
+                self.vocabulary.spaces[segment.tokenizer].max_frames or math.inf
+            ):
+                raise UserError(f"{TOO_LONG} behind tokenizers.{segment.tokenizer}")
+
+        if task.aligned:
+            shortest = longest = aligned_frames(self.vocabulary, inputs[-1], name)
+            if len(given) > longest:
+                raise UserError("the start is longer than the input that it must keep step with")
+        elif space.modality == "label":
+            shortest = longest = 1
+        else:
+            heard = max(1, sum(len(segment.tokens) for segment in inputs))
+            longest = search.max_frames or (
+                math.ceil(LENGTH_SLACK * ratio * heard) + SPARE_FRAMES + len(given)
+            )
+            shortest = int(space.modality == "audio")
+        room = int(self.room(task, request.history(), name))
+        if room < (needed := max(len(given), min(longest, shortest + 1))):
+            raise UserError(
+                f"{TOO_LONG} ({context - room + needed} positions; model.max_length is {context})"
+            )
+        cramped = room < longest or search.max_frames is not None
+        return Bounds(shortest, max(min(longest, room), len(given)), given, cramped)
+
+    def _write_target(
+        self, task: Task, name: str, batch: list[tuple[Request, Bounds]], search: SearchConfig
+    ) -> None:
+        requests, bounds = zip(*batch, strict=True)
+        histories = [request.history() for request in requests]
+        hidden = map(hide_conditions, histories) if search.guidance != 1 else ()
+        frames = [self._paced_frames(task, request) for request in requests]
+        prompts, unconditional = (
+            [
+                build_prompt(self.vocabulary, task.name, s, name, n)
+                for s, n in zip(group, frames, strict=False)
+            ]
+            for group in (histories, hidden)
+        )
+        predictor = Predictor(self.model, name, prompts, unconditional, search.guidance)
+        # CTC was trained on the first target alone.
+        is_first = all(segment.role != ASSISTANT for history in histories for segment in history)
+        chooser: NextToken = predictor
+        if search.ctc_weight and name == "text" and is_first and all(p.heard for p in prompts):
+            chooser = self._with_ctc(predictor, prompts, search.ctc_weight)
+        seeds = [[*request.seed, len(request.outputs)] for request in requests]
+        for request, hypotheses in zip(requests, find(chooser, bounds, search, seeds), strict=True):
+            request.outputs.append(hypotheses)
+
+    def _paced_frames(self, task: Task, request: Request) -> int:
+        """How long the speech is to be, by the pace of the training data; 0 if it is not paced."""
+        if task.name not in self.vocabulary.paces or not request.is_at_last_target:
+            return 0
+        return math.ceil(
+            request.stretch * expected_frames(self.vocabulary, task.name, request.history())
+        )
+
+    def _with_ctc(
+        self, predictor: Predictor, prompts: list[TokenSequence], weight: float
+    ) -> NextToken:
+        assert self.model.ctc_head is not None
+        log_probs = [
+            self.model.ctc_head(states[prompt.heard.start : prompt.heard.stop]).log_softmax(dim=-1)
+            for states, prompt in zip(predictor.prompt_states, prompts, strict=True)
+        ]
+        prefixes = CtcPrefixes([frames.cpu().numpy() for frames in log_probs])
+        return JointPredictor(predictor, prefixes, self.vocabulary.ctc_classes, weight)

@@ -1,1 +1,0 @@
-"""Batched generation, beam search and the public SpeechLM class."""

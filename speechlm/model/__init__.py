@@ -1,1 +1,0 @@
-"""The multi-stream language model over a transformers backbone."""

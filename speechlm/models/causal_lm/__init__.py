@@ -1,0 +1,1 @@
+"""Decoder-only language models over any number of streams."""

@@ -1,0 +1,219 @@
+"""Summed stream embeddings, a transformers backbone, and a head for each predicted tokenizer."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import LlamaConfig, LlamaModel
+
+from speechlm.config import ModelConfig
+from speechlm.config.tokenizers import EncoderConfig, LogMelConfig, TokenizerConfig
+from speechlm.data.packing import Inputs, Packed
+from speechlm.errors import UserError
+from speechlm.nn.attention import IMPLEMENTATION, packed_attention
+from speechlm.nn.audio_encoders import ProjectedEncoder, load_encoder
+from speechlm.nn.cache import KeyValueCache
+from speechlm.nn.convolutions import ConvolutionalEars
+from speechlm.nn.cpu.linear import ROW_MULTIPLE, use_cpu_linear
+from speechlm.nn.cpu.llama import use_cpu_llama
+from speechlm.nn.dropout import layer_dropout
+from speechlm.nn.loss import CTC
+from speechlm.nn.network import Logits, Network, State, on_device
+from speechlm.nn.sources import Sources
+from speechlm.nn.spans import SpanRunner
+from speechlm.sequence.vocabulary import Vocabulary
+
+INIT_STD = 0.02
+CODE_AMPLITUDE = 0.15
+
+
+class MultiStreamLM(Network):
+    """Over a new Llama. `PretrainedLM` changes what a pretrained backbone needs."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        vocabulary: Vocabulary,
+        code_vectors: Mapping[str, np.ndarray] | None = None,
+        tokenizers: Mapping[str, TokenizerConfig] | None = None,
+        sources: Sources | None = None,
+    ) -> None:
+        super().__init__(vocabulary)
+        sources = sources or Sources()
+        self.config, self.architectures = config, sources.architectures
+        self._build(sources)
+        self.width = self.embedding.embedding_dim
+        self._head_names = {name: f"{name}_head" for name in vocabulary.predicted}
+        self.heads = nn.ModuleDict()
+        for name, head in self._head_names.items():
+            if outputs := self._head_size(name):
+                self.heads[head] = nn.Linear(self.width, outputs, bias=False)
+        self._initialise(code_vectors or {})
+
+        self.listeners = nn.ModuleDict()
+        for name, tokenizer in sorted((tokenizers or {}).items()):
+            if isinstance(tokenizer, EncoderConfig | LogMelConfig) and name in vocabulary.spaces:
+                self.listeners[f"{name}_input"] = self._audio_input(name, tokenizer, sources)
+        self.ctc_head = None
+        if config.ctc_weight:
+            if "text" not in vocabulary.predicted:
+                raise UserError("model.ctc_weight needs a task that writes text, such as asr.")
+            self.ctc_head = nn.Linear(self.width, int(vocabulary.ctc_classes[-1]) + 1)
+        use_cpu_linear(self)
+        inner = self.backbone.config.get_text_config().hidden_size
+        self.dropout = layer_dropout(config.dropout, self.layers(), inner, "backbone")
+        self._spans = SpanRunner(self.layers())
+        self.train()
+
+    def layers(self) -> list[nn.Module]:
+        return list(getattr(*self._stack()))
+
+    def run(self, packed: Packed, span: range, state: State) -> State | Logits:
+        # A few empty rows, as a sequence of their own, spare oneDNN a copy in every linear layer.
+        # Every machine adds them: a pipeline's shapes follow the row count.
+        spare = -sum(packed.lengths) % ROW_MULTIPLE
+        lengths, prefixes, seeds = (
+            x + [spare] * bool(spare) for x in (packed.lengths, packed.prefixes, packed.seeds)
+        )
+        inputs = packed.inputs.with_empty_rows(spare)
+        embeddings = state[0].new_zeros(sum(lengths), self.width) if state else self.embed(inputs)
+        whole = partial(
+            self._transform_batch, embeddings, inputs.positions, lengths, prefixes, seeds
+        )
+        hidden = self._spans.run(span, state, whole)
+        if span.stop < len(self.layers()):
+            return (hidden,)
+
+        def rows(index: Tensor) -> Tensor:
+            return hidden.index_select(0, on_device(index, self.device))
+
+        # A head with no rows runs all the same: under ZeRO, every rank must use every parameter.
+        logits = {name: self.logits(name, rows(one.rows)) for name, one in packed.labels.items()}
+        if self.ctc_head is not None:
+            logits[CTC] = self.ctc_head(rows(packed.transcripts.rows)).float()
+        return logits
+
+    def cache(self, lengths: Sequence[int], prefixes: Sequence[int]) -> Any:
+        """For decoding after prompts of these lengths."""
+        return KeyValueCache(lengths, self.device, self._two_way(lengths, prefixes))
+
+    def hidden(self, inputs: Inputs, attend: Any) -> Tensor:
+        """(rows, width). `attend` comes from the `cache`."""
+        return self._transform(self.embed(inputs), inputs.positions, attend)
+
+    def embed(self, inputs: Inputs) -> Tensor:
+        summed = self._embed_tokens(inputs)
+        for name, clips in inputs.clips.items():
+            values = on_device(clips.values, self.device, summed.dtype)
+            heard = self.listeners[f"{name}_input"](values, clips.lengths, clips.seeds)
+            rows = on_device(clips.rows, self.device)
+            summed = summed.index_add(0, rows, heard[: len(rows)])
+        return summed
+
+    def logits(self, tokenizer: str, hidden: Tensor) -> Tensor:
+        shape = self.vocabulary.spaces[tokenizer].streams, self.vocabulary.classes(tokenizer)
+        return self.heads[self._head_names[tokenizer]](hidden).unflatten(1, shape).float()
+
+    def _build(self, sources: Sources) -> None:
+        config = self.config
+        self.embedding = nn.EmbeddingBag(self.vocabulary.size, config.hidden_size, mode="sum")
+        self.backbone = LlamaModel(
+            LlamaConfig(
+                vocab_size=1,
+                bos_token_id=None,
+                eos_token_id=None,
+                hidden_size=config.hidden_size,
+                intermediate_size=config.feed_forward_size or 3 * config.hidden_size,
+                num_hidden_layers=config.layers,
+                num_attention_heads=config.heads,
+                max_position_embeddings=config.max_length,
+                initializer_range=INIT_STD,
+                use_cache=False,
+                attn_implementation=IMPLEMENTATION,
+            )
+        )
+        self.backbone.embed_tokens = None  # ZeRO cannot hold a parameter that is never used.
+        use_cpu_llama(self.backbone)
+
+    def _head_size(self, tokenizer: str) -> int:
+        return self.vocabulary.spaces[tokenizer].streams * self.vocabulary.classes(tokenizer)
+
+    def _audio_input(
+        self, name: str, tokenizer: EncoderConfig | LogMelConfig, sources: Sources
+    ) -> nn.Module:
+        if isinstance(tokenizer, LogMelConfig):
+            shape = tokenizer.channels, tokenizer.stack, self.width, self.config.convolution_blocks
+            return ConvolutionalEars(*shape, self.config.dropout)
+        encoder, width = None, self.vocabulary.spaces[name].streams
+        if tokenizer.trainable:
+            encoder = load_encoder(name, tokenizer, sources, self.config.dropout)
+            width = encoder.network.config.hidden_size * tokenizer.stack
+        inner = self.config.projector_size or self.width
+        return ProjectedEncoder(encoder, tokenizer.stack, width, inner, self.width)
+
+    def _stack(self) -> tuple[nn.Module, str]:
+        """The module that holds the list of layers, and its name there."""
+        return self.backbone, "layers"
+
+    def _embed_tokens(self, inputs: Inputs) -> Tensor:
+        ids, offsets = (on_device(x, self.device) for x in (inputs.ids, inputs.offsets))
+        return self.embedding(ids, offsets, on_device(inputs.scales, self.device, self.dtype))
+
+    def _two_way(self, lengths: Sequence[int], prefixes: Sequence[int]) -> Sequence[int] | None:
+        return prefixes if self.config.bidirectional_conditions else None
+
+    def _transform_batch(
+        self,
+        embeddings: Tensor,
+        positions: Tensor,
+        lengths: list[int],
+        prefixes: list[int],
+        seeds: list[int],
+    ) -> Tensor:
+        self.dropout.draw(seeds, lengths)
+        attend = packed_attention(lengths, self.device, self._two_way(lengths, prefixes))
+        return self._transform(self.dropout(embeddings), positions, attend)
+
+    def _transform(self, embeddings: Tensor, positions: Tensor, attend: Any) -> Tensor:
+        output = self.backbone(
+            inputs_embeds=embeddings[None],
+            position_ids=on_device(positions, self.device)[None],
+            attend=attend,
+        )
+        return output.last_hidden_state.squeeze(0)
+
+    @torch.no_grad()
+    def _initialise(self, code_vectors: Mapping[str, np.ndarray]) -> None:
+        """Tokens that sound alike start alike, which a small corpus would be slow to teach."""
+        for weight in (self.embedding.weight, *self.heads.parameters()):
+            weight.normal_(std=INIT_STD)
+        for name, space in self.vocabulary.spaces.items():
+            if space.continuous or name == self.vocabulary.native:
+                continue
+            block = self.vocabulary.blocks[f"tokens:{name}"]
+            tables = [self.embedding.weight[block.start : block.stop]]
+            if name in self._head_names:
+                tables.append(self.heads[self._head_names[name]].get_parameter("weight"))
+            codes = [t.unflatten(0, (space.streams, -1))[:, : space.codebook_size] for t in tables]
+            if space.channels:
+                codes[0].copy_(
+                    torch.linspace(-8, 8, space.codebook_size)[:, None] * codes[0][:, :1]
+                )
+            elif name in code_vectors:
+                for table in codes:
+                    table.copy_(
+                        _similarity_embeddings(torch.tensor(code_vectors[name]), table.shape[-1])
+                    )
+
+
+def _similarity_embeddings(vectors: Tensor, size: int) -> Tensor:
+    """Random Fourier features: their dot product falls with the distance between two vectors."""
+    centred = vectors - vectors.mean(dim=1, keepdim=True)
+    spread = centred.square().sum(dim=-1).mean(dim=1).sqrt().clamp(min=1e-6)[:, None, None]
+    # Several widths, from the whole codebook's down to that of neighbours.
+    frequencies = torch.randn(len(vectors), vectors.shape[-1], size) * torch.logspace(0, 0.6, size)
+    waves = torch.cos(centred / spread @ frequencies + 2 * torch.pi * torch.rand(size))
+    return CODE_AMPLITUDE * (waves - waves.mean(dim=1, keepdim=True))

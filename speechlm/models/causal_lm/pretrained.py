@@ -1,0 +1,158 @@
+"""The multi-stream LM over a pretrained backbone, which embeds and predicts its own text."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from speechlm.config.schema import BadSetting
+from speechlm.data.packing import Inputs
+from speechlm.errors import UserError
+from speechlm.models.causal_lm.network import INIT_STD, MultiStreamLM
+from speechlm.nn import backbones, probe
+from speechlm.nn.attention import IMPLEMENTATION, packed_attention
+from speechlm.nn.network import on_device
+from speechlm.nn.padding import EmbeddingHistory, padded, real_cells
+from speechlm.nn.sources import PRETRAINED, Sources
+from speechlm.sequence.task import ASSISTANT
+from speechlm.sequence.vocabulary import context_length
+
+logger = logging.getLogger(__name__)
+
+
+class PretrainedLM(MultiStreamLM):
+    """`embedding` and `heads` hold only the tokens that are new to the backbone."""
+
+    def cache(self, lengths: Sequence[int], prefixes: Sequence[int]) -> Any:
+        return super().cache(lengths, prefixes) if self.packs else EmbeddingHistory(lengths)
+
+    def logits(self, tokenizer: str, hidden: Tensor) -> Tensor:
+        if tokenizer != self.vocabulary.native:
+            return super().logits(tokenizer, hidden)
+        logits = backbones.head_logits(self.backbone, hidden)
+        if not self._is_masked:
+            logits = torch.cat([logits, self.heads[self._head_names[tokenizer]](hidden)], dim=1)
+        return logits[:, None].float()
+
+    def _build(self, sources: Sources) -> None:
+        config, vocabulary = self.config, self.vocabulary
+        self._is_masked, self._fetched = config.family == "masked_lm", sources.fetches
+        self.backbone = sources.backbone(config)
+        backbones.keep_soft_cap(self.backbone)
+        table = self.backbone.get_input_embeddings()
+        if sources.fetches:
+            self._check(len(table.weight))
+        self.packs: bool = self.architectures["packs"]
+        if self.packs:
+            backbones.set_attention(self.backbone, IMPLEMENTATION)
+
+        # The native block is last. Of it, only the end token has a row here.
+        self._own = range(vocabulary.size, vocabulary.size)
+        if vocabulary.native is not None:
+            self._own = vocabulary.blocks[f"tokens:{vocabulary.native}"][:-1]
+        self.embedding = nn.EmbeddingBag(self._own.start + 1, table.embedding_dim, mode="sum")
+        # ZeRO cannot train a parameter that is never used.
+        if vocabulary.native not in vocabulary.predicted:
+            in_body = set(backbones.body(self.backbone).parameters())
+            for parameter in set(self.backbone.parameters()) - in_body:
+                parameter.requires_grad = False
+        if vocabulary.native is None:
+            table.requires_grad_(False)
+
+    def _check(self, tokens: int) -> None:
+        config, vocabulary = self.config, self.vocabulary
+        if vocabulary.native and (size := vocabulary.end(vocabulary.native)) != tokens:
+            raise BadSetting(
+                PRETRAINED,
+                f"embeds {tokens} tokens, but its tokenizer has {size}. Choose another model.",
+            )
+        context = context_length(config, vocabulary.spaces, vocabulary.native)
+        probe.check_context(self.backbone, context)
+        self.architectures["packs"] = probe.can_pack(self.backbone, self._is_masked, context)
+        if vocabulary.native:
+            probe.check_head(self.backbone, tokens)
+        if not self.architectures["packs"]:
+            if config.bidirectional_conditions:
+                raise UserError(
+                    f"the attention of {config.pretrained} cannot be replaced, which "
+                    "model.bidirectional_conditions needs. Remove that setting."
+                )
+            logger.info(f"{config.pretrained} cannot keep packed examples apart; they are padded.")
+
+    def _head_size(self, tokenizer: str) -> int:
+        is_native = tokenizer == self.vocabulary.native
+        return int(not self._is_masked) if is_native else super()._head_size(tokenizer)
+
+    def _stack(self) -> tuple[nn.Module, str]:
+        return backbones.layer_stack(self.backbone)
+
+    def _embed_tokens(self, inputs: Inputs) -> Tensor:
+        own, ids = self._own, inputs.ids
+        is_own = (ids >= own.start) & (ids < own.stop)
+        new = replace(inputs, ids=ids.clamp(max=own.start), scales=inputs.scales * ~is_own)
+        summed = super()._embed_tokens(new)
+        if not own:
+            return summed
+        places = is_own.nonzero()[:, 0]
+        rows = torch.searchsorted(inputs.offsets, places, right=True) - 1
+        vectors = self.backbone.get_input_embeddings()(
+            on_device(ids[places] - own.start, self.device)
+        )
+        return summed.index_add(0, on_device(rows, self.device), vectors)
+
+    def _transform_batch(
+        self,
+        embeddings: Tensor,
+        positions: Tensor,
+        lengths: list[int],
+        prefixes: list[int],
+        seeds: list[int],
+    ) -> Tensor:
+        self.dropout.draw(seeds, lengths)
+        embeddings = self.dropout(embeddings)
+        if not self.packs:
+            self.dropout.draw(seeds, lengths, real_cells(lengths))
+        extras = {}
+        if self._is_masked and getattr(self.backbone.config, "type_vocab_size", 0) > 1:
+            in_target = positions >= torch.from_numpy(np.repeat(prefixes, lengths))
+            extras["token_type_ids"] = on_device(in_target.long(), self.device)
+        two_way = lengths if self._is_masked else self._two_way(lengths, prefixes)
+        attend = packed_attention(lengths, self.device, two_way) if self.packs else padded(lengths)
+        return self._transform(embeddings, positions, attend, **extras)
+
+    def _transform(
+        self, embeddings: Tensor, positions: Tensor, attend: Any, **extras: Tensor
+    ) -> Tensor:
+        body = backbones.body(self.backbone)
+        if not self.packs:
+            return attend(body, inputs_embeds=embeddings, **extras)
+        return backbones.run_packed(
+            body, embeddings, on_device(positions, self.device), attend, **extras
+        )
+
+    @torch.no_grad()
+    def _initialise(self, code_vectors: Mapping[str, np.ndarray]) -> None:
+        """New tokens start at the size of the backbone's own; marks, as their counterparts."""
+        if not self._fetched:
+            return
+        super()._initialise(code_vectors)
+        embed, vocabulary = self.backbone.get_input_embeddings(), self.vocabulary
+        sample = embed(torch.linspace(0, len(embed.weight) - 1, 2000).long())
+        table = self.embedding.weight
+        table.mul_(sample.std(dim=0).mean() / INIT_STD).add_(sample.mean(dim=0))
+        if (native := vocabulary.native) is None:
+            return
+        marks = vocabulary.spaces[native].specials
+        rows = {"start": [vocabulary.task_row(task).item() for task in vocabulary.tasks]}
+        rows["end"] = [self._own.start]
+        rows["end"] += [vocabulary.marker_row(ASSISTANT, native).item()] * self._is_masked
+        for mark in rows.keys() & marks.keys():
+            table[rows[mark]] = embed(torch.tensor(marks[mark]))
+        if (head := self._head_names.get(native, "")) in self.heads:
+            outputs = self.backbone.get_output_embeddings().weight
+            row = outputs[marks["end"]] if "end" in marks else outputs.mean(dim=0)
+            self.heads[head].get_parameter("weight").copy_(row)

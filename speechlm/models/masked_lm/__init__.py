@@ -1,0 +1,1 @@
+"""Masked language models, such as BERT."""

@@ -1,0 +1,44 @@
+"""A masked LM fills in every mask of a given text at once."""
+
+from collections.abc import Sequence
+
+import torch
+
+from speechlm.config import DecodeConfig
+from speechlm.data.packing import pack
+from speechlm.generate.decoder import Decoder, Request
+from speechlm.generate.search import scored
+from speechlm.sequence.layouts import MaskedLayout
+from speechlm.sequence.task import Task
+from speechlm.threads import fit_threads
+
+
+class MaskedDecoder(Decoder):
+    layout: MaskedLayout
+
+    @torch.inference_mode()
+    def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:
+        ready, search = [], config.search(task.name, "text", is_last=True)
+        for request in requests:
+            if request.given is None:
+                request.problem = "a masked LM writes no new text; give one with masks as `start`"
+                continue
+            prompt = self.layout.prompt(task.name, request.segments, request.given)
+            if prompt.length > self.context:
+                request.problem = (
+                    f"too long for the model ({prompt.length} of {self.context} positions)"
+                )
+            else:
+                ready.append((request, request.given, prompt))
+        mask = self.vocabulary.spaces["text"].specials["mask"]
+        for first in range(0, len(ready), config.batch_size):
+            batch = ready[first : first + config.batch_size]
+            fit_threads()
+            logits = self.model(pack([prompt for *_, prompt in batch], self.vocabulary))["text"]
+            scores, choices = (x.cpu().numpy() for x in logits.log_softmax(dim=-1).max(dim=-1))
+            row = 0
+            for request, given, _ in batch:
+                masked, mine, filled = given == mask, slice(row, row + len(given)), given.copy()
+                filled[masked] = choices[mine][masked]
+                request.outputs.append([scored(filled, scores[mine][masked].sum(), False, search)])
+                row += len(given)

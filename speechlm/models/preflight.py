@@ -1,0 +1,124 @@
+"""Refusing a pretrained model before any work is done, from its config alone."""
+
+from typing import Any
+
+import torch
+
+from speechlm.config import Config, ModelConfig
+from speechlm.config.schema import BadSetting
+from speechlm.data.packing import Packed, pack
+from speechlm.models.causal_lm.pretrained import PretrainedLM
+from speechlm.models.whisper.network import Whisper
+from speechlm.nn.backbones import text_settings
+from speechlm.nn.cuts import cut_layers
+from speechlm.nn.miniature import miniature
+from speechlm.nn.network import Network
+from speechlm.nn.sources import AUTO_MODELS, Sources, backbone_config
+from speechlm.nn.spans import check_cut
+from speechlm.sequence.builder import Target, TokenSequence
+from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.tokenizers.base import TokenSpace
+from speechlm.tokenizers.pretrained import quiet
+
+MOST_PARAMETERS = 300_000_000
+# Our names for the sizes of a new Llama, and transformers'.
+SIZES = {
+    "hidden_size": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "feed_forward_size": "intermediate_size",
+}
+
+
+def check_model(config: Config) -> None:
+    """Raises what stage 5 would, by building the network on a miniature of its backbone."""
+    model, stages = config.model, config.train.pipeline_stages
+    hf_config = backbone_config(model)
+    settings = text_settings(hf_config)
+    for ours, theirs in SIZES.items():
+        value = getattr(model, ours)
+        if value not in (getattr(ModelConfig, ours), settings.get(theirs)):
+            raise BadSetting(
+                ("model", ours), f"is {value}, but {model.pretrained} has its own size. Remove it."
+            )
+    with quiet():
+        # The parts that see or hear may not shrink, and take no part.
+        backbone = _working_miniature(hf_config, model.family) or _working_miniature(
+            hf_config.get_text_config(), model.family
+        )
+        if backbone is None:  # Stage 5 tries the model itself.
+            cut_layers(settings.get("num_hidden_layers") or stages, stages)
+            return
+        network = network_over(backbone, model, is_native=config.native_tokenizer is not None)
+        if model.lora is not None:
+            network.add_lora(model.lora)
+        spans = cut_layers(len(network.layers()), stages)
+        if model.family == "whisper":
+            return
+        text = _some_ids(backbone).numpy()[:, None]
+        sequence = TokenSequence([network.vocabulary.rows("text", text)], [Target("text", 0, text)])
+        example = pack([sequence], network.vocabulary)
+        if model.lora is not None:
+            _check_adapted(network, example)
+        if stages > 1:
+            check_cut(network, spans, example)
+
+
+def _some_ids(backbone: Any) -> torch.Tensor:
+    """Past the first, which are often special."""
+    return torch.arange(8, 16) % len(backbone.get_input_embeddings().weight)
+
+
+@torch.no_grad()
+def _check_adapted(network: Network, example: Packed) -> None:
+    try:
+        network(example)
+    except Exception:  # Llama 4's router, for one, is a linear layer that returns a pair.
+        raise BadSetting(
+            ("model", "lora", "targets"),
+            f"covers a layer of a {network.backbone.config.model_type} model that cannot be "
+            "adapted. Name the layers, as in [q_proj, v_proj].",
+        ) from None
+
+
+def network_over(backbone: Any, config: ModelConfig, *, is_native: bool = True) -> Network:
+    """For text alone."""
+    tokens = len(backbone.get_input_embeddings().weight)
+    limit = max(text_settings(backbone.config).get("max_position_embeddings") or 0, 0)
+    spaces = {
+        "text": TokenSpace(modality="text", streams=1, codebook_size=tokens, max_frames=limit)
+    }
+    native = "text" if is_native else None
+    vocabulary = Vocabulary(["textlm"], spaces, ["text"], config.stream_pattern, native=native)
+    if config.family == "whisper":
+        return Whisper(config, vocabulary, _Given(backbone))
+    return PretrainedLM(config, vocabulary, sources=_Given(backbone))
+
+
+class _Given(Sources):
+    def __init__(self, backbone: Any) -> None:
+        super().__init__()
+        self._backbone = backbone
+
+    def backbone(self, config: ModelConfig) -> Any:
+        return self._backbone
+
+
+def _working_miniature(hf_config: Any, family: str) -> Any:
+    """None if transformers cannot run it, which says nothing of the model at its full size."""
+    kind = AUTO_MODELS[family]
+    try:
+        small = miniature(hf_config)
+        with torch.device("meta"):
+            if kind.from_config(small).num_parameters() > MOST_PARAMETERS:
+                return None
+        torch.manual_seed(0)
+        backbone = kind.from_config(small, dtype=torch.float32).eval()
+        for parameter in backbone.parameters():
+            if not parameter.any():  # A gate that starts at 0 would hide its branch.
+                torch.nn.init.normal_(parameter, std=0.1)
+        if family != "whisper":
+            backbone(input_ids=_some_ids(backbone)[None], use_cache=False)
+    except Exception:
+        return None
+    return backbone

@@ -1,0 +1,92 @@
+"""transformers' Whisper, run on packed rows so that each utterance has only its own length."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from speechlm.config import ModelConfig
+from speechlm.data.packing import Packed
+from speechlm.nn.attention import IMPLEMENTATION, Attend, packed_attention
+from speechlm.nn.audio_encoders import PackedWhisperEncoder
+from speechlm.nn.cpu.linear import use_cpu_linear
+from speechlm.nn.dropout import layer_dropout
+from speechlm.nn.network import Logits, Network, State, on_device
+from speechlm.nn.sources import Sources
+from speechlm.sequence.vocabulary import Vocabulary
+
+
+def both(own: Attend, audio: Attend) -> Attend:
+    """A decoder layer has two attentions, of which the one over its own tokens is causal."""
+    return lambda module, *tensors: (own if module.is_causal else audio)(module, *tensors)  # type: ignore[return-value]
+
+
+class Whisper(Network):
+    EXPORTED_PREFIX = "backbone."  # So that plain transformers reads the export.
+
+    def __init__(self, config: ModelConfig, vocabulary: Vocabulary, sources: Sources) -> None:
+        super().__init__(vocabulary)
+        self._trim, self.architectures = config.whisper.trim, sources.architectures
+        self.backbone = sources.backbone(config)
+        if sources.fetches:
+            self.architectures["generation"] = self.backbone.generation_config.to_diff_dict()
+        self.generation = GenerationConfig.from_dict(dict(self.architectures["generation"]))
+        self.backbone.set_attn_implementation(IMPLEMENTATION)
+        self.backbone.model.encoder.embed_positions.requires_grad_(False)
+        use_cpu_linear(self)
+        halves, width = self.backbone.model, self.backbone.config.d_model
+        self.audio_dropout = layer_dropout(config.dropout, halves.encoder.layers, width, "encoder")
+        self.text_dropout = layer_dropout(config.dropout, halves.decoder.layers, width, "decoder")
+        self.train()
+
+    def layers(self) -> list[nn.Module]:
+        return [*self.backbone.model.encoder.layers, *self.backbone.model.decoder.layers]
+
+    def encoder(self, lengths: list[int]) -> PackedWhisperEncoder:
+        return PackedWhisperEncoder(self.backbone.model.encoder, lengths, self._trim, self.device)
+
+    def run(self, packed: Packed, span: range, state: State) -> State | Logits:
+        """The state is the audio's rows and, once the decoder has begun, the text's."""
+        clips, layers = packed.inputs.clips["audio"], self.layers()
+        encoder, depth = self.encoder(clips.lengths), len(self.backbone.model.encoder.layers)
+        self.audio_dropout.draw(clips.seeds, encoder.lengths)
+        self.text_dropout.draw(packed.seeds, packed.lengths)
+        if state:
+            audio = state[0]
+        else:
+            mel = on_device(clips.values, self.device, self.dtype)
+            audio = self.audio_dropout(encoder.embed(mel))
+        for layer in layers[span.start : min(span.stop, depth)]:
+            audio = layer(audio, None, attend=encoder.attend)
+        if span.start < depth <= span.stop:
+            audio = self.backbone.model.encoder.layer_norm(audio)
+        if span.stop <= depth:
+            return (audio,)
+
+        text = (
+            state[1]
+            if span.start > depth
+            else self.text_dropout(self.embed(packed.inputs.ids, packed.inputs.positions))
+        )
+        attend = both(
+            packed_attention(packed.lengths, self.device),
+            packed_attention(packed.lengths, self.device, encoder.lengths, encoder.lengths),
+        )
+        text = self.decode(text, audio, attend, layers[max(span.start, depth) : span.stop])
+        if span.stop < len(layers):
+            return audio, text
+        rows = on_device(packed.labels["text"].rows, self.device)
+        return {"text": self.logits(text[0].index_select(0, rows))[:, None]}
+
+    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+        decoder = self.backbone.model.decoder
+        ids, positions = (on_device(tensor, self.device)[None] for tensor in (ids, positions))
+        return decoder.embed_tokens(ids) + decoder.embed_positions(ids, position_ids=positions)
+
+    def decode(self, text: Tensor, audio: Tensor, attend: Attend, layers: Any = None) -> Tensor:
+        for layer in self.backbone.model.decoder.layers if layers is None else layers:
+            text = layer(text, None, audio, attend=attend)
+        return text
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.backbone.proj_out(self.backbone.model.decoder.layer_norm(hidden)).float()

@@ -1,0 +1,61 @@
+"""For a backbone that cannot keep packed sequences apart: a padded row for each."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from speechlm.nn.network import on_device
+
+# Runs the backbone on tensors that have one element for each row of the packed sequences.
+Padded = Callable[..., Tensor]
+
+
+def real_cells(lengths: Sequence[int]) -> np.ndarray:
+    """(sequences, longest): what is not padding."""
+    return np.arange(max(lengths)) < np.array(lengths)[:, None]
+
+
+def padded(lengths: Sequence[int]) -> Padded:
+    sizes, real = list(map(int, lengths)), real_cells(lengths)
+
+    def run(body: Any, **rows: Tensor) -> Tensor:
+        batch = {k: pad_sequence(list(x.split(sizes)), batch_first=True) for k, x in rows.items()}
+        device = rows["inputs_embeds"].device
+        mask, index = (on_device(torch.from_numpy(x), device) for x in (real, np.flatnonzero(real)))
+        hidden = body(**batch, attention_mask=mask.long(), use_cache=False)[0]
+        return hidden.flatten(0, 1).index_select(0, index)
+
+    return run
+
+
+class EmbeddingHistory:
+    """In place of a `KeyValueCache`: every step runs the whole sequences again."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self.lengths = np.array(lengths)
+        self._sequences: list[Tensor] = []
+
+    def prefill(self) -> Padded:
+        def run(body: Any, inputs_embeds: Tensor) -> Tensor:
+            self._sequences = list(inputs_embeds.split(self.lengths.tolist()))
+            return padded(self.lengths.tolist())(body, inputs_embeds=inputs_embeds)
+
+        return run
+
+    def extend(self) -> Padded:
+        self.lengths = self.lengths + 1
+
+        def run(body: Any, inputs_embeds: Tensor) -> Tensor:
+            pairs = zip(self._sequences, inputs_embeds.split(1), strict=True)
+            whole = torch.cat([rows for pair in pairs for rows in pair])
+            return self.prefill()(body, whole)[torch.from_numpy(self.lengths.cumsum() - 1)]
+
+        return run
+
+    def select(self, sequences: np.ndarray) -> None:
+        self.lengths = self.lengths[sequences]
+        self._sequences = [self._sequences[number] for number in sequences]

@@ -1,0 +1,130 @@
+"""From the tokens in dump/ to what the trainer is given."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from speechlm.data.dataset import Dataset, TrainingData
+from speechlm.data.examples import ExampleSet, write_examples
+from speechlm.errors import UserError
+from speechlm.formats.datadir.sorted_table import SortedTable
+from speechlm.formats.datadir.tables import REJECTED_FILE, add_rejections, commonest_reason
+from speechlm.sequence.pace import fit_pace
+from speechlm.sequence.task import TURNS_TABLE, Part, resolve_task
+from speechlm.sequence.vocabulary import Pace, Vocabulary, context_length
+from speechlm.stages.common.workspace import Use, Workspace
+from speechlm.storage import digest, locked, staged_dir
+from speechlm.tokenizers.base import TokenSpace
+from speechlm.tokenizers.checksums import matches_checksums, write_checksums
+from speechlm.tokenizers.store import read_code_vectors, read_space
+from speechlm.tokenizers.token_store import TokenStore
+
+logger = logging.getLogger(__name__)
+
+PACE_EXAMPLES = 5000
+
+
+def open_examples(workspace: Workspace, use: Use) -> ExampleSet:
+    left_out = workspace.left_out(use) if use in workspace.train else set()
+    if not use.task.is_dialogue:
+        use = use._replace(task=replace(use.task, parts=tuple(workspace.parts(use))))
+    all_stores = (workspace.stores(use, speed=speed) for speed in use.speeds)
+    examples = ExampleSet(use.task, {_index(workspace, use, s, left_out): s for s in all_stores})
+    if len(examples) == 0:
+        rejected = examples.left_out()
+        reason = commonest_reason(rejected) if rejected else "See what stage 2 listed."
+        raise UserError(f"{use.name} has no usable example. {reason}")
+    return examples
+
+
+def _spaces(workspace: Workspace) -> dict[str, TokenSpace]:
+    return {name: read_space(workspace.tokenizer_dir(name)) for name in workspace.tokenizer_sources}
+
+
+def _index(
+    workspace: Workspace, use: Use, stores: dict[Part, TokenStore], left_out: set[str]
+) -> Path:
+    """It is quick to make, so whichever rank first needs it does."""
+    model, tokens = workspace.config.model, [store.directory.name for store in stores.values()]
+    inputs = use.task.parts, tokens, workspace.input_digests(use)
+    spaces = _spaces(workspace)
+    limits = {part: spaces[part.tokenizer].max_frames for part in stores}
+    model = replace(
+        model, max_length=context_length(model, spaces, workspace.config.native_tokenizer)
+    )
+    # A store that is made again may hold utterances that a passing fault once kept out of it.
+    sizes = [len(store.ids) for store in stores.values()]
+    key = digest([*inputs, sizes, sorted(left_out), model.stream_pattern, model.max_length])
+    directory = workspace.dump / "examples" / use.set_name / f"{use.task.name}-{key}"
+    if not matches_checksums(directory):
+        with locked(directory.with_name(".lock")):
+            if not matches_checksums(directory, update=True):
+                table = workspace.set_dir(use.set_name, testing=False) / TURNS_TABLE
+                turns = SortedTable(table) if use.task.is_dialogue else None
+                with staged_dir(directory) as partial:
+                    write_examples(partial, use.task, stores, turns, model, limits, left_out)
+                write_checksums(directory, [path.name for path in directory.iterdir()])
+    return directory
+
+
+def training_data(workspace: Workspace) -> TrainingData:
+    config = workspace.config
+    train = [
+        Dataset(
+            u.name,
+            open_examples(workspace, u),
+            u.entry.weight,
+            u.entry.loss_weight,
+            u.entry.augment,
+        )
+        for u in workspace.train
+    ]
+    valid = [
+        Dataset(use.name, open_examples(workspace, use), loss_weight=use.entry.loss_weight)
+        for use in workspace.valid
+    ]
+    spaces = _spaces(workspace)
+    predicted = {name for dataset in train + valid for name in dataset.examples.length_ratios}
+    if not train:
+        tasks = (resolve_task(name, config) for name in config.tasks)
+        predicted = {part.tokenizer for task in tasks for part in task.targets}
+    if config.model.family == "whisper":
+        predicted = {"text"}  # Its language is a token of the text.
+    for name, weights in config.train.stream_weights.items():
+        if name not in config.tokenizers or (
+            name in predicted and len(weights) != spaces[name].streams
+        ):
+            streams = ", ".join(f"{spaces[name].streams} for {name}" for name in sorted(predicted))
+            raise UserError(
+                f"train.stream_weights.{name} has {len(weights)} weight(s). "
+                f"Give one for each stream of a tokenizer that is predicted: {streams}."
+            )
+    aligned = [name for name, task in config.tasks.items() if task.aligned]
+    native = config.native_tokenizer if config.native_tokenizer in spaces else None
+    pattern = config.model.stream_pattern
+    arguments = config.tasks, spaces, predicted, pattern, aligned, native
+    paced = sorted({use.task.name for use in workspace.train if use.task.paced})
+    vocabulary = Vocabulary(*arguments, {n: _pace(n, Vocabulary(*arguments), train) for n in paced})
+    vectors = {name: read_code_vectors(workspace.tokenizer_dir(name)) for name in spaces}
+    return TrainingData(
+        vocabulary, train, valid, {n: v for n, v in vectors.items() if v is not None}
+    )
+
+
+def _pace(task: str, vocabulary: Vocabulary, train: list[Dataset]) -> Pace:
+    sets = [one.examples for one in train if one.examples.task.name == task]
+    strides = ((one, -(-len(one) // PACE_EXAMPLES)) for one in sets)
+    sample = [one.segments(n) for one, stride in strides for n in range(0, len(one), stride)]
+    return fit_pace(vocabulary, sample)
+
+
+def list_left_out(data: TrainingData, experiment: Path) -> None:
+    rejected = {
+        item._replace(file=f"{dataset.name} {item.file}")
+        for dataset in data.train + data.valid
+        for item in dataset.examples.left_out()
+    }
+    if rejected:
+        path = experiment / REJECTED_FILE
+        add_rejections(path, rejected)
+        logger.warning(f"{len(rejected)} example(s) are left out; see {path}")

@@ -1,0 +1,148 @@
+"""An experiment's identity: it is never trained in place on other data or settings."""
+
+import logging
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from speechlm.config import save_config
+from speechlm.errors import UserError
+from speechlm.sequence.task import LANGUAGE_TABLE
+from speechlm.stages.common.record import CONFIG, FORMAT_VERSION, RECORD, has_begun, read_record
+from speechlm.stages.common.revisions import REVISIONS
+from speechlm.stages.common.workspace import Workspace
+from speechlm.storage import locked, write_json
+from speechlm.train.checkpoints import Checkpoints
+
+logger = logging.getLogger(__name__)
+
+MOST_SHOWN = 8
+_TOKEN_STAGES = "train_tokenizers", "tokenize"
+# What stages 5 to 9 write, apart from their logs.
+_OUTPUTS = (
+    *(CONFIG, "metrics.jsonl", "rejected.tsv", "checkpoints", "model", "decode"),
+    *("results.json", "RESULTS.md", "report.html", "statistics.npz"),
+)
+
+
+def lock(experiment: Path) -> AbstractContextManager[None]:
+    busy = f"another run is writing to {experiment}. Wait for it, stop it, or use another --tag."
+    return locked(experiment / ".lock", busy=busy)
+
+
+def is_finished(experiment: Path) -> bool:
+    best = read_record(experiment).get("best_steps")
+    return best is not None and not Checkpoints(experiment / "checkpoints").is_damaged(best)
+
+
+def check_is_ours(experiment: Path) -> None:
+    """The record is written first, so without one nothing there is speechlm's."""
+    if read_record(experiment):
+        return
+    if has_begun(experiment):
+        raise UserError(f"{experiment} holds checkpoints but no {RECORD}. Use another --tag.")
+    for path in (experiment / name for name in (*_OUTPUTS, f"{experiment.name}.tar.gz")):
+        if path.is_file() or any(path.glob("*")):
+            raise UserError(
+                f"{path} was not written by speechlm, and would be replaced. "
+                "Move it away, or choose another --tag or --output-dir."
+            )
+
+
+def check_identity(workspace: Workspace, experiment: Path) -> None:
+    check_is_ours(experiment)
+    if (begun := workspace.begun) is None:
+        return  # Nothing was trained yet, so there is nothing to lose.
+    inputs = _inputs(workspace)
+    changes = workspace.changes or [
+        f"{kind}/{name} has changed (hash {then.get(name)}, now {inputs[kind].get(name)})"
+        for kind, then in (("data", begun.data), ("tokenizers", begun.tokenizers))
+        for name in sorted(then.keys() | inputs[kind].keys())
+        if then.get(name) != inputs[kind].get(name)
+    ]
+    if changes:
+        more = [f"and {len(changes) - MOST_SHOWN} more"] if len(changes) > MOST_SHOWN else []
+        raise UserError(
+            f"{experiment} was trained on other data or settings, and is left as it is:\n  "
+            + "\n  ".join(changes[:MOST_SHOWN] + more)
+            + f"\nTrain a new experiment with --tag {_free_tag(experiment)} (from stage 5 or "
+            "earlier), or undo the change."
+        )
+
+
+def tell_of_mends(workspace: Workspace, experiment: Path) -> None:
+    """Says how a new experiment's training data would differ from what this one goes on with."""
+    if workspace.kept is None:
+        return
+    sets = dict.fromkeys(use.set_name for use in workspace.train + workspace.valid)
+    mends = [
+        f"a mended stage now gives other data for {name}, and so other tokens"
+        for name in sets
+        if workspace.set_dir(name, testing=False) != workspace.set_dir(name)
+    ]
+    mends += [
+        f"the stage {stage} has been mended, and would now give other tokens"
+        for stage in _TOKEN_STAGES
+        if workspace.revision(stage) != REVISIONS[stage]
+    ]
+    mends += [
+        f"stage 2 would now leave out {len(ids)} utterance(s) of {use.name}, which equal a "
+        "validation or test item"
+        for use in workspace.train
+        if (ids := workspace.equal_to_held_out(use).keys() - workspace.left_out(use))
+    ]
+    if mends:
+        logger.warning(
+            f"{experiment} goes on with the tokens that it began with, but {'; and '.join(mends)}. "
+            f"To train afresh, use --tag {_free_tag(experiment)}."
+        )
+
+
+def begin(workspace: Workspace, experiment: Path) -> None:
+    """Call with the lock held."""
+    check_identity(workspace, experiment)
+    if not is_finished(experiment):
+        write_json(experiment / RECORD, {"format_version": FORMAT_VERSION, **_inputs(workspace)})
+        data = replace(workspace.config.data, allow_commands=False)  # Consent never travels.
+        save_config(replace(workspace.config, data=data), experiment / CONFIG)
+
+
+def upgrade(workspace: Workspace, experiment: Path) -> None:
+    """A record of version 1 knows no model's hash; it takes those that it first meets."""
+    record = read_record(experiment)
+    if workspace.kept and record["format_version"] < FORMAT_VERSION:
+        with lock(experiment):
+            check_identity(workspace, experiment)
+            record = read_record(experiment) | {"format_version": FORMAT_VERSION}
+            write_json(experiment / RECORD, record | _inputs(workspace))
+
+
+def finish(experiment: Path, best_steps: list[int]) -> None:
+    write_json(experiment / RECORD, read_record(experiment) | {"best_steps": best_steps})
+
+
+def _inputs(workspace: Workspace) -> dict[str, dict[str, Any]]:
+    uses, kept = workspace.train + workspace.valid, workspace.kept
+    data = {name: value for use in uses for name, value in workspace.input_digests(use).items()}
+    for name in {use.set_name for use in uses if workspace.config.model.family == "whisper"}:
+        # It is read even where it has no tokens, but was not in earlier releases.
+        key, digests = f"{name}/{LANGUAGE_TABLE}", workspace.table_digests(name, testing=False)
+        if LANGUAGE_TABLE in digests and (kept is None or key in kept.data):
+            data[key] = digests[LANGUAGE_TABLE]
+    return {
+        "data": data,
+        "tokenizers": workspace.tokenizer_digests(),
+        "models": (kept.models if kept else {}) | workspace.model_digests,
+        "left_out": {
+            u.name: sorted(ids) for u in workspace.train if (ids := workspace.left_out(u))
+        },
+        "revisions": {stage: workspace.revision(stage) for stage in (*_TOKEN_STAGES, "train")},
+    }
+
+
+def _free_tag(experiment: Path) -> str:
+    number = 2
+    while experiment.with_name(f"{experiment.name}{number}").exists():
+        number += 1
+    return f"{experiment.name}{number}"

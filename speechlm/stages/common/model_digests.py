@@ -1,0 +1,47 @@
+"""Hashes of the local models that a config names, so that replaced weights are noticed."""
+
+import hashlib
+from pathlib import Path
+
+from speechlm.config import Config
+from speechlm.stages.common.stamps import read_stamp
+from speechlm.storage import digest, file_digest, file_status, locked, write_json
+
+_CACHE = ".models.json"
+# Not a README or a log, which change nothing.
+_SUFFIXES = ".safetensors", ".bin", ".pt", ".pth", ".json", ".yaml", ".model", ".txt", ".tiktoken"
+
+
+def init_source(config: Config, workdir: Path) -> Path | None:
+    """`train.init_from`, which starts at the working directory or else at the work folder."""
+    if not (source := config.train.init_from):
+        return None
+    return Path(source).absolute() if Path(source).exists() else workdir / source
+
+
+def model_digests(config: Config, workdir: Path) -> dict[str, str]:
+    """By setting. A model on the hub is known by its name alone, and one that is gone has none."""
+    named = {f"tokenizers.{n}.model": getattr(t, "model", "") for n, t in config.tokenizers.items()}
+    named["model.pretrained"] = config.model.pretrained or ""
+    files = {key: _files(Path(name)) for key, name in named.items() if Path(name).is_absolute()}
+    if source := init_source(config, workdir):
+        # Not the header, which follows the source's decoding settings.
+        weights = source / "model" / "model.safetensors", source / "model.safetensors", source
+        files["train.init_from"] = [path for path in weights if path.is_file()][:1]
+    return {key: _content(paths, workdir / "dump") for key, paths in files.items() if paths}
+
+
+def _files(model: Path) -> list[Path]:
+    paths = sorted(model.glob("[!.]*")) if model.is_dir() else [model]
+    return [p for p in paths if p.is_file() and (p == model or p.suffix in _SUFFIXES)]
+
+
+def _content(files: list[Path], dump: Path) -> str:
+    """Weights are large, so they are read again only when a size or time changes."""
+    status = hashlib.sha256(b"".join(file_status(str(path)) for path in files)).hexdigest()[:16]
+    if status not in (known := read_stamp(dump, _CACHE)):
+        with locked(dump / ".models.lock"):
+            if status not in (known := read_stamp(dump, _CACHE)):
+                known[status] = digest(list(map(file_digest, files)))
+                write_json(dump / _CACHE, known)
+    return known[status]

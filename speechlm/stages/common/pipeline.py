@@ -1,0 +1,118 @@
+"""The stages in order. Each module has `problem`, why it is not up to date, and `execute`."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from types import ModuleType
+
+from speechlm.errors import UserError, suggest
+from speechlm.formats.datadir.tables import read_table
+from speechlm.stages.common import experiment
+from speechlm.stages.common.revisions import REVISIONS
+from speechlm.stages.common.run import Run
+from speechlm.stages.common.stamps import read_stamp
+from speechlm.storage import locked, read_json, write_json
+
+STAGES = (
+    "prepare",
+    "validate",
+    "train_tokenizers",
+    "tokenize",
+    "train",
+    "export",
+    "decode",
+    "score",
+    "pack",
+)
+TRAIN = STAGES.index("train") + 1
+_REVISIONS_FILE = ".revisions.json"
+
+
+def stage_number(value: str, option: str) -> int:
+    name = value.replace("-", "_")
+    if name in STAGES:
+        return STAGES.index(name) + 1
+    if not value.isdecimal():
+        raise UserError(f"{option} {value}: there is no such stage. {suggest(name, STAGES)}")
+    if not 1 <= int(value) <= len(STAGES):
+        nearest = min(max(int(value), 1), len(STAGES))
+        raise UserError(
+            f"{option} {value}: the stages are 1 to {len(STAGES)}. Did you mean {nearest}?"
+        )
+    return int(value)
+
+
+def module(number: int) -> ModuleType:
+    return importlib.import_module(f"speechlm.stages.s{number}_{STAGES[number - 1]}")
+
+
+def with_earlier_tests(run: Run) -> Run:
+    """A set that was scored before stays among the results, while it needs no decoding again."""
+    asked = {use.set_name for use in run.workspace().test}
+    earlier = {name.partition("/")[2] for name in read_stamp(run.experiment, "results.json")}
+    for name in sorted(earlier - asked):
+        data = replace(run.config.data, more_test_sets=(*run.config.data.more_test_sets, name))
+        wider = replace(run, config=replace(run.config, data=data))
+        with suppress(UserError, OSError, KeyError):  # Its data, tokens or model are gone.
+            decodings = module(STAGES.index("decode") + 1).decodings(wider, wider.workspace())
+            is_current = not any(one.problem() for one in decodings if one.use.set_name == name)
+            run = wider if is_current and (run.workdir / "data" / name).is_dir() else run
+    return run
+
+
+def first_outdated(run: Run, first: int) -> int:
+    """The earliest stage before `first` whose output an earlier revision made; else `first`."""
+    for number in range(1, min(first, 3)):
+        if module(number).is_outdated(run):
+            return number
+    if (run.experiment / "model").exists():
+        done = read_stamp(run.experiment, _REVISIONS_FILE)
+        for number, name in enumerate(STAGES[TRAIN : first - 1], TRAIN + 1):
+            if done.get(name, 1) != REVISIONS[name] and (name in done or number == TRAIN + 1):
+                return number
+    return first
+
+
+def check_earlier(run: Run, first: int, start: int = 1) -> None:
+    for number in range(start, first):
+        if problem := module(number).problem(run):
+            raise UserError(
+                f"{problem}. Run stage {number} ({STAGES[number - 1]}) first: --stage {number}"
+            )
+
+
+def execute(run: Run, number: int) -> None:
+    lock: AbstractContextManager[None]
+    if number < TRAIN:
+        lock = locked(run.workdir / "dump" / ".lock")  # Several configs share dump/; they queue.
+    else:
+        lock = nullcontext() if number == TRAIN else experiment.lock(run.experiment)
+    with lock:
+        if number == TRAIN:
+            experiment.upgrade(run.workspace(), run.experiment)
+            experiment.tell_of_mends(run.workspace(), run.experiment)
+        module(number).execute(run)
+        if number > TRAIN:
+            name, done = STAGES[number - 1], read_stamp(run.experiment, _REVISIONS_FILE)
+            if done.get(name) != REVISIONS[name]:
+                write_json(run.experiment / _REVISIONS_FILE, done | {name: REVISIONS[name]})
+
+
+def summary(run: Run, last: int) -> Iterator[str]:
+    """The lines with which a run ends."""
+    if last >= STAGES.index("score") + 1:
+        from speechlm.scoring.summary import summary_lines
+
+        for use in run.workspace().test:
+            folder = run.experiment / "decode" / use.name
+            if use.task.name == "tts" and (folder / "wav.scp").is_file():
+                texts = read_table(
+                    run.workdir / "dump" / use.set_name / use.task.conditions[-1].table
+                )
+                for key, path in list(read_table(folder / "wav.scp").items())[:1]:
+                    yield f'Play this to hear it say "{texts.get(key, key)}": {folder / path}'
+        yield f"Report: {run.experiment / 'report.html'}"
+        yield from summary_lines(read_json(run.experiment / "results.json"))
+    if last > TRAIN:
+        yield f"Model: {run.experiment / 'model'}"

@@ -1,0 +1,208 @@
+"""How a score came about, told so that it can be shared: paths become placeholders."""
+
+import json
+import os
+import platform
+import re
+import shlex
+import subprocess
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from speechlm.config import Config, load_config, to_plain
+from speechlm.config.schema import dotted, leaves
+from speechlm.config.yaml_files import parse_yaml_value
+from speechlm.errors import UserError
+from speechlm.scoring.privacy import Redactor
+from speechlm.stages import s1_prepare
+from speechlm.stages.common.run import Run
+from speechlm.stages.common.workspace import read_stamp
+
+# A wheel carries egs/ inside the package; a checkout has it beside.
+_PACKAGE = Path(__file__).resolve().parents[2]
+_SHIPPED = _PACKAGE / "share" / "egs", _PACKAGE.parent / "egs"
+_PACKAGES = "speechlm", "torch", "deepspeed", "transformers", "sentencepiece", "numpy"
+_MAY_BE_RELATIVE = "train.init_from", "score.judge"
+_PATH = re.compile(r"(?:^|(?<=[=:,]))(?:/|~|\.\.?/).*")
+
+
+def recipe_name(run: Run) -> str | None:
+    """Of the recipe that this one is, or was copied from. The user's own has no public name."""
+    if run.recipe and run.recipe.parent in _SHIPPED:
+        return None if run.recipe.name == "TEMPLATE" else run.recipe.name
+    return os.environ.get("SPEECHLM_RECIPE") or None
+
+
+def title(run: Run) -> str:
+    return "/".join(filter(None, [recipe_name(run), run.experiment.name]))
+
+
+def redactor(run: Run) -> Redactor:
+    folders = {"WORKDIR": run.workdir, "CORPUS": s1_prepare.corpus_of(run), "RECIPE": run.recipe}
+    return Redactor({name: folder for name, folder in folders.items() if folder})
+
+
+def _is_local(run: Run, key: str, value: Any) -> bool:
+    if not isinstance(value, str) or not value:
+        return False
+    is_there = key in _MAY_BE_RELATIVE and (os.path.exists(value) or (run.workdir / value).exists())
+    return is_there or value.startswith(("/", "~", "./", "../"))
+
+
+def shown_config(run: Run) -> str:
+    redact, idle = redactor(run), _idle_keys(run.config)
+
+    def shown(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            keys = {name: f"{key}.{name}".lstrip(".") for name in value}
+            return {n: shown(value[n], k) for n, k in keys.items() if k not in idle}
+        return redact(os.path.join("/", value)) if _is_local(run, key, value) else value
+
+    return yaml.safe_dump(shown(to_plain(run.config), ""), sort_keys=False, allow_unicode=True)
+
+
+def _flat(plain: dict[str, Any]) -> dict[str, Any]:
+    return {dotted(key): value for key, value in leaves(plain)}
+
+
+def _idle_keys(config: Config) -> set[str]:
+    """Settings that change no score, such as the ZeRO stage; and consent, which never travels."""
+    free = _flat(to_plain(config)).keys() - _flat(config.identity()).keys()
+    how = {key for key in free if key.startswith(("train.", "model.", "tokenizers."))}
+    return how | {"decode.batch_size", "data.workdir", "data.allow_commands", "written"}
+
+
+def _assignments(overrides: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    for key, _, text in (override.partition("=") for override in overrides):
+        pairs = leaves(parse_yaml_value(text), (key.strip(),))
+        # A new `type` clears the settings beside it.
+        for path, value in sorted(pairs, key=lambda pair: pair[0][-1] != "type"):
+            yield dotted(path), value
+
+
+def _override(key: str, value: Any) -> str:
+    is_plain = isinstance(value, str) and re.fullmatch(r"[\w/.-]+", value)
+    if is_plain and parse_yaml_value(value) == value:
+        return f"{key}={value}"
+    return f"{key}={json.dumps(value, ensure_ascii=False)}"
+
+
+def _settings(run: Run) -> list[tuple[str, Any]]:
+    """What a fresh work folder must be told, beside the config file, to get these settings.
+
+    That is more than was typed where the experiment keeps an earlier default or test set.
+    """
+    idle, wanted = _idle_keys(run.config), _flat(to_plain(run.config))
+    settings = [(key, value) for key, value in _assignments(run.overrides) if key not in idle]
+    told: set[str] = set()
+    while run.config_path:  # Again, since defaults follow from other settings.
+        overrides = [_override(*pair) for pair in [*settings, ("data.workdir", str(run.workdir))]]
+        try:
+            got = _flat(to_plain(load_config(run.config_path, overrides)))
+        except UserError:
+            break  # What it started from is gone, which a finished experiment does not mind.
+        unlike = [key for key in wanted if key not in idle | told and got.get(key) != wanted[key]]
+        if not unlike:
+            break
+        settings += [(key, wanted[key]) for key in unlike]
+        told.update(unlike)
+    return settings
+
+
+def _quoted_twice(word: str) -> str:
+    """Quoted, and escaped to stand within double quotes."""
+    return re.sub(r'[\\"$`]', r"\\\g<0>", shlex.quote(word))
+
+
+class Command:
+    """One that makes the scores again from the corpus, in any work folder and on any hardware."""
+
+    def __init__(self, run: Run) -> None:
+        self.placeholders: dict[str, str] = {}
+        """What each shell variable of the command stands for."""
+        self._run = run
+        self.text = " ".join([self._script(), *self._data(), *self._experiment()])
+
+    def _variable(self, name: str, meaning: str) -> str:
+        self.placeholders[name] = meaning
+        return f'"${name}"'
+
+    def _script(self) -> str:
+        recipe = self._run.recipe
+        if recipe and recipe.parent in _SHIPPED:
+            return shlex.quote(f"egs/{recipe.name}/run.sh")
+        origin = recipe_name(self._run)
+        meaning = "the recipe's folder" + (f", from `speechlm init {origin}`" if origin else "")
+        return self._variable("RECIPE", meaning) + "/run.sh"
+
+    def _data(self) -> Iterator[str]:
+        stamp = read_stamp(self._run.workdir / "data", s1_prepare.STAMP)
+        meaning = "a work folder" if stamp else "a work folder that holds data/"
+        yield f"--workdir {self._variable('WORKDIR', meaning)}"
+        if not stamp:
+            yield "--stage 2"
+        if s1_prepare.corpus_of(self._run):
+            yield f"--corpus {self._variable('CORPUS', 'the corpus')}"
+        words = shlex.split(s1_prepare.options_of(self._run))
+        if words := [word for word in words if word != "--allow-commands"]:
+            yield f"--local_data_opts {self._data_options(words)}"
+
+    def _data_options(self, words: list[str]) -> str:
+        """They are one argument, which stage 1 splits again."""
+        quoted = []
+        for number, word in enumerate(words, 1):
+            if path := _PATH.search(word) or (os.path.exists(word) and re.match(".*/.*", word)):
+                name, start = f"DATA_OPTION_{number}", word[: path.start()]
+                self._variable(name, "a path for local/data.sh")
+                text = (_quoted_twice(start) if start else "") + f"'${name}'"
+            else:
+                text = _quoted_twice(word)
+            quoted.append(text)
+        return f'"{" ".join(quoted)}"'
+
+    def _experiment(self) -> Iterator[str]:
+        run, path = self._run, self._run.config_path
+        name = Path(os.path.relpath(path.resolve(), run.recipe)) if path and run.recipe else Path()
+        if name.parts[:1] == ("conf",):
+            if name != Path("conf/default.yaml"):
+                yield f"--config {shlex.quote(str(name))}"
+        else:
+            name = Path()
+            yield f"--config {self._variable('CONFIG', 'the config file')}"
+        if name.stem != run.experiment.name:
+            yield f"--tag {shlex.quote(run.experiment.name)}"
+        resolved = _flat(to_plain(run.config))
+        for key, value in _settings(run):
+            if _is_local(run, key, value) or _is_local(run, key, resolved.get(key)):
+                variable = self._variable(re.sub(r"\W", "_", key).upper(), f"the path for {key}")
+                yield f"--set {shlex.quote(key)}={variable}"
+            else:
+                yield f"--set {shlex.quote(_override(key, value))}"
+
+
+def software() -> dict[str, str]:
+    versions = [f"Python {platform.python_version()}", *(f"{p} {version(p)}" for p in _PACKAGES)]
+    return {"commit": commit(_PACKAGE.parent), "versions": ", ".join(versions)}
+
+
+def commit(root: Path) -> str:
+    """Only of speechlm's own checkout: an installed copy may lie inside any repository."""
+    command = [
+        "git",
+        f"--git-dir={root / '.git'}",
+        "describe",
+        "--always",
+        "--dirty",
+        "--abbrev=12",
+    ]
+    if (root / "egs" / "TEMPLATE").is_dir():
+        with suppress(OSError, subprocess.CalledProcessError):
+            return subprocess.check_output(
+                command, cwd=root, text=True, stderr=subprocess.DEVNULL
+            ).strip()
+    return "unknown: not run from a git checkout"

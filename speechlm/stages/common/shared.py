@@ -1,0 +1,66 @@
+"""What a task's training set shares with a validation or test set."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from speechlm.formats.datadir.overlap import CLIPS_SUFFIX, audio_items, shared_items, whole_items
+from speechlm.formats.spool import Row, spilling_near
+from speechlm.sequence.task import TURN_TABLES, Task
+from speechlm.stages.common.stamps import read_stamp
+from speechlm.storage import digest, locked, write_json
+
+
+class Side(NamedTuple):
+    task: Task
+    folder: Path
+    """As stage 2 wrote it."""
+    digests: dict[str, str]
+    left_out: Collection[str] = ()
+
+
+class Shared(NamedTuple):
+    of_training: dict[str, str]
+    """For each training id, a held-out id that it equals."""
+    of_held_out: dict[str, str]
+
+
+def find_shared(training: Side, held_out: Side, cache: Path) -> Shared:
+    """It is kept in the folder `cache`, since each stage and each rank asks."""
+    sides = training, held_out
+    all_have_audio = all("wav.scp" in side.digests for side in sides)
+    kinds = [_compared_by(side, all_have_audio) for side in sides]
+    if kinds[0][0] != kinds[1][0]:
+        return Shared({}, {})
+    inputs = [[s.digests[t] for t in tables] for s, (_, tables) in zip(sides, kinds, strict=True)]
+    name = f"shared-{digest([kinds, inputs, sorted(training.left_out)])}.json"
+    if not (found := read_stamp(cache, name)):
+        with locked(cache / ".shared.lock"), spilling_near(cache):
+            if not (found := read_stamp(cache, name)):
+                items = (_items(side, *kind) for side, kind in zip(sides, kinds, strict=True))
+                found = Shared(*shared_items(*items))._asdict()
+                write_json(cache / name, found)
+    return Shared(**found)
+
+
+def _compared_by(side: Side, all_have_audio: bool) -> tuple[str, list[str]]:
+    """What makes two of a task's items the same, and the tables that tell."""
+    parts = [part for part in side.task.parts if part.table in side.digests]
+    if side.task.is_dialogue:
+        return "dialogue", [table for table in TURN_TABLES.values() if table in side.digests]
+    audio = [part.table for part in parts if part.modality == "audio"]
+    # A lone transcript such as "nine" is said many times; its recording tells which is meant.
+    if "wav.scp" in audio or (len(parts) == 1 and not audio and all_have_audio):
+        return "audio", ["wav.scp"]
+    if audio:  # The last, since an earlier one may be a voice prompt that many items have.
+        return "audio", audio[-1:]
+    return "text", sorted(part.table for part in parts)
+
+
+def _items(side: Side, kind: str, tables: list[str]) -> Iterator[Row]:
+    if kind == "audio":
+        items = audio_items(side.folder, tables[0])
+    else:
+        files = [table + CLIPS_SUFFIX * table.endswith(".scp") for table in tables]
+        items = whole_items(side.folder, files, of_turns=kind == "dialogue")
+    return (item for item in items if item[1] not in side.left_out)

@@ -1,0 +1,254 @@
+"""Where things lie in a work folder. What is in dump/ is named by a hash of what made it."""
+
+from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from speechlm.config import Config, to_plain
+from speechlm.config.schema import dotted, leaves
+from speechlm.errors import UserError, suggest
+from speechlm.models.folder import ModelFolder
+from speechlm.sequence.task import ASSISTANT, TURNS_TABLE, Part
+from speechlm.stages.common.model_digests import init_source, model_digests
+from speechlm.stages.common.old_tokenizers import find_old
+from speechlm.stages.common.record import Begun
+from speechlm.stages.common.revisions import REVISIONS
+from speechlm.stages.common.shared import Shared, Side, find_shared
+from speechlm.stages.common.stamps import STAMP, read_stamp
+from speechlm.stages.common.uses import Use, Uses
+from speechlm.storage import digest
+from speechlm.tokenizers.token_store import TokenStore
+
+__all__ = ["STAMP", "Use", "Workspace", "read_stamp"]
+
+EARLIER = ".earlier"
+"""Under dump/: what stage 2 made of a set's present data before it, or stage 1, was mended."""
+_FOLDERS_OF_DUMP = "tokenizers", "tokens", "examples", "log"
+# These are computed from the reference's tokens.
+REFERENCE_METRICS = {"perplexity", "masked_accuracy"}
+
+
+class Workspace(Uses):
+    """It remembers the stamps that it has read, so each stage makes a new one.
+
+    While the user has changed nothing about the experiment `begun`, it gives the tables,
+    tokenizers and tokens that this began with, whatever the stages would make now.
+    """
+
+    def __init__(self, root: Path, config: Config, begun: Begun | None = None) -> None:
+        super().__init__(root / "data", config)
+        self.root, self.dump, self.begun = root, root / "dump", begun
+        self._init_source = init_source(config, root)
+        self._stamps: dict[Path, dict[str, Any]] = {}
+        self._left_out: dict[str, set[str]] = {}
+        if taken := set(_FOLDERS_OF_DUMP) & set(self.sets):
+            raise UserError(f"a set cannot be called {min(taken)!r}. Rename it.")
+
+    @cached_property
+    def model_digests(self) -> dict[str, str]:
+        return model_digests(self.config, self.root)
+
+    @cached_property
+    def changes(self) -> list[str]:
+        """What the user has changed since the experiment began: settings, models and data."""
+        if (begun := self.begun) is None:
+            return []
+        old, new = (
+            {dotted(key): value for key, value in leaves(config.identity())}
+            for config in (begun.config, self.config)
+        )
+        changes = []
+        for key in sorted(old.keys() | new.keys()):
+            if key in begun.models and key in self.model_digests:  # It may have been moved.
+                if begun.models[key] != self.model_digests[key]:
+                    changes.append(f"the files at {key} ({new[key]}) have changed")
+            elif old.get(key) != new.get(key):
+                changes.append(f"{key} was {old.get(key)!r}, now {new.get(key)!r}")
+        for name, value in sorted(begun.data.items()):
+            set_name, table = name.split("/")
+            now = self._stamp(self.dump / set_name).get("digests", {}).get(table)
+            if now != value and self._begun_dir(set_name) is None:
+                changes.append(f"data/{name} has changed (hash {value}, now {now})")
+        return changes
+
+    @property
+    def kept(self) -> Begun | None:
+        return None if self.changes else self.begun
+
+    def _begun_dir(self, set_name: str) -> Path | None:
+        """The version of a set that the experiment began with, if its data is still the same."""
+        assert self.begun is not None
+        tables = {
+            name.partition("/")[2]: value
+            for name, value in self.begun.data.items()
+            if name.startswith(f"{set_name}/")
+        }
+        now = self.dump / set_name
+        versions = now, *(self.dump / EARLIER / n for n in self._stamp(now).get("earlier", ()))
+        alike = (v for v in versions if tables.items() <= self._stamp(v).get("digests", {}).items())
+        return next(alike, None)
+
+    def set_dir(self, set_name: str, *, testing: bool = True) -> Path:
+        """Training and validation may go on with an earlier version; a test never does."""
+        earlier = self._begun_dir(set_name) if not testing and self.kept else None
+        return earlier or self.dump / set_name
+
+    def set_stamp(self, set_name: str, *, testing: bool = True) -> dict[str, Any]:
+        return self._stamp(self.set_dir(set_name, testing=testing))
+
+    def table_digests(self, set_name: str, *, testing: bool = True) -> dict[str, str]:
+        return self.set_stamp(set_name, testing=testing)["digests"]
+
+    def shared(self, training: Use, held_out: Use, without: Collection[str] = ()) -> Shared:
+        def side(use: Use, testing: bool, left_out: Collection[str]) -> Side:
+            folder = self.set_dir(use.set_name, testing=testing)
+            return Side(use.task, folder, self._stamp(folder)["digests"], left_out)
+
+        cache = self.dump / "examples" / training.set_name
+        return find_shared(side(training, False, without), side(held_out, True, ()), cache)
+
+    def equal_to_held_out(self, use: Use) -> dict[str, str]:
+        """For each id of a training set that equals a validation or test item, "set/id" of that."""
+        held_out = [u for u in self.valid + self.test if u.set_name not in self.training_sets]
+        return {
+            key: f"{other.set_name}/{twin}"
+            for other in held_out
+            for key, twin in self.shared(use, other).of_training.items()
+        }
+
+    def left_out(self, use: Use) -> set[str]:
+        """The ids that a task is not trained on."""
+        if use.name not in self._left_out:
+            ids = self.kept.left_out.get(use.name, ()) if self.kept else self.equal_to_held_out(use)
+            self._left_out[use.name] = set(ids)
+        return self._left_out[use.name]
+
+    def parts(self, use: Use, *, testing: bool = False) -> list[Part]:
+        """The parts that need tokens. A test reference that is only compared with needs none."""
+        task, tables = use.task, self.table_digests(use.set_name, testing=testing)
+        if task.is_dialogue:
+            turns = self.set_stamp(use.set_name, testing=testing)["turns"]
+            if not turns:
+                raise UserError(
+                    f"{self.data / use.set_name} has no dialogue.jsonl for {task.name}."
+                )
+            return [part for part in task.parts if f"{part.role}:{part.modality}" in turns]
+        # Where the data does not say, Whisper identifies the language by itself.
+        parts = [p for p in task.parts if p.table in tables or not self._is_language(p)]
+        for part in parts:
+            if part.table not in tables:
+                raise UserError(
+                    f"{self.data / use.set_name} has no {part.table}, which the task {task.name} "
+                    f"needs. Add it, or change data.mix. {suggest(part.table, tables)}"
+                )
+        if testing and not task.prompt_share and not REFERENCE_METRICS & set(task.metrics):
+            return list(task.conditions)
+        return parts
+
+    def _is_language(self, part: Part) -> bool:
+        kind = self.config.tokenizers[part.tokenizer].type
+        return kind == "whisper_language" and part.role == ASSISTANT
+
+    @cached_property
+    def tokenizer_sources(self) -> dict[str, list[tuple[str, str]]]:
+        """For each tokenizer in use, the (set, table) pairs that it is trained on."""
+        sources: dict[str, set[tuple[str, str]]] = {}
+        if self.needs_no_training_set:
+            sources = {name: set() for name in self._tokenizers_of_tasks()}
+        for use in self.train:
+            for part in filter(self._is_language, use.task.parts):
+                sources.setdefault(part.tokenizer, set())
+            for part in self.parts(use):
+                sources.setdefault(part.tokenizer, set()).add((use.set_name, part.table))
+        return {name: sorted(sources[name]) for name in sorted(sources)}
+
+    def unheard(self, set_name: str, table: str) -> set[str]:
+        """The ids whose entries in a table no task is trained on, nor therefore its tokenizer."""
+        uses = (use for use in self.train if use.set_name == set_name)
+        readers = (use for use in uses if any(part.table == table for part in use.task.parts))
+        return set.intersection(*map(self.left_out, readers))
+
+    def inherited_tokenizer(self, name: str) -> Path | None:
+        """That of `train.init_from`, which this one extends."""
+        # An experiment of format version 1 trained its own.
+        source = None if self.kept and self.revision("train") == 1 else self._init_source
+        folder = source and ModelFolder.open(source).tokenizer_dir(name)
+        return folder if folder and folder.is_dir() else None
+
+    def revision(self, stage: str) -> int:
+        return self.kept.revisions.get(stage, 1) if self.kept else REVISIONS[stage]
+
+    def tokenizer_dir(self, name: str) -> Path:
+        return self._tokenizer_dirs[name]
+
+    @cached_property
+    def _tokenizer_dirs(self) -> dict[str, Path]:
+        return {name: self._find_tokenizer(name) for name in self.tokenizer_sources}
+
+    def _find_tokenizer(self, name: str) -> Path:
+        config, parent = self.config.tokenizers[name], self.dump / "tokenizers"
+        if kept := self.kept:
+            for folder in sorted(parent.glob(f"{name}-*")):
+                if read_stamp(folder).get("digest") == kept.tokenizers.get(name, ""):
+                    return folder
+        sources = self.tokenizer_sources[name]
+        tables = [self.table_digests(one, testing=False)[table] for one, table in sources]
+        others = [
+            [[*source, sorted(ids)] for source in sources if (ids := self.unheard(*source))],
+            self.model_digests.get(f"tokenizers.{name}.model"),
+            self.model_digests.get("train.init_from"),
+            self.revision("train_tokenizers") - 1,
+        ]
+        old = None if any(others) else find_old(parent, name, config, tables)
+        return old or parent / f"{name}-{digest([to_plain(config), tables, others])}"
+
+    def tokenizer_digests(self) -> dict[str, str]:
+        """Of what each one does: new training data may well give the same tokenizer."""
+        return {
+            name: self._stamp(self.tokenizer_dir(name))["digest"] for name in self.tokenizer_sources
+        }
+
+    def tokens_dir(
+        self, set_name: str, part: Part, speed: float = 1.0, *, testing: bool = False
+    ) -> Path:
+        if part.tokenizer not in self.tokenizer_sources:
+            raise UserError(
+                f"{self.data / set_name} has {part.role} turns of {part.modality}, and the "
+                "training data has none. Add some there, or remove them here."
+            )
+        table = self.table_digests(set_name, testing=testing)[part.table]
+        revision = REVISIONS["tokenize"] if testing else self.revision("tokenize")
+        inputs = [table, self.tokenizer_digests()[part.tokenizer], *[revision] * (revision > 1)]
+        mark = f"-x{speed}" if speed != 1 and part.modality == "audio" else ""
+        return self.dump / "tokens" / set_name / f"{part.table}-{digest(inputs)}{mark}"
+
+    def check_can_tokenize(self, set_name: str, part: Part, *, testing: bool = False) -> None:
+        now = self.table_digests(set_name).get(part.table), REVISIONS["tokenize"]
+        then = self.table_digests(set_name, testing=testing)[part.table], self.revision("tokenize")
+        if not testing and now != then:
+            raise UserError(
+                f"the tokens of {set_name}/{part.table} that this experiment began with are gone "
+                "or damaged, and a stage that has been mended since would give others. Restore "
+                f"{self.dump / 'tokens' / set_name}, or train again under another --tag."
+            )
+
+    def stores(
+        self, use: Use, *, testing: bool = False, speed: float = 1.0
+    ) -> dict[Part, TokenStore]:
+        return {
+            part: TokenStore(self.tokens_dir(use.set_name, part, speed, testing=testing))
+            for part in self.parts(use, testing=testing)
+        }
+
+    def input_digests(self, use: Use, *, testing: bool = False) -> dict[str, str]:
+        """Of each table whose tokens it reads."""
+        digests = self.table_digests(use.set_name, testing=testing)
+        tables = [part.table for part in self.parts(use, testing=testing)]
+        tables += [TURNS_TABLE] if use.task.is_dialogue else []
+        return {f"{use.set_name}/{table}": digests[table] for table in tables}
+
+    def _stamp(self, directory: Path) -> dict[str, Any]:
+        if directory not in self._stamps:
+            self._stamps[directory] = read_stamp(directory)
+        return self._stamps[directory]

@@ -1,0 +1,134 @@
+"""Stage 2: check each set, and write what is usable to dump/<set>/."""
+
+import logging
+import os
+import shutil
+from contextlib import chdir
+from pathlib import Path
+from typing import Any
+
+from speechlm.errors import UserError
+from speechlm.formats.datadir import known_modality
+from speechlm.formats.datadir.fingerprint import fingerprint
+from speechlm.formats.datadir.overlap import CLIPS_SUFFIX
+from speechlm.formats.datadir.sorted_table import SortedTable
+from speechlm.formats.datadir.tables import REJECTED_FILE
+from speechlm.formats.datadir.validation import validate_dir
+from speechlm.formats.spool import spilling_near
+from speechlm.sequence.task import TURNS_TABLE
+from speechlm.stages import s1_prepare
+from speechlm.stages.common import leaks
+from speechlm.stages.common.language_check import check_languages
+from speechlm.stages.common.revisions import REVISIONS
+from speechlm.stages.common.run import Run
+from speechlm.stages.common.stamps import STAMP, read_stamp
+from speechlm.stages.common.workspace import EARLIER, Workspace
+from speechlm.storage import damage, digest, seal, staged, staged_dir, write_json
+
+logger = logging.getLogger(__name__)
+
+_BESIDE_TABLES = STAMP, REJECTED_FILE, TURNS_TABLE, "ids", "utt2dur", "segments"
+
+
+def is_outdated(run: Run) -> bool:
+    """Whether an earlier revision checked one of the sets."""
+    return any(_is_old(read_stamp(run.workdir / "dump" / name)) for name in run.workspace().sets)
+
+
+def _is_old(stamp: dict[str, Any]) -> bool:
+    return bool(stamp) and stamp.get("revision", 1) != REVISIONS["validate"]
+
+
+def _inputs(workspace: Workspace, name: str) -> dict[str, Any]:
+    # The root is where Kaldi users expect relative paths to start.
+    with spilling_near(workspace.dump), chdir(workspace.root):
+        data = fingerprint(workspace.data / name)
+    return {"data": data, "held_out": any(use.set_name == name for use in workspace.test)}
+
+
+def _problem(workspace: Workspace, name: str, inputs: dict[str, Any]) -> str | None:
+    folder = workspace.dump / name
+    if not ((stamp := read_stamp(folder)) and (folder / REJECTED_FILE).is_file()):
+        return f"{folder} is missing"
+    if stamp.get("inputs") != inputs:
+        return f"{workspace.data / name}, or its audio, has changed since it was checked"
+    return damage(folder, stamp.get("files", {}))
+
+
+def problem(run: Run) -> str | None:
+    workspace = run.workspace()
+    for name in workspace.sets:
+        if found := _problem(workspace, name, _inputs(workspace, name)):
+            return found
+    if workspace.begun is None and is_outdated(run):
+        return f"stage 2 has been mended since {workspace.dump} was made"
+    return None
+
+
+def execute(run: Run) -> None:
+    workspace, is_current = run.workspace(), True
+    for name in workspace.sets:
+        inputs = _inputs(workspace, name)
+        if _problem(workspace, name, inputs) or _is_old(read_stamp(workspace.dump / name)):
+            is_current = False
+            _validate(run, workspace, name, inputs)
+    workspace = run.workspace()
+    for use in workspace.train + workspace.valid + workspace.test:
+        workspace.parts(use)  # Stops if the set lacks a table that the task needs.
+    check_languages(workspace)
+    leaks.list_left_out(workspace)
+    if is_current:
+        logger.info("up to date")
+
+
+def _validate(run: Run, workspace: Workspace, name: str, inputs: dict[str, Any]) -> None:
+    folder = workspace.dump / name
+    _check_is_ours(folder)
+    with chdir(workspace.root), staged_dir(folder) as output:
+        report = validate_dir(
+            workspace.data / name, output, held_out=inputs["held_out"], jobs=run.nj
+        )
+        turns = SortedTable(output / TURNS_TABLE).rows() if TURNS_TABLE in report.digests else []
+        stamp = {
+            "revision": REVISIONS["validate"],
+            "inputs": inputs,
+            "digests": report.digests,
+            "ids": len(SortedTable(output / "ids")),
+            "turns": sorted({turn for _, line in turns for turn in line.split()}),
+            "earlier": _keep_earlier(run, folder, inputs["data"], report.digests),
+            "files": seal(output, set(os.listdir(output)) - {REJECTED_FILE}),
+        }
+        write_json(output / STAMP, stamp)
+    logger.info(f"{name}: {report.utterances} utterances, {report.seconds / 60:.1f} minutes")
+    if report.rejected:
+        fate = "still decoded and scored" if inputs["held_out"] else "left out of what needs them"
+        logger.warning(
+            f"{name}: {len(report.rejected)} more are listed in {folder / REJECTED_FILE}, "
+            f"and {fate}."
+        )
+
+
+def _check_is_ours(folder: Path) -> None:
+    names = sorted(os.listdir(folder)) if folder.is_dir() else [""] * folder.exists()
+    is_ours = STAMP in names or {"ids", "utt2dur", REJECTED_FILE} <= set(names)
+    for name in names:
+        is_known = name in _BESIDE_TABLES or known_modality(name.removesuffix(CLIPS_SUFFIX))
+        if not (is_ours and (is_known or name.endswith(".partial"))):
+            raise UserError(
+                f"{folder / name} was not written by speechlm, and stage 2 would replace its "
+                "folder. Move it away, or choose another --workdir."
+            )
+
+
+def _keep_earlier(run: Run, folder: Path, data: str, digests: dict[str, str]) -> list[str]:
+    """If the user has not changed the set, keep what it was, for experiments begun with it."""
+    old = read_stamp(folder)
+    if not old or old["digests"] == digests:
+        return old.get("earlier", [])
+    was = old["inputs"]["data"]
+    if was != data and s1_prepare.mended(run, folder.name) != [was, data]:
+        return []
+    name = f"{folder.name}-{digest(old['digests'])}"
+    with staged(folder.with_name(EARLIER) / name) as partial:
+        shutil.copytree(folder, partial)
+    return [name, *old.get("earlier", [])]

@@ -1,0 +1,191 @@
+"""Stage 4: tokens for every table that a task reads. Shards depend on the data, not on --nj."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, chdir, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from speechlm.config.tokenizers import TokenizerConfig
+from speechlm.formats.audio import load_validated_at
+from speechlm.formats.datadir.sorted_table import Runs, SortedAudioTable, SortedTable
+from speechlm.formats.datadir.tables import REJECTED_FILE
+from speechlm.sequence.task import Part
+from speechlm.stages.common.jobs import run_array
+from speechlm.stages.common.run import Run
+from speechlm.stages.common.workspace import Workspace
+from speechlm.storage import discard
+from speechlm.tokenizers.base import AudioTokenizer, Tokenizer
+from speechlm.tokenizers.checksums import CHECKSUMS
+from speechlm.tokenizers.store import load_tokenizer, read_space
+from speechlm.tokenizers.token_checks import is_sound_shard, store_problem
+from speechlm.tokenizers.token_store import (
+    HEADER,
+    TokenFormat,
+    UnreadableTokens,
+    join_shards,
+    mend_scp,
+    read_index,
+    shard_dir,
+    shard_writer,
+)
+
+logger = logging.getLogger(__name__)
+
+
+class _Store(NamedTuple):
+    directory: Path
+    set_name: str
+    part: Part
+    speed: float
+    testing: bool
+
+
+class _Table:
+    """A table, with the stores to make of it. They are made together, to read its audio once."""
+
+    def __init__(self, workspace: Workspace, stores: list[_Store]) -> None:
+        self.stores, set_name, part = stores, stores[0].set_name, stores[0].part
+        folder = workspace.dump / set_name
+        self.size: int = workspace.set_stamp(set_name)["ids"]
+        self._entries: SortedAudioTable | SortedTable
+        if part.modality == "audio":
+            self._entries = SortedAudioTable(folder, part.table)
+        else:
+            self._entries = SortedTable(folder / part.table)
+        # Enough shards to share among jobs, each small enough that a kill loses little.
+        count = max(min(-(-self.size // 250), 64), -(-self.size // 5000))
+        self.shards: list[Runs] = self._entries.shards(count)
+
+    def rows(self, shard: int) -> Iterator[tuple[str, Any]]:
+        for first, last in self.shards[shard]:
+            yield from self._entries.rows(first, last)
+
+    def lacking(self, shard: int) -> list[_Store]:
+        return [store for store in self.stores if not shard_dir(store.directory, shard).exists()]
+
+
+def _stores(workspace: Workspace) -> list[_Store]:
+    uses = [(use, False) for use in workspace.train + workspace.valid]
+    stores = {}
+    for use, testing in uses + [(use, True) for use in workspace.test]:
+        for part, speed in itertools.product(workspace.parts(use, testing=testing), use.speeds):
+            directory = workspace.tokens_dir(use.set_name, part, speed, testing=testing)
+            stores[directory] = _Store(directory, use.set_name, part, speed, testing)
+    return list(stores.values())
+
+
+def _tables(workspace: Workspace, stores: Iterable[_Store]) -> list[_Table]:
+    groups: dict[tuple[str, str], list[_Store]] = {}
+    for store in stores:
+        groups.setdefault((store.set_name, store.part.table), []).append(store)
+    with chdir(workspace.root):
+        return [_Table(workspace, group) for group in groups.values()]
+
+
+def _token_format(workspace: Workspace, store: _Store) -> TokenFormat:
+    space = read_space(workspace.tokenizer_dir(store.part.tokenizer))
+    return TokenFormat(space.streams, space.codebook_size, space.continuous)
+
+
+def _is_finished(store: _Store) -> bool:
+    return (store.directory / HEADER).is_file()
+
+
+def _follow_move(workspace: Workspace) -> None:
+    for header in workspace.dump.glob(f"tokens/*/*/{HEADER}"):
+        # Only other tools read tokens.scp, so it is no reason to stop on a read-only disk.
+        with suppress(UnreadableTokens, OSError):
+            mend_scp(header.parent)
+
+
+def problem(run: Run) -> str | None:
+    workspace = run.workspace()
+    for store in _stores(workspace):
+        if not _is_finished(store):
+            return f"{store.set_name}/{store.part.table} has no tokens from the current tokenizer"
+        if fault := store_problem(store.directory, _token_format(workspace, store)):
+            return fault
+    _follow_move(workspace)  # Also for a run that starts at a later stage.
+    return None
+
+
+def execute(run: Run) -> None:
+    workspace, stores = run.workspace(), []
+    for store in _stores(workspace):
+        if _is_finished(store):
+            fault = store_problem(store.directory, _token_format(workspace, store), thorough=True)
+            if fault is None:
+                continue
+            logger.warning(f"{fault}; it is made again.")
+        workspace.check_can_tokenize(store.set_name, store.part, testing=store.testing)
+        stores.append(store)
+    if stores:
+        _make(run, workspace, _tables(workspace, stores))
+    _follow_move(workspace)
+    made = f"{len(stores)} table(s) tokenized into {workspace.dump / 'tokens'}"
+    logger.info(made if stores else "up to date")
+
+
+def _make(run: Run, workspace: Workspace, tables: list[_Table]) -> None:
+    pairs = [(table, store) for table in tables for store in table.stores]
+    for table, store in pairs:
+        _keep_sound_shards(table, store.directory, _token_format(workspace, store))
+    if run.train_cmd is None:
+        job(run, 0, 1)
+    else:
+        shards = [shard_dir(s.directory, n) for t, s in pairs for n in range(len(t.shards))]
+        jobs = min(run.nj, sum(len(t.shards) for t in tables), max(t.size for t in tables))
+        accelerated = any(_runs_network(run.config.tokenizers[s.part.tokenizer]) for _, s in pairs)
+        run_array(run, "tokenize", run.train_cmd, jobs, workspace.dump / "log", shards, accelerated)
+    for table, store in pairs:
+        join_shards(store.directory, len(table.shards), _token_format(workspace, store))
+
+
+def _keep_sound_shards(table: _Table, directory: Path, token_format: TokenFormat) -> None:
+    for name in HEADER, CHECKSUMS, REJECTED_FILE:
+        (directory / name).unlink(missing_ok=True)
+    for shard in range(len(table.shards)):
+        if (folder := shard_dir(directory, shard)).exists() and not (
+            is_sound_shard(folder, token_format, thorough=True)
+            # An earlier release may have cut the table in other places.
+            and read_index(folder)[0].tolist() == [key.encode() for key, _ in table.rows(shard)]
+        ):
+            discard(folder)
+
+
+def _runs_network(config: TokenizerConfig) -> bool:
+    """A trainable encoder runs in stage 5; stage 4 stores only its input."""
+    is_trainable = getattr(config, "trainable", False)
+    return config.MODALITY == "audio" and hasattr(config, "model") and not is_trainable
+
+
+def job(run: Run, number: int, jobs: int) -> None:
+    """Write every `jobs`-th shard that is not there yet."""
+    workspace, load = run.workspace(), cache(load_tokenizer)
+    tables = _tables(workspace, itertools.filterfalse(_is_finished, _stores(workspace)))
+    shards = [(table, shard) for table in tables for shard in range(len(table.shards))]
+    for table, shard in shards[number::jobs]:
+        if stores := table.lacking(shard):
+            tokenizers = [load(workspace.tokenizer_dir(store.part.tokenizer)) for store in stores]
+            with chdir(workspace.root):
+                _write_shard(table.rows(shard), shard, stores, tokenizers)
+
+
+def _write_shard(
+    rows: Iterable[tuple[str, Any]], shard: int, stores: list[_Store], tokenizers: list[Tokenizer]
+) -> None:
+    # Fewer samples, heard at the tokenizer's rate, are faster speech.
+    rates = [
+        round(tokenizer.sample_rate / store.speed)
+        for store, tokenizer in zip(stores, tokenizers, strict=True)
+        if isinstance(tokenizer, AudioTokenizer)
+    ]
+    items = load_validated_at(rows, rates) if rates else ((k, [v] * len(stores)) for k, v in rows)
+    with ExitStack() as stack:
+        writers = [stack.enter_context(shard_writer(store.directory, shard)) for store in stores]
+        for utterance, values in items:
+            for add, tokenizer, value in zip(writers, tokenizers, values, strict=True):
+                add(utterance, tokenizer.encode(value))

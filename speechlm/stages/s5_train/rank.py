@@ -1,0 +1,68 @@
+"""Stage 5, as one rank sees it."""
+
+import gc
+import logging
+import os
+from contextlib import ExitStack
+
+from speechlm.data.dataset import TrainingData
+from speechlm.errors import UserError
+from speechlm.stages.common import experiment
+from speechlm.stages.common.run import Run
+from speechlm.train.checkpoints import TrainState
+
+logger = logging.getLogger(__name__)
+
+
+def is_leader() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
+    """Returns whether training has finished, as opposed to having been stopped."""
+    workspace = run.workspace()
+    with ExitStack() as stack:
+        if is_leader():
+            stack.enter_context(experiment.lock(run.experiment))
+            experiment.begin(workspace, run.experiment)
+
+        from speechlm.stages.common.datasets import list_left_out, training_data
+        from speechlm.stages.s5_train.languages import with_languages
+        from speechlm.train.memory import keep_freed_memory
+        from speechlm.train.ranks import join_ranks
+        from speechlm.train.trainer import Trainer
+
+        keep_freed_memory()
+        with join_ranks(require_accelerator) as ranks:
+            if ranks.on_leader(lambda: experiment.is_finished(run.experiment)):
+                logger.info(f"{run.experiment} is already trained.")
+                return True
+            data, config = training_data(workspace), run.located_config()
+            ranks.on_leader(lambda: list_left_out(data, run.experiment))
+            data, digests = with_languages(run, data, ranks), workspace.tokenizer_digests()
+            state = Trainer(config, data, digests, run.experiment, ranks).run()
+        if not state.finished:
+            logger.info(f"stopped and saved at step {state.step}; the same command resumes.")
+        elif not state.best:
+            raise UserError(
+                "no validation gave a finite score, so there is no model to export. "
+                "Check the validation set, or lower train.lr, and train under another --tag."
+            )
+        elif is_leader():  # The others need not wait while it decodes.
+            gc.collect()  # The engine's memory.
+            finish(run, data, state)
+        return state.finished
+
+
+def finish(run: Run, data: TrainingData, state: TrainState) -> None:
+    steps = state.best_steps
+    if run.config.train.keep_start != "never":
+        from speechlm.stages.s5_train.trial import chosen_steps
+
+        steps = chosen_steps(run, data, steps)
+    if steps == [0] and state.step:
+        logger.warning(
+            "step 0 is the best: training did not improve on the starting model, "
+            "which is exported untouched."
+        )
+    experiment.finish(run.experiment, steps)

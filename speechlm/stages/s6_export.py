@@ -1,0 +1,194 @@
+"""Stage 6: average the best checkpoints into model/."""
+
+import logging
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from speechlm.data.dataset import TrainingData
+from speechlm.data.examples import largest_ratios
+from speechlm.errors import UserError
+from speechlm.models.folder import HEADER, WEIGHTS, ModelFolder
+from speechlm.stages.common import experiment
+from speechlm.stages.common.revisions import REVISIONS
+from speechlm.stages.common.run import Run
+from speechlm.stages.common.stamps import read_stamp
+from speechlm.storage import damage, digest, file_digest, remove, seal, staged_dir, write_json
+from speechlm.train.checkpoints import Checkpoints
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+STAMP = ".exported.json"
+
+
+def _inputs(run: Run) -> dict[str, list[int]]:
+    """The size and time of the best checkpoints; a user may have deleted them to save space."""
+    inputs = {}
+    for step in experiment.read_record(run.experiment)["best_steps"]:
+        if (path := run.experiment / "checkpoints" / f"step_{step}" / WEIGHTS).is_file():
+            inputs[str(step)] = [path.stat().st_size, path.stat().st_mtime_ns]
+    return inputs
+
+
+def _is_of_these_checkpoints(run: Run, stamp: dict[str, Any]) -> bool:
+    return all(stamp["inputs"].get(step) == status for step, status in _inputs(run).items())
+
+
+def problem(run: Run) -> str | None:
+    stamp, model = read_stamp(run.experiment, STAMP), run.experiment / "model"
+    if not (stamp and model.is_dir()):
+        return f"{model} is missing"
+    record = digest(experiment.read_record(run.experiment))
+    if stamp["record"] != record or not _is_of_these_checkpoints(run, stamp):
+        return f"the checkpoints have changed since {model} was exported"
+    if stamp.get("revision") != REVISIONS["export"]:
+        return f"{model} was exported by an earlier release"
+    return damage(model, stamp["files"])
+
+
+def model_digest(run: Run) -> str:
+    """Of the exported weights."""
+    return read_stamp(run.experiment, STAMP)["digest"]
+
+
+def exported_files(run: Run) -> list[str]:
+    """Within model/. Anything else there is the user's."""
+    return sorted(read_stamp(run.experiment, STAMP)["files"])
+
+
+def assemble(
+    run: Run, data: TrainingData, steps: list[int]
+) -> "tuple[ModelFolder, dict[str, Tensor]]":
+    """The mean of the checkpoints `steps`, and its description. Nothing is written."""
+    from speechlm.train.start import averaged_model
+
+    sets = [dataset.examples for dataset in data.train or data.valid]
+    ratios = {
+        task: largest_ratios(one.length_ratios for one in sets if one.task.name == task)
+        for task in data.vocabulary.tasks
+    }
+    if not data.train:  # No data tells how long an output may be.
+        unbounded = dict.fromkeys(data.vocabulary.predicted, float(run.config.model.max_length))
+        ratios = {task: own or unbounded for task, own in ratios.items()}
+    if source := _source_ratios(run):  # It can still say all that it could.
+        ratios = {task: largest_ratios([own, source.get(task, {})]) for task, own in ratios.items()}
+    digests, model = run.workspace().tokenizer_digests(), run.experiment / "model"
+    checkpoints = Checkpoints(run.experiment / "checkpoints")
+    tensors, architectures = averaged_model(run.located_config(), data, digests, checkpoints, steps)
+    folder = ModelFolder(model, run.config, data.vocabulary, ratios, digests, steps, architectures)
+    return folder, tensors
+
+
+def _source_ratios(run: Run) -> dict[str, dict[str, float]]:
+    source = run.located_config().train.init_from
+    return ModelFolder.open(Path(source)).length_ratios if source and Path(source).exists() else {}
+
+
+def execute(run: Run) -> None:
+    model = run.experiment / "model"
+    if problem(run) is None:
+        decoding = (config := ModelFolder.open(model).config).decode, config.tasks
+        # Its default decoding settings follow the config's.
+        if decoding == (run.config.decode, run.config.tasks):
+            logger.info("up to date")
+            return
+    steps = sorted(experiment.read_record(run.experiment)["best_steps"])
+    if (folder := _with_sound_weights(run, steps)) is not None:
+        _write(run, replace(folder, config=run.config), None)
+        logger.info(f"kept the weights in {model}, and wrote the rest again")
+        return
+
+    from speechlm.stages.common.datasets import training_data
+
+    _write(run, *assemble(run, training_data(run.workspace()), steps))
+    if steps == [0]:
+        logger.info(f"exported the starting model (step 0) to {model}")
+    else:
+        logger.info(f"averaged step(s) {', '.join(map(str, steps))} into {model}")
+
+
+def _with_sound_weights(run: Run, steps: list[int]) -> ModelFolder | None:
+    """The export, if it can be mended without the checkpoints."""
+    stamp, model = read_stamp(run.experiment, STAMP), run.experiment / "model"
+    if not (stamp and _is_of_these_checkpoints(run, stamp) and (folder := _open(model))):
+        return None
+    if "files" in stamp:
+        is_sound = not damage(model, {name: stamp["files"][name] for name in (HEADER, WEIGHTS)})
+    else:
+        is_sound = file_digest(model / WEIGHTS) == stamp["digest"]
+    is_same = (
+        folder.steps == steps and folder.tokenizer_digests == run.workspace().tokenizer_digests()
+    )
+    return folder if is_sound and is_same else None
+
+
+def _open(model: Path) -> ModelFolder | None:
+    try:
+        return ModelFolder.open(model)
+    except UserError:
+        return None
+
+
+def _write(run: Run, folder: ModelFolder, tensors: "dict[str, Tensor] | None") -> None:
+    """File by file, since the user may keep others there. With no `tensors`, the weights stay."""
+    model, workspace = folder.directory, run.workspace()
+    fresh = run.experiment / ".model.new"
+    try:
+        with staged_dir(fresh, durable=True) as partial:
+            folder = replace(folder, directory=partial)
+            folder.copy_tokenizers(
+                {n: workspace.tokenizer_dir(n) for n in folder.tokenizer_digests}
+            )
+            if tensors is not None:
+                from safetensors.torch import save_file
+
+                save_file(tensors, partial / WEIGHTS, {"format": "pt"})
+            if run.config.model.family == "whisper":
+                folder.write_whisper_files()
+            folder.write_header()
+        new = seal(fresh)
+        files = new if tensors is not None else new | seal(model, [WEIGHTS])
+        _make_room(run, new)
+        if tensors is None:
+            shutil.copymode(fresh / HEADER, model / WEIGHTS)  # Earlier releases ignored the umask.
+        else:
+            remove(model / HEADER)  # It comes last, so half of a model never opens.
+        stamp = {"record": digest(experiment.read_record(run.experiment)), "inputs": _inputs(run)}
+        own = {"revision": REVISIONS["export"], "digest": files[WEIGHTS][2], "files": files}
+        write_json(run.experiment / STAMP, stamp | own)
+        for name in sorted(new, key=HEADER.__eq__):
+            (model / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(fresh / name, model / name)
+    finally:
+        remove(fresh)
+
+
+def _make_room(run: Run, new: dict[str, list[Any]]) -> None:
+    """A file that is to be replaced, and is not as it was exported, may be the user's work."""
+    stamp, model = read_stamp(run.experiment, STAMP), run.experiment / "model"
+    taken = [name for name in new if (model / name).exists() and damage(model, {name: new[name]})]
+    if taken and not stamp and not _open(model):
+        raise UserError(
+            f"{model / taken[0]} is in the way, and speechlm did not write it. "
+            "Move it, or train into another folder."
+        )
+    if "files" in stamp:
+        old = stamp["files"]
+        changed = [name for name in taken if name not in old or damage(model, {name: old[name]})]
+    else:  # An earlier release knew only its weights.
+        changed = [
+            n for n in taken if n == WEIGHTS and file_digest(model / n) != stamp.get("digest")
+        ]
+        for path in model.glob("tokenizers/*/stamp.json"):
+            remove(path)
+    if changed:
+        aside = Path(tempfile.mkdtemp(prefix="model.replaced.", dir=run.experiment))
+        for name in changed:
+            (aside / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(model / name, aside / name)
+        logger.info(f"moved what had changed since the export to {aside}: {', '.join(changed)}")

@@ -1,0 +1,200 @@
+"""Stage 7: decode the test sets, in shards that depend on the data and not on --nj."""
+
+import logging
+import random
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from speechlm.errors import UserError
+from speechlm.formats.datadir.tables import (
+    LISTED_FILE,
+    Rejection,
+    read_table,
+    write_rejections,
+    write_table,
+)
+from speechlm.generate.settings import check_settings, used_settings
+from speechlm.models.folder import HEADER, ModelFolder
+from speechlm.sequence.task import LANGUAGE_TABLE
+from speechlm.stages.common.jobs import run_array
+from speechlm.stages.common.revisions import REVISIONS
+from speechlm.stages.common.run import Run
+from speechlm.stages.common.stamps import STAMP, read_stamp
+from speechlm.stages.common.workspace import REFERENCE_METRICS, Use, Workspace
+from speechlm.stages.s6_export import model_digest
+from speechlm.stages.s7_decode import decoded_files
+from speechlm.storage import digest, discard, file_digest, file_status, read_json, write_json
+
+logger = logging.getLogger(__name__)
+
+SHARD_UTTERANCES = 64
+
+
+@dataclass
+class Decoding:
+    run: Run
+    workspace: Workspace
+    use: Use
+
+    @property
+    def directory(self) -> Path:
+        return self.run.experiment / "decode" / self.use.name
+
+    @cached_property
+    def ids(self) -> list[str]:
+        ids = sorted(read_table(self.workspace.dump / self.use.set_name / "ids"))
+        most = self.run.config.decode.max_utterances
+        if most and speaks(self.use) and len(ids) > most:
+            return sorted(random.Random(0).sample(ids, most))
+        return ids
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Those of `decode` that have a say in it, by config key."""
+        used = used_settings(self.run.config, self.use.task)
+        if speaks(self.use) and (most := self.run.config.decode.max_utterances):
+            used["decode.max_utterances"] = most
+        return used
+
+    @cached_property
+    def key(self) -> str:
+        """A hash of all that its output depends on."""
+        use, task, config = self.use, self.use.task, self.run.config
+        tables = self.workspace.table_digests(use.set_name)
+        inputs: list = list(self.workspace.input_digests(use, testing=True).values())
+        if speaks(use):  # The reference is resynthesised.
+            inputs.append(tables[task.targets[-1].table])
+        if config.model.family == "whisper":
+            inputs.append(tables.get(LANGUAGE_TABLE))
+        settings = {k: v for k, v in self.settings.items() if k != "decode.max_utterances"}
+        how = task.parts, task.prompt_share, sorted(REFERENCE_METRICS & set(task.metrics))
+        return digest([REVISIONS["decode"], _export(self.run), inputs, self.ids, settings, how])
+
+    def stamp(self) -> dict[str, Any]:
+        return read_stamp(self.directory)
+
+    def shards(self) -> list[tuple[Path, list[str]]]:
+        starts = enumerate(range(0, len(self.ids), SHARD_UTTERANCES))
+        return [
+            (self.directory / "shards" / f"{n}.json", self.ids[first : first + SHARD_UTTERANCES])
+            for n, first in starts
+        ]
+
+    def problem(self) -> str | None:
+        stamp = self.stamp()
+        if not stamp.get("done") or stamp.get("key") != self.key:
+            return f"{self.use.name} is not decoded with this model, data and settings"
+        return decoded_files.fault(self.directory, stamp, self.ids)
+
+    def is_edited(self) -> bool:
+        """Whether a user has mended the hypotheses by hand."""
+        return decoded_files.is_edited(self.directory, self.stamp(), self.ids)
+
+
+def speaks(use: Use) -> bool:
+    return not use.task.is_dialogue and use.task.targets[-1].modality == "audio"
+
+
+def _export(run: Run) -> list:
+    """All of the exported model but its default settings, which the run's own replace."""
+    folder = run.experiment / "model"
+    header = read_json(folder / HEADER)
+    header["config"] = header["config"]["model"]
+    files = sorted(path for path in folder.glob("tokenizers/**/*") if path.is_file())
+    tokenizers = [_content(path, file_status(str(path))) for path in files]
+    return [model_digest(run), header, tokenizers]
+
+
+@cache
+def _content(path: Path, _status: bytes) -> str:
+    return file_digest(path)
+
+
+def decodings(run: Run, workspace: Workspace) -> list[Decoding]:
+    check_settings(run.config)
+    return [Decoding(run, workspace, use) for use in workspace.test]
+
+
+def problem(run: Run) -> str | None:
+    return next(filter(None, (one.problem() for one in decodings(run, run.workspace()))), None)
+
+
+def execute(run: Run) -> None:
+    waiting = [one for one in decodings(run, run.workspace()) if one.problem()]
+    if not waiting:
+        logger.info("up to date")
+        return
+    for decoding in waiting:
+        _begin(decoding)
+    shards = [path for decoding in waiting for path, _ in decoding.shards()]
+    if kept := sum(path.exists() for path in shards):
+        logger.info(f"{kept} of {len(shards)} shards are already decoded")
+    runner, jobs = run.decode_cmd or "run.py", min(run.nj, len(shards))
+    run_array(
+        run, "decode", runner, jobs, run.experiment / "log", shards, accelerated=bool(run.ngpu)
+    )
+    for decoding in waiting:
+        _join(decoding)
+
+
+def job(run: Run, number: int, jobs: int) -> None:
+    from speechlm.models.opening import open_export
+    from speechlm.stages.s7_decode.shard import ShardDecoder
+
+    workspace, turn = run.workspace(), 0
+    decoder = open_export(ModelFolder.open(run.experiment / "model"))
+    logger.info(f"decoding on {decoder.model.device}")
+    for decoding in decodings(run, workspace):
+        if decoding.stamp().get("done"):
+            continue
+        worker = ShardDecoder(decoder, workspace, decoding.use, decoding.directory)
+        for path, ids in decoding.shards():
+            if turn % jobs == number and not path.exists():
+                decoded_files.write_shard(decoding.directory, path, worker.decode(ids))
+            turn += 1
+
+
+def _begin(decoding: Decoding) -> None:
+    """Leave only the whole shards of an unfinished decoding with the same key."""
+    directory, stamp = decoding.directory, decoding.stamp()
+    if stamp.get("key") == decoding.key and not stamp.get("done"):
+        for path, _ in decoding.shards():
+            if decoded_files.read_shard(directory, path) is None:
+                path.unlink(missing_ok=True)
+        return
+    if stamp.get("key") == decoding.key:
+        logger.info(f"{decoding.problem()}, so {decoding.use.name} is decoded again")
+    backups = stamp.get("backups", {}) | decoded_files.clear(directory, stamp, decoding.ids)
+    write_json(directory / STAMP, {"key": decoding.key, "done": False, "backups": backups})
+    write_table(directory / "ids", dict.fromkeys(decoding.ids, ""))
+
+
+def _join(decoding: Decoding) -> None:
+    directory = decoding.directory
+    tables: decoded_files.Tables = defaultdict(dict)
+    for path, _ in decoding.shards():
+        if (shard := decoded_files.read_shard(directory, path)) is None:
+            raise UserError(f"{path} is missing or damaged. Run the same command again.")
+        for name, table in shard.items():
+            tables[name].update(table)
+    target = decoding.use.task.targets[-1].table
+    listed = [Rejection(key, target, why) for key, why in tables.pop(LISTED_FILE, {}).items()]
+    write_rejections(directory / LISTED_FILE, listed)
+    tables["ids"] = dict.fromkeys(decoding.ids, "")
+    if speaks(decoding.use):
+        tables.setdefault("wav.scp", {})
+    else:
+        tables["text"] = tables["ids"] | tables["text"]
+    for name, values in tables.items():
+        write_table(directory / name, values)
+    decoded_files.review_backups(directory, decoding.stamp().get("backups", {}))
+    files = [LISTED_FILE, *tables, *decoded_files.audio_files(tables)]
+    stamp = {"key": decoding.key, "done": True, "settings": decoding.settings}
+    write_json(directory / STAMP, stamp | decoded_files.record(directory, files))
+    discard(directory / "shards")
+    logger.info(f"{decoding.use.name}: {len(decoding.ids)} utterances in {directory}")
+    if listed:
+        logger.warning(f"{len(listed)} of them are listed in {directory / LISTED_FILE}")

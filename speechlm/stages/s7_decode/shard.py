@@ -1,0 +1,200 @@
+"""The work of a stage 7 job: from a shard's ids to lines of the output tables."""
+
+import zlib
+from collections import defaultdict
+from contextlib import chdir
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from speechlm.formats.audio import load_validated, write_wav
+from speechlm.formats.audio.commands import check_commands
+from speechlm.formats.audio.locations import AudioSource
+from speechlm.formats.datadir import read_audio_table
+from speechlm.formats.datadir.tables import LISTED_FILE, REJECTED_FILE, read_rejections, read_table
+from speechlm.generate.decoder import Decoder, Request
+from speechlm.languages import whisper_code
+from speechlm.sequence.builder import Segment, TokenSequence
+from speechlm.sequence.delay import EMPTY
+from speechlm.sequence.layouts import MaskedLayout
+from speechlm.sequence.task import LANGUAGE_TABLE, TURNS_TABLE, Part
+from speechlm.stages.common.datasets import open_examples
+from speechlm.stages.common.workspace import Use, Workspace
+from speechlm.stages.s7_decode import speaks
+from speechlm.stages.s7_decode.decoded_files import Tables, audio_name
+from speechlm.stages.s7_decode.unigram import UnigramModel
+from speechlm.tokenizers.base import AudioTokenizer
+from speechlm.tokenizers.token_store import encode_ids
+
+# Shorter than this, a clip cannot hold a sound of speech.
+SHORTEST_SECONDS = 0.05
+
+
+class _Undecodable(Exception):
+    """The utterance's own fault, for which it is listed. Any other error stops the run."""
+
+
+class ShardDecoder:
+    def __init__(self, decoder: Decoder, workspace: Workspace, use: Use, directory: Path) -> None:
+        self._decoder, self._workspace, self._use, self._task = decoder, workspace, use, use.task
+        self._directory, self._set = directory, workspace.dump / use.set_name
+        self._stores = workspace.stores(use, testing=True)
+        self._turns = read_table(self._set / TURNS_TABLE) if use.task.is_dialogue else {}
+        self._seconds = read_table(self._set / "utt2dur")
+        self._rejected = {r.id: r.reason for r in read_rejections(self._set / REJECTED_FILE)}
+        self._audio_tables: dict[str, dict[str, AudioSource]] = {}
+        self._languages = self._read_languages()
+
+    def _read_languages(self) -> dict[str, str]:
+        """Each utterance's own, if the model knows it and the task does not ask it to tell."""
+        known, targets = (
+            self._decoder.languages,
+            self._workspace.config.tasks[self._task.name].targets,
+        )
+        is_there = LANGUAGE_TABLE in self._workspace.table_digests(self._use.set_name)
+        if not (known and is_there) or any(target.file == LANGUAGE_TABLE for target in targets):
+            return {}
+        if any(part.modality == "label" for part in self._task.conditions):
+            return {}  # The task names its own table of languages.
+        table = read_table(self._set / LANGUAGE_TABLE)
+        codes = {name: whisper_code(name) for name in set(table.values())}
+        return {key: str(codes[name]) for key, name in table.items() if codes[name] in known}
+
+    def decode(self, ids: list[str]) -> Tables:
+        tables: Tables = defaultdict(dict)
+        requests = {}
+        for utterance in ids:
+            try:
+                requests[utterance] = self._request(utterance, tables)
+            except _Undecodable as error:
+                tables[LISTED_FILE][utterance] = self._rejected.get(utterance, str(error))
+        self._decoder.generate(self._task, list(requests.values()), self._workspace.config.decode)
+        for utterance, request in requests.items():
+            if request.problem:
+                tables[LISTED_FILE][utterance] = request.problem
+            else:
+                self._write_outputs(utterance, request, tables)
+        if "perplexity" in self._task.metrics:
+            tables["likelihood"] = self._likelihoods(list(requests))
+        if "masked_accuracy" in self._task.metrics:
+            tables["masked"] = {key: self._count_filled(key, one) for key, one in requests.items()}
+        if speaks(self._use):
+            self._resynthesize(self._task.targets[-1], "resynthesized", ids, tables)
+            for part in [p for p in self._task.conditions if p.modality == "audio"][-1:]:
+                self._resynthesize(part, "resynthesized_input", ids, tables)
+        return tables
+
+    def _parts(self, utterance: str) -> list[tuple[Part, str]]:
+        if not self._task.is_dialogue:
+            return [(part, utterance) for part in self._task.parts]
+        if not (turns := self._task.turns(utterance, self._turns.get(utterance, ""))):
+            raise _Undecodable("the assistant has no turn")
+        return turns
+
+    def _segment(self, part: Part, key: str) -> Segment:
+        store = self._stores[part]
+        if (row := store.find(encode_ids([key]))[0]) < 0:
+            if part.modality == "label" and self._decoder.languages:  # Whisper can identify it.
+                return Segment(part.tokenizer, part.role, np.empty((0, 1), np.int64))
+            raise _Undecodable(f"{part.table} has no usable entry for it")
+        return Segment(part.tokenizer, part.role, store.read(row))
+
+    def _request(self, utterance: str, tables: Tables) -> Request:
+        parts = self._parts(utterance)
+        known = len(parts) - 1 if self._task.is_dialogue else len(self._task.conditions)
+        segments = [self._segment(*pair) for pair in parts[:known]]
+        for (part, _), segment in zip(parts, segments, strict=False):
+            seconds = float(self._seconds.get(utterance, "inf"))
+            if part.table == "wav.scp" and seconds < SHORTEST_SECONDS:
+                raise _Undecodable(
+                    f"too short to decode ({seconds:.3f} s; the least is {SHORTEST_SECONDS})"
+                )
+            unknown = self._decoder.vocabulary.spaces[part.tokenizer].unknown
+            if part.modality == "label" and (segment.tokens == unknown).any():
+                tables[LISTED_FILE][utterance] = f"training never saw its value in {part.table}"
+        given = None
+        if self._task.prompt_share:
+            reference = self._segment(*parts[-1]).tokens
+            given = reference[: int(len(reference) * self._task.prompt_share)]
+        seed = [self._workspace.config.decode.seed, zlib.crc32(utterance.encode())]
+        if isinstance(layout := self._decoder.layout, MaskedLayout):
+            given = layout.mask(self._segment(*parts[-1]).tokens, seed)
+        targets = [part.tokenizer for part, _ in parts[known:]]
+        return Request(segments, targets, seed, given, self._languages.get(utterance))
+
+    def _write_outputs(self, utterance: str, request: Request, tables: Tables) -> None:
+        parts = [part for part, _ in self._parts(utterance)][-len(request.targets) :]
+        for number, (part, hypotheses) in enumerate(zip(parts, request.outputs, strict=True), 1):
+            tokenizer, best = self._decoder.tokenizer(part.tokenizer), hypotheses[0]
+            prefix = "" if number == len(parts) else f"target{number}_"
+            if best.cut_off:
+                tables[LISTED_FILE][utterance] = f"cut off at its limit ({len(best.tokens)} frames)"
+            if isinstance(tokenizer, AudioTokenizer):
+                self._save(f"{prefix}wav", utterance, tokenizer, best.tokens, tables)
+                continue
+            tables[f"{prefix}text"][utterance] = tokenizer.decode(best.tokens)
+            for rank, found in enumerate(hypotheses if len(hypotheses) > 1 else [], 1):
+                words = tokenizer.decode(found.tokens)
+                tables[f"{prefix}nbest"][f"{utterance}-{rank}"] = f"{found.score:.4f} {words}"
+
+    def _save(
+        self, name: str, key: str, tokenizer: AudioTokenizer, tokens: np.ndarray, tables: Tables
+    ) -> None:
+        path = f"{name}/{audio_name(key)}"
+        write_wav(self._directory / path, tokenizer.decode(tokens), tokenizer.sample_rate)
+        tables[f"{name}.scp"][key] = path
+
+    def _resynthesize(self, part: Part, name: str, ids: list[str], tables: Tables) -> None:
+        """Through the output's tokenizer: the best that the model could have done."""
+        tokenizer = self._decoder.tokenizer(self._task.targets[-1].tokenizer)
+        assert isinstance(tokenizer, AudioTokenizer)
+        with chdir(self._workspace.root):
+            if part.table not in self._audio_tables:
+                check_commands(self._set / part.table)
+                self._audio_tables[part.table] = read_audio_table(self._set, part.table)
+            sources = self._audio_tables[part.table]
+            items = [(key, sources[key]) for key in ids if key in sources]
+            for key, samples in load_validated(items, tokenizer.sample_rate):
+                self._save(name, key, tokenizer, tokenizer.encode(samples), tables)
+
+    def _count_filled(self, utterance: str, request: Request) -> str:
+        """How many masks were filled rightly, and how many there were."""
+        reference = self._segment(*self._parts(utterance)[-1]).tokens
+        masked = request.given != reference
+        filled = request.outputs[0][0].tokens if request.outputs else request.given
+        return f"{np.sum(masked & (filled == reference))} {np.sum(masked)}"
+
+    def _likelihoods(self, ids: list[str]) -> dict[str, str]:
+        lines, vocabulary = {}, self._decoder.vocabulary
+        for utterance in ids:
+            try:
+                segments = [self._segment(*pair) for pair in self._parts(utterance)]
+            except _Undecodable:
+                continue  # Stage 8 lists an id that has no line.
+            pieces = self._fitting(segments)
+            predictable = all(t.tokenizer in vocabulary.predicted for t in pieces[0].targets)
+            if predictable and all(piece.length <= self._decoder.context for piece in pieces):
+                nlls, counts = zip(*map(self._decoder.negative_log_likelihood, pieces), strict=True)
+                baseline = sum(map(self._unigram.nll, pieces))
+                lines[utterance] = f"{sum(nlls):.6f} {sum(counts)} {baseline:.6f}"
+        return lines
+
+    def _fitting(self, segments: list[Segment]) -> list[TokenSequence]:
+        """The example. A lone text or recording beyond the context is scored in windows."""
+        layout, task, whole = self._decoder.layout, self._task, segments[-1]
+        example = layout.example(task.name, segments, [0])
+        if len(segments) > 1 or example.length <= self._decoder.context:
+            return [example]
+        size = max(1, len(whole.tokens) - example.length + self._decoder.context)
+        windows = np.array_split(whole.tokens, -(-len(whole.tokens) // size))
+        pieces = [layout.example(task.name, [whole._replace(tokens=one)], [0]) for one in windows]
+        for piece, window in zip(pieces[:-1], windows, strict=False):
+            piece.targets[0].cells[len(window), 0] = EMPTY  # Only the last one ends.
+        return pieces
+
+    @cached_property
+    def _unigram(self) -> UnigramModel:
+        uses = [use for use in self._workspace.train if use.task == self._task]
+        sets = [open_examples(self._workspace, use) for use in uses]
+        return UnigramModel(self._decoder.vocabulary, sets)

@@ -1,0 +1,160 @@
+"""Stage 8: results.json, RESULTS.md and report.html."""
+
+import logging
+import os
+from contextlib import chdir
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from speechlm.config import ScoreConfig, to_plain
+from speechlm.formats.datadir.tables import REJECTED_FILE, read_table, write_table
+from speechlm.sequence.task import TURNS_TABLE
+from speechlm.stages.common import leaks, provenance
+from speechlm.stages.common.record import read_record
+from speechlm.stages.common.revisions import REVISIONS
+from speechlm.stages.common.run import Run
+from speechlm.stages.common.workspace import Use, Workspace, read_stamp
+from speechlm.stages.s7_decode import Decoding, decodings
+from speechlm.storage import damage, digest, file_digest, file_status, seal, write_json
+
+logger = logging.getLogger(__name__)
+
+STAMP = ".scored.json"
+OUTPUTS = "results.json", "RESULTS.md", "report.html", "statistics.npz"
+
+
+def key(run: Run) -> str:
+    workspace, settings = run.workspace(), _settings(run)
+    files = [run.experiment / name for name in ("metrics.jsonl", REJECTED_FILE)]
+    files += [workspace.dump / name / REJECTED_FILE for name in workspace.sets]
+    sets = []
+    for decoding in decodings(run, workspace):
+        use = decoding.use
+        sets.append(
+            [use.name, decoding.key, use.task.metrics, workspace.table_digests(use.set_name)]
+        )
+        files += sorted(decoding.directory.glob("*"))  # A user may have mended a hypothesis.
+    contents = [file_digest(path) for path in files if path.is_file()]
+    is_folder = settings.judge and os.path.isdir(settings.judge)
+    judge = sorted(Path(str(settings.judge)).iterdir()) if is_folder else []
+    how = to_plain(settings), [file_status(str(path)).hex() for path in judge]
+    run_itself = read_record(run.experiment), provenance.title(run), provenance.Command(run).text
+    return digest([REVISIONS["score"], sets, contents, how, run_itself])
+
+
+def problem(run: Run) -> str | None:
+    stamp = read_stamp(run.experiment, STAMP)
+    if stamp.get("key") != key(run):
+        return f"{run.experiment} has no scores for the current hypotheses and references"
+    return damage(run.experiment, stamp["files"])
+
+
+def execute(run: Run) -> None:
+    if problem(run) is None:
+        logger.info("up to date")
+        return
+    from speechlm.scoring.about import About
+    from speechlm.scoring.experiment import DecodedSet, score_experiment
+
+    workspace, record = run.workspace(), read_record(run.experiment)
+    command, settings = provenance.Command(run), _settings(run)
+    common = _training_facts(run, workspace) | {"command": command.text}
+    decoded = []
+    for decoding in decodings(run, workspace):
+        task, target = decoding.use.task, decoding.use.task.targets[-1]
+        inputs = {part.modality: part.table for part in task.conditions if not task.is_dialogue}
+        references = workspace.dump / decoding.use.set_name
+        if task.is_dialogue:
+            references = _write_last_turns(workspace, decoding)
+        decoded.append(
+            DecodedSet(
+                task=task.name,
+                set_name=decoding.use.set_name,
+                metrics=task.metrics,
+                directory=decoding.directory,
+                references=references,
+                target_file="text" if task.is_dialogue else target.table,
+                input_audio_file=inputs.get("audio"),
+                input_text_file=inputs.get("text"),
+                sample_rate=_sample_rate(decoding),
+                facts=_set_facts(workspace, decoding) | common,
+            )
+        )
+    about = About(
+        title=provenance.title(run),
+        facts={
+            "command": command.text,
+            **{f"${name}": meaning for name, meaning in command.placeholders.items()},
+            **provenance.software(),
+        },
+        config=provenance.shown_config(run),
+        best_steps=record["best_steps"],
+        redact=provenance.redactor(run),
+    )
+    data_dirs = {name: workspace.dump / name for name in workspace.sets}
+    with chdir(workspace.root):
+        score_experiment(run.experiment, decoded, settings, data_dirs=data_dirs, about=about)
+    write_json(run.experiment / STAMP, {"key": key(run), "files": seal(run.experiment, OUTPUTS)})
+
+
+def _settings(run: Run) -> ScoreConfig:
+    """With a judge's folder looked for where the models of other settings are."""
+    judge = run.config.score.judge
+    bases = Path(), run.config_path and run.config_path.parent, run.recipe, run.workdir
+    paths = (base / os.path.expanduser(judge) for base in bases if base and judge)
+    found = next((os.path.abspath(path) for path in paths if path.is_dir()), judge)
+    return replace(run.config.score, judge=found)
+
+
+def _overlap(workspace: Workspace, use: Use) -> dict[str, Any]:
+    is_training_set = use.set_name in workspace.training_sets
+    return {"is_training_set": is_training_set, **leaks.counts(workspace, use)}
+
+
+def _set_facts(workspace: Workspace, decoding: Decoding) -> dict[str, Any]:
+    use, name = decoding.use, decoding.use.set_name
+    digests = workspace.table_digests(name)
+    tables = {part.table for part in use.task.parts} & digests.keys()
+    return {
+        "set_utterances": workspace.set_stamp(name)["ids"],
+        **_overlap(workspace, use),
+        "edited_by_hand": decoding.is_edited(),
+        "settings": decoding.settings,
+        "data": {f"{name}/{table}": digests[table] for table in sorted(tables)},
+    }
+
+
+def _training_facts(run: Run, workspace: Workspace) -> dict[str, Any]:
+    if run.config.trains_nothing:
+        return {}
+    record = read_record(run.experiment)
+    return {
+        "training_improved": record["best_steps"] != [0],
+        "training_data": dict(sorted(record["data"].items())),
+        "validation": {use.name: _overlap(workspace, use) for use in workspace.valid},
+    }
+
+
+def _sample_rate(decoding: Decoding) -> int | None:
+    """Of the speech that stage 7 made, if any. Opening the tokenizer to ask can be slow."""
+    import soundfile
+
+    clips = (
+        path
+        for name in ("resynthesized", "wav")
+        for path in decoding.directory.glob(f"{name}/*.wav")
+    )
+    return next((soundfile.info(path).samplerate for path in clips), None)
+
+
+def _write_last_turns(workspace: Workspace, decoding: Decoding) -> Path:
+    """A dialogue's reference is the assistant's last turn, if that is text."""
+    source, folder = workspace.dump / decoding.use.set_name, decoding.directory / "references"
+    texts, turn_lists = read_table(source / "dialogue_text"), read_table(source / TURNS_TABLE)
+    references = {}
+    for dialogue in decoding.ids:
+        turns = decoding.use.task.turns(dialogue, turn_lists.get(dialogue, ""))
+        references[dialogue] = texts.get(turns[-1][1], "") if turns else ""
+    write_table(folder / "text", references)
+    return folder

@@ -1,0 +1,90 @@
+"""Telling whether a token store, or one of its shards, is still what stage 4 wrote.
+
+One without checksums is judged by its structure. A `thorough` check reads all of that, and
+writes them.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from speechlm.formats.datadir.tables import REJECTED_FILE
+from speechlm.storage import read_versioned
+from speechlm.tokenizers.checksums import matches_checksums, write_checksums
+from speechlm.tokenizers.token_store import (
+    FORMAT_VERSION,
+    HEADER,
+    SHARD_FILES,
+    STORE_FILES,
+    TokenFormat,
+    TokenStore,
+    UnreadableTokens,
+    read_entry,
+    read_index,
+    shard_dir,
+)
+
+
+def store_problem(
+    directory: Path, token_format: TokenFormat, *, thorough: bool = False
+) -> str | None:
+    """Why a finished store must be made again."""
+    try:
+        header = json.loads((directory / HEADER).read_bytes())
+        is_later = header["format_version"] > FORMAT_VERSION
+        found = TokenFormat(
+            header["streams"], header["codebook_size"], header.get("continuous", False)
+        )
+    except (ValueError, KeyError, TypeError):
+        return f"{directory / HEADER} is damaged"
+    if is_later:
+        read_versioned(directory / HEADER, FORMAT_VERSION)  # It stops.
+    if _has_rejections(directory):
+        return f"{directory} lacks the utterances in its {REJECTED_FILE}, which stage 2 could read"
+    damaged = f"the index in {directory} is damaged"
+    matches = matches_checksums(directory, update=thorough)
+    if matches is False or found != token_format:
+        return damaged
+    try:
+        store = TokenStore(directory)
+    except UnreadableTokens:
+        return damaged
+    # Where the header does not count them, the shards follow the order of the ids.
+    count = header.get("shards", int(store.index["shard"][-1:].sum()) + bool(len(store.ids)))
+    for shard in range(count):
+        folder = shard_dir(directory, shard)
+        if not is_sound_shard(folder, token_format, thorough=thorough):
+            return f"{folder} is missing or damaged"
+    if matches is None and thorough:
+        parts = [read_index(shard_dir(directory, shard)) for shard in range(count)]
+        if sum(len(ids) for ids, _ in parts) != len(store.ids):
+            return damaged
+        for ids, index in parts:
+            rows = store.find(ids)
+            if (rows < 0).any() or not np.array_equal(store.index[rows], index):
+                return damaged
+        write_checksums(directory, STORE_FILES)
+    return None
+
+
+def is_sound_shard(folder: Path, token_format: TokenFormat, *, thorough: bool) -> bool:
+    if (matches := matches_checksums(folder, update=thorough)) is not None:
+        return matches
+    if _has_rejections(folder) or not all((folder / name).is_file() for name in SHARD_FILES):
+        return False
+    try:
+        _, index = read_index(folder)
+        for _, offset, frames in (index if thorough else index[-1:]).tolist():
+            read_entry(f"{folder}/tokens.ark", offset, frames, token_format)
+    except UnreadableTokens:
+        return False
+    if thorough:
+        write_checksums(folder, SHARD_FILES)
+    return True
+
+
+def _has_rejections(folder: Path) -> bool:
+    """Earlier releases finished without the audio that they could not read at the time."""
+    path = folder / REJECTED_FILE
+    return path.is_file() and path.read_bytes().count(b"\n") > 1

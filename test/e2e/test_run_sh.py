@@ -1,0 +1,305 @@
+"""run.sh from end to end, on two ranks, and what it redoes afterwards."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import toy
+
+from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
+
+BAD_CLIPS = {"v_short", "w_unreadable", "x_long"}
+
+
+class Recipe:
+    def __init__(self, root):
+        self.root, self.corpus, self.workdir = root, root / "the cörpus", root / "wörk dir"
+        self.script = root / "my recipe" / "run.sh"
+        self.experiment = self.workdir / "exp" / "default"
+        self.decoded = self.experiment / "decode" / "asr" / "test"
+
+    def run(self, *options, status=0):
+        result = subprocess.run(
+            [self.script, "--workdir", self.workdir, *map(str, options)],
+            capture_output=True,
+            encoding="utf-8",
+            timeout=400,
+            check=False,
+            cwd="/",
+            env=os.environ | {"LC_ALL": "C"},
+        )
+        assert result.returncode == status and "Traceback" not in result.stderr, result.stderr
+        return result
+
+    def files(self):
+        paths = (path for path in self.workdir.rglob("*") if path.is_file())
+        return {
+            str(path.relative_to(self.workdir)): path.stat().st_mtime_ns
+            for path in paths
+            if path.parent.name != "log"
+        }
+
+    def written_by(self, *options, status=0):
+        before = self.files()
+        self.run(*options, status=status)
+        return {name for name, time in self.files().items() if before.get(name) != time}
+
+    def edit(self, name, **changes):
+        write_table(
+            self.workdir / "data" / name, read_table(self.workdir / "data" / name) | changes
+        )
+
+
+def new_recipe(root, **sections):
+    recipe = Recipe(root)
+    toy.make_recipe(recipe.script.parent, recipe.corpus, **sections)
+    return recipe
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """Its test set also holds three clips that cannot be decoded, and an empty reference."""
+    settings = {"max_steps": 200, "tokens_per_step": 200, "valid_every": 50, "log_every": 50}
+    recipe = new_recipe(
+        tmp_path_factory.mktemp("run") / "root", train=settings, model={"max_length": 60}
+    )
+    test = recipe.corpus / "test"
+    soundfile.write(test / "v_short.wav", toy.say(["red"], "ann")[:160], toy.RATE)
+    (test / "w_unreadable.wav").write_text("no audio")
+    soundfile.write(test / "x_long.wav", toy.say(["red"] * 30, "ann"), toy.RATE)
+    soundfile.write(test / "y_empty.wav", toy.say(["red"], "ann"), toy.RATE)
+    for key in [*sorted(BAD_CLIPS), "y_empty"]:
+        words = "" if key == "y_empty" else "red"
+        for name, value in {
+            "wav.scp": test / f"{key}.wav",
+            "text": words,
+            "utt2spk": "ann",
+        }.items():
+            write_table(test / name, read_table(test / name) | {key: str(value)})
+    for name in ("dialogue.jsonl", "src_text", "noisy.scp", "source.scp", "prompt.scp"):
+        (test / name).unlink()
+    recipe.result = recipe.run("--corpus", recipe.corpus, "--nproc", 2, "--nj", 8)
+    shutil.copytree(recipe.root, recipe.root.with_name("pristine"))
+    return recipe
+
+
+@pytest.fixture
+def recipe(finished):
+    """The finished run, put back as it was after the test."""
+    yield finished
+    shutil.rmtree(finished.root)
+    shutil.copytree(finished.root.with_name("pristine"), finished.root)
+
+
+def test_two_ranks_reach_a_score_which_ends_the_output(finished):
+    assert "2 rank(s)" in finished.result.stderr and "ETA" in finished.result.stderr
+    *_, scores, model = finished.result.stdout.splitlines()
+    results = json.loads((finished.experiment / "results.json").read_text())["asr/test"]
+    assert f"WER {results['wer']:.2f}%" in scores and results["wer"] < 60
+    assert model == f"Model: {finished.experiment / 'model'}"
+    assert (
+        len(json.loads((finished.experiment / "model" / "config.json").read_text())["steps"]) == 3
+    )
+    assert list(finished.workdir.glob("dump/tokenizers/audio-*/samples/*_resynthesized.wav"))
+
+
+def test_every_test_id_gets_a_line_and_the_bad_are_listed(finished):
+    from speechlm import SpeechLM
+
+    hypotheses, wavs = (
+        read_table(finished.decoded / "text"),
+        read_table(finished.corpus / "test/wav.scp"),
+    )
+    assert hypotheses.keys() == wavs.keys()
+    assert {item.id for item in read_rejections(finished.decoded / "listed.tsv")} == BAD_CLIPS
+    model = SpeechLM.from_pretrained(finished.experiment / "model")
+    for key, words in hypotheses.items():
+        assert words == ("" if key in BAD_CLIPS else model.transcribe(wavs[key]))
+        assert set(words.split()) <= toy.WORDS.keys()
+
+
+def test_a_second_run_writes_nothing(recipe):
+    assert recipe.written_by() == set()
+    assert recipe.written_by("--stage", 3, "--nproc", 3, "--set", "train.zero_stage=2") == set()
+
+
+def test_a_new_test_set_is_scored_beside_the_earlier_one(recipe):
+    recipe.run("--stage", 2, "--stop_stage", 8, "--test_sets", "valid")
+    results = json.loads((recipe.experiment / "results.json").read_text())
+    assert results.keys() == {"asr/valid", "asr/test"}
+
+
+def test_an_output_that_does_not_end_is_cut_off_listed_and_scored(recipe):
+    recipe.run("--stage", "decode", "--set", "decode.text.max_frames=1")
+    listed = {r.id for r in read_rejections(recipe.decoded / "listed.tsv") if "cut off" in r.reason}
+    assert listed and {len(read_table(recipe.decoded / "text")[key].split()) for key in listed} == {
+        1
+    }
+
+
+def test_a_changed_reference_is_only_scored_again(recipe):
+    recipe.edit("test/text", u0000="purple")
+    assert "--stage 2" in recipe.run("--stage", 8, status=2).stderr
+    written = recipe.written_by("--stage", 2)
+    assert "exp/default/results.json" in written
+    assert not any(folder in name for name in written for folder in ("token", "decode", "model"))
+
+
+def test_a_changed_transcript_redoes_its_tokens_and_leaves_the_experiment(recipe):
+    recipe.edit("train/text", u0000="purple")
+    written = recipe.written_by(status=2)
+    assert {
+        Path(name).parts[-2].split("-")[0] for name in written if name.endswith("tokens.scp")
+    } == {"text"}
+    assert not any(name.startswith(("exp/", "dump/tokenizers/audio")) for name in written)
+    error = recipe.run("--stage", 7, status=2).stderr
+    assert "train/text has changed" in error and "--tag default2" in error
+
+
+def test_a_changed_tokenizer_setting_needs_stage_3_and_a_new_tag(recipe):
+    setting = "--set", "tokenizers.audio.levels=8"
+    assert "--stage 3" in recipe.run("--stage", 5, *setting, status=2).stderr
+    written = recipe.written_by("--stage", 3, *setting, status=2)
+    assert written and all("/audio-" in name or "/wav.scp-" in name for name in written)
+    error = recipe.run("--stage", 5, *setting, status=2).stderr
+    assert "levels was 16, now 8" in error and "--tag" in error and "stage5_train.log" in error
+
+
+def test_a_tokenizer_that_cannot_be_trained_leaves_the_old_one(recipe):
+    settings = "--set", "tokenizers.text={model_type: bpe, vocab_size: 3}"
+    assert recipe.written_by("--stage", 3, *settings, status=2) == set()
+    assert (
+        "tokenizers.text.vocab_size"
+        in (recipe.workdir / "dump/log/stage3_train_tokenizers.log").read_text()
+    )
+
+
+def test_a_changed_checkpoint_needs_a_new_export(recipe):
+    for path in recipe.experiment.glob("checkpoints/*/model.safetensors"):
+        path.touch()
+    assert "--stage 6" in recipe.run("--stage", 7, status=2).stderr
+
+
+def test_a_renamed_experiment_exports_and_decodes(recipe):
+    before, moved = read_table(recipe.decoded / "text"), recipe.experiment.with_name("other")
+    recipe.experiment.rename(moved)
+    for name in ("model", "decode"):
+        shutil.rmtree(moved / name)
+    recipe.run("--stage", 5, "--tag", "other", "--nj", 1)
+    assert read_table(moved / "decode" / "asr" / "test" / "text") == before
+
+
+def test_a_smaller_corpus_leaves_no_old_id_and_loses_nothing_of_the_users(recipe):
+    data = recipe.workdir / "data"
+    (data / "train" / "notes").write_text("mine")
+    recipe.edit("train/text", u0001="white white")
+    recipe.edit("valid/text", u0001="blue blue")
+    for name in ("wav.scp", "text"):
+        table = read_table(recipe.corpus / "train" / name)
+        write_table(recipe.corpus / "train" / name, dict(list(table.items())[:30]))
+    assert "--stage 1" in recipe.run("--stage", 3, status=2).stderr
+    written = recipe.written_by("--stop_stage", 4, "--nj", 2)
+    for name in (name for name in written if name.endswith("tokens.scp") and "/train/" in name):
+        assert len(read_table(recipe.workdir / name)) == 30
+    assert (data / "train" / "notes").read_text() == "mine"
+    assert read_table(data / "valid" / "text")["u0001"] == "blue blue"
+    [backup] = data.glob(".backup-*/train/text")
+    assert read_table(backup)["u0001"] == "white white"
+
+
+def test_the_number_of_jobs_changes_no_output(tmp_path):
+    recipe, archives = new_recipe(tmp_path), []
+    for name in ("train", "valid", "test"):
+        toy.write_set(recipe.corpus / name, ["red", "green blue", "white"])
+    for jobs in (32, 1):
+        recipe.workdir = tmp_path / str(jobs)
+        recipe.run("--corpus", recipe.corpus, "--stop-stage=tokenize", "--nj", jobs)
+        assert len(list(recipe.workdir.glob("dump/log/tokenize.*.log"))) == min(jobs, 3)
+        paths = recipe.workdir.rglob("*.ark")
+        archives.append({path.relative_to(recipe.workdir): path.read_bytes() for path in paths})
+    assert archives[0] == archives[1] != {}
+
+
+@pytest.mark.parametrize(
+    "option", [["--stop-stage", "1"], ["--stop_stage", "prepare"], ["--stop-stage=1"]]
+)
+def test_every_spelling_stops_at_the_stage(finished, option):
+    assert [line for line in finished.run(*option).stderr.splitlines() if "Stage" in line][
+        -1
+    ].endswith("Stage 1: prepare")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--stgae", "3"], "--stgae. Did you mean --stage?"),
+        (["--stage"], "--stage needs a value"),
+        (["--stage", "--nj", "2"], "--stage needs a value"),
+        (["--stage", "12"], "--stage 12: the stages are 1 to 9"),
+        (["--stage", "trian"], "'train'"),
+        (["--stage", "5", "--stop_stage", "3"], "--stage 5 comes after --stop_stage 3"),
+        (["--nj", "0"], "--nj is '0'"),
+        (["--set", "score.normalizer=basik"], "'basic'"),
+        (["--stage", "3"], "Run stage 1"),
+    ],
+)
+def test_a_wrong_option_stops_before_any_work(finished, tmp_path, options, message):
+    error = finished.run("--workdir", tmp_path / "new", *options, status=2).stderr
+    assert message in error and not (tmp_path / "new").exists()
+
+
+def test_a_model_that_cannot_be_trained_is_refused_before_any_work(finished, tmp_path, tiny_models):
+    (config := tmp_path / "c.yaml").write_text(f"model: {{pretrained: {tiny_models / 'llama'}}}")
+    options = (
+        "--config",
+        config,
+        "--set",
+        "model.lora.targets=[nothing]",
+        "--corpus",
+        finished.corpus,
+    )
+    error = finished.run("--workdir", tmp_path / "new", *options, status=2).stderr
+    assert "'nothing'" in error and not (tmp_path / "new" / "data").exists()
+
+
+def test_signals_stop_training_and_decoding_and_the_same_command_goes_on(tmp_path):
+    recipe = new_recipe(
+        tmp_path,
+        data={"mix": ["tts"]},
+        train={"max_steps": 60, "valid_every": 60},
+        decode={"audio": {"temperature": 1}},
+    )
+    toy.write_set(recipe.corpus / "test", toy.random_sentences(260, seed=5))
+    options = ["--corpus", recipe.corpus, "--nproc", 2, "--nj", 1, "--stop_stage", 7]
+    command = [recipe.script, "--workdir", recipe.workdir, *options]
+    metrics, decoded = recipe.experiment / "metrics.jsonl", recipe.experiment / "decode/tts/test"
+
+    with toy.Background(tmp_path / "log", *command) as job:
+        job.wait_until(lambda: metrics.exists() and metrics.stat().st_size)
+        os.killpg(job.process.pid, signal.SIGINT)  # As Ctrl-C does.
+        assert job.wait() == 75 and "Traceback" not in job.output, job.output
+    last = toy.read_metrics(recipe.experiment, "train")[-1]["step"]
+    assert [path.name for path in recipe.experiment.glob("checkpoints/*")] == [f"step_{last}"]
+
+    with toy.Background(tmp_path / "log", *command) as job:
+        job.wait_until((decoded / "shards" / "0.json").exists)
+    assert "resuming from" in job.output
+    first = (decoded / "wav" / "u0000.wav").stat().st_mtime_ns
+    assert "shards are already decoded" in recipe.run(*options).stderr
+    assert (decoded / "wav" / "u0000.wav").stat().st_mtime_ns == first
+
+    def speech():
+        paths = read_table(decoded / "wav.scp").values()
+        return [soundfile.read(decoded / path)[0] for path in paths]
+
+    interrupted = speech()
+    shutil.rmtree(decoded)
+    recipe.run(*options, "--nj", 2, "--set", "decode.batch_size=7")
+    assert len(interrupted) == 260
+    assert all(np.array_equal(*pair) for pair in zip(interrupted, speech(), strict=True))

@@ -1,0 +1,115 @@
+"""A work folder made by an earlier release's own code, and what this one does with it."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import soundfile
+import toy
+from support import REPO
+
+from speechlm import SpeechLM
+from speechlm.formats.datadir.tables import read_rejections, read_table
+
+RELEASE = "e4bfd9f"
+STEPS = 120
+
+
+def write_corpus(corpus):
+    """The release read only one shard of each set. A test clip is also in each training shard."""
+    corpus.mkdir()
+    shards = {"train.00": 20, "train.01": 20, "valid": 4, "test.00": 3, "test.01": 3}
+    for seed, (name, count) in enumerate(shards.items()):
+        rows = []
+        for number, sentence in enumerate(toy.random_sentences(count, seed)):
+            is_twin = number == 0 and name != "valid"
+            sentence, noise = (
+                ("red blue", 0) if is_twin else (sentence, 1e-5 * (seed * 20 + number))
+            )
+            path = corpus / f"{name.replace('.', '_')}_{number}.wav"
+            soundfile.write(path, toy.say(sentence.split(), "ann", noise), toy.RATE)
+            rows.append(json.dumps({"audio_filepath": path.name, "text": sentence}) + "\n")
+        (corpus / f"{name}.jsonl").write_text("".join(rows))
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    """Its experiment `whole` ran through all stages; `half` is the same run, stopped early."""
+    root = tmp_path_factory.mktemp("upgrade")
+    archive = subprocess.run(
+        ["git", "-C", REPO, "archive", RELEASE, "speechlm", "egs/TEMPLATE", "utils"],
+        capture_output=True,
+        timeout=60,
+        check=False,
+    )
+    if archive.returncode:
+        pytest.skip(f"this checkout's history does not hold the release {RELEASE}")
+    (release := root / "release").mkdir()
+    subprocess.run(["tar", "-xC", release], input=archive.stdout, check=True, timeout=60)
+    write_corpus(root / "corpus")
+    # No rate and no warm-up: this run depends on the defaults.
+    config = root / "config.yaml"
+    train = {"max_steps": STEPS, "tokens_per_step": 100, "log_every": 1, "tensorboard": False}
+    config.write_text(json.dumps(toy.CONFIG | {"train": train}))
+    workdir = root / "work"
+
+    def command(tree, tag, *options):
+        where = f"PYTHONPATH={tree}", f"SPEECHLM_BIN={Path(sys.executable).parent}"
+        script = ["env", "-C", root, *where, tree / "egs/TEMPLATE/run.sh", "--config", config]
+        return [*script, "--workdir", workdir, "--tag", tag, "--nj", "1", *options]
+
+    def run(tag, *options, tree=REPO, status=0):
+        words = list(map(str, command(tree, tag, *options)))
+        result = subprocess.run(words, capture_output=True, text=True, timeout=400, check=False)
+        assert result.returncode == status, result.stderr
+        return result.stderr
+
+    half, whole = workdir / "exp/half", workdir / "exp/whole"
+    with toy.Background(
+        root / "log", *command(release, "half", "--corpus", root / "corpus")
+    ) as job:
+        metrics = half / "metrics.jsonl"
+        job.wait_until(lambda: metrics.exists() and metrics.stat().st_size)
+        os.killpg(job.process.pid, signal.SIGTERM)
+        assert job.wait() == 75, job.output
+    assert toy.read_metrics(half, "train")[-1]["step"] < STEPS
+    shutil.copytree(half, whole)
+    run("whole", tree=release)
+    assert len(read_table(workdir / "data/train/text")) < 40
+    return SimpleNamespace(run=run, dir=workdir, half=half, whole=whole, corpus=root / "corpus")
+
+
+def test_its_model_opens_and_says_the_same(work):
+    model = SpeechLM.from_pretrained(work.whole / "model")
+    for key, words in read_table(work.whole / "decode/asr/test/text").items():
+        assert model.transcribe(read_table(work.dir / "data/test/wav.scp")[key]) == words
+
+
+def test_its_run_resumes_on_its_own_tokens_and_is_scored_on_the_mended_set(work):
+    said = work.run("half", "--stage", 5)
+    assert "resuming from" in said and "goes on with the tokens that it began with" in said
+    ours, theirs = (toy.read_metrics(one, "train") for one in (work.half, work.whole))
+    assert len(ours) == STEPS
+    assert [one["loss"] for one in ours] == pytest.approx([one["loss"] for one in theirs], rel=1e-4)
+    assert len(read_table(work.dir / "data/train/text")) == 40
+    results = json.loads((work.half / "results.json").read_text())["asr/test"]
+    assert (results["utterances"], results["seen_in_training"]) == (6, 2)
+
+
+def test_a_new_experiment_beside_it_gets_the_mended_data(work):
+    work.run("new", "--stop_stage", 4)
+    left_out = read_rejections(work.dir / "dump/train/rejected.tsv")
+    assert len(left_out) == 2 and all("equals a validation or test" in r.reason for r in left_out)
+    assert 40 in {len(read_table(p)) for p in work.dir.glob("dump/tokens/train/wav*/tokens.scp")}
+
+
+def test_a_change_by_the_user_is_not_taken_for_a_mend(work):
+    manifest = work.corpus / "train.00.jsonl"
+    manifest.write_text(manifest.read_text().replace("green", "white"))
+    assert "train/text has changed" in work.run("whole", status=2)

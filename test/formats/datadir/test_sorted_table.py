@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+from speechlm.errors import UserError
+from speechlm.formats.datadir import read_audio_table, sorted_table, write_data_dir
+from speechlm.formats.datadir.sorted_table import SortedAudioTable, SortedTable
+from speechlm.formats.datadir.tables import read_table, write_table
+from speechlm.tokenizers.array_file import array_file
+
+
+@pytest.mark.parametrize("size", [0, 1, 31, 32, 33, 64, 150])
+def test_any_part_of_a_table_is_what_reading_it_whole_gives(size, tmp_path, monkeypatch):
+    monkeypatch.setattr(sorted_table, "_BLOCK_BYTES", 100)
+    values = ["", "two  words", "grün\u2028字", "a\tb" * 60]
+    write_table(tmp_path / "text", {f"{'uéÜ'[n % 3]}{n}": values[n % 4] for n in range(size)})
+    whole, table = list(read_table(tmp_path / "text").items()), SortedTable(tmp_path / "text")
+    assert len(table) == size and list(table.items()) == whole
+    for first in range(size + 1):
+        assert list(table.rows(first, first + 40)) == whole[first : first + 40]
+    assert not any(key in table for key in ("", "a", "u0x", "字"))
+
+
+@pytest.mark.parametrize("segmented", [False, True])
+def test_audio_comes_as_from_the_whole_table(segmented, tmp_path):
+    tables = {"wav.scp": {f"r{n}": f"/my audio/{n}.flac" for n in range(70)}}
+    if segmented:
+        tables["segments"] = {f"u{n}": f"r{n // 2 * 11 % 70} {n} {n + 1.5}" for n in range(200)}
+    write_data_dir(tmp_path, tables)
+    whole = list(read_audio_table(tmp_path, "wav.scp").items())
+    table = SortedAudioTable(tmp_path, "wav.scp")
+    assert len(table) == len(whole) and list(table.rows(35)) == whole[35:]
+
+
+@pytest.mark.parametrize("line", [b"u1 r2 0 1\n", b"u1 r1 0,5 1\n", b"u\xe9 r1 0 1\n"])
+def test_a_damaged_table_is_named(line, tmp_path):
+    write_table(tmp_path / "wav.scp", {"r1": "/a.wav"})
+    (tmp_path / "segments").write_bytes(line)
+    with pytest.raises(UserError, match=r"segments is damaged .* run stage 2"):
+        list(SortedAudioTable(tmp_path, "wav.scp").rows())
+
+
+@pytest.mark.parametrize("dtype", ["<i4", "S9", [("part", "u1"), ("row", "<i4")]])
+@pytest.mark.parametrize("size", [0, 1, 100_000])
+def test_an_array_written_in_pieces_is_the_file_that_numpy_writes(dtype, size, tmp_path):
+    values = np.arange(size).astype(dtype)
+    np.save(tmp_path / "whole.npy", values)
+    with array_file(tmp_path / "pieces.npy", dtype) as append:
+        for piece in np.array_split(values, 3):
+            append(piece)
+    assert (tmp_path / "pieces.npy").read_bytes() == (tmp_path / "whole.npy").read_bytes()

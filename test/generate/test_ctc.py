@@ -1,0 +1,90 @@
+"""CTC in training and in search, against torch's loss and an enumeration of all paths."""
+
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import toy
+from torch.nn.functional import ctc_loss
+
+from speechlm.config import DecodeConfig, SearchConfig
+from speechlm.data.packing import pack
+from speechlm.generate.ctc import CtcPrefixes
+from speechlm.generate.decoder import CausalDecoder, Request
+from speechlm.models.folder import ModelFolder
+from speechlm.nn.loss import CTC, sum_losses
+from speechlm.sequence.builder import Segment
+
+
+def all_transcripts(log_probs):
+    totals, blank = Counter(), log_probs.shape[1] - 1
+    for path in itertools.product(range(blank + 1), repeat=len(log_probs)):
+        spelt = tuple(label for label, _ in itertools.groupby(path) if label != blank)
+        totals[spelt] += np.exp(log_probs[np.arange(len(path)), path].sum())
+    return totals
+
+
+def test_prefix_scores_are_sums_over_all_paths():
+    generator = np.random.default_rng(0)
+    utterances = [np.log(generator.dirichlet(np.ones(3), frames)) for frames in (6, 3)]
+    totals, scorer = list(map(all_transcripts, utterances)), CtcPrefixes(utterances)
+    prefixes = [(0, ()), (1, ())]
+    for _ in range(4):
+        for (owner, prefix), scores in zip(prefixes, np.exp(scorer.scores()), strict=True):
+            going_on = [
+                sum(
+                    p
+                    for text, p in totals[owner].items()
+                    if text[: len(prefix) + 1] == (*prefix, c)
+                )
+                for c in (0, 1)
+            ]
+            assert scores == pytest.approx([*going_on, totals[owner][prefix]], abs=1e-9)
+        scorer.advance(np.arange(len(prefixes)).repeat(2), np.tile([0, 1], len(prefixes)))
+        prefixes = [(owner, (*prefix, c)) for owner, prefix in prefixes for c in (0, 1)]
+
+
+@torch.no_grad()
+def both_losses(model, layout, segments):
+    packed = pack([layout.example("asr", segments, [0])], model.vocabulary)
+    logits, text = model(packed), model.vocabulary.ctc_classes[segments[1].tokens[:, 0]]
+    frames = logits[CTC].log_softmax(dim=-1)
+    assert len(frames) == len(segments[0].tokens)
+    lengths = [len(frames)], [len(text)]
+    ctc = ctc_loss(frames, torch.tensor(text), *lengths, frames.shape[1] - 1, reduction="sum")
+    return sum_losses(logits, packed, {}), ctc.item()
+
+
+@pytest.mark.parametrize("case", [["ctc"], ["log_mel"], ["llama", "model.ctc_weight=0.4"]])
+def test_the_loss_and_the_beams_scores_mix_attention_and_ctc(untrained, tmp_path, case):
+    config, data, model = untrained(*case)
+    examples = data.train[0].examples
+    folder = ModelFolder(tmp_path, config, data.vocabulary, {"asr": {"text": 0.3}}, {}, [])
+    decoder = CausalDecoder(folder, model)
+    sums, ctc = both_losses(model, decoder.layout, examples.segments(0))
+    assert sums.loss.item() == pytest.approx(0.6 * sums.nll.item() + 0.4 * ctc, rel=1e-5)
+
+    requests = [Request(examples.segments(n)[:1], ["text"], [0]) for n in range(3)]
+    search = SearchConfig(beam_size=4, nbest=2, ctc_weight=0.3, length_penalty=0, max_frames=2)
+    decoder.generate(examples.task, requests, DecodeConfig(text=search))
+    for request in requests:
+        for found in request.outputs[0]:
+            segments = [*request.segments, Segment("text", "assistant", found.tokens)]
+            sums, ctc = both_losses(model, decoder.layout, segments)
+            assert -found.score == pytest.approx(0.7 * sums.nll.item() + 0.3 * ctc, rel=1e-4)
+
+
+@pytest.mark.parametrize("two_way", [True, False])
+def test_conditions_see_later_conditions_only_if_asked_and_never_the_target(untrained, two_way):
+    config, data, model = untrained("ctc", f"model.bidirectional_conditions={two_way}")
+
+    def first_frame(row):
+        [sequence] = toy.examples(config, data, 1)
+        if row is not None:
+            sequence.blocks[row][-1] += 1
+        return model(pack([sequence], data.vocabulary))[CTC][0]
+
+    assert torch.equal(first_frame(2), first_frame(None)) != two_way
+    assert torch.equal(first_frame(-1), first_frame(None))

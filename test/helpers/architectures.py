@@ -1,0 +1,86 @@
+"""Any of transformers' causal LMs at a tiny size, and our losses beside its own."""
+
+import copy
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from speechlm.config import ModelConfig
+from speechlm.data.packing import pack
+from speechlm.models.preflight import network_over
+from speechlm.nn.loss import sum_losses
+from speechlm.nn.miniature import miniature
+from speechlm.sequence.builder import Target, TokenSequence
+
+LENGTHS = [23, 2, 14]
+LAYERS = 4
+# All shorter than the longest sequence.
+REACHES = {"sliding_window": 6, "window_size": 6, "attention_window_size": 6, "local_attention": 6}
+REACHES |= {"keep_window_size": 6, "attention_chunk_size": 8, "floor_scale": 4, "index_topk": 8}
+REACHES |= {"num_kv_shared_layers": 2}
+
+
+def tiny_config(kind, **changes):
+    settings = miniature(hf_config := AutoConfig.for_model(kind, **changes)).to_dict()
+    for part in (settings, *(one for one in settings.values() if isinstance(one, dict))):
+        depth = hf_config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+        if (layers := part.get(depth) or 0) > LAYERS:
+            part[depth] = LAYERS
+            for key, value in part.items():
+                if isinstance(value, list) and len(value) == layers:
+                    part[key] = _varied(value)
+        part.pop("per_layer_config", None)  # It follows from `layer_types`.
+        part |= {key: reach for key, reach in REACHES.items() if part.get(key)}
+        part |= dict.fromkeys(part.keys() & {"initializer_range", "init_std"}, 0.1)
+    text = settings.get("text_config") or settings
+    text |= {"is_decoder": True} if "is_decoder" in text else {}
+    return type(hf_config)(**settings)
+
+
+def _varied(by_layer):
+    """Every kind of layer, in turn."""
+    kinds = [one for number, one in enumerate(by_layer) if one not in by_layer[:number]]
+    return (kinds * LAYERS)[:LAYERS]
+
+
+def build(hf_config, **settings):
+    """Our network, and transformers' own model with the same weights and its plainest attention."""
+    torch.manual_seed(0)
+    theirs = AutoModelForCausalLM.from_config(copy.deepcopy(hf_config), attn_implementation="eager")
+    backbone = AutoModelForCausalLM.from_config(copy.deepcopy(hf_config))
+    for parameter in theirs.parameters():  # A gate that starts at 0 would hide its branch.
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    backbone.load_state_dict(theirs.state_dict())
+    ours = network_over(backbone.eval(), ModelConfig(pretrained=hf_config.model_type, **settings))
+    return ours, theirs.eval()
+
+
+def texts():
+    generator = np.random.default_rng(0)
+    return [generator.integers(8, 100, (length + 1, 1)) for length in LENGTHS]
+
+
+def their_losses(model):
+    ids = [torch.from_numpy(text[:, 0]) for text in texts()]
+    logits = [model(input_ids=one[None, :-1], use_cache=False).logits[0] for one in ids]
+    pairs = zip(logits, ids, strict=True)
+    return torch.stack([cross_entropy(x, one[1:], reduction="sum") for x, one in pairs])
+
+
+def our_losses(model, chosen=slice(None), spans=None):
+    sequences = [
+        TokenSequence([model.vocabulary.rows("text", text[:-1])], [Target("text", 0, text[1:])])
+        for text in texts()[chosen]
+    ]
+    packed, output = pack(sequences, model.vocabulary, range(len(LENGTHS))[chosen]), ()
+    for span in spans or [range(len(model.layers()))]:
+        output = model.run(packed, span, output)
+    return sum_losses({"text": output["text"][..., :-1]}, packed, {}).loss  # Without our end token.
+
+
+def gradient(losses, backbone):
+    trained = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
+    found = torch.autograd.grad(losses.sum(), trained, materialize_grads=True)
+    return torch.cat([one.flatten() for one in found])

@@ -1,0 +1,97 @@
+"""The model and its training in plain torch: one example at a time, stock attention, no engine."""
+
+import copy
+import math
+
+import torch
+from torch.nn.functional import cross_entropy
+from transformers import LlamaModel
+
+from speechlm.data.plan import StepPlan
+from speechlm.models.causal_lm.network import MultiStreamLM
+from speechlm.sequence.builder import build_example
+
+
+class PlainModel(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        config = copy.deepcopy(model.backbone.config)
+        config._attn_implementation = "eager"
+        self.backbone = LlamaModel(config)
+        self.backbone.embed_tokens = None
+        self.backbone.load_state_dict(model.backbone.state_dict())
+        self.table = torch.nn.Parameter(model.embedding.weight.detach().clone())
+        self.heads = torch.nn.ParameterDict(
+            {name: head.weight.detach().clone() for name, head in model.heads.items()}
+        )
+        self.vocabulary = model.vocabulary
+
+    def hidden(self, blocks):
+        rows = [
+            (self.table[block] * (block != 0)[..., None]).sum(1) / math.sqrt(block.shape[1])
+            for block in map(torch.as_tensor, blocks)
+        ]
+        return self.backbone(inputs_embeds=torch.cat(rows)[None]).last_hidden_state[0]
+
+    def logits(self, name, hidden):
+        scores = hidden @ self.heads[f"{name}_head"].T
+        return scores.view(len(hidden), self.vocabulary.spaces[name].streams, -1)
+
+    def loss(self, sequence, stream_weights=None, smoothing=0.0):
+        """The summed loss and the summed weight."""
+        hidden, total, weight = self.hidden(sequence.blocks), 0, 0
+        for name, first, cells, _ in sequence.targets:
+            logits = self.logits(name, hidden[first : first + len(cells)])
+            for stream, labels in enumerate(torch.as_tensor(cells).T):
+                share = (stream_weights or {}).get(name, [1] * cells.shape[1])[stream]
+                options = {"ignore_index": -1, "reduction": "sum", "label_smoothing": smoothing}
+                total = total + share * cross_entropy(logits[:, stream], labels, **options)
+                weight += share * int((labels >= 0).sum())
+        return total, weight
+
+
+def mean_loss(model, datasets, examples, stream_weights, smoothing=0.0):
+    total = weight = 0
+    for number, index in examples:
+        dataset = datasets[number]
+        segments = dataset.examples.segments(index)
+        sequence = build_example(model.vocabulary, dataset.examples.task.name, segments)
+        loss, tokens = model.loss(sequence, stream_weights, smoothing)
+        total, weight = total + dataset.loss_weight * loss, weight + dataset.loss_weight * tokens
+    return total / weight
+
+
+def train_plainly(config, data):
+    """The trained model, and each step's loss and gradient norm."""
+    settings = config.train
+    torch.manual_seed(config.seed)
+    model = PlainModel(MultiStreamLM(config.model, data.vocabulary, data.code_vectors))
+    norms = [p for name, p in model.named_parameters() if "norm" in name]
+    others = [p for name, p in model.named_parameters() if "norm" not in name]
+    optimizer = torch.optim.AdamW(
+        [{"params": others}, {"params": norms, "weight_decay": 0}],
+        betas=settings.betas,
+        weight_decay=settings.weight_decay,
+    )
+    lengths, weights = zip(*[(d.examples.lengths, d.weight) for d in data.train], strict=True)
+    plan = StepPlan(lengths, weights, settings.tokens_per_step, config.seed)
+    history = []
+    for step in range(1, settings.max_steps + 1):
+        epoch, number = divmod(step - 1, plan.steps_per_epoch)
+        chosen = plan.epoch(epoch + 1, shuffle=True).step(number)
+        examples = zip(chosen.datasets, chosen.indices, strict=True)
+        loss = mean_loss(
+            model, data.train, examples, settings.stream_weights, settings.label_smoothing
+        )
+        # Zeros, not None: a head without targets in this step still decays.
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm)
+        done = (step - settings.warmup_steps) / (settings.max_steps - settings.warmup_steps)
+        share = 0.02 + 0.98 * math.cos(math.pi * done / 2) ** 2
+        for group in optimizer.param_groups:
+            group["lr"] = settings.lr * (share if done > 0 else step / settings.warmup_steps)
+        optimizer.step()
+        history.append((loss.item(), norm.item()))
+    return model, history

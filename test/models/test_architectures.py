@@ -1,0 +1,146 @@
+"""Many of transformers' architectures give its own losses, or are refused before any work."""
+
+import pytest
+import torch
+from architectures import (
+    LAYERS,
+    build,
+    gradient,
+    our_losses,
+    their_losses,
+    tiny_config,
+)
+from transformers import AutoConfig
+
+from speechlm.config import ModelConfig, load_config
+from speechlm.config.model import LoraConfig
+from speechlm.errors import UserError
+from speechlm.models.causal_lm.pretrained import PretrainedLM
+from speechlm.models.preflight import check_model
+from speechlm.nn.sources import Sources
+
+PACKED = {
+    "plain": "llama qwen2 qwen3 olmo2 phi3 smollm3 gpt_neox",
+    "learnt positions": "gpt2 opt gpt_bigcode",
+    "scaled embeddings or logits": "gemma granite cohere ctrl",
+    "experts": "mixtral qwen3_moe phimoe olmoe",
+}
+PADDED = {
+    "windows": "mistral gemma3_text olmo3 cohere2 exaone4 gpt_neo",
+    "a window under text_config": "gemma3",
+    "soft caps": "gemma2",
+    "sinks": "gpt_oss",
+    "chunks, and a scale by position": "llama4_text",
+    "ALiBi": "bloom mpt",
+    "attention that cannot be replaced": "falcon xglm",
+    "latent or sparse attention": "deepseek_v3 deepseek_v32",
+    "recurrent": "mamba mamba2 rwkv",
+    "hybrid": "qwen3_5_text falcon_h1 lfm2 recurrent_gemma",
+}
+CHANGES = {
+    "bloom": {"n_layer": LAYERS},
+    "gemma2": {"attn_logit_softcapping": 0.5},
+    "lfm2": {"full_attn_idxs": [1, 3]},
+    "mixtral": {"router_jitter_noise": 0.1},
+    "rwkv": {"rescale_every": 0},
+}
+KINDS = {
+    kind: group is PACKED for group in (PACKED, PADDED) for kind in " ".join(group.values()).split()
+}
+FACTORS = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+LONG_ROPE = {"max_position_embeddings": 8192, "original_max_position_embeddings": 1024}
+LONG_ROPE |= {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **FACTORS}}
+
+
+def assert_close(ours, theirs, tolerance=2e-5):
+    assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_alone_together_piped_and_recomputed_the_losses_are_those_of_transformers(kind):
+    ours, theirs = build(tiny_config(kind, **CHANGES.get(kind, {})))
+    assert ours.training and ours.packs == KINDS[kind]
+    expected = their_losses(theirs)
+    with torch.no_grad():
+        assert_close(our_losses(ours, slice(1)), expected[:1])
+        assert_close(our_losses(ours), expected)
+    spans = [range(1), range(1, LAYERS - 1), range(LAYERS - 1, LAYERS)]
+    ours.checkpoint_activations()
+    assert_close(losses := our_losses(ours, spans=spans), expected)
+    assert_close(gradient(losses, ours.backbone), gradient(expected, theirs), 2e-4)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gemma3", "bloom", "mamba"])
+@torch.no_grad()
+def test_dropout_works_in_any_kind_of_layer(kind):
+    ours, theirs = build(tiny_config(kind), dropout=0.2)
+    ours.dropout.forward = lambda embeddings: embeddings
+    together = our_losses(ours)
+    assert_close(our_losses(ours, slice(2, 3)), together[2:])
+    assert not torch.allclose(together, their_losses(theirs), rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gemma2", "gemma3"])
+@torch.no_grad()
+def test_an_export_computes_what_the_adapted_model_does(kind):
+    adapted, _ = build(tiny_config(kind, **CHANGES.get(kind, {})))
+    adapted.add_lora(LoraConfig(rank=2))
+    for name, parameter in adapted.named_parameters():
+        if "lora_B" in name:
+            parameter.normal_(std=0.05)
+    stored = Sources(adapted.architectures | {"backbone": adapted.backbone.config.to_dict()})
+    exported = PretrainedLM(ModelConfig(pretrained=kind), adapted.vocabulary, sources=stored)
+    exported.load_exported(adapted.exported_weights())
+    assert_close(our_losses(exported), our_losses(adapted))
+
+
+def check(folder, hf_config, *overrides):
+    """The folder holds no weights and no tokenizer."""
+    hf_config.save_pretrained(folder)
+    (folder / "config.yaml").write_text(f"model: {{pretrained: '{folder}'}}")
+    check_model(load_config(folder / "config.yaml", overrides))
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides"),
+    [
+        ("gemma3", ["train.pipeline_stages=2", "model.lora.targets=[q_proj]"]),
+        ("gpt2", ["model.layers=12", "model.bidirectional_conditions=true"]),
+        ("distilbert", ["model.family=masked_lm", "train.pipeline_stages=3"]),
+        ("whisper", ["train.pipeline_stages=8", "model.lora.rank=2"]),
+    ],
+)
+def test_a_model_of_full_size_is_accepted_from_its_config(tmp_path, kind, overrides):
+    check(tmp_path, AutoConfig.for_model(kind), *overrides)
+
+
+@pytest.mark.parametrize(
+    ("kind", "override", "message"),
+    [
+        ("gemma3n_text", "seed=0", "is a gemma3n_text model, which gives other logits"),
+        ("gemma4_text", "seed=0", "is a gemma4_text model, which gives other logits"),
+        ("xlm", "model.family=causal_lm", "is a xlm model, which looks ahead"),
+        ("electra", "model.family=causal_lm", "is a electra model, which embeds at another width"),
+        ("moshi", "seed=0", "is a moshi model, which embeds 129 tokens but predicts 128"),
+        ("bart", "seed=0", "is a bart model, which is no causal LM"),
+        ("zaya", "train.pipeline_stages=2", "is 2, but the layers of a zaya model share more"),
+        ("gemma3", "train.pipeline_stages=5", "has 4 layer.*4 or less"),
+        ("whisper", "train.pipeline_stages=9", "has 8 layer"),
+        ("llama", "model.layers=2", "model.layers is 2, but .* has its own size"),
+        ("gpt2", "tokenizers.text.type=sentencepiece", "takes 1024 positions"),
+        ("olmo3", "model.bidirectional_conditions=true", "Remove that setting"),
+        ("llama", "model.lora.targets=[qproj]", "no layer is called 'qproj'"),
+        ("gemma", "model.lora.targets=[lm_head]", "embed_tokens.weight and lm_head.weight are one"),
+        ("llama4_text", "model.lora.rank=2", "llama4_text model that cannot be adapted"),
+    ],
+)
+def test_what_would_be_another_model_is_refused_from_the_config(tmp_path, kind, override, message):
+    with pytest.raises(UserError, match=message):
+        check(tmp_path, tiny_config(kind), override)
+
+
+def test_a_context_in_which_batch_mates_change_the_positions_is_refused(tmp_path):
+    hf_config = tiny_config("phi3", **LONG_ROPE)
+    check(tmp_path, hf_config, "model.max_length=1024")
+    with pytest.raises(UserError, match=r"is a phi3 model.*passes 1024. Set model.max_length"):
+        check(tmp_path, hf_config)

@@ -1,0 +1,120 @@
+"""Whisper on packed rows, against transformers' processor, loss and `generate`."""
+
+import numpy as np
+import pytest
+import soundfile
+import soxr
+import torch
+import toy
+from torch.nn.functional import cross_entropy
+from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+from speechlm import SpeechLM, UserError
+from speechlm.data.packing import pack
+from speechlm.formats.datadir.tables import read_table
+from speechlm.models.whisper.decoder import split_at_pauses
+from speechlm.nn.loss import sum_losses
+
+RATE = 16000
+
+
+@pytest.fixture(scope="module")
+def clips(plain_workdir):
+    paths = list(read_table(plain_workdir / "data" / "train" / "wav.scp").values())[:8]
+    return [soxr.resample(soundfile.read(p, dtype="float32")[0], toy.RATE, RATE) for p in paths]
+
+
+def theirs(folder):
+    model = WhisperForConditionalGeneration.from_pretrained(folder)
+    return model, WhisperProcessor.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("name", ["whisper", "whisper_trimmed"])
+@pytest.mark.parametrize(("task", "action"), [("asr", "transcribe"), ("st", "translate")])
+def test_losses_are_those_of_transformers(untrained, plain_workdir, clips, name, task, action):
+    config, data, model = untrained(name, f"data.mix=[{task}]")
+    packed = pack(toy.examples(config, data), data.vocabulary)
+    sums = sum_losses(model(packed), packed, {})
+
+    plain, processor = theirs(config.model.pretrained)
+    table, texts = (
+        plain.model.encoder.embed_positions.weight,
+        read_table(plain_workdir / "data/train/text"),
+    )
+    for number, (clip, text) in enumerate(zip(clips, texts.values(), strict=False)):
+        mel = processor(clip, sampling_rate=RATE, return_tensors="pt").input_features
+        if config.model.whisper.trim:
+            frames = plain.config.max_source_positions = packed.inputs.clips["audio"].lengths[
+                number
+            ]
+            assert 0 <= frames - len(clip) / 320 < 2
+            plain.model.encoder.embed_positions = torch.nn.Embedding.from_pretrained(table[:frames])
+            mel = mel[..., : 2 * frames]
+        marks = f"<|startoftranscript|><|{('en', 'de')[number % 2]}|><|{action}|><|notimestamps|>"
+        ids = torch.tensor(
+            processor.tokenizer.encode(f"{marks} {text}<|endoftext|>", add_special_tokens=False)
+        )
+        logits = plain(mel, decoder_input_ids=ids[None, :-1]).logits[0]
+        losses = cross_entropy(logits, ids[1:], reduction="none")
+        language, words = losses[0].item(), losses[3:].sum().item()
+        ours = [column[number].item() for column in (sums.auxiliary_nll, sums.nll, sums.loss)]
+        assert ours == pytest.approx([language, words, words + 2 * language], rel=2e-3)
+        assert sums.weight[number] == len(losses) - 3 + 2
+
+
+@pytest.mark.parametrize("language", ["de", None])
+def test_a_saved_whisper_transcribes_as_generate_does(tiny_models, clips, language):
+    plain, processor = theirs(tiny_models / "whisper")
+    mel = processor(clips, sampling_rate=RATE, return_tensors="pt").input_features
+    ids = plain.generate(mel, language=language, task="transcribe", max_new_tokens=43)
+    expected = [
+        " ".join(text.split()) for text in processor.batch_decode(ids, skip_special_tokens=True)
+    ]
+    model = SpeechLM.from_pretrained(tiny_models / "whisper")
+    audio = [(clip, RATE) for clip in clips]
+    assert model.transcribe(audio, language=language, max_frames=43) == expected
+    assert len(set(expected)) > 1 and model.languages == ["en", "de"]
+
+
+def test_beams_do_not_depend_on_batch_mates(tiny_models, clips):
+    model, audio = SpeechLM.from_pretrained(tiny_models / "whisper"), [(c, RATE) for c in clips[:4]]
+    options = {"beam_size": 3, "max_frames": 12}
+    assert model.transcribe(audio, **options) == [model.transcribe(one, **options) for one in audio]
+
+
+def test_what_is_no_whisper_or_no_language_is_refused(tiny_models, clips):
+    with pytest.raises(UserError, match="neither an exported model nor a Whisper"):
+        SpeechLM.from_pretrained(tiny_models / "gpt2")
+    with pytest.raises(UserError, match="knows no language 'xx'"):
+        SpeechLM.from_pretrained(tiny_models / "whisper").transcribe(
+            (clips[0], RATE), language="xx"
+        )
+
+
+@pytest.mark.parametrize("frames", [1, 1500, 1501, 2999, 10_000])
+def test_a_long_recording_is_cut_in_its_pauses_and_loses_nothing(frames):
+    mel = np.random.default_rng(0).uniform(0, 1, (frames, 4))
+    mel[np.arange(frames) % 400 >= 380] = -1
+    pieces = split_at_pauses(mel, 1500)
+    assert np.array_equal(np.concatenate(pieces), mel)
+    assert all(min(frames, 250) <= len(piece) <= 1500 for piece in pieces)
+    assert all((piece[-1] == -1).all() for piece in pieces[:-1])
+
+
+def test_a_hub_name_transcribes_a_recording_longer_than_the_window(hub, corpora, tmp_path):
+    import jiwer
+    from support import speechlm
+
+    from speechlm.scoring.normalizers import load_normalizer
+
+    texts, samples = [], []
+    for listing in sorted(corpora.glob("librispeech/LibriSpeech/test-clean/*/*/*.trans.txt")):
+        for key, text in read_table(listing).items():
+            if sum(map(len, samples)) < 70 * RATE:
+                samples.append(soundfile.read(listing.with_name(f"{key}.flac"))[0])
+                texts.append(text)
+    soundfile.write(tmp_path / "long.wav", np.concatenate(samples), RATE)
+    result = speechlm("transcribe", hub("openai/whisper-tiny"), tmp_path / "long.wav", timeout=300)
+    assert result.returncode == 0, result.stderr
+    tidy = load_normalizer("whisper_english")
+    assert jiwer.wer(tidy(" ".join(texts)), tidy(result.stdout.split("\t")[1])) < 0.15

@@ -13,7 +13,7 @@ import pytest
 import tiny
 import torch
 import toy
-from architectures import tiny_layout
+from architectures import tiny_config
 from safetensors.torch import load_file
 
 from speechlm.errors import UserError
@@ -71,7 +71,7 @@ def settings(family, tmp_path_factory):
     models = dict(MODELS)
     for kind in LAYERED:
         torch.manual_seed(0)
-        tiny.save_language_model(kind, folder := tmp_path_factory.mktemp(kind), tiny_layout(kind))
+        tiny.save_language_model(kind, folder := tmp_path_factory.mktemp(kind), tiny_config(kind))
         models[kind] = [*MODELS["tied"], f"model.pretrained={folder}"]
     return {model: [*family(*more), *COMMON] for model, more in models.items()}
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from speechlm.errors import UserError, suggest
+from speechlm.registry import load_plugin
 from speechlm.signals import flush_output
 from speechlm.threads import watch_load
 
@@ -19,6 +20,16 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(prog=f"speechlm {command}", description=description, allow_abbrev=False)
+
+    def add_plugin_option(self) -> None:
+        """Each plug-in is loaded as the option is parsed."""
+        self.add_argument(
+            "--plugin",
+            type=load_plugin,
+            action="append",
+            metavar="FILE",
+            help="load a Python file or module that the model needs; may be repeated",
+        )
 
     def parse(self, argv: Sequence[str] | None = None) -> Any:
         words = list(sys.argv[1:] if argv is None else argv)

@@ -43,6 +43,7 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         metavar="NAME",
         help="another name that the server is reached by, such as a proxy's; may be repeated",
     )
+    parser.add_plugin_option()
     arguments = parser.parse(argv)
     if not 0 <= arguments.port <= 65535:
         parser.error(f"--port is {arguments.port}; ports run from 0 to 65535.")

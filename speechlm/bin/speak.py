@@ -27,6 +27,7 @@ def main() -> None:
         "--prompt", type=Path, metavar="F.wav", help="a recording of the voice to use"
     )
     parser.add_argument("--seed", type=int)
+    parser.add_plugin_option()
     arguments = parser.parse()
     folder = ModelFolder.open(arguments.model)  # A wrong path fails before torch is loaded.
     check_output(

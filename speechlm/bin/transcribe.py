@@ -18,6 +18,7 @@ def main() -> int:
     parser.add_argument("audio", nargs="+")
     parser.add_argument("--beam-size", type=int)
     parser.add_argument("--language", help="for Whisper: en, en-US or English; default: identified")
+    parser.add_plugin_option()
     arguments = parser.parse()
     if not is_foreign(arguments.model):
         ModelFolder.open(Path(arguments.model))  # A wrong path fails before torch is loaded.

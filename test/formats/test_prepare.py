@@ -20,7 +20,7 @@ from sample_data import (
 from support import speechlm
 
 from speechlm.errors import UserError
-from speechlm.formats.audio import load_audio
+from speechlm.formats.audio.loading import load_audio
 from speechlm.formats.datadir import read_audio_table
 from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import prepare

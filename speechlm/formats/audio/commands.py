@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import IO, cast
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import AudioError, Resolver, is_command
+from speechlm.formats.audio import AudioError
+from speechlm.formats.audio.locations import Resolver, is_command
 from speechlm.text_files import read_lines
 
 # In the environment, because that reaches worker processes and is stored nowhere.

@@ -1,10 +1,8 @@
-"""Turning a wav.scp value into blocks of samples, or into the reason why it has none."""
+"""Turning an open file into blocks of samples, or into the reason why it has none."""
 
-import errno
 import io
 import os
 import re
-import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,16 +11,7 @@ from typing import IO, TYPE_CHECKING, cast
 import numpy as np
 import soundfile
 
-from speechlm.formats.audio.commands import run_command
-from speechlm.formats.audio.headers import Header
-from speechlm.formats.audio.kaldi_ark import read_embedded_audio
-from speechlm.formats.audio.locations import (
-    AudioError,
-    is_command,
-    is_mixture,
-    is_url,
-    split_archive,
-)
+from speechlm.formats.audio.headers import DecodingError, Header
 
 if TYPE_CHECKING:
     from speechlm.formats.audio.ffmpeg import Demuxer
@@ -43,9 +32,9 @@ _SHORTENED = re.compile(r"^ *(?:riff|Riff size|Data Size|data) +: (\d+) \(should
 def check_range(samples: np.ndarray, location: str) -> np.ndarray:
     peak = max(samples.max(initial=0), -samples.min(initial=0))
     if not np.isfinite(peak):
-        raise AudioError(f"the audio holds NaN or infinite samples ({location})")
+        raise DecodingError(f"the audio holds NaN or infinite samples ({location})")
     if peak > MAX_AMPLITUDE:
-        raise AudioError(
+        raise DecodingError(
             f"the samples are out of range ({location}: one is {peak:g}, where full scale is 1; "
             "if they are at the scale of 16-bit integers, divide them by 32768)"
         )
@@ -72,12 +61,12 @@ class Recording:
         self.location, self._file, self._stack = location, file, stack
         self._header = header = Header(file)
         if header.size == 0:
-            raise AudioError(f"the audio file is empty ({location})")
+            raise DecodingError(f"the audio file is empty ({location})")
         self.seekable_frames = 0
         """So many from the start can be read without decoding those before them."""
         try:
             sound = self._open(file, header, stack)
-        except AudioError:
+        except DecodingError:
             if (end := header.next_file()) == header.size:
                 raise
             # libsndfile refuses some files for what is joined to them.
@@ -101,7 +90,7 @@ class Recording:
             ):
                 self.seekable_frames = sound.frames
         if not MIN_SAMPLE_RATE <= self.rate <= MAX_SAMPLE_RATE:
-            raise AudioError(
+            raise DecodingError(
                 f"the sample rate is outside the limits ({location}: {self.rate} Hz; "
                 f"{MIN_SAMPLE_RATE} to {MAX_SAMPLE_RATE} are read)"
             )
@@ -132,7 +121,7 @@ class Recording:
                 for block in self._decode(file, header, sound):
                     done += len(block)
                     if done > MAX_RECORDING_SECONDS * self.rate:
-                        raise AudioError(
+                        raise DecodingError(
                             f"the recording is longer than the limit ({self.location}; "
                             f"{MAX_RECORDING_SECONDS // 3600} hours)"
                         )
@@ -174,7 +163,9 @@ class Recording:
         if done < (sound.frames if is_stated else counted) - slack:
             raise self._cut_off()
         if name not in ("wav", *_COMPRESSED.values()) and header.has_samples_from(file.tell()):
-            raise AudioError(f"the audio file holds more than its header states ({self.location})")
+            raise DecodingError(
+                f"the audio file holds more than its header states ({self.location})"
+            )
 
     def _rewound(self, stack: ExitStack) -> _Stream | None:
         sound, self._unread = self._unread, None
@@ -211,22 +202,24 @@ class Recording:
         from speechlm.formats.audio.ffmpeg import Demuxer  # Loading FFmpeg takes a while.
 
         if name not in ("wav", "mp4", "matroska", "aac", *_COMPRESSED.values()):
-            raise AudioError(f"files of different rates or channels were joined ({self.location})")
+            raise DecodingError(
+                f"files of different rates or channels were joined ({self.location})"
+            )
         return Demuxer(self.location, file, name)
 
-    def _no_samples(self) -> AudioError:
-        return AudioError(f"the audio file has a header but no samples ({self.location})")
+    def _no_samples(self) -> DecodingError:
+        return DecodingError(f"the audio file has a header but no samples ({self.location})")
 
-    def _cut_off(self) -> AudioError:
-        return AudioError(f"the audio file is cut off ({self.location})")
+    def _cut_off(self) -> DecodingError:
+        return DecodingError(f"the audio file is cut off ({self.location})")
 
-    def _unreadable(self, header: Header) -> AudioError:
+    def _unreadable(self, header: Header) -> DecodingError:
         if header.kind == "sphere" and b"shorten" in header.head:
-            return AudioError(
+            return DecodingError(
                 f"the SPHERE file is compressed with shorten ({self.location}; "
                 "write `sph2pipe -f wav FILE |` in wav.scp)"
             )
-        return AudioError(
+        return DecodingError(
             f"the file is not audio in a known format ({self.location}; "
             "WAV, FLAC, MP3, Ogg, Opus, M4A, AAC, MP4, WebM, MKV, AIFF and SPHERE are read)"
         )
@@ -253,49 +246,7 @@ def _copy(file: IO[bytes], start: int, end: int) -> Iterator[IO[bytes]]:
         yield cast(IO[bytes], copy.raw)
 
 
-@contextmanager
-def open_recording(location: str, *, file_only: bool = False) -> Iterator[Recording]:
-    """With `file_only`, the location is a file's name whatever it looks like."""
-    try:
-        with ExitStack() as stack:
-            file = _open_file(location) if file_only else _open_location(location)
-            yield Recording(location, stack.enter_context(file), stack)
-    except soundfile.LibsndfileError as error:
-        raise AudioError(
-            f"the audio file is damaged or cut off ({location}: {error.error_string})"
-        ) from error
-    except OSError as error:
-        # EINVAL is a seek to where a damaged header points. A full disk is no fault of the file.
-        if error.errno not in (errno.EIO, errno.ESTALE, errno.EINVAL):
-            raise
-        raise AudioError(f"the audio file cannot be read ({location}: {error.strerror})") from error
+def open_recording(location: str, *, file_only: bool):  # type: ignore  # TEMPORARY
+    import importlib
 
-
-def _open_location(location: str) -> IO[bytes]:
-    if not location:
-        raise AudioError("the id is followed by no audio file")
-    if is_command(location):
-        return run_command(location)
-    if is_url(location):
-        raise AudioError(f"the audio is a URL, and none is fetched ({location}; download it first)")
-    if is_mixture(location):
-        from speechlm.formats.audio.mixing import render  # It opens its tracks through this module.
-
-        return render(location)
-    path, offset, size = split_archive(location)
-    if offset is None or os.path.exists(location):
-        return _open_file(location)
-    with _open_file(path) as archive:
-        return io.BytesIO(read_embedded_audio(archive, offset, size))
-
-
-def _open_file(path: str) -> IO[bytes]:
-    try:
-        # Opening a named pipe would wait for ever.
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise AudioError(f"the audio path is not a regular file ({path})")
-        return open(path, "rb", buffering=0)
-    except (FileNotFoundError, NotADirectoryError, ValueError) as error:
-        raise AudioError(f"the audio file does not exist ({path})") from error
-    except OSError as error:
-        raise AudioError(f"the audio file cannot be read ({path}: {error.strerror})") from error
+    return importlib.import_module(__package__).open_recording(location)

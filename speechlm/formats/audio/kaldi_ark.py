@@ -7,7 +7,7 @@ because it unpickles whatever it finds at the offset.
 import os
 from typing import IO
 
-from speechlm.formats.audio.locations import AudioError
+from speechlm.formats.audio import AudioError
 
 
 def read_embedded_audio(file: IO[bytes], offset: int, size: int | None = None) -> bytes:

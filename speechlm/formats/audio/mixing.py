@@ -6,16 +6,24 @@ from functools import lru_cache
 import numpy as np
 import soundfile
 
-from speechlm.formats.audio import MAX_CLIP_SECONDS, Decoded, can_seek_to, load_from_recording
-from speechlm.formats.audio.decoding import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, open_recording
-from speechlm.formats.audio.locations import AudioError, AudioSource, Track, parse_mixture
+from speechlm.formats.audio import (
+    MAX_CLIP_SECONDS,
+    AudioError,
+    AudioSource,
+    can_seek_to,
+    load_from_recording,
+    open_recording,
+)
+from speechlm.formats.audio.decoded import Decoded
+from speechlm.formats.audio.decoding import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
+from speechlm.formats.audio.locations import Track, parse_mixture
 from speechlm.storage import file_status
 
 
 def render(location: str) -> io.BytesIO:
     """A WAV file at the sample rate of the first track."""
     tracks, seconds = parse_mixture(location)
-    with open_recording(tracks[0].file, file_only=True) as first:
+    with open_recording(tracks[0].file) as first:
         rate = first.rate
     clips = [_load(track, rate) for track in tracks]
     starts = [round(track.offset * rate) for track in tracks]
@@ -41,7 +49,7 @@ def _load(track: Track, rate: int) -> np.ndarray:
     sampled = rate / track.speed
     if not MIN_SAMPLE_RATE <= sampled <= MAX_SAMPLE_RATE:
         raise AudioError(f"a speed of {track.speed} is out of range ({track.file})")
-    with open_recording(track.file, file_only=True) as recording:
+    with open_recording(track.file) as recording:
         source = AudioSource(track.file, track.start, track.end, track.channel)
         if can_seek_to(recording, source) or (not track.start and track.end is None):
             (samples,) = load_from_recording(recording, source, [sampled])
@@ -55,5 +63,5 @@ def _load(track: Track, rate: int) -> np.ndarray:
 # Mixtures that follow each other tend to be cut from the same recordings.
 @lru_cache(8)
 def _decoded(path: str, _status: bytes) -> Decoded:
-    with open_recording(path, file_only=True) as recording:
+    with open_recording(path) as recording:
         return Decoded(recording)

@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
-from speechlm.formats.audio.decoding import open_recording
-from speechlm.formats.audio.locations import AudioError
+from speechlm.formats.audio import AudioError, open_recording
 
 _SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
 
@@ -28,7 +27,7 @@ def numbering(rows: Iterable[tuple[str, int]]) -> tuple[Callable[[str, int], int
     @lru_cache(1024)
     def count(path: str) -> int | None:
         try:
-            with open_recording(path, file_only=True) as recording:
+            with open_recording(path) as recording:
                 return recording.channels
         except AudioError:
             return None  # Stage 2 lists it.

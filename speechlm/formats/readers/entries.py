@@ -10,7 +10,8 @@ from operator import itemgetter
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import AudioSource, is_command, is_mixture, split_archive
+from speechlm.formats.audio import AudioSource
+from speechlm.formats.audio.locations import is_command, is_mixture, split_archive
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import MARKS_TABLE, format_segment
 from speechlm.formats.datadir.duplicates import without_duplicates

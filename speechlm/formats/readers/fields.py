@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import AudioSource, Resolver, is_command, is_url
+from speechlm.formats.audio import AudioSource
+from speechlm.formats.audio.locations import Resolver, is_command, is_url
 from speechlm.formats.datadir import MARKS_TABLE
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES

@@ -7,7 +7,7 @@ from itertools import count, repeat
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import AudioSource
+from speechlm.formats.audio import AudioSource
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.listing import AUDIO_SUFFIXES, files_below

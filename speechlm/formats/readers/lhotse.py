@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import AudioError, AudioSource, Track, format_mixture
+from speechlm.formats.audio import AudioError, AudioSource
+from speechlm.formats.audio.locations import Track, format_mixture
 from speechlm.formats.datadir.duplicates import without_duplicates
 from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.readers.columns import cells_of

@@ -8,7 +8,8 @@ from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.extras import needs_extra
-from speechlm.formats.audio.locations import AudioSource, Resolver
+from speechlm.formats.audio import AudioSource
+from speechlm.formats.audio.locations import Resolver
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE
 from speechlm.formats.datadir.dialogues import Turn, parse_turns

@@ -16,13 +16,11 @@ from speechlm.formats.audio import (
     AudioSource,
     commands,
     decoding,
-    inspect_audio,
-    load_audio,
     load_audio_file,
-    load_many,
     to_mono_at,
     write_wav,
 )
+from speechlm.formats.audio.loading import inspect_audio, load_audio, load_many
 from speechlm.formats.audio.locations import Track, format_mixture
 
 FORMATS = {

@@ -9,14 +9,8 @@ import pytest
 import soundfile
 from sample_data import tone
 
-from speechlm.formats.audio import (
-    AudioError,
-    AudioSource,
-    inspect_audio,
-    load_audio,
-    load_audio_file,
-    load_many,
-)
+from speechlm.formats.audio import AudioError, AudioSource, load_audio_file
+from speechlm.formats.audio.loading import inspect_audio, load_audio, load_many
 
 RATE = 16000
 KINDS = {

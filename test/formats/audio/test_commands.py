@@ -11,8 +11,9 @@ import pytest
 from sample_data import save_wav, tone, write_files
 
 from speechlm.bin import validate
-from speechlm.formats.audio import AudioError, AudioSource, commands, load_audio, load_many
+from speechlm.formats.audio import AudioError, AudioSource, commands
 from speechlm.formats.audio.commands import CONSENT_VARIABLE, CommandsNotAllowed
+from speechlm.formats.audio.loading import load_audio, load_many
 from speechlm.formats.datadir.validation import validate_dir
 
 

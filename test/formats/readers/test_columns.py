@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from sample_data import json_lines, lhotse_recording, save_wav, table, tone, write_files
 
-from speechlm.formats.audio import load_audio
+from speechlm.formats.audio.loading import load_audio
 from speechlm.formats.corpus import combine
 from speechlm.formats.datadir import read_audio_table
 from speechlm.formats.datadir.validation import validate_dir

@@ -10,7 +10,8 @@ import pytest
 import soundfile
 
 from speechlm.errors import UserError
-from speechlm.formats.audio import AudioError, AudioSource, load_audio
+from speechlm.formats.audio import AudioError, AudioSource
+from speechlm.formats.audio.loading import load_audio
 from speechlm.formats.audio.locations import Track, format_mixture
 from speechlm.formats.datadir import read_audio_table
 from speechlm.formats.datadir.dialogues import scan_dialogues

@@ -12,7 +12,8 @@ from sample_data import every_format, json_lines, tone, write_files
 
 from speechlm.config.yaml_files import read_yaml
 from speechlm.errors import UserError
-from speechlm.formats.audio import AudioError, AudioSource, inspect_audio, load_many
+from speechlm.formats.audio import AudioError, AudioSource
+from speechlm.formats.audio.loading import inspect_audio, load_many
 from speechlm.formats.datadir.fingerprint import fingerprint
 from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import prepare

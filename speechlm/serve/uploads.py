@@ -20,7 +20,7 @@ from typing import BinaryIO
 import soundfile
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.decoding import open_recording
+from speechlm.formats.audio import open_recording
 
 MAX_SECONDS = 3600
 MAX_SAMPLES = MAX_SECONDS * 48_000 * 2
@@ -78,7 +78,7 @@ def _too_costly(source: str) -> str:
 
 
 def _write_wav(source: str, target: str) -> float:
-    with open_recording(source, file_only=True) as recording, open(target, "wb") as file:
+    with open_recording(source) as recording, open(target, "wb") as file:
         rate, frames = recording.rate, 0
         max_frames = min(MAX_SECONDS * rate, MAX_SAMPLES // recording.channels)
         with soundfile.SoundFile(file, "w", rate, recording.channels, "FLOAT", format="WAV") as wav:

@@ -7,7 +7,41 @@ from speechlm.config.schema import BadSetting, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class SentencePieceConfig:
+class _Base:
+    MODALITY: ClassVar[str] = "text"
+    """What it reads: `text`, `label` or `audio`."""
+    CONTINUOUS: ClassVar[bool] = False
+    """It gives floats, not tokens."""
+    CAN_DECODE: ClassVar[bool] = True
+    """False if it serves only as a model's input."""
+    NEEDS_TRAINING_SET: ClassVar[bool] = True
+    """False if it comes whole from a pretrained model."""
+    IS_LANGUAGE: ClassVar[bool] = False
+    """Its labels are Whisper's languages, which a model can predict where a set names none."""
+
+    @property
+    def keeps_time(self) -> bool:
+        """Its frames are evenly spaced, as an aligned task needs."""
+        return True
+
+    @property
+    def runs_network(self) -> bool:
+        """Encoding is worth an accelerator."""
+        return False
+
+    @property
+    def trains_encoder(self) -> bool:
+        """It gives the input of a pretrained encoder that is trained as a part of the model."""
+        return False
+
+    @property
+    def vocabulary_of(self) -> str | None:
+        """The transformers model whose own token ids it gives."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SentencePieceConfig(_Base):
     """Text, as SentencePiece units."""
 
     MODALITY: ClassVar[str] = "text"
@@ -19,7 +53,7 @@ class SentencePieceConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelConfig:
+class LabelConfig(_Base):
     """One token for each distinct value, such as a speaker's name."""
 
     MODALITY: ClassVar[str] = "label"
@@ -27,10 +61,11 @@ class LabelConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainedTextConfig:
+class PretrainedTextConfig(_Base):
     """Text, by a transformers model's tokenizer. The default with `model.pretrained`."""
 
     MODALITY: ClassVar[str] = "text"
+    NEEDS_TRAINING_SET = False
     type: Literal["pretrained"] = "pretrained"
     model: str
     """A hub name or a folder. It may be left out if it is `model.pretrained`."""
@@ -39,19 +74,25 @@ class PretrainedTextConfig:
     lower_capitals: bool = setting(False, was=False)
     """Lower a text that is all in capitals, as LibriSpeech's are. On by default for Whisper."""
 
+    @property
+    def vocabulary_of(self) -> str:
+        return self.model
+
 
 @dataclass(frozen=True, kw_only=True)
-class WhisperLanguageConfig:
+class WhisperLanguageConfig(_Base):
     """Whisper's token for a language's code or English name. That family's `label` tokenizer."""
 
     MODALITY: ClassVar[str] = "label"
+    NEEDS_TRAINING_SET = False
+    IS_LANGUAGE = True
     type: Literal["whisper_language"] = "whisper_language"
     model: str
     """A hub name or a folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class AudioConfig:
+class AudioConfig(_Base):
     MODALITY: ClassVar[str] = "audio"
     trim_silence: bool | None = setting(None, was=False)
     """Cut silence and steady noise from each end, and shorten long pauses. Unset: if it listens."""
@@ -92,6 +133,8 @@ class DMelConfig(MelConfig):
 class LogMelConfig(MelConfig):
     """Log-mel frames less the clip's mean, read by convolutions that train. For input only."""
 
+    CONTINUOUS = True
+    CAN_DECODE = False
     type: Literal["log_mel"] = "log_mel"
 
 
@@ -110,6 +153,8 @@ class ResidualMelConfig(MelConfig):
 class EncoderKMeansConfig(AudioConfig):
     """K-means over one layer of a pretrained speech encoder. For input only."""
 
+    CAN_DECODE = False
+    runs_network = True
     type: Literal["encoder_kmeans"] = "encoder_kmeans"
     model: str = "facebook/wav2vec2-base-960h"
     """A hub name or a folder."""
@@ -120,11 +165,18 @@ class EncoderKMeansConfig(AudioConfig):
     deduplicate: bool = False
     """Collapse each run of equal tokens into one."""
 
+    @property
+    def keeps_time(self) -> bool:
+        return not self.deduplicate
+
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderConfig(AudioConfig):
     """A speech encoder's continuous output, through a projector. For input only."""
 
+    CONTINUOUS = True
+    CAN_DECODE = False
+    NEEDS_TRAINING_SET = False
     type: Literal["encoder"] = "encoder"
     model: str
     """A hub name or a folder: Whisper, wav2vec2, HuBERT or WavLM."""
@@ -137,11 +189,20 @@ class EncoderConfig(AudioConfig):
     trim: bool = False
     """Whisper's encoder only: each utterance at its own length, not padded to 30 s."""
 
+    @property
+    def runs_network(self) -> bool:
+        return not self.trainable  # Otherwise stage 4 stores only its input.
+
+    @property
+    def trains_encoder(self) -> bool:
+        return self.trainable
+
 
 @dataclass(frozen=True, kw_only=True)
 class CodecConfig(AudioConfig):
     """A neural codec from transformers: EnCodec, DAC, Mimi or X-codec."""
 
+    runs_network = True
     type: Literal["codec"] = "codec"
     model: str
     """A hub name or a folder."""
@@ -153,6 +214,7 @@ class CodecConfig(AudioConfig):
 class EspnetCodecConfig(AudioConfig):
     """A neural codec through ESPnet's `AudioCoding`. Needs the `espnet` extra."""
 
+    runs_network = True
     type: Literal["espnet_codec"] = "espnet_codec"
     model: str
     """A model tag, a weights file, or a folder that holds its config.yaml and weights."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, layer_norm, pad
 from transformers import AutoModel
 
+from speechlm.config import ModelConfig
 from speechlm.config.tokenizers import EncoderConfig
 from speechlm.nn.attention import IMPLEMENTATION, Attend, packed_attention
 from speechlm.nn.dropout import Dropout, layer_dropout, residual_branches
@@ -110,6 +111,18 @@ class ProjectedEncoder(nn.Module):
             values = self.encoder(values, frames, seeds).reshape(-1, self._width)
         # Encoders differ widely in the size of their output.
         return self.projector(layer_norm(values, (self._width,)))
+
+
+def projected_encoder(
+    name: str, tokenizer: Any, features: int, output: int, model: ModelConfig, sources: Sources
+) -> ProjectedEncoder:
+    """From the frames of the continuous tokenizer `name`, of that many `features`, to `output`."""
+    inner = model.projector_size or output
+    if not tokenizer.trains_encoder:
+        return ProjectedEncoder(None, 1, features, inner, output)
+    encoder = load_encoder(name, tokenizer, sources, model.dropout)
+    width = encoder.network.config.hidden_size * tokenizer.stack
+    return ProjectedEncoder(encoder, tokenizer.stack, width, inner, output)
 
 
 def load_encoder(name: str, config: EncoderConfig, sources: Sources, dropout: float) -> Any:

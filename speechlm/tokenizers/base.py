@@ -2,7 +2,7 @@
 
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -49,6 +49,8 @@ class Tokenizer(ABC):
     """Opened from a folder that `train` filled, and that holds all it needs without pickles."""
 
     space: TokenSpace
+    labels: Sequence[str] = ()
+    """The only values that it takes, if they can be listed."""
     ADJUSTABLE: ClassVar[tuple[str, ...]] = ()
     """The settings that may differ from those of a tokenizer that it extends."""
 

@@ -55,6 +55,8 @@ def from_plain(
     value = _mapping(value, path)
     if "CHOSEN_BY" in vars(kind):
         kind = _registered_section(kind, value, path)
+        if own_keys := getattr(kind, "own_keys", None):
+            value = own_keys(value, path)
     fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     hints = get_type_hints(kind)
     for key in value:

@@ -25,7 +25,6 @@ from speechlm.sequence.builder import Segment
 from speechlm.sequence.layouts import MaskedLayout
 from speechlm.sequence.task import ASSISTANT, Part, Task, resolve_task
 from speechlm.tokenizers.base import AudioTokenizer
-from speechlm.tokenizers.text import LabelTokenizer
 
 # A file, or (samples, sample rate).
 Audio = str | os.PathLike[str] | tuple[np.ndarray, int]
@@ -106,7 +105,7 @@ class SpeechLM:
         """The names that `speak` takes."""
         conditions = self._task("tts").conditions if "tts" in self.tasks else ()
         tokenizers = (self._decoder.tokenizer(part.tokenizer) for part in conditions)
-        return next((list(one.labels) for one in tokenizers if isinstance(one, LabelTokenizer)), [])
+        return next((list(one.labels) for one in tokenizers if one.labels), [])
 
     @property
     def max_seconds(self) -> dict[str, float]:
@@ -300,7 +299,7 @@ class SpeechLM:
             if seconds > FAR_TOO_LONG * self._longest(task, part):
                 raise UserError(self._too_long(task, part, seconds))
             return tokenizer.encode(samples)
-        if isinstance(tokenizer, LabelTokenizer):
+        if tokenizer.labels:
             value = tokenizer.labels[0] if value is None else value
             if value not in tokenizer.labels:
                 raise UserError(

@@ -9,7 +9,7 @@ from speechlm.config.decode import DecodeConfig, SearchConfig
 from speechlm.config.model import ModelConfig
 from speechlm.config.schema import BadSetting, KeyPath, setting, to_plain
 from speechlm.config.score import ScoreConfig
-from speechlm.config.tokenizers import EncoderConfig, PretrainedTextConfig, TokenizerConfig
+from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.config.train import TrainConfig
 from speechlm.errors import suggest
 
@@ -48,7 +48,9 @@ class Config:
                 f"must be that of {self.model.pretrained}; remove it to get that one.",
             )
         audio = self.tokenizers.get("audio")
-        fits_whisper = isinstance(audio, EncoderConfig) and audio.trainable and audio.stack == 1
+        fits_whisper = (
+            audio is not None and audio.trains_encoder and getattr(audio, "stack", 1) == 1
+        )
         if self.model.family == "whisper" and not fits_whisper:
             raise BadSetting(("tokenizers", "audio"), "is fixed for Whisper; remove it.")
         if self.decode.text.guidance != 1:
@@ -75,9 +77,8 @@ class Config:
     @property
     def native_tokenizer(self) -> str | None:
         """The tokenizer whose embeddings and head the pretrained backbone brings."""
-        text = self.tokenizers.get("text")
-        is_own = isinstance(text, PretrainedTextConfig) and text.model == self.model.pretrained
-        return "text" if is_own else None
+        text, pretrained = self.tokenizers.get("text"), self.model.pretrained
+        return "text" if text and pretrained and text.vocabulary_of == pretrained else None
 
     @property
     def trains_nothing(self) -> bool:

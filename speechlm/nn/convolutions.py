@@ -29,7 +29,7 @@ class _TemporalBlock(nn.Module):
         return rows + self.output(mixed.permute(0, 2, 3, 1).reshape(rows.shape))
 
 
-class ConvolutionalEars(nn.Module):
+class ConvolutionalEncoder(nn.Module):
     """Clips lie end to end, with empty rows between them for the convolutions' padding."""
 
     def __init__(self, channels: int, stack: int, width: int, blocks: int, dropout: float) -> None:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from speechlm.config import Config, SegmentConfig
-from speechlm.config.tokenizers import CONTINUOUS_TYPES
 from speechlm.errors import UserError, suggest
 from speechlm.formats.datadir import modality_of
 from speechlm.formats.datadir.dialogues import ROLES
@@ -85,9 +84,9 @@ def resolve_task(name: str, config: Config) -> Task:
         ends = [(part.role, part.modality) for part in parts[-2:]]
         if task.aligned and (is_dialogue or ends != [(USER, "audio"), (ASSISTANT, "audio")]):
             raise UserError("aligned needs audio as the last condition and as the only target.")
-        if task.aligned and getattr(config.tokenizers[parts[-2].tokenizer], "deduplicate", False):
+        if task.aligned and not config.tokenizers[parts[-2].tokenizer].keeps_time:
             raise UserError("aligned needs tokens that keep time; turn `deduplicate` off.")
-        if task.aligned and config.tokenizers[parts[-2].tokenizer].type in CONTINUOUS_TYPES:
+        if task.aligned and config.tokenizers[parts[-2].tokenizer].CONTINUOUS:
             raise UserError("aligned needs tokens, not continuous features.")
         if task.paced and not is_paced and f"tasks.{name}.paced" in (config.written or ()):
             raise UserError("paced needs the tokenizer `text`, and then audio as the last target.")
@@ -131,7 +130,7 @@ def _part(segment: SegmentConfig, role: str, config: Config) -> Part:
         raise UserError(
             f"{segment.file} holds {modality}, but tokenizers.{name} is for {tokenizer.MODALITY}."
         )
-    if speaks and tokenizer.type in ("encoder_kmeans", *CONTINUOUS_TYPES):
+    if speaks and not tokenizer.CAN_DECODE:
         raise UserError(
             f"tokenizers.{name} cannot decode back to sound. Add `tokenizers.audio_output`, "
             "such as {type: residual_mel}."

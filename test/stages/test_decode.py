@@ -8,7 +8,7 @@ import toy
 from safetensors.torch import save_file
 
 from speechlm import SpeechLM, UserError
-from speechlm.formats import audio
+from speechlm.formats.audio import loading
 from speechlm.formats.datadir.tables import read_table, write_table
 from speechlm.generate.settings import check_settings
 from speechlm.models.folder import WEIGHTS, ModelFolder
@@ -48,7 +48,7 @@ def jobs_in_this_process():
         patch.setattr(decode, "run_array", lambda run, *_, **__: decode.job(run, 0, 1))
         patch.setattr(decode, "model_digest", lambda _: "untrained")
         patch.setattr(decode, "SHARD_UTTERANCES", 2)
-        patch.setattr(audio, "RETRY_AFTER_SECONDS", [0])
+        patch.setattr(loading, "RETRY_AFTER_SECONDS", [0])
         yield
 
 

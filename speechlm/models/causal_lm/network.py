@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaModel
 
 from speechlm.config import ModelConfig
-from speechlm.config.tokenizers import EncoderConfig, LogMelConfig, TokenizerConfig
+from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.data.packing import Inputs, Packed
 from speechlm.errors import UserError
 from speechlm.nn.attention import IMPLEMENTATION, packed_attention
-from speechlm.nn.audio_encoders import ProjectedEncoder, load_encoder
+from speechlm.nn.audio_encoders import projected_encoder
 from speechlm.nn.cache import KeyValueCache
-from speechlm.nn.convolutions import ConvolutionalEars
+from speechlm.nn.convolutions import ConvolutionalEncoder
 from speechlm.nn.cpu.linear import ROW_MULTIPLE, use_cpu_linear
 from speechlm.nn.cpu.llama import use_cpu_llama
 from speechlm.nn.dropout import layer_dropout
@@ -55,7 +55,7 @@ class MultiStreamLM(Network):
 
         self.listeners = nn.ModuleDict()
         for name, tokenizer in sorted((tokenizers or {}).items()):
-            if isinstance(tokenizer, EncoderConfig | LogMelConfig) and name in vocabulary.spaces:
+            if tokenizer.CONTINUOUS and name in vocabulary.spaces:
                 self.listeners[f"{name}_input"] = self._audio_input(name, tokenizer, sources)
         self.ctc_head = None
         if config.ctc_weight:
@@ -141,18 +141,14 @@ class MultiStreamLM(Network):
     def _head_size(self, tokenizer: str) -> int:
         return self.vocabulary.spaces[tokenizer].streams * self.vocabulary.classes(tokenizer)
 
-    def _audio_input(
-        self, name: str, tokenizer: EncoderConfig | LogMelConfig, sources: Sources
-    ) -> nn.Module:
-        if isinstance(tokenizer, LogMelConfig):
-            shape = tokenizer.channels, tokenizer.stack, self.width, self.config.convolution_blocks
-            return ConvolutionalEars(*shape, self.config.dropout)
-        encoder, width = None, self.vocabulary.spaces[name].streams
-        if tokenizer.trainable:
-            encoder = load_encoder(name, tokenizer, sources, self.config.dropout)
-            width = encoder.network.config.hidden_size * tokenizer.stack
-        inner = self.config.projector_size or self.width
-        return ProjectedEncoder(encoder, tokenizer.stack, width, inner, self.width)
+    def _audio_input(self, name: str, tokenizer: TokenizerConfig, sources: Sources) -> nn.Module:
+        config, space = self.config, self.vocabulary.spaces[name]
+        if space.channels and not tokenizer.trains_encoder:
+            stack = space.streams // space.channels
+            return ConvolutionalEncoder(
+                space.channels, stack, self.width, config.convolution_blocks, config.dropout
+            )
+        return projected_encoder(name, tokenizer, space.streams, self.width, config, sources)
 
     def _stack(self) -> tuple[nn.Module, str]:
         """The module that holds the list of layers, and its name there."""

@@ -11,7 +11,7 @@ def check_languages(workspace: Workspace) -> None:
         return
     for use in workspace.train + workspace.valid:
         for part in workspace.parts(use):
-            if workspace.config.tokenizers[part.tokenizer].type != "whisper_language":
+            if not workspace.config.tokenizers[part.tokenizer].IS_LANGUAGE:
                 continue
             table = SortedTable(workspace.dump / use.set_name / part.table)
             for language, key in {value: key for key, value in table.rows()}.items():

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from speechlm.formats.audio import load_validated, write_wav
+from speechlm.formats.audio import AudioSource, write_wav
 from speechlm.formats.audio.commands import check_commands
-from speechlm.formats.audio.locations import AudioSource
+from speechlm.formats.audio.loading import load_validated
 from speechlm.formats.datadir import read_audio_table
 from speechlm.formats.datadir.tables import LISTED_FILE, REJECTED_FILE, read_rejections, read_table
 from speechlm.generate.decoder import Decoder, Request

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import AudioError, AudioSource, Resolver
+from speechlm.formats.audio import AudioError, AudioSource
+from speechlm.formats.audio.locations import Resolver
 from speechlm.formats.datadir.tables import read_table, sorted_rows, write_table
 from speechlm.formats.listing import paths_in
 from speechlm.formats.spool import key_of, ordered, spilling_near

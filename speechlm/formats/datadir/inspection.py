@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from multiprocessing.pool import AsyncResult, ThreadPool
 
-from speechlm.formats.audio import inspect_audio
-from speechlm.formats.audio.locations import AudioError
+from speechlm.formats.audio import AudioError
+from speechlm.formats.audio.loading import inspect_audio
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.spool import Row, batched
 from speechlm.progress import Progress

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from speechlm.errors import UserError
+from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.commands import check_commands
-from speechlm.formats.audio.locations import AudioError, AudioSource, Resolver
+from speechlm.formats.audio.locations import Resolver
 from speechlm.formats.datadir import has_segments, parse_segment, recording_of
 
 _STRIDE = 32

@@ -7,9 +7,9 @@ from itertools import chain, groupby
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.audio import AudioInfo, frame_range
+from speechlm.formats.audio import AudioError, AudioInfo, AudioSource, frame_range
 from speechlm.formats.audio.commands import check_commands
-from speechlm.formats.audio.locations import AudioError, AudioSource, Resolver
+from speechlm.formats.audio.locations import Resolver
 from speechlm.formats.datadir import (
     DIALOGUE_FILE,
     format_segment,

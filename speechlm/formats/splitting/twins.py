@@ -10,8 +10,9 @@ from pathlib import Path
 
 import soundfile
 
-from speechlm.formats.audio import inspect_audio
-from speechlm.formats.audio.locations import AudioError, files_named, is_command, is_mixture
+from speechlm.formats.audio import AudioError
+from speechlm.formats.audio.loading import inspect_audio
+from speechlm.formats.audio.locations import files_named, is_command, is_mixture
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import known_modality, parse_segment
 from speechlm.formats.disk_table import DiskSet, DiskTable

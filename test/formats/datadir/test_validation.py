@@ -12,8 +12,8 @@ from sample_data import append, json_lines, kaldi_dir, save_wav, snapshot, table
 from support import speechlm
 
 from speechlm.errors import UserError
-from speechlm.formats.audio import load_audio
 from speechlm.formats.audio.commands import CONSENT_VARIABLE
+from speechlm.formats.audio.loading import load_audio
 from speechlm.formats.datadir import modality_of, read_audio_table
 from speechlm.formats.datadir.fingerprint import fingerprint
 from speechlm.formats.datadir.tables import read_rejections

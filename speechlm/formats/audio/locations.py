@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -98,6 +99,18 @@ def files_named(location: str) -> list[str]:
     return [path for path in paths if re.search(r"\w/|/\w|\.[A-Za-z]", path)]
 
 
+def started_from(root: Path | None, location: str) -> str:
+    """What to open, so that a command runs in `root` and a mixture's relative paths start there."""
+    if root and is_command(location) and not location.startswith(("cd /", "cd '/")):
+        return f"cd {shlex.quote(str(root))} && {location}"
+    if root and is_mixture(location):
+        with suppress(AudioError):  # Opening it reports that.
+            tracks, seconds = parse_mixture(location)
+            tracks = [track._replace(file=os.path.join(root, track.file)) for track in tracks]
+            return format_mixture(tracks, seconds)
+    return location
+
+
 class Resolver:
     """Makes locations independent of the working directory, trying `bases` in order."""
 
@@ -105,9 +118,9 @@ class Resolver:
         self._bases = list(dict.fromkeys(os.path.abspath(base) for base in bases))
 
     @classmethod
-    def for_index(cls, directory: Path) -> "Resolver":
-        """Kaldi's and ESPnet's paths start at the recipe, which usually lies above the index."""
-        return cls([Path.cwd(), directory, *Path(os.path.abspath(directory)).parents])
+    def for_index(cls, directory: Path, root: Path | None = None) -> "Resolver":
+        """Kaldi's and ESPnet's paths start at the recipe: `root`, or a folder above the index."""
+        return cls([root or Path.cwd(), directory, *Path(os.path.abspath(directory)).parents])
 
     def find(self, path: str) -> str | None:
         """The absolute path of an existing file or folder, also if typed the Windows way."""

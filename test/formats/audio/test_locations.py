@@ -1,0 +1,20 @@
+"""Relative locations are read from the recipe's folder, wherever the process runs."""
+
+import numpy as np
+import pytest
+from sample_data import save_wav, tone
+
+from speechlm.formats.audio import AudioSource
+from speechlm.formats.audio.commands import CONSENT_VARIABLE
+from speechlm.formats.audio.loading import load_audio
+from speechlm.formats.audio.locations import Resolver, Track, format_mixture, started_from
+
+
+@pytest.mark.parametrize("location", ["a.wav", "cat a.w*v |", format_mixture([Track("a.wav")])])
+def test_a_relative_location_starts_at_the_root(tmp_path, monkeypatch, location):
+    monkeypatch.setenv(CONSENT_VARIABLE, "1")
+    root = tmp_path / "my recipe"
+    save_wav(root / "a.wav", tone())
+    resolved = Resolver.for_index(tmp_path / "elsewhere", root).resolve(location)
+    samples = load_audio(AudioSource(started_from(root, resolved)), 8000)
+    np.testing.assert_allclose(samples, tone(), atol=1e-4)

@@ -1,0 +1,24 @@
+"""Tuning glibc's allocator, which returns large arrays to the kernel and faults them in again."""
+
+import ctypes
+import platform
+
+# From malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+
+
+def keep_freed_memory() -> None:
+    """For training on a CPU, where each step needs as much as the last."""
+    _mallopt(_M_MMAP_MAX, 0)
+    _mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def keep_some_freed_memory() -> None:
+    """For a job that works clip by clip: enough for the next one, since many jobs run at once."""
+    _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    _mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def _mallopt(parameter: int, value: int) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(parameter, value)

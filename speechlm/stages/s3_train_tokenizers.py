@@ -107,7 +107,7 @@ def _train(workspace: Workspace, name: str) -> None:
         }
         write_json(partial / STAMP, stamp)
         note = ""
-        if tables and isinstance(tokenizer, AudioTokenizer) and tokenizer.can_decode:
+        if tables and isinstance(tokenizer, AudioTokenizer) and config.CAN_DECODE:
             _write_samples(tokenizer, heard or clips(tokenizer.sample_rate), partial / SAMPLES)
             note = f"; hear what they keep in {directory / SAMPLES}"
     space = tokenizer.space

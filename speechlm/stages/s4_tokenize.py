@@ -8,8 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from speechlm.config.tokenizers import TokenizerConfig
-from speechlm.formats.audio import load_validated_at
+from speechlm.formats.audio.loading import load_validated_at
 from speechlm.formats.datadir.sorted_table import Runs, SortedAudioTable, SortedTable
 from speechlm.formats.datadir.tables import REJECTED_FILE
 from speechlm.sequence.task import Part
@@ -138,7 +137,7 @@ def _make(run: Run, workspace: Workspace, tables: list[_Table]) -> None:
     else:
         shards = [shard_dir(s.directory, n) for t, s in pairs for n in range(len(t.shards))]
         jobs = min(run.nj, sum(len(t.shards) for t in tables), max(t.size for t in tables))
-        accelerated = any(_runs_network(run.config.tokenizers[s.part.tokenizer]) for _, s in pairs)
+        accelerated = any(run.config.tokenizers[s.part.tokenizer].runs_network for _, s in pairs)
         run_array(run, "tokenize", run.train_cmd, jobs, workspace.dump / "log", shards, accelerated)
     for table, store in pairs:
         join_shards(store.directory, len(table.shards), _token_format(workspace, store))
@@ -154,12 +153,6 @@ def _keep_sound_shards(table: _Table, directory: Path, token_format: TokenFormat
             and read_index(folder)[0].tolist() == [key.encode() for key, _ in table.rows(shard)]
         ):
             discard(folder)
-
-
-def _runs_network(config: TokenizerConfig) -> bool:
-    """A trainable encoder runs in stage 5; stage 4 stores only its input."""
-    is_trainable = getattr(config, "trainable", False)
-    return config.MODALITY == "audio" and hasattr(config, "model") and not is_trainable
 
 
 def job(run: Run, number: int, jobs: int) -> None:

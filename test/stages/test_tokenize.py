@@ -12,8 +12,7 @@ import toy
 from sample_data import save_wav, tone
 
 from speechlm.errors import UserError
-from speechlm.formats import audio
-from speechlm.formats.audio import commands
+from speechlm.formats.audio import commands, loading
 from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.datadir.tables import read_table
 from speechlm.stages import s4_tokenize as tokenize
@@ -120,11 +119,11 @@ def test_audio_that_stage_2_read_is_tried_again_and_then_stops_the_run(run, stor
     shutil.rmtree(store)
     os.rename(clip, clips / "away")
     try:
-        monkeypatch.setattr(audio, "RETRY_AFTER_SECONDS", (0, 0))
+        monkeypatch.setattr(loading, "RETRY_AFTER_SECONDS", (0, 0))
         with pytest.raises(UserError, match=r"u0005 could be read in stage 2.*does not exist"):
             pipeline.execute(run, 4)
         assert tokenize.problem(run)
-        monkeypatch.setattr(audio.time, "sleep", lambda _: os.rename(clips / "away", clip))
+        monkeypatch.setattr(loading.time, "sleep", lambda _: os.rename(clips / "away", clip))
         pipeline.execute(run, 4)
     finally:
         if (clips / "away").exists():

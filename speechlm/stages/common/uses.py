@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from speechlm.config import Config, MixEntry
-from speechlm.config.tokenizers import PRETRAINED_TYPES
 from speechlm.errors import UserError
 from speechlm.formats.datadir import DIALOGUE_FILE
 from speechlm.sequence.task import LANGUAGE_TABLE, Task, resolve_task
@@ -62,8 +61,8 @@ class Uses:
     def needs_no_training_set(self) -> bool:
         """A pretrained model is scored as it is, and its tokenizers have nothing to learn."""
         config = self.config
-        kinds = {config.tokenizers[name].type for name in self._tokenizers_of_tasks()}
-        return config.trains_nothing and kinds <= set(PRETRAINED_TYPES)
+        tokenizers = (config.tokenizers[name] for name in self._tokenizers_of_tasks())
+        return config.trains_nothing and not any(one.NEEDS_TRAINING_SET for one in tokenizers)
 
     @cached_property
     def sets(self) -> list[str]:

@@ -12,9 +12,9 @@ from speechlm.models.folder import ModelFolder
 from speechlm.sequence.task import ASSISTANT, TURNS_TABLE, Part
 from speechlm.stages.common.model_digests import init_source, model_digests
 from speechlm.stages.common.old_tokenizers import find_old
+from speechlm.stages.common.overlap import Shared, Side, find_shared
 from speechlm.stages.common.record import Begun
 from speechlm.stages.common.revisions import REVISIONS
-from speechlm.stages.common.shared import Shared, Side, find_shared
 from speechlm.stages.common.stamps import STAMP, read_stamp
 from speechlm.stages.common.uses import Use, Uses
 from speechlm.storage import digest
@@ -147,8 +147,7 @@ class Workspace(Uses):
         return parts
 
     def _is_language(self, part: Part) -> bool:
-        kind = self.config.tokenizers[part.tokenizer].type
-        return kind == "whisper_language" and part.role == ASSISTANT
+        return self.config.tokenizers[part.tokenizer].IS_LANGUAGE and part.role == ASSISTANT
 
     @cached_property
     def tokenizer_sources(self) -> dict[str, list[tuple[str, str]]]:

@@ -17,11 +17,11 @@ import harness
 import numpy as np
 import soundfile
 
-from speechlm.config.tokenizers import DMelConfig
 from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.datadir.tables import read_table
 from speechlm.stages import s4_tokenize
 from speechlm.tokenizers.token_store import TokenStore
+from speechlm.tokenizers.types.dmel import DMelConfig
 
 HOURS = 6
 JOBS = 2
@@ -62,7 +62,7 @@ def peer(workdir, storage, start_method="spawn"):
     import torch
 
     torch.set_num_threads(1)
-    dmel = DMelConfig()
+    dmel = DMelConfig(type="dmel")
     settings = lhotse.FbankConfig(
         sampling_rate=dmel.sample_rate,
         frame_length=dmel.window_seconds,

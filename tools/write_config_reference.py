@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from speechlm import config
 from speechlm.config import model, to_plain
-from speechlm.config.tokenizers import TokenizerConfig
+from speechlm.registry import TOKENIZERS
 
 INTRODUCTION = """\
 # Config reference
@@ -31,7 +31,7 @@ SECTIONS = {
     "An entry of `data.mix`": config.MixEntry,
     "An entry of `tasks`": config.TaskConfig,
     "A condition or target": config.SegmentConfig,
-    **{f"A tokenizer of `type: {kind.type}`": kind for kind in get_args(TokenizerConfig)},
+    **{f"A tokenizer of `type: {name}`": kind.Config for name, kind in TOKENIZERS.items()},
     "`model`": model.ModelConfig,
     "`model.lora`": model.LoraConfig,
     "`model.whisper`": model.WhisperConfig,

@@ -10,13 +10,12 @@ from torch.nn.functional import gelu, layer_norm, pad
 from transformers import AutoModel
 
 from speechlm.config import ModelConfig
-from speechlm.config.tokenizers import EncoderConfig
 from speechlm.nn.attention import IMPLEMENTATION, Attend, packed_attention
 from speechlm.nn.dropout import Dropout, layer_dropout, residual_branches
 from speechlm.nn.network import on_device
 from speechlm.nn.sources import Sources
 from speechlm.tokenizers import pretrained, speech_encoders
-from speechlm.tokenizers.encoder import KINDS
+from speechlm.tokenizers.types.encoder import EncoderConfig
 
 
 class PackedWhisperEncoder:
@@ -130,7 +129,9 @@ def load_encoder(name: str, config: EncoderConfig, sources: Sources, dropout: fl
     part = f"encoder:{name}"
     if sources.fetches:
         with pretrained.loading_source(config.model, ("tokenizers", name, "model")):
-            hf_config = speech_encoders.encoder_config(config.model, config.layer, KINDS)
+            hf_config = speech_encoders.encoder_config(
+                config.model, config.layer, speech_encoders.KINDS
+            )
             sources.describe(part, hf_config)
             network = pretrained.source_network(config.model, hf_config)
     else:

@@ -9,7 +9,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from speechlm.config.tokenizers import AudioConfig, TokenizerConfig
 from speechlm.errors import UserError
+from speechlm.registry import TOKENIZERS, Registered
 
 HEADER = "tokenizer.json"
 # A tokenizer's arrays; and among them, if it has any, (streams, size, features) code vectors.
@@ -45,9 +47,11 @@ class TokenSpace:
     """Of a pretrained tokenizer's many ids, those in the training text."""
 
 
-class Tokenizer(ABC):
+class Tokenizer(Registered, ABC):
     """Opened from a folder that `train` filled, and that holds all it needs without pickles."""
 
+    registry = TOKENIZERS
+    Config: ClassVar[Any] = TokenizerConfig
     space: TokenSpace
     labels: Sequence[str] = ()
     """The only values that it takes, if they can be listed."""
@@ -58,9 +62,8 @@ class Tokenizer(ABC):
     def __init__(self, config: Any, directory: Path) -> None: ...
 
     @classmethod
-    @abstractmethod
     def train(cls, config: Any, data: Any, directory: Path) -> None:
-        """Learn from `Texts` or `Clips`. Raises BadSetting for a setting that cannot work."""
+        """Learn from `Texts` or `Clips`, if need be. Raises BadSetting for a wrong setting."""
 
     @classmethod
     def extend(cls, config: Any, data: Any, source: Path, directory: Path) -> None:
@@ -76,23 +79,17 @@ class Tokenizer(ABC):
     def encode(self, value: Any) -> np.ndarray:
         """(frames, streams) integers below `space.codebook_size`, or floats if continuous."""
 
-    @abstractmethod
     def decode(self, tokens: np.ndarray) -> Any:
         """The text, or the float32 samples, for (frames, streams) tokens; there may be none."""
+        raise UserError(
+            f"A tokenizer of the type {self.name} cannot decode. If it serves only as input, its "
+            "Config must say CAN_DECODE = False."
+        )
 
 
 class AudioTokenizer(Tokenizer):
     """Takes and gives mono samples at `sample_rate`. Any clip gives at least one frame."""
 
+    Config: ClassVar[Any] = AudioConfig
     sample_rate: int
-    can_decode = True
-
-
-class InputOnlyTokenizer(AudioTokenizer):
-    can_decode = False
-
-    def decode(self, tokens: np.ndarray) -> np.ndarray:
-        raise UserError(
-            "An encoder's output cannot be turned back into sound. For generated speech, "
-            "add tokenizers.audio_output with the type residual_mel or codec."
-        )
+    can_decode = property(lambda self: self.Config.CAN_DECODE)  # TEMPORARY

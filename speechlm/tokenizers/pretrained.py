@@ -1,21 +1,25 @@
-"""Loading the pretrained networks that tokenizers and models are built on."""
+"""Loading the pretrained networks that tokenizers and models are built on.
+
+Reading a config imports this, so torch and transformers are imported where they are used.
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import torch
-from transformers import AutoConfig, AutoModel
-from transformers.utils import logging as transformers_logging
+from typing import TYPE_CHECKING, Any
 
 from speechlm.config.schema import BadSetting, KeyPath
 from speechlm.devices import current_place
 from speechlm.errors import UserError
 
+if TYPE_CHECKING:
+    import torch
 
-def compute_device() -> torch.device:
+
+def compute_device() -> "torch.device":
     """The one place that picks a device, as `devices.computing_on` asks."""
+    import torch
+
     use_true_fp32()
     if isinstance(place := current_place(), str):
         return torch.device(place)
@@ -26,6 +30,8 @@ def compute_device() -> torch.device:
 
 def use_true_fp32() -> None:
     """On a GPU, torch would round the inputs of fp32 convolutions to 10 bits of mantissa."""
+    import torch
+
     torch.backends.cudnn.allow_tf32 = False
 
 
@@ -64,14 +70,20 @@ def loading_copy(directory: Path) -> Iterator[None]:
 
 def source_config(model: str, kinds: Collection[str]) -> Any:
     """The transformers config of `model`, which must be one of `kinds`."""
+    from transformers import AutoConfig
+
     config = AutoConfig.from_pretrained(model, trust_remote_code=False)
     check_kind(model, config.model_type, kinds)
     return config
 
 
-def source_network(model: str, config: Any, kind: Any = AutoModel) -> Any:
+def source_network(model: str, config: Any, kind: Any = None) -> Any:
+    """`kind` is its transformers class, if AutoModel would choose another."""
+    from transformers import AutoModel
+
+    kind = kind or AutoModel
     network, report = kind.from_pretrained(
-        model, config=config, dtype=torch.float32, output_loading_info=True
+        model, config=config, dtype="float32", output_loading_info=True
     )
     # transformers fills what is missing at random. The mask embedding serves only training.
     check_complete(model, [key for key in report["missing_keys"] if "masked_spec" not in key])
@@ -94,7 +106,10 @@ def check_complete(model: str, missing_weights: Collection[str]) -> None:
         )
 
 
-def copied_network(directory: Path, kind: Any = AutoModel) -> Any:
+def copied_network(directory: Path, kind: Any = None) -> Any:
+    from transformers import AutoModel
+
+    kind = kind or AutoModel
     network = kind.from_pretrained(directory, local_files_only=True, use_safetensors=True)
     return network.to(compute_device()).eval()
 
@@ -102,6 +117,8 @@ def copied_network(directory: Path, kind: Any = AutoModel) -> Any:
 @contextmanager
 def quiet() -> Iterator[None]:
     """Without transformers' warnings, such as of the heads and upper layers that go on purpose."""
+    from transformers.utils import logging as transformers_logging
+
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()

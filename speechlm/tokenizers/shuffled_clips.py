@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from speechlm.formats.audio import AudioSource, load_validated
+from speechlm.formats.audio import AudioSource
+from speechlm.formats.audio.loading import load_validated
 from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.progress import Progress
 

@@ -14,7 +14,7 @@ from speechlm.threads import fit_threads
 from speechlm.tokenizers import pretrained
 
 WAVEFORM_KINDS = ("wav2vec2", "hubert", "wavlm")
-ENCODER = "encoder"
+KINDS = ("whisper", *WAVEFORM_KINDS)
 
 # Whisper's log-mel values span at most this much, and digital silence is the least there is.
 MEL_RANGE, MEL_OF_SILENCE = 2.0, -1.5

@@ -1,17 +1,16 @@
 """Training a tokenizer into a folder, and opening it again."""
 
-import importlib
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from speechlm.config.schema import BadSetting, from_plain, to_plain
+from speechlm.config.schema import BadSetting, UnknownName, from_plain, to_plain
 from speechlm.config.tokenizers import AudioConfig, TokenizerConfig
 from speechlm.errors import UserError
+from speechlm.registry import TOKENIZERS
 from speechlm.storage import read_versioned, write_json
 from speechlm.tokenizers.base import (
     CODEBOOKS,
@@ -27,29 +26,9 @@ from speechlm.tokenizers.conditioned import ConditionedTokenizer, conditioned_cl
 
 FORMAT_VERSION = 3
 
-# By name, because some of these modules import torch.
-CLASSES = {
-    "sentencepiece": "text.SentencePieceTokenizer",
-    "pretrained": "pretrained_text.PretrainedTextTokenizer",
-    "whisper_language": "pretrained_text.WhisperLanguageTokenizer",
-    "label": "text.LabelTokenizer",
-    "dmel": "mel_codes.DMelTokenizer",
-    "log_mel": "log_mel.LogMelTokenizer",
-    "residual_mel": "mel_codes.ResidualMelTokenizer",
-    "encoder_kmeans": "encoder_kmeans.EncoderKMeansTokenizer",
-    "encoder": "encoder.EncoderTokenizer",
-    "codec": "codec.CodecTokenizer",
-    "espnet_codec": "espnet_codec.EspnetCodecTokenizer",
-}
-
-
-def _class_of(config: TokenizerConfig) -> type[Tokenizer]:
-    module, name = CLASSES[config.type].split(".")
-    return getattr(importlib.import_module(f"speechlm.tokenizers.{module}"), name)
-
 
 def _open(config: TokenizerConfig, directory: Path) -> Tokenizer:
-    tokenizer = _class_of(config)(config, directory)
+    tokenizer = TOKENIZERS[config.type](config, directory)
     if isinstance(config, AudioConfig) and (config.trim_silence or config.normalize_loudness):
         assert isinstance(tokenizer, AudioTokenizer)
         return ConditionedTokenizer(config, tokenizer)
@@ -67,7 +46,7 @@ def train_tokenizer(
 
     `source` holds the tokenizer of a model that is trained further. It is kept, and extended.
     """
-    kind = _class_of(config)
+    kind = TOKENIZERS[config.type]
     if isinstance(config, AudioConfig) and callable(data):
         data = conditioned_clips(data, config)
     try:
@@ -110,8 +89,14 @@ def _frame_rate(tokenizer: Tokenizer) -> float | None:
 
 def _read_config(directory: Path) -> TokenizerConfig:
     plain = read_versioned(directory / HEADER, FORMAT_VERSION)["config"]
-    kind = next(kind for kind in get_args(TokenizerConfig) if kind.type == plain["type"])
-    return from_plain(kind, plain, stored=True)
+    try:
+        return from_plain(TokenizerConfig, plain, stored=True)
+    except UnknownName:
+        raise UserError(
+            f"the tokenizer in {directory} has the type {plain.get('type')!r}, which speechlm "
+            "lacks. Load the plug-in that registers it: under `plugins:` in a config, with "
+            "--plugin, or by importing it."
+        ) from None
 
 
 def load_tokenizer(directory: Path) -> Tokenizer:

@@ -5,9 +5,9 @@ import pytest
 import torch
 import transformers
 
-from speechlm.config.tokenizers import CodecConfig
 from speechlm.errors import UserError
 from speechlm.tokenizers.store import load_tokenizer
+from speechlm.tokenizers.types.codec import CodecConfig
 
 # Every codec below has four codebooks of 16 entries, and 200 frames a second.
 RATE, HOP = 8000, 40
@@ -78,7 +78,7 @@ def codec(request, tmp_path_factory):
 @pytest.mark.parametrize("streams", [1, 4])
 def test_tokens_and_sound_are_those_of_the_codecs_own_forward_pass(build, voice, codec, streams):
     folder, model = codec
-    tokenizer = build(CodecConfig(model=str(folder), streams=streams))
+    tokenizer = build(CodecConfig(type="codec", model=str(folder), streams=streams))
     sound = voice(RATE, seconds=0.5)
     limit = {"dac": {"n_quantizers": streams}, "mimi": {"num_quantizers": streams}}.get(
         model.config.model_type, {"bandwidth": 0.8 * streams}
@@ -98,7 +98,7 @@ def test_tokens_and_sound_are_those_of_the_codecs_own_forward_pass(build, voice,
 
 
 def test_a_partial_frame_counts_and_no_frames_are_no_sound(build, voice, codec):
-    tokenizer = build(CodecConfig(model=str(codec[0]), streams=2))
+    tokenizer = build(CodecConfig(type="codec", model=str(codec[0]), streams=2))
     for length, frames in [(0, 1), (1, 1), (HOP, 1), (HOP + 1, 2), (7 * HOP - 1, 7)]:
         tokens = tokenizer.encode(voice(RATE)[:length])
         assert tokens.shape == (frames, 2)
@@ -109,14 +109,16 @@ def test_a_partial_frame_counts_and_no_frames_are_no_sound(build, voice, codec):
 
 def test_too_many_streams_are_refused(build, codec):
     with pytest.raises(UserError, match=r"tokenizers\.mine\.streams is 5, but .* has 4 codebooks"):
-        build(CodecConfig(model=str(codec[0]), streams=5))
+        build(CodecConfig(type="codec", model=str(codec[0]), streams=5))
 
 
 def test_a_pickled_source_is_copied_as_safetensors_and_not_needed_again(build, voice, tmp_path):
     source, kept = tmp_path / "source", tmp_path / "kept"
     torch.save(save_codec(source, "dac").state_dict(), source / "pytorch_model.bin")
     (source / "model.safetensors").unlink()
-    before = build(CodecConfig(model=str(source), streams=2), into=kept).encode(voice(RATE))
+    before = build(CodecConfig(type="codec", model=str(source), streams=2), into=kept).encode(
+        voice(RATE)
+    )
     shutil.rmtree(source)
     assert {path.suffix for path in kept.rglob("*.*")} == {".json", ".safetensors"}
     assert load_tokenizer(kept).encode(voice(RATE)).tolist() == before.tolist()
@@ -124,7 +126,9 @@ def test_a_pickled_source_is_copied_as_safetensors_and_not_needed_again(build, v
 
 def test_a_damaged_copy_is_named(build, tmp_path):
     save_codec(tmp_path / "source", "dac")
-    build(CodecConfig(model=str(tmp_path / "source"), streams=2), into=tmp_path / "kept")
+    build(
+        CodecConfig(type="codec", model=str(tmp_path / "source"), streams=2), into=tmp_path / "kept"
+    )
     (tmp_path / "kept/codec/model.safetensors").write_bytes(b"cut short")
     with pytest.raises(UserError, match=r"kept is damaged"):
         load_tokenizer(tmp_path / "kept")
@@ -132,7 +136,7 @@ def test_a_damaged_copy_is_named(build, tmp_path):
 
 def test_a_missing_folder_is_refused(build, tmp_path):
     with pytest.raises(UserError, match=r"tokenizers\.mine\.model .* cannot be loaded .* folder"):
-        build(CodecConfig(model=str(tmp_path / "absent")))
+        build(CodecConfig(type="codec", model=str(tmp_path / "absent")))
 
 
 @pytest.mark.parametrize(
@@ -147,4 +151,4 @@ def test_a_missing_folder_is_refused(build, tmp_path):
 def test_an_unsupported_model_is_refused(build, tmp_path, kind, options, remedy):
     transformers.AutoConfig.for_model(kind, **options).save_pretrained(tmp_path / "source")
     with pytest.raises(UserError, match=rf"tokenizers\.mine\.model .* {remedy}"):
-        build(CodecConfig(model=str(tmp_path / "source")))
+        build(CodecConfig(type="codec", model=str(tmp_path / "source")))

@@ -8,9 +8,9 @@ import transformers
 from safetensors.numpy import load_file, save_file
 from scipy.spatial.distance import cdist
 
-from speechlm.config.tokenizers import EncoderKMeansConfig
 from speechlm.errors import UserError
 from speechlm.tokenizers.store import load_tokenizer
+from speechlm.tokenizers.types.encoder_kmeans import EncoderKMeansConfig
 
 RATE = 8000
 LAYERS = 3
@@ -40,7 +40,9 @@ def save_encoder(folder, kind="wav2vec2", **options):
 
 
 def settings(model, **options):
-    return EncoderKMeansConfig(model=str(model), **{"layer": 2, "codebook_size": 12, **options})
+    return EncoderKMeansConfig(
+        type="encoder_kmeans", model=str(model), **{"layer": 2, "codebook_size": 12, **options}
+    )
 
 
 @pytest.fixture(scope="module")

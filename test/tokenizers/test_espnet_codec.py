@@ -10,9 +10,9 @@ import pytest
 import torch
 import yaml
 
-from speechlm.config.tokenizers import EspnetCodecConfig
 from speechlm.errors import UserError
 from speechlm.tokenizers.store import load_tokenizer
+from speechlm.tokenizers.types.espnet_codec import EspnetCodecConfig
 
 INFERENCE = "espnet2.bin.gan_codec_inference"
 RATE, HOP = 8000, 40
@@ -77,7 +77,7 @@ def test_tokens_and_sound_are_espnets_own_with_the_source_gone(
     source, kept, sound = tmp_path / "source", tmp_path / "kept", voice(RATE)
     source.mkdir()
     model = save_codec(espnet, source, kind, sound)
-    build(EspnetCodecConfig(model=str(source), streams=3), into=kept)
+    build(EspnetCodecConfig(type="espnet_codec", model=str(source), streams=3), into=kept)
     shutil.rmtree(source)
     assert {path.suffix for path in kept.iterdir()} == {".json", ".yaml", ".safetensors"}
     assert str(source) not in (kept / "config.yaml").read_text()
@@ -102,23 +102,25 @@ def test_a_tag_goes_through_espnets_downloader(espnet, build, voice, source, mon
         "lab/tiny": {"train_config": source / "config.yaml", "model_file": source / "9epoch.pth"}
     }
     monkeypatch.setattr(espnet, "download_pretrained", zoo.__getitem__)
-    by_tag = build(EspnetCodecConfig(model="lab/tiny", streams=2))
-    by_file = build(EspnetCodecConfig(model=str(source / "9epoch.pth"), streams=2))
+    by_tag = build(EspnetCodecConfig(type="espnet_codec", model="lab/tiny", streams=2))
+    by_file = build(
+        EspnetCodecConfig(type="espnet_codec", model=str(source / "9epoch.pth"), streams=2)
+    )
     assert by_tag.encode(voice(RATE)).tolist() == by_file.encode(voice(RATE)).tolist()
     with pytest.raises(UserError, match=r"tokenizers\.mine\.model is 'lab/gone', which cannot be"):
-        build(EspnetCodecConfig(model="lab/gone"))
+        build(EspnetCodecConfig(type="espnet_codec", model="lab/gone"))
 
 
 def test_more_streams_than_the_top_bandwidth_gives_are_refused(build, source):
     with pytest.raises(UserError, match=r"tokenizers\.mine\.streams is 5, but .* has 4 codebooks"):
-        build(EspnetCodecConfig(model=str(source), streams=5))
+        build(EspnetCodecConfig(type="espnet_codec", model=str(source), streams=5))
 
 
 def test_the_checkpoint_of_another_model_is_refused(build, source, tmp_path):
     shutil.copy(source / "config.yaml", tmp_path)
     torch.save({"ctc.weight": torch.zeros(1)}, tmp_path / "asr.pth")
     with pytest.raises(UserError, match=r"tokenizers\.mine\.model .* lacks .* codec\.generator"):
-        build(EspnetCodecConfig(model=str(tmp_path)))
+        build(EspnetCodecConfig(type="espnet_codec", model=str(tmp_path)))
 
 
 def test_funcodec_is_refused(espnet, build, tmp_path):
@@ -128,17 +130,17 @@ def test_funcodec_is_refused(espnet, build, tmp_path):
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     torch.save(espnet.AudioCoding(tmp_path / "config.yaml").model.state_dict(), tmp_path / "1.pth")
     with pytest.raises(UserError, match=r"tokenizers\.mine\.model .* funcodec.* soundstream"):
-        build(EspnetCodecConfig(model=str(tmp_path)))
+        build(EspnetCodecConfig(type="espnet_codec", model=str(tmp_path)))
 
 
 def test_a_folder_of_several_checkpoints_is_refused(build, tmp_path):
     for name in ("1epoch.pth", "2epoch.pth"):
         (tmp_path / name).touch()
     with pytest.raises(UserError, match=r"tokenizers\.mine\.model .* 2 \.pth files"):
-        build(EspnetCodecConfig(model=str(tmp_path)))
+        build(EspnetCodecConfig(type="espnet_codec", model=str(tmp_path)))
 
 
 def test_a_missing_extra_is_named_with_its_install_command(build, monkeypatch):
     monkeypatch.setitem(sys.modules, INFERENCE, None)
     with pytest.raises(UserError, match=r"`espnet` extra .* pip install .*espnet"):
-        build(EspnetCodecConfig(model="lab/tiny"))
+        build(EspnetCodecConfig(type="espnet_codec", model="lab/tiny"))

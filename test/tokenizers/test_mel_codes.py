@@ -5,16 +5,19 @@ import pytest
 from safetensors.numpy import load_file
 from transformers.audio_utils import mel_filter_bank, spectrogram, window_function
 
-from speechlm.config.tokenizers import DMelConfig, ResidualMelConfig
 from speechlm.errors import UserError
+from speechlm.tokenizers.types.dmel import DMelConfig
+from speechlm.tokenizers.types.residual_mel import ResidualMelConfig
 
 RATE, HOP, CHANNELS = 8000, 160, 24
 MEL = {"sample_rate": RATE, "channels": CHANNELS}
 CONFIGS = {
-    "dmel": DMelConfig(**MEL),
-    "dmel-stacked": DMelConfig(**MEL, stack=3),
-    "residual": ResidualMelConfig(**MEL, codebook_size=32),
-    "residual-stacked": ResidualMelConfig(**MEL, codebook_size=32, streams=8, stack=2),
+    "dmel": DMelConfig(type="dmel", **MEL),
+    "dmel-stacked": DMelConfig(type="dmel", **MEL, stack=3),
+    "residual": ResidualMelConfig(type="residual_mel", **MEL, codebook_size=32),
+    "residual-stacked": ResidualMelConfig(
+        type="residual_mel", **MEL, codebook_size=32, streams=8, stack=2
+    ),
 }
 each_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 
@@ -42,13 +45,17 @@ def resynthesis_error(tokenizer, sound):
 @pytest.mark.parametrize("hertz", [200, 1000, 3200])
 def test_a_tone_is_loudest_in_the_channel_that_the_mel_scale_gives(build, clips, hertz):
     tone = 0.02 * np.sin(2 * np.pi * hertz * np.arange(RATE // 2) / RATE)
-    tokens = build(DMelConfig(**MEL, levels=256), clips).encode(tone.astype(np.float32))
+    tokens = build(DMelConfig(type="dmel", **MEL, levels=256), clips).encode(
+        tone.astype(np.float32)
+    )
     share_of_scale = np.log10(1 + hertz / 700) / np.log10(1 + RATE / 2 / 700)
     assert set(tokens[1:-1].argmax(axis=1)) == {round(share_of_scale * (CHANNELS + 1)) - 1}
 
 
 def test_dmel_levels_are_the_rounded_log_mel(build, clips, voice, tmp_path):
-    tokens = build(DMelConfig(**MEL), clips, into=tmp_path / "kept").encode(voice(RATE))
+    tokens = build(DMelConfig(type="dmel", **MEL), clips, into=tmp_path / "kept").encode(
+        voice(RATE)
+    )
     low, high = load_file(tmp_path / "kept/tables.safetensors")["range"]
     exact = 15 * (log_mel(voice(RATE)).clip(low, high) - low) / (high - low)
     # Half a level of rounding, and a little for the two windows' end points.
@@ -57,15 +64,15 @@ def test_dmel_levels_are_the_rounded_log_mel(build, clips, voice, tmp_path):
 
 
 def test_silence_and_overload_take_the_end_levels(build, clips):
-    tokenizer = build(DMelConfig(**MEL), clips)
+    tokenizer = build(DMelConfig(type="dmel", **MEL), clips)
     roar = np.random.default_rng(0).normal(0, 100, RATE).astype(np.float32)
     assert set(tokenizer.encode(0 * roar).flat) == {0}
     assert set(tokenizer.encode(roar).flat) == {15}
 
 
 def test_stacking_puts_neighbouring_frames_side_by_side(build, clips, voice):
-    single = build(DMelConfig(**MEL), clips).encode(voice(RATE))
-    double = build(DMelConfig(**MEL, stack=2), clips).encode(voice(RATE))
+    single = build(DMelConfig(type="dmel", **MEL), clips).encode(voice(RATE))
+    double = build(DMelConfig(type="dmel", **MEL, stack=2), clips).encode(voice(RATE))
     assert double.tolist() == np.hstack([single[0::2], single[1::2]]).tolist()
 
 
@@ -110,4 +117,4 @@ def test_training_twice_gives_the_same_tokens_and_sound(build, clips, voice, con
 
 def test_more_centres_than_frames_are_refused(build, clips):
     with pytest.raises(UserError, match=r"tokenizers\.mine\.codebook_size is 601, .* 600 frames"):
-        build(ResidualMelConfig(**MEL, codebook_size=601), clips)
+        build(ResidualMelConfig(type="residual_mel", **MEL, codebook_size=601), clips)

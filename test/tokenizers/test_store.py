@@ -5,21 +5,23 @@ import sys
 import pytest
 from support import REPO
 
-from speechlm.config.tokenizers import DMelConfig, LabelConfig, SentencePieceConfig
 from speechlm.errors import UserError
 from speechlm.tokenizers.base import TokenSpace
 from speechlm.tokenizers.store import load_tokenizer, read_space
+from speechlm.tokenizers.types.dmel import DMelConfig
+from speechlm.tokenizers.types.label import LabelConfig
+from speechlm.tokenizers.types.sentencepiece import SentencePieceConfig
 
 
 def test_the_token_space_is_read_from_the_header_alone(build, clips, tmp_path):
-    build(DMelConfig(channels=10, levels=4, stack=2), clips, into=tmp_path / "kept")
+    build(DMelConfig(type="dmel", channels=10, levels=4, stack=2), clips, into=tmp_path / "kept")
     (tmp_path / "kept/tables.safetensors").unlink()
     expected = TokenSpace(modality="audio", streams=20, codebook_size=4, channels=10)
     assert read_space(tmp_path / "kept") == expected
 
 
 def test_a_folder_from_a_later_release_is_refused(build, tmp_path):
-    build(LabelConfig(), ["ann"], into=tmp_path / "kept")
+    build(LabelConfig(type="label"), ["ann"], into=tmp_path / "kept")
     header = tmp_path / "kept/tokenizer.json"
     header.write_text(json.dumps({**json.loads(header.read_text()), "format_version": 99}))
     with pytest.raises(UserError, match="format version 99"):
@@ -27,8 +29,8 @@ def test_a_folder_from_a_later_release_is_refused(build, tmp_path):
 
 
 def test_text_and_mel_tokenizers_open_without_torch(build, clips, tmp_path):
-    build(SentencePieceConfig(), ["go left"], into=tmp_path / "text")
-    build(DMelConfig(), clips, into=tmp_path / "audio")
+    build(SentencePieceConfig(type="sentencepiece"), ["go left"], into=tmp_path / "text")
+    build(DMelConfig(type="dmel"), clips, into=tmp_path / "audio")
     script = (
         "import pathlib, sys; from speechlm.tokenizers.store import load_tokenizer; "
         "print([load_tokenizer(pathlib.Path(path)).space.modality for path in sys.argv[1:]], "

@@ -1,20 +1,24 @@
-"""A pretrained model's own text tokenizer, and Whisper's language tokens."""
+"""A pretrained model's own text tokenizer."""
 
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoConfig, AutoTokenizer
-from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-from speechlm.config.schema import BadSetting
-from speechlm.config.tokenizers import PretrainedTextConfig, WhisperLanguageConfig
-from speechlm.languages import whisper_code
+from speechlm.config.schema import BadSetting, setting
+from speechlm.config.tokenizers import TokenizerConfig
+from speechlm.registry import register
 from speechlm.storage import read_json, write_json
 from speechlm.tokenizers import pretrained
-from speechlm.tokenizers.base import HEADER, Texts, Tokenizer, TokenSpace
-from speechlm.tokenizers.text import sample_texts
+from speechlm.tokenizers.base import (
+    HEADER,
+    Texts,
+    Tokenizer,
+    TokenSpace,
+)
+from speechlm.tokenizers.common.texts import one_stream, sample_texts
 
 COPY = "transformers"
 FACTS = "facts.json"
@@ -25,10 +29,31 @@ ENGLISH_ONLY_VOCABULARY = 51864
 MOST_UNKNOWN_SHARE = 0.05
 
 
+@dataclass(frozen=True, kw_only=True)
+class PretrainedTextConfig(TokenizerConfig):
+    """Text, by a transformers model's tokenizer. The default with `model.pretrained`."""
+
+    NEEDS_TRAINING_SET = False
+    model: str
+    """A hub name or a folder. It may be left out if it is `model.pretrained`."""
+    lowercase: bool = False
+    """Lower the text first: capitals take many more tokens."""
+    lower_capitals: bool = setting(False, was=False)
+    """Lower a text that is all in capitals, as LibriSpeech's are. On by default for Whisper."""
+
+    @property
+    def vocabulary_of(self) -> str:
+        return self.model
+
+
+@register("pretrained")
 class PretrainedTextTokenizer(Tokenizer):
+    Config = PretrainedTextConfig
     ADJUSTABLE = "model", "lowercase", "lower_capitals"
 
     def __init__(self, config: PretrainedTextConfig, directory: Path) -> None:
+        from transformers import AutoTokenizer
+
         with pretrained.loading_copy(directory):
             self.inner = AutoTokenizer.from_pretrained(directory / COPY, local_files_only=True)
             self.space = TokenSpace(modality="text", streams=1, **read_json(directory / FACTS))
@@ -36,6 +61,8 @@ class PretrainedTextTokenizer(Tokenizer):
 
     @classmethod
     def train(cls, config: PretrainedTextConfig, data: Texts, directory: Path) -> None:
+        from transformers import AutoConfig, AutoTokenizer
+
         with pretrained.loading_source(config.model):
             network = AutoConfig.from_pretrained(config.model).get_text_config()
             inner = AutoTokenizer.from_pretrained(config.model)
@@ -61,6 +88,8 @@ class PretrainedTextTokenizer(Tokenizer):
     def extend(
         cls, config: PretrainedTextConfig, data: Texts, source: Path, directory: Path
     ) -> None:
+        from transformers import AutoTokenizer
+
         super().extend(config, data, source, directory)
         old, name = cls(config, source), read_json(source / HEADER)["config"]["model"]
         if Path(config.model).name != Path(name).name:
@@ -75,8 +104,7 @@ class PretrainedTextTokenizer(Tokenizer):
         write_json(directory / FACTS, read_json(source / FACTS) | {"seen": sorted(seen)})
 
     def encode(self, value: str) -> np.ndarray:
-        ids = _ids(self.inner, value, self._config, self.space.specials)
-        return np.array(ids, np.int32).reshape(-1, 1)
+        return one_stream(_ids(self.inner, value, self._config, self.space.specials))
 
     def decode(self, tokens: np.ndarray) -> str:
         ids = [token for token in tokens[:, 0].tolist() if token < len(self.inner)]
@@ -113,36 +141,11 @@ def _seen_ids(
 
 
 def _whisper_marks(inner: Any, network: Any) -> dict[str, int]:
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
     ids = inner.get_vocab()
     names = {"start": "startoftranscript", "end": "endoftext"}
     names |= {name: name for name in ("transcribe", "translate", "notimestamps")}
     if network.vocab_size != ENGLISH_ONLY_VOCABULARY:
         names |= {f"@{code}": code for code in LANGUAGES}
     return {mark: ids[f"<|{name}|>"] for mark, name in names.items() if f"<|{name}|>" in ids}
-
-
-class WhisperLanguageTokenizer(Tokenizer):
-    """`fr`, `fr-CA` and `French` all give Whisper's token for French."""
-
-    ADJUSTABLE = ("model",)
-
-    def __init__(self, config: WhisperLanguageConfig, directory: Path) -> None:
-        self._ids: dict[str, int] = read_json(directory / FACTS)
-        self._codes = {token: code for code, token in self._ids.items()}
-        self.space = TokenSpace(modality="label", streams=1, codebook_size=max(self._codes) + 1)
-
-    @classmethod
-    def train(cls, config: WhisperLanguageConfig, data: Texts, directory: Path) -> None:
-        with pretrained.loading_source(config.model):
-            ids = AutoTokenizer.from_pretrained(config.model).get_vocab()
-        known = {code: ids[f"<|{code}|>"] for code in LANGUAGES if f"<|{code}|>" in ids}
-        pretrained.check_kind(config.model, "whisper" if known else "text model", ["whisper"])
-        write_json(directory / FACTS, known)
-
-    def encode(self, value: str) -> np.ndarray:
-        """No token for a language that Whisper lacks, so that the utterance is listed."""
-        token = self._ids.get(whisper_code(value) or "")
-        return np.array([] if token is None else [token], np.int32).reshape(-1, 1)
-
-    def decode(self, tokens: np.ndarray) -> str:
-        return " ".join(self._codes[token] for token in tokens[:, 0].tolist())

@@ -1,21 +1,56 @@
 """Continuous audio input: a frozen encoder's features, or what a trainable encoder reads."""
 
 import math
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from transformers import AutoConfig, AutoFeatureExtractor
 
-from speechlm.config.tokenizers import EncoderConfig
-from speechlm.tokenizers import pretrained, speech_encoders
-from speechlm.tokenizers.base import Clips, InputOnlyTokenizer, TokenSpace
-from speechlm.tokenizers.speech_encoders import ENCODER, WAVEFORM_KINDS
+from speechlm.config.schema import setting
+from speechlm.config.tokenizers import AudioConfig
+from speechlm.registry import register
+from speechlm.tokenizers import pretrained
+from speechlm.tokenizers.base import AudioTokenizer, Clips, TokenSpace
 
-KINDS = ("whisper", *WAVEFORM_KINDS)
+ENCODER = "encoder"
 
 
-class EncoderTokenizer(InputOnlyTokenizer):
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig(AudioConfig):
+    """A speech encoder's continuous output, through a projector. For input only."""
+
+    CONTINUOUS = True
+    CAN_DECODE = False
+    NEEDS_TRAINING_SET = False
+    model: str
+    """A hub name or a folder: Whisper, wav2vec2, HuBERT or WavLM."""
+    layer: int | None = setting(None, low=0)
+    """Keep this many of its transformer layers. Unset: all."""
+    stack: int = setting(1, low=1, high=64)
+    """Frames joined into one position of the sequence."""
+    trainable: bool = False
+    """Train it with the model. Otherwise stage 4 stores its features, once."""
+    trim: bool = False
+    """Whisper's encoder only: each utterance at its own length, not padded to 30 s."""
+
+    @property
+    def runs_network(self) -> bool:
+        return not self.trainable  # Otherwise stage 4 stores only its input.
+
+    @property
+    def trains_encoder(self) -> bool:
+        return self.trainable
+
+
+@register("encoder")
+class EncoderTokenizer(AudioTokenizer):
+    Config = EncoderConfig
+
     def __init__(self, config: EncoderConfig, directory: Path) -> None:
+        from transformers import AutoConfig, AutoFeatureExtractor
+
+        from speechlm.tokenizers import speech_encoders
+
         self._stack, copy = config.stack, directory / ENCODER
         channels = max_frames = None
         with pretrained.loading_copy(directory):
@@ -47,8 +82,14 @@ class EncoderTokenizer(InputOnlyTokenizer):
 
     @classmethod
     def train(cls, config: EncoderConfig, data: Clips, directory: Path) -> None:
+        from transformers import AutoFeatureExtractor
+
+        from speechlm.tokenizers import speech_encoders
+
         with pretrained.loading_source(config.model):
-            hf_config = speech_encoders.encoder_config(config.model, config.layer, KINDS)
+            hf_config = speech_encoders.encoder_config(
+                config.model, config.layer, speech_encoders.KINDS
+            )
             if config.trainable:  # Its weights are the model's.
                 hf_config.save_pretrained(directory / ENCODER)
                 AutoFeatureExtractor.from_pretrained(config.model).save_pretrained(
@@ -64,6 +105,8 @@ class EncoderTokenizer(InputOnlyTokenizer):
         return frames.reshape(-1, self.space.streams).astype(np.float32, copy=False)
 
     def _mel(self, samples: np.ndarray) -> np.ndarray:
+        from speechlm.tokenizers import speech_encoders
+
         return speech_encoders.whisper_mel(self._extractor, samples)
 
     def _waveform(self, samples: np.ndarray) -> np.ndarray:

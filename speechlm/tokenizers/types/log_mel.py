@@ -1,24 +1,36 @@
 """Continuous log-mel frames, for a model that learns to listen from scratch."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from speechlm.config.tokenizers import LogMelConfig
-from speechlm.tokenizers.base import Clips, InputOnlyTokenizer, TokenSpace
-from speechlm.tokenizers.mel_codes import StackedMel
+from speechlm.registry import register
+from speechlm.tokenizers.base import (
+    AudioTokenizer,
+    TokenSpace,
+)
+from speechlm.tokenizers.common.stacked_mel import MelConfig, StackedMel
 
 # About the spread of speech's log-mel values. It is fixed, so that pauses do not change it.
 SPREAD = 2.0
 
 
-class LogMelTokenizer(InputOnlyTokenizer):
+@dataclass(frozen=True, kw_only=True)
+class LogMelConfig(MelConfig):
+    """Log-mel frames less the clip's mean, read by convolutions that train. For input only."""
+
+    CONTINUOUS = True
+    CAN_DECODE = False
+
+
+@register("log_mel")
+class LogMelTokenizer(AudioTokenizer):
+    Config = LogMelConfig
+
     def __init__(self, config: LogMelConfig, directory: Path) -> None:
-        self.sample_rate, self._mel, self._channels = (
-            config.sample_rate,
-            StackedMel(config),
-            config.channels,
-        )
+        self.sample_rate, self._channels = config.sample_rate, config.channels
+        self._mel = StackedMel(config)
         self.space = TokenSpace(
             modality="audio",
             streams=config.channels * config.stack,
@@ -26,10 +38,6 @@ class LogMelTokenizer(InputOnlyTokenizer):
             channels=config.channels,
             continuous=True,
         )
-
-    @classmethod
-    def train(cls, config: LogMelConfig, data: Clips, directory: Path) -> None:
-        """There is nothing to learn."""
 
     def encode(self, value: np.ndarray) -> np.ndarray:
         frames = self._mel.features(value).reshape(-1, self._channels)

@@ -1,0 +1,1 @@
+"""What several types of tokenizer share."""

@@ -1,0 +1,64 @@
+"""Codebooks over log-mel frames. They need no download, and decode by Griffin-Lim."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from speechlm.config.schema import setting
+from speechlm.registry import register
+from speechlm.tokenizers.base import (
+    CODEBOOKS,
+    TABLES,
+    AudioTokenizer,
+    Clips,
+    TokenSpace,
+)
+from speechlm.tokenizers.common.kmeans import fit_codebook, nearest
+from speechlm.tokenizers.common.stacked_mel import MelConfig, StackedMel
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResidualMelConfig(MelConfig):
+    """Residual k-means over log-mel frames; each stream quantises what the earlier ones left."""
+
+    streams: int = setting(4, low=1, high=64)
+    """Number of codebooks."""
+    codebook_size: int = setting(256, low=2, high=65536)
+    """Entries in each codebook."""
+
+
+@register("residual_mel")
+class ResidualMelTokenizer(AudioTokenizer):
+    Config = ResidualMelConfig
+
+    def __init__(self, config: ResidualMelConfig, directory: Path) -> None:
+        self.sample_rate = config.sample_rate
+        self.space = TokenSpace(
+            modality="audio", streams=config.streams, codebook_size=config.codebook_size
+        )
+        self._mel = StackedMel(config)
+        self._codebooks = load_file(directory / TABLES)[CODEBOOKS]
+
+    @classmethod
+    def train(cls, config: ResidualMelConfig, data: Clips, directory: Path) -> None:
+        residual = StackedMel(config).sample(data, config.codebook_size)
+        codebooks = []
+        for _ in range(config.streams):
+            codebooks.append(fit_codebook(residual, config.codebook_size))
+            for chunk in np.array_split(residual, len(residual) // 10000 + 1):
+                chunk -= codebooks[-1][nearest(chunk, codebooks[-1])]
+        save_file({CODEBOOKS: np.stack(codebooks)}, directory / TABLES)
+
+    def encode(self, value: np.ndarray) -> np.ndarray:
+        residual = self._mel.features(value)
+        tokens = np.empty((len(residual), self.space.streams), np.int32)
+        for stream, codebook in enumerate(self._codebooks):
+            tokens[:, stream] = nearest(residual, codebook)
+            residual = residual - codebook[tokens[:, stream]]
+        return tokens
+
+    def decode(self, tokens: np.ndarray) -> np.ndarray:
+        streams = np.arange(self.space.streams)
+        return self._mel.to_audio(self._codebooks[streams, tokens].sum(axis=1))

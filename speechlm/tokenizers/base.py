@@ -79,12 +79,9 @@ class Tokenizer(Registered, ABC):
     def encode(self, value: Any) -> np.ndarray:
         """(frames, streams) integers below `space.codebook_size`, or floats if continuous."""
 
+    @abstractmethod
     def decode(self, tokens: np.ndarray) -> Any:
         """The text, or the float32 samples, for (frames, streams) tokens; there may be none."""
-        raise UserError(
-            f"A tokenizer of the type {self.name} cannot decode. If it serves only as input, its "
-            "Config must say CAN_DECODE = False."
-        )
 
 
 class AudioTokenizer(Tokenizer):
@@ -93,3 +90,9 @@ class AudioTokenizer(Tokenizer):
     Config: ClassVar[Any] = AudioConfig
     sample_rate: int
     can_decode = property(lambda self: self.Config.CAN_DECODE)  # TEMPORARY
+
+    def decode(self, tokens: np.ndarray) -> np.ndarray:
+        raise UserError(
+            f"The tokenizer type {self.name} has no `decode`, so its Config must say CAN_DECODE = "
+            "False. For generated speech, add tokenizers.audio_output, such as residual_mel."
+        )

@@ -107,7 +107,7 @@ def test_a_clip_shorter_than_the_receptive_field_gives_one_frame(build, clips, v
 
 def test_decoding_is_refused_with_the_remedy(build, clips, source):
     tokenizer = build(settings(source), clips)
-    assert not tokenizer.can_decode
+    assert not tokenizer.Config.CAN_DECODE
     with pytest.raises(UserError, match="audio_output"):
         tokenizer.decode(np.zeros((3, 1), np.int32))
 

@@ -8,7 +8,6 @@ import yaml
 
 from speechlm.config.schema import BadSetting, setting
 from speechlm.config.tokenizers import AudioConfig
-from speechlm.extras import needs_extra
 from speechlm.registry import register
 from speechlm.storage import write_text
 from speechlm.tokenizers import pretrained
@@ -76,6 +75,8 @@ class EspnetCodecTokenizer(ResidualCodec):
 
 
 def _audio_coding() -> Any:
+    from speechlm.extras import needs_extra
+
     with needs_extra("espnet"):
         from espnet2.bin.gan_codec_inference import AudioCoding
     return AudioCoding

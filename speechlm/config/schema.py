@@ -132,10 +132,8 @@ def _mapping(value: Any, path: KeyPath) -> dict:
 def _convert(hint: Any, value: Any, path: KeyPath, stored: bool) -> Any:
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, types.UnionType):
-        options = [option for option in arguments if option is not types.NoneType]
-        if value is None and len(options) < len(arguments):
-            return None
-        return _convert(_choose(options, value, path), value, path, stored)
+        (present,) = (option for option in arguments if option is not types.NoneType)
+        return None if value is None else _convert(present, value, path, stored)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return from_plain(hint, value, path, stored=stored)
     if origin is tuple:
@@ -147,17 +145,6 @@ def _convert(hint: Any, value: Any, path: KeyPath, stored: bool) -> Any:
         pairs = _mapping(value, path).items()
         return {str(key): _convert(arguments[1], item, (*path, key), stored) for key, item in pairs}
     return _scalar(hint, value, path)
-
-
-def _choose(options: list[Any], value: Any, path: KeyPath) -> Any:
-    """The section that a `type:` key selects."""
-    if len(options) == 1:
-        return options[0]
-    by_type = {option.type: option for option in options}
-    name = _mapping(value, path).get("type")
-    if not isinstance(name, str) or name not in by_type:
-        raise BadSetting((*path, "type"), f"is {name!r}. {suggest(str(name), by_type)}")
-    return by_type[name]
 
 
 def _scalar(hint: Any, value: Any, path: KeyPath) -> Any:

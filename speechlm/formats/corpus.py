@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Corpus:
-    """The readers fill it with `DiskTable`s, so ask about ids in ascending order."""
+    """The readers fill it with `DiskTable`s, which answer fastest to ids in ascending order."""
 
     tables: dict[str, Mapping[str, str]] = field(default_factory=dict)
     """By file name, as in a Kaldi directory, but without spk2utt."""
@@ -67,7 +67,7 @@ class Corpus:
         for table in self._content(needed=True):
             ids = DiskSet.of(filter(table.get, ids))
         if "segments" in self.tables:
-            ids = DiskSet.of(key for key, location in self.locations(ids) if location)
+            ids = DiskSet.of(filter(self.location, ids))
         return ids
 
     def recording(self, key: str) -> str:
@@ -78,22 +78,14 @@ class Corpus:
     def location(self, key: str) -> str:
         return self.tables.get("wav.scp", {}).get(self.recording(key), "")
 
-    def locations(self, ids: DiskSet) -> Iterator[tuple[str, str]]:
-        """Each id with its location, whatever the order of the recordings."""
-        table = self.tables.get("wav.scp", {})
-        if "segments" not in self.tables or not isinstance(table, DiskTable):
-            return ((key, self.location(key)) for key in ids)
-        found = table.get_many(map(self.recording, ids))
-        return ((key, location or "") for key, location in zip(ids, found, strict=True))
-
     def text(self, key: str) -> str:
         return self.tables.get("text", {}).get(key, "")
 
     def places(self) -> Iterator[tuple[str, str]]:
         """Each id with what any manifest calls its audio; or, if it has none, with its words."""
         segments, texts = self.tables.get("segments", {}), self._content(needed=True)
-        for key, location in self.locations(self.ids()):
-            if location:
+        for key in self.ids():
+            if location := self.location(key):
                 span = re.sub(r"(\.[0-9]*?)0*\b", r"\1", segments.get(key, "_ 0 -1"))
                 yield key, " ".join([location, *(word.rstrip(".") for word in span.split()[1:])])
             else:

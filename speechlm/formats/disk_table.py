@@ -1,12 +1,12 @@
 """A read-only mapping and a set of strings that lie in a spool, sorted."""
 
-from bisect import bisect_right
+import heapq
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
-from itertools import chain, groupby, repeat
+from itertools import groupby
 from operator import eq, itemgetter
 from typing import Any
 
-from speechlm.formats.spool import Row, Spool, key_of, merged, ordered
+from speechlm.formats.spool import Row, Spool, key_of, ordered
 
 _item_of = itemgetter(0, 1)
 
@@ -14,15 +14,16 @@ _item_of = itemgetter(0, 1)
 class DiskTable(Mapping[str, Any]):
     """Like `dict(rows)`, but sorted. Fields after a row's key and value are kept in `rows`.
 
-    It holds one page, so look keys up in ascending order, or use `get_many`.
+    It holds one page, so looking keys up in ascending order is the quickest.
     """
 
     def __init__(self, rows: Iterable[Row] = ()) -> None:
-        self.rows = rows if isinstance(rows, Spool) and rows.in_order else ordered(rows)
+        self.rows = ordered(rows)
         if not self.rows.strictly_in_order:
             self.rows = Spool(_last_of_each(self.rows))
-        self._page_number = -1
         self._page: dict[str, Any] = {}
+        self._covered: tuple[str, str] | None = None
+        """The first and last key for which `_page` has the answer."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -40,12 +41,7 @@ class DiskTable(Mapping[str, Any]):
         return (self._page if key in self._page else self._turn_to(key)).get(key, default)
 
     def get_many(self, keys: Iterable[str]) -> Iterator[Any]:
-        """The value, or None, of each key. The keys may come in any order."""
-        asked = ordered(
-            (key, place, sum(1 for _ in run)) for place, (key, run) in enumerate(groupby(keys))
-        )
-        answers = ordered((place, self.get(key), count) for key, place, count in asked)
-        return chain.from_iterable(repeat(value, count) for _, value, count in answers)
+        return map(self.get, keys)
 
     def keys(self) -> "DiskSet":
         return DiskSet(self)
@@ -57,9 +53,11 @@ class DiskTable(Mapping[str, Any]):
         return _Values(self)
 
     def _turn_to(self, key: Any) -> dict[str, Any]:
-        number = bisect_right(self.rows.page_keys, key) - 1
-        if number >= 0 and number != self._page_number:
-            self._page_number, self._page = number, dict(map(_item_of, self.rows.page(number)))
+        if not self.rows or key > self.rows.last_key:
+            return {}
+        if not (self._covered and self._covered[0] <= key <= self._covered[1]):
+            page = self.rows.page_at(key)
+            self._page, self._covered = dict(map(_item_of, page)), (key, page[-1][0])
         return self._page
 
 
@@ -91,7 +89,7 @@ class DiskSet(KeysView[str]):
         sets = [keys for keys in (self, *map(self.of, others)) if keys] or [self]
         if all(keys == sets[0] for keys in sets[1:]):
             return sets[0]
-        return self.of(map(key_of, merged(keys._mapping.rows for keys in sets)))
+        return self.of(heapq.merge(*sets))
 
     def difference(self, other: Iterable[str]) -> "DiskSet":
         unwanted = DiskSet.of(other)._mapping

@@ -1,49 +1,56 @@
-"""Rows that may be too many to hold: kept in a temporary file, and sorted there."""
+"""Rows that may be too many to hold: SQLite keeps them in a temporary database, and sorts them.
 
-import heapq
-import marshal
+Such a database lies in memory until it outgrows its cache, and then in a file without a name,
+which not even a kill leaves behind.
+"""
+
 import os
-import tempfile
+import pickle
+import sqlite3
 import weakref
-from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from itertools import chain, islice, pairwise
+from contextlib import closing, contextmanager
+from itertools import chain, islice
 from operator import itemgetter, le, lt
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from speechlm.errors import UserError
 
-PAGE_ROWS = 512
-MEMORY_BYTES = 1 << 20
-"""A spool no larger than this never reaches the disk."""
-RUN_BYTES = 32 << 20
-"""About how much memory a sort takes."""
-MERGED_RUNS = 32
-_ROW_OVERHEAD_BYTES = 200
+PAGE_ROWS = 32
+"""Rows are stored together, since one call of SQLite for each makes reading seven times slower."""
+CACHE_KILOBYTES = 1000
+SORT_KILOBYTES = 8000
 
 Row = tuple[Any, ...]
-"""A plain tuple of built-in values. The first is its key."""
+"""Its first field is its key: a string, bytes or a number."""
 Item = TypeVar("Item")
 
 key_of = itemgetter(0)
-_folder: ContextVar[str | None] = ContextVar("folder", default=None)
 
 
 @contextmanager
 def spilling_near(output: Path | None) -> Iterator[None]:
-    """Put new spools on the disk of `output`, since $TMPDIR is often small or held in memory."""
-    folder = _folder.get()
-    if output is not None:
-        output = output.absolute()
-        folder = str(next(filter(os.path.isdir, (output, *output.parents))))
-    token = _folder.set(folder)
-    try:
-        yield
-    finally:
-        _folder.reset(token)
+    """Put temporary files on the disk of `output`, since $TMPDIR is often small or in memory."""
+    folders = [output.absolute(), *output.absolute().parents] if output else []
+    with closing(sqlite3.connect("")) as database:
+        # The setting holds for the whole process.
+        (before,) = database.execute("PRAGMA temp_store_directory").fetchone() or ("",)
+        _spill_to(database, next(filter(_can_spill_to, map(str, folders)), before))
+        try:
+            yield
+        finally:
+            _spill_to(database, before if _can_spill_to(before) else "")
+
+
+def _can_spill_to(folder: str) -> bool:
+    # SQLite takes only names that are UTF-8.
+    return folder.isprintable() and os.path.isdir(folder) and os.access(folder, os.W_OK)
+
+
+def _spill_to(database: sqlite3.Connection, folder: str) -> None:
+    quoted = folder.replace("'", "''")
+    database.execute(f"PRAGMA temp_store_directory = '{quoted}'")
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -53,84 +60,79 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 class Spool:
-    """Rows to read any number of times. Their file has no name, so not even a kill leaves it."""
+    """Rows to read any number of times, in the order in which they came."""
 
     def __init__(self, rows: Iterable[Row] = ()) -> None:
-        self._folder = _folder.get()
-        self._file = tempfile.SpooledTemporaryFile(MEMORY_BYTES, dir=self._folder)  # noqa: SIM115
-        weakref.finalize(self, _discard, self._file)
-        self._offsets, self._size = array("q", [0]), 0
-        self.page_keys: list[Any] = []
-        """The first key of each page."""
+        self._database = _temporary_database(CACHE_KILOBYTES)
+        weakref.finalize(self, self._database.close)
+        self._size = 0
+        self.last_key: Any = None
         self.in_order = self.strictly_in_order = True
+        with _reporting_full_disk():
+            self._database.execute("CREATE TABLE pages (last_key, rows)")
+            self._database.executemany("INSERT INTO pages VALUES (?, ?)", self._packed(rows))
+            if self.in_order:
+                self._database.execute("CREATE INDEX by_key ON pages (last_key)")
+
+    def _packed(self, rows: Iterable[Row]) -> Iterator[tuple[Any, bytes]]:
         keys: list[Any] = []
         for page in batched(rows, PAGE_ROWS):
-            self._append(page)
+            self._size += len(page)
+            self.last_key = page[-1][0]
             if self.in_order:
                 keys = [*keys[-1:], *map(key_of, page)]
                 self.strictly_in_order = self.strictly_in_order and all(map(lt, keys, keys[1:]))
                 self.in_order = self.strictly_in_order or all(map(le, keys, keys[1:]))
-
-    def _append(self, page: list[Row]) -> None:
-        try:
-            written = self._file.write(marshal.dumps(page))
-            self._file.flush()
-        except OSError as error:
-            remedy = "" if self._folder else ", or set TMPDIR to another folder"
-            raise UserError(
-                f"a temporary file in {self._folder or tempfile.gettempdir()} cannot be written: "
-                f"{error.strerror}. Make room there{remedy}."
-            ) from error
-        self._offsets.append(self._offsets[-1] + written)
-        self.page_keys.append(page[0][0])
-        self._size += len(page)
+            yield _sortable(self.last_key), pickle.dumps(page)
 
     def __len__(self) -> int:
         return self._size
 
     def __iter__(self) -> Iterator[Row]:
-        return self.rows(0, len(self.page_keys))
+        return chain.from_iterable(self._pages())
 
-    def rows(self, first_page: int, end_page: int) -> Iterator[Row]:
-        return chain.from_iterable(map(self.page, range(first_page, end_page)))
+    def _pages(self) -> Iterator[list[Row]]:
+        for (page,) in self._database.execute("SELECT rows FROM pages ORDER BY rowid"):
+            yield pickle.loads(page)
 
-    def page(self, number: int) -> list[Row]:
-        start, end = self._offsets[number : number + 2]
-        self._file.seek(start)
-        return marshal.loads(self._file.read(end - start))
-
-    def runs(self) -> list[int]:
-        """The page numbers that divide it into parts which fit in memory, with both ends."""
-        bounds, held = [0], 0
-        for number, (start, end) in enumerate(pairwise(self._offsets)):
-            if held >= RUN_BYTES:
-                bounds.append(number)
-                held = 0
-            held += end - start + PAGE_ROWS * _ROW_OVERHEAD_BYTES
-        return [*bounds, len(self.page_keys)]
-
-
-def _discard(file: IO[bytes]) -> None:
-    with suppress(OSError):  # On a full disk, closing tries the failed write again.
-        file.close()
+    def page_at(self, key: Any) -> list[Row]:
+        """Of rows that are in order, the page where `key` belongs. It is `last_key` at most."""
+        query = "SELECT rows FROM pages WHERE last_key >= ? ORDER BY last_key LIMIT 1"
+        (page,) = self._database.execute(query, [_sortable(key)]).fetchone()
+        return pickle.loads(page)
 
 
 def ordered(rows: Iterable[Row]) -> Spool:
-    """An external merge sort by key. Rows with equal keys keep their order."""
-    spool = Spool(rows)
+    """The rows sorted by key, as Python sorts. Rows with equal keys keep their order."""
+    spool = rows if isinstance(rows, Spool) else Spool(rows)
     if spool.in_order:
         return spool
-    # Every page but the last is full, so a run covers the same pages after each pass.
-    bounds = spool.runs()
-    runs = [spool.rows(*pages) for pages in pairwise(bounds)]
-    spool = Spool(chain.from_iterable(sorted(run, key=key_of) for run in runs))
-    while not spool.in_order:
-        runs = [spool.rows(*pages) for pages in pairwise(bounds)]
-        spool = Spool(chain.from_iterable(map(merged, batched(runs, MERGED_RUNS))))
-        bounds = [*bounds[:-1:MERGED_RUNS], bounds[-1]]
-    return spool
+    with closing(_temporary_database(SORT_KILOBYTES)) as database, _reporting_full_disk():
+        database.execute("CREATE TABLE rows (key, row)")
+        packed = ((_sortable(row[0]), pickle.dumps(row)) for row in spool)
+        database.executemany("INSERT INTO rows VALUES (?, ?)", packed)
+        found = database.execute("SELECT row FROM rows ORDER BY key, rowid")
+        return Spool(pickle.loads(row) for (row,) in found)
 
 
-def merged(parts: Iterable[Iterable[Row]]) -> Iterator[Row]:
-    """Merge rows that are in order. Among equal keys, earlier parts come first."""
-    return iter(heapq.merge(*parts, key=key_of))
+def _sortable(key: Any) -> Any:
+    # A file name that is not UTF-8 holds surrogates, which SQLite does not take as text.
+    return key.encode("utf-8", "surrogatepass") if isinstance(key, str) else key
+
+
+def _temporary_database(cache_kilobytes: int) -> sqlite3.Connection:
+    database = sqlite3.connect("", check_same_thread=False)
+    database.execute("PRAGMA journal_mode = OFF")
+    database.execute(f"PRAGMA cache_size = -{cache_kilobytes}")
+    return database
+
+
+@contextmanager
+def _reporting_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise UserError(
+            f"a temporary file cannot be written: {error}. Make room on the disk of the output "
+            "folder or, for a command that has none, set TMPDIR to another folder."
+        ) from error

@@ -4,8 +4,9 @@ import gc
 import os
 import random
 import resource
-import tempfile
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from sample_data import json_lines, save_wav, snapshot, table, tone, write_files
@@ -20,17 +21,24 @@ from speechlm.formats.splitting import prepare_sets
 
 
 @pytest.fixture
-def spill(monkeypatch, tmp_path):
-    """Lower the thresholds, and leave no $TMPDIR to fall back on."""
+def spill(monkeypatch):
+    """Lower the thresholds."""
 
-    def lower(page_rows=3, merged_runs=2):
+    def lower(page_rows=3):
         monkeypatch.setattr(spool, "PAGE_ROWS", page_rows)
-        monkeypatch.setattr(spool, "MEMORY_BYTES", 500)
-        monkeypatch.setattr(spool, "RUN_BYTES", 500 * page_rows)
-        monkeypatch.setattr(spool, "MERGED_RUNS", merged_runs)
-        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+        monkeypatch.setattr(spool, "CACHE_KILOBYTES", 1)
+        monkeypatch.setattr(spool, "SORT_KILOBYTES", 1)
 
     return lower
+
+
+def large_rows():
+    return ((str(number * 7 % 500), f"{number:5000}") for number in range(500))
+
+
+def deleted_files():
+    links = map(os.path.realpath, Path("/proc/self/fd").iterdir())
+    return {Path(link) for link in links if link.endswith(" (deleted)")}
 
 
 def utterances(folder, count, messy=False):
@@ -130,7 +138,10 @@ ROUTES = [
 def test_the_external_sort_is_a_stable_sort(spill, tmp_path, count):
     spill()
     rng = random.Random(count)
-    rows = [(rng.choice("aB_é我😀") * rng.randrange(4), -number) for number in range(count)]
+    rows = [
+        (rng.choice("aB_\0é\udce9\uffff我😀") * rng.randrange(4), -number)
+        for number in range(count)
+    ]
     with spool.spilling_near(tmp_path / "not/yet/made"):
         result = spool.ordered(rows)
     assert list(result) == list(result) == sorted(rows, key=lambda row: row[0])
@@ -147,7 +158,7 @@ def test_tables_and_sets_on_disk_agree_with_those_of_python(spill, tmp_path):
         on_disk, keys = DiskTable(pairs), DiskSet.of(asked)
         assert list(on_disk.items()) == sorted(expected.items())
         values = [expected.get(key) for key in asked]
-        assert list(on_disk.get_many(asked)) == list(map(on_disk.get, asked)) == values
+        assert list(map(on_disk.get, asked)) == values
         assert (
             list(keys.union(on_disk)) == list(keys | on_disk.keys()) == sorted({*asked, *expected})
         )
@@ -175,10 +186,41 @@ def test_files_are_listed_in_order_and_a_folder_only_once(spill, tmp_path):
     assert found == [f"{tmp_path}/{name}" for name in [*sorted(names), "a/y", "a/b/x", "a.b/z"]]
 
 
-def test_a_temporary_file_that_cannot_be_written_stops_with_the_remedy(spill):
-    spill()
-    with pytest.raises(UserError, match=r"absent cannot be written.*TMPDIR"):
-        spool.Spool((number,) for number in range(1000))
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs /proc")
+@pytest.mark.parametrize(("name", "used"), [("it's é", "it's é"), ("caf\udce9", "")])
+def test_temporary_files_lie_near_the_output_and_have_no_name(tmp_path, name, used):
+    (tmp_path / name).mkdir()
+    before = deleted_files()
+    with spool.spilling_near(tmp_path / name / "not/yet/made"):
+        near = spool.ordered(large_rows())
+    assert {path.parent for path in deleted_files() - before} == {tmp_path / used}
+    assert list(tmp_path.rglob("*")) == [tmp_path / name]
+    before = deleted_files()
+    elsewhere = spool.ordered(large_rows())
+    (file,) = deleted_files() - before
+    assert not file.is_relative_to(tmp_path) and list(near) == list(elsewhere)
+
+
+def test_a_table_can_be_read_in_another_thread_and_after_a_fork():
+    on_disk, expected = DiskTable(large_rows()), sorted(large_rows())
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(list(on_disk.items()) != expected)
+        finally:
+            os._exit(2)
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(list, on_disk.items()).result() == expected
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_temporary_file_that_cannot_be_written_stops_with_the_remedy():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(UserError, match=r"cannot be written.*TMPDIR"):
+            spool.Spool(large_rows())
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.mark.parametrize(("stage", "layout"), ROUTES)
@@ -193,10 +235,8 @@ def test_spilling_changes_no_result(spill, tmp_path, caplog, stage, layout):
 
 
 @pytest.mark.parametrize(("stage", "layout"), ROUTES)
-def test_memory_does_not_follow_the_size_of_the_set(spill, tmp_path, monkeypatch, stage, layout):
-    spill(page_rows=50, merged_runs=3)
-    monkeypatch.setattr("speechlm.formats.datadir.tables.PAGE_ROWS", 50)
-    monkeypatch.setattr("speechlm.formats.datadir.validation.PAGE_ROWS", 50)
+def test_memory_does_not_follow_the_size_of_the_set(spill, tmp_path, stage, layout):
+    spill(page_rows=10)
     peaks = []
     for count in (20, 400, 1000):  # The first only fills the caches.
         source = layout(tmp_path / f"in{count}", utterances(tmp_path / f"in{count}", count))

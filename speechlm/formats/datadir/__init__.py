@@ -9,7 +9,7 @@ from typing import Literal
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
-from speechlm.formats.audio.locations import Resolver
+from speechlm.formats.audio.locations import Resolver, started_from
 from speechlm.formats.datadir.tables import read_table, sorted_rows, write_table
 from speechlm.formats.listing import paths_in
 from speechlm.formats.spool import key_of, ordered, spilling_near
@@ -95,11 +95,17 @@ def format_segment(recording: str, source: tuple[str, float, float | None, int |
     return f"{recording} {times}" if channel is None else f"{recording} {times} {channel}"
 
 
-def read_audio_table(directory: Path, name: str) -> dict[str, AudioSource]:
-    """Each utterance's audio. Any fault stops; `validate_dir` lists faults instead."""
-    resolver = Resolver.for_index(directory)
+def read_audio_table(
+    directory: Path, name: str, root: Path | None = None
+) -> dict[str, AudioSource]:
+    """Each utterance's audio. Any fault stops; `validate_dir` lists faults instead.
+
+    Relative paths start at `root`, or else at the working directory.
+    """
+    resolver = Resolver.for_index(directory, root)
     recordings = {
-        key: resolver.resolve(value) for key, value in read_table(directory / name).items()
+        key: started_from(root, resolver.resolve(value))
+        for key, value in read_table(directory / name).items()
     }
     if not has_segments(directory, name):
         return {key: AudioSource(location) for key, location in recordings.items()}

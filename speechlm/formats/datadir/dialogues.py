@@ -21,9 +21,9 @@ Turn = tuple[str, str, str]
 """A role, a modality, and the text or the absolute path of the audio."""
 
 
-def scan_dialogues(path: Path) -> tuple[DiskTable, dict[str, str]]:
+def scan_dialogues(path: Path, root: Path | None = None) -> tuple[DiskTable, dict[str, str]]:
     """The sound dialogues, as rows of (id, turns, line), and why each other one is not."""
-    table, found = without_duplicates(_parsed_rows(path))
+    table, found = without_duplicates(_parsed_rows(path, root))
     if row := found.first_repeat:
         warn_of_repeats(row[0], f"{path}:{row[2]}", found.repeats)
     faults = [(number, key, fault) for key, _, number, _, fault in table.rows if fault]
@@ -34,9 +34,9 @@ def scan_dialogues(path: Path) -> tuple[DiskTable, dict[str, str]]:
     return sound, {key: reason for _, key, reason in sorted(faults)}
 
 
-def _parsed_rows(path: Path) -> Iterator[Row]:
+def _parsed_rows(path: Path, root: Path | None) -> Iterator[Row]:
     """(id, hash of the content, line, turns, fault)"""
-    resolver = Resolver.for_index(path.parent)
+    resolver = Resolver.for_index(path.parent, root)
     for number, record in read_records(path):
         if not isinstance(record.get("example_id"), str | int):
             raise UserError(f'{path}:{number}: a dialogue needs an "example_id" and "messages".')

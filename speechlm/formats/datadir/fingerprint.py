@@ -18,10 +18,10 @@ from speechlm.storage import file_digest, file_status
 from speechlm.text_files import read_lines
 
 
-def fingerprint(directory: Path) -> str:
+def fingerprint(directory: Path, root: Path | None = None) -> str:
     """A hash that changes with any table, or with the size or time of any audio file."""
     content = hashlib.sha256()
-    resolver = Resolver.for_index(directory)
+    resolver = Resolver.for_index(directory, root)
     if (directory / REJECTED_FILE).is_file():
         content.update(file_digest(directory / REJECTED_FILE).encode())
     for name in table_names(directory):
@@ -29,7 +29,7 @@ def fingerprint(directory: Path) -> str:
             content.update(f"{file_name} {file_digest(directory / file_name)}\n".encode())
         locations: Iterable[str] = ()
         if name == DIALOGUE_FILE:
-            rows = scan_dialogues(directory / name)[0].rows
+            rows = scan_dialogues(directory / name, root)[0].rows
             as_written = ordered((line, turns) for _, turns, line in rows)
             locations = (
                 value for _, turns in as_written for _, kind, value in turns if kind == "audio"

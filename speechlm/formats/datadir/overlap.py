@@ -1,10 +1,11 @@
 """Finding the items that two validated sets share: audio, or texts."""
 
+import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from speechlm.formats.spool import Row, key_of, merged, ordered
+from speechlm.formats.spool import Row, key_of, ordered
 from speechlm.storage import digest
 from speechlm.text_files import read_lines
 
@@ -29,7 +30,8 @@ def whole_items(folder: Path, tables: Sequence[str], *, of_turns: bool = False) 
             key, _, value = line.partition(" ")
             yield key.rpartition("#")[0] if of_turns else key, value.casefold()
 
-    for key, own in groupby(merged(ordered(rows(table)) for table in tables), key_of):
+    in_order = [ordered(rows(table)) for table in tables]
+    for key, own in groupby(heapq.merge(*in_order, key=key_of), key_of):
         values = sorted(value for _, value in own)
         if any(values) and (of_turns or len(values) == len(tables)):
             yield digest(values), key, 0, 1, ""
@@ -37,13 +39,14 @@ def whole_items(folder: Path, tables: Sequence[str], *, of_turns: bool = False) 
 
 def shared_items(training: Iterable[Row], held_out: Iterable[Row]) -> tuple[dict[str, str], ...]:
     """For each training item that equals a held-out one, such a one's id; and the reverse."""
-    sides = (
-        ordered((content, side, *rest) for content, *rest in items)
-        for side, items in enumerate((held_out, training))
+    both = ordered(
+        (content, is_training, *rest)
+        for is_training, items in ((False, held_out), (True, training))
+        for content, *rest in items
     )
     of_training: dict[str, str] = {}
     of_held_out: dict[str, str] = {}
-    for _, alike in groupby(merged(sides), key_of):
+    for _, alike in groupby(both, key_of):
         # By span, so that thousands of equal items on each side are not compared in pairs.
         spans: dict[tuple, list[str]] = {}
         matched: set[tuple] = set()

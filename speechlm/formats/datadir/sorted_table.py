@@ -11,7 +11,7 @@ import numpy as np
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.commands import check_commands
-from speechlm.formats.audio.locations import Resolver
+from speechlm.formats.audio.locations import Resolver, started_from
 from speechlm.formats.datadir import has_segments, parse_segment, recording_of
 
 _STRIDE = 32
@@ -70,9 +70,9 @@ class SortedTable(Mapping[str, str]):
 class SortedAudioTable:
     """What `read_audio_table` gives, a part at a time."""
 
-    def __init__(self, directory: Path, name: str) -> None:
+    def __init__(self, directory: Path, name: str, root: Path | None = None) -> None:
         check_commands(directory / name)
-        self._resolver = Resolver.for_index(directory)
+        self._root, self._resolver = root, Resolver.for_index(directory, root)
         self._recordings = self.index = SortedTable(directory / name)
         if has_segments(directory, name):
             self.index = SortedTable(directory / "segments")
@@ -84,15 +84,18 @@ class SortedAudioTable:
         recording: dict[str, str] = {}  # The last one, since its segments are usually together.
         for key, value in self.index.rows(first, last):
             if self.index is self._recordings:
-                yield key, AudioSource(self._resolver.resolve(value))
+                yield key, AudioSource(self._resolve(value))
                 continue
             name = value.partition(" ")[0]
             if name not in recording and (location := self._recordings.get(name)):
-                recording = {name: self._resolver.resolve(location)}
+                recording = {name: self._resolve(location)}
             try:
                 yield key, parse_segment(value, recording)
             except AudioError as error:
                 raise _damaged(self.index.path, f"{key}: {error}") from None
+
+    def _resolve(self, location: str) -> str:
+        return started_from(self._root, self._resolver.resolve(location))
 
     def shards(self, count: int) -> list[Runs]:
         """About equal parts. Segments of a recording that cannot be read in parts stay together."""

@@ -4,7 +4,6 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import pairwise
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -12,7 +11,6 @@ from typing import NamedTuple, TypeVar
 from speechlm.errors import UserError
 from speechlm.formats.datadir.duplicates import without_duplicates
 from speechlm.formats.disk_table import DiskTable
-from speechlm.formats.spool import PAGE_ROWS, batched
 from speechlm.storage import staged
 from speechlm.text_files import read_lines, read_raw_lines
 
@@ -71,10 +69,10 @@ def strict_table(path: Path) -> DiskTable:
 
     The value is the rest of the line; a line that holds only an id gives "".
     """
-    table = scan_table(path)
-    for reason in table.conflicts.values():
+    values, conflicts = scan_table(path)
+    for reason in conflicts.values():
         raise UserError(f"{reason}. Rename or delete one of the two lines.")
-    return table.values
+    return values
 
 
 def read_table(path: Path) -> dict[str, str]:
@@ -84,10 +82,7 @@ def read_table(path: Path) -> dict[str, str]:
 
 def sorted_rows(table: Mapping[str, Value]) -> Iterable[tuple[str, Value]]:
     """In the order of `LC_ALL=C sort`."""
-    # Most tables are sorted already, and looking a million keys up again misses the CPU cache.
-    if isinstance(table, DiskTable) or all(earlier < later for earlier, later in pairwise(table)):
-        return table.items()
-    return ((key, table[key]) for key in sorted(table))
+    return table.items() if isinstance(table, DiskTable) else sorted(table.items())
 
 
 def write_table(path: Path, table: Mapping[str, str]) -> None:
@@ -97,14 +92,12 @@ def write_table(path: Path, table: Mapping[str, str]) -> None:
 
 def write_rows(path: Path, rows: Iterable[tuple[str, str]]) -> None:
     with staged(path) as partial, partial.open("w", encoding="utf-8") as file:
-        for batch in batched(rows, PAGE_ROWS):
-            keys = [key for key, _ in batch]
-            if " ".join(keys).split() != keys:
-                key = next(key for key in keys if key.split() != [key])
+        for key, value in rows:
+            if key.split() != [key]:
                 raise UserError(f"{path.name}: the id {key!r} is empty or holds whitespace.")
+            line = f"{key} {value}" if value else key
             # A line break inside a value would start a new entry.
-            lines = [f"{key} {value}".replace("\n", " ") if value else key for key, value in batch]
-            file.write("\n".join(lines).replace("\r", " ") + "\n")
+            file.write(line.replace("\n", " ").replace("\r", " ") + "\n")
 
 
 def write_rejections(path: Path, rejections: Iterable[Rejection]) -> None:

@@ -1,13 +1,15 @@
 """Checking a data directory: what is usable, what is not and why, and hashes of the content."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+import heapq
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import groupby
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.audio import AudioError, AudioInfo, AudioSource, frame_range
+from speechlm.formats.audio import AudioError, AudioSource, frame_range
 from speechlm.formats.audio.commands import check_commands
 from speechlm.formats.audio.locations import Resolver
 from speechlm.formats.datadir import (
@@ -34,16 +36,10 @@ from speechlm.formats.datadir.tables import (
     write_rows,
 )
 from speechlm.formats.disk_table import DiskSet, DiskTable
-from speechlm.formats.spool import (
-    PAGE_ROWS,
-    Row,
-    Spool,
-    batched,
-    key_of,
-    merged,
-    ordered,
-    spilling_near,
-)
+from speechlm.formats.spool import Row, Spool, key_of, ordered, spilling_near
+
+Reject = Callable[[str, int, str], None]
+"""Is told the id, the line and the fault of a clip that cannot be used."""
 
 
 @dataclass(frozen=True)
@@ -65,13 +61,19 @@ class NothingUsableError(UserError):
 
 
 def validate_dir(
-    directory: Path, output: Path | None = None, *, held_out: bool = False, jobs: int = 1
+    directory: Path,
+    output: Path | None = None,
+    *,
+    held_out: bool = False,
+    jobs: int = 1,
+    root: Path | None = None,
 ) -> Report:
     """Check every table, and write the entries that are usable in it to the folder `output`.
 
     `output` also gets `ids` (all of the set), `utt2dur`, `rejected.tsv` and a `.clips` file for
     each audio table. A `held_out` set keeps empty transcripts, and stops at a missing or
-    ambiguous one, because its score would otherwise be that of another set.
+    ambiguous one, because its score would otherwise be that of another set. Relative paths start
+    at `root`, or else at the working directory.
     """
     names = table_names(directory)
     if not names:
@@ -84,7 +86,7 @@ def validate_dir(
     for name in names:
         if modality_of(name) == "audio":
             check_commands(directory / name)
-    check = _Check(directory, output, held_out, jobs)
+    check = _Check(directory, output, held_out, jobs, root)
     readers = {"audio": check.audio, "dialogue": check.dialogues}
     with spilling_near(output):
         for name in names:
@@ -100,19 +102,18 @@ def validate_dir(
 
 
 class _Check:
-    """Holds only what is rejected. All else passes through spools, in the order of the ids.
+    """Holds only what is rejected. All else passes through spools, in the order of the ids."""
 
-    A clip is a row (id, place in its file, recording or dialogue, `AudioSource` as a plain tuple).
-    """
-
-    def __init__(self, directory: Path, output: Path | None, held_out: bool, jobs: int) -> None:
-        self._directory, self._output = directory, output
+    def __init__(
+        self, directory: Path, output: Path | None, held_out: bool, jobs: int, root: Path | None
+    ) -> None:
+        self._directory, self._output, self._root = directory, output, root
         self._held_out, self._jobs = held_out, jobs
         self._ids: dict[str, DiskSet] = {}
         self._rejected: dict[str, Rejection] = {}
         self._digests: dict[str, str] = {}
         self._seconds: list[Spool] = []
-        """For each table with audio, rows of (id, seconds, place, whether it is one turn)."""
+        """For each table with audio, rows of (id, seconds, whether it is one turn)."""
 
     def words(self, name: str) -> None:
         self._keep(name, self._tidy_words(name))
@@ -130,66 +131,55 @@ class _Check:
         segmented = has_segments(self._directory, name)
         index_name = "segments" if segmented else name
         index = self._scan(index_name, name)
-        resolve = Resolver.for_index(self._directory).resolve
-        faults: list[tuple[int, str, str]] = []
+        resolve = Resolver.for_index(self._directory, self._root).resolve
+
+        def reject(key: str, line: int, reason: str) -> None:
+            self._stop_if_ambiguous(reason)
+            self._reject(key, index_name, f"{reason} [{index_name}:{line}]")
+
         if segmented:
             values, conflicts = scan_table(self._directory / name)
-            recordings = DiskTable((key, resolve(value)) for key, value in values.items())
-            clips = Spool(_segments(index, recordings, conflicts, faults))
-            for _, _, reason in sorted(faults):
-                self._stop_if_ambiguous(reason)
-        else:
-            clips = Spool(
-                (key, line, "", tuple(AudioSource(resolve(value))))
-                for key, value, line in index.rows
-            )
-        usable = self._measure(name, clips, faults)
-        for line, key, reason in faults:
-            self._reject(key, index_name, f"{reason} [{index_name}:{line}]")
-        table = len(self._seconds)
-        self._seconds.append(
-            Spool((key, seconds, (table, line), False) for key, line, _, _, _, seconds in usable)
-        )
-        if segmented:
-            segments = (
-                (key, format_segment(recording, source))
-                for key, _, recording, source, _, _ in usable
+            locations = DiskTable((key, resolve(value)) for key, value in values.items())
+            usable = self._measure(name, _segments(index, locations, conflicts, reject), reject)
+            segments = Spool(
+                (key, format_segment(recording_of(index[key]), source))
+                for key, source, _, _ in usable
             )
             self._write("segments", segments)
-            used = DiskSet.of(recording for _, _, recording, _, _, _ in usable)
-            self._write(name, ((key, recordings[key]) for key in used))
+            used = DiskSet.of(recording_of(segment) for _, segment in segments)
+            self._write(name, ((key, locations[key]) for key in used))
         else:
+            clips = ((key, line, AudioSource(resolve(value))) for key, value, line in index.rows)
+            usable = self._measure(name, clips, reject)
             self._write(name, _locations(usable))
+        self._seconds.append(Spool((key, seconds, False) for key, _, _, seconds in usable))
 
     def dialogues(self, name: str) -> None:
-        dialogues, faults = scan_dialogues(self._directory / name)
+        dialogues, faults = scan_dialogues(self._directory / name, self._root)
         for reason in faults.values():
             self._stop_if_ambiguous(reason)
         self._ids[name] = dialogues.keys().union(faults)
 
-        def turns(wanted: str) -> Iterator[tuple[str, int, int, str]]:
-            for key, parts, line in dialogues.rows:
+        def turns(wanted: str) -> Iterator[tuple[str, int, str]]:
+            for key, parts in dialogues.items():
                 for number, (_, modality, content) in enumerate(parts):
                     if modality == wanted:
-                        yield key, line, number, content
+                        yield key, number, content
 
-        for key, _, number, text in turns("text"):
+        def reject(turn_id: str, _: int, reason: str) -> None:
+            faults[turn_id.rpartition("#")[0]] = reason
+
+        for key, number, text in turns("text"):
             if not text and not self._held_out:
                 faults[key] = f"a message is empty (turn {number})"
-        clips = ordered(
-            (f"{key}#{number}", (line, number), key, tuple(AudioSource(location)))
-            for key, line, number, location in turns("audio")
-        )
-        unreadable: list[Row] = []
-        usable = self._measure("dialogue.scp", clips, unreadable)
-        for _, turn_id, reason in sorted(unreadable):
-            faults[turn_id.rpartition("#")[0]] = reason
+        clips = ordered((f"{key}#{n}", n, AudioSource(path)) for key, n, path in turns("audio"))
+        usable = self._measure("dialogue.scp", clips, reject)
         for key, reason in faults.items():
             self._reject(key, name, reason)
-        table = len(self._seconds)
-        by_turn = ordered(((key, place), seconds) for _, place, key, _, _, seconds in usable)
+        seconds = DiskTable((turn_id, seconds) for turn_id, _, _, seconds in usable)
+        heard = ((key, f"{key}#{number}") for key, number, _ in turns("audio"))
         self._seconds.append(
-            Spool((key, seconds, (table, *place), True) for (key, place), seconds in by_turn)
+            Spool((key, seconds[turn_id], True) for key, turn_id in heard if turn_id in seconds)
         )
         # A test dialogue with unreadable audio keeps its turns: its reference is still scored.
         turn_lists = (
@@ -198,9 +188,7 @@ class _Check:
             if self._held_out or key not in faults
         )
         self._keep("dialogue", turn_lists)
-        texts = (
-            (f"{key}#{n}", text) for key, _, n, text in turns("text") if text or self._held_out
-        )
+        texts = ((f"{key}#{n}", text) for key, n, text in turns("text") if text or self._held_out)
         self._keep("dialogue_text", ordered(texts))
         self._write("dialogue.scp", _locations(usable))
 
@@ -212,16 +200,14 @@ class _Check:
         if any(own != ids for own in others):
             ids = self._join_ids(content)
         rejected = sorted(self._rejected.values())
-        durations = _durations(self._seconds)
+        durations = Spool(_durations(self._seconds))
         self._write("ids", ((key, "") for key in ids))
-        self._write("utt2dur", ((row[0], f"{row[1]:.6f}") for row in durations))
+        self._write("utt2dur", ((key, f"{seconds:.6f}") for key, seconds in durations))
         if self._output is not None:
             write_rejections(self._output / REJECTED_FILE, rejected)
-        # Added in the order of the files, on which the last digit of the sum depends.
-        kept = ordered((row[2], row[1]) for row in durations if row[0] not in self._rejected)
-        seconds = sum(value for _, value in kept)
+        total = math.fsum(seconds for key, seconds in durations if key not in self._rejected)
         usable = len(ids) - sum(row.id in ids for row in rejected)
-        return Report(usable, round(seconds, 6), rejected, self._digests)
+        return Report(usable, round(total, 6), rejected, self._digests)
 
     def _add_earlier_rejections(self, content: list[str]) -> None:
         """What `prepare` left out of the tables, unless the user has put it back since."""
@@ -278,13 +264,15 @@ class _Check:
         if self._held_out and reason.startswith(CONFLICT):
             raise UserError(f"{reason}. Rename or delete one of the two lines.")
 
-    def _measure(self, name: str, clips: Spool, faults: list[Row]) -> Spool:
-        """Decode the audio of `clips`, and return what `_fitted` makes of them."""
-        locations = DiskSet.of(source[0] for _, _, _, source in clips)
-        infos = inspect_all(locations, f"checking {self._directory.name}/{name}", self._jobs)
-        found = infos.get_many(source[0] for _, _, _, source in clips)
-        usable = Spool(_fitted(clips, found, faults))
-        self._keep(name, ((key, line) for key, _, _, _, line, _ in usable), CLIPS_SUFFIX)
+    def _measure(self, name: str, clips: Iterable[Row], reject: Reject) -> Spool:
+        """Decode the audio of rows (id, line, source), and return what `_fitted` makes of them."""
+        # A plain tuple is stored several times as fast as an `AudioSource`.
+        clips = Spool((key, line, tuple(source)) for key, line, source in clips)
+        locations = DiskSet.of(source[0] for _, _, source in clips)
+        label = f"checking {self._directory.name}/{name}"
+        infos = inspect_all(locations, label, self._jobs, self._root)
+        usable = Spool(_fitted(clips, infos, reject))
+        self._keep(name, ((key, content) for key, _, content, _ in usable), CLIPS_SUFFIX)
         return usable
 
     def _reject(self, key: str, name: str, reason: str) -> None:
@@ -294,16 +282,11 @@ class _Check:
 
     def _keep(self, name: str, rows: Iterable[Row], suffix: str = "") -> None:
         """Write a table, and note its digest."""
+        rows = Spool(rows)
+        self._write(name + suffix, rows)
         content = hashlib.sha256()
-
-        def hashed(batch: list[Row]) -> list[Row]:
-            content.update("".join([f"{key} {value}\n" for key, value in batch]).encode())
-            return batch
-
-        batches = map(hashed, batched(rows, PAGE_ROWS))
-        self._write(name + suffix, chain.from_iterable(batches))
-        for _ in batches:  # Without an output, nothing has read them yet.
-            pass
+        for key, value in rows:
+            content.update(f"{key} {value}\n".encode())
         self._digests[name] = content.hexdigest()[:16]
 
     def _write(self, name: str, rows: Iterable[Row]) -> None:
@@ -312,58 +295,41 @@ class _Check:
 
 
 def _segments(
-    index: DiskTable, recordings: DiskTable, conflicts: dict[str, str], faults: list[Row]
+    index: DiskTable, locations: DiskTable, conflicts: dict[str, str], reject: Reject
 ) -> Iterator[Row]:
-    """The clips of a `segments` table. Adds (line, id, reason) to `faults` for each other row."""
-    locations = recordings.get_many(map(recording_of, index.values()))
-    for (key, value, line), location in zip(index.rows, locations, strict=True):
-        recording = recording_of(value)
+    for key, value, line in index.rows:
         try:
-            source = parse_segment(value, {} if location is None else {recording: location})
+            yield key, line, parse_segment(value, locations)
         except AudioError as error:
-            faults.append((line, key, conflicts.get(recording) or str(error)))
-        else:
-            yield key, line, recording, tuple(source)
+            reject(key, line, conflicts.get(recording_of(value)) or str(error))
 
 
-def _fitted(clips: Spool, infos: Iterable[Row | str], faults: list[Row]) -> Iterator[Row]:
-    """Clips cut at the end of their audio, with their line of `.clips` and their seconds added.
-
-    Adds (place, id, reason) to `faults` for each that cannot be used.
-    """
-    previous = None
-    for (key, place, recording, fields), found in zip(clips, infos, strict=True):
-        if isinstance(found, str):
-            faults.append((place, key, found))
+def _fitted(clips: Spool, infos: DiskTable, reject: Reject) -> Iterator[Row]:
+    """Rows of (id, source cut at the end of its audio, value for `.clips`, seconds)."""
+    for key, line, fields in clips:
+        source = AudioSource(*fields)
+        info = infos[source.location]
+        if isinstance(info, str):
+            reject(key, line, info)
             continue
-        if found is not previous:
-            previous, info = found, AudioInfo._make(found)
-        source = AudioSource._make(fields)
         try:
             first, last = frame_range(source, info)
         except AudioError as error:
-            faults.append((place, key, str(error)))
+            reject(key, line, str(error))
             continue
         if source.end is not None and source.end > info.frames / info.rate:
-            fields = tuple(source._replace(end=info.frames / info.rate))
+            source = source._replace(end=info.frames / info.rate)
         channel = "" if source.channel is None or info.channels == 1 else f":{source.channel}"
-        line = f"{info.digest}{channel} {first} {last} {info.rate}"
-        yield key, place, recording, fields, line, (last - first) / info.rate
+        content = f"{info.digest}{channel} {first} {last} {info.rate}"
+        yield key, tuple(source), content, (last - first) / info.rate
 
 
 def _locations(usable: Spool) -> Iterator[Row]:
-    return ((key, source[0]) for key, _, _, source, _, _ in usable)
+    return ((key, source[0]) for key, source, _, _ in usable)
 
 
-def _durations(tables: list[Spool]) -> Spool:
-    """One row for each id: that of its first audio table, plus the seconds of all its turns."""
-    if len(tables) == 1 and tables[0].strictly_in_order:
-        return tables[0]
-
-    def total(rows: Iterator[Row]) -> Row:
-        key, seconds, place, _ = next(rows)
-        for _, more, _, is_turn in rows:
-            seconds += more if is_turn else 0
-        return key, seconds, place
-
-    return Spool(total(rows) for _, rows in groupby(merged(tables), key_of))
+def _durations(tables: list[Spool]) -> Iterator[tuple[str, float]]:
+    """Each id with the seconds of its first audio table, plus those of all its turns."""
+    for key, rows in groupby(heapq.merge(*tables, key=key_of), key_of):
+        (_, seconds, _), *later = rows
+        yield key, sum((more for _, more, is_turn in later if is_turn), seconds)

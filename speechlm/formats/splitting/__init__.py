@@ -181,7 +181,7 @@ def _usable(corpus: Corpus, source: Path, sets: int) -> DiskSet:
     usable = complete = corpus.complete_ids()
     if "wav.scp" in corpus.tables:
         is_gone = lru_cache(16)(is_absent)  # A recording's segments are usually close together.
-        usable = DiskSet.of(key for key, at in corpus.locations(complete) if not is_gone(at))
+        usable = DiskSet.of(key for key in complete if not is_gone(corpus.location(key)))
     if len(usable) <= sets:
         absent = min(complete - usable, default=None)
         example = f" The audio of {absent} is not here: {corpus.location(absent)}" if absent else ""

@@ -60,7 +60,8 @@ def _folder_marks(corpus: Corpus) -> Mapping[str, str]:
     start = len(common_folder(corpus.tables.get("wav.scp", {}).values()))
 
     def folders() -> Iterator[tuple[str, str]]:
-        for key, location in corpus.locations(corpus.ids()):
+        for key in corpus.ids():
+            location = corpus.location(key)
             names = location[start:].split("/")[:-1] if location.startswith("/") else []
             name = next(filter(is_mark, reversed(names)), "")
             is_word = name and plain_words(corpus.text(key)) == plain_words(name)

@@ -29,13 +29,15 @@ def find_twins(corpus: Corpus, ids: DiskSet) -> DiskTable:
     Audio is the same if its samples are, or if segments of it overlap by half of the shorter.
     """
     clips = Spool(_clips(corpus, ids))
-    locations = DiskSet.of(location for _, location, *_ in clips if location)
-    contents = _contents(locations).get_many(location for _, location, *_ in clips)
-    spans = ordered(
-        ((content or location, part, start), end, key)
-        for (key, location, part, start, end), content in zip(clips, contents, strict=True)
+    contents = _contents(DiskSet.of(location for _, location, *_ in clips if location))
+    by_start = ordered(
+        (start, end, key, f"{contents.get(location, location)}\0{part}")
+        for key, location, part, start, end in clips
     )
-    return DiskTable(_led(_clusters(spans)))
+    spans = ordered((content, start, end, key) for start, end, key, content in by_start)
+    twins = Spool(_with_shared_key(_clusters(spans)))
+    firsts = DiskTable(min(own) for _, own in groupby(twins, key_of))
+    return DiskTable((key, firsts[cluster]) for cluster, key in twins)
 
 
 def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
@@ -44,14 +46,14 @@ def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
     audio = next((name for name in names if known_modality(name) == "audio"), None)
     texts = [corpus.tables[name] for name in sorted(names) or corpus.tables if name != "utt2spk"]
     real = lru_cache(16)(lambda at: os.path.realpath(at) if os.path.isfile(at) else at)
-    for key, location in corpus.locations(ids):
+    for key in ids:
         if "segments" in corpus.tables:
             try:
                 source = parse_segment(corpus.tables["segments"][key], {corpus.recording(key): ""})
             except AudioError:
                 continue
             end = math.inf if source.end is None else source.end
-            yield key, real(location), str(source.channel), source.start, end
+            yield key, real(corpus.location(key)), str(source.channel), source.start, end
             continue
         turns = corpus.dialogues.get(key, [])
         heard = (content for _, modality, content in turns if modality == "audio")
@@ -64,18 +66,20 @@ def _contents(locations: DiskSet) -> DiskTable:
     """A name for the content of each location that may not be the only one with it."""
     with Progress("Looking for equal audio", len(locations), "files") as progress:
 
-        def glance(location: str) -> str:
-            progress.advance()
-            return _glance(location)
+        def glances() -> Iterator[tuple[str, str]]:
+            for location in locations:
+                progress.advance()
+                yield _glance(location), location
 
-        alike = _shared(locations, glance)
-        return DiskTable((location, _content(location)) for location in alike)
+        alike = _with_shared_key(ordered(glances()))
+        return DiskTable((location, _content(location)) for _, location in alike)
 
 
-def _shared(locations: Iterable[str], sign: Callable[[str], str]) -> Iterator[str]:
-    for _, own in groupby(ordered((sign(location), location) for location in locations), key_of):
+def _with_shared_key(rows: Iterable[Row]) -> Iterator[Row]:
+    """Of rows in order, those that are not alone with their key."""
+    for _, own in groupby(rows, key_of):
         if len(head := list(islice(own, 2))) == 2:
-            yield from (location for _, location in chain(head, own))
+            yield from chain(head, own)  # noqa: B031
 
 
 def _glance(location: str) -> str:
@@ -119,17 +123,10 @@ def _with_files(location: str, sign: Callable[[str], str]) -> str:
 def _clusters(spans: Spool) -> Iterator[tuple[int, str]]:
     """Numbers each id, so that those with overlapping spans of one content get one number."""
     number, last, reach = 0, None, (0.0, 0.0)
-    for (*content, start), end, key in spans:
+    for content, start, end, key in spans:
         common = min(end, reach[1]) - start
         if content != last or 2 * common < min(end - start, reach[1] - reach[0]):
             number, last, reach = number + 1, content, (start, end)
         elif end > reach[1]:
             reach = start, end
         yield number, key
-
-
-def _led(clusters: Iterable[tuple[int, str]]) -> Iterator[tuple[str, str]]:
-    rows = ordered(((number, key),) for number, key in clusters)
-    for _, own in groupby(map(key_of, rows), key_of):
-        if len(head := list(islice(own, 2))) == 2:
-            yield from ((key, head[0][1]) for _, key in chain(head, own))

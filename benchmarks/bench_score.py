@@ -66,13 +66,16 @@ def sentences(folder):
 
 
 def ours_in_memory(folder):
-    from speechlm.scoring.text_metrics import TextPairs, score_text
+    from speechlm.config import ScoreConfig
+    from speechlm.scoring.metrics.error_rates import WordErrorRate
+    from speechlm.scoring.text_pairs import TextPairs
 
     references, hypotheses = sentences(folder)
     ids = list(map(str, range(UTTERANCES)))
     watch = harness.Stopwatch()
     pairs = TextPairs.normalized(ids, references, hypotheses, "none")
-    wer, alignments = score_text(pairs, "wer").value, dict(pairs.alignments("wer"))
+    score = WordErrorRate(ScoreConfig(normalizer="none")).score_texts(lambda _: pairs)
+    wer, alignments = WordErrorRate.value(score.rows), dict(pairs.alignments("words"))
     return watch.read() | {"wer": wer, "alignments": len(alignments)}
 
 

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
+from speechlm.registry import METRICS
 from speechlm.scoring.comparison import Comparison, compare
-from speechlm.scoring.metrics import METRICS
-from speechlm.scoring.summary import columns
+from speechlm.scoring.report.summary import columns
 
 
 def _row(one: Comparison) -> list[str]:
@@ -14,7 +14,7 @@ def _row(one: Comparison) -> list[str]:
     verdict = "no significant difference" if one.is_testable else "too few utterances to tell"
     return [
         one.set_name,
-        metric.label,
+        metric.title(),
         metric.show(one.first),
         metric.show(one.second),
         f"{one.difference:+.{metric.decimals}f} ({metric.show_interval(one.ci95)})",
@@ -29,6 +29,7 @@ def main() -> None:
     parser.add_argument("second", type=Path, help="another, scored on the same test sets")
     parser.add_argument("--seed", type=int, default=0, help="of the resampling (default: 0)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_plugin_option()
     args = parser.parse()
     if args.seed < 0:
         parser.error("--seed must be 0 or more.")
@@ -39,7 +40,7 @@ def main() -> None:
         by_set: dict[str, dict[str, object]] = {}
         for one in comparisons:
             entry = {field: getattr(one, field) for field in fields}
-            by_set.setdefault(one.set_name, {})[METRICS[one.metric].key] = entry
+            by_set.setdefault(one.set_name, {})[METRICS[one.metric].key()] = entry
         print(json.dumps(by_set, ensure_ascii=False))
         return
     header = ["task/set", "metric", "first", "second", "difference (95% CI)", "p", "verdict"]

@@ -4,11 +4,10 @@ import json
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
-from speechlm.scoring.alignment import SPLITTERS, format_alignment
-from speechlm.scoring.files import score_files
-from speechlm.scoring.metrics import TEXT_METRICS
+from speechlm.scoring.alignment import format_alignment
+from speechlm.scoring.files import score_files, text_metrics
 from speechlm.scoring.normalizers import NORMALIZERS
-from speechlm.scoring.summary import detailed_lines
+from speechlm.scoring.report.summary import detailed_lines
 from speechlm.scoring.transcripts import FORMATS
 
 
@@ -16,9 +15,8 @@ def main() -> None:
     parser = Parser("score", __doc__)
     parser.add_argument("--ref", type=Path, required=True, help="the references")
     parser.add_argument("--hyp", type=Path, required=True, help="the hypotheses")
-    parser.add_argument(
-        "--metric", type=str.lower, default="wer", help=f"{', '.join(TEXT_METRICS)} (default: wer)"
-    )
+    metrics = ", ".join(text_metrics())
+    parser.add_argument("--metric", default="wer", help=f"{metrics} (default: wer)")
     parser.add_argument(
         "--normalizer", default="none", help=f"{', '.join(NORMALIZERS)} (default: none)"
     )
@@ -27,20 +25,22 @@ def main() -> None:
     parser.add_argument("--alignments", action="store_true", help="adds every alignment")
     parser.add_argument("--seed", type=int, default=0, help="of the bootstrap (default: 0)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_plugin_option()
     args = parser.parse()
     if args.seed < 0:
         parser.error("--seed must be 0 or more.")
 
+    metric = args.metric if args.metric in text_metrics() else args.metric.lower()
     result, pairs = score_files(
         args.ref,
         args.hyp,
-        args.metric,
+        metric,
         normalizer=args.normalizer,
         file_format=args.format,
         utt2spk=args.utt2spk,
         seed=args.seed,
     )
-    units = args.metric if args.metric in SPLITTERS else "wer"
+    units = text_metrics()[metric].units
     alignments = ((utt_id, one.pairs()) for utt_id, one in pairs.alignments(units))
     if args.json:
         extra = {"alignments": dict(alignments)} if args.alignments else {}

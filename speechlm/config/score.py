@@ -1,16 +1,26 @@
-"""The `score:` section."""
+"""The `score:` section, and whether the tasks' metrics can be scored with it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from speechlm.config.schema import setting
+from speechlm.config.data import TaskConfig
+from speechlm.config.schema import BadSetting, KeyPath, from_plain, setting
+from speechlm.errors import suggest
+from speechlm.formats.datadir import known_modality
+from speechlm.languages import whisper_code
+from speechlm.registry import METRICS
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreConfig:
-    """Stage 8."""
+class MetricConfig:
+    """Of a metric that has no settings of its own."""
 
-    normalizer: str | None = setting(None, was="none")
-    """Applied to references and hypotheses alike. Unset: `basic` for error rates, else `none`."""
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeConfig(MetricConfig):
+    """Of the metric `intelligibility`."""
+
     judge: str | None = None
     """A Whisper model (hub name or folder) that listens to speech. Unset: the model's own `asr`."""
     judge_language: str | None = setting(None, was="en")
@@ -19,3 +29,68 @@ class ScoreConfig:
     """If given, the judge picks the likeliest of these phrases, in sets that hold no others."""
     judge_utterances: int = setting(200, low=1)
     """The judge hears a seeded sample of at most this many utterances."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreConfig(JudgeConfig):
+    """Stage 8."""
+
+    normalizer: Literal["none", "lower", "basic", "whisper_basic", "whisper_english"] | None = (
+        setting(None, was="none")
+    )
+    """Applied to references and hypotheses alike. Unset: `basic` for error rates, else `none`."""
+    # Kept as written, so that a stored config opens without the plug-in.
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """By name, the settings of [a plug-in's metric](scoring.md#add-a-metric)."""
+
+    def settings_of(self, metric: str) -> Any:
+        """An instance of the metric's `Config`."""
+        kind, path = METRICS[metric].Config, ("score", "metrics", metric)
+        if not isinstance(self, kind):
+            return from_plain(kind, self.metrics.get(metric), path)
+        if self.metrics.get(metric):
+            raise BadSetting(path, "has no settings here. Write them directly under `score:`.")
+        return self
+
+
+def check_scoring(score: ScoreConfig, tasks: Mapping[str, TaskConfig]) -> None:
+    """Refuses now what stage 8 would refuse after hours of training. Not for stored configs."""
+    if score.judge_language and whisper_code(score.judge_language) is None:
+        raise BadSetting(
+            ("score", "judge_language"),
+            f"is {score.judge_language!r}, which no Whisper knows. "
+            "Give a language such as en or de, or unset it.",
+        )
+    for name in score.metrics:
+        _check_metric(name, ("score", "metrics", name), score)
+    for task_name, task in tasks.items():
+        output = "speech" if known_modality(task.targets[-1].file) == "audio" else "text"
+        for position, name in enumerate(task.metrics):
+            path = "tasks", task_name, "metrics", position
+            _check_metric(name, path, score)
+            if output not in METRICS[name].outputs:
+                fitting = [other for other, kind in METRICS.items() if output in kind.outputs]
+                raise BadSetting(
+                    path,
+                    f"is {name}, which cannot score the {output} that {task_name} produces. "
+                    f"Choose from: {', '.join(fitting)}.",
+                )
+
+
+def _check_metric(name: str, path: KeyPath, score: ScoreConfig) -> None:
+    if name not in METRICS:
+        raise BadSetting(
+            path,
+            f"names the unknown metric {name!r}. {suggest(name, METRICS)} "
+            "One of your own needs its file under `plugins:`.",
+        )
+    score.settings_of(name)
+
+
+def reference_tables(metrics: Iterable[str]) -> dict[str, str]:
+    """By metric, the table that stage 7 must make for it from the references.
+
+    An exported model may name a metric whose plug-in is not loaded.
+    """
+    known = (METRICS[name] for name in metrics if name in METRICS)
+    return {kind.name: kind.needs for kind in known if kind.needs}

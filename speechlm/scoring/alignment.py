@@ -21,11 +21,12 @@ def _characters(text: str) -> str:
 
 
 SPLITTERS: dict[str, Callable[[str], Sequence[str]]] = {
-    "wer": str.split,
-    "cer": _characters,
-    "mer": _MIXED_UNIT.findall,
+    "words": str.split,
+    "characters": _characters,
+    "units": _MIXED_UNIT.findall,
+    **dict.fromkeys(["wer", "cer", "mer"], str.split),  # Until trial.py has moved.
 }
-"""How each error rate cuts a text into its units."""
+"""The ways to cut a text up. `units` are words, but characters in scripts without spaces."""
 
 
 def _characters_as_read(text: str) -> str:
@@ -34,8 +35,9 @@ def _characters_as_read(text: str) -> str:
     return text if text.isascii() else _OPTIONAL_SPACE.sub("", text)
 
 
-def splitter(metric: str, normalizer: str) -> Callable[[str], Sequence[str]]:
-    return _characters_as_read if (metric, normalizer) == ("cer", "basic") else SPLITTERS[metric]
+def splitter(units: str, normalizer: str) -> Callable[[str], Sequence[str]]:
+    is_as_read = units == "characters" and normalizer == "basic"
+    return _characters_as_read if is_as_read else SPLITTERS[units]
 
 
 class Pair(NamedTuple):

@@ -7,17 +7,19 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from speechlm.errors import UserError
-from speechlm.scoring.metrics import METRICS, Score
+from speechlm.registry import METRICS
 from speechlm.scoring.resampling import (
     FEWEST_TO_TEST,
     difference_interval,
     informative,
     paired_p_value,
 )
+from speechlm.scoring.score import Score
 from speechlm.storage import staged
 
 logger = logging.getLogger(__name__)
@@ -54,15 +56,19 @@ class Comparison:
 def save_statistics(experiment: Path, scores: Mapping[str, Mapping[str, Score]]) -> None:
     """Keep what `compare` needs, so that it works without the data and on a moved folder."""
     flat = [(name, *item) for name, by_metric in scores.items() for item in by_metric.items()]
-    header = {
+    header: dict[str, Any] = {
         "format_version": _FORMAT_VERSION,
         "scores": [[name, metric, dict(score.basis)] for name, metric, score in flat],
     }
+    for _, metric, _ in flat:
+        if plugin := METRICS[metric].plugin:
+            header.setdefault("plugins", {})[metric] = plugin.name
     with staged(experiment / _FILE) as partial, partial.open("wb") as file:
         np.savez_compressed(file, *(score.rows for *_, score in flat), header=json.dumps(header))
 
 
-def _load_statistics(experiment: Path) -> dict[tuple[str, str], Score]:
+def _load_statistics(experiment: Path) -> tuple[dict[tuple[str, str], Score], dict[str, str]]:
+    """The scores by set and metric, and the plug-in of each metric that has one."""
     path = experiment / _FILE
     if not path.is_file():
         raise UserError(
@@ -74,32 +80,39 @@ def _load_statistics(experiment: Path) -> dict[tuple[str, str], Score]:
             header = json.loads(archive["header"].item())
             if header["format_version"] > _FORMAT_VERSION:
                 raise UserError(f"{path} was written by a newer release. Upgrade speechlm.")
-            return {
-                (name, metric): Score(METRICS[metric], archive[f"arr_{index}"], None, basis=basis)
+            scores = {
+                (name, metric): Score(archive[f"arr_{index}"], None, basis=basis)
                 for index, (name, metric, basis) in enumerate(header["scores"])
             }
+            return scores, header.get("plugins", {})
     except (ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"{path} is damaged. Run the score stage again.") from error
 
 
 def compare(first: Path, second: Path, seed: int = 0) -> list[Comparison]:
     """Test every score that both experiments have on the same utterances."""
-    first_scores, second_scores = _load_statistics(first), _load_statistics(second)
+    first_scores, plugins = _load_statistics(first)
+    second_scores, _ = _load_statistics(second)
     comparisons, skipped = [], []
     for name, metric in first_scores | second_scores:
         one, other = first_scores.get((name, metric)), second_scores.get((name, metric))
         if one is None or other is None:
             skipped.append(f"{name} {metric}: only {first if other is None else second} has it")
+        elif (kind := METRICS.get(metric)) is None:
+            plugin = plugins.get(metric, "FILE")
+            skipped.append(f"{name} {metric}: its plug-in is not loaded; add --plugin {plugin}")
         elif unlike := [key for key, own in one.basis.items() if other.basis.get(key, own) != own]:
             skipped.append(f"{name} {metric}: the two differ in their {unlike[0]}")
-        elif one.value is None or other.value is None:
+        elif one.rows.shape != other.rows.shape:
+            skipped.append(f"{name} {metric}: the two differ in their statistics")
+        elif None in (values := [kind.value(one.rows), kind.value(other.rows)]):
             skipped.append(f"{name} {metric}: the score is undefined")
         else:
-            paired = (one.rows, other.rows, one.metric.formula, seed)
+            paired = (one.rows, other.rows, kind.formula, seed)
             is_testable = len(one.rows) >= FEWEST_TO_TEST
             interval = informative(difference_interval(*paired)) if is_testable else None
             test = interval, paired_p_value(*paired), is_testable
-            comparisons.append(Comparison(name, metric, one.value, other.value, *test))
+            comparisons.append(Comparison(name, metric, values[0], values[1], *test))
     if not comparisons:
         raise UserError(
             f"{first} and {second} have no score to compare ({'; '.join(skipped) or 'no scores'}). "

@@ -1,18 +1,33 @@
 """One decoded test set: where its outputs and references lie, and what scoring made of them."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from speechlm.errors import UserError
-from speechlm.formats.audio import AudioSource
+from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.datadir import read_audio_table
 from speechlm.formats.datadir.tables import Rejection, read_table
-from speechlm.scoring.metrics import Score
-from speechlm.scoring.text_metrics import TextPairs
+from speechlm.scoring.privacy import Redactor
+from speechlm.scoring.score import Score
+from speechlm.scoring.text_pairs import PairsFor, TextPairs
 from speechlm.text_files import read_lines
+
+_DECODED_AUDIO = {
+    "generated": "wav.scp",
+    "resynthesized": "resynthesized.scp",
+    "input_resynthesized": "resynthesized_input.scp",
+}
+
+
+class AudioTable(NamedTuple):
+    sources: Mapping[str, AudioSource]
+    is_validated: bool
+    """Stage 2 could read it, so a failure now is a fault of the run and not of the utterance."""
 
 
 @dataclass(frozen=True)
@@ -58,21 +73,23 @@ class DecodedSet:
             return {}
         return read_table(self.references / name)
 
-    def reference_audio(self, name: str | None) -> dict[str, AudioSource]:
-        """All that stage 2 could read."""
-        return {} if name is None else read_audio_table(self.references, name)
-
-    def decoded_audio(self, name: str) -> dict[str, AudioSource] | None:
-        """An audio table that decoding wrote, or None if it wrote none of that name."""
-        if not (self.directory / name).is_file():
-            return None
-        paths = read_table(self.directory / name)
-        return {utt_id: AudioSource(str(self.directory / path)) for utt_id, path in paths.items()}
+    def audio(self, kind: str) -> AudioTable:
+        """`real`, `input`, or a kind that decoding wrote; empty if the set has none of it."""
+        if kind not in _DECODED_AUDIO:
+            name = {"real": self.target_file, "input": self.input_audio_file}[kind]
+            return AudioTable(read_audio_table(self.references, name) if name else {}, True)
+        table = self.directory / _DECODED_AUDIO[kind]
+        paths = read_table(table) if table.is_file() else {}
+        sources = {key: AudioSource(str(self.directory / path)) for key, path in paths.items()}
+        return AudioTable(sources, False)
 
 
 @dataclass
 class ScoredSet:
     decoded: DecodedSet
+    model: Path
+    """The export that decoded it."""
+    redact: Redactor
     scores: dict[str, Score] = field(default_factory=dict)
     """By metric name. A metric that could not be computed is absent, and a note says why."""
     pairs: dict[str, TextPairs] = field(default_factory=dict)
@@ -82,3 +99,39 @@ class ScoredSet:
     listed: dict[str, Rejection] = field(default_factory=dict)
     """What was wrong with utterances that are scored all the same, by id."""
     notes: list[str] = field(default_factory=list)
+
+    def list_utterance(self, utt_id: str, file: str, reason: str) -> None:
+        self.listed.setdefault(utt_id, Rejection(utt_id, file, reason))
+
+    def list_absent(
+        self, present: Container[str], file: str, reason: str = "no output; scored as empty"
+    ) -> None:
+        for utt_id in self.decoded.ids:
+            if utt_id not in present:
+                self.list_utterance(utt_id, file, reason)
+
+    @cached_property
+    def pairs_for(self) -> PairsFor:
+        ids, path = self.decoded.ids, self.decoded.references / self.decoded.target_file
+        references = read_table(path)
+        if lacking := [utt_id for utt_id in ids if utt_id not in references]:
+            raise UserError(
+                f"{path} has no reference for {len(lacking)} decoded utterance(s), such as "
+                f"{lacking[0]!r}. If the data changed, decode again."
+            )
+        hypotheses = read_table(self.decoded.directory / "text")
+        self.list_absent(hypotheses, "text")
+        texts = [references[key] for key in ids], [hypotheses.get(key, "") for key in ids]
+        return cache(partial(TextPairs.normalized, ids, *texts))
+
+    def load(self, table: AudioTable, ids: Sequence[str], rate: int) -> Iterator[np.ndarray]:
+        """Each utterance's samples; none at all for a clip that is absent or unreadable."""
+        from speechlm.formats.audio.loading import load_many, load_validated
+
+        load, sources = load_validated if table.is_validated else load_many, table.sources
+        loaded = load(((utt_id, sources[utt_id]) for utt_id in ids if utt_id in sources), rate)
+        for utt_id in ids:
+            clip = next(loaded)[1] if utt_id in sources else None
+            if isinstance(clip, AudioError):
+                self.list_utterance(utt_id, "audio", str(clip))
+            yield clip if isinstance(clip, np.ndarray) else np.zeros(0, np.float32)

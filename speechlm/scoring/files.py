@@ -7,14 +7,20 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from speechlm.config import ScoreConfig, from_plain
 from speechlm.errors import UserError, suggest
 from speechlm.formats.datadir.tables import read_table
+from speechlm.registry import METRICS
 from speechlm.scoring.markup import choose_paths
-from speechlm.scoring.metrics import TEXT_METRICS
-from speechlm.scoring.text_metrics import PairsFor, TextPairs, score_both_ways, with_companions
+from speechlm.scoring.metrics import TextMetric
+from speechlm.scoring.text_pairs import PairsFor, TextPairs
 from speechlm.scoring.transcripts import Transcripts, read_transcripts
 
 logger = logging.getLogger(__name__)
+
+
+def text_metrics() -> dict[str, type[TextMetric]]:
+    return {name: kind for name, kind in METRICS.items() if issubclass(kind, TextMetric)}
 
 
 def _unmatched(references: Transcripts, hypotheses: Transcripts) -> list[dict[str, str]]:
@@ -40,11 +46,11 @@ def _respelt(table: Mapping[str, str], ids: Collection[str]) -> dict[str, str]:
     return {renamed.get(key, key): value for key, value in table.items()}
 
 
-def _pairs_for(references: Transcripts, hypotheses: Transcripts, metric: str) -> PairsFor:
+def _pairs_for(references: Transcripts, hypotheses: Transcripts, units: str) -> PairsFor:
     ids = list(references.texts)
     texts = list(references.texts.values()), [hypotheses.texts.get(key, "") for key in ids]
     if any(marked := (references.is_marked(), hypotheses.is_marked())):
-        return cache(partial(choose_paths, ids, *texts, metric=metric, marked=marked))
+        return cache(partial(choose_paths, ids, *texts, units=units, marked=marked))
     return cache(partial(TextPairs.normalized, ids, *texts))
 
 
@@ -59,8 +65,11 @@ def score_files(
     seed: int = 0,
 ) -> tuple[dict[str, Any], TextPairs]:
     """Return what `speechlm score --json` prints, and the texts as they were compared."""
-    if metric not in TEXT_METRICS:
-        raise UserError(f"{metric!r} is not a metric for text. {suggest(metric, TEXT_METRICS)}")
+    kinds = text_metrics()
+    if metric not in kinds:
+        raise UserError(f"{metric!r} is not a metric for text. {suggest(metric, kinds)}")
+    config = from_plain(ScoreConfig, {"normalizer": normalizer})
+    main = kinds[metric](config)
     references = read_transcripts(reference_file, file_format)
     hypotheses = read_transcripts(hypothesis_file, file_format)
     ignores_case = "trn" in (references.format, hypotheses.format)  # In ids, as sclite does.
@@ -82,15 +91,16 @@ def score_files(
         raise UserError(f"no id of {utt2spk} is in {reference_file}. Give that set's utt2spk.")
     listed = _unmatched(references, hypotheses)
 
-    pairs_for = _pairs_for(references, hypotheses, metric)
-    pairs, score = pairs_for(normalizer), score_both_ways(pairs_for, metric, normalizer)
-    if score.value is None:
-        logger.warning(score.why_undefined())
-    result = score.summary(seed=seed)
-    for name in with_companions([metric], pairs.references)[1:]:
-        companion = score_both_ways(_pairs_for(references, hypotheses, name), name, normalizer)
-        result |= companion.summary(main=False, seed=seed)
+    pairs_for = _pairs_for(references, hypotheses, main.path_units)
+    pairs, score = pairs_for(normalizer), main.score_texts(pairs_for)
+    if main.value(score.rows) is None:
+        logger.warning(f"There is no {main.title()}: {main.why_undefined}.")
+    result = main.summary(score, seed=seed)
+    for kind in kinds.values():
+        if kind.accompanies([metric], pairs.references):
+            beside = kind(config).score_texts(_pairs_for(references, hypotheses, kind.path_units))
+            result |= kind.summary(beside, main=False, seed=seed)
     result |= {"utterances": len(pairs.ids), "listed": listed}
-    if by_speaker := score.by_speaker(speakers):
+    if by_speaker := main.by_speaker(score, speakers):
         result["speakers"] = by_speaker
     return result, pairs

@@ -14,7 +14,7 @@ import numpy as np
 
 from speechlm.scoring.alignment import SPLITTERS, Alignment, Pair
 from speechlm.scoring.normalizers import load_normalizer, restore_small_letters
-from speechlm.scoring.text_metrics import TextPairs
+from speechlm.scoring.text_pairs import TextPairs
 
 _MARKUP = re.compile(r"[{}]|(?<!\S)(\([^\s()]+\)|@)(?!\S)|\\;|;\S")
 _MAYBE_MARKUP = re.compile(r"[{}(@;]")
@@ -139,15 +139,15 @@ class ChosenPairs(TextPairs):
     """The texts along each best path. Word errors are those of that very alignment."""
 
     columns: Sequence[Sequence[Pair]]
-    metric: str
+    units: str
 
-    def alignment(self, index: int, metric: str) -> Alignment:
-        if metric != self.metric:
-            return super().alignment(index, metric)
+    def alignment(self, index: int, units: str) -> Alignment:
+        if units != self.units:
+            return super().alignment(index, units)
         return Alignment.of(self.columns[index])
 
-    def counts(self, metric: str) -> Iterator[tuple[int, int, int, int]]:
-        for _, alignment in self.alignments(metric):
+    def counts(self, units: str) -> Iterator[tuple[int, int, int, int]]:
+        for _, alignment in self.alignments(units):
             edits = [edit[0] for edit in alignment.edits]
             counted = edits.count("replace"), edits.count("delete"), edits.count("insert")
             yield len(alignment.reference), *counted
@@ -159,14 +159,13 @@ def choose_paths(
     hypotheses: Sequence[str],
     normalizer: str,
     *,
-    metric: str,
+    units: str,
     marked: tuple[bool, bool],
 ) -> ChosenPairs:
     """`marked` tells which sides have markup; in the other, braces are ordinary text."""
-    metric = "wer" if metric == "wer" else "mer"
-    normalize, split = load_normalizer(normalizer), SPLITTERS[metric]
+    normalize, split = load_normalizer(normalizer), SPLITTERS[units]
 
-    def units(text: str) -> Iterator[tuple[str, bool]]:
+    def units_of(text: str) -> Iterator[tuple[str, bool]]:
         for word in normalize(text).split():
             yield from ((unit, place == 0) for place, unit in enumerate(split(word)))
 
@@ -174,9 +173,9 @@ def choose_paths(
     columns = []
     for pair in zip(references, hypotheses, strict=True):
         sides = zip(restore_small_letters(*pair, normalizer), marked, strict=True)
-        path = list(_columns(*(_Network(text, has, units) for text, has in sides)))
+        path = list(_columns(*(_Network(text, has, units_of) for text, has in sides)))
         columns.append([Pair(*(arc.unit if arc else "" for arc in column)) for column in path])
         for side, chosen in enumerate(texts):
             arcs = filter(None, (column[side] for column in path))
             chosen.append("".join(" " * arc.starts_word + arc.unit for arc in arcs).strip())
-    return ChosenPairs(ids, *texts, normalizer, columns, metric)
+    return ChosenPairs(ids, *texts, normalizer, columns, units)

@@ -9,6 +9,7 @@ from typing import Any
 
 from speechlm.config import ScoreConfig, to_plain
 from speechlm.formats.datadir.tables import REJECTED_FILE, read_table, write_table
+from speechlm.registry import METRICS
 from speechlm.sequence.task import TURNS_TABLE
 from speechlm.stages.common import leaks, provenance
 from speechlm.stages.common.record import read_record
@@ -34,11 +35,15 @@ def key(run: Run) -> str:
         sets.append(
             [use.name, decoding.key, use.task.metrics, workspace.table_digests(use.set_name)]
         )
+        sets[-1] += filter(None, (METRICS[name].code_digest() for name in use.task.metrics))
         files += sorted(decoding.directory.glob("*"))  # A user may have mended a hypothesis.
     contents = [file_digest(path) for path in files if path.is_file()]
     is_folder = settings.judge and os.path.isdir(settings.judge)
     judge = sorted(Path(str(settings.judge)).iterdir()) if is_folder else []
-    how = to_plain(settings), [file_status(str(path)).hex() for path in judge]
+    plain = to_plain(settings)
+    if not settings.metrics:  # As in the stamps of releases without that key.
+        del plain["metrics"]
+    how = plain, [file_status(str(path)).hex() for path in judge]
     run_itself = read_record(run.experiment), provenance.title(run), provenance.Command(run).text
     return digest([REVISIONS["score"], sets, contents, how, run_itself])
 
@@ -55,7 +60,8 @@ def execute(run: Run) -> None:
         logger.info("up to date")
         return
     from speechlm.scoring.about import About
-    from speechlm.scoring.experiment import DecodedSet, score_experiment
+    from speechlm.scoring.decoded_set import DecodedSet
+    from speechlm.scoring.experiment import score_experiment
 
     workspace, record = run.workspace(), read_record(run.experiment)
     command, settings = provenance.Command(run), _settings(run)

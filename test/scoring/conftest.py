@@ -4,7 +4,8 @@ import soundfile
 
 from speechlm.config import ScoreConfig
 from speechlm.scoring.about import About
-from speechlm.scoring.experiment import DecodedSet, score_experiment
+from speechlm.scoring.decoded_set import DecodedSet
+from speechlm.scoring.experiment import score_experiment
 
 RATE = 8000
 

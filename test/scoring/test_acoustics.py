@@ -5,12 +5,13 @@ import pystoi
 import pytest
 from scipy import signal
 
-from speechlm.scoring.acoustics import (
-    STOI_SAMPLE_RATE,
-    MelCepstralDistortion,
-    stoi_by_stretch,
-    warped_mean,
-)
+from speechlm.config import ScoreConfig
+from speechlm.scoring.metrics.mcd import MelCepstralDistortion, warped_mean
+from speechlm.scoring.metrics.stoi import STOI_SAMPLE_RATE, stoi_by_stretch
+
+
+def distortion(reference, generated, rate=8000):
+    return MelCepstralDistortion(ScoreConfig()).statistics(reference, generated, rate)[0]
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 6), (6, 1), (9, 14)])
@@ -34,12 +35,11 @@ def test_mcd_of_a_filter_is_the_spread_of_its_gain_in_db():
     clicks = np.tile(signal.unit_impulse(160, 80), 100)
     hertz = 700 * np.expm1(np.linspace(0, np.log1p(8000 / 700), 42)[1:-1])
     _, response = signal.freqz([1, -0.6], worN=hertz, fs=16_000)
-    measured = MelCepstralDistortion(16_000)(clicks, signal.lfilter([1, -0.6], 1, clicks))
+    measured = distortion(clicks, signal.lfilter([1, -0.6], 1, clicks), 16_000)
     assert measured == pytest.approx(np.std(20 * np.log10(np.abs(response))), rel=0.02)
 
 
 def test_mcd_ignores_loudness_and_mostly_timing(voice):
-    distortion = MelCepstralDistortion(8000)
     clip = voice(1, 0)
     paused = np.concatenate([clip[:4000], clip[3600:]])
     assert distortion(clip, 0.5 * clip) == pytest.approx(0, abs=0.01)

@@ -1,17 +1,14 @@
 import json
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import sacrebleu
 from markdown_it import MarkdownIt
 
-from speechlm.config import ScoreConfig
 from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import Rejection, write_rejections
-from speechlm.scoring.experiment import check_settings, summary_lines
+from speechlm.scoring.report.summary import summary_lines
 
 TEXTS = {"u1": "a b c", "u2": "d e"}
 
@@ -155,23 +152,6 @@ def test_names_stay_text_in_the_markdown_table(work):
     assert "<b>" not in html
 
 
-def test_unknown_settings_are_refused_with_the_nearest_name():
-    with pytest.raises(UserError, match="Did you mean 'whisper_english'"):
-        check_settings(ScoreConfig(normalizer="whisper-english"), [])
-    with pytest.raises(UserError, match="Did you mean 'bleu'"):
-        check_settings(ScoreConfig(), ["wer", "blue"])
-
-
-def test_checking_and_scoring_text_import_no_torch():
-    program = (
-        "import sys, speechlm.bin.score, speechlm.bin.compare\n"
-        "from speechlm.scoring.experiment import ScoreConfig, check_settings\n"
-        "check_settings(ScoreConfig(normalizer='whisper_english', judge='a'), ['wer', 'stoi'])\n"
-        "print('torch' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
-
-
 def test_error_rates_ignore_case_and_punctuation_unless_asked_and_bleu_does_not(work):
     references, hypotheses = ["WE'RE HERE AT LAST", "IT IS"], ["We’re here, at last.", "It's."]
     tables = [dict(zip("ab", side, strict=True)) for side in (references, hypotheses)]
@@ -214,7 +194,7 @@ def test_training_without_gain_and_validation_on_training_data_are_told(work):
 
 @pytest.mark.parametrize("metric", ["mcd", "wer"])
 def test_reference_audio_that_has_become_unreadable_stops(work, voice, monkeypatch, metric):
-    monkeypatch.setattr("speechlm.formats.audio.RETRY_AFTER_SECONDS", (0,))
+    monkeypatch.setattr("speechlm.formats.audio.loading.RETRY_AFTER_SECONDS", (0,))
     clips = {"u1": voice(0.3, 1), "u2": voice(0.3, 2)}
     if metric == "mcd":
         work.add("tts", ("mcd",), {"wav.scp": clips}, {"wav.scp": clips})

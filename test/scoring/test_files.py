@@ -9,7 +9,7 @@ from support import speechlm
 
 from speechlm.errors import UserError
 from speechlm.scoring.files import score_files
-from speechlm.scoring.summary import detailed_lines
+from speechlm.scoring.report.summary import detailed_lines
 from speechlm.scoring.transcripts import read_transcripts
 
 KALDI = "u1 a b c\nu2 d é\nu3\n"
@@ -241,7 +241,7 @@ def assert_each_count_is_sclites(references, hypotheses):
     for key, counts in re.findall(r"id: \((.*)\)\n(?:.*\n)*?Scores: \(.*\)(.*)", printed):
         right, substituted, deleted, inserted = map(int, counts.split())
         expected[key] = right + substituted + deleted, substituted, deleted, inserted
-    assert dict(zip(pairs.ids, pairs.counts("wer"), strict=True)) == expected
+    assert dict(zip(pairs.ids, pairs.counts("words"), strict=True)) == expected
 
 
 def test_nists_markup_cases_are_scored_as_by_sclite(corpora):

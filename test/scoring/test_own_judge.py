@@ -5,7 +5,7 @@ import shutil
 from support import REPO
 
 from speechlm import SpeechLM
-from speechlm.scoring.summary import summary_lines
+from speechlm.scoring.report.summary import summary_lines
 
 DEMO = REPO / "test" / "fixtures" / "formats_3" / "demo"
 

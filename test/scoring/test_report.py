@@ -6,7 +6,7 @@ import pytest
 from chromium import open_browser
 
 from speechlm.formats.datadir.tables import Rejection, write_rejections
-from speechlm.scoring.loss_chart import draw, read_curves
+from speechlm.scoring.report.loss_chart import draw, read_curves
 
 MARKUP = "<img/src=x/onerror=alert(1)></span><b>&amp;\"'{{7*7}}"
 
@@ -121,7 +121,7 @@ def test_every_clip_plays_to_its_end_and_is_the_right_one(page):
 
 
 def test_the_page_stays_small_whatever_the_set_holds(work, monkeypatch):
-    monkeypatch.setattr("speechlm.scoring.report.AUDIO_BUDGET_BYTES", 1_000_000)
+    monkeypatch.setattr("speechlm.scoring.report.page.AUDIO_BUDGET_BYTES", 1_000_000)
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, 8000 * 40)
     ids = [f"u{number}" for number in range(3000)]
     references = {"text": dict.fromkeys(ids, "a") | {"u0": "a " * 5000}}

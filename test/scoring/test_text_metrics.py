@@ -1,18 +1,23 @@
 import random
 import unicodedata
+from types import SimpleNamespace
 
 import jiwer
 import pytest
 import sacrebleu
 
+from speechlm.config import ScoreConfig
+from speechlm.registry import METRICS
 from speechlm.scoring.alignment import align, format_alignment
 from speechlm.scoring.normalizers import load_normalizer
-from speechlm.scoring.text_metrics import TextPairs, score_text
+from speechlm.scoring.text_pairs import TextPairs
 
 
 def score(references, hypotheses, metric="wer", normalizer="none"):
     ids = [f"u{number}" for number in range(len(references))]
-    return score_text(TextPairs.normalized(ids, references, hypotheses, normalizer), metric)
+    pairs = TextPairs.normalized(ids, references, hypotheses, normalizer)
+    measured = METRICS[metric](ScoreConfig()).measure(pairs)
+    return SimpleNamespace(**vars(measured), value=METRICS[metric].value(measured.rows))
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +121,7 @@ def test_normalizers(normalizer, text, expected):
 def test_translation_scores_equal_sacrebleus_across_blocks(
     monkeypatch, random_pairs, metric, scorer
 ):
-    monkeypatch.setattr("speechlm.scoring.text_metrics._SENTENCES_AT_ONCE", 70)
+    monkeypatch.setattr("speechlm.scoring.metrics.translation._SENTENCES_AT_ONCE", 70)
     references, hypotheses = (side[:200] for side in random_pairs)
     expected = scorer().corpus_score(hypotheses, [references]).score
     assert score(references, hypotheses, metric).value == pytest.approx(expected)

@@ -1,58 +1,50 @@
-"""Distances between two waveforms: mel-cepstral distortion and STOI."""
+"""Short-time objective intelligibility, by pystoi."""
 
-import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-import pystoi
-from scipy.fft import dct
-from scipy.spatial.distance import cdist
 
-from speechlm.tokenizers.mel import MelFrontEnd
+from speechlm.registry import register
+from speechlm.scoring.decoded_set import ScoredSet
+from speechlm.scoring.metrics.speech import SpeechMetric
+from speechlm.scoring.score import Score, basis_digest
 
 STOI_SAMPLE_RATE = 10_000
 """The rate at which STOI is defined."""
 _STOI_WINDOW = 4096
 _JOIN_UP_TO = STOI_SAMPLE_RATE
-_MEL_CHANNELS = 40
-_CEPSTRA = 13
 
 
-def warped_mean(costs: np.ndarray) -> float:
-    """The mean of (frames, other frames) costs along the cheapest monotonic path.
+@register("stoi")
+class Stoi(SpeechMetric):
+    label = "STOI"
+    decimals = 3
+    higher_is_better = True
+    beside = "input", "input_resynthesized", "resynthesized"
 
-    A diagonal step weighs double (Sakoe and Chiba's symmetric form), so that every path has the
-    same total weight and a detour cannot lower the mean.
-    """
-    previous = np.r_[0.0, np.full(costs.shape[1], np.inf)]
-    for row in costs:
-        entering = np.minimum(previous[1:] + row, previous[:-1] + 2 * row)
-        # Moving along the row adds its costs, so the best entry point is a running minimum.
-        along = np.cumsum(row)
-        previous = np.r_[np.inf, along + np.minimum.accumulate(entering - along)]
-    return float(previous[-1]) / sum(costs.shape)
-
-
-class MelCepstralDistortion:
-    """The RMS difference in dB between smoothed log-mel spectra, after aligning them in time."""
-
-    def __init__(self, sample_rate: int) -> None:
-        self._front_end = MelFrontEnd(sample_rate, _MEL_CHANNELS, 100, 0.032)
-
-    def _cepstra(self, samples: np.ndarray) -> np.ndarray:
-        if not samples.any():
-            return np.zeros((1, _CEPSTRA))
-        # Coefficient 0 is the loudness, which MCD leaves out.
-        return dct(self._front_end.log_mel(samples), norm="ortho")[:, 1 : _CEPSTRA + 1]
-
-    def __call__(self, reference: np.ndarray, generated: np.ndarray) -> float:
-        distances = cdist(self._cepstra(reference), self._cepstra(generated))
-        return 20 / math.log(10) / math.sqrt(_MEL_CHANNELS) * warped_mean(distances)
+    def score(self, scored: ScoredSet) -> Score | None:
+        systems = self.systems(scored)
+        utterances = self.clips_with_reference(scored, systems, STOI_SAMPLE_RATE)
+        stretches = list(stoi_by_stretch(clips for _, clips in utterances))
+        if not stretches:
+            scored.notes.append("STOI was skipped: the whole set holds less than 0.4 s of speech.")
+            return None
+        sizes, values = map(np.array, zip(*stretches, strict=True))
+        if len(sizes) < sizes.sum():
+            scored.notes.append(
+                f"STOI needs longer speech than some utterances hold, so the {sizes.sum()} were "
+                f"joined into {len(sizes)} stretch(es), in the same way for every system."
+            )
+        generated, *others = (np.column_stack([one * sizes, sizes]) for one in values.T)
+        basis = {"utterances": basis_digest([*scored.decoded.ids, *map(str, sizes)])}
+        return Score(generated, None, extras=self.extras(systems, others), basis=basis)
 
 
 def _stoi(clean: np.ndarray, processed: np.ndarray) -> float | None:
     """None where `clean` holds less speech than one window; pystoi would return 1e-5."""
+    import pystoi
+
     if len(clean) <= _STOI_WINDOW or not clean.any():
         return None
     with warnings.catch_warnings():

@@ -6,12 +6,12 @@ from pathlib import Path
 import jinja2
 
 from speechlm.formats.datadir.tables import REJECTED_FILE, Rejection, read_rejections
-from speechlm.scoring import summary
 from speechlm.scoring.about import About
 from speechlm.scoring.decoded_set import ScoredSet
-from speechlm.scoring.examples import pick_examples
-from speechlm.scoring.loss_chart import draw, read_curves
-from speechlm.scoring.summary import Result
+from speechlm.scoring.metrics.base import Result
+from speechlm.scoring.report import summary
+from speechlm.scoring.report.examples import pick_examples
+from speechlm.scoring.report.loss_chart import draw, read_curves
 
 AUDIO_BUDGET_BYTES = 12_000_000
 """Of embedded audio in the whole page, shared equally by the sets."""
@@ -38,7 +38,7 @@ def render_report(
     about: About,
 ) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("speechlm.scoring"),
+        loader=jinja2.PackageLoader("speechlm.scoring.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

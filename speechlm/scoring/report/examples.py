@@ -3,23 +3,32 @@
 import base64
 import io
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import soundfile
 
-from speechlm.formats.audio import AudioError, AudioSource, load_audio, load_validated
-from speechlm.scoring.alignment import SPLITTERS, Pair
-from speechlm.scoring.decoded_set import ScoredSet
+from speechlm.config import ScoreConfig
+from speechlm.formats.audio import AudioError
+from speechlm.formats.audio.loading import load_audio, load_validated
+from speechlm.registry import METRICS
+from speechlm.scoring.alignment import Pair
+from speechlm.scoring.decoded_set import AudioTable, ScoredSet
+from speechlm.scoring.metrics.error_rates import ErrorRate, MixedErrorRate
 from speechlm.scoring.scripts import lacks_spaces
-from speechlm.scoring.text_metrics import score_text
+from speechlm.scoring.text_pairs import TextPairs
 
 WORST_UTTERANCES = 10
 SPOKEN_UTTERANCES = 6
 CONFUSIONS = 10
 MAX_CLIP_SECONDS = 20
+_PLAYED = {
+    "Input": "input",
+    "Generated": "generated",
+    "Resynthesised": "resynthesized",
+    "Reference": "real",
+}
 
 
 class Clip(NamedTuple):
@@ -50,17 +59,14 @@ class _Embedder:
     def __init__(self, budget_bytes: int, sample_rate: int) -> None:
         self._bytes_left, self._rate = budget_bytes, sample_rate
 
-    def reference(self, table: Mapping[str, AudioSource], utt_id: str) -> Clip:
-        if utt_id not in table:
+    def clip(self, table: AudioTable, utt_id: str) -> Clip:
+        if utt_id not in table.sources:
             return Clip(remark="none")
-        [(_, samples)] = load_validated([(utt_id, table[utt_id])], self._rate)
-        return self._embed(samples)
-
-    def output(self, table: Mapping[str, AudioSource], utt_id: str) -> Clip:
-        if utt_id not in table:
-            return Clip(remark="none")
+        if table.is_validated:
+            [(_, samples)] = load_validated([(utt_id, table.sources[utt_id])], self._rate)
+            return self._embed(samples)
         try:
-            return self._embed(load_audio(table[utt_id], self._rate))
+            return self._embed(load_audio(table.sources[utt_id], self._rate))
         except AudioError:
             return Clip(remark="unreadable")
 
@@ -87,26 +93,32 @@ def _present(texts: dict[str, str | None]) -> dict[str, str]:
     return {label: text for label, text in texts.items() if text is not None}
 
 
+def _errors(scored: ScoredSet) -> tuple[TextPairs, str, np.ndarray]:
+    """The texts, units and statistics of the set's first error rate, if that fits its script."""
+    name = next((name for name in scored.pairs if issubclass(METRICS[name], ErrorRate)), None)
+    pairs = scored.pairs[name or next(iter(scored.pairs))]
+    if name and not (METRICS[name].units == "words" and lacks_spaces(pairs.references)):
+        return pairs, METRICS[name].units, scored.scores[name].rows
+    return pairs, MixedErrorRate.units, MixedErrorRate(ScoreConfig()).measure(pairs).rows
+
+
 def _text_examples(scored: ScoredSet, embed: _Embedder) -> Examples:
     decoded = scored.decoded
-    metric = next((name for name in scored.scores if name in SPLITTERS), "mer")
-    pairs = scored.pairs.get(metric) or next(iter(scored.pairs.values()))
-    if metric == "wer" and lacks_spaces(pairs.references):
-        metric = "mer"
-    errors, lengths = (scored.scores.get(metric) or score_text(pairs, metric)).rows.T
+    pairs, units, rows = _errors(scored)
+    errors, lengths = rows.T
     # Most errors first; among equals the shorter utterance, whose error rate is higher.
     wrong = np.lexsort((lengths, -errors))[: np.count_nonzero(errors)].tolist()
 
-    audio = decoded.reference_audio(decoded.input_audio_file)
+    audio = decoded.audio("input")
     inputs = decoded.reference_table(decoded.input_text_file)
     worst = []
     for index in wrong[:WORST_UTTERANCES]:
         utt_id = pairs.ids[index]
         texts = _present({"Input": inputs.get(utt_id)})
-        clips = {"Input": embed.reference(audio, utt_id)} if audio else {}
-        worst.append(Example(utt_id, texts, clips, pairs.alignment(index, metric).pairs()))
+        clips = {"Input": embed.clip(audio, utt_id)} if audio.sources else {}
+        worst.append(Example(utt_id, texts, clips, pairs.alignment(index, units).pairs()))
 
-    counts = Counter(pair for index in wrong for pair in pairs.alignment(index, metric).errors())
+    counts = Counter(pair for index in wrong for pair in pairs.alignment(index, units).errors())
     ranked = counts.most_common()
     confusions = {
         kind: [(pair, count) for pair, count in ranked if pair.kind == kind][:CONFUSIONS]
@@ -120,18 +132,13 @@ def _spoken_examples(scored: ScoredSet, embed: _Embedder) -> list[Example]:
     decoded = scored.decoded
     ids = list(scored.heard) or decoded.ids
     positions = np.unique(np.linspace(0, len(ids) - 1, SPOKEN_UTTERANCES).round().astype(int))
-    sources = {
-        "Input": (embed.reference, decoded.reference_audio(decoded.input_audio_file) or None),
-        "Generated": (embed.output, decoded.decoded_audio("wav.scp")),
-        "Resynthesised": (embed.output, decoded.decoded_audio("resynthesized.scp")),
-        "Reference": (embed.reference, decoded.reference_audio(decoded.target_file)),
-    }
+    tables = {label: decoded.audio(kind) for label, kind in _PLAYED.items()}
     texts = decoded.reference_table(decoded.input_text_file or "text")
     return [
         Example(
             utt_id,
             _present({"Text": texts.get(utt_id), "Judge heard": scored.heard.get(utt_id)}),
-            {name: clip(one, utt_id) for name, (clip, one) in sources.items() if one is not None},
+            {label: embed.clip(one, utt_id) for label, one in tables.items() if one.sources},
         )
         for utt_id in (ids[position] for position in positions)
     ]

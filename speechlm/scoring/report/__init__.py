@@ -1,0 +1,1 @@
+"""Results for people to read: lines for a terminal, RESULTS.md and report.html."""

@@ -1,0 +1,67 @@
+"""References beside their hypotheses, as text metrics get them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from speechlm.scoring.alignment import Alignment, align, count_edits, splitter
+from speechlm.scoring.normalizers import load_normalizer, restore_small_letters
+from speechlm.scoring.score import basis_digest
+
+
+@dataclass(frozen=True)
+class TextPairs:
+    """References and hypotheses after normalisation, in the order of `ids`."""
+
+    ids: Sequence[str]
+    references: Sequence[str]
+    hypotheses: Sequence[str]
+    normalizer: str
+
+    @classmethod
+    def normalized(
+        cls,
+        ids: Sequence[str],
+        references: Iterable[str],
+        hypotheses: Iterable[str],
+        normalizer: str,
+    ) -> "TextPairs":
+        normalize = load_normalizer(normalizer)
+        upper, lower = [], []
+        for reference, hypothesis in zip(references, hypotheses, strict=True):
+            if not (reference.isascii() and hypothesis.isascii()):
+                reference, hypothesis = restore_small_letters(reference, hypothesis, normalizer)
+            upper.append(normalize(reference))
+            lower.append(normalize(hypothesis))
+        return cls(ids, upper, lower, normalizer)
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        return zip(self.references, self.hypotheses, strict=True)
+
+    def alignment(self, index: int, units: str) -> Alignment:
+        split = splitter(units, self.normalizer)
+        return align(split(self.references[index]), split(self.hypotheses[index]))
+
+    def alignments(self, units: str) -> Iterator[tuple[str, Alignment]]:
+        for index, utt_id in enumerate(self.ids):
+            yield utt_id, self.alignment(index, units)
+
+    def counts(self, units: str) -> Iterator[tuple[int, int, int, int]]:
+        """Each utterance's reference units, substitutions, deletions and insertions."""
+        split = splitter(units, self.normalizer)
+        for reference, hypothesis in self:
+            pieces = split(reference)
+            yield len(pieces), *count_edits(pieces, split(hypothesis))
+
+    def basis(self) -> dict[str, str]:
+        references: Iterable[str] = self.references
+        if self.normalizer != "none":  # These two letters follow the hypotheses.
+            references = (text.replace("ı", "i").replace("ß", "ss") for text in references)
+        return {
+            "utterances": basis_digest(self.ids),
+            "normalizer": self.normalizer,
+            "references": basis_digest(references),
+        }
+
+
+PairsFor = Callable[[str], TextPairs]
+"""The same texts after the normaliser of that name."""

@@ -22,6 +22,7 @@ from speechlm.config.schema import (
     leaves,
     to_plain,
 )
+from speechlm.config.score import check_scoring
 from speechlm.config.sections import Config
 from speechlm.config.yaml_files import parse_yaml_value, read_yaml
 from speechlm.errors import UserError, suggest
@@ -96,6 +97,7 @@ def build_config(
             data = replace(config.data, more_test_sets=tuple(dict.fromkeys(more)))
             config = replace(config, data=data)
         _check_sets_are_used(config, overridden)
+        check_scoring(config.score, config.tasks)
         # A saved config holds every key, and says which of them its maker wrote.
         recorded = written if config.written is None else {*config.written, *overridden}
         return replace(config, written=tuple(sorted(recorded)))

@@ -130,6 +130,8 @@ def _mapping(value: Any, path: KeyPath) -> dict:
 
 
 def _convert(hint: Any, value: Any, path: KeyPath, stored: bool) -> Any:
+    if hint is Any:
+        return value
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, types.UnionType):
         (present,) = (option for option in arguments if option is not types.NoneType)

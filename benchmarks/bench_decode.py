@@ -17,7 +17,7 @@ CONFIG = {
 
 
 def ours(decoder, task, inputs):
-    from speechlm.generate.decoder import Request
+    from speechlm.generate.request import Request
 
     watch, requests = harness.Stopwatch(), [Request(one, ["text"], [0]) for one in inputs]
     decoder.generate(task, requests, decoder.folder.config.decode)

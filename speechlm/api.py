@@ -15,14 +15,14 @@ from typeguard import typechecked
 from speechlm.config import DecodeConfig, SearchConfig, from_plain, to_plain
 from speechlm.errors import UserError, suggest
 from speechlm.formats.audio import load_audio_file, to_mono_at, write_wav
-from speechlm.generate.decoder import TOO_LONG, Decoder, Request
+from speechlm.generate.request import TOO_LONG, Request
 from speechlm.generate.search import is_loop
 from speechlm.generate.settings import unused
 from speechlm.generate.spelling import encode_text, known_letters, known_words
 from speechlm.languages import known_code
+from speechlm.models.decoder import Decoder
 from speechlm.models.opening import open_model
 from speechlm.sequence.builder import Segment
-from speechlm.sequence.layouts import MaskedLayout
 from speechlm.sequence.task import ASSISTANT, Part, Task, resolve_task
 from speechlm.tokenizers.base import AudioTokenizer
 
@@ -281,12 +281,9 @@ class SpeechLM:
         )
 
     def _encode_start(self, task: Task, part: Part, start: Any) -> np.ndarray:
-        if not isinstance(self._decoder.layout, MaskedLayout):
-            return self._encode(task, part, start)
-        tokenizer = self._decoder.tokenizer(part.tokenizer)
-        mask = np.array([[tokenizer.space.specials["mask"]]])
-        pieces = [(mask, tokenizer.encode(text)) for text in start.split("[MASK]")]
-        return np.concatenate([tokens for pair in pieces for tokens in pair][1:]).astype(np.int64)
+        if part.modality == "text":
+            return self._decoder.encode_start(start, part.tokenizer)
+        return self._encode(task, part, start)
 
     def _encode(self, task: Task, part: Part, value: Any) -> np.ndarray:
         tokenizer = self._decoder.tokenizer(part.tokenizer)

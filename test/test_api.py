@@ -11,8 +11,8 @@ import toy
 from speechlm import SpeechLM, UserError
 from speechlm.api import CutOff
 from speechlm.bin import speak, transcribe
-from speechlm.generate.decoder import CausalDecoder
 from speechlm.generate.search import scored
+from speechlm.models.causal_lm.decoder import CausalDecoder
 from speechlm.models.folder import ModelFolder
 from speechlm.models.whisper import decoder as whisper
 from speechlm.stages.common.datasets import training_data

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from speechlm.config.schema import BadSetting, setting
+from speechlm.config.schema import BadSetting, KeyPath, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,3 +60,8 @@ class DecodeConfig:
     def search(self, task: str, modality: str, is_last: bool) -> SearchConfig:
         usual = self.audio if modality == "audio" else self.text
         return self.tasks.get(task, usual) if is_last else usual
+
+    def searches(self) -> dict[KeyPath, SearchConfig]:
+        """Each one, by its keys within this section."""
+        found: dict[KeyPath, SearchConfig] = {("text",): self.text, ("audio",): self.audio}
+        return found | {("tasks", name): search for name, search in self.tasks.items()}

@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from speechlm.config.model import ModelConfig
 from speechlm.config.schema import BadSetting
 from speechlm.config.sections import Config
-from speechlm.config.sources import family_of, source_settings
+from speechlm.config.sources import default_family, source_settings
 from speechlm.config.tokenizers import AudioConfig
+from speechlm.registry import FAMILIES
 
 DEFAULT_TOKENIZERS = {
     "text": {"type": "sentencepiece"},
@@ -14,11 +16,9 @@ DEFAULT_TOKENIZERS = {
     "audio": {"type": "dmel"},
 }
 PRETRAINED_LR = 1e-5
-TRIMMED_WHISPER_LR = 1e-4  # Its encoder has to learn to do without the padding.
 LORA_LR = 2e-4
 ADAPTING_LR = 3e-4
 NEW_LR = 1e-3
-FINE_TUNING_EPOCHS = 3
 
 
 def implied_defaults(written: dict[str, Any]) -> dict[str, Any]:
@@ -29,16 +29,18 @@ def implied_defaults(written: dict[str, Any]) -> dict[str, Any]:
         workdir = _section(written, "data").get("workdir")
         implied = _inherited(source_settings(source, workdir), written) or implied
     if not implied["model"] and isinstance(name := own.get("pretrained"), str):
-        family = own.get("family") or family_of(name)
-        tokenizers = DEFAULT_TOKENIZERS | _tokenizers_of(name, family)
+        family = own.get("family") or default_family(name)
+        tokenizers = DEFAULT_TOKENIZERS | _family(family).default_tokenizers(name)
         implied = {"model": {"family": family}, "tokenizers": tokenizers}
-    return implied | {"train": _training(implied, written)}
+    model = implied["model"] | own
+    of_family = _family(model.get("family")).default_training(model, train)
+    return implied | {"train": _training(implied, written) | of_family}
 
 
 def with_listening_defaults(config: Config) -> Config:
     """An audio tokenizer that a model listens through hides pauses and loudness from it.
 
-    Not if an aligned task needs its timing, nor for Whisper, which has heard all kinds.
+    Not if an aligned task needs its timing.
     """
     output = "audio_output" if "audio_output" in config.tokenizers else "audio"
     listening, timed = set(), set()
@@ -57,7 +59,7 @@ def with_listening_defaults(config: Config) -> Config:
                     ("tokenizers", name, "trim_silence"),
                     "would put an aligned task out of step. Give that task another tokenizer.",
                 )
-            usual = name in listening - timed and config.model.family != "whisper"
+            usual = name in listening - timed
             unset = (k for k in ("trim_silence", "normalize_loudness") if getattr(keys, k) is None)
             values: dict[str, Any] = dict.fromkeys(unset, usual)
             tokenizers[name] = replace(keys, **values)
@@ -68,17 +70,9 @@ def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
     return settings[name] if isinstance(settings.get(name), dict) else {}
 
 
-def _tokenizers_of(name: str, family: str) -> dict[str, Any]:
-    """Those that a pretrained model brings along."""
-    own: dict[str, Any] = {"text": {"type": "pretrained"}}
-    if family == "whisper":
-        own = {
-            # It has hardly seen text in capitals, and spells such text letter by letter.
-            "text": {"type": "pretrained", "lower_capitals": True},
-            "audio": {"type": "encoder", "trainable": True},
-            "label": {"type": "whisper_language"},
-        }
-    return {key: keys | {"model": name} for key, keys in own.items()}
+def _family(name: Any) -> Any:
+    """A wrong name is refused later, with its line."""
+    return FAMILIES[name if name in list(FAMILIES) else ModelConfig.family]
 
 
 def _inherited(source: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
@@ -93,7 +87,10 @@ def _inherited(source: dict[str, Any], written: dict[str, Any]) -> dict[str, Any
     }
     shared = source["tasks"].keys() & _section(written, "tasks").keys()
     tasks = {name: {"paced": source["tasks"][name]["paced"]} for name in shared}
-    return {"model": source["model"] | {"lora": None}, "tokenizers": tokenizers, "tasks": tasks}
+    # Another family, such as a plug-in's, takes the keys that the two have in common.
+    family = _family(_section(written, "model").get("family", source["model"]["family"]))
+    model = {k: v for k, v in source["model"].items() if k in family.Config.key_names()}
+    return {"model": model | {"lora": None}, "tokenizers": tokenizers, "tasks": tasks}
 
 
 def _training(implied: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
@@ -106,19 +103,14 @@ def _training(implied: dict[str, Any], written: dict[str, Any]) -> dict[str, Any
     if starts_trained:
         defaults = {"warmup_steps": None, "valid_every": None}
         defaults["keep_start"] = "if_better" if "lr" in train else "unless_beaten"
-    has_new_parts = model.get("family", "causal_lm") == "causal_lm"
-    if not has_new_parts and train.get("max_steps") is None:
-        defaults["max_epochs"] = FINE_TUNING_EPOCHS
     if "lr" in train or not (starts_trained or trains_encoder):
         return defaults
 
     if starts_trained and model.get("lora") is not None:
         lr = LORA_LR
-    elif _section(model, "whisper").get("trim"):
-        lr = TRIMMED_WHISPER_LR
     elif model.get("pretrained") or trains_encoder:
         lr = PRETRAINED_LR
     else:
         return defaults | {"lr": ADAPTING_LR}
     new_lr = ADAPTING_LR if train.get("init_from") else NEW_LR
-    return defaults | {"lr": lr, "new_lr": new_lr if has_new_parts else None}
+    return defaults | {"lr": lr, "new_lr": new_lr}

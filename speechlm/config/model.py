@@ -1,9 +1,19 @@
 """The `model:` section."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal
 
-from speechlm.config.schema import BadSetting, setting
+from speechlm.config.schema import BadSetting, KeyPath, leaves, setting
+from speechlm.registry import FAMILIES
+
+# Earlier releases stored and hashed these for a model of any family. It is a stored format, so
+# nothing is ever added or changed here.
+ONCE_SHARED: dict[str, Any] = {
+    "bidirectional_conditions": False,
+    "ctc_weight": 0.0,
+    "mask_share": 0.3,
+    "whisper": {"language": None, "language_weight": 1.0, "trim": False, "translate_tasks": ["st"]},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,25 +29,12 @@ class LoraConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WhisperConfig:
-    """For the family `whisper`."""
-
-    language: str | None = None
-    """A code such as `en`. Unset: read from utt2lang in training, and identified in decoding."""
-    language_weight: float = setting(1.0, low=0)
-    """Loss weight of the language token, where each token of the text has 1."""
-    trim: bool = False
-    """Encode each utterance at its own length, not padded to 30 s. Needs fine-tuning."""
-    translate_tasks: tuple[str, ...] = ("st",)
-    """The tasks for which Whisper is asked to translate. In the others it transcribes."""
-
-
-@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """The network, and how sequences are laid out for it."""
+    """The network, and how sequences are laid out for it. Each family adds its own keys."""
 
-    family: Literal["causal_lm", "masked_lm", "whisper"] = "causal_lm"
-    """The last two need `pretrained`."""
+    CHOSEN_BY: ClassVar[Any] = "family", FAMILIES
+    family: str = "causal_lm"
+    """`causal_lm`, `masked_lm`, `whisper` or a plug-in's. Unset: as `pretrained` suggests."""
     pretrained: str | None = None
     """A transformers model, by hub name or folder. Unset: a new Llama of the four sizes below."""
     hidden_size: int = setting(128, low=2)
@@ -54,18 +51,12 @@ class ModelConfig:
     """The context, in positions. Longer examples are listed and left out of training."""
     stream_pattern: Literal["delay", "parallel"] = "delay"
     """`delay` predicts stream n of a frame n positions after stream 0; `parallel`, all at once."""
-    bidirectional_conditions: bool = False
-    """Every position of the conditions attends to all of them, later ones too."""
-    ctc_weight: float = setting(0.0, low=0, high=0.99)
-    """Share of the loss that goes to CTC on the input audio's positions, where text follows."""
-    mask_share: float = setting(0.3, low=1e-3, high=1)
-    """For the family `masked_lm`: the share of the target that is masked."""
     projector_size: int | None = setting(None, low=1)
     """Inner width of the projector after an `encoder` tokenizer. Unset: the model's width."""
     convolution_blocks: int = setting(3, low=0)
     """Convolutions over time after a `log_mel` tokenizer."""
     lora: LoraConfig | None = None
-    whisper: WhisperConfig = WhisperConfig()
+    ctc_weight, bidirectional_conditions = 0.0, False  # TEMPORARY
 
     def __post_init__(self) -> None:
         if self.hidden_size % (2 * self.heads):
@@ -73,14 +64,22 @@ class ModelConfig:
                 ("heads",),
                 f"is {self.heads}; hidden_size ({self.hidden_size}) must be an even multiple.",
             )
-        if self.family != "causal_lm":
-            if self.pretrained is None:
-                raise BadSetting(("family",), f"is {self.family}; name a model in `pretrained`.")
-            for key in ("bidirectional_conditions", "ctc_weight"):
-                if getattr(self, key):
-                    raise BadSetting((key,), "is for the family causal_lm; remove it.")
-        if self.family != "whisper" and self.whisper != WhisperConfig():
-            raise BadSetting(("whisper",), "needs `family: whisper` beside it.")
+
+    @classmethod
+    def own_keys(cls, plain: dict[str, Any], path: KeyPath) -> dict[str, Any]:
+        """Without the keys of other families, which stored configs hold, unless they are set."""
+        foreign = ONCE_SHARED.keys() - cls.key_names()
+        # mask_share has always been ignored outside its family.
+        for key in sorted((foreign & plain.keys()) - {"mask_share"}):
+            unset = list(leaves(ONCE_SHARED[key]))
+            if plain[key] and any(leaf not in unset for leaf in leaves(plain[key])):
+                owner = next(name for name in FAMILIES if key in FAMILIES[name].Config.key_names())
+                raise BadSetting((*path, key), f"is for the family {owner}; remove it.")
+        return {key: value for key, value in plain.items() if key not in foreign}
+
+    @classmethod
+    def key_names(cls) -> set[str]:
+        return {field.name for field in fields(cls)}
 
     @property
     def stores_frozen_weights(self) -> bool:
@@ -91,3 +90,8 @@ class ModelConfig:
     def auxiliary_loss(self) -> str | None:
         """What the logs call the second loss, if there is one."""
         return "language" if self.family == "whisper" else "ctc" if self.ctc_weight else None
+
+
+def family_of(model: ModelConfig) -> Any:
+    """Its `speechlm.models.family.Family`, of which the layers below models/ know no more."""
+    return FAMILIES[model.family](model)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from speechlm.config.data import AugmentConfig, DataConfig, TaskConfig
-from speechlm.config.decode import DecodeConfig, SearchConfig
-from speechlm.config.model import ModelConfig
-from speechlm.config.schema import BadSetting, KeyPath, setting, to_plain
+from speechlm.config.decode import DecodeConfig
+from speechlm.config.model import ONCE_SHARED, ModelConfig, family_of
+from speechlm.config.schema import BadSetting, from_plain, setting, to_plain
 from speechlm.config.score import ScoreConfig
 from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.config.train import TrainConfig
@@ -27,7 +27,7 @@ class Config:
     """Your own tasks, and changes to the built-in ones."""
     tokenizers: dict[str, TokenizerConfig] = field(default_factory=dict)
     """By name: `text`, `label`, `audio`, `audio_output`, or one that a task asks for."""
-    model: ModelConfig = field(default_factory=ModelConfig)
+    model: ModelConfig = field(default_factory=lambda: from_plain(ModelConfig, {}))
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
@@ -42,32 +42,15 @@ class Config:
         data = self.data
         if not (self.trains_nothing or data.valid_set or any(e.valid_set for e in data.mix)):
             raise BadSetting(("data", "valid_set"), "is unset, and no entry of `mix` names one.")
-        if self.model.family != "causal_lm" and self.native_tokenizer is None:
-            raise BadSetting(
-                ("tokenizers", "text"),
-                f"must be that of {self.model.pretrained}; remove it to get that one.",
-            )
-        audio = self.tokenizers.get("audio")
-        fits_whisper = (
-            audio is not None and audio.trains_encoder and getattr(audio, "stack", 1) == 1
-        )
-        if self.model.family == "whisper" and not fits_whisper:
-            raise BadSetting(("tokenizers", "audio"), "is fixed for Whisper; remove it.")
+        family_of(self.model).check_config(self)
         if self.decode.text.guidance != 1:
             raise BadSetting(("decode", "text", "guidance"), "applies to speech only; remove it.")
-        searches: dict[KeyPath, SearchConfig] = {("audio",): self.decode.audio}
-        for name, search in self.decode.tasks.items():
+        for name in self.decode.tasks:
             if name not in self.tasks:
                 raise BadSetting(
                     ("decode", "tasks", name), f"is no task. {suggest(name, self.tasks)}"
                 )
-            searches["tasks", name] = search
-        for path, search in [*searches.items(), (("text",), self.decode.text)]:
-            if search.ctc_weight and not self.model.ctc_weight:
-                raise BadSetting(
-                    ("decode", *path, "ctc_weight"),
-                    "needs a model trained with model.ctc_weight above 0, such as 0.3.",
-                )
+        for path, search in self.decode.searches().items():
             if search.guidance != 1 and not self.augment.condition_dropout:
                 raise BadSetting(
                     ("decode", *path, "guidance"),
@@ -88,4 +71,5 @@ class Config:
     def identity(self) -> dict[str, Any]:
         """The settings that decide which weights training ends with."""
         plain = to_plain(self, keep=lambda field: not field.metadata.get("free"))
+        plain["model"] = ONCE_SHARED | plain["model"]
         return {key: value for key, value in plain.items() if key not in ("decode", "score")}

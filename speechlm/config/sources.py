@@ -10,27 +10,27 @@ import zlib
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from speechlm.config.model import ModelConfig
 from speechlm.config.schema import from_plain, to_plain
 from speechlm.config.sections import Config
 from speechlm.config.yaml_files import read_yaml
 from speechlm.errors import UserError
+from speechlm.registry import FAMILIES
 
 HEADER = "config.json"
 
 
-def family_of(name: str) -> str:
+def default_family(name: str) -> str:
     """Of a transformers model, by hub name or folder."""
+    # A plug-in that extends a family must not take its models.
+    own_first = sorted(FAMILIES.values(), key=lambda family: family.plugin is not None)
     try:
         folder = Path(os.path.expanduser(name))
         hf_config = json.loads((folder / HEADER if folder.is_dir() else _fetch(name)).read_bytes())
-        if hf_config.get("model_type") == "whisper":
-            return "whisper"
-        is_masked = any(
-            kind.endswith("ForMaskedLM") for kind in hf_config.get("architectures") or ()
-        )
+        names = [family.name for family in own_first if family.is_default_for(hf_config)]
     except Exception:  # The hub client's errors share no narrower class.
-        is_masked = False
-    return "masked_lm" if is_masked else "causal_lm"
+        names = []
+    return names[0] if names else ModelConfig.family
 
 
 def _fetch(name: str) -> Path:

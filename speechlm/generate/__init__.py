@@ -1,1 +1,1 @@
-"""The searches, and the decoder that every family extends."""
+"""The searches, their requests and their settings. They know no family."""

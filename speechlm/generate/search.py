@@ -3,18 +3,28 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from speechlm.config import SearchConfig
-from speechlm.generate.predictor import NextToken
 from speechlm.sequence.delay import EMPTY, extra_rows, undo_delay
 
 # A token adds nothing to an output's length if it ends a run of this many that came before.
 PHRASE_TOKENS = 8
+
+
+class NextToken(Protocol):
+    """What a search needs of a model."""
+
+    end: int
+    delays: np.ndarray
+
+    def log_probs(self) -> Tensor: ...
+
+    def advance(self, parents: np.ndarray, cells: np.ndarray) -> None: ...
 
 
 class Bounds(NamedTuple):

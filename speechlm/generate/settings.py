@@ -3,37 +3,19 @@
 from typing import Any
 
 from speechlm.config import Config, SearchConfig, to_plain
+from speechlm.config.model import family_of
 from speechlm.errors import UserError
-from speechlm.sequence.task import ASSISTANT, Task, resolve_task
+from speechlm.sequence.task import Task, resolve_task
 
 _DEFAULTS = to_plain(SearchConfig())
 
 
 def unused(config: Config, task: Task, modality: str) -> dict[str, str]:
     """The keys that mean nothing for the task's targets of that modality, each with why."""
-    if config.model.family == "masked_lm":
-        keys = _DEFAULTS.keys() - {"length_penalty"}
-        return dict.fromkeys(keys, "a masked LM fills in each mask with its likeliest token")
     reasons = {}
-    if config.model.family == "whisper":
-        reasons["guidance"] = "Whisper has no guidance"
-    hears = any(part.modality == "audio" and part.role != ASSISTANT for part in task.parts)
-    if not hears or modality != "text":
-        reasons["ctc_weight"] = "CTC scores only the text of audio"
     if task.aligned or modality == "label":
         reasons["max_frames"] = "the length of this output is fixed"
-    if modality != "audio" or not _can_hear_itself(config, task):
-        reasons["tries"] = "only speech of a text is tried again, by a model that also has asr"
-    return reasons
-
-
-def _can_hear_itself(config: Config, task: Task) -> bool:
-    if task.is_dialogue or "asr" not in config.tasks:
-        return False
-    asr = resolve_task("asr", config)
-    listens = [part.modality for part in asr.conditions] == ["audio"]
-    has_text = any(part.tokenizer == "text" for part in task.parts[:-1])
-    return listens and has_text and asr.targets[-1].tokenizer == "text"
+    return reasons | family_of(config.model).unused_search_settings(config, task, modality)
 
 
 def used_settings(config: Config, task: Task) -> dict[str, Any]:
@@ -46,7 +28,7 @@ def used_settings(config: Config, task: Task) -> dict[str, Any]:
             is_basic |= key == "length_penalty" and search.beam_size > 1
             if is_basic or (value != _DEFAULTS[key] and key not in idle):
                 used[f"{section}.{key}"] = value
-        if search.temperature or config.model.family == "masked_lm":
+        if family_of(config.model).uses_seed(search):
             used["decode.seed"] = config.decode.seed
     return used
 
@@ -68,7 +50,9 @@ def check_settings(config: Config) -> None:
 def _searches(config: Config, task: Task) -> list[tuple[str, SearchConfig, str]]:
     """The section, its search and the modality, for each target that is searched for."""
     decode, found = config.decode, []
-    for part in task.targets[-1:] if config.model.family == "whisper" else task.targets:
+    for part in task.targets:
+        if family_of(config.model).can_omit(part):
+            continue
         is_last = task.is_dialogue or part is task.parts[-1]
         section = "audio" if part.modality == "audio" else "text"
         section = f"tasks.{task.name}" if is_last and task.name in decode.tasks else section

@@ -10,8 +10,8 @@ from typing import Any
 from speechlm.config import Config, DataConfig, TrainConfig, to_plain
 from speechlm.config.loading import stored_config
 from speechlm.errors import UserError
-from speechlm.languages import whisper_code
 from speechlm.models.archive import unpacked
+from speechlm.registry import FAMILIES, TOKENIZERS, Registered
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.storage import read_json, read_versioned, write_json
 from speechlm.tokenizers import store
@@ -81,7 +81,7 @@ class ModelFolder:
             copy = self.tokenizer_dir(name)
             shutil.copytree(source, copy, ignore=shutil.ignore_patterns("samples", "stamp.json"))
             for path in [copy / store.HEADER, *copy.rglob("*config.json")]:
-                if (plain := read_json(path)) != (portable := _without_places(plain)):
+                if (plain := read_json(path)) != (portable := without_places(plain)):
                     write_json(path, portable)
 
     def write_header(self) -> None:
@@ -89,41 +89,30 @@ class ModelFolder:
         for section, kind in (("data", DataConfig), ("train", TrainConfig)):
             config[section] |= {key: to_plain(getattr(kind, key)) for key in _PRIVATE[section]}
         config.pop("written", None)
-        config["plugins"] = [Path(name).name for name in self.config.plugins]
+        config["plugins"] = sorted({kind.plugin.name for kind in needed_plugins(self.config)})
         header: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
-            "config": _without_places(config),
+            "config": without_places(config),
             "vocabulary": self.vocabulary.to_plain(),
             "length_ratios": self.length_ratios,
             "tokenizer_digests": self.tokenizer_digests,
             "steps": self.steps,
-            "architectures": _without_places(self.architectures),
+            "architectures": without_places(self.architectures),
         }
-        if self.config.model.family == "whisper":
-            header = header["architectures"]["backbone"] | header  # It is transformers' config too.
         write_json(self.directory / HEADER, header)
 
-    def write_whisper_files(self) -> None:
-        """The rest of what transformers' processor and `generate` look for."""
-        for copy in (
-            *self.tokenizer_dir("text").glob("*/*"),
-            *self.tokenizer_dir("audio").glob("*/pre*"),
-        ):
-            shutil.copy(copy, self.directory)
-        generation, whisper = dict(self.architectures["generation"]), self.config.model.whisper
-        if "@en" in self.vocabulary.spaces["text"].specials:  # One for English alone refuses both.
-            translates = set(self.config.tasks) <= set(whisper.translate_tasks)
-            generation["task"] = "translate" if translates else "transcribe"
-            generation["forced_decoder_ids"] = None
-            if whisper.language or any(self.steps):  # Untrained, it keeps its source's.
-                generation["language"] = whisper.language and whisper_code(whisper.language)
-        write_json(self.directory / "generation_config.json", _without_places(generation))
+
+def needed_plugins(config: Config) -> list[type[Registered]]:
+    """The classes from plug-ins without which a model cannot be opened. No metric is among them."""
+    kinds = [FAMILIES[config.model.family]]
+    kinds += [TOKENIZERS[settings.type] for settings in config.tokenizers.values()]
+    return [kind for kind in kinds if kind.plugin]
 
 
-def _without_places(value: Any, key: str = "") -> Any:
+def without_places(value: Any, key: str = "") -> Any:
     """In an export, a file or a model's folder is known by its name alone."""
     if isinstance(value, dict):
-        return {name: _without_places(item, str(name)) for name, item in value.items()}
+        return {name: without_places(item, str(name)) for name, item in value.items()}
     if isinstance(value, str) and _NAMES_A_PLACE.search(key) and not _HUB_NAME.fullmatch(value):
         return Path(value).name
     return value

@@ -1,4 +1,4 @@
-"""From what a user names, an export or a published Whisper, to the decoder of its family."""
+"""From what a user names, an export or a published model, to the decoder of its family."""
 
 import tempfile
 from pathlib import Path
@@ -6,32 +6,26 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from transformers import AutoConfig
 
 from speechlm.config.loading import build_config
+from speechlm.config.sources import default_family
 from speechlm.devices import computing_on, current_place
 from speechlm.errors import UserError
-from speechlm.generate.decoder import CausalDecoder, Decoder
-from speechlm.models.families import build_network
+from speechlm.models.decoder import Decoder
 from speechlm.models.folder import WEIGHTS, ModelFolder, is_foreign
-from speechlm.models.masked_lm.decoder import MaskedDecoder
-from speechlm.models.whisper.decoder import WhisperDecoder
+from speechlm.nn.network import Network, build_network
+from speechlm.registry import FAMILIES
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers import pretrained
+from speechlm.tokenizers.base import Tokenizer
 from speechlm.tokenizers.store import train_tokenizer
 
-Device = str | torch.device | None
 
-DECODERS: dict[str, type[Decoder]] = {
-    "causal_lm": CausalDecoder,
-    "masked_lm": MaskedDecoder,
-    "whisper": WhisperDecoder,
-}
-
-
-def open_model(name: str, device: Device = None) -> Decoder:
+def open_model(name: str, device: str | torch.device | None = None) -> Decoder:
     with computing_on(current_place() if device is None else str(device)):
         if is_foreign(name):
-            return _published_whisper(name)
+            return _open_published(name)
         return open_export(ModelFolder.open(Path(name)))
 
 
@@ -43,16 +37,26 @@ def open_export(folder: ModelFolder) -> Decoder:
         raise UserError(
             f"{folder.directory / WEIGHTS} is damaged ({error}). Copy or export it again."
         ) from None
-    return DECODERS[folder.config.model.family](folder, model.to(pretrained.compute_device()))
+    return decoder_for(folder, model)
 
 
-def _published_whisper(name: str) -> Decoder:
+def decoder_for(
+    folder: ModelFolder, model: Network, tokenizers: dict[str, Tokenizer] | None = None
+) -> Decoder:
+    """Tokenizers that are not given are read from the folder."""
+    return model.family.decoder_class()(folder, model.to(pretrained.compute_device()), tokenizers)
+
+
+def _open_published(name: str) -> Decoder:
     try:
         with pretrained.loading_source(name):
-            pretrained.source_config(name, ["whisper"])
+            kind = AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
+        family = FAMILIES[default_family(name)]
+        if not family.published_tasks:
+            raise UserError(f"{name} is a {kind} model. Train it first, as `model.pretrained`.")
     except UserError as error:
         raise UserError(f"this is neither an exported model nor a Whisper: {error}") from None
-    plain = {"model": {"family": "whisper", "pretrained": name}, "data": {"mix": ["asr", "st"]}}
+    plain = {"model": {"pretrained": name}, "data": {"mix": list(family.published_tasks)}}
     config = build_config(plain, {}, (), Path(name))
     with tempfile.TemporaryDirectory() as scratch:
         tokenizers = {}
@@ -61,7 +65,5 @@ def _published_whisper(name: str) -> Decoder:
             tokenizers[key] = train_tokenizer(key, settings, (), folder)
     spaces = {key: tokenizer.space for key, tokenizer in tokenizers.items()}
     vocabulary = Vocabulary(config.tasks, spaces, ["text"], "delay", native="text")
-    model = build_network(config, vocabulary).to(pretrained.compute_device())
-    return WhisperDecoder(
-        ModelFolder(Path(name), config, vocabulary, {}, {}, []), model, tokenizers
-    )
+    unexported = ModelFolder(Path(name), config, vocabulary, {}, {}, [])
+    return decoder_for(unexported, build_network(config, vocabulary), tokenizers)

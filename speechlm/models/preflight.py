@@ -5,15 +5,14 @@ from typing import Any
 import torch
 
 from speechlm.config import Config, ModelConfig
+from speechlm.config.model import family_of
 from speechlm.config.schema import BadSetting
 from speechlm.data.packing import Packed, pack
-from speechlm.models.causal_lm.pretrained import PretrainedLM
-from speechlm.models.whisper.network import Whisper
 from speechlm.nn.backbones import text_settings
 from speechlm.nn.cuts import cut_layers
 from speechlm.nn.miniature import miniature
 from speechlm.nn.network import Network
-from speechlm.nn.sources import AUTO_MODELS, Sources, backbone_config
+from speechlm.nn.sources import Sources, auto_model, backbone_config
 from speechlm.nn.spans import check_cut
 from speechlm.sequence.builder import Target, TokenSequence
 from speechlm.sequence.vocabulary import Vocabulary
@@ -43,8 +42,8 @@ def check_model(config: Config) -> None:
             )
     with quiet():
         # The parts that see or hear may not shrink, and take no part.
-        backbone = _working_miniature(hf_config, model.family) or _working_miniature(
-            hf_config.get_text_config(), model.family
+        backbone = _working_miniature(hf_config, model) or _working_miniature(
+            hf_config.get_text_config(), model
         )
         if backbone is None:  # Stage 5 tries the model itself.
             cut_layers(settings.get("num_hidden_layers") or stages, stages)
@@ -53,7 +52,7 @@ def check_model(config: Config) -> None:
         if model.lora is not None:
             network.add_lora(model.lora)
         spans = cut_layers(len(network.layers()), stages)
-        if model.family == "whisper":
+        if hf_config.is_encoder_decoder:  # Text alone does not run it.
             return
         text = _some_ids(backbone).numpy()[:, None]
         sequence = TokenSequence([network.vocabulary.rows("text", text)], [Target("text", 0, text)])
@@ -90,9 +89,7 @@ def network_over(backbone: Any, config: ModelConfig, *, is_native: bool = True) 
     }
     native = "text" if is_native else None
     vocabulary = Vocabulary(["textlm"], spaces, ["text"], config.stream_pattern, native=native)
-    if config.family == "whisper":
-        return Whisper(config, vocabulary, _Given(backbone))
-    return PretrainedLM(config, vocabulary, sources=_Given(backbone))
+    return family_of(config).network_class()(config, vocabulary, sources=_Given(backbone))
 
 
 class _Given(Sources):
@@ -104,9 +101,9 @@ class _Given(Sources):
         return self._backbone
 
 
-def _working_miniature(hf_config: Any, family: str) -> Any:
+def _working_miniature(hf_config: Any, config: ModelConfig) -> Any:
     """None if transformers cannot run it, which says nothing of the model at its full size."""
-    kind = AUTO_MODELS[family]
+    kind = auto_model(config)
     try:
         small = miniature(hf_config)
         with torch.device("meta"):
@@ -117,7 +114,7 @@ def _working_miniature(hf_config: Any, family: str) -> Any:
         for parameter in backbone.parameters():
             if not parameter.any():  # A gate that starts at 0 would hide its branch.
                 torch.nn.init.normal_(parameter, std=0.1)
-        if family != "whisper":
+        if not hf_config.is_encoder_decoder:
             backbone(input_ids=_some_ids(backbone)[None], use_cache=False)
     except Exception:
         return None

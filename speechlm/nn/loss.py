@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import ctc_loss
 
 from speechlm.data.packing import Labels, Packed, Transcripts
-from speechlm.nn.network import on_device
 from speechlm.sequence.delay import EMPTY
 
+StreamWeights = Mapping[str, tuple[float, ...]]
 # Its key among the logits; no tokenizer can have this name.
 CTC = "<ctc>"
 
@@ -31,7 +31,7 @@ class Sums(NamedTuple):
     auxiliary_tokens: Tensor
 
 
-def target_weights(packed: Packed, stream_weights: Mapping[str, tuple[float, ...]]) -> Tensor:
+def target_weights(packed: Packed, stream_weights: StreamWeights) -> Tensor:
     """`Sums.weight`, without running the model."""
     total = torch.zeros(len(packed.lengths))
     for name, labels in packed.labels.items():
@@ -42,7 +42,7 @@ def target_weights(packed: Packed, stream_weights: Mapping[str, tuple[float, ...
 def sum_losses(
     logits: Mapping[str, Tensor],
     packed: Packed,
-    stream_weights: Mapping[str, tuple[float, ...]],
+    stream_weights: StreamWeights,
     label_smoothing: float = 0.0,
 ) -> Sums:
     device = next(iter(logits.values())).device
@@ -50,7 +50,8 @@ def sum_losses(
     for name, labels in packed.labels.items():
         weights = _cell_weights(labels, stream_weights.get(name))
         cells, weights, auxiliary, owners = (
-            on_device(x, device) for x in (labels.cells, weights, labels.auxiliary, labels.owners)
+            x.to(device, non_blocking=True)
+            for x in (labels.cells, weights, labels.auxiliary, labels.owners)
         )
         present = cells != EMPTY
         log_probs = logits[name].log_softmax(dim=-1)
@@ -67,6 +68,17 @@ def sum_losses(
     return _with_ctc(sums, logits[CTC], packed.transcripts) if CTC in logits else sums
 
 
+def add_at_targets(
+    loss: Tensor, terms: Tensor, labels: Labels, stream_weights: tuple[float, ...] | None
+) -> Tensor:
+    """Each sequence's `loss`, plus the (rows, streams) `terms` with the weights of its targets."""
+    weights = _cell_weights(labels, stream_weights).to(loss.device, non_blocking=True)
+    if terms.shape != weights.shape:
+        raise ValueError(f"a penalty must be (rows, streams), not {tuple(terms.shape)}")
+    owners = labels.owners.to(loss.device, non_blocking=True)
+    return loss.index_add(0, owners, (terms * weights).sum(dim=1))
+
+
 def _with_ctc(sums: Sums, logits: Tensor, transcripts: Transcripts) -> Sums:
     if not len(transcripts.owners):
         return sums._replace(loss=sums.loss + logits.sum())  # Empty, but it uses the head.
@@ -75,7 +87,7 @@ def _with_ctc(sums: Sums, logits: Tensor, transcripts: Transcripts) -> Sums:
         counts - 1
     )
     frames, classes, owners, tokens = (
-        on_device(x, logits.device)
+        x.to(logits.device, non_blocking=True)
         for x in (frames, transcripts.classes, transcripts.owners, transcripts.class_counts)
     )
     log_probs = (

@@ -4,15 +4,20 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from speechlm.config.model import LoraConfig
+from speechlm.config import Config, TrainConfig
+from speechlm.config.model import LoraConfig, family_of
+from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.data.packing import Packed
 from speechlm.errors import UserError
 from speechlm.nn.cpu.linear import use_cpu_linear
 from speechlm.nn.dropout import DRAWN, Dropout, Site
+from speechlm.nn.loss import StreamWeights, Sums, add_at_targets, sum_losses
+from speechlm.nn.sources import Sources
 from speechlm.sequence.vocabulary import Vocabulary
 
 # What passes from one stage of a pipeline to the next.
@@ -30,10 +35,19 @@ class Network(nn.Module):
     """Parameters lose it from their names in an export."""
     backbone: Any
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        config: Any,
+        vocabulary: Vocabulary,
+        code_vectors: Mapping[str, np.ndarray] | None = None,
+        tokenizers: Mapping[str, TokenizerConfig] | None = None,
+        sources: Sources | None = None,
+    ) -> None:
+        """Every family's network takes these. `config` is its `model:` section."""
         super().__init__()
-        self.vocabulary = vocabulary
-        self.architectures: dict[str, Any] = {}
+        self.config, self.family, self.vocabulary = config, family_of(config), vocabulary
+        self.sources = sources or Sources()
+        self.architectures = self.sources.architectures
         """What rebuilds its pretrained parts without their source."""
         self.register_buffer("_anchor", torch.zeros(0), persistent=False)
 
@@ -72,6 +86,33 @@ class Network(nn.Module):
         logits = self.run(packed, range(len(self.layers())), ())
         assert isinstance(logits, dict)
         return logits
+
+    def loss(
+        self,
+        logits: Logits,
+        packed: Packed,
+        stream_weights: StreamWeights,
+        label_smoothing: float = 0.0,
+    ) -> Sums:
+        """It uses no parameter, so that the last stage of a pipeline can compute it."""
+        return sum_losses(logits, packed, stream_weights, label_smoothing)
+
+    def training_loss(self, logits: Logits, packed: Packed, settings: TrainConfig) -> Sums:
+        """With what validation leaves out: label smoothing, and the family's penalty."""
+        sums = self.loss(logits, packed, settings.stream_weights, settings.label_smoothing)
+        for name, labels in packed.labels.items():
+            if (penalty := self.family.penalty(logits[name])) is not None:
+                weights = settings.stream_weights.get(name)
+                sums = sums._replace(loss=add_at_targets(sums.loss, penalty, labels, weights))
+        return sums
+
+    def new_parameters(self) -> list[nn.Parameter]:
+        """Those that no published model brings, and that take `train.new_lr`."""
+        published = {one for part in self.published_parts() for one in part.parameters()}
+        return [parameter for parameter in self.parameters() if parameter not in published]
+
+    def published_parts(self) -> list[nn.Module]:
+        return [self.backbone] if self.config.pretrained else []
 
     def checkpoint_activations(self) -> None:
         for layer in self.layers():
@@ -154,6 +195,17 @@ class Network(nn.Module):
         first_names = {id(t): n for n, t in reversed(self.state_dict(keep_vars=True).items())}
         state = self.state_dict()
         return [(name, state[name]) for name in first_names.values()]
+
+
+def build_network(
+    config: Config,
+    vocabulary: Vocabulary,
+    code_vectors: Mapping[str, np.ndarray] | None = None,
+    architectures: dict[str, Any] | None = None,
+) -> Network:
+    """With an export's `architectures`, nothing is fetched, and its weights must be loaded."""
+    kind = family_of(config.model).network_class()
+    return kind(config.model, vocabulary, code_vectors, config.tokenizers, Sources(architectures))
 
 
 def _recomputed(forward: Callable[..., Any], *given: Any, **options: Any) -> Any:

@@ -3,24 +3,16 @@
 from typing import Any
 
 import torch
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForMaskedLM,
-    AutoModelForSpeechSeq2Seq,
-)
+import transformers
+from transformers import AutoConfig
 from transformers.initialization import no_init_weights
 
 from speechlm.config import ModelConfig
 from speechlm.config.schema import BadSetting, KeyPath
+from speechlm.registry import FAMILIES
 from speechlm.tokenizers import pretrained
 
 PRETRAINED: KeyPath = ("model", "pretrained")
-AUTO_MODELS: dict[str, Any] = {
-    "causal_lm": AutoModelForCausalLM,
-    "masked_lm": AutoModelForMaskedLM,
-    "whisper": AutoModelForSpeechSeq2Seq,
-}
 
 
 class Sources:
@@ -30,7 +22,7 @@ class Sources:
         self.architectures = dict(architectures or {})
 
     def backbone(self, config: ModelConfig) -> Any:
-        kind, name = AUTO_MODELS[config.family], str(config.pretrained)
+        kind, name = auto_model(config), str(config.pretrained)
         if not self.fetches:
             return self.stored("backbone", kind)
         hf_config = backbone_config(config)
@@ -49,19 +41,18 @@ class Sources:
         return network
 
 
+def auto_model(config: ModelConfig) -> Any:
+    return getattr(transformers, FAMILIES[config.family].auto_class)
+
+
 def backbone_config(config: ModelConfig) -> Any:
     """The transformers config of `config.pretrained`, which must suit the family."""
     name = str(config.pretrained)
     with pretrained.loading_source(name, PRETRAINED):
         hf_config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     kind = hf_config.model_type
-    families = [
-        f for f in ("causal_lm", "masked_lm") if type(hf_config) in AUTO_MODELS[f]._model_mapping
-    ]
-    if kind == "whisper":
-        families = ["whisper"]
-    elif hf_config.is_encoder_decoder or not families:
-        # transformers would load BART's decoder alone as a causal LM.
+    families = [family for family in FAMILIES if FAMILIES[family].can_load(hf_config)]
+    if not families:
         raise BadSetting(
             PRETRAINED,
             f"is a {kind} model, which is no causal LM, masked LM or Whisper. Choose another.",

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from speechlm.config import Config, SegmentConfig
+from speechlm.config.model import family_of
 from speechlm.errors import UserError, suggest
 from speechlm.formats.datadir import modality_of
 from speechlm.formats.datadir.dialogues import ROLES
+from speechlm.registry import FAMILIES
 
 # The loss falls on what the assistant says; a task's conditions are the user's.
 USER, ASSISTANT = "user", "assistant"
@@ -43,6 +45,11 @@ class Task:
     def targets(self) -> tuple[Part, ...]:
         return tuple(part for part in self.parts if part.role == ASSISTANT)
 
+    @property
+    def speaks(self) -> bool:
+        """Whether what is scored is speech."""
+        return not self.is_dialogue and self.targets[-1].modality == "audio"
+
     def turn(self, role: str, modality: str) -> Part:
         for part in self.parts:
             if (part.role, part.modality) == (role, modality):
@@ -75,7 +82,8 @@ def resolve_task(name: str, config: Config) -> Task:
             tables = TURN_TABLES.values()
             segments = [(role, SegmentConfig(file=file)) for role in ROLES for file in tables]
         parts = tuple(_part(segment, role, config) for role, segment in segments)
-        parts = _fit_family(parts, task.metrics, config)
+        _check_metrics(task.metrics, config.model.family)
+        parts = family_of(config.model).task_parts(parts, task.metrics)
         has_text = any(part.tokenizer == "text" for part in parts[:-1]) and not is_dialogue
         is_paced = task.paced and has_text and parts[-1].modality == "audio" and not task.aligned
         resolved = Task(
@@ -95,27 +103,15 @@ def resolve_task(name: str, config: Config) -> Task:
     return resolved
 
 
-def _fit_family(
-    parts: tuple[Part, ...], metrics: tuple[str, ...], config: Config
-) -> tuple[Part, ...]:
-    """Refuses what the model cannot do, and gives Whisper the language that it needs."""
-    family, shape = config.model.family, [part.tokenizer for part in parts]
-    if ("masked_accuracy" in metrics) != (family == "masked_lm"):
-        raise UserError(
-            "the metric masked_accuracy and `model.family: masked_lm` go together. "
-            "The built-in task for that family is mlm."
-        )
-    targets = [part for part in parts if part.role == ASSISTANT]
-    if family == "masked_lm" and (set(shape) != {"text"} or len(targets) > 1):
-        raise UserError("a masked LM takes texts as conditions, and one text as the target.")
-    if family == "whisper":
-        if shape not in (["audio", "text"], ["audio", "label", "text"]):
-            raise UserError("Whisper takes audio, then a language if you like, and writes text.")
-        if "perplexity" in metrics:
-            raise UserError("Whisper is not scored by perplexity; remove that metric.")
-        if "label" not in shape and config.model.whisper.language is None:
-            return parts[0], Part(LANGUAGE_TABLE, "label", "label", ASSISTANT), parts[1]
-    return parts
+def _check_metrics(metrics: tuple[str, ...], family: str) -> None:
+    """Some are measured on the model itself, which not every family can do."""
+    for metric in metrics:
+        able = [name for name in FAMILIES if metric in FAMILIES[name].decoder_metrics]
+        if able and family not in able:
+            raise UserError(
+                f"the metric {metric} needs model.family to be {' or '.join(able)}, and it is "
+                f"{family}. Remove the metric, or choose another task or family."
+            )
 
 
 def _part(segment: SegmentConfig, role: str, config: Config) -> Part:

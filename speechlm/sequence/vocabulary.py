@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from speechlm.config import ModelConfig, to_plain
+from speechlm.config import to_plain
 from speechlm.formats.datadir.dialogues import ROLES
 from speechlm.sequence.delay import EMPTY, stream_delays
 from speechlm.tokenizers.base import TokenSpace
@@ -18,13 +18,6 @@ PAD = 0
 PHASES = 8
 # For the text token that is due, and for the next.
 PACE_TEXT_BLOCKS = "pace:due", "pace:next"
-
-
-def context_length(model: ModelConfig, spaces: Mapping[str, TokenSpace], native: str | None) -> int:
-    """`model.max_length`, or less if that is all a pretrained language model takes."""
-    space = spaces.get(native) if native and model.family != "whisper" else None
-    own = space.max_frames if space else None
-    return min(model.max_length, own or model.max_length)
 
 
 @dataclass(frozen=True)
@@ -86,6 +79,10 @@ class Vocabulary:
         self._stream_starts = {
             name: np.array(self.blocks[f"tokens:{name}"][:: self.classes(name)]) for name in spaces
         }
+
+    @property
+    def native_space(self) -> TokenSpace | None:
+        return self.spaces[self.native] if self.native else None
 
     def end(self, tokenizer: str) -> int:
         """The token that closes a target; it follows the codebook's own."""

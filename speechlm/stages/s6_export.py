@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from speechlm.config.model import family_of
 from speechlm.data.dataset import TrainingData
 from speechlm.data.examples import largest_ratios
 from speechlm.errors import UserError
@@ -89,14 +90,19 @@ def _source_ratios(run: Run) -> dict[str, dict[str, float]]:
     return ModelFolder.open(Path(source)).length_ratios if source and Path(source).exists() else {}
 
 
+def is_up_to_date(run: Run) -> bool:
+    """The export's default decoding settings must also follow the config's."""
+    if problem(run) is not None:
+        return False
+    exported = ModelFolder.open(run.experiment / "model").config
+    return (exported.decode, exported.tasks) == (run.config.decode, run.config.tasks)
+
+
 def execute(run: Run) -> None:
+    if is_up_to_date(run):
+        logger.info("up to date")
+        return
     model = run.experiment / "model"
-    if problem(run) is None:
-        decoding = (config := ModelFolder.open(model).config).decode, config.tasks
-        # Its default decoding settings follow the config's.
-        if decoding == (run.config.decode, run.config.tasks):
-            logger.info("up to date")
-            return
     steps = sorted(experiment.read_record(run.experiment)["best_steps"])
     if (folder := _with_sound_weights(run, steps)) is not None:
         _write(run, replace(folder, config=run.config), None)
@@ -148,9 +154,8 @@ def _write(run: Run, folder: ModelFolder, tensors: "dict[str, Tensor] | None") -
                 from safetensors.torch import save_file
 
                 save_file(tensors, partial / WEIGHTS, {"format": "pt"})
-            if run.config.model.family == "whisper":
-                folder.write_whisper_files()
             folder.write_header()
+            family_of(run.config.model).finish_export(folder)
         new = seal(fresh)
         files = new if tensors is not None else new | seal(model, [WEIGHTS])
         _make_room(run, new)

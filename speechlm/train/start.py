@@ -2,7 +2,6 @@
 
 import fnmatch
 import hashlib
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,7 @@ from torch import Tensor
 from speechlm.config import Config
 from speechlm.data.dataset import TrainingData
 from speechlm.errors import UserError, suggest
-from speechlm.models.families import build_network
-from speechlm.nn.network import Network
+from speechlm.nn.network import Network, build_network
 from speechlm.train.adapting import initialise_from
 from speechlm.train.checkpoints import Checkpoints
 from speechlm.train.optimization import mark_new
@@ -29,8 +27,7 @@ def starting_model(
     # A checkpoint that holds every weight does without the experiment that it came from.
     if config.train.init_from and not (resuming and config.model.stores_frozen_weights):
         initialise_from(model, Path(config.train.init_from), digests, resuming=resuming)
-    published = r"listeners\.\w+\.encoder\." + r"|backbone\." * bool(config.model.pretrained)
-    mark_new(p for name, p in model.named_parameters() if not re.match(published, name))
+    mark_new(model.new_parameters())
     if config.model.lora is not None:
         model.add_lora(config.model.lora)
     freeze(model, config.train.freeze)

@@ -11,8 +11,9 @@ from torch.nn.functional import ctc_loss
 
 from speechlm.config import DecodeConfig, SearchConfig
 from speechlm.data.packing import pack
-from speechlm.generate.ctc import CtcPrefixes
-from speechlm.generate.decoder import CausalDecoder, Request
+from speechlm.generate.request import Request
+from speechlm.models.causal_lm.ctc import CtcPrefixes
+from speechlm.models.causal_lm.decoder import CausalDecoder
 from speechlm.models.folder import ModelFolder
 from speechlm.nn.loss import CTC, sum_losses
 from speechlm.sequence.builder import Segment

@@ -8,10 +8,11 @@ import pytest
 import torch
 from reference import PlainModel
 
-from speechlm.config import ModelConfig, SearchConfig
-from speechlm.generate.predictor import Predictor
+from speechlm.config import SearchConfig
 from speechlm.generate.search import Bounds, beam_search, sample
+from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.causal_lm.network import MultiStreamLM
+from speechlm.models.causal_lm.predictor import Predictor
 from speechlm.sequence.builder import Segment, build_example, build_prompt, hide_conditions
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers.base import TokenSpace
@@ -32,7 +33,7 @@ def no_gradients():
 def make_model(pattern="delay", seed=0, aligned=()):
     torch.manual_seed(seed)
     vocabulary = Vocabulary(["task"], SPACES, SPACES, pattern, aligned)
-    model = MultiStreamLM(ModelConfig(hidden_size=32, layers=2, heads=2), vocabulary).eval()
+    model = MultiStreamLM(CausalConfig(hidden_size=32, layers=2, heads=2), vocabulary).eval()
     for parameter in model.parameters():
         parameter.mul_(8 if parameter.ndim > 1 else 1)
     return model

@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from speechlm.config import ModelConfig
 from speechlm.data.packing import pack
+from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.preflight import network_over
 from speechlm.nn.loss import sum_losses
 from speechlm.nn.miniature import miniature
@@ -53,7 +53,7 @@ def build(hf_config, **settings):
     for parameter in theirs.parameters():  # A gate that starts at 0 would hide its branch.
         parameter.data += 0.02 * torch.randn_like(parameter)
     backbone.load_state_dict(theirs.state_dict())
-    ours = network_over(backbone.eval(), ModelConfig(pretrained=hf_config.model_type, **settings))
+    ours = network_over(backbone.eval(), CausalConfig(pretrained=hf_config.model_type, **settings))
     return ours, theirs.eval()
 
 

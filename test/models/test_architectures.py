@@ -12,9 +12,10 @@ from architectures import (
 )
 from transformers import AutoConfig
 
-from speechlm.config import ModelConfig, load_config
+from speechlm.config import load_config
 from speechlm.config.model import LoraConfig
 from speechlm.errors import UserError
+from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.causal_lm.pretrained import PretrainedLM
 from speechlm.models.preflight import check_model
 from speechlm.nn.sources import Sources
@@ -89,7 +90,7 @@ def test_an_export_computes_what_the_adapted_model_does(kind):
         if "lora_B" in name:
             parameter.normal_(std=0.05)
     stored = Sources(adapted.architectures | {"backbone": adapted.backbone.config.to_dict()})
-    exported = PretrainedLM(ModelConfig(pretrained=kind), adapted.vocabulary, sources=stored)
+    exported = PretrainedLM(CausalConfig(pretrained=kind), adapted.vocabulary, sources=stored)
     exported.load_exported(adapted.exported_weights())
     assert_close(our_losses(exported), our_losses(adapted))
 

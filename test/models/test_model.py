@@ -2,8 +2,8 @@ import pytest
 import torch
 from reference import PlainModel
 
-from speechlm.config import ModelConfig
 from speechlm.data.packing import pack
+from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.causal_lm.network import MultiStreamLM
 from speechlm.nn.loss import sum_losses, target_weights
 from speechlm.sequence.builder import build_example
@@ -14,7 +14,7 @@ WEIGHTS = {"audio_output": (1.0, 0.25)}
 @pytest.fixture
 def model(toy_data):
     torch.manual_seed(0)
-    model = MultiStreamLM(ModelConfig(hidden_size=32, layers=2, heads=2), toy_data.vocabulary)
+    model = MultiStreamLM(CausalConfig(hidden_size=32, layers=2, heads=2), toy_data.vocabulary)
     with torch.no_grad():
         for parameter in model.parameters():
             # Large weights, so that attention across examples would show.

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 from speechlm.config import SearchConfig
 from speechlm.data.packing import pack
 from speechlm.errors import UserError
-from speechlm.generate.predictor import Predictor
 from speechlm.generate.search import Bounds, find
+from speechlm.models.causal_lm.predictor import Predictor
 from speechlm.nn.loss import sum_losses
 from speechlm.sequence.builder import Target, TokenSequence
 

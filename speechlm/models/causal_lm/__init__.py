@@ -1,1 +1,66 @@
 """Decoder-only language models over any number of streams."""
+
+from typing import TYPE_CHECKING
+
+from speechlm import config as settings
+from speechlm.config.schema import BadSetting
+from speechlm.models.causal_lm.config import CausalConfig
+from speechlm.models.causal_lm.layout import CausalLayout
+from speechlm.models.family import Family
+from speechlm.registry import register
+from speechlm.sequence.task import Task, resolve_task
+from speechlm.sequence.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from speechlm.models.decoder import Decoder
+    from speechlm.nn.network import Network
+
+
+@register("causal_lm")
+class CausalLM(Family):
+    Config = CausalConfig
+    decoder_metrics = ("perplexity",)
+
+    def layout(self, vocabulary: Vocabulary) -> CausalLayout:
+        return CausalLayout(vocabulary, self.config)
+
+    def network_class(self) -> "type[Network]":
+        from speechlm.models.causal_lm.network import MultiStreamLM
+        from speechlm.models.causal_lm.pretrained import PretrainedLM
+
+        return MultiStreamLM if self.config.pretrained is None else PretrainedLM
+
+    def decoder_class(self) -> "type[Decoder]":
+        from speechlm.models.causal_lm.decoder import CausalDecoder
+
+        return CausalDecoder
+
+    def check_config(self, config: settings.Config) -> None:
+        for path, search in config.decode.searches().items():
+            if search.ctc_weight and not self.config.ctc_weight:
+                raise BadSetting(
+                    ("decode", *path, "ctc_weight"),
+                    "needs a model trained with model.ctc_weight above 0, such as 0.3.",
+                )
+
+    def auxiliary_metrics(self, main_loss: float, loss: float, accuracy: float) -> dict[str, float]:
+        return {"ctc_loss": loss, "attention_loss": main_loss} if self.config.ctc_weight else {}
+
+    def unused_search_settings(
+        self, config: settings.Config, task: Task, modality: str
+    ) -> dict[str, str]:
+        reasons = {}
+        if modality != "text" or not any(part.modality == "audio" for part in task.conditions):
+            reasons["ctc_weight"] = "CTC scores only the text of audio"
+        if modality != "audio" or not _can_transcribe_itself(config, task):
+            reasons["tries"] = "only speech of a text is tried again, by a model that also has asr"
+        return reasons
+
+
+def _can_transcribe_itself(config: settings.Config, task: Task) -> bool:
+    if task.is_dialogue or "asr" not in config.tasks:
+        return False
+    asr = resolve_task("asr", config)
+    reads_audio = [part.modality for part in asr.conditions] == ["audio"]
+    has_text = any(part.tokenizer == "text" for part in task.parts[:-1])
+    return reads_audio and has_text and asr.targets[-1].tokenizer == "text"

@@ -41,10 +41,8 @@ class MultiStreamLM(Network):
         tokenizers: Mapping[str, TokenizerConfig] | None = None,
         sources: Sources | None = None,
     ) -> None:
-        super().__init__(vocabulary)
-        sources = sources or Sources()
-        self.config, self.architectures = config, sources.architectures
-        self._build(sources)
+        super().__init__(config, vocabulary, code_vectors, tokenizers, sources)
+        self._build()
         self.width = self.embedding.embedding_dim
         self._head_names = {name: f"{name}_head" for name in vocabulary.predicted}
         self.heads = nn.ModuleDict()
@@ -53,15 +51,12 @@ class MultiStreamLM(Network):
                 self.heads[head] = nn.Linear(self.width, outputs, bias=False)
         self._initialise(code_vectors or {})
 
+        # The audio encoders. Stored weights have this name.
         self.listeners = nn.ModuleDict()
         for name, tokenizer in sorted((tokenizers or {}).items()):
             if tokenizer.CONTINUOUS and name in vocabulary.spaces:
-                self.listeners[f"{name}_input"] = self._audio_input(name, tokenizer, sources)
-        self.ctc_head = None
-        if config.ctc_weight:
-            if "text" not in vocabulary.predicted:
-                raise UserError("model.ctc_weight needs a task that writes text, such as asr.")
-            self.ctc_head = nn.Linear(self.width, int(vocabulary.ctc_classes[-1]) + 1)
+                self.listeners[f"{name}_input"] = self._audio_input(name, tokenizer)
+        self.ctc_head = self._new_ctc_head()
         use_cpu_linear(self)
         inner = self.backbone.config.get_text_config().hidden_size
         self.dropout = layer_dropout(config.dropout, self.layers(), inner, "backbone")
@@ -96,6 +91,10 @@ class MultiStreamLM(Network):
             logits[CTC] = self.ctc_head(rows(packed.transcripts.rows)).float()
         return logits
 
+    def published_parts(self) -> list[nn.Module]:
+        encoders = (getattr(one, "encoder", None) for one in self.listeners.values())
+        return super().published_parts() + [one for one in encoders if one is not None]
+
     def cache(self, lengths: Sequence[int], prefixes: Sequence[int]) -> Any:
         """For decoding after prompts of these lengths."""
         return KeyValueCache(lengths, self.device, self._two_way(lengths, prefixes))
@@ -108,16 +107,16 @@ class MultiStreamLM(Network):
         summed = self._embed_tokens(inputs)
         for name, clips in inputs.clips.items():
             values = on_device(clips.values, self.device, summed.dtype)
-            heard = self.listeners[f"{name}_input"](values, clips.lengths, clips.seeds)
+            encoded = self.listeners[f"{name}_input"](values, clips.lengths, clips.seeds)
             rows = on_device(clips.rows, self.device)
-            summed = summed.index_add(0, rows, heard[: len(rows)])
+            summed = summed.index_add(0, rows, encoded[: len(rows)])
         return summed
 
     def logits(self, tokenizer: str, hidden: Tensor) -> Tensor:
         shape = self.vocabulary.spaces[tokenizer].streams, self.vocabulary.classes(tokenizer)
         return self.heads[self._head_names[tokenizer]](hidden).unflatten(1, shape).float()
 
-    def _build(self, sources: Sources) -> None:
+    def _build(self) -> None:
         config = self.config
         self.embedding = nn.EmbeddingBag(self.vocabulary.size, config.hidden_size, mode="sum")
         self.backbone = LlamaModel(
@@ -141,14 +140,21 @@ class MultiStreamLM(Network):
     def _head_size(self, tokenizer: str) -> int:
         return self.vocabulary.spaces[tokenizer].streams * self.vocabulary.classes(tokenizer)
 
-    def _audio_input(self, name: str, tokenizer: TokenizerConfig, sources: Sources) -> nn.Module:
+    def _audio_input(self, name: str, tokenizer: TokenizerConfig) -> nn.Module:
         config, space = self.config, self.vocabulary.spaces[name]
         if space.channels and not tokenizer.trains_encoder:
             stack = space.streams // space.channels
             return ConvolutionalEncoder(
                 space.channels, stack, self.width, config.convolution_blocks, config.dropout
             )
-        return projected_encoder(name, tokenizer, space.streams, self.width, config, sources)
+        return projected_encoder(name, tokenizer, space.streams, self.width, config, self.sources)
+
+    def _new_ctc_head(self) -> nn.Linear | None:
+        if not self.config.ctc_weight:
+            return None
+        if "text" not in self.vocabulary.predicted:
+            raise UserError("model.ctc_weight needs a task that writes text, such as asr.")
+        return nn.Linear(self.width, int(self.vocabulary.ctc_classes[-1]) + 1)
 
     def _stack(self) -> tuple[nn.Module, str]:
         """The module that holds the list of layers, and its name there."""

@@ -17,9 +17,7 @@ from speechlm.nn import backbones, probe
 from speechlm.nn.attention import IMPLEMENTATION, packed_attention
 from speechlm.nn.network import on_device
 from speechlm.nn.padding import EmbeddingHistory, padded, real_cells
-from speechlm.nn.sources import PRETRAINED, Sources
-from speechlm.sequence.task import ASSISTANT
-from speechlm.sequence.vocabulary import context_length
+from speechlm.nn.sources import PRETRAINED
 
 logger = logging.getLogger(__name__)
 
@@ -34,17 +32,16 @@ class PretrainedLM(MultiStreamLM):
         if tokenizer != self.vocabulary.native:
             return super().logits(tokenizer, hidden)
         logits = backbones.head_logits(self.backbone, hidden)
-        if not self._is_masked:
-            logits = torch.cat([logits, self.heads[self._head_names[tokenizer]](hidden)], dim=1)
+        if (head := self._head_names[tokenizer]) in self.heads:
+            logits = torch.cat([logits, self.heads[head](hidden)], dim=1)
         return logits[:, None].float()
 
-    def _build(self, sources: Sources) -> None:
-        config, vocabulary = self.config, self.vocabulary
-        self._is_masked, self._fetched = config.family == "masked_lm", sources.fetches
-        self.backbone = sources.backbone(config)
+    def _build(self) -> None:
+        vocabulary = self.vocabulary
+        self.backbone = self.sources.backbone(self.config)
         backbones.keep_soft_cap(self.backbone)
         table = self.backbone.get_input_embeddings()
-        if sources.fetches:
+        if self.sources.fetches:
             self._check(len(table.weight))
         self.packs: bool = self.architectures["packs"]
         if self.packs:
@@ -70,22 +67,36 @@ class PretrainedLM(MultiStreamLM):
                 PRETRAINED,
                 f"embeds {tokens} tokens, but its tokenizer has {size}. Choose another model.",
             )
-        context = context_length(config, vocabulary.spaces, vocabulary.native)
+        context = self.family.context_length(vocabulary.native_space)
         probe.check_context(self.backbone, context)
-        self.architectures["packs"] = probe.can_pack(self.backbone, self._is_masked, context)
+        self.architectures["packs"] = self._can_pack(context)
         if vocabulary.native:
             probe.check_head(self.backbone, tokens)
         if not self.architectures["packs"]:
-            if config.bidirectional_conditions:
-                raise UserError(
-                    f"the attention of {config.pretrained} cannot be replaced, which "
-                    "model.bidirectional_conditions needs. Remove that setting."
-                )
             logger.info(f"{config.pretrained} cannot keep packed examples apart; they are padded.")
 
+    def _can_pack(self, context: int) -> bool:
+        packs = probe.can_pack(self.backbone, False, context)
+        if self.config.bidirectional_conditions and not packs:
+            raise UserError(
+                f"the attention of {self.config.pretrained} cannot be replaced, which "
+                "model.bidirectional_conditions needs. Remove that setting."
+            )
+        return packs
+
     def _head_size(self, tokenizer: str) -> int:
-        is_native = tokenizer == self.vocabulary.native
-        return int(not self._is_masked) if is_native else super()._head_size(tokenizer)
+        """The backbone predicts all of its own text but the end token."""
+        return 1 if tokenizer == self.vocabulary.native else super()._head_size(tokenizer)
+
+    def _extra_inputs(
+        self, positions: Tensor, lengths: list[int], prefixes: list[int]
+    ) -> dict[str, Tensor]:
+        """What else the backbone takes, for each row."""
+        return {}
+
+    def _end_rows(self) -> list[int]:
+        """The rows of `embedding` that start as the backbone's own end token."""
+        return [self._own.start]
 
     def _stack(self) -> tuple[nn.Module, str]:
         return backbones.layer_stack(self.backbone)
@@ -116,11 +127,8 @@ class PretrainedLM(MultiStreamLM):
         embeddings = self.dropout(embeddings)
         if not self.packs:
             self.dropout.draw(seeds, lengths, real_cells(lengths))
-        extras = {}
-        if self._is_masked and getattr(self.backbone.config, "type_vocab_size", 0) > 1:
-            in_target = positions >= torch.from_numpy(np.repeat(prefixes, lengths))
-            extras["token_type_ids"] = on_device(in_target.long(), self.device)
-        two_way = lengths if self._is_masked else self._two_way(lengths, prefixes)
+        extras = self._extra_inputs(positions, lengths, prefixes)
+        two_way = self._two_way(lengths, prefixes)
         attend = packed_attention(lengths, self.device, two_way) if self.packs else padded(lengths)
         return self._transform(embeddings, positions, attend, **extras)
 
@@ -137,7 +145,7 @@ class PretrainedLM(MultiStreamLM):
     @torch.no_grad()
     def _initialise(self, code_vectors: Mapping[str, np.ndarray]) -> None:
         """New tokens start at the size of the backbone's own; marks, as their counterparts."""
-        if not self._fetched:
+        if not self.sources.fetches:
             return
         super()._initialise(code_vectors)
         embed, vocabulary = self.backbone.get_input_embeddings(), self.vocabulary
@@ -148,8 +156,7 @@ class PretrainedLM(MultiStreamLM):
             return
         marks = vocabulary.spaces[native].specials
         rows = {"start": [vocabulary.task_row(task).item() for task in vocabulary.tasks]}
-        rows["end"] = [self._own.start]
-        rows["end"] += [vocabulary.marker_row(ASSISTANT, native).item()] * self._is_masked
+        rows["end"] = self._end_rows()
         for mark in rows.keys() & marks.keys():
             table[rows[mark]] = embed(torch.tensor(marks[mark]))
         if (head := self._head_names.get(native, "")) in self.heads:

@@ -1,20 +1,44 @@
 """A masked LM fills in every mask of a given text at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from speechlm.config import DecodeConfig
 from speechlm.data.packing import pack
-from speechlm.generate.decoder import Decoder, Request
+from speechlm.generate.request import Request
 from speechlm.generate.search import scored
-from speechlm.sequence.layouts import MaskedLayout
+from speechlm.models.decoder import Decoder
+from speechlm.models.masked_lm.layout import MaskedLayout
 from speechlm.sequence.task import Task
 from speechlm.threads import fit_threads
 
 
 class MaskedDecoder(Decoder):
     layout: MaskedLayout
+
+    def encode_start(self, text: str, name: str) -> np.ndarray:
+        """The whole text, with [MASK] for each token to fill in."""
+        tokenizer = self.tokenizer(name)
+        mask = np.array([[tokenizer.space.specials["mask"]]])
+        first, *rest = map(tokenizer.encode, text.split("[MASK]"))
+        pieces = [first]
+        for tokens in rest:
+            pieces += [mask, tokens]
+        return np.concatenate(pieces).astype(np.int64)
+
+    def test_start(
+        self, task: Task, reference: Callable[[], np.ndarray], seed: Sequence[int]
+    ) -> np.ndarray:
+        return self.layout.mask(reference(), seed)
+
+    def measure(self, request: Request, reference: Callable[[], np.ndarray]) -> dict[str, str]:
+        """How many masks were filled rightly, and how many there were."""
+        tokens = reference()
+        masked = request.given != tokens
+        filled = request.outputs[0][0].tokens if request.outputs else request.given
+        return {"masked": f"{np.sum(masked & (filled == tokens))} {np.sum(masked)}"}
 
     @torch.inference_mode()
     def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:

@@ -1,1 +1,137 @@
 """Whisper."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from speechlm import config as settings
+from speechlm.config.schema import BadSetting
+from speechlm.errors import UserError
+from speechlm.formats.datadir.tables import read_table
+from speechlm.languages import whisper_code
+from speechlm.models.family import PretrainedFamily
+from speechlm.models.whisper.config import WhisperModelConfig
+from speechlm.models.whisper.layout import WhisperLayout
+from speechlm.registry import register
+from speechlm.sequence.task import ASSISTANT, LANGUAGE_TABLE, Part, Task
+from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.tokenizers.base import TokenSpace
+
+if TYPE_CHECKING:
+    from speechlm.data.examples import ExampleSet
+    from speechlm.models.decoder import Decoder
+    from speechlm.models.folder import ModelFolder
+    from speechlm.models.optional_tables import OptionalTables
+    from speechlm.nn.network import Network
+
+TRIMMED_LR = 1e-4  # The encoder has to learn to do without the padding.
+
+
+@register("whisper")
+class Whisper(PretrainedFamily):
+    Config = WhisperModelConfig
+    auto_class = "AutoModelForSpeechSeq2Seq"
+    published_tasks = ("asr", "st")
+    optional_tables = (LANGUAGE_TABLE,)
+
+    def layout(self, vocabulary: Vocabulary) -> WhisperLayout:
+        return WhisperLayout(vocabulary, self.config)
+
+    def network_class(self) -> "type[Network]":
+        from speechlm.models.whisper.network import WhisperNetwork
+
+        return WhisperNetwork
+
+    def decoder_class(self) -> "type[Decoder]":
+        from speechlm.models.whisper.decoder import WhisperDecoder
+
+        return WhisperDecoder
+
+    @classmethod
+    def is_default_for(cls, hf_config: dict[str, Any]) -> bool:
+        return hf_config.get("model_type") == "whisper"
+
+    @classmethod
+    def can_load(cls, hf_config: Any) -> bool:
+        return hf_config.model_type == "whisper"
+
+    @classmethod
+    def default_tokenizers(cls, pretrained: str) -> dict[str, Any]:
+        # It has heard all kinds of pauses and levels.
+        as_recorded = {"trim_silence": False, "normalize_loudness": False}
+        return {
+            # It has hardly seen text in capitals, and spells such text letter by letter.
+            "text": {"type": "pretrained", "model": pretrained, "lower_capitals": True},
+            "audio": {"type": "encoder", "model": pretrained, "trainable": True, **as_recorded},
+            "label": {"type": "whisper_language", "model": pretrained},
+        }
+
+    @classmethod
+    def default_training(cls, model: dict[str, Any], train: dict[str, Any]) -> dict[str, Any]:
+        defaults, own = super().default_training(model, train), model.get("whisper")
+        if isinstance(own, dict) and own.get("trim") and model.get("lora") is None:
+            defaults["lr"] = TRIMMED_LR
+        return defaults
+
+    def check_config(self, config: settings.Config) -> None:
+        super().check_config(config)
+        audio = config.tokenizers.get("audio")
+        if audio is None or not audio.trains_encoder or getattr(audio, "stack", 1) != 1:
+            raise BadSetting(("tokenizers", "audio"), "is fixed for Whisper; remove it.")
+
+    def task_parts(self, parts: tuple[Part, ...], metrics: Sequence[str]) -> tuple[Part, ...]:
+        """With the language, unless the task or the config names it."""
+        shape = [part.tokenizer for part in parts]
+        if shape not in (["audio", "text"], ["audio", "label", "text"]):
+            raise UserError("Whisper takes audio, then a language if you like, and writes text.")
+        if "label" in shape or self.config.whisper.language is not None:
+            return parts
+        audio, text = parts
+        return audio, Part(LANGUAGE_TABLE, "label", "label", ASSISTANT), text
+
+    def can_omit(self, part: Part) -> bool:
+        return part.tokenizer == "label" and part.role == ASSISTANT
+
+    def check_table(self, part: Part, table: Path, source: Path) -> None:
+        if part.tokenizer != "label":
+            return
+        examples = {language: key for key, language in read_table(table).items()}
+        for language, key in examples.items():
+            if language and whisper_code(language) is None:
+                raise UserError(
+                    f"{source} gives {key} the language {language!r}, which Whisper does not "
+                    "know. Correct it, or train under a language that Whisper knows: "
+                    "--set model.whisper.language=CODE"
+                )
+
+    def context_length(self, native: TokenSpace | None) -> int:
+        """Its tokenizer's limit is for the text alone."""
+        return self.config.max_length
+
+    def predicted(self, targets: set[str]) -> set[str]:
+        """The language is a token of the text."""
+        return {"text"}
+
+    def completed(
+        self, examples: "ExampleSet", vocabulary: Vocabulary, tables: "OptionalTables"
+    ) -> "ExampleSet":
+        from speechlm.models.whisper.languages import with_languages
+
+        return with_languages(examples, self.layout(vocabulary), tables)
+
+    def auxiliary_metrics(self, main_loss: float, loss: float, accuracy: float) -> dict[str, float]:
+        return {"language_loss": loss, "recognition_loss": main_loss, "language_accuracy": accuracy}
+
+    def finish_export(self, folder: "ModelFolder") -> None:
+        from speechlm.models.whisper.export import add_transformers_files
+
+        add_transformers_files(folder, self.config.whisper)
+
+    def unused_search_settings(
+        self, config: settings.Config, task: Task, modality: str
+    ) -> dict[str, str]:
+        return {
+            "guidance": "Whisper has no guidance",
+            "ctc_weight": "Whisper has no CTC",
+            "tries": "Whisper does not speak",
+        }

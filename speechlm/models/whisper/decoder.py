@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,15 +12,17 @@ from torch import Tensor
 
 from speechlm.config import DecodeConfig, SearchConfig
 from speechlm.errors import UserError
-from speechlm.generate.decoder import NO_WORDS, Decoder, Request
+from speechlm.formats.datadir.tables import read_table
+from speechlm.generate.request import NO_WORDS, Request
 from speechlm.generate.search import Bounds, Hypothesis, find, is_loop, scored
 from speechlm.languages import whisper_code
-from speechlm.models.whisper.network import Whisper, both
+from speechlm.models.decoder import Decoder
+from speechlm.models.whisper.layout import WhisperLayout
+from speechlm.models.whisper.network import WhisperNetwork, both
 from speechlm.models.whisper.silence import without_silence
 from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.network import on_device
-from speechlm.sequence.layouts import WhisperLayout
-from speechlm.sequence.task import Task
+from speechlm.sequence.task import LANGUAGE_TABLE, Task
 from speechlm.threads import fit_threads
 
 # Encoder positions in one batch, over all beams: they decide the memory.
@@ -47,7 +50,7 @@ class WhisperPredictor:
 
     delays = np.zeros(1, np.int64)
 
-    def __init__(self, model: Whisper, windows: Sequence[np.ndarray]) -> None:
+    def __init__(self, model: WhisperNetwork, windows: Sequence[np.ndarray]) -> None:
         fit_threads()
         marks, device = model.vocabulary.spaces["text"].specials, model.device
         self._model, self.end, self._begun = model, marks["end"], False
@@ -100,12 +103,23 @@ _Found = tuple[int | None, list[Hypothesis]]
 
 
 class WhisperDecoder(Decoder):
-    model: Whisper
+    model: WhisperNetwork
     layout: WhisperLayout
 
     @property
     def languages(self) -> list[str]:
         return list(self.layout.languages or ["en"])
+
+    def languages_in(self, directory: Path, task: Task) -> dict[str, str]:
+        """From utt2lang, unless the task has its own table of them, or asks the model to tell."""
+        targets = self.folder.config.tasks[task.name].targets
+        is_asked = any(target.file == LANGUAGE_TABLE for target in targets)
+        is_given = any(part.modality == "label" for part in task.conditions)
+        if is_asked or is_given or not (directory / LANGUAGE_TABLE).is_file():
+            return {}
+        table, known = read_table(directory / LANGUAGE_TABLE), self.languages
+        codes = {name: whisper_code(name) for name in set(table.values())}
+        return {key: str(codes[name]) for key, name in table.items() if codes[name] in known}
 
     @torch.inference_mode()
     def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:

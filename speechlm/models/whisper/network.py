@@ -5,15 +5,13 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from speechlm.config import ModelConfig
 from speechlm.data.packing import Packed
+from speechlm.models.whisper.config import WhisperModelConfig
 from speechlm.nn.attention import IMPLEMENTATION, Attend, packed_attention
 from speechlm.nn.audio_encoders import PackedWhisperEncoder
 from speechlm.nn.cpu.linear import use_cpu_linear
 from speechlm.nn.dropout import layer_dropout
 from speechlm.nn.network import Logits, Network, State, on_device
-from speechlm.nn.sources import Sources
-from speechlm.sequence.vocabulary import Vocabulary
 
 
 def both(own: Attend, audio: Attend) -> Attend:
@@ -21,14 +19,14 @@ def both(own: Attend, audio: Attend) -> Attend:
     return lambda module, *tensors: (own if module.is_causal else audio)(module, *tensors)  # type: ignore[return-value]
 
 
-class Whisper(Network):
+class WhisperNetwork(Network):
     EXPORTED_PREFIX = "backbone."  # So that plain transformers reads the export.
 
-    def __init__(self, config: ModelConfig, vocabulary: Vocabulary, sources: Sources) -> None:
-        super().__init__(vocabulary)
-        self._trim, self.architectures = config.whisper.trim, sources.architectures
-        self.backbone = sources.backbone(config)
-        if sources.fetches:
+    def __init__(self, config: WhisperModelConfig, *arguments: Any, **options: Any) -> None:
+        super().__init__(config, *arguments, **options)
+        self._trim = config.whisper.trim
+        self.backbone = self.sources.backbone(config)
+        if self.sources.fetches:
             self.architectures["generation"] = self.backbone.generation_config.to_diff_dict()
         self.generation = GenerationConfig.from_dict(dict(self.architectures["generation"]))
         self.backbone.set_attn_implementation(IMPLEMENTATION)

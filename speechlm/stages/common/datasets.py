@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from speechlm.config.model import family_of
 from speechlm.data.dataset import Dataset, TrainingData
 from speechlm.data.examples import ExampleSet, write_examples
 from speechlm.errors import UserError
@@ -11,7 +12,7 @@ from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.formats.datadir.tables import REJECTED_FILE, add_rejections, commonest_reason
 from speechlm.sequence.pace import fit_pace
 from speechlm.sequence.task import TURNS_TABLE, Part, resolve_task
-from speechlm.sequence.vocabulary import Pace, Vocabulary, context_length
+from speechlm.sequence.vocabulary import Pace, Vocabulary
 from speechlm.stages.common.workspace import Use, Workspace
 from speechlm.storage import digest, locked, staged_dir
 from speechlm.tokenizers.base import TokenSpace
@@ -49,9 +50,8 @@ def _index(
     inputs = use.task.parts, tokens, workspace.input_digests(use)
     spaces = _spaces(workspace)
     limits = {part: spaces[part.tokenizer].max_frames for part in stores}
-    model = replace(
-        model, max_length=context_length(model, spaces, workspace.config.native_tokenizer)
-    )
+    native = spaces.get(workspace.config.native_tokenizer or "")
+    model = replace(model, max_length=family_of(model).context_length(native))
     # A store that is made again may hold utterances that a passing fault once kept out of it.
     sizes = [len(store.ids) for store in stores.values()]
     key = digest([*inputs, sizes, sorted(left_out), model.stream_pattern, model.max_length])
@@ -88,8 +88,7 @@ def training_data(workspace: Workspace) -> TrainingData:
     if not train:
         tasks = (resolve_task(name, config) for name in config.tasks)
         predicted = {part.tokenizer for task in tasks for part in task.targets}
-    if config.model.family == "whisper":
-        predicted = {"text"}  # Its language is a token of the text.
+    predicted = family_of(config.model).predicted(predicted)
     for name, weights in config.train.stream_weights.items():
         if name not in config.tokenizers or (
             name in predicted and len(weights) != spaces[name].streams

@@ -12,19 +12,18 @@ from typing import NamedTuple
 import numpy as np
 
 from speechlm.config import Config
+from speechlm.config.model import family_of
 from speechlm.data.dataset import Dataset, TrainingData
 from speechlm.formats.datadir.tables import read_table
-from speechlm.generate.decoder import Decoder, Request
-from speechlm.languages import whisper_code
-from speechlm.models.families import build_network
-from speechlm.models.opening import DECODERS
+from speechlm.generate.request import Request
+from speechlm.models.decoder import Decoder
+from speechlm.models.opening import decoder_for
+from speechlm.nn.network import build_network
 from speechlm.scoring.alignment import SPLITTERS
 from speechlm.scoring.text_metrics import TextPairs, score_text, usual_normalizer
-from speechlm.sequence.task import LANGUAGE_TABLE
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.workspace import Use
 from speechlm.stages.s6_export import assemble
-from speechlm.tokenizers.pretrained import compute_device
 from speechlm.tokenizers.store import load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -74,7 +73,7 @@ def _starts_as_recogniser(config: Config, data: TrainingData) -> bool:
     """And error rates tell all that is asked of it: a model that also learns to speak is more."""
     tasks = [dataset.examples.task for dataset in data.valid]
     return (
-        (config.model.family == "whisper" or config.train.init_from is not None)
+        bool(family_of(config.model).published_tasks or config.train.init_from)
         and config.train.best_metric != "step"
         and all(task.metrics and task.metrics[0] in SPLITTERS for task in tasks)
         and all(task.conditions and task.targets[-1].modality != "audio" for task in tasks)
@@ -87,7 +86,7 @@ def _count_errors(run: Run, data: TrainingData, steps: list[int]) -> list[Errors
     model = build_network(folder.config, folder.vocabulary, architectures=folder.architectures)
     model.load_exported(weights)
     tokenizers = {n: load_tokenizer(workspace.tokenizer_dir(n)) for n in folder.tokenizer_digests}
-    decoder = DECODERS[run.config.model.family](folder, model.to(compute_device()), tokenizers)
+    decoder = decoder_for(folder, model, tokenizers)
     pairs = zip(workspace.valid, data.valid, strict=True)
     return [one for use, dataset in pairs for one in _decode(run, decoder, use, dataset)]
 
@@ -97,15 +96,15 @@ def _decode(run: Run, decoder: Decoder, use: Use, dataset: Dataset) -> list[Erro
     task, examples = use.task, dataset.examples
     folder = run.workspace().set_dir(use.set_name, testing=False)
     references = read_table(folder / task.targets[-1].table)
-    spoken = read_table(path) if (path := folder / LANGUAGE_TABLE).is_file() else {}
+    languages = decoder.languages_in(folder, task)
     requests = {}
     for number in np.random.default_rng(0).permutation(len(examples))[:MOST_UTTERANCES].tolist():
-        code = whisper_code(spoken.get(key := examples.id(number), ""))
+        key = examples.id(number)
         requests[key] = Request(
             examples.segments(number)[: len(task.conditions)],
             [part.tokenizer for part in task.targets],
             [run.config.decode.seed, number],
-            language=code if code in decoder.languages else None,
+            language=languages.get(key),
         )
     decoder.generate(task, list(requests.values()), run.config.decode)
 

@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from speechlm.config.model import ONCE_SHARED, family_of
 from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import (
     LISTED_FILE,
@@ -18,7 +19,6 @@ from speechlm.formats.datadir.tables import (
 )
 from speechlm.generate.settings import check_settings, used_settings
 from speechlm.models.folder import HEADER, ModelFolder
-from speechlm.sequence.task import LANGUAGE_TABLE
 from speechlm.stages.common.jobs import run_array
 from speechlm.stages.common.revisions import REVISIONS
 from speechlm.stages.common.run import Run
@@ -47,7 +47,7 @@ class Decoding:
     def ids(self) -> list[str]:
         ids = sorted(read_table(self.workspace.dump / self.use.set_name / "ids"))
         most = self.run.config.decode.max_utterances
-        if most and speaks(self.use) and len(ids) > most:
+        if most and self.use.task.speaks and len(ids) > most:
             return sorted(random.Random(0).sample(ids, most))
         return ids
 
@@ -55,7 +55,7 @@ class Decoding:
     def settings(self) -> dict[str, Any]:
         """Those of `decode` that have a say in it, by config key."""
         used = used_settings(self.run.config, self.use.task)
-        if speaks(self.use) and (most := self.run.config.decode.max_utterances):
+        if self.use.task.speaks and (most := self.run.config.decode.max_utterances):
             used["decode.max_utterances"] = most
         return used
 
@@ -65,10 +65,9 @@ class Decoding:
         use, task, config = self.use, self.use.task, self.run.config
         tables = self.workspace.table_digests(use.set_name)
         inputs: list = list(self.workspace.input_digests(use, testing=True).values())
-        if speaks(use):  # The reference is resynthesised.
+        if task.speaks:  # The reference is resynthesised.
             inputs.append(tables[task.targets[-1].table])
-        if config.model.family == "whisper":
-            inputs.append(tables.get(LANGUAGE_TABLE))
+        inputs += [tables.get(name) for name in family_of(config.model).optional_tables]
         settings = {k: v for k, v in self.settings.items() if k != "decode.max_utterances"}
         how = task.parts, task.prompt_share, sorted(REFERENCE_METRICS & set(task.metrics))
         return digest([REVISIONS["decode"], _export(self.run), inputs, self.ids, settings, how])
@@ -94,15 +93,11 @@ class Decoding:
         return decoded_files.is_edited(self.directory, self.stamp(), self.ids)
 
 
-def speaks(use: Use) -> bool:
-    return not use.task.is_dialogue and use.task.targets[-1].modality == "audio"
-
-
 def _export(run: Run) -> list:
     """All of the exported model but its default settings, which the run's own replace."""
     folder = run.experiment / "model"
     header = read_json(folder / HEADER)
-    header["config"] = header["config"]["model"]
+    header["config"] = ONCE_SHARED | header["config"]["model"]
     files = sorted(path for path in folder.glob("tokenizers/**/*") if path.is_file())
     tokenizers = [_content(path, file_status(str(path))) for path in files]
     return [model_digest(run), header, tokenizers]
@@ -184,7 +179,7 @@ def _join(decoding: Decoding) -> None:
     listed = [Rejection(key, target, why) for key, why in tables.pop(LISTED_FILE, {}).items()]
     write_rejections(directory / LISTED_FILE, listed)
     tables["ids"] = dict.fromkeys(decoding.ids, "")
-    if speaks(decoding.use):
+    if decoding.use.task.speaks:
         tables.setdefault("wav.scp", {})
     else:
         tables["text"] = tables["ids"] | tables["text"]

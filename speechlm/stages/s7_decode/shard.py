@@ -2,8 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from contextlib import chdir
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +12,13 @@ from speechlm.formats.audio.commands import check_commands
 from speechlm.formats.audio.loading import load_validated
 from speechlm.formats.datadir import read_audio_table
 from speechlm.formats.datadir.tables import LISTED_FILE, REJECTED_FILE, read_rejections, read_table
-from speechlm.generate.decoder import Decoder, Request
-from speechlm.languages import whisper_code
+from speechlm.generate.request import Request
+from speechlm.models.decoder import Decoder
 from speechlm.sequence.builder import Segment, TokenSequence
 from speechlm.sequence.delay import EMPTY
-from speechlm.sequence.layouts import MaskedLayout
-from speechlm.sequence.task import LANGUAGE_TABLE, TURNS_TABLE, Part
+from speechlm.sequence.task import TURNS_TABLE, Part
 from speechlm.stages.common.datasets import open_examples
 from speechlm.stages.common.workspace import Use, Workspace
-from speechlm.stages.s7_decode import speaks
 from speechlm.stages.s7_decode.decoded_files import Tables, audio_name
 from speechlm.stages.s7_decode.unigram import UnigramModel
 from speechlm.tokenizers.base import AudioTokenizer
@@ -44,22 +41,7 @@ class ShardDecoder:
         self._seconds = read_table(self._set / "utt2dur")
         self._rejected = {r.id: r.reason for r in read_rejections(self._set / REJECTED_FILE)}
         self._audio_tables: dict[str, dict[str, AudioSource]] = {}
-        self._languages = self._read_languages()
-
-    def _read_languages(self) -> dict[str, str]:
-        """Each utterance's own, if the model knows it and the task does not ask it to tell."""
-        known, targets = (
-            self._decoder.languages,
-            self._workspace.config.tasks[self._task.name].targets,
-        )
-        is_there = LANGUAGE_TABLE in self._workspace.table_digests(self._use.set_name)
-        if not (known and is_there) or any(target.file == LANGUAGE_TABLE for target in targets):
-            return {}
-        if any(part.modality == "label" for part in self._task.conditions):
-            return {}  # The task names its own table of languages.
-        table = read_table(self._set / LANGUAGE_TABLE)
-        codes = {name: whisper_code(name) for name in set(table.values())}
-        return {key: str(codes[name]) for key, name in table.items() if codes[name] in known}
+        self._languages = decoder.languages_in(self._set, use.task)
 
     def decode(self, ids: list[str]) -> Tables:
         tables: Tables = defaultdict(dict)
@@ -75,11 +57,12 @@ class ShardDecoder:
                 tables[LISTED_FILE][utterance] = request.problem
             else:
                 self._write_outputs(utterance, request, tables)
+            lines = self._decoder.measure(request, partial(self._reference, utterance))
+            for name, line in lines.items():
+                tables[name][utterance] = line
         if "perplexity" in self._task.metrics:
             tables["likelihood"] = self._likelihoods(list(requests))
-        if "masked_accuracy" in self._task.metrics:
-            tables["masked"] = {key: self._count_filled(key, one) for key, one in requests.items()}
-        if speaks(self._use):
+        if self._task.speaks:
             self._resynthesize(self._task.targets[-1], "resynthesized", ids, tables)
             for part in [p for p in self._task.conditions if p.modality == "audio"][-1:]:
                 self._resynthesize(part, "resynthesized_input", ids, tables)
@@ -95,10 +78,13 @@ class ShardDecoder:
     def _segment(self, part: Part, key: str) -> Segment:
         store = self._stores[part]
         if (row := store.find(encode_ids([key]))[0]) < 0:
-            if part.modality == "label" and self._decoder.languages:  # Whisper can identify it.
+            if part.modality == "label" and self._decoder.languages:  # It identifies the language.
                 return Segment(part.tokenizer, part.role, np.empty((0, 1), np.int64))
             raise _Undecodable(f"{part.table} has no usable entry for it")
         return Segment(part.tokenizer, part.role, store.read(row))
+
+    def _reference(self, utterance: str) -> np.ndarray:
+        return self._segment(*self._parts(utterance)[-1]).tokens
 
     def _request(self, utterance: str, tables: Tables) -> Request:
         parts = self._parts(utterance)
@@ -113,13 +99,8 @@ class ShardDecoder:
             unknown = self._decoder.vocabulary.spaces[part.tokenizer].unknown
             if part.modality == "label" and (segment.tokens == unknown).any():
                 tables[LISTED_FILE][utterance] = f"training never saw its value in {part.table}"
-        given = None
-        if self._task.prompt_share:
-            reference = self._segment(*parts[-1]).tokens
-            given = reference[: int(len(reference) * self._task.prompt_share)]
         seed = [self._workspace.config.decode.seed, zlib.crc32(utterance.encode())]
-        if isinstance(layout := self._decoder.layout, MaskedLayout):
-            given = layout.mask(self._segment(*parts[-1]).tokens, seed)
+        given = self._decoder.test_start(self._task, partial(self._reference, utterance), seed)
         targets = [part.tokenizer for part, _ in parts[known:]]
         return Request(segments, targets, seed, given, self._languages.get(utterance))
 
@@ -149,21 +130,14 @@ class ShardDecoder:
         """Through the output's tokenizer: the best that the model could have done."""
         tokenizer = self._decoder.tokenizer(self._task.targets[-1].tokenizer)
         assert isinstance(tokenizer, AudioTokenizer)
-        with chdir(self._workspace.root):
-            if part.table not in self._audio_tables:
-                check_commands(self._set / part.table)
-                self._audio_tables[part.table] = read_audio_table(self._set, part.table)
-            sources = self._audio_tables[part.table]
-            items = [(key, sources[key]) for key in ids if key in sources]
-            for key, samples in load_validated(items, tokenizer.sample_rate):
-                self._save(name, key, tokenizer, tokenizer.encode(samples), tables)
-
-    def _count_filled(self, utterance: str, request: Request) -> str:
-        """How many masks were filled rightly, and how many there were."""
-        reference = self._segment(*self._parts(utterance)[-1]).tokens
-        masked = request.given != reference
-        filled = request.outputs[0][0].tokens if request.outputs else request.given
-        return f"{np.sum(masked & (filled == reference))} {np.sum(masked)}"
+        if part.table not in self._audio_tables:
+            check_commands(self._set / part.table)
+            root = self._workspace.root
+            self._audio_tables[part.table] = read_audio_table(self._set, part.table, root)
+        sources = self._audio_tables[part.table]
+        items = [(key, sources[key]) for key in ids if key in sources]
+        for key, samples in load_validated(items, tokenizer.sample_rate):
+            self._save(name, key, tokenizer, tokenizer.encode(samples), tables)
 
     def _likelihoods(self, ids: list[str]) -> dict[str, str]:
         lines, vocabulary = {}, self._decoder.vocabulary

@@ -1,50 +1,48 @@
-"""Speaking again when the model does not hear its own text in what it said."""
+"""Speaking again when the model's own `asr` does not find the text in what it said."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from rapidfuzz.distance import Levenshtein
 
 from speechlm.config import DecodeConfig
 from speechlm.formats.audio import to_mono_at
+from speechlm.generate.request import Request
+from speechlm.models.decoder import Decoder
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.pace import text_and_voice
 from speechlm.sequence.task import Task, resolve_task
 from speechlm.tokenizers.base import AudioTokenizer
 
-if TYPE_CHECKING:
-    from speechlm.generate.decoder import Decoder, Request
-
 # Of the usual length, in turn: time that is left over gets filled with another word.
 STRETCHES = 1, 0.92, 1.05, 0.85
 
-Generate = Callable[[Task, Sequence["Request"], DecodeConfig], None]
+Generate = Callable[[Task, Sequence[Request], DecodeConfig], None]
 
 
-def keep_best_heard(
-    decoder: "Decoder",
+def keep_best_try(
+    decoder: Decoder,
     generate: Generate,
     task: Task,
-    requests: Sequence["Request"],
+    requests: Sequence[Request],
     config: DecodeConfig,
     tries: int,
 ) -> None:
     """`requests` hold a first try. Each ends with the one that has the fewest errors."""
     asr = resolve_task("asr", decoder.folder.config)
-    ear, voice = (decoder.tokenizer(part.tokenizer) for part in (asr.parts[0], task.parts[-1]))
-    assert isinstance(ear, AudioTokenizer) and isinstance(voice, AudioTokenizer)
+    reader, writer = (decoder.tokenizer(part.tokenizer) for part in (asr.parts[0], task.parts[-1]))
+    assert isinstance(reader, AudioTokenizer) and isinstance(writer, AudioTokenizer)
 
-    def errors(spoken: Sequence["Request"]) -> list[float]:
-        hearings = []
+    def errors(spoken: Sequence[Request]) -> list[float]:
+        asked = []
         for one in spoken:
-            samples = voice.decode(one.outputs[-1][0].tokens)
-            tokens = ear.encode(to_mono_at(samples, voice.sample_rate, ear.sample_rate))
+            samples = writer.decode(one.outputs[-1][0].tokens)
+            tokens = reader.encode(to_mono_at(samples, writer.sample_rate, reader.sample_rate))
             clip = Segment(asr.parts[0].tokenizer, asr.parts[0].role, tokens)
             targets = [part.tokenizer for part in asr.targets]
-            hearings.append(replace(one, segments=[clip], targets=targets, outputs=[], given=None))
-        generate(asr, hearings, config)
+            asked.append(replace(one, segments=[clip], targets=targets, outputs=[], given=None))
+        generate(asr, asked, config)
         return [
             math.inf
             if heard.problem or one.outputs[-1][0].cut_off
@@ -52,7 +50,7 @@ def keep_best_heard(
                 text_and_voice(decoder.vocabulary, one.history()[:-1])[0].tolist(),
                 heard.outputs[-1][0].tokens[:, 0].tolist(),
             )
-            for one, heard in zip(spoken, hearings, strict=True)
+            for one, heard in zip(spoken, asked, strict=True)
         ]
 
     spoken = [one for one in requests if not one.problem]

@@ -1,27 +1,22 @@
-"""From tokens to tokens, for any task, in batches."""
+"""A causal LM writes a task's targets one after another, token by token."""
 
 import math
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from speechlm.config import DecodeConfig, SearchConfig
-from speechlm.data.packing import pack
-from speechlm.devices import computing_on
 from speechlm.errors import UserError
-from speechlm.generate.ctc import CtcPrefixes, JointPredictor
-from speechlm.generate.listening import keep_best_heard
-from speechlm.generate.predictor import NextToken, Predictor
-from speechlm.generate.search import Bounds, Hypothesis, find
+from speechlm.generate.request import NO_WORDS, TOO_LONG, Request
+from speechlm.generate.search import Bounds, NextToken, find
 from speechlm.generate.settings import unused
+from speechlm.models.causal_lm.ctc import CtcPrefixes, JointPredictor
 from speechlm.models.causal_lm.network import MultiStreamLM
-from speechlm.models.folder import ModelFolder
-from speechlm.nn.loss import sum_losses
-from speechlm.nn.network import Network
+from speechlm.models.causal_lm.predictor import Predictor
+from speechlm.models.causal_lm.retries import keep_best_try
+from speechlm.models.decoder import Decoder
 from speechlm.sequence.builder import (
     Segment,
     TokenSequence,
@@ -30,87 +25,12 @@ from speechlm.sequence.builder import (
     hide_conditions,
 )
 from speechlm.sequence.delay import extra_rows
-from speechlm.sequence.layouts import layout_for
 from speechlm.sequence.pace import expected_frames
 from speechlm.sequence.task import ASSISTANT, Task
-from speechlm.sequence.vocabulary import context_length
-from speechlm.tokenizers.base import Tokenizer
-from speechlm.tokenizers.store import load_tokenizer
 
 # An output may be this much longer, for its input, than any that training saw.
 LENGTH_SLACK = 1.25
 SPARE_FRAMES = 4
-TOO_LONG = "too long for the model"
-NO_WORDS = Hypothesis(np.empty((0, 1), np.int64), 0.0, False)
-
-
-@dataclass
-class Request:
-    """`Decoder.generate` fills in `outputs`, or `problem`."""
-
-    segments: list[Segment]
-    """The conditions; for a dialogue, all turns so far."""
-    targets: list[str]
-    """The tokenizer of each target to write."""
-    seed: Sequence[int]
-    given: np.ndarray | None = None
-    """Tokens with which the last target starts; for a masked LM, the whole of it."""
-    language: str | None = None
-    """For Whisper: the code of one that the model knows."""
-    retries_loops: bool = False
-    """For Whisper: a window that loops is searched again, with beams."""
-    stretch: float = 1.0
-    """For paced speech: its length, as a share of the usual one."""
-    outputs: list[list[Hypothesis]] = field(default_factory=list)
-    """For each target, its hypotheses, best first."""
-    problem: str | None = None
-
-    @property
-    def is_at_last_target(self) -> bool:
-        return len(self.outputs) == len(self.targets) - 1
-
-    def history(self) -> list[Segment]:
-        written = zip(self.targets, self.outputs, strict=False)
-        return [*self.segments, *(Segment(name, ASSISTANT, out[0].tokens) for name, out in written)]
-
-
-class Decoder(ABC):
-    def __init__(
-        self, folder: ModelFolder, model: Network, tokenizers: dict[str, Tokenizer] | None = None
-    ) -> None:
-        self.folder, self.vocabulary, self.model = folder, folder.vocabulary, model.eval()
-        self.layout = layout_for(folder.vocabulary, folder.config.model)
-        self.context = context_length(
-            folder.config.model, self.vocabulary.spaces, self.vocabulary.native
-        )
-        self._tokenizers = tokenizers or {}
-
-    def tokenizer(self, name: str) -> Tokenizer:
-        if name not in self.vocabulary.spaces:
-            raise UserError(f"this model saw no {name} in training, so it cannot handle any.")
-        if name not in self._tokenizers:
-            with computing_on(str(self.model.device)):
-                self._tokenizers[name] = load_tokenizer(self.folder.tokenizer_dir(name))
-        return self._tokenizers[name]
-
-    @property
-    def languages(self) -> list[str]:
-        """The codes that `Request.language` takes."""
-        return []
-
-    def room(self, task: Task, segments: Sequence[Segment], name: str) -> float:
-        """The frames that fit after `segments` for an answer in the tokenizer `name`."""
-        return math.inf
-
-    @abstractmethod
-    def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None: ...
-
-    @torch.inference_mode()
-    def negative_log_likelihood(self, example: TokenSequence) -> tuple[float, int]:
-        """Nats summed over the example's target tokens, and their number."""
-        packed = pack([example], self.vocabulary)
-        sums = sum_losses(self.model(packed), packed, {})
-        return sums.nll.item(), round(sums.tokens.item())
 
 
 class CausalDecoder(Decoder):
@@ -122,7 +42,7 @@ class CausalDecoder(Decoder):
         modality = task.parts[-1].modality
         tries = config.search(task.name, modality, is_last=True).tries
         if tries > 1 and "tries" not in unused(self.folder.config, task, modality):
-            keep_best_heard(self, self._generate, task, requests, config, tries)
+            keep_best_try(self, self._generate, task, requests, config, tries)
 
     def _generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:
         for request in requests:
@@ -194,9 +114,9 @@ class CausalDecoder(Decoder):
         elif space.modality == "label":
             shortest = longest = 1
         else:
-            heard = max(1, sum(len(segment.tokens) for segment in inputs))
+            frames = max(1, sum(len(segment.tokens) for segment in inputs))
             longest = search.max_frames or (
-                math.ceil(LENGTH_SLACK * ratio * heard) + SPARE_FRAMES + len(given)
+                math.ceil(LENGTH_SLACK * ratio * frames) + SPARE_FRAMES + len(given)
             )
             shortest = int(space.modality == "audio")
         room = int(self.room(task, request.history(), name))

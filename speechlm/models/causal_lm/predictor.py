@@ -1,7 +1,6 @@
 """Next-token probabilities for a batch of growing sequences, from a key-value cache."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,17 +10,6 @@ from speechlm.data.packing import pack, pack_rows
 from speechlm.models.causal_lm.network import MultiStreamLM
 from speechlm.sequence.builder import TokenSequence
 from speechlm.threads import fit_threads
-
-
-class NextToken(Protocol):
-    """What a search needs of a model."""
-
-    end: int
-    delays: np.ndarray
-
-    def log_probs(self) -> Tensor: ...
-
-    def advance(self, parents: np.ndarray, cells: np.ndarray) -> None: ...
 
 
 class Predictor:

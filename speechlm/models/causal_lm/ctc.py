@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from speechlm.generate.predictor import NextToken
+from speechlm.generate.search import NextToken
 
 # Stands for log 0, and keeps differences of scores finite.
 FLOOR = -600.0

@@ -1,0 +1,43 @@
+"""One input to a decoder, and what becomes of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from speechlm.generate.search import Hypothesis
+from speechlm.sequence.builder import Segment
+from speechlm.sequence.task import ASSISTANT
+
+TOO_LONG = "too long for the model"
+NO_WORDS = Hypothesis(np.empty((0, 1), np.int64), 0.0, False)
+
+
+@dataclass
+class Request:
+    """`Decoder.generate` fills in `outputs`, or `problem`."""
+
+    segments: list[Segment]
+    """The conditions; for a dialogue, all turns so far."""
+    targets: list[str]
+    """The tokenizer of each target to write."""
+    seed: Sequence[int]
+    given: np.ndarray | None = None
+    """Tokens with which the last target starts, or in which the model fills gaps."""
+    language: str | None = None
+    """One of `Decoder.languages`."""
+    retries_loops: bool = False
+    """The decoder may search again, with beams, where its output loops."""
+    stretch: float = 1.0
+    """For paced speech: its length, as a share of the usual one."""
+    outputs: list[list[Hypothesis]] = field(default_factory=list)
+    """For each target, its hypotheses, best first."""
+    problem: str | None = None
+
+    @property
+    def is_at_last_target(self) -> bool:
+        return len(self.outputs) == len(self.targets) - 1
+
+    def history(self) -> list[Segment]:
+        written = zip(self.targets, self.outputs, strict=False)
+        return [*self.segments, *(Segment(name, ASSISTANT, out[0].tokens) for name, out in written)]

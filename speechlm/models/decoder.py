@@ -1,0 +1,83 @@
+"""From tokens to tokens, for any task, in batches: what every family's decoder does."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from speechlm.config import DecodeConfig
+from speechlm.data.packing import pack
+from speechlm.devices import computing_on
+from speechlm.errors import UserError
+from speechlm.generate.request import Request
+from speechlm.generate.spelling import encode_text
+from speechlm.models.folder import ModelFolder
+from speechlm.nn.network import Network
+from speechlm.sequence.builder import Segment, TokenSequence
+from speechlm.sequence.layouts import layout_for
+from speechlm.sequence.task import Task
+from speechlm.tokenizers.base import Tokenizer
+from speechlm.tokenizers.store import load_tokenizer
+
+
+class Decoder(ABC):
+    """A family's subclass must give `generate`."""
+
+    def __init__(
+        self, folder: ModelFolder, model: Network, tokenizers: dict[str, Tokenizer] | None = None
+    ) -> None:
+        self.folder, self.vocabulary, self.model = folder, folder.vocabulary, model.eval()
+        self.layout = layout_for(folder.vocabulary, folder.config.model)
+        self.context = model.family.context_length(self.vocabulary.native_space)
+        self._tokenizers = tokenizers or {}
+
+    def tokenizer(self, name: str) -> Tokenizer:
+        if name not in self.vocabulary.spaces:
+            raise UserError(f"this model saw no {name} in training, so it cannot handle any.")
+        if name not in self._tokenizers:
+            with computing_on(str(self.model.device)):
+                self._tokenizers[name] = load_tokenizer(self.folder.tokenizer_dir(name))
+        return self._tokenizers[name]
+
+    @property
+    def languages(self) -> list[str]:
+        """The codes that `Request.language` takes."""
+        return []
+
+    def languages_in(self, directory: Path, task: Task) -> dict[str, str]:
+        """`Request.language` for those utterances of a set that have one."""
+        return {}
+
+    def encode_start(self, text: str, name: str) -> np.ndarray:
+        """`Request.given`, from a user's text for the tokenizer `name`."""
+        return encode_text(self.tokenizer(name), text)
+
+    def test_start(
+        self, task: Task, reference: Callable[[], np.ndarray], seed: Sequence[int]
+    ) -> np.ndarray | None:
+        """`Request.given` in stage 7. Only some tasks have the `reference` tokens to read."""
+        if not task.prompt_share:
+            return None
+        tokens = reference()
+        return tokens[: int(len(tokens) * task.prompt_share)]
+
+    def measure(self, request: Request, reference: Callable[[], np.ndarray]) -> dict[str, str]:
+        """By table, lines that stage 7 writes for an answered request beside its outputs."""
+        return {}
+
+    def room(self, task: Task, segments: Sequence[Segment], name: str) -> float:
+        """The frames that fit after `segments` for an answer in the tokenizer `name`."""
+        return math.inf
+
+    @abstractmethod
+    def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None: ...
+
+    @torch.inference_mode()
+    def negative_log_likelihood(self, example: TokenSequence) -> tuple[float, int]:
+        """Nats summed over the example's target tokens, and their number."""
+        packed = pack([example], self.vocabulary)
+        sums = self.model.loss(self.model(packed), packed, {})
+        return sums.nll.item(), round(sums.tokens.item())

@@ -1,0 +1,79 @@
+"""Part of stage 5: a family's optional tables, read from a set or predicted by the model."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+from speechlm.config.model import family_of
+from speechlm.data.dataset import Dataset, TrainingData
+from speechlm.formats.datadir.tables import read_table, write_table
+from speechlm.models.optional_tables import Predict
+from speechlm.nn.network import Network
+from speechlm.stages.common.record import read_record
+from speechlm.stages.common.run import Run
+from speechlm.stages.common.workspace import Use
+from speechlm.tokenizers.pretrained import compute_device
+from speechlm.train.checkpoints import Checkpoints
+from speechlm.train.ranks import Ranks
+from speechlm.train.start import starting_model
+
+logger = logging.getLogger(__name__)
+
+
+def with_optional_tables(run: Run, data: TrainingData, ranks: Ranks) -> TrainingData:
+    """Every rank must call it."""
+    family, workspace = family_of(run.config.model), run.workspace()
+
+    @cache
+    def model() -> Network:
+        network = starting_model(run.located_config(), data, workspace.tokenizer_digests())
+        return network.to(compute_device()).eval()
+
+    def completed(use: Use, dataset: Dataset) -> Dataset:
+        tables = _SetTables(run, ranks, use.set_name, dataset, model)
+        examples = family.completed(dataset.examples, data.vocabulary, tables)
+        return replace(dataset, examples=examples)
+
+    train = list(map(completed, workspace.train, data.train))
+    valid = list(map(completed, workspace.valid, data.valid))
+    return replace(data, train=train, valid=valid)
+
+
+@dataclass(frozen=True)
+class _SetTables:
+    run: Run
+    ranks: Ranks
+    set_name: str
+    dataset: Dataset
+    model: Callable[[], Network]
+
+    def read(self, name: str) -> dict[str, str] | None:
+        recorded = self.ranks.on_leader(lambda: read_record(self.run.experiment)["data"])
+        if f"{self.set_name}/{name}" not in recorded:
+            return None
+        return read_table(self.run.workspace().set_dir(self.set_name, testing=False) / name)
+
+    def predict(self, name: str, predict: Predict, positions: int) -> dict[str, str]:
+        ranks, examples, folder = self.ranks, self.dataset.examples, self.run.experiment
+        path = folder / "identified" / self.dataset.name / name
+        if ranks.on_leader(lambda: path.is_file() and Checkpoints(folder / "checkpoints").steps()):
+            return read_table(path)
+
+        logger.info(f"{self.dataset.name} has no {name}; identifying it with the model")
+        numbers = {examples.id(n): n for n in range(len(examples))}  # One for all of its speeds.
+        mine = list(numbers)[ranks.rank :: ranks.count]
+        size = max(1, self.run.config.train.micro_batch_tokens // positions)
+        share: dict[str, str] = {}
+        for first in range(0, len(mine), size):
+            keys = mine[first : first + size]
+            batch = [examples.segments(numbers[key]) for key in keys]
+            share.update(zip(keys, predict(self.model(), batch), strict=True))
+        table = {key: value for part in ranks.gather(share) for key, value in part.items()}
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        ranks.on_leader(lambda: write_table(path, table))
+        counts = ", ".join(f"{n} {value}" for value, n in Counter(table.values()).most_common(5))
+        logger.info(f"the model hears {counts}; see {path}")
+        return table

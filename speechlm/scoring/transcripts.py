@@ -13,10 +13,11 @@ from speechlm.text_files import read_lines
 
 FORMATS = ("kaldi", "trn")
 
-_LINES_TO_SNIFF = 1000
+_LINES_TO_TELL_BY = 1000
 _TRN_COMMENTS = (";;", "**")
 # Sphinx decoders put a score after the id.
 _TRN_ID = re.compile(r"\(\s*([^\s()]+)(?:\s+-?\d+)?\s*\)")
+_NUMBERED = re.compile(r"\S*\d")  # The first word holds a digit, as most ids do.
 _JSON = re.compile(r'[\[{]\s*($|["{])')
 _TIMED = re.compile(r"(\S+\s+){2,3}\d+\.\d+\s+\d+\.\d+\s")
 _CSV = re.compile(r'"[^\s"]+"(\s|$)|[^\s,;|]*[,;|]')
@@ -49,18 +50,6 @@ def _split_trn(line: str) -> tuple[str, str] | None:
     return (match[1], line[: match.start()].rstrip()) if match else None
 
 
-def _is_trn(lines: Sequence[str]) -> bool:
-    last = [entry[0] for entry in map(_split_trn, lines) if entry]
-    if 2 * len(last) < len(lines):
-        return False
-    # Kaldi lines can end in "(laughs)", so see which end of the lines looks more like ids. A bare
-    # number counts only at the end: at the start it may well be a word.
-    first = {line.split(None, 1)[0] for line in lines}
-    numbered_first = [word for word in first if re.match(r"(?!\(|\d+$).*\d", word)]
-    numbered_last = {word for word in last if re.search(r"\d", word)}
-    return (len(numbered_last), len(set(last))) >= (len(numbered_first), len(first))
-
-
 def _foreign_format(lines: Sequence[str]) -> str | None:
     """What the file is, if reading it as Kaldi text would give a score that means nothing."""
     if _JSON.match(lines[0]):
@@ -79,10 +68,18 @@ def _foreign_format(lines: Sequence[str]) -> str | None:
     return None
 
 
-def _sniff(path: Path, lines: Sequence[str]) -> str:
+def _format_of(path: Path, lines: Sequence[str]) -> str:
+    """trn if most lines end in `(id)`, unless that may be a word of Kaldi text, as `(laughs)`."""
     lines = [line for line in lines if not line.startswith(_TRN_COMMENTS)]
-    if _is_trn(lines):
+    ids = [entry[0] for entry in map(_split_trn, lines) if entry]
+    may_be_words = all(map(_NUMBERED.match, lines)) and not all(map(_NUMBERED.match, ids))
+    if 2 * len(ids) > len(lines) and not may_be_words:
         return "trn"
+    if may_be_words and len(set(ids)) == len(set(lines)):
+        raise UserError(
+            f"{path} could be Kaldi text or trn: either end of {lines[0]!r:.80} could be its id. "
+            "Say which with --format kaldi or --format trn."
+        )
     if name := _foreign_format(lines):
         raise UserError(
             f"{path} looks like {name}. Give one utterance on each line, as `id words` (Kaldi) "
@@ -109,10 +106,10 @@ def read_transcripts(path: Path, file_format: str | None = None) -> Transcripts:
     """Read either format; without `file_format`, the content tells which it is."""
     # One pass only, so that the path may be a pipe.
     lines = read_lines(path)
-    head = list(islice(lines, _LINES_TO_SNIFF))
+    head = list(islice(lines, _LINES_TO_TELL_BY))
     if head and _HEADER.fullmatch(head[0][1]):
         del head[0]
-    file_format = file_format or _sniff(path, [line for _, line in head])
+    file_format = file_format or _format_of(path, [line for _, line in head])
     texts: dict[str, str] = {}
     numbers, repeats = [], []
     for number, line in chain(head, lines):
@@ -132,7 +129,8 @@ def read_transcripts(path: Path, file_format: str | None = None) -> Transcripts:
             earlier = f"{path}:{numbers[list(texts).index(utt_id)]}"
             raise UserError(
                 f"{conflict_reason(utt_id, earlier, number)}. Every line needs an id of its own, "
-                "as in `id words` or `words (id)`; rename or delete one of the two."
+                "as in `id words` or `words (id)`; rename or delete one of the two. "
+                f"The file was read as {file_format}; --format chooses."
             )
     if repeats:
         warn_of_repeats(*repeats[0], len(repeats))

@@ -152,11 +152,12 @@ def test_files_as_people_save_them_read_as_the_clean_one(save, content, way):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ("u1 so (laughs)\n", {"u1": "so (laughs)"}),
-        ("u1 (noise)\nu2 a (laughs)\n", {"u1": "(noise)", "u2": "a (laughs)"}),
-        ("one a (noise)\ntwo b (noise)\n", {"one": "a (noise)", "two": "b (noise)"}),
+        ("u1 so (laughs)\nu2 a (noise)\nu3\n", {"u1": "so (laughs)", "u2": "a (noise)", "u3": ""}),
+        ("u1 (noise)\nu2 a (noise)\n", {"u1": "(noise)", "u2": "a (noise)"}),
+        ("one a (noise)\ntwo b\n", {"one": "a (noise)", "two": "b"}),
         ("u1 { a / b } @ c;d\n", {"u1": "{ a / b } @ c;d"}),
-        ("1 2 (first)\n3 (second)\n", {"first": "1 2", "second": "3"}),
+        ("1 2 (u1)\n3 (u2)\n", {"u1": "1 2", "u2": "3"}),
+        ("1 2 (first)\nc (second)\n", {"first": "1 2", "second": "c"}),
         ("yes; fi- a@b.c\t(u1)\nno( u2 -4021 )\n", {"u1": "yes; fi- a@b.c", "u2": "no"}),
         ("a, b (u1)\nc, d (u2)\n", {"u1": "a, b", "u2": "c, d"}),
     ],
@@ -165,8 +166,19 @@ def test_the_format_is_told_by_content(save, content, expected):
     assert read_transcripts(save(content)).texts == expected
 
 
-def test_the_format_can_be_given(save):
-    assert read_transcripts(save("one a (noise)\n"), "kaldi").texts == {"one": "a (noise)"}
+@pytest.mark.parametrize(
+    ("content", "file_format", "expected"),
+    [
+        ("u1 so (laughs)\n", "kaldi", {"u1": "so (laughs)"}),
+        ("u1 (noise)\nu2 a (laughs)\n", "kaldi", {"u1": "(noise)", "u2": "a (laughs)"}),
+        ("one a (noise)\ntwo b (noise)\n", "kaldi", {"one": "a (noise)", "two": "b (noise)"}),
+        ("1 2 (first)\n3 (second)\n", "trn", {"first": "1 2", "second": "3"}),
+    ],
+)
+def test_a_file_that_could_be_either_needs_its_format(save, content, file_format, expected):
+    with pytest.raises(UserError, match="--format"):
+        read_transcripts(save(content))
+    assert read_transcripts(save(content), file_format).texts == expected
 
 
 @pytest.mark.parametrize(

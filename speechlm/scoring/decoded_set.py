@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,12 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.datadir import read_audio_table
 from speechlm.formats.datadir.tables import Rejection, read_table
-from speechlm.scoring.privacy import Redactor
 from speechlm.scoring.score import Score
 from speechlm.scoring.text_pairs import PairsFor, TextPairs
 from speechlm.text_files import read_lines
+
+if TYPE_CHECKING:
+    from speechlm.scoring.privacy import Redactor
 
 _DECODED_AUDIO = {
     "generated": "wav.scp",
@@ -50,6 +52,8 @@ class DecodedSet:
     """Of the generated audio."""
     facts: Mapping[str, Any] = field(default_factory=dict)
     """What stands beside its scores in results.json: settings, data, command and so on."""
+    root: Path | None = None
+    """Where the relative audio paths of the references start."""
 
     @property
     def name(self) -> str:
@@ -77,7 +81,8 @@ class DecodedSet:
         """`real`, `input`, or a kind that decoding wrote; empty if the set has none of it."""
         if kind not in _DECODED_AUDIO:
             name = {"real": self.target_file, "input": self.input_audio_file}[kind]
-            return AudioTable(read_audio_table(self.references, name) if name else {}, True)
+            sources = read_audio_table(self.references, name, self.root) if name else {}
+            return AudioTable(sources, True)
         table = self.directory / _DECODED_AUDIO[kind]
         paths = read_table(table) if table.is_file() else {}
         sources = {key: AudioSource(str(self.directory / path)) for key, path in paths.items()}
@@ -89,7 +94,7 @@ class ScoredSet:
     decoded: DecodedSet
     model: Path
     """The export that decoded it."""
-    redact: Redactor
+    redact: "Redactor"
     scores: dict[str, Score] = field(default_factory=dict)
     """By metric name. A metric that could not be computed is absent, and a note says why."""
     pairs: dict[str, TextPairs] = field(default_factory=dict)

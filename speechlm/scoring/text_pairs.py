@@ -1,11 +1,16 @@
-"""References beside their hypotheses, as text metrics get them."""
+"""References beside their hypotheses, as text metrics get them.
+
+Reading a config imports this, so aligning and normalising are imported only when they are needed.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from speechlm.scoring.alignment import Alignment, align, count_edits, splitter
-from speechlm.scoring.normalizers import load_normalizer, restore_small_letters
 from speechlm.scoring.score import basis_digest
+
+if TYPE_CHECKING:
+    from speechlm.scoring.alignment import Alignment
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class TextPairs:
         hypotheses: Iterable[str],
         normalizer: str,
     ) -> "TextPairs":
+        from speechlm.scoring.normalizers import load_normalizer, restore_small_letters
+
         normalize = load_normalizer(normalizer)
         upper, lower = [], []
         for reference, hypothesis in zip(references, hypotheses, strict=True):
@@ -37,16 +44,20 @@ class TextPairs:
     def __iter__(self) -> Iterator[tuple[str, str]]:
         return zip(self.references, self.hypotheses, strict=True)
 
-    def alignment(self, index: int, units: str) -> Alignment:
+    def alignment(self, index: int, units: str) -> "Alignment":
+        from speechlm.scoring.alignment import align, splitter
+
         split = splitter(units, self.normalizer)
         return align(split(self.references[index]), split(self.hypotheses[index]))
 
-    def alignments(self, units: str) -> Iterator[tuple[str, Alignment]]:
+    def alignments(self, units: str) -> Iterator[tuple[str, "Alignment"]]:
         for index, utt_id in enumerate(self.ids):
             yield utt_id, self.alignment(index, units)
 
     def counts(self, units: str) -> Iterator[tuple[int, int, int, int]]:
         """Each utterance's reference units, substitutions, deletions and insertions."""
+        from speechlm.scoring.alignment import count_edits, splitter
+
         split = splitter(units, self.normalizer)
         for reference, hypothesis in self:
             pieces = split(reference)

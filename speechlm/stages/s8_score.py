@@ -2,7 +2,6 @@
 
 import logging
 import os
-from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -85,6 +84,7 @@ def execute(run: Run) -> None:
                 input_text_file=inputs.get("text"),
                 sample_rate=_sample_rate(decoding),
                 facts=_set_facts(workspace, decoding) | common,
+                root=workspace.root,
             )
         )
     about = About(
@@ -99,8 +99,7 @@ def execute(run: Run) -> None:
         redact=provenance.redactor(run),
     )
     data_dirs = {name: workspace.dump / name for name in workspace.sets}
-    with chdir(workspace.root):
-        score_experiment(run.experiment, decoded, settings, data_dirs=data_dirs, about=about)
+    score_experiment(run.experiment, decoded, settings, data_dirs=data_dirs, about=about)
     write_json(run.experiment / STAMP, {"key": key(run), "files": seal(run.experiment, OUTPUTS)})
 
 

@@ -1,60 +1,33 @@
 """Continuous audio into a language model: an encoder, if it trains, and a projector."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, layer_norm, pad
+from torch.nn.functional import layer_norm, pad
 from transformers import AutoModel
 
 from speechlm.config import ModelConfig
-from speechlm.nn.attention import IMPLEMENTATION, Attend, packed_attention
+from speechlm.nn.attention import IMPLEMENTATION, packed_attention
 from speechlm.nn.dropout import Dropout, layer_dropout, residual_branches
-from speechlm.nn.network import on_device
 from speechlm.nn.sources import Sources
-from speechlm.tokenizers import pretrained, speech_encoders
+from speechlm.tokenizers import pretrained, whisper_encoder
+from speechlm.tokenizers.common.speech_encoders import (
+    encoder_config,
+    receptive_field,
+    remove_last_norm,
+)
 from speechlm.tokenizers.types.encoder import EncoderConfig
 
 
-class PackedWhisperEncoder:
-    """Runs transformers' encoder on clips laid end to end; no clip hears another."""
-
-    def __init__(
-        self, encoder: Any, lengths: Sequence[int], trim: bool, device: torch.device
-    ) -> None:
-        self._encoder, self._own, self._device = encoder, list(lengths), device
-        self.lengths = self._own if trim else [encoder.config.max_source_positions] * len(lengths)
-        self.attend: Attend = packed_attention(self.lengths, device, self.lengths)
-
-    def embed(self, mel: Tensor) -> Tensor:
-        """From (frames, 2 x channels) to the first layer's input."""
-        encoder, lengths = self._encoder, np.array(self.lengths)
-        # An empty frame after each clip is the convolutions' zero padding.
-        clips = [
-            pad(speech_encoders.pad_with_silence(clip, length), (0, 0, 0, 1))
-            for clip, length in zip(mel.split(self._own), self.lengths, strict=True)
-        ]
-        places = np.concatenate([np.arange(length + 1) for length in self.lengths])
-        real = places < lengths.repeat(lengths + 1)
-        keep, rows, positions = (
-            on_device(torch.from_numpy(array), self._device)
-            for array in (real.repeat(2), np.flatnonzero(real), places[real])
-        )
-        frames = torch.cat(clips).reshape(1, len(keep), -1).transpose(1, 2)
-        hidden = gelu(encoder.conv2(gelu(encoder.conv1(frames)) * keep))[0].T.index_select(0, rows)
-        return (hidden + encoder.embed_positions(positions))[None]
-
-    def encode(self, mel: Tensor, dropout: Dropout | None = None) -> Tensor:
-        """(1, frames, width)."""
-        hidden = self.embed(mel) if dropout is None else dropout(self.embed(mel))
-        for layer in self._encoder.layers:
-            hidden = layer(hidden, None, attend=self.attend)
-        return self._encoder.layer_norm(hidden)
+class PackedWhisperEncoder(whisper_encoder.PackedWhisperEncoder):  # TEMPORARY
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments[:4], packed_attention)
 
 
-class _WhisperEncoder(nn.Module):
+class _WhisperClips(nn.Module):
+    """Holds the weights and the dropout for `PackedWhisperEncoder`."""
+
     def __init__(self, network: Any, trim: bool, dropout: float) -> None:
         super().__init__()
         self.network, self._trim = network, trim
@@ -63,11 +36,11 @@ class _WhisperEncoder(nn.Module):
         self.dropout = layer_dropout(dropout, network.layers, network.config.d_model, "encoder")
 
     def forward(self, values: Tensor, frames: list[int], seeds: list[int]) -> Tensor:
-        packed = PackedWhisperEncoder(self.network, frames, self._trim, values.device)
+        packed = PackedWhisperEncoder(
+            self.network, frames, self._trim, values.device, packed_attention
+        )
         self.dropout.draw(seeds, packed.lengths)
-        hidden = packed.encode(values.reshape(sum(frames), -1), self.dropout)
-        outputs = hidden[0].split(packed.lengths)
-        return torch.cat([output[:own] for output, own in zip(outputs, frames, strict=True)])
+        return packed.without_padding(packed.encode(values.reshape(sum(frames), -1), self.dropout))
 
 
 class WaveformEncoder(nn.Module):
@@ -76,11 +49,9 @@ class WaveformEncoder(nn.Module):
     Ranks then differ in their calls, so ZeRO-3 must gather this module's weights as one.
     """
 
-    def __init__(self, network: Any, last_norm: bool, dropout: float) -> None:
+    def __init__(self, network: Any, dropout: float) -> None:
         super().__init__()
         self.network = network
-        if network.config.do_stable_layer_norm and not last_norm:
-            network.encoder.layer_norm = nn.Identity()
         width = network.config.hidden_size
         self.dropout = Dropout(dropout, width, "encoder")
         branches = residual_branches(network.encoder.layers, width)
@@ -88,7 +59,7 @@ class WaveformEncoder(nn.Module):
 
     def forward(self, values: Tensor, frames: list[int], seeds: list[int]) -> Tensor:
         values = values.reshape(sum(frames), -1)
-        overhang = speech_encoders.receptive_field(self.network.config) - values.shape[1]
+        overhang = receptive_field(self.network.config) - values.shape[1]
         outputs = []
         for clip, seed in zip(values.split(frames), seeds, strict=True):
             self.dropout.draw([seed], [len(clip)])
@@ -119,23 +90,22 @@ def projected_encoder(
     inner = model.projector_size or output
     if not tokenizer.trains_encoder:
         return ProjectedEncoder(None, 1, features, inner, output)
-    encoder = load_encoder(name, tokenizer, sources, model.dropout)
+    encoder = _trainable_encoder(name, tokenizer, sources, model.dropout)
     width = encoder.network.config.hidden_size * tokenizer.stack
     return ProjectedEncoder(encoder, tokenizer.stack, width, inner, output)
 
 
-def load_encoder(name: str, config: EncoderConfig, sources: Sources, dropout: float) -> Any:
-    """The trainable encoder of the tokenizer `name`."""
+def _trainable_encoder(name: str, config: EncoderConfig, sources: Sources, dropout: float) -> Any:
     part = f"encoder:{name}"
     if sources.fetches:
         with pretrained.loading_source(config.model, ("tokenizers", name, "model")):
-            hf_config = speech_encoders.encoder_config(
-                config.model, config.layer, speech_encoders.KINDS
-            )
+            hf_config = encoder_config(config.model, config.layer)
             sources.describe(part, hf_config)
             network = pretrained.source_network(config.model, hf_config)
     else:
         network = sources.stored(part, AutoModel)
     if network.config.model_type == "whisper":
-        return _WhisperEncoder(network.encoder, config.trim, dropout)
-    return WaveformEncoder(network, config.layer is None, dropout)
+        return _WhisperClips(network.encoder, config.trim, dropout)
+    if config.layer is not None:
+        remove_last_norm(network)
+    return WaveformEncoder(network, dropout)

@@ -48,23 +48,8 @@ def loading_source(model: str, key: KeyPath = ("model",)) -> Iterator[None]:
     except Exception as error:  # The hub client and the loaders share no narrower class.
         raise BadSetting(
             key,
-            f"is {model!r}, which cannot be loaded ({_cause(error)}). Check the name and the "
+            f"is {model!r}, which cannot be loaded ({cause(error)}). Check the name and the "
             "network, or download the model and give its folder.",
-        ) from error
-
-
-@contextmanager
-def loading_copy(directory: Path) -> Iterator[None]:
-    """Blame a failure on the copy of the network that `train` made."""
-    try:
-        with quiet():
-            yield
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(
-            f"The tokenizer in {directory} is damaged ({_cause(error)}). "
-            "Restore it, or delete its folder and run again."
         ) from error
 
 
@@ -110,7 +95,8 @@ def copied_network(directory: Path, kind: Any = None) -> Any:
     from transformers import AutoModel
 
     kind = kind or AutoModel
-    network = kind.from_pretrained(directory, local_files_only=True, use_safetensors=True)
+    with quiet():
+        network = kind.from_pretrained(directory, local_files_only=True, use_safetensors=True)
     return network.to(compute_device()).eval()
 
 
@@ -128,5 +114,6 @@ def quiet() -> Iterator[None]:
         transformers_logging.set_verbosity(verbosity)
 
 
-def _cause(error: Exception) -> str:
+def cause(error: Exception) -> str:
+    """The first line of a library's message, to quote in one of ours."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from speechlm.config.schema import BadSetting, UnknownName, from_plain, to_plain
@@ -23,6 +22,7 @@ from speechlm.tokenizers.base import (
     TokenSpace,
 )
 from speechlm.tokenizers.conditioned import ConditionedTokenizer, conditioned_clips
+from speechlm.tokenizers.pretrained import cause
 
 FORMAT_VERSION = 3
 
@@ -54,6 +54,7 @@ def train_tokenizer(
             kind.train(config, data, directory)
         else:
             _check_same(config, _read_config(source), kind.ADJUSTABLE)
+            load_tokenizer(source)  # It stops if that is damaged.
             kind.extend(config, data, source, directory)
     except BadSetting as error:
         raise BadSetting(("tokenizers", name, *error.path), error.problem) from None
@@ -103,11 +104,13 @@ def load_tokenizer(directory: Path) -> Tokenizer:
     config = _read_config(directory)
     try:
         return _open(config, directory)
-    except (SafetensorError, RuntimeError) as error:
+    except UserError:
+        raise
+    except Exception as error:  # The libraries that read its files share no narrower class.
         raise UserError(
-            f"the tokenizer in {directory} is damaged ({error}). Copy it again; "
+            f"the tokenizer in {directory} is damaged ({cause(error)}). Copy it again; "
             "in dump/, delete it and run stage 3."
-        ) from None
+        ) from error
 
 
 def read_code_vectors(directory: Path) -> np.ndarray | None:

@@ -32,8 +32,7 @@ class CodecTokenizer(ResidualCodec):
     Config = CodecConfig
 
     def __init__(self, config: CodecConfig, directory: Path) -> None:
-        with pretrained.loading_copy(directory):
-            self._network = pretrained.copied_network(directory / CODEC)
+        self._network = pretrained.copied_network(directory / CODEC)
         self._device, hf_config = self._network.device, self._network.config
         self._kind = hf_config.model_type
         self.sample_rate = (

@@ -31,7 +31,7 @@ class EncoderConfig(AudioConfig):
     trainable: bool = False
     """Train it with the model. Otherwise stage 4 stores its features, once."""
     trim: bool = False
-    """Whisper's encoder only: each utterance at its own length, not padded to 30 s."""
+    """Do not pad Whisper's input to 30 s. The family `whisper` has `model.whisper.trim` instead."""
 
     @property
     def runs_network(self) -> bool:
@@ -47,33 +47,24 @@ class EncoderTokenizer(AudioTokenizer):
     Config = EncoderConfig
 
     def __init__(self, config: EncoderConfig, directory: Path) -> None:
-        from transformers import AutoConfig, AutoFeatureExtractor
+        from speechlm.tokenizers.common.speech_encoders import CopiedEncoder
 
-        from speechlm.tokenizers import speech_encoders
-
-        self._stack, copy = config.stack, directory / ENCODER
+        self._config = config
+        self._encoder = CopiedEncoder(
+            directory / ENCODER, config.layer, weights=not config.trainable, trim=config.trim
+        )
+        self.sample_rate, hf_config = self._encoder.sample_rate, self._encoder.config
         channels = max_frames = None
-        with pretrained.loading_copy(directory):
-            self._extractor = AutoFeatureExtractor.from_pretrained(copy, local_files_only=True)
-            hf_config = AutoConfig.from_pretrained(copy, local_files_only=True)
-            is_whisper, self._width = hf_config.model_type == "whisper", hf_config.hidden_size
-            if config.trainable and is_whisper:
-                self._frames, channels = self._mel, hf_config.num_mel_bins
-                self._width, max_frames = (
-                    2 * channels,
-                    hf_config.max_source_positions // config.stack,
-                )
-            elif config.trainable:
-                self._frames, self._width = self._waveform, math.prod(hf_config.conv_stride)
-            elif is_whisper:
-                self._frames = speech_encoders.FrozenWhisperEncoder(copy, trim=config.trim).features
-            else:
-                frozen = speech_encoders.FrozenWaveformEncoder(copy, last_norm=config.layer is None)
-                self._frames = frozen.features
-        self.sample_rate = self._extractor.sampling_rate
+        if not config.trainable:
+            width = hf_config.hidden_size
+        elif self._encoder.is_whisper:
+            channels, width = hf_config.num_mel_bins, 2 * hf_config.num_mel_bins
+            max_frames = hf_config.max_source_positions // config.stack
+        else:
+            width = math.prod(hf_config.conv_stride)
         self.space = TokenSpace(
             modality="audio",
-            streams=self._width * config.stack,
+            streams=width * config.stack,
             codebook_size=0,
             continuous=True,
             channels=channels,
@@ -82,35 +73,21 @@ class EncoderTokenizer(AudioTokenizer):
 
     @classmethod
     def train(cls, config: EncoderConfig, data: Clips, directory: Path) -> None:
-        from transformers import AutoFeatureExtractor
-
-        from speechlm.tokenizers import speech_encoders
+        from speechlm.tokenizers.common.speech_encoders import copy_encoder, encoder_config
 
         with pretrained.loading_source(config.model):
-            hf_config = speech_encoders.encoder_config(
-                config.model, config.layer, speech_encoders.KINDS
-            )
-            if config.trainable:  # Its weights are the model's.
-                hf_config.save_pretrained(directory / ENCODER)
-                AutoFeatureExtractor.from_pretrained(config.model).save_pretrained(
-                    directory / ENCODER
-                )
-            else:
-                speech_encoders.copy_encoder(config.model, hf_config, directory / ENCODER)
+            hf_config = encoder_config(config.model, config.layer)
+            # A trainable encoder's weights are the model's.
+            copy_encoder(config.model, hf_config, directory / ENCODER, weights=not config.trainable)
 
     def encode(self, value: np.ndarray) -> np.ndarray:
-        frames = self._frames(value)
-        if missing := -len(frames) % self._stack:
+        encoder, size = self._encoder, self.space.streams
+        if not self._config.trainable:
+            frames = encoder.features(value)
+        elif encoder.is_whisper:
+            frames = encoder.inputs(value)
+        else:  # A whole number of positions, and at least one.
+            frames = encoder.inputs(np.pad(value, (0, -len(value) % size if len(value) else size)))
+        if missing := -len(frames) % self._config.stack:
             frames = np.concatenate([frames, frames[[-1] * missing]])
-        return frames.reshape(-1, self.space.streams).astype(np.float32, copy=False)
-
-    def _mel(self, samples: np.ndarray) -> np.ndarray:
-        from speechlm.tokenizers import speech_encoders
-
-        return speech_encoders.whisper_mel(self._extractor, samples)
-
-    def _waveform(self, samples: np.ndarray) -> np.ndarray:
-        size = max(1, -(-len(samples) // self.space.streams)) * self.space.streams
-        padded = np.pad(samples, (0, size - len(samples)))
-        scaled = self._extractor(padded, sampling_rate=self.sample_rate)["input_values"][0]
-        return np.reshape(scaled, (-1, self._width))
+        return frames.reshape(-1, size).astype(np.float32, copy=False)

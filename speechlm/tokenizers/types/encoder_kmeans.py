@@ -42,25 +42,24 @@ class EncoderKMeansTokenizer(AudioTokenizer):
     Config = EncoderKMeansConfig
 
     def __init__(self, config: EncoderKMeansConfig, directory: Path) -> None:
-        from speechlm.tokenizers import speech_encoders
+        from speechlm.tokenizers.common.speech_encoders import CopiedEncoder
 
-        with pretrained.loading_copy(directory):
-            self._encoder = speech_encoders.FrozenWaveformEncoder(directory / ENCODER)
-            self._codebook = load_file(directory / CODEBOOK)["codebook"]
+        self._encoder = CopiedEncoder(directory / ENCODER, config.layer)
+        self._codebook = load_file(directory / CODEBOOK)["codebook"]
         self._deduplicate = config.deduplicate
         self.sample_rate = self._encoder.sample_rate
         self.space = TokenSpace(modality="audio", streams=1, codebook_size=config.codebook_size)
 
     @classmethod
     def train(cls, config: EncoderKMeansConfig, data: Clips, directory: Path) -> None:
-        from speechlm.tokenizers import speech_encoders
+        from speechlm.tokenizers.common import speech_encoders
 
         with pretrained.loading_source(config.model):
             hf_config = speech_encoders.encoder_config(
                 config.model, config.layer, speech_encoders.WAVEFORM_KINDS
             )
             speech_encoders.copy_encoder(config.model, hf_config, directory / ENCODER)
-            encoder = speech_encoders.FrozenWaveformEncoder(directory / ENCODER)
+        encoder = speech_encoders.CopiedEncoder(directory / ENCODER, config.layer)
         frames = sample_frames(
             map(encoder.features, data(encoder.sample_rate)), config.codebook_size
         )

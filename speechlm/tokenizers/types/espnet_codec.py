@@ -39,10 +39,9 @@ class EspnetCodecTokenizer(ResidualCodec):
         from safetensors.torch import load_file
 
         self._device = pretrained.compute_device()
-        with pretrained.loading_copy(directory):
-            # With no model file, since ESPnet reads only pickles.
-            self._coder = _audio_coding()(directory / CONFIG, device=str(self._device))
-            self._coder.codec.generator.load_state_dict(load_file(directory / WEIGHTS))
+        # With no model file, since ESPnet reads only pickles.
+        self._coder = _audio_coding()(directory / CONFIG, device=str(self._device))
+        self._coder.codec.generator.load_state_dict(load_file(directory / WEIGHTS))
         del self._coder.codec.discriminator  # Large, and used only to train the codec.
         facts = self._coder.model.meta_info()
         self.sample_rate = int(facts["fs"])

@@ -54,9 +54,9 @@ class PretrainedTextTokenizer(Tokenizer):
     def __init__(self, config: PretrainedTextConfig, directory: Path) -> None:
         from transformers import AutoTokenizer
 
-        with pretrained.loading_copy(directory):
+        with pretrained.quiet():
             self.inner = AutoTokenizer.from_pretrained(directory / COPY, local_files_only=True)
-            self.space = TokenSpace(modality="text", streams=1, **read_json(directory / FACTS))
+        self.space = TokenSpace(modality="text", streams=1, **read_json(directory / FACTS))
         self._config = config
 
     @classmethod

@@ -20,10 +20,16 @@ _WINDOW_CLIPS = 20_000
 
 
 def shuffled_clips(
-    tables: list[tuple[Path, str, Collection[str]]], sample_rate: int, label: str
+    tables: list[tuple[Path, str, Collection[str]]],
+    sample_rate: int,
+    label: str,
+    root: Path | None = None,
 ) -> Iterator[np.ndarray]:
-    """Each of `tables` is a folder that stage 2 wrote, a table in it, and the ids to leave out."""
-    opened = [SortedAudioTable(folder, name) for folder, name, _ in tables]
+    """Each of `tables` is a folder that stage 2 wrote, a table in it, and the ids to leave out.
+
+    Relative paths in them start at `root`.
+    """
+    opened = [SortedAudioTable(folder, name, root) for folder, name, _ in tables]
     firsts = [0, *itertools.accumulate(map(len, opened))]
     order = array.array("I")
     for table, first, (_, _, left_out) in zip(opened, firsts, tables, strict=False):

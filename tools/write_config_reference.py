@@ -1,4 +1,4 @@
-"""Print docs/config.md, from the config dataclasses and the text under each of their fields."""
+"""Print docs/config.md, from the registries, the config dataclasses and their fields' texts."""
 
 import ast
 import dataclasses
@@ -9,13 +9,15 @@ from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
 from speechlm import config
-from speechlm.config import model, to_plain
-from speechlm.registry import TOKENIZERS
+from speechlm.config import to_plain
+from speechlm.config.model import LoraConfig
+from speechlm.config.tokenizers import AudioConfig
+from speechlm.registry import FAMILIES, METRICS, TOKENIZERS
 
 INTRODUCTION = """\
 # Config reference
 
-<!-- Written by tools/write_config_reference.py. Edit the dataclasses in speechlm/config/. -->
+<!-- Written by tools/write_config_reference.py. Edit the config dataclasses, not this page. -->
 
 A config is YAML. `base: other.yaml` inherits from a file named relative to it, and
 `--set KEY=VALUE` overrides both (`--set data.mix.0.weight=2` reaches into a list). Mappings are
@@ -25,56 +27,86 @@ Keys marked *free*, and all of `decode` and `score`, may change between runs of 
 change to any other needs a new `--tag`.
 """
 
-SECTIONS = {
-    "Top level": config.Config,
-    "`data`": config.DataConfig,
-    "An entry of `data.mix`": config.MixEntry,
-    "An entry of `tasks`": config.TaskConfig,
-    "A condition or target": config.SegmentConfig,
-    **{f"A tokenizer of `type: {name}`": kind.Config for name, kind in TOKENIZERS.items()},
-    "`model`": model.ModelConfig,
-    "`model.lora`": model.LoraConfig,
-    "`model.whisper`": model.WhisperConfig,
-    "`augment`": config.AugmentConfig,
-    "`train`": config.TrainConfig,
-    "`decode`": config.DecodeConfig,
-    "`decode.text` and `decode.audio`": config.SearchConfig,
-    "`score`": config.ScoreConfig,
-}
 
-
-def meanings(kind: type) -> dict[str, str]:
+def meanings(kind: type, shown: type) -> dict[str, str]:
+    """The text under each field, except for those that `kind` inherits from `shown`."""
     found = {}
-    for base in kind.__mro__[:-1]:
-        definition: Any = ast.parse(inspect.getsource(base)).body[0]
-        for field, text in itertools.pairwise(definition.body):
-            if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr):
-                found[ast.unparse(field.target)] = ast.literal_eval(text.value)
+    for base in reversed(kind.__mro__):
+        if base not in shown.__mro__:
+            definition: Any = ast.parse(inspect.getsource(base)).body[0]
+            for field, text in itertools.pairwise(definition.body):
+                if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr):
+                    found[ast.unparse(field.target)] = ast.literal_eval(text.value)
     return found
 
 
-def rows(kind: type) -> Iterator[str]:
-    texts = meanings(kind)
+def default_of(field: dataclasses.Field) -> str:
+    if field.default is dataclasses.MISSING:
+        return "required" if field.default_factory is dataclasses.MISSING else ""
+    if field.name == "mix":
+        return "`[asr]`"
+    if field.default is None or dataclasses.is_dataclass(field.default):
+        return ""
+    return "`" + json.dumps(to_plain(field.default)).replace('"', "") + "`"
+
+
+def rows(kind: type, shown: type) -> Iterator[str]:
+    texts = meanings(kind, shown)
     for field in dataclasses.fields(kind):
-        if field.name not in texts:
-            continue
-        text = texts[field.name]
-        if get_origin(field.type) is Literal:
-            text += " One of " + ", ".join(f"`{value}`" for value in get_args(field.type)) + "."
-        if field.default is dataclasses.MISSING:
-            default = "required" if field.default_factory is dataclasses.MISSING else ""
-        elif field.name == "mix":
-            default = "`[asr]`"
-        elif field.default is None or dataclasses.is_dataclass(field.default):
-            default = ""
-        else:
-            default = "`" + json.dumps(to_plain(field.default)).replace('"', "") + "`"
-        yield f"| `{field.name}` | {default} | {text}{' *Free.*' * field.metadata.get('free', 0)} |"
+        if text := texts.get(field.name):
+            if get_origin(field.type) is Literal:
+                text += " One of " + ", ".join(f"`{one}`" for one in get_args(field.type)) + "."
+            if field.metadata.get("free"):
+                text += " *Free.*"
+            yield f"| `{field.name}` | {default_of(field)} | {' '.join(text.split())} |"
+
+
+def summary(kind: type) -> str:
+    """The first paragraph of its docstring."""
+    return " ".join(str(kind.__doc__).partition("\n\n")[0].split())
+
+
+def section(title: str, kind: type, shown: type = object) -> None:
+    """`shown` is a base class whose keys have a section of their own."""
+    print(f"\n## {title}\n\n{summary(kind)}")
+    if table := list(rows(kind, shown)):
+        print("\n| key | default | meaning |\n|---|---|---|", *table, sep="\n")
+
+
+def families() -> None:
+    section("`model`", config.ModelConfig)
+    section("`model.lora`", LoraConfig)
+    for name, family in FAMILIES.items():
+        section(f"`model`, with `family: {name}`", family.Config, config.ModelConfig)
+        for field in dataclasses.fields(family.Config):
+            if dataclasses.is_dataclass(field.default):
+                section(f"`model.{field.name}`", type(field.default))
+
+
+def metrics() -> None:
+    print("\n## Metrics\n\nWhat a task's `metrics` can name. [Scoring](scoring.md) explains them.")
+    print("\n| name | scores |\n|---|---|")
+    for name, metric in METRICS.items():
+        print(f"| `{name}` | {', '.join(metric.outputs)} |")
+    for name, metric in METRICS.items():
+        if not issubclass(config.ScoreConfig, metric.Config):  # Else its keys are under `score`.
+            section(f"`score.metrics.{name}`", metric.Config)
 
 
 if __name__ == "__main__":
     print(INTRODUCTION, end="")
-    for title, kind in SECTIONS.items():
-        print(f"\n## {title}\n\n{kind.__doc__}")
-        if table := list(rows(kind)):
-            print("\n| key | default | meaning |\n|---|---|---|", *table, sep="\n")
+    section("Top level", config.Config)
+    section("`data`", config.DataConfig)
+    section("An entry of `data.mix`", config.MixEntry)
+    section("An entry of `tasks`", config.TaskConfig)
+    section("A condition or target", config.SegmentConfig)
+    section("Every tokenizer of audio", AudioConfig)
+    for name, tokenizer in TOKENIZERS.items():
+        section(f"A tokenizer of `type: {name}`", tokenizer.Config, AudioConfig)
+    families()
+    section("`augment`", config.AugmentConfig)
+    section("`train`", config.TrainConfig)
+    section("`decode`", config.DecodeConfig)
+    section("`decode.text` and `decode.audio`", config.SearchConfig)
+    section("`score`", config.ScoreConfig)
+    metrics()

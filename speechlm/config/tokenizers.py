@@ -48,18 +48,16 @@ class TokenizerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class AudioConfig(TokenizerConfig):
-    """Settings that every tokenizer of audio has."""
+    """Unset, both are on for input audio, except in an `aligned` task and for Whisper."""
 
     MODALITY = "audio"
     trim_silence: bool | None = setting(None, was=False)
-    """Cut silence and steady noise from each end, and shorten long pauses. Unset: if it listens."""
+    """Cut silence and steady noise from each end, and shorten long pauses."""
     normalize_loudness: bool | None = setting(None, was=False)
-    """Bring every clip to one level. Unset: if it listens."""
+    """Bring every clip to one level."""
 
 
 # TEMPORARY, until their users have changed.
-CONTINUOUS_TYPES = ("encoder", "log_mel")
-PRETRAINED_TYPES = ("pretrained", "whisper_language", "encoder")
 
 
 def __getattr__(name: str) -> type:

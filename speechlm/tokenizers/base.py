@@ -89,7 +89,6 @@ class AudioTokenizer(Tokenizer):
 
     Config: ClassVar[Any] = AudioConfig
     sample_rate: int
-    can_decode = property(lambda self: self.Config.CAN_DECODE)  # TEMPORARY
 
     def decode(self, tokens: np.ndarray) -> np.ndarray:
         raise UserError(

@@ -25,7 +25,6 @@ class ConditionedTokenizer(AudioTokenizer):
     def __init__(self, config: AudioConfig, inner: AudioTokenizer) -> None:
         self._config, self._inner = config, inner
         self.space, self.sample_rate = inner.space, inner.sample_rate
-        self.Config = inner.Config  # TEMPORARY
 
     def encode(self, value: np.ndarray) -> np.ndarray:
         return self._inner.encode(conditioned(value, self.sample_rate, self._config))

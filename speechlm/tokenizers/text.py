@@ -1,3 +1,0 @@
-"""TEMPORARY, until api.py has changed."""
-
-from speechlm.tokenizers.types.label import LabelTokenizer  # noqa: F401

@@ -37,7 +37,7 @@ class PlainModel(torch.nn.Module):
         scores = hidden @ self.heads[f"{name}_head"].T
         return scores.view(len(hidden), self.vocabulary.spaces[name].streams, -1)
 
-    def loss(self, sequence, stream_weights=None, smoothing=0.0):
+    def loss(self, sequence, stream_weights=None, smoothing=0.0, z_loss_weight=0.0):
         """The summed loss and the summed weight."""
         hidden, total, weight = self.hidden(sequence.blocks), 0, 0
         for name, first, cells, _ in sequence.targets:
@@ -46,22 +46,24 @@ class PlainModel(torch.nn.Module):
                 share = (stream_weights or {}).get(name, [1] * cells.shape[1])[stream]
                 options = {"ignore_index": -1, "reduction": "sum", "label_smoothing": smoothing}
                 total = total + share * cross_entropy(logits[:, stream], labels, **options)
+                normalisers = logits[:, stream][labels >= 0].exp().sum(1).log()
+                total = total + share * z_loss_weight * (normalisers**2).sum()
                 weight += share * int((labels >= 0).sum())
         return total, weight
 
 
-def mean_loss(model, datasets, examples, stream_weights, smoothing=0.0):
+def mean_loss(model, datasets, examples, stream_weights, smoothing=0.0, z_loss_weight=0.0):
     total = weight = 0
     for number, index in examples:
         dataset = datasets[number]
         segments = dataset.examples.segments(index)
         sequence = build_example(model.vocabulary, dataset.examples.task.name, segments)
-        loss, tokens = model.loss(sequence, stream_weights, smoothing)
+        loss, tokens = model.loss(sequence, stream_weights, smoothing, z_loss_weight)
         total, weight = total + dataset.loss_weight * loss, weight + dataset.loss_weight * tokens
     return total / weight
 
 
-def train_plainly(config, data):
+def train_plainly(config, data, z_loss_weight=0.0):
     """The trained model, and each step's loss and gradient norm."""
     settings = config.train
     torch.manual_seed(config.seed)
@@ -81,7 +83,12 @@ def train_plainly(config, data):
         chosen = plan.epoch(epoch + 1, shuffle=True).step(number)
         examples = zip(chosen.datasets, chosen.indices, strict=True)
         loss = mean_loss(
-            model, data.train, examples, settings.stream_weights, settings.label_smoothing
+            model,
+            data.train,
+            examples,
+            settings.stream_weights,
+            settings.label_smoothing,
+            z_loss_weight,
         )
         # Zeros, not None: a head without targets in this step still decays.
         for parameter in model.parameters():

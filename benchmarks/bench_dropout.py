@@ -30,33 +30,35 @@ def with_torchs_dropout(model):
 
 
 def step_times(folder):
+    from speechlm.allocator import keep_freed_memory
     from speechlm.data.iter_factory import ShardedIterFactory
     from speechlm.stages.common.datasets import training_data
-    from speechlm.train.engine import Engine
-    from speechlm.train.memory import keep_freed_memory
+    from speechlm.train.deepspeed.engine import Engine
+    from speechlm.train.feed import Feed
     from speechlm.train.ranks import join_ranks
     from speechlm.train.start import starting_model
     from speechlm.train.stepper import Stepper
+    from speechlm.train.token_loss import TokenLoss
 
     run = harness.open_run(folder)
     config, data = run.config, training_data(run.workspace())
     sizes = {key: getattr(config.train, key) for key in ("tokens_per_step", "micro_batch_tokens")}
     factory = ShardedIterFactory(data.train, data.vocabulary, model=config.model, **sizes)
-    steps = itertools.chain.from_iterable(map(factory.build_iter, itertools.count(1)))
     keep_freed_memory()
     with join_ranks() as ranks:
-        sides = []
+        sides, steps = [], Feed(factory, "training", ranks, config.seed).after(0, None, None)
         without = replace(config, model=replace(config.model, dropout=0.0))
         for one, is_peer in (config, False), (config, True), (without, False):
             model = starting_model(one, data, {})
-            engine = Engine(with_torchs_dropout(model) if is_peer else model, one, ranks)
-            sides.append((Stepper(engine, one, ranks), []))
+            model = with_torchs_dropout(model) if is_peer else model
+            stepper = Stepper(Engine(model, one.train, ranks, saves_frozen=False), one.train, ranks)
+            sides.append((stepper, TokenLoss(model, data.train, one.train, training=True), []))
         for number, step in enumerate(itertools.islice(steps, UNTIMED + STEPS), 1):
-            for stepper, times in sides[number % 3 :] + sides[: number % 3]:
+            for stepper, criterion, times in sides[number % 3 :] + sides[: number % 3]:
                 began = time.thread_time()
-                stepper.train(data.train, step.micro_batches, number, 1e-4)
+                stepper.train(criterion, step, 1e-4)
                 times.append(time.thread_time() - began)
-    return [times[UNTIMED:] for _, times in sides]
+    return [times[UNTIMED:] for *_, times in sides]
 
 
 def measure():

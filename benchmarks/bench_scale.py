@@ -56,7 +56,7 @@ def start(workdir, indexed, last_step=False):
 
 def start_as_trainer(workdir):
     """With all that a rank imports, and the index still to make."""
-    importlib.import_module("speechlm.train.trainer")
+    importlib.import_module("speechlm.stages.s5_train.trainer")
     return start(workdir, indexed=False)
 
 

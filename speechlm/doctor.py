@@ -129,7 +129,7 @@ def _smoke_test(
     environment: dict[str, str],
 ) -> tuple[dict[str, Any], str | None]:
     """What it found, and why it failed, if it did."""
-    command = [sys.executable, *launcher, "-m", "speechlm.train.smoke_test", *precisions]
+    command = [sys.executable, *launcher, "-m", "speechlm.train.deepspeed.smoke_test", *precisions]
     try:
         # On a time-out this kills torchrun, and its ranks die with their parent.
         done = subprocess.run(

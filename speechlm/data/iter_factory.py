@@ -15,7 +15,7 @@ from speechlm.data.espnet_base import AbsIterFactory
 from speechlm.data.packing import Packed, pack
 from speechlm.data.plan import Examples, StepPlan, partition_step
 from speechlm.data.prefetch import prefetch
-from speechlm.formats.datadir.tables import Rejection
+from speechlm.errors import UserError
 from speechlm.sequence.layouts import layout_for
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers.token_store import UnreadableTokens
@@ -29,8 +29,6 @@ class MicroBatch:
     weights: Tensor
     """For each sequence, the weight of its loss; 0 in a dummy."""
     ids: list[str]
-    unreadable: list[Rejection]
-    """The trainer stops on these. Raising here would leave the other ranks waiting."""
 
 
 class Step(NamedTuple):
@@ -57,7 +55,7 @@ class ShardedIterFactory(AbsIterFactory):
         augmentation: AugmentConfig | None = None,
         model: ModelConfig | None = None,
     ) -> None:
-        self._layout = layout_for(vocabulary, model or ModelConfig())
+        self._layout = layout_for(vocabulary, model)
         self._datasets, self._vocabulary = datasets, vocabulary
         self._micro_batch_tokens, self._rank, self._ranks = micro_batch_tokens, rank, world_size
         self._seed, self._shuffle = seed, shuffle
@@ -75,10 +73,10 @@ class ShardedIterFactory(AbsIterFactory):
         numbers = range(start_step, self.steps_per_epoch)
         return prefetch(lambda number: self._load_step(plan.step(number), epoch), numbers)
 
-    def dummy(self, unreadable: Sequence[Rejection] = ()) -> MicroBatch:
-        """Work of no weight, which keeps a rank in step. It reads nothing, so it cannot fail."""
+    def dummy(self) -> MicroBatch:
+        """Work of no weight, which keeps a rank in step."""
         packed = pack([self._layout.dummy()], self._vocabulary)
-        return MicroBatch(packed, torch.tensor([0]), torch.tensor([0.0]), [], list(unreadable))
+        return MicroBatch(packed, torch.tensor([0]), torch.tensor([0.0]), [])
 
     def _load_step(self, examples: Examples, epoch: int) -> Step:
         costs = np.maximum(examples.lengths, self._layout.least_cost)
@@ -87,15 +85,19 @@ class ShardedIterFactory(AbsIterFactory):
         return Step([name for batch in batches for name in batch.ids], batches)
 
     def _load_batch(self, examples: Examples, members: list[int], epoch: int) -> MicroBatch:
-        sequences, seeds, numbers, ids, unreadable = [], [], [], [], []
+        if not members:
+            return self.dummy()
+        sequences, seeds, numbers, ids = [], [], [], []
         for member in members:
             number, index = int(examples.datasets[member]), examples.indices[member]
             dataset = self._datasets[number]
             try:
                 segments = dataset.examples.segments(index)
             except UnreadableTokens as error:
-                unreadable.append(Rejection(dataset.examples.id(index), dataset.name, str(error)))
-                continue
+                raise UserError(
+                    f"the tokens of {dataset.examples.id(index)} in {dataset.name} "
+                    f"cannot be read: {error}"
+                ) from None
             seed = [self._seed, epoch, examples.draws[member]]
             if self._augmentation is not None:
                 generator = np.random.default_rng([*seed, 1])
@@ -106,8 +108,6 @@ class ShardedIterFactory(AbsIterFactory):
             seeds.append(int(np.random.SeedSequence([*seed, 2]).generate_state(1, np.uint64)[0]))
             numbers.append(number)
             ids.append(dataset.examples.id(index))
-        if not sequences:
-            return self.dummy(unreadable)
         weights = torch.tensor([self._datasets[number].loss_weight for number in numbers])
         packed = pack(sequences, self._vocabulary, seeds)
-        return MicroBatch(packed, torch.tensor(numbers), weights, ids, unreadable)
+        return MicroBatch(packed, torch.tensor(numbers), weights, ids)

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -25,6 +25,17 @@ MOMENTS = "optimizer.safetensors"
 FILES = WEIGHTS, MOMENTS, STATE
 
 
+class Position(NamedTuple):
+    """How far the training data has been read."""
+
+    epoch: int
+    steps: int
+    """Taken in that epoch."""
+    ranks: int
+    checksum: int
+    """Of the ids in those steps."""
+
+
 @dataclass
 class TrainState:
     """With the tensors, all that a resumed run needs."""
@@ -41,6 +52,8 @@ class TrainState:
     finished: bool = False
     frozen_digest: str = ""
     """Of the weights that the checkpoint leaves out."""
+    position: Position | None = None
+    """Only for a factory that cannot seek. For the others, `step` tells it."""
 
     @property
     def best_steps(self) -> list[int]:
@@ -68,6 +81,7 @@ class Checkpoints:
         from safetensors.torch import save_file
 
         path = self.path(state.step)
+        plain = {name: value for name, value in asdict(state).items() if value is not None}
         try:
             with staged_dir(path, durable=True) as partial:
                 if path.is_dir():  # A step that is trained again keeps what the user put there.
@@ -80,14 +94,14 @@ class Checkpoints:
                     )
                 save_file(weights, partial / WEIGHTS)
                 save_file(moments, partial / MOMENTS)
-                write_json(partial / STATE, {"format_version": FORMAT_VERSION, **asdict(state)})
+                write_json(partial / STATE, {"format_version": FORMAT_VERSION, **plain})
         except (OSError, SafetensorError) as error:
             raise UserError(
                 f"cannot save {path}: {error}. The earlier checkpoints are intact; "
                 "make room, then run the same command to resume."
             ) from None
 
-    def latest(self) -> TrainState | None:
+    def latest(self, *, quiet: bool = False) -> TrainState | None:
         """The newest complete checkpoint from before any damaged best. Says what it passes over."""
         for leftover in self.directory.glob(".step_*.partial"):
             logger.warning(f"passing over {leftover}: its save was interrupted.")
@@ -104,7 +118,8 @@ class Checkpoints:
                 # Later steps have pruned some, and will beat them again.
                 state.best = [b for b in state.best if (self.path(b[1]) / WEIGHTS).exists()]
                 return state
-            logger.warning(f"passing over {self.path(step)}: {reason}.")
+            if not quiet:
+                logger.warning(f"passing over {self.path(step)}: {reason}.")
         if any(steps) and all(map(self._unreadable, steps)):
             raise UserError(
                 f"no checkpoint in {self.directory} is complete. Restore one, "
@@ -140,6 +155,8 @@ class Checkpoints:
         plain = read_versioned(self.path(step) / STATE, FORMAT_VERSION)
         del plain["format_version"]
         plain["best"] = [tuple(entry) for entry in plain["best"]]
+        if "position" in plain:
+            plain["position"] = Position(*plain["position"])
         return TrainState(**plain)
 
     def _unreadable(self, step: int, names: Collection[str] = FILES) -> str | None:

@@ -4,11 +4,12 @@ import json
 import logging
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from speechlm.config import Config, to_plain
+from speechlm.config import Config, TrainConfig, to_plain
 from speechlm.errors import UserError
 from speechlm.extras import needs_extra
 from speechlm.storage import digest, write_text
@@ -18,20 +19,15 @@ logger = logging.getLogger(__name__)
 Record = dict[str, Any]
 
 
-class Sink(Protocol):
-    def write(self, record: Record) -> None: ...
-
-    def close(self) -> None: ...
-
-
 def _scalars(record: Record) -> dict[str, float]:
     figures = {key: value for key, value in record.items() if key not in ("step", "split")}
     return {f"{record['split']}/{key}": value for key, value in figures.items()}
 
 
 class MetricsFile:
-    def __init__(self, experiment: Path, config: Config, resumed_step: int) -> None:
-        self._path = experiment / "metrics.jsonl"
+    def __init__(self, directory: Path, resumed_step: int) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        self._path = directory / "metrics.jsonl"
         # Lines past the checkpoint are about to be written again, and the last may be cut short.
         kept = []
         for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
@@ -52,10 +48,10 @@ class MetricsFile:
 
 
 class TensorBoard:
-    def __init__(self, experiment: Path, config: Config, resumed_step: int) -> None:
+    def __init__(self, directory: Path, resumed_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(experiment / "tensorboard", purge_step=resumed_step + 1)
+        self._writer = SummaryWriter(directory / "tensorboard", purge_step=resumed_step + 1)
 
     def write(self, record: Record) -> None:
         for name, value in _scalars(record).items():
@@ -67,19 +63,19 @@ class TensorBoard:
 
 
 class Wandb:
-    def __init__(self, experiment: Path, config: Config, resumed_step: int) -> None:
+    def __init__(self, directory: Path, config: TrainConfig, experiment: Config | None) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         with needs_extra("wandb"):
             import wandb
         self._run = wandb.init(
-            mode=config.train.wandb_mode,
-            project=config.train.wandb_project,
-            name=config.train.wandb_name or experiment.name,
-            tags=config.train.wandb_tags,
-            dir=experiment,
-            config=to_plain(config),
-            id=digest([str(experiment.resolve()), config.identity()]),
-            resume="allow" if config.train.wandb_mode == "online" else None,
+            mode=config.wandb_mode,
+            project=config.wandb_project,
+            name=config.wandb_name or directory.name,
+            tags=config.wandb_tags,
+            dir=directory,
+            config=to_plain(experiment or config),
+            id=digest([str(directory.resolve()), experiment and experiment.identity()]),
+            resume="allow" if config.wandb_mode == "online" else None,
         )
 
     def write(self, record: Record) -> None:
@@ -90,35 +86,39 @@ class Wandb:
 
 
 class Loggers:
-    def __init__(self, experiment: Path, config: Config, resumed_step: int) -> None:
-        self._file = MetricsFile(experiment, config, resumed_step)
-        kinds: list[Callable[[Path, Config, int], Sink]] = []
-        kinds += [TensorBoard] if config.train.tensorboard else []
-        kinds += [Wandb] if config.train.wandb_mode != "disabled" else []
-        self._sinks: list[Sink] = []
-        for kind in kinds:
-            try:
-                self._sinks.append(kind(experiment, config, resumed_step))
-            except UserError:
-                raise
-            except Exception as error:
-                _warn(kind.__name__, error)
+    def __init__(
+        self,
+        directory: Path,
+        config: TrainConfig,
+        resumed_step: int,
+        experiment: Config | None = None,
+    ) -> None:
+        self._file = MetricsFile(directory, resumed_step)
+        self._others: dict[str, TensorBoard | Wandb] = {}
+        if config.tensorboard:
+            with self._dropping("TensorBoard"):
+                self._others["TensorBoard"] = TensorBoard(directory, resumed_step)
+        if config.wandb_mode != "disabled":
+            with self._dropping("Wandb"):
+                self._others["Wandb"] = Wandb(directory, config, experiment)
 
     def write(self, record: Record) -> None:
         self._file.write(record)
-        self._each(lambda sink: sink.write(record))
+        for name, other in list(self._others.items()):
+            with self._dropping(name):
+                other.write(record)
 
     def close(self) -> None:
-        self._each(lambda sink: sink.close())
+        for name, other in list(self._others.items()):
+            with self._dropping(name):
+                other.close()
 
-    def _each(self, action: Callable[[Sink], None]) -> None:
-        for sink in list(self._sinks):
-            try:
-                action(sink)
-            except Exception as error:
-                self._sinks.remove(sink)
-                _warn(type(sink).__name__, error)
-
-
-def _warn(name: str, error: Exception) -> None:
-    logger.warning(f"the {name} logger failed ({error}); training goes on without it.")
+    @contextmanager
+    def _dropping(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:
+            self._others.pop(name, None)
+            logger.warning(f"the {name} logger failed ({error}); training goes on without it.")

@@ -1,15 +1,12 @@
 """The lines of the log: statistics, speed, memory and the time that is left."""
 
 import logging
-import resource
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from deepspeed.accelerator import get_accelerator
-
 from speechlm.progress import time_left
+from speechlm.train.deepspeed.accelerator import peak_memory_bytes
 from speechlm.train.loggers import Loggers, Record
 
 logger = logging.getLogger(__name__)
@@ -20,10 +17,10 @@ Item = TypeVar("Item")
 class Monitor:
     """Speed and memory are those seen by rank 0, which alone has `loggers`."""
 
-    def __init__(self, loggers: Loggers | None, first_step: int, last_step: int) -> None:
+    def __init__(self, loggers: Loggers | None, first_step: int, last_step: int, unit: str) -> None:
         self._loggers, self._first_step, self._last_step = loggers, first_step, last_step
-        self._start = time.perf_counter()
-        self._busy_seconds = self._wait_seconds = self._positions = 0.0
+        self._unit, self._start = unit, time.perf_counter()
+        self._busy_seconds = self._wait_seconds = self._size = 0.0
 
     def timed(self, steps: Iterable[Item]) -> Iterator[Item]:
         """Pass the loader's steps on, noting how long each took to come."""
@@ -33,26 +30,27 @@ class Monitor:
             yield step
             asked = time.perf_counter()
 
-    def count_step(self, positions: float, seconds: float) -> None:
-        self._positions += positions
+    def count_step(self, size: float, seconds: float) -> None:
+        self._size += size
         self._busy_seconds += seconds
 
     def log_train(self, record: Record) -> None:
         seconds = self._busy_seconds + self._wait_seconds
+        speed = round(self._size / seconds, 1)
         record = record | {
-            "tokens_per_second": round(self._positions / seconds, 1),
+            f"{self._unit}_per_second": speed,
             "data_wait_share": round(self._wait_seconds / seconds, 4),
-            "peak_memory_mb": round(_peak_memory_bytes() / 2**20),
+            "peak_memory_mb": round(peak_memory_bytes() / 2**20),
         }
-        self._busy_seconds = self._wait_seconds = self._positions = 0.0
+        self._busy_seconds = self._wait_seconds = self._size = 0.0
         step, elapsed = record["step"], time.perf_counter() - self._start
         self._write(
             record,
             f"step {step}/{self._last_step}",
             f"lr {record['lr']:.1e}  grad {record['grad_norm']:.2f}  "
-            f"{record['tokens_per_second']:.0f} tokens/s  wait {record['data_wait_share']:.0%}  "
+            f"{speed:.0f} {self._unit}/s  wait {record['data_wait_share']:.0%}  "
             f"{record['peak_memory_mb']} MB  "
-            + time_left(elapsed, step - self._first_step, self._last_step - step),
+            + time_left(elapsed, step - self._first_step, max(0, self._last_step - step)),
         )
 
     def log_valid(self, record: Record) -> None:
@@ -62,8 +60,9 @@ class Monitor:
         if self._loggers is None:
             return
         self._loggers.write(record)
-        names = [key.removesuffix("/loss") for key in record if key.endswith("/loss")]
-        line = f"{head}  loss {record['loss']:.4f}  accuracy {record['accuracy']:.1%}  {tail}"
+        names = [key.removesuffix("/perplexity") for key in record if key.endswith("/perplexity")]
+        accuracy = f"accuracy {record['accuracy']:.1%}  " if "accuracy" in record else ""
+        line = f"{head}  loss {record['loss']:.4f}  {accuracy}{tail}"
         if len(names) > 1:
             line += "\n    " + "  ".join(
                 f"{name} {record[f'{name}/loss']:.3f} ({record[f'{name}/accuracy']:.1%})"
@@ -71,10 +70,6 @@ class Monitor:
             )
         logger.info(line)
 
-
-def _peak_memory_bytes() -> int:
-    accelerator = get_accelerator()
-    if accelerator.device_name() != "cpu":
-        return accelerator.max_memory_allocated()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+    def close(self) -> None:
+        if self._loggers is not None:
+            self._loggers.close()

@@ -5,18 +5,26 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
 from speechlm.config import TrainConfig
 
+MOMENTS = "exp_avg", "exp_avg_sq"
 DEFAULT_EPOCHS = 10
 LONGEST_WARMUP = 100
 LONGEST_VALID_INTERVAL = 500
 
 
+def last_epoch(config: TrainConfig) -> int | None:
+    if config.max_steps is None and config.max_epochs is None:
+        return DEFAULT_EPOCHS
+    return config.max_epochs
+
+
 def total_steps(config: TrainConfig, steps_per_epoch: int) -> int:
-    by_epochs = None if config.max_epochs is None else config.max_epochs * steps_per_epoch
-    limits = [limit for limit in (config.max_steps, by_epochs) if limit is not None]
-    return min(limits, default=DEFAULT_EPOCHS * steps_per_epoch)
+    epochs = last_epoch(config)
+    by_epochs = None if epochs is None else epochs * steps_per_epoch
+    return min(limit for limit in (config.max_steps, by_epochs) if limit is not None)
 
 
 def valid_interval(config: TrainConfig, last_step: int) -> int:
@@ -68,3 +76,44 @@ def build_optimizer(model: torch.nn.Module, config: TrainConfig) -> torch.optim.
     betas = config.betas[0], config.betas[1]
     # The rate is set before each update; DeepSpeed may take a dummy step as it starts.
     return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=config.eps, fused=True)
+
+
+def add_moments(adam: torch.optim.AdamW, parameter: Tensor) -> None:
+    """As Adam would in its first step."""
+    adam.state[parameter] = {key: torch.zeros_like(parameter) for key in MOMENTS}
+    adam.state[parameter]["step"] = parameter.new_zeros(())
+
+
+def set_clip_and_skip(adam: torch.optim.AdamW, norm: Tensor, clip_norm: float) -> None:
+    """Inside Adam's kernel, so that the host asks the device for nothing."""
+    # The fused kernel divides by the first, and does nothing if the second is 1.
+    excess = ((norm + 1e-6) / clip_norm).clamp(min=1) if clip_norm else None
+    vars(adam).update(grad_scale=excess, found_inf=(~norm.isfinite()).float())
+
+
+class WholeUpdate:
+    """The update of whole, unsharded parameters."""
+
+    def __init__(self, adam: torch.optim.AdamW, masters: dict[Tensor, Tensor], clip_norm: float):
+        """`masters` has the fp32 tensor that Adam updates for each parameter: itself, or a copy."""
+        self._adam, self.masters, self._clip_norm = adam, masters, clip_norm
+        self.param_groups = adam.param_groups
+
+    @torch.no_grad()
+    def step(self) -> None:
+        gradients = []
+        for parameter, master in self.masters.items():
+            # What a step does not use still decays.
+            given = parameter.grad
+            master.grad = torch.zeros_like(master) if given is None else given.float()
+            gradients.append(master.grad)
+        self.norm = torch.nn.utils.get_total_norm(gradients)
+        set_clip_and_skip(self._adam, self.norm, self._clip_norm)
+        self._adam.step()
+        for parameter, master in self.masters.items():
+            if parameter is not master:
+                parameter.copy_(master)
+
+    def zero_grad(self) -> None:
+        for parameter, master in self.masters.items():
+            parameter.grad = master.grad = None

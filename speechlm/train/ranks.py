@@ -1,26 +1,26 @@
 """This process's place among the ranks, and what they tell each other."""
 
+import itertools
 import logging
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 
 from speechlm.errors import UserError
-from speechlm.tokenizers.pretrained import use_true_fp32
 from speechlm.train import placement
+from speechlm.train.deepspeed import internals
+from speechlm.train.deepspeed.accelerator import current_device, take_device
 from speechlm.train.interface import interface_to_others
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+_JOINS = itertools.count()
 
 
 class Ranks:
@@ -38,6 +38,21 @@ class Ranks:
         if self.count > 1:
             dist.all_reduce(total, group=self._group)
         return total
+
+    def sum_on_device(self, values: torch.Tensor) -> torch.Tensor:
+        """The host does not wait for it."""
+        total = values.clone()
+        dist.all_reduce(total)
+        return total
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether some rank has raised it."""
+        return (self.sum(torch.tensor(flags)) > 0).tolist()
+
+    def broadcast(self, value: Result, source: int) -> Result:
+        values = [value]
+        dist.broadcast_object_list(values, src=source, group=self._group)
+        return values[0]
 
     def gather(self, value: Result) -> list[Result]:
         values: list[Any] = [None] * self.count
@@ -70,57 +85,49 @@ class Ranks:
 
     def on_leader(self, action: Callable[[], Result]) -> Result:
         """Rank 0 acts; every rank gets the result, or stops if it was a user's error."""
-        outcome: list[Any] = [False, None]
+        succeeded = False
+        result: Any = None
         try:
             if self.is_rank_0:
-                outcome = [True, action()]
+                succeeded, result = True, action()
         finally:
-            dist.broadcast_object_list(outcome, src=0, group=self._group)
-        if not outcome[0]:
+            succeeded, result = self.broadcast((succeeded, result), 0)
+        if not succeeded:
             raise UserError("rank 0 has stopped; see its message.")
-        return outcome[1]
+        return result
 
 
-@contextmanager
-def join_ranks(require_accelerator: bool = False) -> Iterator[Ranks]:
-    """Join the group that torchrun set up, or be a group of one."""
-    # DeepSpeed would otherwise compile this op at the first start on a CPU.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.utils.logger.setLevel(logging.ERROR)
-    # ZeRO-3 calls collectives by their old names, several times a step.
-    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
-    accelerator = get_accelerator()
-    backend = accelerator.communication_backend_name()
-    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
-    if accelerator.device_name() != "cpu":
-        if local_rank >= accelerator.device_count():
-            raise UserError(
-                f"this node has {accelerator.device_count()} accelerators, too few for its ranks. "
-                "Lower --ngpu."
-            )
-        accelerator.set_device(local_rank)
-        use_true_fp32()
-    elif require_accelerator:
-        raise UserError(
-            "DeepSpeed finds no accelerator here. Use --ngpu 0, or install a build of torch "
-            "for your device (see docs/install.md). Nodes on one machine each need their own."
-        )
+def current_ranks(require_accelerator: bool = False) -> Ranks:
+    """Unless this process has a group, it joins the one that torchrun set up, or is alone."""
+    backend = take_device(require_accelerator)
+    if dist.is_initialized():
+        return Ranks()
     if "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:
         store, rank, count = next(dist.rendezvous("env://"))
     else:
         store, rank, count = dist.HashStore(), 0, 1
-    # A launcher that restarts its ranks keeps its store.
-    store = dist.PrefixStore(f"speechlm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    # A launcher keeps its store when it restarts its ranks, and when they join a second time.
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    store = dist.PrefixStore(f"speechlm/{restarts}/{next(_JOINS)}", store)
     if count > int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
         interface = interface_to_others(os.environ["MASTER_ADDR"], store, rank == count - 1)
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     dist.init_process_group(backend, store=store, rank=rank, world_size=count)
     if rank == 0:
-        logger.info(f"training on {accelerator.current_device_name()}")
+        logger.info(f"training on {current_device()}")
+    return Ranks()
+
+
+@contextmanager
+def join_ranks(require_accelerator: bool = False) -> Iterator[Ranks]:
+    """Like `current_ranks`, but a group that it joins is left at the end."""
+    had_group = dist.is_initialized()
     try:
-        yield Ranks()
+        yield current_ranks(require_accelerator)
     except RuntimeError as error:
         if not re.search("(closed|reset) by peer|Broken pipe", str(error)):
             raise
         raise UserError("another rank has stopped, so this one cannot go on.") from None
-    dist.destroy_process_group()
+    if not had_group:
+        dist.destroy_process_group()
+        internals.forget_groups()

@@ -1,72 +1,87 @@
 """The training loop: when to log, validate, save and stop."""
 
+import itertools
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
-from speechlm.config import Config
-from speechlm.data.dataset import Dataset, TrainingData
-from speechlm.data.iter_factory import ShardedIterFactory, Step
+from speechlm.config import Config, TrainConfig, from_plain, to_plain
+from speechlm.data.iter_factory import ShardedIterFactory
 from speechlm.errors import UserError
 from speechlm.nn.network import Network
 from speechlm.signals import StopRequest
-from speechlm.train import optimization, start, statistics
+from speechlm.train import optimization, validation
 from speechlm.train.checkpoints import MOMENTS, WEIGHTS, Checkpoints, TrainState
-from speechlm.train.engine import Engine
-from speechlm.train.loggers import Loggers
+from speechlm.train.contract import Criterion, IterFactory, Tally
+from speechlm.train.deepspeed.accelerator import seed_torch
+from speechlm.train.deepspeed.engine import Engine, load_weights
+from speechlm.train.deepspeed.pipeline import Pipeline
+from speechlm.train.feed import Feed, Step
+from speechlm.train.loggers import Loggers, Record
+from speechlm.train.model_loss import ModelLoss
 from speechlm.train.monitor import Monitor
-from speechlm.train.pipeline import Pipeline
-from speechlm.train.ranks import Ranks
-from speechlm.train.stepper import Stepper, Update
+from speechlm.train.ranks import current_ranks
+from speechlm.train.stepper import Stepper
 
 logger = logging.getLogger(__name__)
 
 
-class Trainer:
+class DeepSpeedTrainer:
     """Every rank holds the same state and takes the same decisions; rank 0 writes."""
 
     def __init__(
         self,
-        config: Config,
-        data: TrainingData,
-        tokenizer_digests: Mapping[str, str],
-        directory: Path,
-        ranks: Ranks,
+        model: nn.Module,
+        train: IterFactory,
+        valid: IterFactory | None = None,
+        *,
+        config: TrainConfig,
+        directory: str | Path,
+        seed: int = 0,
+        evaluate: Callable[[dict[str, Tensor]], dict[str, float]] | None = None,
+        criteria: tuple[Criterion, Criterion] | None = None,
+        frozen_digest: str | None = None,
+        experiment: Config | None = None,
     ) -> None:
-        self._config, self._data, self._directory, self._ranks = config, data, directory, ranks
-        self._place = ranks.place(config.train.pipeline_stages)
-        self._auxiliary_loss = config.model.auxiliary_loss
-        statistics.check_best_metric(config.train.best_metric, data.valid, self._auxiliary_loss)
-        self._train_steps = self._factory(data.train, training=True)
-        self._valid_steps = self._factory(data.valid, training=False)
-        self._last_step = optimization.total_steps(config.train, self._train_steps.steps_per_epoch)
-        self._checkpoints = Checkpoints(directory / "checkpoints")
-        saved = ranks.on_leader(self._checkpoints.latest)
-        self._state = saved or TrainState(unlogged_sums=statistics.no_sums(data.train).tolist())
-        self._is_fresh = saved is None
+        """Takes up the newest checkpoint in `directory`, if there is one.
 
-        model = self._build_model(saved, tokenizer_digests)
-        trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
-        share = "" if all(p.requires_grad for p in model.parameters()) else f", {trainable:,} train"
-        stages = f" in {self._place.stages} stages" if self._place.stages > 1 else ""
-        logger.info(
-            f"{sum(p.numel() for p in model.parameters()):,} parameters{share}; "
-            f"{self._last_step} steps, {self._train_steps.steps_per_epoch} an epoch; "
-            f"{ranks.count} rank(s){stages}, "
-            f"ZeRO-{config.train.zero_stage}, {config.train.precision}"
-        )
-        self._engine = (
-            Pipeline(model, config, ranks, self._train_steps.dummy().packed)
-            if self._place.stages > 1
-            else Engine(model, config, ranks)
-        )
+        Args:
+            model: A `contract.Model`, unless `criteria` compute its loss.
+            seed: Of torch's generators, which are seeded anew for each epoch and step.
+            evaluate: Rank 0 calls it in each validation, with a copy of the weights that a
+                checkpoint holds. The figures that it returns join those of the validation.
+            criteria: For training and for validation.
+            frozen_digest: Identifies frozen weights that are kept elsewhere. Given it,
+                checkpoints hold only what trains.
+            experiment: The whole config, for wandb to record.
+        """
+        config = from_plain(TrainConfig, to_plain(config))  # Checks one that a program has made.
+        self._config, self._directory, self._seed = config, Path(directory), seed
+        self._evaluate, self._experiment = evaluate, experiment
+        self._ranks = ranks = current_ranks()
+        self._train_criterion, self._valid_criterion = criteria or (ModelLoss(config),) * 2
+        self._train = Feed(train, "training", ranks, seed)
+        self._valid = None if valid is None else Feed(valid, "validation", ranks, seed)
+        self._check_validation()
+        self._last_step = self._planned_steps()
+
+        self._checkpoints = Checkpoints(self._directory / "checkpoints")
+        saved = ranks.on_leader(self._checkpoints.latest)
+        self._is_fresh = saved is None
+        self._state = saved or TrainState(frozen_digest=frozen_digest or "")
+        self._unlogged = self._train_criterion.no_sums()
+        self._announce(model)
+        if criteria is None:
+            model.float()  # The master weights. DeepSpeed casts them to the precision.
+        if saved is not None:
+            load_weights(model, self._checkpoints.path(saved.step) / WEIGHTS)
+        self._engine = self._build_engine(model, train, saves_frozen=frozen_digest is None)
         self._stepper = Stepper(self._engine, config, ranks)
         if saved is not None:
             self._resume(saved)
@@ -74,127 +89,111 @@ class Trainer:
 
     def run(self) -> TrainState:
         """Train to the end, or until a signal asks for a stop."""
-        state, settings = self._state, self._config.train
-        logged = -1 if self._is_fresh else state.step
-        loggers = Loggers(self._directory, self._config, logged) if self._ranks.is_rank_0 else None
-        valid_every = optimization.valid_interval(settings, self._last_step)
-        monitor = Monitor(loggers, state.step, self._last_step)
-        try:
-            with StopRequest() as stop:
-                if self._is_fresh and (self._last_step == 0 or settings.keep_start != "never"):
-                    self._validate(monitor)
-                    state.finished = self._last_step == 0
+        state, config = self._state, self._config
+        valid_every = optimization.valid_interval(config, self._last_step)
+        with closing(self._open_monitor()) as monitor, StopRequest() as stop:
+            steps = monitor.timed(self._remaining_steps())
+            step, stopping = next(steps, None), False
+            state.finished = step is None or validation.is_out_of_patience(state, config)
+            if self._is_fresh and (state.finished or config.keep_start != "never"):
+                self._validate(monitor)
+                self._save()
+            while step is not None and not (state.finished or stopping):
+                progress = self._take_step(step, monitor)
+                stopping, overdue = self._ranks.any(stop.requested, self._is_save_overdue())
+                step = next(steps, None)
+                state.finished = step is None
+                if state.finished or state.step % config.log_every == 0:
+                    self._log(progress, monitor)
+                is_best = False
+                if state.finished or state.step % valid_every == 0:
+                    is_best = self._validate(monitor)
+                due = overdue or state.step % config.save_every == 0
+                if due or is_best or stopping or state.finished:
                     self._save()
-                for step in monitor.timed(self._remaining_steps()):
-                    stopping, overdue = self._take_step(step, monitor, stop)
-                    state.finished = state.step == self._last_step
-                    is_best = False
-                    if state.finished or state.step % valid_every == 0:
-                        is_best = self._validate(monitor)
-                    due = overdue or state.step % settings.save_every == 0
-                    if due or is_best or stopping or state.finished:
-                        self._save()
-                    if stopping:
-                        break
-        finally:
-            if loggers is not None:
-                loggers.close()
         return state
 
-    def _factory(self, datasets: Sequence[Dataset], training: bool) -> ShardedIterFactory:
-        return ShardedIterFactory(
-            datasets,
-            self._data.vocabulary,
-            tokens_per_step=self._config.train.tokens_per_step,
-            micro_batch_tokens=self._config.train.micro_batch_tokens,
-            rank=self._place.data_rank,
-            world_size=self._place.data_ranks,
-            seed=self._config.seed,
-            shuffle=training,
-            augmentation=self._config.augment if training else None,
-            model=self._config.model,
+    def _check_validation(self) -> None:
+        """Now, and not after many steps."""
+        if self._valid is None:
+            if self._evaluate is not None:
+                raise UserError("`evaluate` is part of a validation; give a validation factory.")
+            return
+        if not self._valid.steps_per_epoch:
+            next(self._valid.epoch(1))
+        if self._evaluate is None:
+            figures = self._valid_criterion.summarise(self._valid_criterion.no_sums() + 1)
+            validation.check_best_metric(self._config.best_metric, ["step", *figures])
+
+    def _planned_steps(self) -> int:
+        """For the schedule. A factory that tells no length is expected to keep that of epoch 1."""
+        steps_per_epoch = self._train.steps_per_epoch
+        max_steps = self._config.max_steps
+        if not steps_per_epoch and optimization.last_epoch(self._config):
+            steps_per_epoch = self._train.count_steps(at_most=max_steps)
+        return optimization.total_steps(self._config, steps_per_epoch or 0)
+
+    def _announce(self, model: nn.Module) -> None:
+        config, length = self._config, self._train.steps_per_epoch
+        parameters = sum(p.numel() for p in model.parameters())
+        trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        if not trainable:
+            raise UserError("the model has no parameter that requires a gradient.")
+        share = "" if trainable == parameters else f", {trainable:,} train"
+        epoch = "" if length is None else f", {length} an epoch"
+        stages = f" in {config.pipeline_stages} stages" if config.pipeline_stages > 1 else ""
+        logger.info(
+            f"{parameters:,} parameters{share}; {self._last_step} steps{epoch}; "
+            f"{self._ranks.count} rank(s){stages}, ZeRO-{config.zero_stage}, {config.precision}"
         )
 
-    def _build_model(self, saved: TrainState | None, digests: Mapping[str, str]) -> Network:
-        config = self._config
-        model = start.starting_model(config, self._data, digests, resuming=saved is not None)
-        if saved is None:
-            self._state.frozen_digest = start.frozen_digest(model, config)
-        else:
-            start.check_frozen(model, config, saved.frozen_digest)
-            weights = load_file(self._checkpoints.path(saved.step) / WEIGHTS)
-            model.load_state_dict(weights, strict=False)
-        for layer in model.layers() if config.train.compile else ():
-            # Not `layer.compile()`: hooks and recomputation must stay outside the compiled code.
-            layer.forward = torch.compile(layer.forward, dynamic=True)
-        if config.train.activation_checkpointing:
-            model.checkpoint_activations()
-        return model
+    def _build_engine(self, model: nn.Module, train: IterFactory, saves_frozen: bool) -> Engine:
+        if self._config.pipeline_stages == 1:
+            return Engine(model, self._config, self._ranks, saves_frozen)
+        assert isinstance(model, Network) and isinstance(train, ShardedIterFactory)
+        return Pipeline(model, self._config, self._ranks, saves_frozen, train.dummy().packed)
 
     def _resume(self, saved: TrainState) -> None:
         path = self._checkpoints.path(saved.step)
         logger.info(f"resuming from {path}")
-        self._stepper.train(self._data.train, [self._train_steps.dummy()], step=0, lr=0.0)
-        with safe_open(path / WEIGHTS, "pt") as weights, safe_open(path / MOMENTS, "pt") as moments:
-            self._engine.restore(
-                weights.get_tensor, moments.get_tensor, saved.updates, saved.loss_scaler
-            )
+        self._engine.restore(path / WEIGHTS, path / MOMENTS, saved.updates, saved.loss_scaler)
+        sums = torch.tensor(saved.unlogged_sums, dtype=torch.float64)
+        # An earlier release kept fewer columns.
+        self._unlogged[:, : sums.shape[-1]] = sums
+
+    def _open_monitor(self) -> Monitor:
+        loggers = None
+        if self._ranks.is_rank_0:
+            logged_step = -1 if self._is_fresh else self._state.step
+            loggers = Loggers(self._directory, self._config, logged_step, self._experiment)
+        return Monitor(loggers, self._state.step, self._last_step, self._train_criterion.unit)
 
     def _remaining_steps(self) -> Iterator[Step]:
-        while not self._state.finished:
-            epoch, done = divmod(self._state.step, self._train_steps.steps_per_epoch)
-            for step in self._train_steps.build_iter(epoch + 1, start_step=done):
-                yield step
-                if self._state.finished:
-                    return
+        state, limit = self._state, self._config.max_steps
+        steps = self._train.after(state.step, state.position, optimization.last_epoch(self._config))
+        return itertools.islice(steps, None if limit is None else max(0, limit - state.step))
 
-    def _take_step(self, step: Step, monitor: Monitor, stop: StopRequest) -> tuple[bool, bool]:
-        """Returns whether any rank was asked to stop, and whether a timed save is due."""
-        state, settings = self._state, self._config.train
-        began = time.perf_counter()
+    def _take_step(self, step: Step, monitor: Monitor) -> Record:
+        """Returns what the log tells of this very step."""
+        state, began = self._state, time.perf_counter()
         state.step += 1
-        lr = optimization.learning_rate(settings, state.step, self._last_step)
-        update = self._stepper.train(self._data.train, step.micro_batches, state.step, lr)
-        overdue = 0 < settings.save_every_minutes * 60 <= time.monotonic() - self._saved_at
-        sums, (stopping, overdue) = self._share(step, update.sums, [stop.requested, overdue])
-
-        unlogged = statistics.stored_sums(state.unlogged_sums)
-        if update.gradient_norm is None:
-            self._note_skipped(step, update)
-        else:
+        state.position = None if self._train.can_seek else step.position
+        seed_torch(self._seed, state.step, self._ranks.rank + 1)
+        lr = optimization.learning_rate(self._config, state.step, self._last_step)
+        tally, norm = self._stepper.train(self._train_criterion, step, lr)
+        total = self._ranks.sum(torch.cat([tally.sums.flatten(), torch.tensor([tally.size])]))
+        if math.isfinite(norm):
             state.updates, state.skipped_in_a_row = state.updates + 1, 0
-            unlogged += sums
-        monitor.count_step(sums[:, statistics.POSITIONS].sum().item(), time.perf_counter() - began)
-        if state.step % settings.log_every == 0 or state.step == self._last_step:
-            monitor.log_train(
-                {"step": state.step, "split": "train"}
-                | statistics.summarise(self._data.train, unlogged, self._auxiliary_loss)
-                | {
-                    "epoch": (state.step - 1) // self._train_steps.steps_per_epoch + 1,
-                    "lr": lr,
-                    "grad_norm": math.nan if update.gradient_norm is None else update.gradient_norm,
-                    "skipped_steps": state.step - state.updates,
-                }
-            )
-            unlogged.zero_()
-        state.unlogged_sums = unlogged.tolist()
-        return stopping, overdue
+            self._unlogged += total[:-1].view_as(tally.sums)
+        else:
+            self._note_skipped(step, tally)
+        monitor.count_step(total[-1].item(), time.perf_counter() - began)
+        skipped = state.step - state.updates
+        return {"epoch": step.position.epoch, "lr": lr, "grad_norm": norm, "skipped_steps": skipped}
 
-    def _share(self, step: Step, sums: Tensor, flags: list[bool]) -> tuple[Tensor, list[bool]]:
-        """All ranks' sums, and which flags any rank raised. Stops all if one could not read."""
-        unreadable = [item for batch in step.micro_batches for item in batch.unreadable]
-        message = torch.cat([sums.flatten(), torch.tensor([bool(unreadable), *flags])])
-        total, raised = self._ranks.sum(message).split([sums.numel(), len(flags) + 1])
-        if raised[0]:
-            first = min(item for items in self._ranks.gather(unreadable) for item in items)
-            raise UserError(
-                f"the tokens of {first.id} in {first.file} cannot be read: {first.reason}"
-            )
-        return total.view_as(sums), (raised[1:] > 0).tolist()
-
-    def _note_skipped(self, step: Step, update: Update) -> None:
+    def _note_skipped(self, step: Step, tally: Tally) -> None:
         state = self._state
-        suspects, everyone = zip(*self._ranks.gather((update.suspects, step.ids)), strict=True)
+        suspects, everyone = zip(*self._ranks.gather((tally.suspects, step.ids)), strict=True)
         ids = sorted(set().union(*(suspects if any(suspects) else everyone)))
         shown = " ".join(ids[:100]) + (f" and {len(ids) - 100} more" if len(ids) > 100 else "")
         if self._ranks.is_rank_0:
@@ -202,52 +201,54 @@ class Trainer:
                 f"step {state.step} skipped: its loss or gradient is not finite. Examples: {shown}"
             )
         state.skipped_in_a_row += 1
-        if state.skipped_in_a_row >= self._config.train.max_skipped_steps:
+        if state.skipped_in_a_row >= self._config.max_skipped_steps:
             raise UserError(
                 f"{state.skipped_in_a_row} steps in a row were skipped (train.max_skipped_steps). "
                 "Check the examples named above, lower train.lr, or use a wider train.precision."
             )
 
+    def _log(self, progress: Record, monitor: Monitor) -> None:
+        figures = self._train_criterion.summarise(self._unlogged)
+        monitor.log_train({"step": self._state.step, "split": "train"} | figures | progress)
+        self._unlogged.zero_()
+
     def _validate(self, monitor: Monitor) -> bool:
         """Returns whether this step is among the best."""
-        state, settings, datasets = self._state, self._config.train, self._data.valid
-        if not datasets:  # A pretrained model, scored as it is.
+        state, config, criterion = self._state, self._config, self._valid_criterion
+        if self._valid is None:
             state.best = [(0.0, state.step)]
             return True
         self._engine.set_training(False)
-        total = statistics.no_sums(datasets)
-        for step in self._valid_steps.build_iter(1):
-            total += self._share(step, self._stepper.evaluate(datasets, step.micro_batches), [])[0]
+        total = criterion.no_sums()
+        for step in self._valid.epoch(1):
+            total += self._ranks.sum(self._stepper.evaluate(criterion, step).sums)
         self._engine.set_training(True)
-        record = {"step": state.step} | statistics.summarise(datasets, total, self._auxiliary_loss)
+        record = {"step": state.step} | criterion.summarise(total)
+        if evaluate := self._evaluate:
+            weights = self._engine.weights()
+            further = self._ranks.on_leader(lambda: evaluate(weights))
+            record |= {name: float(value) for name, value in further.items()}
+            validation.check_best_metric(config.best_metric, record)
         monitor.log_valid({"step": state.step, "split": "valid"} | record)
-
-        entry = (statistics.cost(record, settings.best_metric), state.step)
-        if math.isfinite(entry[0]) and math.isfinite(record["loss"]):
-            improves = not state.best or entry[0] < state.best[0][0]
-            # Of equals, the later has trained longer.
-            ranked = sorted([*state.best, entry], key=lambda best: (best[0], -best[1]))
-            steps = [step for _, step in ranked]
-            no_worse = steps.index(0) + 1 if 0 in steps else len(steps)
-            state.best = ranked[: min(no_worse, settings.keep_best)]
-        else:
-            improves = False
-            logger.warning(f"validation at step {state.step} is not finite; it cannot be the best.")
-        state.validations_since_best = 0 if improves else state.validations_since_best + 1
-        if state.validations_since_best == settings.patience:
-            logger.info(f"stopping early: no new best in {settings.patience} validation(s).")
+        is_best = validation.rank_validation(state, record, config)
+        if validation.is_out_of_patience(state, config):
+            logger.info(f"stopping early: no new best in {config.patience} validation(s).")
             state.finished = True
-        return entry in state.best
+        return is_best
+
+    def _is_save_overdue(self) -> bool:
+        return 0 < self._config.save_every_minutes * 60 <= time.monotonic() - self._saved_at
 
     def _save(self) -> None:
         state = self._state
+        state.unlogged_sums = self._unlogged.tolist()
         state.loss_scaler = self._engine.loss_scaler_state()
         weights = self._engine.weights()
         moments = self._engine.moments() if state.updates else {}
 
         def write() -> None:
             self._checkpoints.save(state, weights, moments)
-            self._checkpoints.prune(state, self._config.train.keep_last)
+            self._checkpoints.prune(state, self._config.keep_last)
 
         self._ranks.on_leader(write)
         self._saved_at = time.monotonic()

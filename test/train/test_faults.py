@@ -20,6 +20,7 @@ MODES += [(0, "fp16"), (2, "fp16")]
 SIGNALS = "SIGTERM", "SIGUSR1", "SIGINT"
 SPOILED = [(stage, precision, "nan") for stage, precision in MODES[:8]]
 SPOILED += [(0, "fp32", "inf"), (0, "fp32", "gradient"), (2, "bf16", "gradient")]
+METRICS = {"loss": min, "textlm/valid/loss": min, "tts/valid/accuracy": max}
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +62,12 @@ def runs(tmp_path_factory, train_scenarios, partition_everything):
         {"name": "timed", "set": ["train.save_every_minutes=1e-9", "train.keep_last=99"]},
         {"name": "epochs", "set": ["train.max_steps=null", "train.max_epochs=1"]},
     ]
+    # At this rate the model overfits, and each task does so in its own time.
+    choosing = ["train.valid_every=2", "train.keep_best=1", "train.keep_last=1", "train.lr=0.03"]
+    for number, metric in enumerate(METRICS):
+        settings = [*choosing, f"train.best_metric={metric}"]
+        scenarios.append({"name": f"metric{number}", "set": settings})
+    scenarios.append({"name": "no_metric", "set": ["train.best_metric=asr/valid/acuracy"]})
     frozen = [*every_step, *mode(3, "fp32"), "train.freeze=[backbone.layers.0, '*.norm.*']"]
     scenarios += [
         {"name": "frozen", "set": frozen, "signal_at": 2},
@@ -131,6 +138,24 @@ def test_the_best_and_the_latest_survive_pruning_and_a_resume(runs):
     assert [outcome["step"] for outcome in outcomes(runs / "best")] == [9, 20]
     kept = {path.name for path in (runs / "best" / "checkpoints").iterdir()}
     assert kept == {"notes.txt", "step_2", "step_6", "step_20"}
+
+
+def test_each_best_metric_picks_its_own_step(runs):
+    picked = []
+    for number, (metric, best_of) in enumerate(METRICS.items()):
+        experiment = runs / f"metric{number}"
+        values = {line["step"]: line[metric] for line in toy.read_metrics(experiment, "valid")}
+        expected = best_of(reversed(values), key=values.get)  # Of equals, the later.
+        assert [step for _, step in outcomes(experiment)[0]["best"]] == [expected]
+        kept = {path.name for path in (experiment / "checkpoints").iterdir()}
+        assert kept == {f"step_{expected}", "step_20"}
+        picked.append(expected)
+    assert set(picked[1:]) != {picked[0]}, "every metric agrees with the loss"
+
+
+def test_a_misspelt_best_metric_is_refused_before_training(runs):
+    assert "'asr/valid/accuracy'" in outcomes(runs / "no_metric")[0]["error"]
+    assert not (runs / "no_metric" / "metrics.jsonl").exists()
 
 
 def test_early_stopping_counts_validations_since_the_best(runs):

@@ -1,34 +1,40 @@
 """The trainer's parts that need no ranks."""
 
 import json
-import math
 import os
 
 import pytest
 import torch
 import toy
+import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from speechlm.config import Config, TrainConfig
+from speechlm.config import TrainConfig
 from speechlm.errors import UserError
 from speechlm.train import loggers, optimization, start
 from speechlm.train.checkpoints import FILES, Checkpoints, TrainState
-from speechlm.train.deepspeed_config import deepspeed_json
+from speechlm.train.deepspeed.config import deepspeed_json
 
 
 @pytest.mark.parametrize(
-    ("schedule", "halfway", "last"),
+    ("schedule", "theirs", "options"),
     [
-        ("cosine", 0.55, 0.1),
-        ("linear", 0.55, 0.1),
-        ("inverse_sqrt", math.sqrt(10 / 60), math.sqrt(10 / 110)),
-        ("constant", 1, 1),
+        ("cosine", "cosine_with_min_lr", {"min_lr_rate": 0.1}),
+        ("linear", "polynomial", {"lr_end": 0.2, "power": 1}),
+        ("inverse_sqrt", "inverse_sqrt", {}),
+        ("constant", "constant_with_warmup", {}),
     ],
 )
-def test_schedules(schedule, halfway, last):
+def test_a_schedule_gives_transformers_rate_at_every_step(schedule, theirs, options):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=2.0)
+    scheduler, expected = transformers.get_scheduler(theirs, optimizer, 10, 110, options), []
+    for _ in range(110):
+        optimizer.step()
+        scheduler.step()
+        expected += scheduler.get_last_lr()
     config = TrainConfig(lr=2.0, warmup_steps=10, schedule=schedule, final_lr_ratio=0.1)
-    rates = [optimization.learning_rate(config, step, 110) / 2 for step in (1, 10, 60, 110)]
-    assert rates == pytest.approx([0.1, 1, halfway, last])
+    rates = [optimization.learning_rate(config, step, 110) for step in range(1, 111)]
+    assert rates == pytest.approx(expected)
 
 
 def merged(tmp_path, own, **settings):
@@ -68,7 +74,7 @@ def test_overlapping_is_refused_in_a_pipeline(tmp_path):
 
 def test_tensorboard_and_offline_wandb_get_the_figures(tmp_path):
     pytest.importorskip("wandb")
-    sinks = loggers.Loggers(tmp_path, Config(train=TrainConfig(wandb_mode="offline")), 0)
+    sinks = loggers.Loggers(tmp_path, TrainConfig(wandb_mode="offline"), 0)
     sinks.write({"step": 3, "split": "train", "loss": 0.8125})
     sinks.close()
     [event] = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
@@ -80,7 +86,7 @@ def test_tensorboard_and_offline_wandb_get_the_figures(tmp_path):
 def test_a_failing_logger_does_not_stop_the_others(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(loggers.TensorBoard, "write", lambda *_: 1 / 0)
     monkeypatch.setattr(loggers.Wandb, "__init__", lambda *_: 1 / 0)
-    sinks = loggers.Loggers(tmp_path, Config(train=TrainConfig(wandb_mode="offline")), 0)
+    sinks = loggers.Loggers(tmp_path, TrainConfig(wandb_mode="offline"), 0)
     for step in (1, 2):
         sinks.write({"step": step, "split": "train", "loss": 1.0})
     assert len(toy.read_metrics(tmp_path, "train")) == 2

@@ -23,12 +23,13 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 from speechlm.data.examples import ExampleSet
 from speechlm.errors import UserError
 from speechlm.models.causal_lm.network import MultiStreamLM
+from speechlm.nn.network import Network
 from speechlm.signals import die_with_parent
 from speechlm.stages.common.datasets import training_data
+from speechlm.stages.s5_train.trainer import build_trainer
 from speechlm.tokenizers.token_store import UnreadableTokens
-from speechlm.train import stepper
 from speechlm.train.ranks import join_ranks
-from speechlm.train.trainer import Trainer
+from speechlm.train.trainer import DeepSpeedTrainer
 
 
 def spoil(loss, how):
@@ -41,19 +42,17 @@ def spoil(loss, how):
 def inject(scenario, ranks, stack):
     """Faults happen on the last rank only."""
     is_last, now = ranks.rank == ranks.count - 1, {"step": None}
-    real_train, real_losses, real_read = (
-        stepper.Stepper.train,
-        stepper.sum_losses,
-        ExampleSet.segments,
-    )
+    real_step, real_losses = DeepSpeedTrainer._take_step, Network.loss
+    real_read = ExampleSet.segments
 
-    def train(self, datasets, batches, step, lr):
+    def take_step(self, *arguments):
+        step = self._state.step + 1
         if is_last and step == scenario.get("signal_at"):
             os.kill(os.getpid(), signal.Signals[scenario.get("signal", "SIGUSR1")])
         now["step"] = step
-        update = real_train(self, datasets, batches, step, lr)
+        progress = real_step(self, *arguments)
         now["step"] = f"valid {step}"
-        return update
+        return progress
 
     def sum_losses(*arguments):
         sums = real_losses(*arguments)
@@ -66,8 +65,8 @@ def inject(scenario, ranks, stack):
             raise UnreadableTokens("the archive is damaged")
         return real_read(self, example)
 
-    stack.enter_context(mock.patch.object(stepper.Stepper, "train", train))
-    stack.enter_context(mock.patch.object(stepper, "sum_losses", sum_losses))
+    stack.enter_context(mock.patch.object(DeepSpeedTrainer, "_take_step", take_step))
+    stack.enter_context(mock.patch.object(Network, "loss", sum_losses))
     stack.enter_context(mock.patch.object(ExampleSet, "segments", segments))
     if "has_fp16" in scenario:
         patch = mock.patch.object(type(get_accelerator()), "is_fp16_supported")
@@ -80,7 +79,7 @@ def inject(scenario, ranks, stack):
 
 def observe(scenario, path, stack):
     """Writes a line for each step: what this rank was given, and what the step cost it."""
-    real_step, graphs = Trainer._take_step, []
+    real_step, graphs = DeepSpeedTrainer._take_step, []
 
     def backend(graph, _):
         graphs.append(graph)
@@ -91,8 +90,8 @@ def observe(scenario, path, stack):
         with syncs.counting(model) if scenario.get("count_syncs") else nullcontext() as waits:
             result = real_step(self, step, *rest)
         line = {
-            "datasets": [batch.datasets[: len(batch.ids)].tolist() for batch in step.micro_batches],
-            "positions": [sum(batch.packed.sizes) for batch in step.micro_batches],
+            "datasets": [batch.datasets[: len(batch.ids)].tolist() for batch in step.batch],
+            "positions": [sum(batch.packed.sizes) for batch in step.batch],
             "held": [name for name, one in self._engine._parameters.items() if one.numel()],
             "graphs": len(graphs),
             "syncs": waits,
@@ -101,7 +100,7 @@ def observe(scenario, path, stack):
             file.write(json.dumps(line) + "\n")
         return result
 
-    stack.enter_context(mock.patch.object(Trainer, "_take_step", take_step))
+    stack.enter_context(mock.patch.object(DeepSpeedTrainer, "_take_step", take_step))
     stack.enter_context(mock.patch("torch.compile", partial(torch.compile, backend=backend)))
     stack.callback(torch.compiler.reset)
 
@@ -141,7 +140,7 @@ def main(workdir, output, scenarios):
                 observe(scenario, experiment / f"rank{ranks.rank}.jsonl", stack)
                 try:
                     data, digests = training_data(workspace), workspace.tokenizer_digests()
-                    state = Trainer(run.config, data, digests, experiment, ranks).run()
+                    state = build_trainer(run.config, data, digests, experiment, ranks).run()
                     outcome = dataclasses.asdict(state)
                 except UserError as error:
                     outcome = {"error": str(error)}

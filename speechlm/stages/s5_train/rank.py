@@ -5,6 +5,7 @@ import logging
 import os
 from contextlib import ExitStack
 
+from speechlm.allocator import keep_freed_memory
 from speechlm.data.dataset import TrainingData
 from speechlm.errors import UserError
 from speechlm.stages.common import experiment
@@ -27,20 +28,21 @@ def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
             experiment.begin(workspace, run.experiment)
 
         from speechlm.stages.common.datasets import list_left_out, training_data
-        from speechlm.stages.s5_train.languages import with_languages
-        from speechlm.train.memory import keep_freed_memory
+        from speechlm.stages.s5_train.optional_tables import with_optional_tables
+        from speechlm.stages.s5_train.trainer import build_trainer
+        from speechlm.train.deepspeed.accelerator import is_cpu
         from speechlm.train.ranks import join_ranks
-        from speechlm.train.trainer import Trainer
 
-        keep_freed_memory()
+        if is_cpu():
+            keep_freed_memory()
         with join_ranks(require_accelerator) as ranks:
             if ranks.on_leader(lambda: experiment.is_finished(run.experiment)):
                 logger.info(f"{run.experiment} is already trained.")
                 return True
             data, config = training_data(workspace), run.located_config()
             ranks.on_leader(lambda: list_left_out(data, run.experiment))
-            data, digests = with_languages(run, data, ranks), workspace.tokenizer_digests()
-            state = Trainer(config, data, digests, run.experiment, ranks).run()
+            data, digests = with_optional_tables(run, data, ranks), workspace.tokenizer_digests()
+            state = build_trainer(config, data, digests, run.experiment, ranks).run()
         if not state.finished:
             logger.info(f"stopped and saved at step {state.step}; the same command resumes.")
         elif not state.best:

@@ -9,10 +9,10 @@ import sys
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from speechlm.config import Config, from_plain
+from speechlm.config import TrainConfig, from_plain
 from speechlm.errors import UserError
 from speechlm.signals import die_with_parent
-from speechlm.train.engine import Engine
+from speechlm.train.deepspeed.engine import Engine
 from speechlm.train.ranks import Ranks, join_ranks
 
 SIZE = 8
@@ -20,13 +20,13 @@ SIZE = 8
 
 def _step(ranks: Ranks, precision: str) -> None:
     """Each rank sees its own input, so only a true sum over ranks gives the right gradient."""
-    config = from_plain(Config, {"train": {"precision": precision, "zero_stage": 2}})
+    config = from_plain(TrainConfig, {"precision": precision, "zero_stage": 2})
     model = torch.nn.Linear(SIZE, SIZE)
-    engine = Engine(model, config, ranks)
+    engine = Engine(model, config, ranks, saves_frozen=False)
     inputs = torch.full((1, SIZE), ranks.rank + 1.0).to(model.weight)
     # Small enough not to overflow under fp16's first loss scale.
     scale = 2.0**-10
-    engine.backward(engine.forward(inputs, ends_step=True).float().sum() * scale, lr=0.1)
+    engine.train([(inputs, lambda output: output.float().sum() * scale)], lr=0.1)
     weight, bias = sum(range(1, ranks.count + 1)), ranks.count
     expected = scale * (SIZE * SIZE * weight**2 + SIZE * bias**2) ** 0.5
     norm = engine.gradient_norm().item()

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from deepspeed.accelerator import get_accelerator
 from deepspeed.comm.config import CommsLoggerConfig
@@ -149,7 +149,7 @@ def _fields(model: Any) -> dict[str, Any]:
     """A pydantic model's keys, each with the model nested there, if there is one."""
     fields = {}
     for name, field in model.model_fields.items():
-        options = getattr(field.annotation, "__args__", None) or [field.annotation]
+        options = get_args(field.annotation) or [field.annotation]
         nested = next((option for option in options if hasattr(option, "model_fields")), None)
         fields[name] = fields[field.alias or name] = nested
     return fields

@@ -13,13 +13,14 @@ import torch
 from deepspeed.pipe import PipelineModule, TiedLayerSpec
 from torch import Tensor, nn
 
-from speechlm.config import Config
+from speechlm.config import TrainConfig
 from speechlm.data.packing import Packed
 from speechlm.errors import UserError
 from speechlm.nn.cuts import cut_layers
 from speechlm.nn.network import Network, State
 from speechlm.nn.spans import check_cut
-from speechlm.train.engine import Engine, Pass
+from speechlm.train.deepspeed import internals
+from speechlm.train.deepspeed.engine import Call, Engine
 from speechlm.train.partition import Needs, keep_only, stage_needs
 from speechlm.train.ranks import Ranks
 
@@ -35,42 +36,40 @@ class _Header(NamedTuple):
 class Pipeline(Engine):
     """Every stage loads the micro-batches of its data rank, so only hidden states travel."""
 
-    def __init__(self, model: Network, experiment: Config, ranks: Ranks, example: Packed) -> None:
-        self._spans = cut_layers(len(model.layers()), experiment.train.pipeline_stages)
+    def __init__(
+        self, model: Network, config: TrainConfig, ranks: Ranks, saves_frozen: bool, example: Packed
+    ) -> None:
+        self._spans = cut_layers(len(model.layers()), config.pipeline_stages)
         with torch.compiler.set_stance("force_eager"):
             check_cut(model, self._spans, example)
         self._needs = stage_needs(model, self._spans, example)
-        super().__init__(model, experiment, ranks)
-        # DeepSpeed would send shapes and the loss through the device, and wait for them there.
-        self._engine._send_tensor_meta = self._send_header
-        self._engine._recv_tensor_meta = self._receive_header
-        self._engine._aggregate_total_loss = lambda: torch.zeros(())
+        super().__init__(model, config, ranks, saves_frozen)
+        internals.replace_shape_messages(self._engine, self._send_header, self._receive_header)
 
-    def train(self, passes: Sequence[Pass], lr: float) -> None:
+    def train(self, calls: Sequence[Call], lr: float) -> None:
         self._set_rate(lr)
-        self._engine.set_train_batch_size(len(passes) * self._place.data_ranks)
+        self._engine.set_train_batch_size(len(calls) * self.place.data_ranks)
         # DeepSpeed averages over the micro-batches too.
-        self._stage.begin(passes, len(passes) * self._place.data_ranks)
+        self._stage.begin(calls, len(calls) * self.place.data_ranks)
         self._engine.train_batch(_placeholders())
 
-    def evaluate(self, passes: Sequence[Pass]) -> None:
-        self._stage.begin(passes, 1)
+    def evaluate(self, calls: Sequence[Call]) -> None:
+        self._stage.begin(calls, 1)
         self._engine.eval_batch(
-            _placeholders(), compute_loss=False, reduce_output=None, num_micro_batches=len(passes)
+            _placeholders(), compute_loss=False, reduce_output=None, num_micro_batches=len(calls)
         )
 
-    def _send_header(self, values: Tensor, stage: int) -> None:
-        self._ranks.send(self._stage.outgoing.popleft(), self._engine.grid.stage_to_global(stage))
+    def _send_header(self, rank: int) -> None:
+        self._ranks.send(self._stage.outgoing.popleft(), rank)
 
-    def _receive_header(self, stage: int) -> Tensor:
-        """Returns the buffer into which DeepSpeed receives the values."""
-        header = self._ranks.receive(self._engine.grid.stage_to_global(stage))
+    def _receive_header(self, rank: int) -> Tensor:
+        header = self._ranks.receive(rank)
         self._stage.incoming.append(header)
         size = sum(map(math.prod, header.shapes))
         return torch.empty(size, dtype=header.dtype, device=self._engine.device)
 
     def _writer(self, parameter: Tensor) -> int:
-        return _trainers(self._needs, parameter)[0] * self._place.data_ranks
+        return _trainers(self._needs, parameter)[0] * self.place.data_ranks
 
     def _wrap(self, model: nn.Module) -> nn.Module:
         assert isinstance(model, Network)
@@ -78,19 +77,19 @@ class Pipeline(Engine):
         for parameter in model.parameters():
             if len(stages := _trainers(self._needs, parameter)) > 1:
                 tied.setdefault(stages, []).append(parameter)
-        mine = self._place.stage
+        mine = self.place.stage
         keep_only(model, self._needs[mine])
         self._stage = _Stage(model, self._spans[mine])
 
         # Each stage lists as many entries, so DeepSpeed's even cut falls between them.
         entries: list[object] = []
-        for stage in range(self._place.stages):
+        for stage in range(self.place.stages):
             entries += [_tie(s, tied[s]) if stage in s else nn.Identity() for s in tied]
             entries.append(self._stage if stage == mine else nn.Identity())
         deepspeed.init_distributed(torch.distributed.get_backend())
         with redirect_stdout(io.StringIO()):  # It prints the list.
             return PipelineModule(
-                entries, self._place.stages, partition_method="uniform", dynamic_shape=True
+                entries, self.place.stages, partition_method="uniform", dynamic_shape=True
             )
 
 
@@ -104,17 +103,17 @@ class _Stage(nn.Module):
         self.incoming: deque[_Header] = deque()
         self.outgoing: deque[_Header] = deque()
 
-    def begin(self, passes: Sequence[Pass], scale: int) -> None:
+    def begin(self, calls: Sequence[Call], scale: int) -> None:
         """DeepSpeed will call `forward` once for each, in order."""
-        self._passes, self._scale = iter(passes), scale
+        self._calls, self._scale = iter(calls), scale
 
     def forward(self, received: Tensor) -> Tensor:
-        current = next(self._passes)
-        positions = sum(current.packed.sizes)
+        packed, share_of_loss = next(self._calls)
+        positions = sum(packed.sizes)
         state = _unpack(received, self.incoming.popleft(), positions) if self._span.start else ()
-        output = self.network.run(current.packed, self._span, state)
+        output = self.network.run(packed, self._span, state)
         if isinstance(output, dict):
-            return current.loss(output) * self._scale
+            return share_of_loss(output) * self._scale
         values = _flatten(output)
         self.outgoing.append(_Header(positions, [one.shape for one in output], values.dtype))
         return values

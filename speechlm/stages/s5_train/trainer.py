@@ -1,0 +1,58 @@
+"""Part of stage 5: the trainer for an experiment's config and data."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from speechlm.config import Config
+from speechlm.data.dataset import TrainingData
+from speechlm.data.iter_factory import ShardedIterFactory
+from speechlm.train import start
+from speechlm.train.checkpoints import Checkpoints
+from speechlm.train.ranks import Ranks
+from speechlm.train.token_loss import TokenLoss
+from speechlm.train.trainer import DeepSpeedTrainer
+
+
+def build_trainer(
+    config: Config, data: TrainingData, digests: Mapping[str, str], directory: Path, ranks: Ranks
+) -> DeepSpeedTrainer:
+    settings, place = config.train, ranks.place(config.train.pipeline_stages)
+    saved = ranks.on_leader(lambda: Checkpoints(directory / "checkpoints").latest(quiet=True))
+    model = start.starting_model(config, data, digests, resuming=saved is not None)
+    if saved is not None:
+        start.check_frozen(model, config, saved.frozen_digest)
+    frozen_digest = saved.frozen_digest if saved else start.frozen_digest(model, config)
+    if settings.compile:
+        for layer in model.layers():
+            # Not `layer.compile()`: hooks and recomputation must stay outside the compiled code.
+            layer.forward = torch.compile(layer.forward, dynamic=True)
+    if settings.activation_checkpointing:
+        model.checkpoint_activations()
+
+    factory = partial(
+        ShardedIterFactory,
+        vocabulary=data.vocabulary,
+        tokens_per_step=settings.tokens_per_step,
+        micro_batch_tokens=settings.micro_batch_tokens,
+        rank=place.data_rank,
+        world_size=place.data_ranks,
+        seed=config.seed,
+        model=config.model,
+    )
+    return DeepSpeedTrainer(
+        model,
+        factory(data.train, augmentation=config.augment),
+        factory(data.valid, shuffle=False) if data.valid else None,
+        config=settings,
+        directory=directory,
+        seed=config.seed,
+        criteria=(
+            TokenLoss(model, data.train, settings, training=True),
+            TokenLoss(model, data.valid, settings, training=False),
+        ),
+        frozen_digest=None if config.model.stores_frozen_weights else frozen_digest,
+        experiment=config,
+    )

@@ -1,0 +1,92 @@
+"""What the trainer asks of the data and of the model.
+
+A step takes one batch from each rank that still has one. Its gradient is that of the sum of their
+losses, divided by the sum of their weights.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class IterFactory(Protocol):
+    """Any of ESPnet's `AbsIterFactory` is one."""
+
+    def build_iter(self, epoch: int) -> Iterable[tuple[Sequence[str], Any]]:
+        """This rank's `(ids, batch)` pairs, the same ones at every call. Epochs count from 1.
+
+        `ids` name the examples, and `batch` is what the model takes. Ranks may differ in their
+        numbers of batches.
+        """
+
+
+class SeekableIterFactory(Protocol):
+    """It is never read to count or to skip, and it resumes on any number of ranks.
+
+    For that, step n must hold the same examples however many ranks share them.
+    """
+
+    steps_per_epoch: int
+
+    def build_iter(self, epoch: int, *, start_step: int = 0) -> Iterable[tuple[Sequence[str], Any]]:
+        """The epoch without its first `start_step` steps."""
+
+
+class Model(Protocol):
+    """A torch module."""
+
+    def __call__(self, batch: Any) -> tuple[Tensor, Tensor | float]:
+        """The loss, summed over the batch, and its weight, such as the number of target tokens."""
+
+
+class Loss(NamedTuple):
+    total: Tensor
+    weight: Tensor
+    statistics: Tensor
+    """Flat, in fp32 and on the device. They are fetched once a step, for `Criterion.tally`."""
+
+
+class Pass(NamedTuple):
+    """One call of the model."""
+
+    inputs: Any
+    score: Callable[[Any], Loss]
+    """From the model's output."""
+    weight: Tensor | None = None
+    """The loss's, ahead of time. Only a batch of one pass can do without."""
+
+
+class Tally(NamedTuple):
+    """Of one rank's batch."""
+
+    sums: Tensor
+    """They add up over ranks and steps."""
+    size: int
+    """In the criterion's `unit`."""
+    suspects: Sequence[str]
+    """The examples whose loss was not finite."""
+
+
+class Criterion(Protocol):
+    """Stands between batches and a model. The default one hands each batch whole to a `Model`.
+
+    Stage 5's runs micro-batches, computes the loss from logits, and keeps statistics by task.
+    """
+
+    unit: str
+    """What the speed is counted in."""
+    memory_advice: str
+    """What to change when memory runs out."""
+
+    def passes(self, batch: Any) -> list[Pass]:
+        """Equally many on every rank."""
+
+    def tally(self, ids: Sequence[str], batch: Any, statistics: Tensor) -> Tally:
+        """`statistics` are those of all passes, end to end, on the host."""
+
+    def no_sums(self) -> Tensor:
+        """Zeros in float64, of the shape of `Tally.sums`, which has rows and columns."""
+
+    def summarise(self, sums: Tensor) -> dict[str, float]:
+        """The figures for the log, with `loss` among them."""

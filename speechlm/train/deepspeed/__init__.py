@@ -1,0 +1,1 @@
+"""The only package that imports DeepSpeed. internals.py alone goes past its public interface."""

@@ -1,6 +1,7 @@
 """A read-only mapping and a set of strings that lie in a spool, sorted."""
 
 import heapq
+from collections import deque
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from itertools import groupby
 from operator import eq, itemgetter
@@ -20,7 +21,7 @@ class DiskTable(Mapping[str, Any]):
     def __init__(self, rows: Iterable[Row] = ()) -> None:
         self.rows = ordered(rows)
         if not self.rows.strictly_in_order:
-            self.rows = Spool(_last_of_each(self.rows))
+            self.rows = Spool(_last(own) for _, own in groupby(self.rows, key_of))
         self._page: dict[str, Any] = {}
         self._covered: tuple[str, str] | None = None
         """The first and last key for which `_page` has the answer."""
@@ -110,11 +111,5 @@ class _Values(ValuesView[Any]):
         return map(itemgetter(1), self._mapping.rows)
 
 
-def _last_of_each(rows: Iterable[Row]) -> Iterator[Row]:
-    last = None
-    for row in rows:
-        if last is not None and last[0] != row[0]:
-            yield last
-        last = row
-    if last is not None:
-        yield last
+def _last(rows: Iterable[Row]) -> Row:
+    return deque(rows, maxlen=1).pop()

@@ -7,8 +7,7 @@ from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import Resolver, is_command
-from speechlm.formats.datadir.duplicates import without_duplicates
-from speechlm.formats.datadir.tables import conflict_reason, sorted_rows, warn_of_repeats
+from speechlm.formats.datadir.tables import conflict_reason, sorted_rows, unique_rows
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.spool import Row
@@ -23,15 +22,12 @@ Turn = tuple[str, str, str]
 
 def scan_dialogues(path: Path, root: Path | None = None) -> tuple[DiskTable, dict[str, str]]:
     """The sound dialogues, as rows of (id, turns, line), and why each other one is not."""
-    table, found = without_duplicates(_parsed_rows(path, root))
-    if row := found.first_repeat:
-        warn_of_repeats(row[0], f"{path}:{row[2]}", found.repeats)
-    faults = [(number, key, fault) for key, _, number, _, fault in table.rows if fault]
-    for (key, _, number, _, fault), second, last in found.conflicts:
-        reason = conflict_reason(key, f"{path}:{number}", last[2])
-        faults.append((number if fault else second[2], key, reason))
-    sound = DiskTable((key, turns, number) for key, _, number, turns, _ in table.rows if turns)
-    return sound, {key: reason for _, key, reason in sorted(faults)}
+    table, conflicts = unique_rows(_parsed_rows(path, root), lambda row: f"{path}:{row[2]}")
+    faults = {key: fault for key, _, _, _, fault in table.rows if fault}
+    for (key, _, line, _, _), other in conflicts:
+        faults[key] = conflict_reason(key, f"{path}:{line}", other[2])
+    sound = DiskTable((key, turns, line) for key, _, line, turns, _ in table.rows if turns)
+    return sound, faults
 
 
 def _parsed_rows(path: Path, root: Path | None) -> Iterator[Row]:

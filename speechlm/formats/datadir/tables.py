@@ -3,14 +3,15 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from speechlm.errors import UserError
-from speechlm.formats.datadir.duplicates import without_duplicates
 from speechlm.formats.disk_table import DiskTable
+from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.storage import staged
 from speechlm.text_files import read_lines, read_raw_lines
 
@@ -40,12 +41,10 @@ class ScannedTable(NamedTuple):
 
 def scan_table(path: Path) -> ScannedTable:
     """Read a table of any size, setting conflicting ids aside instead of stopping at them."""
-    values, found = without_duplicates(_numbered_rows(path))
-    if row := found.first_repeat:
-        warn_of_repeats(row[0], f"{path}:{row[2]}", found.repeats)
+    values, pairs = unique_rows(_numbered_rows(path), lambda row: f"{path}:{row[2]}")
     conflicts = {
-        first[0]: conflict_reason(first[0], f"{path}:{first[2]}", second[2])
-        for first, second, _ in found.conflicts
+        key: conflict_reason(key, f"{path}:{line}", other_line)
+        for (key, _, line), (_, _, other_line) in pairs
     }
     return ScannedTable(values, conflicts)
 
@@ -54,6 +53,38 @@ def _numbered_rows(path: Path) -> Iterator[tuple[str, str, int]]:
     for number, line in read_lines(path):
         fields = line.split(None, 1)
         yield fields[0], fields[1] if len(fields) > 1 else "", number
+
+
+def unique_rows(
+    rows: Iterable[Row], place_of: Callable[[Row], str] | None = None
+) -> tuple[DiskTable, list[tuple[Row, Row]]]:
+    """Of rows (id, content, rising number, ...), the first of each id.
+
+    An id with two contents is left out, and two rows that differ are returned for it, in the
+    order of the file. Given `place_of`, it warns of rows that merely repeat another.
+    """
+    spool = ordered(rows)
+    conflicts: dict[str, tuple[Row, Row]] = {}
+    if spool.strictly_in_order:
+        return DiskTable(spool), []
+    repeats = Spool((row[2], row) for row in _repeats(spool, conflicts))
+    if repeats and place_of:
+        _, row = min(repeats, key=key_of)
+        warn_of_repeats(row[0], place_of(row), len(repeats))
+    table = DiskTable(next(own) for key, own in groupby(spool, key_of) if key not in conflicts)
+    return table, sorted(conflicts.values(), key=lambda pair: pair[1][2])
+
+
+def _repeats(rows: Spool, conflicts: dict[str, tuple[Row, Row]]) -> Iterator[Row]:
+    """The rows that equal the first of their id. One that does not goes into `conflicts`."""
+    first = None
+    for row in rows:
+        if first is None or row[0] != first[0]:
+            first = row
+        elif row[1] == first[1]:
+            yield row
+        else:
+            conflicts.setdefault(row[0], (first, row))
 
 
 def conflict_reason(key: str, first_place: str, second_line: int | str) -> str:

@@ -3,13 +3,13 @@
 import hashlib
 import heapq
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.audio import AudioError, AudioSource, frame_range
+from speechlm.formats.audio import AudioSource
 from speechlm.formats.audio.commands import check_commands
 from speechlm.formats.audio.locations import Resolver
 from speechlm.formats.datadir import (
@@ -18,12 +18,11 @@ from speechlm.formats.datadir import (
     has_segments,
     may_be_blank,
     modality_of,
-    parse_segment,
     recording_of,
     table_names,
 )
+from speechlm.formats.datadir.clips import Reject, clips_of_segments, measure_clips
 from speechlm.formats.datadir.dialogues import scan_dialogues
-from speechlm.formats.datadir.inspection import inspect_all
 from speechlm.formats.datadir.overlap import CLIPS_SUFFIX
 from speechlm.formats.datadir.tables import (
     CONFLICT,
@@ -37,9 +36,6 @@ from speechlm.formats.datadir.tables import (
 )
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import Row, Spool, key_of, ordered, spilling_near
-
-Reject = Callable[[str, int, str], None]
-"""Is told the id, the line and the fault of a clip that cannot be used."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +136,8 @@ class _Check:
         if segmented:
             values, conflicts = scan_table(self._directory / name)
             locations = DiskTable((key, resolve(value)) for key, value in values.items())
-            usable = self._measure(name, _segments(index, locations, conflicts, reject), reject)
+            clips = clips_of_segments(index, locations, conflicts, reject)
+            usable = self._measure(name, clips, reject)
             segments = Spool(
                 (key, format_segment(recording_of(index[key]), source))
                 for key, source, _, _ in usable
@@ -265,13 +262,8 @@ class _Check:
             raise UserError(f"{reason}. Rename or delete one of the two lines.")
 
     def _measure(self, name: str, clips: Iterable[Row], reject: Reject) -> Spool:
-        """Decode the audio of rows (id, line, source), and return what `_fitted` makes of them."""
-        # A plain tuple is stored several times as fast as an `AudioSource`.
-        clips = Spool((key, line, tuple(source)) for key, line, source in clips)
-        locations = DiskSet.of(source[0] for _, _, source in clips)
         label = f"checking {self._directory.name}/{name}"
-        infos = inspect_all(locations, label, self._jobs, self._root)
-        usable = Spool(_fitted(clips, infos, reject))
+        usable = measure_clips(clips, reject, label, self._jobs, self._root)
         self._keep(name, ((key, content) for key, _, content, _ in usable), CLIPS_SUFFIX)
         return usable
 
@@ -292,36 +284,6 @@ class _Check:
     def _write(self, name: str, rows: Iterable[Row]) -> None:
         if self._output is not None:
             write_rows(self._output / name, rows)
-
-
-def _segments(
-    index: DiskTable, locations: DiskTable, conflicts: dict[str, str], reject: Reject
-) -> Iterator[Row]:
-    for key, value, line in index.rows:
-        try:
-            yield key, line, parse_segment(value, locations)
-        except AudioError as error:
-            reject(key, line, conflicts.get(recording_of(value)) or str(error))
-
-
-def _fitted(clips: Spool, infos: DiskTable, reject: Reject) -> Iterator[Row]:
-    """Rows of (id, source cut at the end of its audio, value for `.clips`, seconds)."""
-    for key, line, fields in clips:
-        source = AudioSource(*fields)
-        info = infos[source.location]
-        if isinstance(info, str):
-            reject(key, line, info)
-            continue
-        try:
-            first, last = frame_range(source, info)
-        except AudioError as error:
-            reject(key, line, str(error))
-            continue
-        if source.end is not None and source.end > info.frames / info.rate:
-            source = source._replace(end=info.frames / info.rate)
-        channel = "" if source.channel is None or info.channels == 1 else f":{source.channel}"
-        content = f"{info.digest}{channel} {first} {last} {info.rate}"
-        yield key, tuple(source), content, (last - first) / info.rate
 
 
 def _locations(usable: Spool) -> Iterator[Row]:

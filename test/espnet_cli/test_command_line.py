@@ -22,7 +22,7 @@ from speechlm.config.schema import leaves
 from speechlm.errors import UserError
 from speechlm.espnet.specifiers import REGISTRY_VARIABLE, dataset_files, parse_specifiers
 from speechlm.espnet.training_config import Translation
-from speechlm.train.deepspeed_config import deepspeed_json
+from speechlm.train.deepspeed.config import deepspeed_json
 from speechlm.train.optimization import learning_rate
 
 TRAIN_YAML = """\

@@ -78,8 +78,11 @@ def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
-    if error.problem_mark and text.startswith("\t", error.problem_mark.index):
+    found = text[error.problem_mark.index :][:1] if error.problem_mark else ""
+    if found == "\t":
         return "YAML does not allow a tab here. Use spaces."
+    if "cannot start any token" in str(error.problem):
+        return f"nothing in YAML starts with {found!r}. Remove it, or put the value in quotes."
     message = f"{error.problem}."
     if error.context and error.context_mark:
         start = error.context_mark.line + 1
@@ -121,7 +124,7 @@ def _check_syntax(content: bytes) -> None:
             if depth > MAX_NESTING:
                 raise _refusal(_TOO_DEEP, event.start_mark)
     except yaml.reader.ReaderError as error:
-        mark = yaml.Mark("", 0, content.count(b"\n", 0, error.position), 0, None, 0)
+        mark = yaml.Mark("", len(content), content.count(b"\n", 0, error.position), 0, None, 0)
         raise _refusal(f"{error.reason} ({error.character:#x})", mark) from error
 
 

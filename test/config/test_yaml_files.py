@@ -53,6 +53,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("a:\n\tb: 1\n", ":2: .*tab"),
         ("é:\n  b: 1\n\tc: 1\n", ":3: .*tab"),
         ("a: 1\n[b]: 2\n", ":2: .*plain name"),
+        ("é: 1\nb: @c\n", ":2: .*'@'"),
         ("a: 1\nb: *c\n", ":2: .*alias"),
         ("a: 1\nb: [1\n", "line 2"),
         ("a: 1\nb: \x07\n", ":2: .*control"),

@@ -115,11 +115,11 @@ class AugmentConfig:
     time_warp: float = setting(0.0, low=0, high=0.9)
     """Largest change in local speed; the length stays."""
     channel_mask: float = setting(0.0, low=0, high=0.9)
-    """dMel only: widest hidden band, as a share of the channels."""
+    """Widest hidden band, as a share of mel channels: `dmel`, `log_mel`, a Whisper that trains."""
     channel_shift: int = setting(0, low=0)
-    """dMel only: largest move up or down, in channels."""
+    """Largest move up or down, in mel channels. For the same inputs as `channel_mask`."""
     level_shift: int = setting(0, low=0)
-    """dMel only: largest change of loudness, in levels."""
+    """`dmel` only: largest change of loudness, in levels."""
     condition_dropout: float = setting(0.0, low=0, high=0.9)
     """Share of speech-generating examples whose conditions are all hidden. Guidance needs it."""
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import load_audio_file
@@ -20,7 +21,8 @@ def judge():
 
 def test_the_prefix_tree_scores_as_one_pass_for_each_spelling_would(judge, voice):
     clip = voice(0.5, 0, 16_000).astype(np.float32)
-    model, processor = judge._model, judge._processor
+    model = WhisperForConditionalGeneration.from_pretrained(MODEL)
+    processor = WhisperProcessor.from_pretrained(MODEL)
     features = processor(clip, sampling_rate=16_000, return_tensors="pt").input_features
     processor.tokenizer.set_prefix_tokens("en", "transcribe", predict_timestamps=False)
     expected = []
@@ -65,7 +67,7 @@ def test_without_fitting_choices_a_sample_is_transcribed(corpora, work):
 
 def test_each_utterance_is_judged_in_its_own_language(judge, work, voice, monkeypatch):
     monkeypatch.setattr("speechlm.scoring.judge.Judge", lambda *_: judge)
-    monkeypatch.setattr(judge, "_transcribe", lambda _, language: language)
+    monkeypatch.setattr(judge, "_transcribe", lambda clips, language: [language] * len(clips))
     clips = {"u1": voice(0.3, 1), "u2": voice(0.3, 2)}
     references = {"wav.scp": clips, "text": {"u1": "de", "u2": "fr"}}
     for name, second in {"known": "fr-CA", "unknown": "tw"}.items():
@@ -85,5 +87,5 @@ def test_an_unknown_language_is_refused():
 
 def test_a_folder_without_a_whisper_model_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
-    with pytest.raises(UserError, match=r"cannot load the judge .* gpt2 model"):
+    with pytest.raises(UserError, match=r"cannot load the judge .* gpt2"):
         Judge(str(tmp_path))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from speechlm.languages import whisper_code
 from speechlm.models.decoder import Decoder
 from speechlm.models.whisper.layout import WhisperLayout
 from speechlm.models.whisper.network import WhisperNetwork, both
+from speechlm.models.whisper.phrases import log_likelihoods
 from speechlm.models.whisper.silence import without_silence
 from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.network import on_device
@@ -120,6 +121,24 @@ class WhisperDecoder(Decoder):
         table, known = read_table(directory / LANGUAGE_TABLE), self.languages
         codes = {name: whisper_code(name) for name in set(table.values())}
         return {key: str(codes[name]) for key, name in table.items() if codes[name] in known}
+
+    @torch.inference_mode()
+    def identify(self, mel: np.ndarray) -> str:
+        """The code of the language in the first window."""
+        if not (codes := {token: code for code, token in self.layout.languages.items()}):
+            return "en"
+        [token] = WhisperPredictor(self.model, [mel[: self.layout.window]]).identify(list(codes))
+        return codes[token]
+
+    @torch.inference_mode()
+    def log_likelihoods(self, mel: np.ndarray, language: str, texts: Sequence[str]) -> np.ndarray:
+        """That each text, spelt just so, is the whole transcript of the first window."""
+        fit_threads()
+        tokenizer: Any = self.tokenizer("text")
+        end = tokenizer.space.specials["end"]
+        tokens = [[*tokenizer.inner.encode(text, add_special_tokens=False), end] for text in texts]
+        prompt = self.layout.prompt("asr", self.layout.languages.get(language))[:, 0].tolist()
+        return log_likelihoods(self.model, mel[: self.layout.window], prompt, tokens)
 
     @torch.inference_mode()
     def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:

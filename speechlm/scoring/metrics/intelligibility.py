@@ -2,8 +2,9 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from speechlm.config.score import JudgeConfig, ScoreConfig
 from speechlm.languages import known_code, whisper_code
@@ -12,7 +13,6 @@ from speechlm.scoring.decoded_set import AudioTable, ScoredSet
 from speechlm.scoring.metrics.base import Result
 from speechlm.scoring.metrics.error_rates import MixedErrorRate
 from speechlm.scoring.metrics.speech import SpeechMetric
-from speechlm.scoring.normalizers import load_normalizer
 from speechlm.scoring.score import Score
 from speechlm.scoring.text_pairs import TextPairs
 from speechlm.sequence.task import LANGUAGE_TABLE
@@ -22,14 +22,17 @@ if TYPE_CHECKING:
 
 _OWN = "the model's own recognition"
 _SKIPPED = "Intelligibility was skipped"
+_SAMPLE_RATE = 16_000
 
 
-class _Hearing(NamedTuple):
-    texts: list[Sequence[str]]
-    """For each system, what was heard in each clip."""
-    judge: str
-    language: str | None
-    normalizer: str
+def _can_listen(model: Path) -> bool:
+    from speechlm.models.folder import HEADER, ModelFolder
+
+    if not (model / HEADER).is_file():
+        return False
+    folder = ModelFolder.open(model)
+    asr = folder.config.tasks.get("asr")
+    return asr is not None and "asr" in folder.vocabulary.tasks and len(asr.conditions) == 1
 
 
 @register("intelligibility")
@@ -40,6 +43,7 @@ class Intelligibility(SpeechMetric):
     beside = "real", "resynthesized"
     is_shown_first = True
     why_undefined = MixedErrorRate.why_undefined
+    _judge: "Judge | None" = None
 
     @classmethod
     def key(cls) -> str:
@@ -68,23 +72,8 @@ class Intelligibility(SpeechMetric):
         is_skipped = any(note.startswith(_SKIPPED) for note in result.get("notes", ()))
         return "words not checked" if is_skipped else None
 
-    @cached_property
-    def _judge(self) -> "Judge":
-        from speechlm.scoring.judge import Judge
-
-        settings = self.settings
-        return Judge(str(settings.judge), settings.judge_language or "en", settings.judge_choices)
-
-    def _sample(self, scored: ScoredSet, texts: Mapping[str, str]) -> list[str]:
-        ids = [utt_id for utt_id in scored.decoded.ids if utt_id in texts]
-        # A seed of its own: experiments that differ in theirs must be judged on the same clips.
-        sample = random.Random(0).sample(ids, min(len(ids), self.settings.judge_utterances))
-        return sorted(sample)
-
     def score(self, scored: ScoredSet) -> Score | None:
-        from speechlm.scoring.own_judge import OwnJudge, can_listen
-
-        if self.settings.judge is None and not can_listen(scored.model):
+        if self.settings.judge is None and not _can_listen(scored.model):
             scored.notes.append(
                 f"{_SKIPPED}, so the words may be wrong. To measure it, set "
                 "score.judge to a Whisper model, such as openai/whisper-base, or also train asr."
@@ -94,58 +83,76 @@ class Intelligibility(SpeechMetric):
         if not (ids := self._sample(scored, texts)):
             scored.notes.append(f"{_SKIPPED}: the set has no transcripts.")
             return None
-        systems = self.systems(scored)
-        references = [texts[utt_id] for utt_id in ids]
-        heard: _Hearing | None
-        if self.settings.judge is None:
-            own = OwnJudge(scored.model)
-            clips = (scored.load(table, ids, 16_000) for table in systems.values())
-            heard = _Hearing([own.hear(one, 16_000) for one in clips], _OWN, None, "basic")
-        elif not (heard := self._ask_whisper(scored, ids, references, systems)):
-            return None
-        scored.heard = dict(zip(ids, heard.texts[0], strict=True))
-        pairs = [
-            TextPairs.normalized(ids, references, one, heard.normalizer) for one in heard.texts
-        ]
+        systems, references = self.systems(scored), [texts[utt_id] for utt_id in ids]
+        judge, language, choose, languages = _OWN, None, False, {}
+        if self.settings.judge is not None:
+            choose = self._are_choices(references)
+            languages = self._languages(scored, ids, systems.get("real"), choose)
+            if unknown := sorted(set(languages.values()) - self._load(scored).languages):
+                scored.notes.append(f"{_SKIPPED}: the judge knows no {unknown[0]!r}.")
+                return None
+            judge = self._describe(scored, choose)
+            language = ", ".join(sorted(set(languages.values())))
+
+        heard = self._hear(scored, ids, systems, languages, choose)
+        scored.heard = dict(zip(ids, heard[0], strict=True))
+        normalizer = "whisper_english" if language == "en" and not choose else "basic"
+        pairs = [TextPairs.normalized(ids, references, one, normalizer) for one in heard]
         generated, *others = (MixedErrorRate(ScoreConfig()).measure(one).rows for one in pairs)
         extras = {
             **self.extras(systems, others),
-            "judge": heard.judge,
-            "judge_language": heard.language,
-            "judge_normalizer": heard.normalizer,
+            "judge": judge,
+            "judge_language": language,
+            "judge_normalizer": normalizer,
             "judge_utterances": len(ids),
         }
-        basis = pairs[0].basis() | {"judge": heard.judge, "judge's language": str(heard.language)}
+        basis = pairs[0].basis() | {"judge": judge, "judge's language": str(language)}
         return Score(generated, ids, extras=extras, basis=basis)
 
-    def _ask_whisper(
+    def _load(self, scored: ScoredSet) -> "Judge":
+        from speechlm.scoring.judge import Judge
+
+        settings = self.settings
+        if self._judge is None and settings.judge is None:
+            self._judge = Judge(str(scored.model), language=None)
+        elif self._judge is None:
+            language = settings.judge_language or "en"
+            self._judge = Judge(settings.judge, language, settings.judge_choices)
+        return self._judge
+
+    def _describe(self, scored: ScoredSet, choose: bool) -> str:
+        name = scored.redact.name(self.settings.judge)
+        if choose:
+            return f"{name}, choosing among {len(self.settings.judge_choices)} phrases"
+        return f"{name}, transcribing freely"
+
+    def _sample(self, scored: ScoredSet, texts: Mapping[str, str]) -> list[str]:
+        ids = [utt_id for utt_id in scored.decoded.ids if utt_id in texts]
+        # A seed of its own: experiments that differ in theirs must be judged on the same clips.
+        return sorted(random.Random(0).sample(ids, min(len(ids), self.settings.judge_utterances)))
+
+    def _hear(
         self,
         scored: ScoredSet,
-        ids: list[str],
-        references: list[str],
+        ids: Sequence[str],
         systems: Mapping[str, AudioTable],
-    ) -> _Hearing | None:
-        settings, choose = self.settings, self._are_choices(references)
-        languages = self._languages(scored, ids, systems.get("real"), choose)
-        if unknown := sorted(set(languages.values()) - self._judge.languages):
-            scored.notes.append(f"{_SKIPPED}: the judge knows no {unknown[0]!r}.")
-            return None
-        utterances = self.clips(scored, ids, list(systems.values()), 16_000)
-        rows = (
-            self._judge.hear(clips, languages[key], freely=not choose) for key, clips in utterances
-        )
-        language = ", ".join(sorted(set(languages.values())))
-        how = f"choosing among {len(settings.judge_choices)} phrases"
-        how = how if choose else "transcribing freely"
-        return _Hearing(
-            list(zip(*rows, strict=True)),
-            f"{scored.redact.name(str(settings.judge))}, {how}",
-            language,
-            "whisper_english" if language == "en" and not choose else "basic",
-        )
+        languages: Mapping[str, str],
+        choose: bool,
+    ) -> list[list[str]]:
+        """For each system, what was heard in each utterance."""
+        heard: dict[tuple[str, str], str] = {}
+        for language in dict.fromkeys(map(languages.get, ids)):
+            group = [utt_id for utt_id in ids if languages.get(utt_id) == language]
+            utterances = self.clips(scored, group, list(systems.values()), _SAMPLE_RATE)
+            clips = (clip for _, versions in utterances for clip in versions)
+            texts = self._load(scored).hear(clips, language, freely=not choose)
+            heard.update(zip(product(group, systems), texts, strict=True))
+        return [[heard[utt_id, system] for utt_id in ids] for system in systems]
 
     def _are_choices(self, references: Sequence[str]) -> bool:
         """Among phrases that lack the right one, the judge could not hear it."""
+        from speechlm.scoring.normalizers import load_normalizer
+
         normalize = load_normalizer("basic")
         choices = [normalize(choice).split() for choice in self.settings.judge_choices]
         return bool(choices) and all(normalize(text).split() in choices for text in references)
@@ -161,5 +168,5 @@ class Intelligibility(SpeechMetric):
         # Single phrases are too short to tell a language by, and are told apart in any.
         usual = "en"
         if rest and real and not choose:
-            usual = self._judge.identify(scored.load(real, rest, 16_000))
+            usual = self._load(scored).identify(scored.load(real, rest, _SAMPLE_RATE))
         return dict.fromkeys(rest, usual) | languages

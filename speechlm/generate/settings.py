@@ -1,8 +1,9 @@
 """Which search settings a task really uses, and the refusal of those that it would ignore."""
 
+from dataclasses import replace
 from typing import Any
 
-from speechlm.config import Config, SearchConfig, to_plain
+from speechlm.config import Config, DecodeConfig, SearchConfig, from_plain, to_plain
 from speechlm.config.model import family_of
 from speechlm.errors import UserError
 from speechlm.sequence.task import Task, resolve_task
@@ -16,6 +17,28 @@ def unused(config: Config, task: Task, modality: str) -> dict[str, str]:
     if task.aligned or modality == "label":
         reasons["max_frames"] = "the length of this output is fixed"
     return reasons | family_of(config.model).unused_search_settings(config, task, modality)
+
+
+def with_options(
+    config: Config, task: Task, modality: str, options: dict[str, Any]
+) -> DecodeConfig:
+    """With a caller's `options` over the search for the task's last target."""
+    decode = config.decode
+    if not options:
+        return decode
+    stored = to_plain(decode.search(task.name, modality, is_last=True))
+    # What is asked for wins over a stored setting that it cannot go with.
+    if options.get("temperature") == 0 or options.get("beam_size", 1) > 1:
+        stored |= {"temperature": 0, "top_k": None, "top_p": 1}
+    if options.get("temperature"):
+        stored["beam_size"] = 1
+    stored["nbest"] = max(1, min(stored["nbest"], (stored | options)["beam_size"]))
+    search = from_plain(SearchConfig, stored | options)
+    for key, reason in unused(config, task, modality).items():
+        if key in options and getattr(search, key) != getattr(SearchConfig(), key):
+            raise UserError(f"{key} would be ignored: {reason}. Leave it out.")
+    # Through the whole config, which checks that the model supports them.
+    return replace(config, decode=replace(decode, tasks={task.name: search})).decode
 
 
 def used_settings(config: Config, task: Task) -> dict[str, Any]:

@@ -43,8 +43,8 @@ class Family(Registered):
     """The tasks that its published models do without any training."""
     optional_tables: ClassVar[tuple[str, ...]] = ()
     """Tables that it reads wherever a set has them, though no task names them."""
-    decoder_metrics: ClassVar[tuple[str, ...]] = ()
-    """Those of the metrics that are measured on the model itself, in stage 7, that it supports."""
+    measures: ClassVar[tuple[str, ...]] = ()
+    """The tables that its decoder can make from references, as a metric's `needs` names them."""
 
     def __init__(self, config: Any) -> None:
         self.config = config

@@ -23,6 +23,7 @@ from speechlm.sequence.vocabulary import Vocabulary
 # What passes from one stage of a pipeline to the next.
 State = tuple[Tensor, ...]
 Logits = dict[str, Tensor]
+Weights = Mapping[str, Tensor]
 
 
 def on_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -33,6 +34,8 @@ def on_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = 
 class Network(nn.Module):
     EXPORTED_PREFIX = ""
     """Parameters lose it from their names in an export."""
+    VOCABULARY_WEIGHTS: tuple[str, ...] = ()
+    """How the names begin of the weights whose rows follow the vocabulary."""
     backbone: Any
 
     def __init__(
@@ -171,13 +174,20 @@ class Network(nn.Module):
             for name, t in weights.items()
         }
 
-    def load_exported(self, weights: Mapping[str, Tensor]) -> None:
+    def load_exported(self, weights: Weights) -> None:
         own = {name.removeprefix(self.EXPORTED_PREFIX): t for name, t in self._own_tensors()}
         for name in sorted(own.keys() | weights.keys()):
             shapes = [tuple(one[name].shape) if name in one else "absent" for one in (weights, own)]
             if shapes[0] != shapes[1]:
                 raise UserError(f"{name} is {shapes[0]} in the file and {shapes[1]} in the model")
             own[name].copy_(weights[name])
+
+    def copy_vocabulary(self, was: Vocabulary, kept: set[str], old: Weights, new: Weights) -> None:
+        """Fills `VOCABULARY_WEIGHTS` in `new` from a model that shares the tokenizers `kept`."""
+
+    def tokenizer_of(self, weight: str) -> str | None:
+        """The tokenizer for whose input alone a weight is there, if any."""
+        return None
 
     def _adapted(self) -> list[tuple[Any, nn.Parameter]]:
         """Each adapter, with the weight that it changes. Experts' weights have other names."""

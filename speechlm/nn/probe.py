@@ -115,9 +115,8 @@ class _Probe:
 
     def keeps_width(self) -> bool:
         """Our embeddings and heads have one width."""
-        return self._body(input_ids=self._ids[None], use_cache=False)[0].shape[-1] == len(
-            self._rows.T
-        )
+        hidden = self._body(input_ids=self._ids[None], use_cache=False)[0]
+        return hidden.shape[-1] == self._rows.shape[-1]
 
     def pads(self) -> bool:
         return self._gives(padded(LENGTHS)(self._body, inputs_embeds=self._rows))

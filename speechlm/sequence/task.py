@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from speechlm.config import Config, SegmentConfig
 from speechlm.config.model import family_of
+from speechlm.config.score import reference_tables
 from speechlm.errors import UserError, suggest
 from speechlm.formats.datadir import modality_of
 from speechlm.formats.datadir.dialogues import ROLES
@@ -105,9 +106,9 @@ def resolve_task(name: str, config: Config) -> Task:
 
 def _check_metrics(metrics: tuple[str, ...], family: str) -> None:
     """Some are measured on the model itself, which not every family can do."""
-    for metric in metrics:
-        able = [name for name in FAMILIES if metric in FAMILIES[name].decoder_metrics]
-        if able and family not in able:
+    for metric, table in reference_tables(metrics).items():
+        able = [name for name in FAMILIES if table in FAMILIES[name].measures]
+        if family not in able:
             raise UserError(
                 f"the metric {metric} needs model.family to be {' or '.join(able)}, and it is "
                 f"{family}. Remove the metric, or choose another task or family."

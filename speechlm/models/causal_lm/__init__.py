@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @register("causal_lm")
 class CausalLM(Family):
     Config = CausalConfig
-    decoder_metrics = ("perplexity",)
+    measures = ("likelihood",)
 
     def layout(self, vocabulary: Vocabulary) -> CausalLayout:
         return CausalLayout(vocabulary, self.config)

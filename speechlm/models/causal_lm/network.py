@@ -13,6 +13,7 @@ from speechlm.config import ModelConfig
 from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.data.packing import Inputs, Packed
 from speechlm.errors import UserError
+from speechlm.models.causal_lm.adapting import copy_vocabulary
 from speechlm.nn.attention import IMPLEMENTATION, packed_attention
 from speechlm.nn.audio_encoders import projected_encoder
 from speechlm.nn.cache import KeyValueCache
@@ -21,7 +22,7 @@ from speechlm.nn.cpu.linear import ROW_MULTIPLE, use_cpu_linear
 from speechlm.nn.cpu.llama import use_cpu_llama
 from speechlm.nn.dropout import layer_dropout
 from speechlm.nn.loss import CTC
-from speechlm.nn.network import Logits, Network, State, on_device
+from speechlm.nn.network import Logits, Network, State, Weights, on_device
 from speechlm.nn.sources import Sources
 from speechlm.nn.spans import SpanRunner
 from speechlm.sequence.vocabulary import Vocabulary
@@ -32,6 +33,8 @@ CODE_AMPLITUDE = 0.15
 
 class MultiStreamLM(Network):
     """Over a new Llama. `PretrainedLM` changes what a pretrained backbone needs."""
+
+    VOCABULARY_WEIGHTS = "embedding.", "heads.", "ctc_head."
 
     def __init__(
         self,
@@ -94,6 +97,13 @@ class MultiStreamLM(Network):
     def published_parts(self) -> list[nn.Module]:
         encoders = (getattr(one, "encoder", None) for one in self.listeners.values())
         return super().published_parts() + [one for one in encoders if one is not None]
+
+    def copy_vocabulary(self, was: Vocabulary, kept: set[str], old: Weights, new: Weights) -> None:
+        copy_vocabulary(was, self.vocabulary, kept, old, new)
+
+    def tokenizer_of(self, weight: str) -> str | None:
+        module, name, *_ = weight.split(".")
+        return name.removesuffix("_input") if module == "listeners" else None
 
     def cache(self, lengths: Sequence[int], prefixes: Sequence[int]) -> Any:
         """For decoding after prompts of these lengths."""

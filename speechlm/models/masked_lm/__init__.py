@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from speechlm import config as settings
+from speechlm.config.score import reference_tables
 from speechlm.errors import UserError
 from speechlm.models.family import PretrainedFamily
 from speechlm.models.masked_lm.config import MaskedConfig
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 class MaskedLM(PretrainedFamily):
     Config = MaskedConfig
     auto_class = "AutoModelForMaskedLM"
-    decoder_metrics = ("masked_accuracy", "perplexity")
+    measures = ("masked", "likelihood")
 
     def layout(self, vocabulary: Vocabulary) -> MaskedLayout:
         return MaskedLayout(vocabulary, self.config)
@@ -42,7 +43,7 @@ class MaskedLM(PretrainedFamily):
         return any(name.endswith("ForMaskedLM") for name in hf_config.get("architectures") or ())
 
     def task_parts(self, parts: tuple[Part, ...], metrics: Sequence[str]) -> tuple[Part, ...]:
-        if "masked_accuracy" not in metrics:
+        if "masked" not in reference_tables(metrics).values():
             raise UserError(
                 f"the metric masked_accuracy and `model.family: {self.name}` go together. "
                 "The built-in task for that family is mlm."

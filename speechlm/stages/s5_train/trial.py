@@ -19,8 +19,9 @@ from speechlm.generate.request import Request
 from speechlm.models.decoder import Decoder
 from speechlm.models.opening import decoder_for
 from speechlm.nn.network import build_network
-from speechlm.scoring.alignment import SPLITTERS
-from speechlm.scoring.text_metrics import TextPairs, score_text, usual_normalizer
+from speechlm.registry import METRICS
+from speechlm.scoring.metrics.error_rates import ErrorRate, MixedErrorRate
+from speechlm.scoring.text_pairs import TextPairs
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.workspace import Use
 from speechlm.stages.s6_export import assemble
@@ -75,7 +76,7 @@ def _starts_as_recogniser(config: Config, data: TrainingData) -> bool:
     return (
         bool(family_of(config.model).published_tasks or config.train.init_from)
         and config.train.best_metric != "step"
-        and all(task.metrics and task.metrics[0] in SPLITTERS for task in tasks)
+        and all(task.metrics and issubclass(METRICS[task.metrics[0]], ErrorRate) for task in tasks)
         and all(task.conditions and task.targets[-1].modality != "audio" for task in tasks)
         and not any(task.is_dialogue for task in tasks)
     )
@@ -113,9 +114,8 @@ def _decode(run: Run, decoder: Decoder, use: Use, dataset: Dataset) -> list[Erro
         "" if request.problem else tokenizer.decode(request.outputs[-1][0].tokens)
         for request in requests.values()
     ]
-    metric = "cer" if task.metrics[0] == "cer" else "mer"
-    normalizer = run.config.score.normalizer or usual_normalizer(metric)
-    pairs = TextPairs.normalized(
-        list(requests), map(references.__getitem__, requests), texts, normalizer
-    )
-    return [Errors(*row) for row in score_text(pairs, metric).rows[:, :2].tolist()]
+    kind = METRICS[task.metrics[0]]
+    metric = (MixedErrorRate if kind.units == "words" else kind)(run.config.score)
+    expected = [references[key] for key in requests]
+    pairs = TextPairs.normalized(list(requests), expected, texts, metric.normalizer)
+    return [Errors(*row) for row in metric.measure(pairs).rows.tolist()]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.config.model import ONCE_SHARED, family_of
+from speechlm.config.score import reference_tables
 from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import (
     LISTED_FILE,
@@ -23,7 +24,7 @@ from speechlm.stages.common.jobs import run_array
 from speechlm.stages.common.revisions import REVISIONS
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import STAMP, read_stamp
-from speechlm.stages.common.workspace import REFERENCE_METRICS, Use, Workspace
+from speechlm.stages.common.workspace import Use, Workspace
 from speechlm.stages.s6_export import model_digest
 from speechlm.stages.s7_decode import decoded_files
 from speechlm.storage import digest, discard, file_digest, file_status, read_json, write_json
@@ -69,7 +70,7 @@ class Decoding:
             inputs.append(tables[task.targets[-1].table])
         inputs += [tables.get(name) for name in family_of(config.model).optional_tables]
         settings = {k: v for k, v in self.settings.items() if k != "decode.max_utterances"}
-        how = task.parts, task.prompt_share, sorted(REFERENCE_METRICS & set(task.metrics))
+        how = task.parts, task.prompt_share, sorted(reference_tables(task.metrics))
         return digest([REVISIONS["decode"], _export(self.run), inputs, self.ids, settings, how])
 
     def stamp(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from speechlm.config.score import reference_tables
 from speechlm.formats.audio import AudioSource, write_wav
 from speechlm.formats.audio.commands import check_commands
 from speechlm.formats.audio.loading import load_validated
@@ -44,7 +45,8 @@ class ShardDecoder:
         self._languages = decoder.languages_in(self._set, use.task)
 
     def decode(self, ids: list[str]) -> Tables:
-        tables: Tables = defaultdict(dict)
+        measured = reference_tables(self._task.metrics).values()
+        tables: Tables = defaultdict(dict, {name: {} for name in measured})
         requests = {}
         for utterance in ids:
             try:
@@ -60,7 +62,7 @@ class ShardDecoder:
             lines = self._decoder.measure(request, partial(self._reference, utterance))
             for name, line in lines.items():
                 tables[name][utterance] = line
-        if "perplexity" in self._task.metrics:
+        if "likelihood" in measured:
             tables["likelihood"] = self._likelihoods(list(requests))
         if self._task.speaks:
             self._resynthesize(self._task.targets[-1], "resynthesized", ids, tables)

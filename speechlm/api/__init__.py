@@ -12,19 +12,19 @@ from typing import Any, NamedTuple, TypeVar, cast, overload
 import numpy as np
 from typeguard import typechecked
 
-from speechlm.config import DecodeConfig, SearchConfig, from_plain, to_plain
-from speechlm.errors import UserError, suggest
-from speechlm.formats.audio import load_audio_file, to_mono_at, write_wav
-from speechlm.generate.request import TOO_LONG, Request
-from speechlm.generate.search import is_loop
-from speechlm.generate.settings import unused
-from speechlm.generate.spelling import encode_text, known_letters, known_words
+from speechlm.api.inputs import make_request
+from speechlm.api.limits import longest_seconds, why_cut_off, why_unanswered
+from speechlm.config import DecodeConfig
+from speechlm.errors import UserError
+from speechlm.formats.audio import write_wav
+from speechlm.generate.request import Request
+from speechlm.generate.settings import with_options
+from speechlm.generate.spelling import known_letters, known_words
 from speechlm.languages import known_code
 from speechlm.models.decoder import Decoder
 from speechlm.models.opening import open_model
-from speechlm.sequence.builder import Segment
 from speechlm.sequence.task import ASSISTANT, Part, Task, resolve_task
-from speechlm.tokenizers.base import AudioTokenizer
+from speechlm.tokenizers.base import AudioTokenizer, Tokenizer
 
 # A file, or (samples, sample rate).
 Audio = str | os.PathLike[str] | tuple[np.ndarray, int]
@@ -32,9 +32,6 @@ Result = TypeVar("Result")
 
 # Recordings are decoded once their features take this much, however few they are.
 BATCH_BYTES = 128 << 20
-# One this many times too long is refused before an encoder sees it. A tokenizer that merges
-# repeats has only a rough frame rate.
-FAR_TOO_LONG = 4
 
 
 class Speech(NamedTuple):
@@ -103,9 +100,7 @@ class SpeechLM:
     @property
     def speakers(self) -> list[str]:
         """The names that `speak` takes."""
-        conditions = self._task("tts").conditions if "tts" in self.tasks else ()
-        tokenizers = (self._decoder.tokenizer(part.tokenizer) for part in conditions)
-        return next((list(one.labels) for one in tokenizers if one.labels), [])
+        return [name for one in self._tts_tokenizers("label") for name in one.labels]
 
     @property
     def max_seconds(self) -> dict[str, float]:
@@ -113,19 +108,19 @@ class SpeechLM:
         limits = {}
         for task in (self._task(name) for name in ("asr", "tts") if name in self.tasks):
             for part in [part for part in task.parts if part.modality == "audio"][-1:]:
-                limits[task.name] = self._longest(task, part)
+                limits[task.name] = longest_seconds(self._decoder, task, part)
         return {name: seconds for name, seconds in limits.items() if seconds < math.inf}
 
     @property
     def example_text(self) -> str | None:
         """A few words that `speak` can read, if its tokenizer holds whole ones."""
-        words = [word for one in self._text_readers() for word in known_words(one)]
+        words = [word for one in self._tts_tokenizers("text") for word in known_words(one)]
         return " ".join(sorted(words, key=len, reverse=True)[:2]) or None
 
     @property
     def alphabet(self) -> str:
         """The letters that `speak` can read."""
-        return "".join(map(known_letters, self._text_readers()))
+        return "".join(map(known_letters, self._tts_tokenizers("text")))
 
     def load_tokenizers(self) -> None:
         """Now, and not each on its first use."""
@@ -157,7 +152,7 @@ class SpeechLM:
         batch: list[Request | UserError] = []
         size = 0
         for clip in clips:
-            batch.append(_attempt(partial(self._request, task, [clip])))
+            batch.append(_attempt(partial(make_request, self._decoder, task, [clip])))
             size += batch[-1].segments[0].tokens.nbytes if isinstance(batch[-1], Request) else 0
             if len(batch) == chosen.decode.batch_size or size > BATCH_BYTES:
                 yield from self._transcribe_batch(task, batch, chosen)
@@ -177,17 +172,15 @@ class SpeechLM:
         """Say `text` as a speaker of the training data, or in the voice of a recording."""
         if speaker is not None and prompt is not None:
             raise UserError("give a speaker or a voice prompt, not both.")
-        name = "tts" if prompt is None else "tts_prompt"
-        conditions = self._task(name).conditions
+        task = self._task("tts" if prompt is None else "tts_prompt")
+        conditions = task.conditions
         if speaker is not None and not any(part.modality == "label" for part in conditions):
             raise UserError("this model was trained without speaker names; leave the speaker out.")
         values = {"text": text, "label": speaker, "audio": prompt}
         inputs = [values[part.modality] for part in conditions]
-        task = self._task(name)
         chosen = self._options(task, task.targets[-1], options)
-        return cast(
-            Speech, self._whole(task, self._answer(task, chosen, inputs, seed=seed), chosen)
-        )
+        request = self._answer(task, chosen, inputs, seed=seed)
+        return cast(Speech, self._whole(task, request, chosen))
 
     @typechecked
     def generate(
@@ -224,106 +217,20 @@ class SpeechLM:
             )
         return resolve_task(name, self._config)
 
-    def _text_readers(self) -> list[Any]:
+    def _tts_tokenizers(self, modality: str) -> list[Tokenizer]:
+        """Of the first such condition of `tts`, if there is one."""
         conditions = self._task("tts").conditions if "tts" in self.tasks else ()
-        return [self._decoder.tokenizer(p.tokenizer) for p in conditions if p.modality == "text"][
-            :1
-        ]
+        names = [part.tokenizer for part in conditions if part.modality == modality]
+        return [self._decoder.tokenizer(name) for name in names[:1]]
 
     def _options(self, task: Task, last: Part, options: dict[str, Any]) -> _Options:
-        decode, options = self._config.decode, dict(options)
+        options = dict(options)
         if (language := options.pop("language", None)) is not None:
             if not self.languages:
                 raise UserError("only a Whisper model takes a language; leave it out.")
             language = known_code(language, self.languages)
-        if options:
-            stored = to_plain(decode.search(task.name, last.modality, is_last=True))
-            # What is asked for wins over a stored setting that it cannot go with.
-            if options.get("temperature") == 0 or options.get("beam_size", 1) > 1:
-                stored |= {"temperature": 0, "top_k": None, "top_p": 1}
-            if options.get("temperature"):
-                stored["beam_size"] = 1
-            stored["nbest"] = max(1, min(stored["nbest"], (stored | options)["beam_size"]))
-            search = from_plain(SearchConfig, stored | options)
-            for key, reason in unused(self._config, task, last.modality).items():
-                if key in options and getattr(search, key) != getattr(SearchConfig(), key):
-                    raise UserError(f"{key} would be ignored: {reason}. Leave it out.")
-            # Through the whole config, which checks that the model supports them.
-            decode = replace(self._config, decode=replace(decode, tasks={task.name: search})).decode
+        decode = with_options(self._config, task, last.modality, options)
         return _Options(decode, language, options.get("max_frames") is not None)
-
-    def _request(
-        self,
-        task: Task,
-        conditions: Sequence[Any],
-        start: Any = None,
-        reply: str = "text",
-        seed: int | None = None,
-    ) -> Request:
-        wanted = ["the turns"] if task.is_dialogue else [part.table for part in task.conditions]
-        if len(conditions) != len(wanted):
-            raise UserError(
-                f"{task.name} takes {len(wanted)} input(s) ({', '.join(wanted) or 'none'}), "
-                f"not {len(conditions)}."
-            )
-        if seed is not None and seed < 0:
-            raise UserError(f"the seed is {seed}; set it to 0 or more.")
-        if task.is_dialogue:
-            inputs = [(task.turn(role, kind), value) for role, kind, value in conditions[0]]
-            targets: Sequence[Part] = [task.turn(ASSISTANT, reply)]
-        else:
-            inputs, targets = list(zip(task.conditions, conditions, strict=True)), task.targets
-        return Request(
-            [Segment(part.tokenizer, part.role, self._encode(task, part, x)) for part, x in inputs],
-            [part.tokenizer for part in targets],
-            seed=[self._config.decode.seed if seed is None else seed],
-            given=None if start is None else self._encode_start(task, targets[-1], start),
-        )
-
-    def _encode_start(self, task: Task, part: Part, start: Any) -> np.ndarray:
-        if part.modality == "text":
-            return self._decoder.encode_start(start, part.tokenizer)
-        return self._encode(task, part, start)
-
-    def _encode(self, task: Task, part: Part, value: Any) -> np.ndarray:
-        tokenizer = self._decoder.tokenizer(part.tokenizer)
-        if isinstance(tokenizer, AudioTokenizer):
-            if isinstance(value, tuple):
-                samples = _from_array(*value, wanted_rate=tokenizer.sample_rate)
-            else:
-                samples = load_audio_file(value, tokenizer.sample_rate)
-            seconds = len(samples) / tokenizer.sample_rate
-            if seconds > FAR_TOO_LONG * self._longest(task, part):
-                raise UserError(self._too_long(task, part, seconds))
-            return tokenizer.encode(samples)
-        if tokenizer.labels:
-            value = tokenizer.labels[0] if value is None else value
-            if value not in tokenizer.labels:
-                raise UserError(
-                    f"the model knows no {value!r} in {part.table}. "
-                    f"{suggest(str(value), tokenizer.labels)}"
-                )
-            return tokenizer.encode(value)
-        if part.modality == "label":  # Whisper's language; with none, it is identified.
-            return tokenizer.encode("" if value is None else known_code(value, self.languages))
-        return encode_text(tokenizer, value)
-
-    def _longest(self, task: Task, part: Part) -> float:
-        """The seconds of `part` that fit the context beside a usual rest of the example."""
-        space, last = self._decoder.vocabulary.spaces[part.tokenizer], task.targets[-1].tokenizer
-        if not space.frame_rate or (frames := self._decoder.room(task, [], last)) == math.inf:
-            return math.inf
-        ratio = self._decoder.folder.length_ratios.get(task.name, {}).get(last) or 1
-        frames /= 1 + min(1, 1 / ratio if part.role == ASSISTANT else ratio)
-        return min(frames, space.max_frames or math.inf) / space.frame_rate
-
-    def _too_long(self, task: Task, part: Part, seconds: float) -> str:
-        longest = self._longest(task, part)
-        fit = f"about {longest:.1f} s fit with" if longest < seconds else "leaves no room for"
-        return (
-            f"the recording is too long for the model: it lasts {seconds:.1f} s, and {fit} the "
-            f"answer (model.max_length is {self._decoder.context}). Cut it into shorter pieces."
-        )
 
     def _run(self, task: Task, requests: list[Request], options: _Options) -> list[Request]:
         requests = [replace(one, language=options.language, outputs=[]) for one in requests]
@@ -333,12 +240,14 @@ class SpeechLM:
     def _answer(
         self, task: Task, options: _Options, conditions: Sequence[Any], **more: Any
     ) -> Request:
-        result = _attempt(
-            lambda: self._run(task, [self._request(task, conditions, **more)], options)
-        )
+        def work() -> Request:
+            request = make_request(self._decoder, task, conditions, **more)
+            return self._run(task, [request], options)[0]
+
+        result = _attempt(work)
         if isinstance(result, UserError):
             raise result
-        return result[0]
+        return result
 
     def _transcribe_batch(
         self, task: Task, batch: list[Request | UserError], options: _Options
@@ -357,10 +266,7 @@ class SpeechLM:
 
     def _generation(self, task: Task, request: Request) -> Generation:
         if request.problem:
-            advice = (
-                self._less_input(task, request) if request.problem.startswith(TOO_LONG) else None
-            )
-            raise UserError(advice or f"{request.problem}.")
+            raise UserError(why_unanswered(self._decoder, task, request))
         decoded = [
             [(self._decode(name, found.tokens), found.score) for found in hypotheses]
             for name, hypotheses in zip(request.targets, request.outputs, strict=True)
@@ -370,42 +276,13 @@ class SpeechLM:
 
     def _whole(self, task: Task, request: Request, options: _Options) -> str | Speech:
         """The output, for a caller who does not see `cut_off`."""
-        result, last = self._generation(task, request), task.targets[-1]
+        result = self._generation(task, request)
         if not result.cut_off or options.may_cut:
             return result.output
-        tokens = request.outputs[-1][0].tokens
-        is_full = len(tokens) >= self._decoder.room(task, request.history()[:-1], last.tokenizer)
-        if is_full:
-            why = self._less_input(task, request) or "the model's context is full."
-        elif limit := options.decode.search(task.name, last.modality, is_last=True).max_frames:
-            why = f"the model's `decode` settings have max_frames at {limit}. Raise it."
-        elif last.modality == "audio":
-            why = "the model did not stop speaking. Try another seed, or less text at a time."
-        else:
-            fault = "kept repeating itself" if is_loop(tokens) else "did not stop"
-            why = f"the model {fault}. Try another beam size, or shorter pieces."
+        why = why_cut_off(self._decoder, task, request, options.decode)
         error = CutOff(f"the answer was cut off: {why}")
         error.output = result.output
         raise error
-
-    def _less_input(self, task: Task, request: Request) -> str | None:
-        """In seconds, what leaves the answer no room; None if no audio is to blame."""
-        if task.is_dialogue or request.given is not None:
-            return None
-        last = task.targets[-1]
-        part, segment = max(
-            zip(task.conditions, request.segments, strict=True),
-            key=lambda pair: len(pair[1].tokens),
-            default=(last, None),
-        )
-        if segment and (rate := self._decoder.vocabulary.spaces[part.tokenizer].frame_rate):
-            return self._too_long(task, part, len(segment.tokens) / rate)
-        if segment and last.modality == "audio":
-            return (
-                f"the text is too long: this model makes about {self._longest(task, last):.1f} s "
-                "of speech at most. Give it less text at a time."
-            )
-        return None
 
     def _decode(self, name: str, tokens: np.ndarray) -> str | Speech:
         tokenizer = self._decoder.tokenizer(name)
@@ -426,13 +303,3 @@ def _attempt(work: Callable[[], Result]) -> Result | UserError:
         if isinstance(error, RuntimeError) and not re.search("memory|bad_alloc", str(error)):
             raise
     return UserError("there is not enough memory for it. Cut it into shorter pieces.")
-
-
-def _from_array(samples: np.ndarray, rate: int, *, wanted_rate: int) -> np.ndarray:
-    if samples.ndim == 2 and samples.shape[0] < samples.shape[1]:
-        samples = samples.T
-    if samples.size == 0 or samples.ndim > 2 or not np.isfinite(samples).all():
-        raise UserError("audio must be finite (samples,) or (samples, channels), and not empty.")
-    if rate <= 0:
-        raise UserError(f"the sample rate is {rate}; give that of the samples, such as 16000.")
-    return to_mono_at(samples, rate, wanted_rate)

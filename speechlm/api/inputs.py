@@ -1,0 +1,90 @@
+"""From a user's texts, labels and recordings to a request."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from speechlm.api.limits import longest_seconds, too_long
+from speechlm.errors import UserError, suggest
+from speechlm.formats.audio import load_audio_file, to_mono_at
+from speechlm.generate.request import Request
+from speechlm.generate.spelling import encode_text
+from speechlm.languages import known_code
+from speechlm.models.decoder import Decoder
+from speechlm.sequence.builder import Segment
+from speechlm.sequence.task import ASSISTANT, Part, Task
+from speechlm.tokenizers.base import AudioTokenizer
+
+# One this many times too long is refused before an encoder sees it. A tokenizer that merges
+# repeats has only a rough frame rate.
+FAR_TOO_LONG = 4
+
+
+def make_request(
+    decoder: Decoder,
+    task: Task,
+    conditions: Sequence[Any],
+    start: Any = None,
+    reply: str = "text",
+    seed: int | None = None,
+) -> Request:
+    wanted = ["the turns"] if task.is_dialogue else [part.table for part in task.conditions]
+    if len(conditions) != len(wanted):
+        raise UserError(
+            f"{task.name} takes {len(wanted)} input(s) ({', '.join(wanted) or 'none'}), "
+            f"not {len(conditions)}."
+        )
+    if seed is not None and seed < 0:
+        raise UserError(f"the seed is {seed}; set it to 0 or more.")
+    if task.is_dialogue:
+        inputs = [(task.turn(role, kind), value) for role, kind, value in conditions[0]]
+        targets: Sequence[Part] = [task.turn(ASSISTANT, reply)]
+    else:
+        inputs, targets = list(zip(task.conditions, conditions, strict=True)), task.targets
+    return Request(
+        [Segment(part.tokenizer, part.role, _encode(decoder, task, part, x)) for part, x in inputs],
+        [part.tokenizer for part in targets],
+        seed=[decoder.folder.config.decode.seed if seed is None else seed],
+        given=None if start is None else _encode_start(decoder, task, targets[-1], start),
+    )
+
+
+def _encode_start(decoder: Decoder, task: Task, part: Part, start: Any) -> np.ndarray:
+    if part.modality == "text":
+        return decoder.encode_start(start, part.tokenizer)
+    return _encode(decoder, task, part, start)
+
+
+def _encode(decoder: Decoder, task: Task, part: Part, value: Any) -> np.ndarray:
+    tokenizer = decoder.tokenizer(part.tokenizer)
+    if isinstance(tokenizer, AudioTokenizer):
+        if isinstance(value, tuple):
+            samples = _from_array(*value, wanted_rate=tokenizer.sample_rate)
+        else:
+            samples = load_audio_file(value, tokenizer.sample_rate)
+        seconds = len(samples) / tokenizer.sample_rate
+        if seconds > FAR_TOO_LONG * longest_seconds(decoder, task, part):
+            raise UserError(too_long(decoder, task, part, seconds))
+        return tokenizer.encode(samples)
+    if tokenizer.labels:
+        value = tokenizer.labels[0] if value is None else value
+        if value not in tokenizer.labels:
+            raise UserError(
+                f"the model knows no {value!r} in {part.table}. "
+                f"{suggest(str(value), tokenizer.labels)}"
+            )
+        return tokenizer.encode(value)
+    if part.modality == "label":  # A language; with none, it is identified.
+        return tokenizer.encode("" if value is None else known_code(value, decoder.languages))
+    return encode_text(tokenizer, value)
+
+
+def _from_array(samples: np.ndarray, rate: int, *, wanted_rate: int) -> np.ndarray:
+    if samples.ndim == 2 and samples.shape[0] < samples.shape[1]:
+        samples = samples.T
+    if samples.size == 0 or samples.ndim > 2 or not np.isfinite(samples).all():
+        raise UserError("audio must be finite (samples,) or (samples, channels), and not empty.")
+    if rate <= 0:
+        raise UserError(f"the sample rate is {rate}; give that of the samples, such as 16000.")
+    return to_mono_at(samples, rate, wanted_rate)

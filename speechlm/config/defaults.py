@@ -40,7 +40,7 @@ def implied_defaults(written: dict[str, Any]) -> dict[str, Any]:
 def with_listening_defaults(config: Config) -> Config:
     """An audio tokenizer that a model listens through hides pauses and loudness from it.
 
-    Not if an aligned task needs its timing.
+    Not if an aligned task needs its timing, or the family's own tokenizer says otherwise.
     """
     output = "audio_output" if "audio_output" in config.tokenizers else "audio"
     listening, timed = set(), set()
@@ -52,6 +52,7 @@ def with_listening_defaults(config: Config) -> Config:
             timed |= {one.tokenizer or "audio" for one in heard[-1:]}
             timed.add(task.targets[-1].tokenizer or output)
     tokenizers = dict(config.tokenizers)
+    of_family = _family(config.model.family).default_tokenizers(config.model.pretrained)
     for name, keys in config.tokenizers.items():
         if isinstance(keys, AudioConfig):
             if keys.trim_silence and name in timed:
@@ -60,8 +61,11 @@ def with_listening_defaults(config: Config) -> Config:
                     "would put an aligned task out of step. Give that task another tokenizer.",
                 )
             usual = name in listening - timed
-            unset = (k for k in ("trim_silence", "normalize_loudness") if getattr(keys, k) is None)
-            values: dict[str, Any] = dict.fromkeys(unset, usual)
+            values = {
+                key: of_family.get(name, {}).get(key, usual)
+                for key in ("trim_silence", "normalize_loudness")
+                if getattr(keys, key) is None
+            }
             tokenizers[name] = replace(keys, **values)
     return replace(config, tokenizers=tokenizers)
 

@@ -52,11 +52,10 @@ class ModelConfig:
     stream_pattern: Literal["delay", "parallel"] = "delay"
     """`delay` predicts stream n of a frame n positions after stream 0; `parallel`, all at once."""
     projector_size: int | None = setting(None, low=1)
-    """Inner width of the projector after an `encoder` tokenizer. Unset: the model's width."""
+    """Inner width of the projector for a tokenizer such as `encoder`. Unset: the model's width."""
     convolution_blocks: int = setting(3, low=0)
     """Convolutions over time after a `log_mel` tokenizer."""
     lora: LoraConfig | None = None
-    ctc_weight, bidirectional_conditions = 0.0, False  # TEMPORARY
 
     def __post_init__(self) -> None:
         if self.hidden_size % (2 * self.heads):
@@ -85,11 +84,6 @@ class ModelConfig:
     def stores_frozen_weights(self) -> bool:
         """Otherwise checkpoints hold only what trains, and the rest comes from its source."""
         return self.pretrained is None and self.lora is None
-
-    @property
-    def auxiliary_loss(self) -> str | None:
-        """What the logs call the second loss, if there is one."""
-        return "language" if self.family == "whisper" else "ctc" if self.ctc_weight else None
 
 
 def family_of(model: ModelConfig) -> Any:

@@ -1,18 +1,15 @@
-"""Cross-entropy and CTC, summed for each sequence. Nothing is divided here."""
+"""Cross-entropy, summed for each sequence. Nothing is divided here."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import ctc_loss
 
-from speechlm.data.packing import Labels, Packed, Transcripts
+from speechlm.data.packing import Labels, Packed
 from speechlm.sequence.delay import EMPTY
 
 StreamWeights = Mapping[str, tuple[float, ...]]
-# Its key among the logits; no tokenizer can have this name.
-CTC = "<ctc>"
 
 
 class Sums(NamedTuple):
@@ -26,7 +23,7 @@ class Sums(NamedTuple):
     correct: Tensor
     tokens: Tensor
     auxiliary_nll: Tensor
-    """Of CTC, or of Whisper's language token; these are not in the three above."""
+    """Of a family's second loss, such as CTC. These are not in the three above."""
     auxiliary_correct: Tensor
     auxiliary_tokens: Tensor
 
@@ -64,8 +61,7 @@ def sum_losses(
             columns += [nll.detach() * counted, correct & counted, counted]
         rows = torch.stack([column.sum(dim=1, dtype=torch.float32) for column in columns], dim=1)
         totals = totals.index_add(0, owners, rows)
-    sums = Sums(totals[:, 0], *totals.detach()[:, 1:].unbind(dim=1))
-    return _with_ctc(sums, logits[CTC], packed.transcripts) if CTC in logits else sums
+    return Sums(totals[:, 0], *totals.detach()[:, 1:].unbind(dim=1))
 
 
 def add_at_targets(
@@ -77,32 +73,6 @@ def add_at_targets(
         raise ValueError(f"a penalty must be (rows, streams), not {tuple(terms.shape)}")
     owners = labels.owners.to(loss.device, non_blocking=True)
     return loss.index_add(0, owners, (terms * weights).sum(dim=1))
-
-
-def _with_ctc(sums: Sums, logits: Tensor, transcripts: Transcripts) -> Sums:
-    if not len(transcripts.owners):
-        return sums._replace(loss=sums.loss + logits.sum())  # Empty, but it uses the head.
-    counts = transcripts.row_counts
-    frames = (counts.cumsum(0) - counts) + torch.arange(int(counts.max()))[:, None].minimum(
-        counts - 1
-    )
-    frames, classes, owners, tokens = (
-        x.to(logits.device, non_blocking=True)
-        for x in (frames, transcripts.classes, transcripts.owners, transcripts.class_counts)
-    )
-    log_probs = (
-        logits.log_softmax(dim=-1).index_select(0, frames.flatten()).unflatten(0, frames.shape)
-    )
-    # A transcript with more tokens than the audio has frames adds nothing.
-    nll = ctc_loss(
-        log_probs, classes, counts, transcripts.class_counts, logits.shape[1] - 1, "none", True
-    )
-    change = transcripts.weight * (nll - sums.loss.index_select(0, owners))
-    return sums._replace(
-        loss=sums.loss.index_add(0, owners, change),
-        auxiliary_nll=sums.auxiliary_nll.index_add(0, owners, nll.detach()),
-        auxiliary_tokens=sums.auxiliary_tokens.index_add(0, owners, tokens.float()),
-    )
 
 
 def _cell_weights(labels: Labels, stream_weights: tuple[float, ...] | None) -> Tensor:

@@ -11,7 +11,6 @@ from speechlm.data.packing import pack
 from speechlm.errors import UserError
 from speechlm.generate.search import Bounds, find
 from speechlm.models.causal_lm.predictor import Predictor
-from speechlm.nn.loss import sum_losses
 from speechlm.sequence.builder import Target, TokenSequence
 
 PACKS = {"llama": True, "gpt2": True, "openai-gpt": False, "mistral": False, "gemma2": False}
@@ -89,7 +88,7 @@ def test_an_example_has_the_same_loss_packed_as_alone(untrained, name):
 
     def losses(sequences):
         packed = pack(sequences, data.vocabulary)
-        return sum_losses(model(packed), packed, {}).loss
+        return model.loss(model(packed), packed, {}).loss
 
     sequences = toy.examples(config, data)
     alone = torch.cat([losses([one]) for one in sequences])
@@ -122,7 +121,7 @@ def test_the_masked_lm_sees_a_text_pair_as_bert_does(untrained, tiny_models):
         labels = torch.from_numpy(target[hidden])
         expected.append(torch.nn.functional.cross_entropy(rows, labels, reduction="sum"))
     packed = pack(sequences, data.vocabulary)
-    torch.testing.assert_close(sum_losses(model(packed), packed, {}).loss, torch.stack(expected))
+    torch.testing.assert_close(model.loss(model(packed), packed, {}).loss, torch.stack(expected))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "whisper"])

@@ -10,7 +10,7 @@ from transformers import WhisperFeatureExtractor
 
 from speechlm import SpeechLM
 from speechlm.models.whisper.silence import without_silence
-from speechlm.tokenizers.speech_encoders import whisper_mel
+from speechlm.tokenizers.whisper_encoder import whisper_mel
 
 RATE = 16000
 

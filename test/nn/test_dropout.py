@@ -11,7 +11,6 @@ from transformers import AutoModelForMaskedLM, WhisperModel
 from speechlm.data.iter_factory import ShardedIterFactory
 from speechlm.data.packing import pack
 from speechlm.nn.dropout import Dropout, layer_dropout, residual_branches
-from speechlm.nn.loss import sum_losses
 
 RATE = "model.dropout=0.2"
 SEEDS = [2**64 - 1, 5, 77, 2**63, 0]
@@ -19,7 +18,7 @@ SEEDS = [2**64 - 1, 5, 77, 2**63, 0]
 
 def losses(model, sequences, seeds):
     packed = pack(sequences, model.vocabulary, seeds)
-    return sum_losses(model(packed), packed, {}).loss
+    return model.loss(model(packed), packed, {}).loss
 
 
 @pytest.mark.parametrize(

@@ -7,23 +7,26 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from speechlm.config import Config, ModelConfig, TrainConfig
-from speechlm.config.tokenizers import LabelConfig, PretrainedTextConfig, SentencePieceConfig
+from speechlm.config import Config, TrainConfig
 from speechlm.data.packing import pack
 from speechlm.errors import UserError
+from speechlm.models.causal_lm.config import CausalConfig
+from speechlm.models.causal_lm.loss import CTC
 from speechlm.models.causal_lm.network import MultiStreamLM
 from speechlm.models.folder import WEIGHTS, ModelFolder
-from speechlm.nn.loss import CTC
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.layouts import layout_for
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers.base import TokenSpace
 from speechlm.tokenizers.store import train_tokenizer
+from speechlm.tokenizers.types.label import LabelConfig
+from speechlm.tokenizers.types.pretrained import PretrainedTextConfig
+from speechlm.tokenizers.types.sentencepiece import SentencePieceConfig
 from speechlm.train.adapting import initialise_from
 from speechlm.train.optimization import build_optimizer
 
 OLD, NEW = ["the cat sat", "the hat", "sat at the cat"], ["the çat", "añ έν"]
-SMALL = ModelConfig(hidden_size=8, layers=1, heads=2, ctc_weight=0.5)
+SMALL = CausalConfig(hidden_size=8, layers=1, heads=2, ctc_weight=0.5)
 
 
 def trained(folder, config, texts, source=None):
@@ -34,8 +37,11 @@ def trained(folder, config, texts, source=None):
 @pytest.mark.parametrize(
     "config",
     [
-        LabelConfig(),
-        *(SentencePieceConfig(model_type=t) for t in ("bpe", "unigram", "char", "word")),
+        LabelConfig(type="label"),
+        *(
+            SentencePieceConfig(type="sentencepiece", model_type=t)
+            for t in ("bpe", "unigram", "char", "word")
+        ),
     ],
 )
 def test_an_extended_tokenizer_keeps_its_ids_and_writes_the_new_text(tmp_path, config):
@@ -46,15 +52,18 @@ def test_an_extended_tokenizer_keeps_its_ids_and_writes_the_new_text(tmp_path, c
     assert [old.decode(old.encode(text)) for text in NEW] != NEW
 
 
-@pytest.mark.parametrize("config", [SentencePieceConfig(model_type="char"), LabelConfig()])
+@pytest.mark.parametrize(
+    "config",
+    [SentencePieceConfig(type="sentencepiece", model_type="char"), LabelConfig(type="label")],
+)
 def test_another_tokenizer_than_the_sources_stops(tmp_path, config):
-    trained(tmp_path / "old", SentencePieceConfig(), OLD)
+    trained(tmp_path / "old", SentencePieceConfig(type="sentencepiece"), OLD)
     with pytest.raises(UserError, match=r"tokenizers.text.(model_)?type is .* was trained with"):
         trained(tmp_path / "new", config, NEW, tmp_path / "old")
 
 
 def test_a_pretrained_tokenizer_remembers_what_the_source_saw(tmp_path, tiny_models):
-    config = PretrainedTextConfig(model=str(tiny_models / "llama"))
+    config = PretrainedTextConfig(type="pretrained", model=str(tiny_models / "llama"))
     trained(tmp_path / "old", config, ["red"])
     new = trained(tmp_path / "new", config, ["blue"], tmp_path / "old")
     assert new.space.seen == sorted(new.encode("red blue")[:, 0])
@@ -63,7 +72,9 @@ def test_a_pretrained_tokenizer_remembers_what_the_source_saw(tmp_path, tiny_mod
 def test_a_pretrained_tokenizer_that_lacks_the_script_stops(tmp_path, tiny_models):
     with pytest.raises(UserError, match=r"no token for 50% .* 'red красный'"):
         trained(
-            tmp_path / "t", PretrainedTextConfig(model=str(tiny_models / "bert")), ["red красный"]
+            tmp_path / "t",
+            PretrainedTextConfig(type="pretrained", model=str(tiny_models / "bert")),
+            ["red красный"],
         )
 
 

@@ -14,6 +14,7 @@ from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.data.packing import Inputs, Packed
 from speechlm.errors import UserError
 from speechlm.models.causal_lm.adapting import copy_vocabulary
+from speechlm.models.causal_lm.loss import CTC, with_ctc
 from speechlm.nn.attention import IMPLEMENTATION, packed_attention
 from speechlm.nn.audio_encoders import projected_encoder
 from speechlm.nn.cache import KeyValueCache
@@ -21,7 +22,7 @@ from speechlm.nn.convolutions import ConvolutionalEncoder
 from speechlm.nn.cpu.linear import ROW_MULTIPLE, use_cpu_linear
 from speechlm.nn.cpu.llama import use_cpu_llama
 from speechlm.nn.dropout import layer_dropout
-from speechlm.nn.loss import CTC
+from speechlm.nn.loss import Sums
 from speechlm.nn.network import Logits, Network, State, Weights, on_device
 from speechlm.nn.sources import Sources
 from speechlm.nn.spans import SpanRunner
@@ -93,6 +94,10 @@ class MultiStreamLM(Network):
         if self.ctc_head is not None:
             logits[CTC] = self.ctc_head(rows(packed.transcripts.rows)).float()
         return logits
+
+    def loss(self, logits: Logits, packed: Packed, *settings: Any, **more: Any) -> Sums:
+        sums = super().loss(logits, packed, *settings, **more)
+        return with_ctc(sums, logits[CTC], packed.transcripts) if CTC in logits else sums
 
     def published_parts(self) -> list[nn.Module]:
         encoders = (getattr(one, "encoder", None) for one in self.listeners.values())

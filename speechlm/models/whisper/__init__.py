@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from speechlm import config as settings
 from speechlm.config.schema import BadSetting
 from speechlm.errors import UserError
-from speechlm.formats.datadir.tables import read_table
+from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.languages import whisper_code
 from speechlm.models.family import PretrainedFamily
 from speechlm.models.whisper.config import WhisperModelConfig
@@ -95,7 +95,7 @@ class Whisper(PretrainedFamily):
     def check_table(self, part: Part, table: Path, source: Path) -> None:
         if part.tokenizer != "label":
             return
-        examples = {language: key for key, language in read_table(table).items()}
+        examples = {language: key for key, language in SortedTable(table).rows()}
         for language, key in examples.items():
             if language and whisper_code(language) is None:
                 raise UserError(

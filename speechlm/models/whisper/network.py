@@ -8,10 +8,10 @@ from transformers import GenerationConfig
 from speechlm.data.packing import Packed
 from speechlm.models.whisper.config import WhisperModelConfig
 from speechlm.nn.attention import IMPLEMENTATION, Attend, packed_attention
-from speechlm.nn.audio_encoders import PackedWhisperEncoder
 from speechlm.nn.cpu.linear import use_cpu_linear
 from speechlm.nn.dropout import layer_dropout
 from speechlm.nn.network import Logits, Network, State, on_device
+from speechlm.tokenizers.whisper_encoder import PackedWhisperEncoder
 
 
 def both(own: Attend, audio: Attend) -> Attend:
@@ -41,7 +41,8 @@ class WhisperNetwork(Network):
         return [*self.backbone.model.encoder.layers, *self.backbone.model.decoder.layers]
 
     def encoder(self, lengths: list[int]) -> PackedWhisperEncoder:
-        return PackedWhisperEncoder(self.backbone.model.encoder, lengths, self._trim, self.device)
+        encoder = self.backbone.model.encoder
+        return PackedWhisperEncoder(encoder, lengths, self._trim, self.device, packed_attention)
 
     def run(self, packed: Packed, span: range, state: State) -> State | Logits:
         """The state is the audio's rows and, once the decoder has begun, the text's."""

@@ -14,8 +14,8 @@ from speechlm.data.packing import pack
 from speechlm.generate.request import Request
 from speechlm.models.causal_lm.ctc import CtcPrefixes
 from speechlm.models.causal_lm.decoder import CausalDecoder
+from speechlm.models.causal_lm.loss import CTC
 from speechlm.models.folder import ModelFolder
-from speechlm.nn.loss import CTC, sum_losses
 from speechlm.sequence.builder import Segment
 
 
@@ -55,7 +55,7 @@ def both_losses(model, layout, segments):
     assert len(frames) == len(segments[0].tokens)
     lengths = [len(frames)], [len(text)]
     ctc = ctc_loss(frames, torch.tensor(text), *lengths, frames.shape[1] - 1, reduction="sum")
-    return sum_losses(logits, packed, {}), ctc.item()
+    return model.loss(logits, packed, {}), ctc.item()
 
 
 @pytest.mark.parametrize("case", [["ctc"], ["log_mel"], ["llama", "model.ctc_weight=0.4"]])

@@ -41,9 +41,6 @@ class DiskTable(Mapping[str, Any]):
     def get(self, key: str, default: Any = None) -> Any:
         return (self._page if key in self._page else self._turn_to(key)).get(key, default)
 
-    def get_many(self, keys: Iterable[str]) -> Iterator[Any]:
-        return map(self.get, keys)
-
     def keys(self) -> "DiskSet":
         return DiskSet(self)
 

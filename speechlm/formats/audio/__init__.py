@@ -12,7 +12,7 @@ import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from speechlm.errors import UserError
 from speechlm.formats.audio.headers import DecodingError
@@ -185,11 +185,3 @@ def write_wav(path: Path, samples: np.ndarray, rate: int) -> None:
     pcm = np.clip(np.round(np.nan_to_num(samples) * 32768.0), -32768, 32767).astype(np.int16)
     with staged(path) as partial, partial.open("wb") as file:
         soundfile.write(file, pcm, rate, format="WAV", subtype="PCM_16")
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY, until its users import these from `loading`.
-    import importlib
-
-    if name.startswith(("load_", "inspect_", "RETRY", "time")):
-        return getattr(importlib.import_module(f"{__name__}.loading"), name)
-    raise AttributeError(name)

@@ -244,9 +244,3 @@ def _copy(file: IO[bytes], start: int, end: int) -> Iterator[IO[bytes]]:
             copy.write(file.read(min(_BLOCK_VALUES, end - offset)))
         copy.flush()
         yield cast(IO[bytes], copy.raw)
-
-
-def open_recording(location: str, *, file_only: bool):  # type: ignore  # TEMPORARY
-    import importlib
-
-    return importlib.import_module(__package__).open_recording(location)

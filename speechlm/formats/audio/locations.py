@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from speechlm.formats.audio import AudioError, AudioSource  # noqa: F401
+from speechlm.formats.audio import AudioError
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _ARCHIVE = re.compile(r"(.+):([0-9]{1,18})(?:\+([0-9]{1,18}))?")

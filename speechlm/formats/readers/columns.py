@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from speechlm.formats.corpus import Corpus
@@ -14,9 +14,6 @@ from speechlm.formats.spool import Spool
 
 MAX_COLUMNS = 100
 
-Columns = tuple[tuple[str, str], ...]
-"""Names with their values. A blank cell is left out."""
-
 _QUESTION = re.compile(r"prompt|question|instruction|task|t(ar)?ge?t.?lang", re.IGNORECASE)
 _TEXT = re.compile(
     r"(.+_)?(text|transcript(ion)?|sentence|translation|prompt|question|instruction|answer"
@@ -25,44 +22,53 @@ _TEXT = re.compile(
 _LABEL = re.compile(r"(.+_)?(id|label|class|category|emotion|intent|gender|accents?|dialect)")
 
 
-def cells_of(name: str, value: Any) -> Iterator[tuple[str, str]]:
-    """A value as text. An object of plain values gives a column for each."""
+def as_text(value: Any) -> str:
+    if value is None or value == []:
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text.replace("\0", " ").strip()
+
+
+def cells_of(name: str, value: Any) -> dict[str, str]:
+    """An object of plain values gives a column for each."""
     if isinstance(value, dict) and not any(isinstance(v, dict | list) for v in value.values()):
-        for key, inner in value.items():
-            yield from cells_of(f"{name}.{key}", inner)
-    elif value is not None and value != []:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        if text := text.replace("\0", " ").strip():
-            yield name, text
+        return {f"{name}.{key}": as_text(inner) for key, inner in value.items()}
+    return {name: as_text(value)}
 
 
-def question_in(columns: Columns) -> Columns:
+def question_in(cells: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
     """The cells that make another utterance of the same audio."""
-    return tuple(sorted(cell for cell in columns if _QUESTION.search(cell[0])))
+    return tuple(sorted(cell for cell in cells.items() if cell[1] and _QUESTION.search(cell[0])))
 
 
-def tables_of(rows: Spool, names: Iterable[str]) -> tuple[dict[str, DiskTable], dict[str, str]]:
-    """From rows of (id, `Columns`): the tables, and what became of each column."""
+def add_columns(corpus: Corpus, rows: Spool, has_value: dict[str, bool]) -> None:
+    """Make a table of each column, from rows of (id, cells by name)."""
+    names = [name for name in has_value if has_value[name]]
+    corpus.fates |= {name: "not kept, as it is empty" for name in has_value if name not in names}
+    for name in names[MAX_COLUMNS : MAX_COLUMNS + 1]:
+        corpus.fates[name] = f"not kept, nor any later one: the limit is {MAX_COLUMNS} columns"
+    for word, spellings in _by_word(names[:MAX_COLUMNS], rows).items():
+        table = DiskTable(
+            (key, next(filter(None, map(cells.get, spellings)), "")) for key, cells in rows
+        )
+        name = _table_name(word, table)
+        if not name.endswith(".scp"):
+            table = DiskTable((key, " ".join(value.split())) for key, value in table.items())
+        corpus.tables[name] = table
+        corpus.fates |= dict.fromkeys(spellings, name)
+
+
+def _by_word(names: list[str], rows: Spool) -> dict[str, list[str]]:
+    """Shards may spell one column in two ways; but two columns of one row are not the same."""
     spellings: dict[str, list[str]] = {}
     for name in names:
         word = re.sub(r"[\W_]+", "_", name.lower()).strip("_")[:40] or "unnamed"
         spellings.setdefault(word, []).append(name)
-    tables: dict[str, DiskTable] = {}
-    fates: dict[str, str] = {}
-    for word, own in spellings.items():
-        # Shards may spell one column in two ways; two columns of one row are not the same.
-        apart = len(own) > 1 and any(len(dict(cells).keys() & own) > 1 for _, cells in rows)
-        for number, group in enumerate([[name] for name in own] if apart else [own], 1):
-            table = DiskTable(
-                (key, next((value for name, value in cells if name in group), ""))
-                for key, cells in rows
-            )
-            name = _table_name(word if number == 1 else f"{word}_{number}", table)
-            if not name.endswith(".scp"):
-                table = DiskTable((key, " ".join(value.split())) for key, value in table.items())
-            tables[name] = table
-            fates |= dict.fromkeys(group, name)
-    return tables, fates
+    for word, own in list(spellings.items()):
+        if len(own) > 1 and any(sum(bool(cells.get(n)) for n in own) > 1 for _, cells in rows):
+            spellings[word] = own[:1]
+            spellings |= {f"{word}_{number}": [name] for number, name in enumerate(own[1:], 2)}
+    return spellings
 
 
 def _table_name(word: str, table: Mapping[str, str]) -> str:

@@ -4,6 +4,7 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from functools import cached_property
 from pathlib import Path
 
 from speechlm.errors import UserError
@@ -11,19 +12,17 @@ from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import table_names
 from speechlm.formats.listing import AUDIO_SUFFIXES, files_below, folders_in
 from speechlm.formats.readers.columns import name_alike
-from speechlm.formats.readers.dispatch import KEYED, read_sources
 from speechlm.formats.readers.folder import read_folders
 from speechlm.formats.readers.kaldi import is_kaldi_dir
-from speechlm.formats.readers.ledger import Ledger
 from speechlm.formats.readers.names import ROLES, is_mark, is_plain_role, role_of, stem_of, words_of
+from speechlm.formats.readers.sets import Sets
 from speechlm.formats.readers.sources import (
-    Skip,
     Source,
     derived_folders,
-    file_source,
     find_sources,
     held_out_beside,
     missing_shards,
+    read_sources,
     shown,
 )
 
@@ -36,134 +35,80 @@ _COMMON_VOICE_LISTS = "validated.tsv", "invalidated.tsv", "other.tsv"
 
 def read_corpus(source: Path, outputs: Collection[Path] = ()) -> Corpus:
     """Read a manifest, a Kaldi directory or a folder, in any supported format, as one set."""
-    return _Reading(source, outputs).whole()
+    return _Reader(source, outputs).as_one_set()["train"]
 
 
 def read_sets(source: Path, outputs: Collection[Path] = ()) -> dict[str, Corpus]:
     """The sets that the names of files and folders give. There is always a "train"."""
-    return _Reading(source, outputs).by_role()
+    return _Reader(source, outputs).by_role()
 
 
-class _Reading:
+class _Reader:
     """Takes sources from `_left` into `_sets`, and at the end lists the rows of those that stay."""
 
     def __init__(self, top: Path, outputs: Collection[Path]) -> None:
         if not top.exists():
-            raise UserError(
-                f"{top} does not exist. Name a manifest, a Kaldi directory or a folder."
-            )
-        self._top, self._is_derived, self._has_derived = top, derived_folders(outputs), False
-        self._ledger = Ledger()
-        self._sets = self._ledger.sets
-        self._strays = Corpus()
-        self._clips: Corpus | None = None
-        self._odd: list[Source] = []
-        if top.is_dir():
-            self._left, self._odd = find_sources(top, self._skip)
-            if not self._left and self._has_derived and "text" not in self._loose_clips().tables:
-                # Derived tables are a last resort. If they are our output, reading them stops.
-                self._left, self._odd = find_sources(top, lambda path: "__MACOSX" in path)
-            self._gaps = missing_shards(self._left)
-        else:
-            self._left, self._gaps = [file_source(top)], {}
+            raise UserError(f"{top} does not exist. Name a manifest or a folder.")
+        self._top, self._skip = top, derived_folders(outputs)
+        self._sets = Sets()
+        self._clips_in_no_set = Corpus()
+        self._left, self._not_manifests = find_sources(top, self._skip)
+        if not self._left and "text" not in self._all_clips.tables:
+            # Derived tables are a last resort. If they are our output, reading them stops.
+            self._left, self._not_manifests = find_sources(top, lambda path: "__MACOSX" in path)
+        self._incomplete = missing_shards(self._left) if top.is_dir() else {}
 
-    def whole(self) -> Corpus:
-        self._take_one_set(self._left)
-        return self._finish()["train"]
+    @cached_property
+    def _all_clips(self) -> Corpus:
+        return read_folders([self._top], self._skip)
+
+    def as_one_set(self) -> dict[str, Corpus]:
+        self._take_unnamed(self._left)
+        return self._finish()
 
     def by_role(self) -> dict[str, Corpus]:
         if not self._top.is_dir():
-            if role_of(self._top.name) == "train":
-                self._left += (beside := held_out_beside(self._top))
-                self._gaps = missing_shards(beside)
-            if len(self._left) == 1:
-                return {"train": self.whole()}
+            beside = held_out_beside(self._top) if role_of(self._top.name) == "train" else []
+            if not beside:
+                return self.as_one_set()
+            self._left += beside
+            self._incomplete = missing_shards(beside)
         named = {role: self._named(role) for role in ROLES}
-        unnamed = [one for one in self._left if not is_mark(one.label) and not one.is_spare]
-        folders = {}
+        unnamed = [one for one in self._left if not is_mark(one.set_name) and not one.is_replaced]
+        clips = {}
         if self._top.is_dir() and (named["train"] or all(one.depth for one in unnamed)):
-            folders = self._set_folders(named)
-        roles = {role for role in ROLES if named[role] or role in folders}
+            clips = self._clips_by_role(named)
+        roles = [role for role in ROLES if named[role] or role in clips]
         depth = min((one.depth for one in named["train"]), default=0)
-        lone = {"valid"}, {"test"}
-        if unnamed and roles == {"train"} and min(one.depth for one in unnamed) < depth:
-            self._take_one_set(unnamed)  # A train.csv further down does not displace it.
-        elif not unnamed and (not roles or (roles in lone and not self._has_other_clips())):
-            return {"train": self.whole()}
-        for role in filter(roles.__contains__, ROLES):
-            self._take_role(role, named[role], folders.get(role))
+        if roles == ["train"] and any(one.depth < depth for one in unnamed):
+            self._take_unnamed(unnamed)  # A train.csv further down does not displace it.
+        elif not unnamed and (not roles or (roles in (["valid"], ["test"]) and self._is_all())):
+            return self.as_one_set()
+        for role in roles:
+            self._take_named(role, named[role])
+            if role in clips:
+                self._sets.join(role, clips[role], role)
         if "train" not in self._sets:
-            self._take_one_set(unnamed)
+            self._take_unnamed(unnamed)
         return self._finish()
 
-    def _skip(self, folder: str) -> bool:
-        is_derived = self._is_derived(folder)
-        self._has_derived |= is_derived
-        return is_derived
+    def _is_all(self) -> bool:
+        """Whether no transcribed audio lies outside the folders of the sources."""
+        folders = {one.path if one.format == "kaldi" else one.path.parent for one in self._left}
+        return self._top in folders or "text" not in self._clips_outside(self._top, folders).tables
 
-    def _loose_clips(self) -> Corpus:
-        """The whole corpus, read as audio with text files."""
-        if self._clips is None:
-            self._clips = read_folders([self._top], self._skip)
-        return self._clips
-
-    def _has_other_clips(self) -> bool:
-        """Whether transcribed audio lies outside the folders of the sources."""
-        folders = {one.path if one.kind == "kaldi" else one.path.parent for one in self._left}
-        return self._top not in folders and (
-            "text" in read_folders([self._top], self._skipping(folders)).tables
-        )
-
-    def _skipping(self, folders: Iterable[Path]) -> Skip:
+    def _clips_outside(self, top: Path, folders: Iterable[Path]) -> Corpus:
         taken = set(map(os.path.abspath, folders))
-        return lambda path: path in taken or self._skip(path)
+        return read_folders([top], lambda path: path in taken or self._skip(path))
 
     def _named(self, role: str) -> list[Source]:
         """The sources of a set, but for those that are older or perturbed forms of the others."""
         own = [one for one in self._left if one.role == role]
-        if plain := [one for one in own if _PERTURBED.isdisjoint(words_of(one.label))]:
+        if plain := [one for one in own if _PERTURBED.isdisjoint(words_of(one.set_name))]:
             self._pass_over([one for one in own if one not in plain], "perturbed copies")
             own = plain
         fresh = [one for one in own if _SUPERSEDED.isdisjoint(words_of("/".join(one.below)))]
-        return fresh if any(is_plain_role(one.label) for one in fresh) else own
-
-    def _pass_over(self, sources: list[Source], what: str) -> None:
-        if sources:
-            logger.info(f"Not read, as they are {what}: {_names(sources)}")
-            self._drop(sources)
-
-    def _pass_over_texts(self, role: str) -> None:
-        """Such as a language model's, which may be far larger than the corpus."""
-        if "wav.scp" in self._sets[role].tables:
-            texts = [
-                one
-                for one in self._left
-                if one.kind == "kaldi"
-                and one.role in (role, None if role == "train" else role)
-                and table_names(one.path) == ["text"]
-            ]
-            self._pass_over(texts, "text without audio")
-
-    def _drop(self, sources: list[Source]) -> None:
-        gone = set(sources)
-        self._left = [one for one in self._left if one not in gone]
-
-    def _take(self, sources: list[Source]) -> Corpus:
-        for source in filter(self._gaps.__contains__, sources):
-            raise UserError(self._gaps[source])
-        self._drop(sources)
-        return read_sources(sources)
-
-    def _take_role(self, role: str, sources: list[Source], clips: Corpus | None) -> None:
-        if sources:
-            logger.info(f"The corpus's own {role} set: {_names(sources)}")
-            if role not in self._sets:
-                best = min(one.rank for one in sources)
-                first = _without_twins([one for one in sources if one.rank == best])
-                self._sets[role] = self._take(first)
-            self._add(role, sources)
-        if clips is not None and self._sets.setdefault(role, clips) is not clips:
-            self._ledger.join(role, clips, role, is_keyed=False)
+        return fresh if any(is_plain_role(one.set_name) for one in fresh) else own
 
     def _unwrapped(self) -> tuple[Path, list[Path]]:
         """The corpus's folder, without those that an archive puts around it; and its subfolders."""
@@ -174,7 +119,7 @@ class _Reading:
                 return top, folders
             top = folders[0]
 
-    def _set_folders(self, named: dict[str, list[Source]]) -> dict[str, Corpus]:
+    def _clips_by_role(self, named: dict[str, list[Source]]) -> dict[str, Corpus]:
         """Folders of audio with text files, such as train/ and test/."""
         top, folders = self._unwrapped()
         used = {parent for one in self._left for parent in (one.path, *one.path.parents)}
@@ -182,7 +127,7 @@ class _Reading:
         for path in folders:
             # Beside a manifest of its set, such a folder is where that manifest's audio lies.
             if (role := role_of(path.name)) and path not in used:
-                places = {top / one.label for one in named[role]}
+                places = {top / one.set_name for one in named[role]}
                 if places <= used and not any(p.is_file() or is_plain_role(p.name) for p in places):
                     paths[role].append(path)
         if not (named["train"] or "train" in paths):
@@ -199,17 +144,27 @@ class _Reading:
                 del found[role]
         if "train" in found:
             taken = [path for own in paths.values() for path in own] + list(used & set(folders))
-            self._strays = read_folders([top], self._skipping(taken))
+            self._clips_in_no_set = self._clips_outside(top, taken)
         return found
 
-    def _take_one_set(self, sources: list[Source]) -> None:
+    def _take_named(self, role: str, sources: list[Source]) -> None:
+        if not sources:
+            return
+        logger.info(f"The corpus's own {role} set: {_names(sources)}")
+        if role not in self._sets:
+            best = min(map(_priority, sources))
+            first = [one for one in sources if _priority(one) == best]
+            self._sets[role] = self._take(_one_format_each(first))
+        self._join(role, sources)
+
+    def _take_unnamed(self, sources: list[Source]) -> None:
         """The training set, or the only one, where no name says which that is."""
-        sources = [one for one in sources if not one.is_spare]
+        sources = [one for one in sources if not one.is_replaced]
         near = [one for one in sources if not one.depth]
-        if not near and "text" in self._loose_clips().tables:
-            corpus = self._loose_clips()
+        if not near and "text" in self._all_clips.tables:
+            self._sets["train"] = self._all_clips
         elif sources:
-            first = _without_twins(near or sources)
+            first = _one_format_each(near or sources)
             if len({one.series for one in first}) > 1:
                 raise UserError(
                     f"{self._top} holds {len(first)} data sets ({_names(first)}). Name one of "
@@ -218,25 +173,23 @@ class _Reading:
             if len(first) > 1:
                 logger.info(f"Read as one set: {_names(first)}")
             self._sets["train"] = self._take(first)
-            self._add("train", [one for one in sources if one.series == first[0].series])
-            corpus = self._sets.pop("train")
+            self._join("train", [one for one in sources if one.series == first[0].series])
         elif self._sets:
             raise UserError(
                 f"{self._top} has {' and '.join(self._sets)} sets, but none to train on."
             )
         else:
-            corpus = self._untranscribed()
-        if self._sets:  # A list of everything holds the test set too.
-            corpus = self._ledger.without_known(corpus)
-        self._sets["train"] = corpus
+            self._sets["train"] = self._without_transcripts()
+        if len(self._sets) > 1:  # A list of everything holds the test set too.
+            self._sets["train"] = self._sets.without_known(self._sets.pop("train"))
 
-    def _untranscribed(self) -> Corpus:
+    def _without_transcripts(self) -> Corpus:
         # A table that was passed over probably holds the transcripts: say what is wrong with it.
-        for one in self._odd:
-            if one.kind != "other_json" and not one.depth and one.path.suffix != ".txt":
+        for one in self._not_manifests:
+            if one.format != "other JSON" and not one.depth and one.path.suffix != ".txt":
                 return read_sources([one])
-        if self._loose_clips().tables:
-            return self._loose_clips()
+        if self._all_clips.tables:
+            return self._all_clips
         if table_names(self._top):
             return read_sources([Source(self._top, "kaldi")])
         raise UserError(
@@ -244,40 +197,63 @@ class _Reading:
             f"({', '.join(AUDIO_SUFFIXES[:6])})."
         )
 
-    def _add(self, role: str, sources: list[Source]) -> None:
+    def _take(self, sources: list[Source]) -> Corpus:
+        for source in sources:
+            if source in self._incomplete:
+                raise UserError(self._incomplete[source])
+        self._drop(sources)
+        return read_sources(sources)
+
+    def _join(self, role: str, sources: list[Source]) -> None:
         """Take those of `sources` that are still left, for what is new in them."""
         self._pass_over_texts(role)
         left = set(self._left)
         for group in _in_series(one for one in sources if one in left):
-            self._ledger.join(role, self._take(group), _names(group), group[0].kind in KEYED)
+            self._sets.join(role, self._take(group), _names(group), group[0].has_ids)
+
+    def _drop(self, sources: list[Source]) -> None:
+        gone = set(sources)
+        self._left = [one for one in self._left if one not in gone]
+
+    def _pass_over(self, sources: list[Source], what: str) -> None:
+        if sources:
+            logger.info(f"Not read, as they are {what}: {_names(sources)}")
+            self._drop(sources)
+
+    def _pass_over_texts(self, role: str) -> None:
+        """Such as a language model's, which may be far larger than the corpus."""
+        if "wav.scp" in self._sets[role].tables:
+            own = [one for one in self._left if (one.role or "train") == role]
+            texts = [
+                one for one in own if one.format == "kaldi" and table_names(one.path) == ["text"]
+            ]
+            self._pass_over(texts, "text without audio")
 
     def _list_the_rest(self) -> None:
         self._pass_over_texts("train")
         lists = [one for one in self._left if one.path.name in _COMMON_VOICE_LISTS]
         self._pass_over(lists, "Common Voice's lists beside its sets")
         inside = [
-            one
-            for one in self._left
-            if any(is_kaldi_dir(self._top.joinpath(*one.below[:n])) for n in range(len(one.below)))
+            one for one in self._left if any(map(is_kaldi_dir, one.path.parents[: len(one.below)]))
         ]
         self._pass_over(inside, "inside a Kaldi directory, whose own tables count")
-        if "text" in self._strays.tables:
-            self._ledger.leave_out(self._strays, self._top.name, False, "its folder is in no set")
+        if "text" in self._clips_in_no_set.tables:
+            self._sets.leave_out(self._clips_in_no_set, self._top.name, "its folder is in no set")
         for group in _in_series(self._left):
-            name, is_keyed = _names(group), group[0].kind in KEYED or group[0].is_spare
+            name, has_ids = _names(group), group[0].has_ids or group[0].is_replaced
             try:
                 corpus = read_sources(group)
             except UserError as error:
                 logger.warning(f"{name} is in no set, and its rows cannot be listed: {error}")
             else:
-                self._ledger.leave_out(corpus, name, is_keyed, "its manifest is in no set")
+                self._sets.leave_out(corpus, name, "its manifest is in no set", has_ids)
 
     def _name_unused_folders(self) -> None:
         top, folders = self._unwrapped()
         start = os.path.join(os.path.abspath(top), "")
         used = {
             path.removeprefix(start).partition("/")[0]
-            for corpus in (*self._sets.values(), self._strays)
+            for corpus in (*self._sets.values(), self._clips_in_no_set)
             for path in corpus.tables.get("wav.scp", {}).values()
             if path.startswith(start)
         }
@@ -293,22 +269,24 @@ class _Reading:
         self._list_the_rest()
         if self._top.is_dir() and "wav.scp" in self._sets["train"].tables:
             self._name_unused_folders()
-        if self._odd:
-            logger.info(f"Not read, as they are no manifests of a known kind: {_names(self._odd)}")
-        self._sets["train"].rejected += self._ledger.listed
+        if self._not_manifests:
+            logger.info(
+                f"Not read, as they are no manifests of a known kind: {_names(self._not_manifests)}"
+            )
+        self._sets["train"].rejected += self._sets.listed
         name_alike(list(self._sets.values()))
         fates = {name: fate for one in self._sets.values() for name, fate in one.fates.items()}
         if fates:
             listing = ", ".join(f"{name!r} -> {fate}" for name, fate in fates.items())
             logger.info(f"The columns of {self._top}: {listing}")
-        return self._sets
+        return dict(self._sets)
 
 
 def _names(sources: list[Source]) -> str:
     return shown(["/".join(one.below) or "." for one in sources])
 
 
-def _without_twins(sources: list[Source]) -> list[Source]:
+def _one_format_each(sources: list[Source]) -> list[Source]:
     """Of train.csv and train.jsonl, the first: they may be the same rows under other ids."""
     first: dict[tuple[Path, str], Source] = {}
     for one in sources:
@@ -319,5 +297,10 @@ def _without_twins(sources: list[Source]) -> list[Source]:
 def _in_series(sources: Iterable[Source]) -> Iterable[list[Source]]:
     groups = defaultdict(list)
     for one in sources:
-        groups[one.series, one.kind, one.path if one.kind in KEYED else None].append(one)
+        groups[one.series, one.format, one.path if one.has_ids else None].append(one)
     return groups.values()
+
+
+def _priority(one: Source) -> tuple[int, bool, int]:
+    """The sources of the lowest make a set, and others only add to it."""
+    return one.below.index(one.set_name), not is_plain_role(one.set_name), len(one.below)

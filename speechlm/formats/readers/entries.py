@@ -1,35 +1,35 @@
-"""From a manifest's entries to Kaldi tables: ids, duplicates and segments."""
+"""From the rows of manifests to Kaldi tables: ids, duplicates and segments."""
 
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, groupby, islice, repeat
-from operator import itemgetter
-from pathlib import Path
+from functools import cached_property
+from itertools import groupby, pairwise
+from os.path import basename
+from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.audio.locations import is_command, is_mixture, split_archive
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import MARKS_TABLE, format_segment
-from speechlm.formats.datadir.duplicates import without_duplicates
-from speechlm.formats.datadir.tables import Rejection, conflict_reason, warn_of_repeats
+from speechlm.formats.datadir.tables import Rejection, conflict_reason, unique_rows
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.readers.channels import numbering
-from speechlm.formats.readers.columns import MAX_COLUMNS, Columns, question_in, tables_of
+from speechlm.formats.readers.columns import MAX_COLUMNS, add_columns, question_in
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.storage import digest
 
-CHANNEL = "not needed, as no row picks a channel"
-"""The fate of that column until a row does."""
 
-
-@dataclass(slots=True)
+@dataclass
 class Entry:
+    """One row of a manifest."""
+
+    manifest: str
     position: int
-    """The line of the manifest; or the item's number, where the file is one JSON document."""
+    """Its line; or its number, where the file is one JSON document."""
     id: str = ""
     """If empty, one is made from the name of the audio file."""
     audio: AudioSource | None = None
@@ -39,93 +39,181 @@ class Entry:
     set: str = ""
     fault: str = ""
     """Why there is no audio. The text is kept, so that a test set does not shrink."""
-    columns: Columns = ()
     channel: int | None = None
     """As the manifest counts it; `audio` has the one that is counted from 0."""
-    fates: Mapping[str, str] | None = None
-    """What became of the manifest's columns that are not among `columns`."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """Its other cells, by name."""
+    fates: dict[str, str] = field(default_factory=dict)
+    """What becomes of each cell that is not among `columns`."""
 
-    def as_row(self) -> Row:
-        audio = self.audio and tuple(self.audio)
-        labels = self.speaker, self.language, self.set
-        return (
-            self.position,
-            self.id,
-            audio,
-            self.text,
-            *labels,
-            self.fault,
-            self.columns,
-            self.channel,
-        )
+    def packed(self) -> tuple[Any, ...]:
+        """Without `fates`, and as built-in values, which a spool stores many times faster."""
+        manifest, position, key, audio, *rest, _ = vars(self).values()
+        return manifest, position, key, audio and tuple(audio), *rest
 
     @classmethod
-    def from_row(cls, row: Row) -> "Entry":
-        return cls(row[0], row[1], row[2] and AudioSource._make(row[2]), *row[3:])
+    def unpacked(cls, values: tuple[Any, ...]) -> "Entry":
+        entry = cls(*values)
+        entry.audio = entry.audio and AudioSource._make(entry.audio)
+        return entry
 
 
-def as_id(name: str) -> str:
-    return re.sub(r"[\s\0\ufeff\ud800-\udfff]+", "_", name.strip())
+class _Entries:
+    """Entries on disk, with what holds for them as a whole."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self.manifests: dict[str, int] = {}
+        self.fates: dict[str, str] = {}
+        self.columns: dict[str, bool] = {}
+        """For each, whether it has a value anywhere."""
+        self.has_faults = self.has_marks = self.has_languages = False
+        self._rows = Spool(self._checked(entry).packed() for entry in entries)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(Entry.unpacked, self._rows)
+
+    def _checked(self, entry: Entry) -> Entry:
+        if entry.audio and (fault := _location_fault(entry.audio.location)):
+            entry.audio, entry.fault = None, fault
+        self.manifests.setdefault(entry.manifest, len(self.manifests))
+        self.has_faults |= bool(entry.fault)
+        self.has_marks |= bool(entry.set)
+        self.has_languages |= bool(entry.language)
+        self.fates |= entry.fates
+        for name, value in entry.columns.items():
+            if name in self.columns or len(self.columns) < 10 * MAX_COLUMNS:
+                self.columns[name] = bool(value or self.columns.get(name))
+        return entry
+
+    @cached_property
+    def file_ids(self) -> DiskTable:
+        return _ids_for_files(DiskSet.of(entry.audio.location for entry in self if entry.audio))
 
 
-def _stem(location: str) -> str:
-    if is_mixture(location):
-        return f"mix-{digest(location)}"
-    path, offset, _ = split_archive(location)
-    stem = as_id(os.path.splitext(os.path.basename(path))[0]) or "_"
-    return stem if offset is None else f"{stem}-{offset}"
+def corpus_of(entries: Iterable[Entry]) -> Corpus:
+    """Shards count as one file, so that ids made from file names differ across all of them."""
+    seen = _Entries(entries)
+    rows = ordered(_with_ids(seen))
+    if question_in(seen.columns):
+        rows = ordered(_one_id_a_question(rows))
+    table, conflicts = unique_rows(rows, lambda row: _place(_entry(row)))
+    corpus = Corpus(rejected=_listed(conflicts, len(table)), fates=seen.fates)
+    kept = table.rows
+    if seen.has_faults:
+        corpus.rejected += [
+            Rejection(key, basename(entry.manifest), f"{entry.fault} [{basename(_place(entry))}]")
+            for key, entry in _entries(kept)
+            if entry.fault
+        ]
+        # With neither audio nor text, a row is something else, such as a line of totals.
+        kept = Spool(row for row in kept if _entry(row).text or not _entry(row).fault)
+    _add_tables(corpus, kept, seen)
+    if seen.columns:
+        add_columns(
+            corpus, Spool((key, entry.columns) for key, entry in _entries(kept)), seen.columns
+        )
+    if seen.has_marks:  # Of every row: a repeat or a conflict may be marked too.
+        corpus.tables[MARKS_TABLE] = DiskTable(
+            (key, "+".join(sorted({as_id(entry.set) for entry in map(_entry, own) if entry.set})))
+            for key, own in groupby(rows, key_of)
+        )
+    return corpus
 
 
-def ids_for_files(paths: Iterable[str]) -> DiskTable:
-    """A distinct id for each path: its stem, with its folders and then a hash where needed."""
-    distinct = DiskSet.of(paths)
-    ids = DiskTable((path, _stem(path)) for path in distinct)
-    for with_hash in (False, True):
-        by_id = ordered((key, path) for path, key in ids.items())
-        if by_id.strictly_in_order:
-            break
-        ids = DiskTable(_lengthened(by_id, common_folder(distinct), with_hash))
-    return ids
+def _with_ids(entries: _Entries) -> Iterator[Row]:
+    """Rows of (id, (audio, text, speaker, question), number, packed entry), for `unique_rows`."""
+    from_zero = numbering(
+        entries.fates,
+        ((e.audio.location, e.channel) for e in entries if e.audio and e.channel is not None),
+    )
+    has_questions = bool(question_in(entries.columns))
+    for number, entry in enumerate(entries):
+        if entry.audio and entry.channel is not None:
+            channel = from_zero(entry.audio.location, entry.channel)
+            entry.audio = entry.audio._replace(channel=channel)
+        question = question_in(entry.columns) if has_questions else ()
+        content = entry.audio and tuple(entry.audio), entry.text, entry.speaker, question
+        yield as_id(entry.id) or _made_id(entry, entries), content, number, entry.packed()
 
 
-def common_folder(paths: Iterable[str]) -> str:
-    """With a final slash; or empty, if no path is absolute."""
-    root = ""
-    for path in filter(os.path.isabs, paths):
-        if not (root and path.startswith(root)):
-            folder = os.path.dirname(path)
-            root = os.path.join(os.path.commonpath([root or folder, folder]), "")
-    return root
+def _entry(row: Row) -> Entry:
+    return Entry.unpacked(row[-1])
 
 
-def _lengthened(by_id: Spool, root: str, with_hash: bool) -> Iterator[tuple[str, str]]:
-    """Each path with its id, or with a longer one where that is shared."""
-    for key, rows in groupby(by_id, key_of):
-        paths = (path for _, path in rows)
-        head = list(islice(paths, 2))
-        if len(head) == 1:
-            yield head[0], key
-            continue
-        for path in chain(head, paths):
-            relative = path.removeprefix(root)
-            longer = as_id(os.path.splitext(relative)[0].replace("/", "-"))
-            if with_hash:
-                longer += "-" + hashlib.sha256(os.fsencode(relative)).hexdigest()[:8]
-            yield path, longer
+def _entries(rows: Iterable[Row]) -> Iterator[tuple[str, Entry]]:
+    return ((row[0], _entry(row)) for row in rows)
 
 
-def _is_whole(audio: Row) -> bool:
-    return audio[1:] == (0.0, None, None)
-
-
-def _made_id(place: tuple[int, int], audio: Row | None, file_id: str) -> str:
-    if audio is None:
-        return f"part{place[0]}-line{place[1]}".removeprefix("part0-")
-    _, start, end, channel = audio
-    key = file_id if channel is None else f"{file_id}-ch{channel}"
+def _made_id(entry: Entry, entries: _Entries) -> str:
+    if entry.audio is None:
+        part = entries.manifests[entry.manifest]
+        return f"part{part}-line{entry.position}".removeprefix("part0-")
+    location, start, end, channel = entry.audio
+    key = entries.file_ids[location] + ("" if channel is None else f"-ch{channel}")
     if (start, end) == (0.0, None):
         return key
-    return f"{key}-{start * 1000:08.0f}-{'end' if end is None else f'{end * 1000:08.0f}'}"
+    return f"{key}-{start * 1000:08.0f}-" + ("end" if end is None else f"{end * 1000:08.0f}")
+
+
+def _one_id_a_question(rows: Spool) -> Iterator[Row]:
+    """Several questions about one clip are several utterances, though its name gives one id."""
+    for key, group in groupby(rows, key_of):
+        own = list(group)
+        questions = [content[-1] for _, content, _, _ in own]
+        differ = len(set(questions)) > 1
+        for question, row in zip(questions, own, strict=True):
+            suffix = f"-{digest(question)[:8]}" if differ and not _entry(row).id else ""
+            yield key + suffix, *row[1:]
+
+
+def _listed(conflicts: list[tuple[Row, Row]], kept: int) -> list[Rejection]:
+    rejected, across_files = [], []
+    for pair in conflicts:
+        (key, first), (_, other) = _entries(pair)
+        if first.manifest == other.manifest:
+            reason = conflict_reason(key, _place(first), other.position)
+        else:
+            across_files.append(reason := conflict_reason(key, _place(first), _place(other)))
+        rejected.append(Rejection(key, basename(first.manifest), reason))
+    if len(across_files) > 1 + kept / 10:
+        raise UserError(
+            f"{across_files[0]}, and so are {len(across_files) - 1} more. If each manifest counts "
+            "its rows anew, make the ids distinct or remove that column."
+        )
+    return rejected
+
+
+def _place(entry: Entry) -> str:
+    return f"{entry.manifest}:{entry.position}"
+
+
+def _add_tables(corpus: Corpus, kept: Spool, seen: _Entries) -> None:
+    tables = corpus.tables
+    audio = Spool((key, source) for key, (source, *_), _, _ in kept if source)
+    if any(source[1:] != (0.0, None, None) for _, source in audio):
+        ids = seen.file_ids
+        tables["segments"] = DiskTable(
+            (key, format_segment(ids[source[0]], source)) for key, source in audio
+        )
+        locations = DiskSet.of(source[0] for _, source in audio)
+        tables["wav.scp"] = DiskTable((ids[location], location) for location in locations)
+    elif audio or seen.has_faults:
+        tables["wav.scp"] = DiskTable((key, source[0]) for key, source in audio)
+    texts = DiskTable(
+        (key, " ".join(text.replace("\0", " ").split()))
+        for key, (_, text, _, _), _, _ in kept
+        if text is not None
+    )
+    if texts:
+        tables["text"] = texts
+    if seen.manifests:
+        tables["utt2spk"] = DiskTable(
+            (key, as_id(speaker) or key) for key, (_, _, speaker, _), _, _ in kept
+        )
+    if seen.has_languages:
+        tables["utt2lang"] = DiskTable(
+            (key, as_id(entry.language)) for key, entry in _entries(kept)
+        )
 
 
 def _location_fault(location: str) -> str:
@@ -137,162 +225,44 @@ def _location_fault(location: str) -> str:
     return ""
 
 
-def corpus_of(entries: Iterable[Entry], manifest: Path) -> Corpus:
-    return corpus_of_many([(manifest, entries)])
+def as_id(name: str) -> str:
+    return re.sub(r"[\s\0\ufeff\ud800-\udfff]+", "_", name.strip())
 
 
-def corpus_of_many(manifests: Iterable[tuple[Path, Iterable[Entry]]]) -> Corpus:
-    """As if they were one file, so that ids made from file names differ across all of them."""
-    seen = _Seen()
-    entries = Spool(row for manifest in manifests for row in seen.rows(*manifest))
-    if seen.has_channels:
-        entries = _with_channels(entries, seen)
-    rows = ordered(_keyed(entries, seen))
-    if seen.has_questions and not rows.strictly_in_order:
-        rows = ordered(_by_question(rows))
-    table, found = without_duplicates(rows)
-
-    def at(row: Row) -> str:
-        return f"{seen.paths[row[3][0]]}:{row[3][1]}"
-
-    if found.first_repeat:
-        warn_of_repeats(found.first_repeat[0], at(found.first_repeat), found.repeats)
-    listed, across = {}, []
-    for first, _, last in found.conflicts:
-        is_apart = first[3][0] != last[3][0]
-        reason = conflict_reason(first[0], at(first), at(last) if is_apart else last[3][1])
-        listed[first[0]] = Rejection(first[0], seen.paths[first[3][0]].name, reason)
-        across += [reason] * is_apart
-    kept = table.rows
-    if 10 * len(across) > len(kept) + 10:
-        raise UserError(
-            f"{across[0]}, and so are {len(across) - 1} more. If each manifest counts its rows "
-            "anew, make the ids distinct or remove that column."
+def _ids_for_files(paths: DiskSet) -> DiskTable:
+    """A distinct id for each path: its stem, with its folders and then a hash where needed."""
+    ids = DiskTable((path, _stem(path)) for path in paths)
+    for with_hash in (False, True):
+        by_id = ordered((key, path) for path, key in ids.items())
+        if by_id.strictly_in_order:
+            break
+        shared = DiskSet.of(key for (key, _), (other, _) in pairwise(by_id) if key == other)
+        root = common_folder(paths)
+        ids = DiskTable(
+            (path, _long_id(path.removeprefix(root), with_hash) if key in shared else key)
+            for key, path in by_id
         )
-    if seen.has_faults:
-        for key, _, _, (number, line), *_, fault in filter(itemgetter(-1), kept):
-            name = seen.paths[number].name
-            listed[key] = Rejection(key, name, f"{fault} [{name}:{line}]")
-        kept = Spool(filter(_is_utterance, kept))
-    corpus = _tables_of(kept, seen)
-    if seen.has_marks:  # Of every row: a repeat or a conflict may be marked too.
-        corpus.tables[MARKS_TABLE] = DiskTable(
-            (key, "+".join(sorted({as_id(row[6]) for row in own} - {""})))
-            for key, own in groupby(rows, key_of)
-        )
-    corpus.rejected = list(listed.values())
-    return corpus
+    return ids
 
 
-@dataclass
-class _Seen:
-    """What holds for the entries as a whole."""
-
-    paths: list[Path] = field(default_factory=list)
-    fates: dict[str, str] = field(default_factory=dict)
-    columns: dict[str, str] = field(default_factory=dict)
-    """Those that hold a value, each with one."""
-    has_faults: bool = False
-    has_marks: bool = False
-    has_channels: bool = False
-    needs_file_ids: bool = False
-
-    @property
-    def has_questions(self) -> bool:
-        return bool(question_in(tuple(self.columns.items())))
-
-    def rows(self, path: Path, entries: Iterable[Entry]) -> Iterator[Row]:
-        """Each entry as a row, with the manifest's number before it."""
-        self.paths.append(path)
-        fates = None
-        for entry in entries:
-            if entry.audio and (fault := _location_fault(entry.audio.location)):
-                entry.audio, entry.fault = None, fault
-            self.has_faults |= bool(entry.fault)
-            self.has_marks |= bool(entry.set)
-            self.has_channels |= entry.channel is not None
-            if entry.audio and not (entry.id.strip() and _is_whole(entry.audio)):
-                self.needs_file_ids = True
-            if len(self.columns) <= MAX_COLUMNS:
-                self.columns.update(entry.columns)
-            if entry.fates is not fates:
-                self.fates |= (fates := entry.fates) or {}
-            yield len(self.paths) - 1, *entry.as_row()
+def _stem(location: str) -> str:
+    if is_mixture(location):
+        return f"mix-{digest(location)}"
+    path, offset, _ = split_archive(location)
+    stem = as_id(os.path.splitext(basename(path))[0]) or "_"
+    return stem if offset is None else f"{stem}-{offset}"
 
 
-def _with_channels(entries: Spool, seen: _Seen) -> Spool:
-    def given(row: Row) -> bool:
-        return row[3] is not None and row[-1] is not None
-
-    from_zero, how = numbering((row[3][0], row[-1]) for row in filter(given, entries))
-    seen.fates |= {name: how for name, fate in seen.fates.items() if fate == CHANNEL}
-    seen.needs_file_ids = True
-    return Spool(
-        (*row[:3], (*row[3][:3], from_zero(row[3][0], row[-1])), *row[4:]) if given(row) else row
-        for row in entries
-    )
+def _long_id(relative: str, with_hash: bool) -> str:
+    key = as_id(os.path.splitext(relative)[0].replace("/", "-"))
+    return f"{key}-{hashlib.sha256(os.fsencode(relative)).hexdigest()[:8]}" if with_hash else key
 
 
-def _keyed(entries: Spool, seen: _Seen) -> Iterator[Row]:
-    """Rows of (id, content, order, place, file id, language, set, columns, id is made, fault).
-
-    The content is (audio, text, speaker, question), and the place (manifest's number, position).
-    """
-    file_ids: Iterator[str] = repeat("")
-    if seen.needs_file_ids:
-        locations = Spool((row[3][0],) for row in entries if row[3])
-        file_ids = ids_for_files(map(key_of, locations)).get_many(map(key_of, locations))
-    has_questions = seen.has_questions
-    for order, row in enumerate(entries):
-        number, position, name, audio, text, speaker, language, mark, fault, columns, _ = row
-        file_id = next(file_ids) if audio else ""
-        key = as_id(name) or _made_id((number, position), audio, file_id)
-        content = audio, text, speaker, question_in(columns) if has_questions else ()
-        rest = file_id, language, mark, columns, not name.strip(), fault
-        yield key, content, order, (number, position), *rest
-
-
-def _by_question(rows: Spool) -> Iterator[Row]:
-    """Several questions about one clip are several utterances, though its name gives one id."""
-    for key, group in groupby(rows, key_of):
-        own = list(group)
-        differ = len({row[1][3] for row in own}) > 1
-        for row in own:
-            yield (f"{key}-{digest(row[1][3])[:8]}", *row[1:]) if differ and row[-2] else row
-
-
-def _is_utterance(row: Row) -> bool:
-    """With neither audio nor text it is something else, such as a row of totals."""
-    return bool(row[1][1] or not row[-1])
-
-
-def _tables_of(kept: Spool, seen: _Seen) -> Corpus:
-    """From rows as `_keyed` makes them."""
-    corpus = Corpus()
-    audio = Spool((row[0], row[1][0], row[4]) for row in kept if row[1][0])
-    if not all(_is_whole(source) for _, source, _ in audio):
-        corpus.tables["segments"] = DiskTable(
-            (key, format_segment(file_id, source)) for key, source, file_id in audio
-        )
-        recordings = groupby((file_id, source[0]) for _, source, file_id in audio)
-        corpus.tables["wav.scp"] = DiskTable(recording for recording, _ in recordings)
-    elif audio or seen.has_faults:
-        corpus.tables["wav.scp"] = DiskTable((key, source[0]) for key, source, _ in audio)
-    texts = DiskTable(
-        (key, " ".join(text.replace("\0", " ").split()))
-        for key, (_, text, _, _), *_ in kept
-        if text is not None
-    )
-    if texts:
-        corpus.tables["text"] = texts
-    if seen.paths:
-        corpus.tables["utt2spk"] = DiskTable((row[0], as_id(row[1][2]) or row[0]) for row in kept)
-    if any(row[5] for row in kept):
-        corpus.tables["utt2lang"] = DiskTable((row[0], as_id(row[5])) for row in kept)
-    corpus.fates = seen.fates
-    if names := list(seen.columns):
-        tables, fates = tables_of(Spool((row[0], row[7]) for row in kept), names[:MAX_COLUMNS])
-        corpus.tables |= tables
-        beyond = f"not kept, nor any later one: the limit is {MAX_COLUMNS} columns"
-        corpus.fates |= fates | dict.fromkeys(names[MAX_COLUMNS : MAX_COLUMNS + 1], beyond)
-    return corpus
+def common_folder(paths: Iterable[str]) -> str:
+    """With a final slash; or empty, if no path is absolute."""
+    root = ""
+    for path in filter(os.path.isabs, paths):
+        if not (root and path.startswith(root)):
+            folder = os.path.dirname(path)
+            root = os.path.join(os.path.commonpath([root or folder, folder]), "")
+    return root

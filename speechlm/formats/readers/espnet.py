@@ -16,12 +16,12 @@ from speechlm.formats.audio.locations import (
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE, may_be_blank, parse_segment
 from speechlm.formats.datadir.tables import Rejection
-from speechlm.formats.json_records import read_records
+from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.readers import omniio
 from speechlm.formats.readers.entries import as_id, corpus_of
-from speechlm.formats.readers.json_manifest import read_json_manifest
-from speechlm.formats.readers.kaldi import add_table, read_dialogues
-from speechlm.formats.readers.lhotse import cut_entries, recording_entries
+from speechlm.formats.readers.json_manifest import read_json
+from speechlm.formats.readers.kaldi import add_dialogues, add_table, read_dialogues
+from speechlm.formats.readers.lhotse import whole_cuts, whole_recordings
 from speechlm.text_files import note_input
 
 _READERS = {
@@ -31,6 +31,10 @@ _READERS = {
     "dialogue": ("dialogue", "omniio_dialogue"),
 }
 _TABLES = {"audio1": "wav.scp", "text1": "text", "speaker": "utt2spk", "dialogue": DIALOGUE_FILE}
+
+
+def is_dataset(path: Path, record: Record) -> bool:
+    return "data_entry" in record
 
 
 def read_dataset_json(path: Path) -> Corpus:
@@ -47,34 +51,35 @@ def read_dataset_json(path: Path) -> Corpus:
         names.add(name)
         number = name.removeprefix("audio").removeprefix("text")
         table = _TABLES.get(name, f"text.{number}" if name.startswith("text") else f"{name}.scp")
-        if reader == "dialogue":
-            part = read_dialogues(source)
-            corpus.dialogues, corpus.fates = part.dialogues, part.fates
-            corpus.tables = part.tables | corpus.tables
-            corpus.rejected += part.rejected
-        elif reader == "omniio_dialogue":
-            part = omniio.read_dialogue_index(source)
-            corpus.dialogues = part.dialogues
-            corpus.rejected += part.rejected
-        elif reader == "lhotse_audio":
-            _add_audio(corpus, table, _read_lhotse(source))
-        elif reader == "omniio_audio":
-            _add_audio(corpus, table, omniio.read_audio_index(source))
-        elif reader == "omniio_text" or (reader == "text" and source.suffix == ".jsonl"):
-            part = (read_json_manifest if reader == "text" else omniio.read_text_index)(source)
-            corpus.tables[table] = part.tables.get("text", {})
-            if table == "text":
-                corpus.tables |= {k: v for k, v in part.tables.items() if may_be_blank(k)}
-                corpus.fates = part.fates
-            corpus.rejected += part.rejected
-        else:
-            add_table(corpus, table, source)
+        _add_entry(corpus, table, source, reader)
     ids = {as_id(str(sample)) for sample in samples}
     chosen = corpus.select(ids)
     unknown = ids.difference(chosen.ids()) - {rejection.id for rejection in chosen.rejected}
     reason = "the sample is in none of the dataset's entries"
     chosen.rejected += [Rejection(key, path.name, reason) for key in unknown]
     return chosen
+
+
+def _add_entry(corpus: Corpus, table: str, path: Path, reader: str) -> None:
+    match reader:
+        case "dialogue":
+            add_dialogues(corpus, read_dialogues(path))
+        case "omniio_dialogue":
+            add_dialogues(corpus, omniio.read_dialogue_index(path))
+        case "lhotse_audio":
+            note_input(path)
+            if (cuts := path / "cuts.jsonl.gz").exists():
+                _add_audio(corpus, table, corpus_of(whole_cuts(cuts)))
+            else:
+                _add_audio(corpus, table, corpus_of(whole_recordings(path / "recordings.jsonl.gz")))
+        case "omniio_audio":
+            _add_audio(corpus, table, corpus_of(omniio.audio_entries(path)))
+        case "omniio_text":
+            _add_text(corpus, table, corpus_of(omniio.text_entries(path)))
+        case "text" if path.suffix == ".jsonl":
+            _add_text(corpus, table, corpus_of(read_json([path])))
+        case _:
+            add_table(corpus, table, path)
 
 
 def paths_named_by(path: Path) -> list[Path]:
@@ -115,11 +120,12 @@ def _checked(entry: Any, path: Path) -> tuple[str, Path, str]:
     return name, Path(found), reader
 
 
-def _read_lhotse(folder: Path) -> Corpus:
-    note_input(folder)
-    if (path := folder / "cuts.jsonl.gz").exists():
-        return corpus_of(cut_entries(path, whole_cuts=True), path)
-    return corpus_of(recording_entries(path := folder / "recordings.jsonl.gz"), path)
+def _add_text(corpus: Corpus, table: str, part: Corpus) -> None:
+    corpus.tables[table] = part.tables.get("text", {})
+    corpus.rejected += part.rejected
+    if table == "text":
+        corpus.tables |= {name: own for name, own in part.tables.items() if may_be_blank(name)}
+        corpus.fates |= part.fates
 
 
 def _add_audio(corpus: Corpus, table: str, part: Corpus) -> None:

@@ -1,12 +1,11 @@
-"""The usual names of a manifest's fields, shared by JSON keys and spreadsheet columns."""
+"""From a row with named cells to an `Entry`. JSON keys and spreadsheet columns share the names."""
 
 import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby, repeat, starmap
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,12 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.audio.locations import Resolver, is_command, is_url
 from speechlm.formats.datadir import MARKS_TABLE
-from speechlm.formats.disk_table import DiskTable
+from speechlm.formats.disk_table import DiskSet
 from speechlm.formats.listing import AUDIO_SUFFIXES
-from speechlm.formats.readers.channels import is_mix, parse_channel
-from speechlm.formats.readers.columns import MAX_COLUMNS, cells_of
-from speechlm.formats.readers.entries import CHANNEL, Entry
-from speechlm.formats.spool import Row, Spool, key_of
+from speechlm.formats.readers.channels import UNUSED, names_no_channels, parse_channel
+from speechlm.formats.readers.columns import as_text, cells_of
+from speechlm.formats.readers.entries import Entry
+from speechlm.formats.spool import Spool
 
 # Compared without case, spaces and punctuation. Where several occur, the earliest here wins.
 _NAMES = {
@@ -44,7 +43,7 @@ _FATES = {
     "start": "segments",
     "end": "segments",
     "duration": "used only to end a segment",
-    "channel": CHANNEL,
+    "channel": UNUSED,
     "set": MARKS_TABLE,
 }
 _UNITS = {"": 1.0, "s": 1.0, "sec": 1.0, "secs": 1.0, "seconds": 1.0, "ms": 0.001}
@@ -68,21 +67,6 @@ def match_fields(names: tuple[str, ...]) -> dict[str, list[int]]:
         if spelling := next((name for name in spellings if name in positions), None):
             found[field] = positions[spelling]
     return found
-
-
-@lru_cache(maxsize=256)
-def _other_columns(names: tuple[str, ...]) -> list[tuple[int, str, bool]]:
-    """Position and name of each column that is no field, and whether it may name more audio."""
-    taken = {at for positions in match_fields(names).values() for at in positions}
-    return [
-        (at, name + f" {at + 1}" * (not name or name in names[:at]), not _is_audio_name(name))
-        for at, name in enumerate(names)
-        if at not in taken
-    ]
-
-
-def _is_audio_name(name: str) -> bool:
-    return "audio" in match_fields((name,))
 
 
 def usual_names(field: str) -> str:
@@ -138,108 +122,83 @@ def scalar(value: Any, name: str) -> str:
     return "" if value is None else str(value).strip()
 
 
+class _Row:
+    """Its cells by the fields that they stand for, and the others by their own names."""
+
+    def __init__(
+        self, manifest: Path, position: int, names: tuple[str, ...], values: Sequence[Any]
+    ) -> None:
+        self.position = position
+        self.names: dict[str, str] = {}
+        self.values: dict[str, Any] = {}
+        others = dict(enumerate(values[: len(names)]))
+        for field, (first, *repeats) in match_fields(names).items():
+            if first in others:
+                self.names[field], self.values[field] = names[first], others.pop(first)
+            for at in repeats:
+                if at in others and others.pop(at) != self.values[field]:
+                    raise UserError(
+                        f"{manifest}:{position}: {names[at]!r} is given twice. Rename one."
+                    )
+        if isinstance(audio := self.values.get("audio"), dict):  # As Hugging Face exports it.
+            self.values["audio"] = audio.get("path")
+        self.columns: dict[str, str] = {}
+        for at, value in others.items():
+            if names[at] and names.index(names[at]) == at:
+                self.columns |= cells_of(names[at], value)
+            elif as_text(value):  # Its name is missing, or is that of an earlier one.
+                self.columns |= cells_of(f"{names[at]} {at + 1}", value)
+
+    def cell(self, field: str) -> str:
+        return as_text(self.values[field]) if field in self.values else ""
+
+    def word(self, field: str) -> str:
+        return scalar(self.values[field], self.names[field]) if field in self.values else ""
+
+    def time(self, field: str) -> float | None:
+        return seconds(self.values[field], self.names[field]) if field in self.values else None
+
+
 def entries_of(
-    manifest: Path, rows: Iterable[tuple[int, tuple[str, ...], Sequence[Any]]]
+    manifest: Path, cells: Iterable[tuple[int, tuple[str, ...], Sequence[Any]]]
 ) -> Iterator[Entry]:
-    """Read rows of (position, field names, values)."""
+    """Read rows of (position, names, values)."""
+    spool = Spool(cells)
+    fields = {field for _, names, _ in spool for field in match_fields(names)}
+
+    def rows() -> Iterator[_Row]:
+        return (_Row(manifest, *row) for row in spool)
+
+    divided: Container[str] = ()
+    if "start" in fields and "duration" in fields:
+        divided = DiskSet.of(row.cell("audio") for row in rows() if row.cell("start"))
+    is_label = "channel" in fields and names_no_channels(row.cell("channel") for row in rows())
     finder = AudioFinder(manifest)
-    has_audio = has_starts = False
-    fates: dict[str, str] = {}
-    last_names: tuple[str, ...] = ()
-    channel_votes = 0
-
-    def parsed(position: int, names: tuple[str, ...], values: Sequence[Any]) -> Row:
-        nonlocal has_audio, has_starts, last_names, channel_votes
-        row = _fields_of(f"{manifest}:{position}", names, values)
-        entry = _entry(position, row, finder)
-        entry.columns = tuple(_other_cells(names, values, finder))
-        channel = next(cells_of(*row["channel"]), None) if "channel" in row else None
-        if channel and not is_mix(channel[1]):
-            channel_votes += -1 if parse_channel(channel[1]) is None else 1
-        if names != last_names and len(fates) < 2 * MAX_COLUMNS:
-            last_names = names
-            fates.update({names[at[0]]: _FATES[field] for field, at in match_fields(names).items()})
-            for at, name, _ in _other_columns(names):
-                if names[at] and not (at < len(values) and isinstance(values[at], dict)):
-                    fates[name] = "not kept, as it is empty"  # Unless a row has a value.
-        has_audio |= "audio" in match_fields(names)
-        has_starts |= bool(entry.audio and entry.audio.start)
-        return *entry.as_row(), row.get("duration"), channel
-
-    spool = Spool(starmap(parsed, rows))
-    # A duration alone is not trusted, except that a recording's first segment may omit its 0.
-    divided: Iterator[bool | None] = repeat(False)
-    if has_starts:
-        sources = Spool(audio for _, _, audio, *_ in spool if audio)
-        later = groupby(location for location, start, _, _ in sources if start)
-        divided = DiskTable((location, True) for location, _ in later).get_many(
-            map(key_of, sources)
-        )
-    for row in spool:
-        entry, duration = Entry.from_row(row[:-2]), row[-2]
-        audio, entry.fates = entry.audio, fates
-        if audio is None and has_audio:
-            entry.fault = entry.fault or "the entry names no audio file"
-        elif audio and next(divided) and duration and audio[1:3] == (0.0, None):
-            try:
-                entry.audio = audio._replace(end=seconds(duration[1], duration[0]))
-            except UserError as error:
-                entry.audio, entry.fault = None, str(error)
-        if (channel := row[-1]) and channel_votes < 0:  # A broadcaster, say, or a telephone.
-            entry.columns += (channel,)
-        elif channel and not is_mix(channel[1]):
-            entry.channel = parse_channel(channel[1])
-            if entry.channel is None:
-                entry.audio, entry.fault = None, f"the channel is no number ({channel[1][:40]!r})"
+    for row in rows():
+        entry = Entry(str(manifest), row.position, set=row.cell("set"), columns=row.columns)
+        entry.fates = {name: _FATES[field] for field, name in row.names.items()}
+        for name, value in row.columns.items():
+            if value.lower().endswith(AUDIO_SUFFIXES) and "audio" not in match_fields((name,)):
+                entry.columns[name] = finder.find(value) or value
+        if is_label and row.cell("channel"):
+            entry.columns[row.names["channel"]] = as_text(row.values.pop("channel"))
+        try:
+            entry.id = row.word("id")
+            entry.text = None if row.values.get("text") is None else row.word("text")
+            entry.speaker, entry.language = row.word("speaker"), row.word("language")
+            entry.channel = parse_channel(row.cell("channel"))
+            entry.audio = _audio(row, finder, divided) if "audio" in fields else None
+        except UserError as error:
+            entry.fault = str(error)
         yield entry
 
 
-def _other_cells(
-    names: tuple[str, ...], values: Sequence[Any], finder: AudioFinder
-) -> Iterator[tuple[str, str]]:
-    for at, column, may_be_audio in _other_columns(names):
-        for name, value in cells_of(column, values[at]) if at < len(values) else ():
-            is_file = may_be_audio and value.lower().endswith(AUDIO_SUFFIXES)
-            yield name, (is_file and finder.find(value)) or value
-
-
-def _fields_of(
-    place: str, names: tuple[str, ...], values: Sequence[Any]
-) -> dict[str, tuple[str, Any]]:
-    """Each field that the row has, with its name there and its value."""
-    row = {}
-    for field, at in match_fields(names).items():
-        given = [values[column] for column in at if column < len(values)]
-        if len(given) > 1 and any(value != given[0] for value in given[1:]):
-            raise UserError(f"{place}: {names[at[0]]!r} is given twice. Rename or delete one.")
-        if given:
-            row[field] = names[at[0]], given[0]
-    return row
-
-
-def _entry(position: int, row: Mapping[str, tuple[str, Any]], finder: AudioFinder) -> Entry:
-    def word(field: str) -> str:
-        name, value = row.get(field, (field, None))
-        if field == "audio" and isinstance(value, dict):  # As Hugging Face datasets export it.
-            value = value.get("path")
-        return scalar(value, name)
-
-    def time(field: str) -> float | None:
-        name, value = row.get(field, (field, None))
-        return seconds(value, name)
-
-    entry = Entry(position)
-    try:
-        entry.set = next(cells_of("", row.get("set", ("", ""))[1]), ("", ""))[1]
-        entry.id = word("id")
-        if row.get("text", ("", None))[1] is not None:
-            entry.text = word("text")
-        entry.speaker, entry.language = word("speaker"), word("language")
-        if name := word("audio"):
-            start, end = time("start"), time("end")
-            if start is not None and end is None and (duration := time("duration")) is not None:
-                end = start + duration
-            entry.audio = AudioSource(finder.locate(name), start or 0.0, None if end == -1 else end)
-    except UserError as error:
-        entry.fault = str(error)
-    return entry
+def _audio(row: _Row, finder: AudioFinder, divided: Container[str]) -> AudioSource:
+    if not (name := row.word("audio")):
+        raise UserError("the entry names no audio file")
+    start, end = row.time("start"), row.time("end")
+    # A duration alone is not trusted, except that a recording's first segment may omit its 0.
+    is_part = start is not None or name in divided
+    if is_part and end is None and (duration := row.time("duration")) is not None:
+        end = (start or 0.0) + duration
+    return AudioSource(finder.locate(name), start or 0.0, None if end == -1 else end)

@@ -1,47 +1,55 @@
-"""A folder of recordings with their transcripts in text files."""
+"""A folder of recordings, with their transcripts in text files or in lists."""
 
 import logging
 import os
 from collections.abc import Callable, Iterator
-from itertools import count, repeat
+from itertools import chain, count, groupby, repeat
+from os.path import basename, dirname, splitext
 from pathlib import Path
+from typing import NamedTuple
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir.tables import Rejection
+from speechlm.formats.datadir.tables import Rejection, strict_table
+from speechlm.formats.disk_table import DiskSet
 from speechlm.formats.listing import AUDIO_SUFFIXES, files_below
 from speechlm.formats.readers.classes import are_classes
-from speechlm.formats.readers.entries import Entry, as_id, common_folder, corpus_of_many
+from speechlm.formats.readers.entries import Entry, as_id, common_folder, corpus_of
 from speechlm.formats.readers.names import role_of
-from speechlm.formats.readers.transcripts import Transcripts
-from speechlm.formats.spool import Spool, key_of
+from speechlm.formats.spool import Spool, key_of, ordered
+from speechlm.text_files import MAX_LINE_CHARACTERS, read_text
 
 logger = logging.getLogger(__name__)
+
+# Of several for one clip, the earliest here counts. LibriTTS has the first.
+_TEXT_SUFFIXES = ".normalized.txt", ".txt", ".lab", ".text"
+_LISTS = ".trans.txt", "transcripts.txt", "transcriptions.txt", "transcript.txt"
+_NO_TRANSCRIPTS = "readme.txt", "license.txt", "licence.txt", ".original.txt"
+
+
+class _Transcript(NamedTuple):
+    path: str
+    name: str
+    """What it calls its clip: `a` or `a.wav`."""
+    rank: int
+    line: str | None = None
+    """The text, if the file is a list."""
+
+    def text(self) -> str:
+        return read_text(Path(self.path), MAX_LINE_CHARACTERS) if self.line is None else self.line
 
 
 def read_folders(folders: list[Path], skip: Callable[[str], bool]) -> Corpus:
     """The audio at any depth, but not in the subfolders to `skip`."""
-    rejected = []
+    rejected: list[Rejection] = []
 
-    def parts() -> Iterator[tuple[Path, Iterator[Entry]]]:
-        for folder in folders:
-            below = files_below(os.path.abspath(folder), skip, denied=_refuse)
-            files = Spool((path,) for path in below)
-            if clips := Spool(row for row in files if row[0].lower().endswith(AUDIO_SUFFIXES)):
-                transcripts = Transcripts(files, clips)
-                yield (
-                    folder,
-                    _entries(folder, Spool(zip(map(key_of, clips), transcripts, strict=True))),
-                )
-                for path in map(Path, transcripts.left_over()):
-                    reason = f"the text file has no audio file ({path})"
-                    rejected.append(Rejection(as_id(path.name), path.name, reason))
-                for key, path in transcripts.lines_left_over():
-                    reason = f"the transcript has no audio file ({path})"
-                    rejected.append(Rejection(key, path.name, reason))
+    def entries(folder: Path) -> Iterator[Entry]:
+        files = Spool((path,) for path in files_below(os.path.abspath(folder), skip, bool, _refuse))
+        if clips := Spool(row for row in files if row[0].lower().endswith(AUDIO_SUFFIXES)):
+            yield from _with_speakers(folder, Spool(_with_texts(clips, files, rejected)))
 
-    corpus = corpus_of_many(parts())
+    corpus = corpus_of(chain.from_iterable(map(entries, folders)))
     corpus.rejected += rejected
     return corpus
 
@@ -50,7 +58,68 @@ def _refuse(folder: str) -> None:
     raise UserError(f"{folder} may not be read, so its clips would be missed. Make it readable.")
 
 
-def _entries(folder: Path, clips: Spool) -> Iterator[Entry]:
+def _stem(name: str) -> str:
+    """What the names of a clip and its transcript have in common."""
+    name = basename(name).casefold()
+    return splitext(name)[0] if name.endswith(AUDIO_SUFFIXES) else name
+
+
+def _transcripts(clips: Spool, files: Spool) -> Iterator[_Transcript]:
+    stems = DiskSet.of(_stem(path) for (path,) in clips)
+    for (path,) in files:
+        name = basename(path)
+        if name.lower().endswith(_LISTS) and splitext(name)[0].casefold() not in stems:
+            for key, line in strict_table(Path(path)).items():
+                yield _Transcript(path, key, 0, line)
+        elif suffix := next(filter(name.lower().endswith, _TEXT_SUFFIXES), None):
+            yield _Transcript(path, name[: -len(suffix)], _TEXT_SUFFIXES.index(suffix))
+
+
+def _with_texts(
+    clips: Spool, files: Spool, rejected: list[Rejection]
+) -> Iterator[tuple[str, str | None]]:
+    """Each clip with its text. Transcripts that have no clip are added to `rejected`."""
+    named = ((_stem(one.name), one) for one in _transcripts(clips, files))
+    by_stem = ordered(chain(((_stem(path), path) for (path,) in clips), named))
+    unused: list[_Transcript] = []
+    used_folders = set()
+    for _, group in groupby(by_stem, key_of):
+        items = [item for _, item in group]
+        # A transcript is for the clips beside it; or for the only clip of its name, anywhere.
+        own_clips = [item for item in items if isinstance(item, str)]
+        place = dirname if len(own_clips) > 1 else lambda path: "anywhere"
+        found: dict[str, list[_Transcript]] = {place(clip): [] for clip in own_clips}
+        for one in items[len(own_clips) :]:
+            found.get(place(one.path), unused).append(one)
+        for clip in own_clips:
+            used_folders |= {dirname(one.path) for one in found[place(clip)] if one.line is None}
+            yield clip, _best_text(clip, found[place(clip)], rejected)
+    for path, name, _, line in unused:
+        reason = f"the transcript has no audio file ({path})"
+        if line is not None:
+            rejected.append(Rejection(name, basename(path), reason))
+        elif dirname(path) in used_folders and not path.lower().endswith(_NO_TRANSCRIPTS):
+            rejected.append(Rejection(as_id(basename(path)), basename(path), reason))
+
+
+def _best_text(clip: str, found: list[_Transcript], rejected: list[Rejection]) -> str | None:
+    """A file counts before a list, one beside the clip before others, and an exact name first."""
+    names = splitext(basename(clip))[0], basename(clip)
+
+    def rank(one: _Transcript) -> tuple[bool, bool, bool, int]:
+        is_elsewhere = dirname(one.path) != dirname(clip)
+        return one.line is not None, is_elsewhere, one.name not in names, one.rank
+
+    best = min(map(rank, found), default=None)
+    texts = {one.text(): one.path for one in found if rank(one) == best}
+    if len(texts) > 1:
+        reason = f"the clip has several transcripts ({', '.join(texts.values())}; keep one)"
+        rejected.append(Rejection(as_id(names[0]), names[1], reason))
+        return None
+    return next(iter(texts), None)
+
+
+def _with_speakers(folder: Path, clips: Spool) -> Iterator[Entry]:
     """From rows of (path, text). The first level of subfolders that can be speakers is taken so."""
     start = len(common_folder(map(key_of, clips)))
 
@@ -70,5 +139,5 @@ def _entries(folder: Path, clips: Spool) -> Iterator[Entry]:
             speakers = names(level)
             break
     for number, (path, text), speaker, label in zip(count(1), clips, speakers, classes):
-        columns = (("class", label),) if label else ()
-        yield Entry(number, "", AudioSource(path), text, speaker, columns=columns)
+        columns = {"class": label} if label else {}
+        yield Entry(str(folder), number, "", AudioSource(path), text, speaker, columns=columns)

@@ -11,10 +11,11 @@ from speechlm.formats.datadir import DERIVED_TABLE, DIALOGUE_FILE, known_modalit
 from speechlm.formats.datadir.dialogues import dialogue_id, scan_dialogues
 from speechlm.formats.datadir.tables import REJECTED_FILE, Rejection, read_rejections, scan_table
 from speechlm.formats.disk_table import DiskTable
-from speechlm.formats.json_records import read_records
+from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.listing import paths_in
 from speechlm.formats.readers.entries import corpus_of
 from speechlm.formats.readers.fields import entries_of, match_fields
+from speechlm.formats.readers.names import stem_of, suffix_of
 from speechlm.text_files import note_input, read_lines
 
 _COMPANIONS = re.compile(r"segments|(spk2(?!utt$)|reco2)\w+")
@@ -22,6 +23,16 @@ _COMPANIONS = re.compile(r"segments|(spk2(?!utt$)|reco2)\w+")
 
 def is_kaldi_dir(directory: Path) -> bool:
     return any((directory / name).is_file() for name in ("wav.scp", "text", DIALOGUE_FILE))
+
+
+def is_index(path: Path, record: Record) -> bool:
+    # An index may hold commands, so a file is one only if its name says so.
+    is_audio = known_modality(f"{stem_of(path.name)}.scp") is not None
+    return not record and suffix_of(path.name) == "scp" and is_audio
+
+
+def is_dialogues(path: Path, record: Record) -> bool:
+    return "example_id" in record and "messages" in record
 
 
 def add_table(corpus: Corpus, name: str, path: Path, *, resolve: bool = True) -> None:
@@ -32,6 +43,13 @@ def add_table(corpus: Corpus, name: str, path: Path, *, resolve: bool = True) ->
         values = DiskTable((key, resolver.resolve(value)) for key, value in values.items())
     corpus.tables[name] = values
     corpus.rejected += [Rejection(key, path.name, why) for key, why in table.conflicts.items()]
+
+
+def add_dialogues(corpus: Corpus, part: Corpus) -> None:
+    corpus.dialogues = part.dialogues
+    corpus.fates |= part.fates
+    corpus.tables = part.tables | corpus.tables
+    corpus.rejected += part.rejected
 
 
 def read_dialogues(path: Path) -> Corpus:
@@ -46,7 +64,7 @@ def read_dialogues(path: Path) -> Corpus:
     dialogues, faults = scan_dialogues(path)
     corpus = Corpus({}, dialogues, [Rejection(key, path.name, why) for key, why in faults.items()])
     if any(len(record) > 2 for _, record in read_records(path)):
-        labels = corpus_of(entries_of(path, rows()), path)
+        labels = corpus_of(entries_of(path, rows()))
         corpus.tables, corpus.fates = labels.tables, labels.fates
         corpus.fates.pop("utt_id", None)
     return corpus
@@ -72,10 +90,7 @@ def read_kaldi_dir(directory: Path, *, derived: bool = False, resolve: bool = Tr
     others = REJECTED_FILE, "text.txt"
     for path in paths_in(directory, lambda name: is_table(name) or name in others):
         if path.name == DIALOGUE_FILE:
-            part = read_dialogues(path)
-            corpus.dialogues, corpus.fates = part.dialogues, part.fates
-            corpus.tables = part.tables | corpus.tables
-            corpus.rejected += part.rejected
+            add_dialogues(corpus, read_dialogues(path))
         elif path.name == REJECTED_FILE:
             corpus.rejected += read_rejections(path)
         elif path.name == "text.txt" and "text" not in names and resolve:  # As Notepad names it.

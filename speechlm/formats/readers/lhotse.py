@@ -1,111 +1,163 @@
 """Lhotse's cuts, and its recordings with supervisions."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.locations import Track, format_mixture
-from speechlm.formats.datadir.duplicates import without_duplicates
+from speechlm.formats.datadir.tables import unique_rows
 from speechlm.formats.json_records import Record, read_records
+from speechlm.formats.listing import MANIFEST_NAME, paths_in
 from speechlm.formats.readers.columns import cells_of
 from speechlm.formats.readers.entries import Entry
 from speechlm.formats.readers.fields import AudioFinder, scalar, seconds
-from speechlm.formats.spool import Row, Spool, key_of
+from speechlm.formats.readers.json_manifest import first_record, is_manifest
+from speechlm.formats.readers.names import role_of, series_of
+from speechlm.formats.spool import Row
+from speechlm.text_files import note_input
 
 _SAME_TIME_SECONDS = 0.001
 
 
 @contextmanager
-def _reading(path: Path, position: int) -> Iterator[None]:
+def _reading(path: Path, position: int) -> Iterator[Entry]:
+    """Gives a blank entry for the record, and reports whatever is malformed in that."""
     try:
-        yield
+        yield Entry(str(path), position)
     except KeyError as error:
         raise UserError(f"{path}:{position}: the Lhotse entry lacks {error}.") from error
     except (TypeError, AttributeError, IndexError, ValueError, UserError) as error:
         raise UserError(f"{path}:{position}: not an entry that Lhotse writes ({error}).") from error
 
 
-def cut_entries(path: Path, *, whole_cuts: bool = False) -> Iterator[Entry]:
-    """One utterance for each supervision; with `whole_cuts`, only the audio of each cut."""
-    finder = AudioFinder(path)
-
-    def rows() -> Iterator[Row]:
-        for position, cut in read_records(path):
-            with _reading(path, position):
-                entries = _cut_entries(position, cut, finder, whole_cuts)
-            unsupervised = not cut.get("supervisions") and "tracks" not in cut
-            yield from ((position, entry.as_row(), unsupervised) for entry in entries)
-
-    spool = Spool(rows())
-    transcribed = any(Entry.from_row(row).text for _, row, _ in spool)
-
-    def final(row: Row, unsupervised: bool) -> Entry:
-        entry = Entry.from_row(row)
-        # Among transcribed cuts these are the pauses, as cutting into windows leaves them.
-        if transcribed and unsupervised:
-            entry.audio, entry.fault = None, "the cut has no supervision"
-        return entry
-
-    return (final(row, unsupervised) for _, row, unsupervised in spool)
+def is_cuts(path: Path, record: Record) -> bool:
+    return str(record.get("type")).endswith("Cut") or "supervisions" in record
 
 
-def recording_entries(path: Path) -> Iterator[Entry]:
-    """Each whole recording, without text."""
-    finder = AudioFinder(path)
-    for name, recording, position in _by_field(path, "id"):
-        with _reading(path, position):
-            entry = _entry(position, {"id": name}, 0.0, recording, finder)
-        yield entry
+def is_recordings(path: Path, record: Record) -> bool:
+    return "sources" in record and "sampling_rate" in record
 
 
-def supervision_entries(
-    recording_paths: Iterable[Path], paths: Iterable[Path]
-) -> Iterator[tuple[Path, Iterator[Entry]]]:
-    """Each file of supervisions with its entries. A recording may be in any of the shards."""
-    shards = list(recording_paths)
-    finder = AudioFinder(shards[0])
-    recordings, found = without_duplicates(
-        (name, recording, (number, position))
-        for number, path in enumerate(shards)
-        for name, recording, position in _by_field(path, "id")
-    )
-    for _, (name, _, (number, position)), _ in found.conflicts:
-        with _reading(shards[number], position):
-            raise UserError(f"the id {name!r} is used for two recordings")
+def is_supervisions(path: Path, record: Record) -> bool:
+    return "recording_id" in record and "start" in record and not is_manifest(path, record)
 
-    def entries(path: Path) -> Iterator[Entry]:
-        spans = Spool(_by_field(path, "recording_id"))
-        owners = recordings.get_many(map(key_of, spans))
-        for (name, span, position), recording in zip(spans, owners, strict=True):
-            with _reading(path, position):
-                entry = _entry(position, span, 0.0, recording, finder)
-            if recording is None:
+
+def read_cuts(paths: list[Path]) -> Iterator[Entry]:
+    """One utterance for each supervision."""
+    for path in paths:
+        has_text = any(entry.text for entry in _cuts(path, needs_supervision=False))
+        # Among transcribed cuts the others are pauses, as cutting into windows leaves them.
+        yield from _cuts(path, needs_supervision=has_text)
+
+
+def read_recordings(paths: list[Path]) -> Iterator[Entry]:
+    """With their supervisions, if these lie beside them."""
+    kinds_in, supervisions = cache(_kinds_in), set()
+    for path in paths:
+        own = _partners(path, "recordings", "supervisions", kinds_in(path.parent))
+        supervisions.update(own)
+        if not own:
+            yield from whole_recordings(path)
+    yield from read_supervisions(sorted(supervisions))
+
+
+def read_supervisions(paths: list[Path]) -> Iterator[Entry]:
+    kinds_in, recordings_in = cache(_kinds_in), lru_cache(1)(_recordings_by_id)
+    for path in paths:
+        shards = _partners(path, "supervisions", "recordings", kinds_in(path.parent))
+        if not shards:
+            raise UserError(f"{path} holds Lhotse supervisions. Put their recordings beside it.")
+        recordings, finder = recordings_in(shards), AudioFinder(path)
+        for position, span in read_records(path):
+            with _reading(path, position) as entry:
+                name = scalar(span["recording_id"], "recording_id")
+                _fill(entry, span, 0.0, recordings.get(name), finder)
+            if name not in recordings:
                 entry.fault = f"the recording is unknown ({name!r} is not in {shards[0].name})"
             yield entry
 
-    return ((path, entries(path)) for path in paths)
+
+def whole_recordings(path: Path) -> Iterator[Entry]:
+    finder = AudioFinder(path)
+    for position, recording in read_records(path):
+        with _reading(path, position) as entry:
+            yield _fill(entry, {"id": recording["id"]}, 0.0, recording, finder)
 
 
-def _by_field(path: Path, field: str) -> Iterator[tuple[str, Record, int]]:
-    for position, record in read_records(path):
-        with _reading(path, position):
-            key = scalar(record[field], field)
-        yield key, record, position
+def whole_cuts(path: Path) -> Iterator[Entry]:
+    """One utterance for each cut, whatever its supervisions."""
+    finder = AudioFinder(path)
+    for position, cut in read_records(path):
+        with _reading(path, position) as entry:
+            yield from _cut_entries(entry, cut | {"supervisions": []}, finder)
 
 
-def _cut_entries(position: int, cut: Record, finder: AudioFinder, whole: bool) -> list[Entry]:
+def _cuts(path: Path, needs_supervision: bool) -> Iterator[Entry]:
+    finder = AudioFinder(path)
+    for position, cut in read_records(path):
+        with _reading(path, position) as blank:
+            for entry in _cut_entries(blank, cut, finder):
+                if needs_supervision and not cut.get("supervisions") and "tracks" not in cut:
+                    entry.audio, entry.fault = None, "the cut has no supervision"
+                yield entry
+
+
+def _kinds_in(folder: Path) -> dict[Path, str]:
+    note_input(folder)
+    kinds = {}
+    for path in filter(Path.is_file, paths_in(folder, MANIFEST_NAME.fullmatch)):
+        try:
+            if is_recordings(path, record := first_record(path) or {}):
+                kinds[path] = "recordings"
+            elif is_supervisions(path, record):
+                kinds[path] = "supervisions"
+        except UserError:
+            kinds[path] = "unreadable"  # If its name says that it is needed, reading it stops.
+    return kinds
+
+
+def _partners(path: Path, kind: str, wanted: str, kinds: dict[Path, str]) -> tuple[Path, ...]:
+    """The supervisions that go with recordings, or the reverse, in all their shards."""
+    namesake = series_of(path.name.replace(kind, wanted))
+    alike = (other for other in kinds if kind in path.name and series_of(other.name) == namesake)
+    if found := tuple(other for other in alike if kinds[other] in (wanted, "unreadable")):
+        return found
+    others = [other for other in kinds if kinds[other] == wanted]
+    own = [other for other in others if role_of(other.name) == role_of(path.name)] or others
+    if len({series_of(other.name) for other in own}) > 1:
+        raise UserError(
+            f"{path}: cannot tell which {wanted} go with it. Name the two files alike, as in "
+            "recordings_train.jsonl.gz and supervisions_train.jsonl.gz."
+        )
+    return tuple(own)
+
+
+def _recordings_by_id(shards: tuple[Path, ...]) -> Mapping[str, Record]:
+    def rows() -> Iterator[Row]:
+        for path in shards:
+            for position, recording in read_records(path):
+                with _reading(path, position):
+                    yield scalar(recording["id"], "id"), recording, position, str(path)
+
+    recordings, conflicts = unique_rows(rows())
+    for _, (name, _, position, path) in conflicts:
+        raise UserError(f"{path}:{position}: another recording has the id {name!r}. Rename one.")
+    return recordings
+
+
+def _cut_entries(blank: Entry, cut: Record, finder: AudioFinder) -> list[Entry]:
     if "tracks" in cut:
-        return [_mixed_entry(position, cut, finder, whole)]
-    recording = cut.get("recording")
-    supervisions = [] if whole else cut.get("supervisions")
+        return [_fill_from_tracks(blank, cut, finder)]
+    recording, supervisions = cut.get("recording"), cut.get("supervisions")
     if not supervisions:
-        return [_entry(position, cut, 0.0, recording, finder)]
-    start = _time(cut, "start")
+        return [_fill(blank, cut, 0.0, recording, finder)]
     entries = [
-        _entry(position, _within(cut, supervision), start, recording, finder)
+        _fill(copy(blank), _within(cut, supervision), _time(cut, "start"), recording, finder)
         for supervision in supervisions
     ]
     # A supervision that overhangs is in the next cut too; under its own id it is used once.
@@ -121,10 +173,12 @@ def _within(cut: Record, supervision: Record) -> Record:
 
 
 def _describe(entry: Entry, span: Record) -> None:
+    entry.speaker = scalar(span.get("speaker"), "speaker")
     entry.language = scalar(span.get("language"), "language")
     others = {name: span.get(name) for name in ("gender", "alignment")} | (span.get("custom") or {})
-    cells = dict(cell for name, value in others.items() for cell in cells_of(name, value))
-    entry.set, entry.columns = cells.pop("split", ""), tuple(cells.items())
+    cells = (cell for name, value in others.items() for cell in cells_of(name, value).items())
+    entry.columns = {name: value for name, value in cells if value}
+    entry.set = entry.columns.pop("split", "")
 
 
 def _time(record: Record, key: str) -> float:
@@ -138,11 +192,11 @@ def _end(record: Record) -> float:
     return _time(record, "start") + _time(record, "duration")
 
 
-def _entry(
-    position: int, span: Record, offset: float, recording: Record | None, finder: AudioFinder
+def _fill(
+    entry: Entry, span: Record, offset: float, recording: Record | None, finder: AudioFinder
 ) -> Entry:
-    entry = Entry(position, scalar(span["id"], "id"))
-    entry.speaker = scalar(span.get("speaker"), "speaker")
+    """From a supervision or a cut, whose times count from `offset`."""
+    entry.id = scalar(span["id"], "id")
     _describe(entry, span)
     if span.get("text") is not None:
         entry.text = scalar(span["text"], "text")
@@ -165,7 +219,7 @@ def _entry(
     return entry
 
 
-def _mixed_entry(position: int, cut: Record, finder: AudioFinder, whole: bool) -> Entry:
+def _fill_from_tracks(entry: Entry, cut: Record, finder: AudioFinder) -> Entry:
     """A mixed, joined or padded cut is one utterance, with all its words in the order of time."""
     audible = [track for track in cut["tracks"] if not track.get("mute")]
     audible.sort(key=lambda track: not track.get("is_snr_reference"))
@@ -175,14 +229,13 @@ def _mixed_entry(position: int, cut: Record, finder: AudioFinder, whole: bool) -
         for part in track["cut"].get("supervisions", [])
     ]
     parts.sort(key=lambda pair: pair[0])
-    entry = Entry(position, scalar(cut["id"], "id"))
-    if not whole:
-        entry.text = " ".join(scalar(part.get("text"), "text") for _, part in parts)
-        speakers = {scalar(part.get("speaker"), "speaker") for _, part in parts}
-        entry.speaker = speakers.pop() if len(speakers) == 1 else ""
-        spans = [_within(cut, part) for _, part in parts] or [cut]
-        shared = {k: v for k, v in spans[0].items() if all(s.get(k) == v for s in spans)}
-        _describe(entry, shared)
+    entry.id = scalar(cut["id"], "id")
+    entry.text = " ".join(scalar(part.get("text"), "text") for _, part in parts)
+    spans = [_within(cut, part) for _, part in parts] or [cut]
+    shared = {
+        key: value for key, value in spans[0].items() if all(s.get(key) == value for s in spans)
+    }
+    _describe(entry, shared)
     tracks = []
     try:
         _speed_and_gain(cut, allowed=())

@@ -1,4 +1,7 @@
-"""What the name of a manifest, a folder or a mark says: its set, and the series it belongs to."""
+"""What the name of a manifest, a folder or a mark says: its set, and the shards it goes with.
+
+The role of a set is "train", "valid" or "test".
+"""
 
 import re
 from functools import lru_cache
@@ -36,16 +39,16 @@ def is_plain_role(name: str) -> bool:
     return any(word.fullmatch(series_of(name)) for word in ROLES.values())
 
 
-def format_of(name: str) -> str:
-    """The suffix, whatever follows it: `jsonl` for a.jsonl.01.gz."""
+def suffix_of(name: str) -> str:
+    """`jsonl` for a.jsonl.01.gz."""
     match = MANIFEST_NAME.fullmatch(name)
     return ((match and match["format"]) or name.rpartition(".")[2]).lower()
 
 
 def stem_of(name: str) -> str:
-    """The name without format and compression: `a.01` for a.jsonl.01.gz."""
+    """The name without suffix and compression: `a.01` for a.jsonl.01.gz."""
     name = re.sub(r"\.(gz|bz2|xz|zst)$", "", name.lower())
-    before, dot, after = name.rpartition(f".{format_of(name)}")
+    before, dot, after = name.rpartition(f".{suffix_of(name)}")
     return before + after if dot else name
 
 

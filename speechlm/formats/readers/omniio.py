@@ -1,8 +1,6 @@
 """ESPnet's omniio archives: a Parquet index of byte ranges, which hold audio or zstd text."""
 
-import importlib
 from collections.abc import Iterator
-from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -15,36 +13,26 @@ from speechlm.formats.datadir import DIALOGUE_FILE
 from speechlm.formats.datadir.dialogues import Turn, parse_turns
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.disk_table import DiskTable
-from speechlm.formats.readers.entries import Entry, as_id, corpus_of
+from speechlm.formats.readers.entries import Entry, as_id
 from speechlm.formats.readers.fields import scalar, seconds
-from speechlm.formats.spool import PAGE_ROWS
 from speechlm.text_files import MAX_LINE_CHARACTERS, note_input, parse_json
 
 COLUMNS = "utt_id", "path", "start_byte_offset", "file_size_bytes"
 
 
-def read_audio_index(path: Path) -> Corpus:
-    def entry(number: int, row: dict[str, Any]) -> Entry:
+def audio_entries(path: Path) -> Iterator[Entry]:
+    for number, row in _rows(path):
         location = f"{row['path']}:{row['start_byte_offset']}+{row['file_size_bytes']}"
         start, end = (seconds(row.get(name), name) for name in ("start_time", "end_time"))
-        return Entry(number, row["utt_id"], AudioSource(location, start or 0.0, end))
-
-    return corpus_of(starmap(entry, _rows(path)), path)
+        yield Entry(str(path), number, row["utt_id"], AudioSource(location, start or 0.0, end))
 
 
-def read_text_index(path: Path) -> Corpus:
-    rejected = []
-
-    def entries() -> Iterator[Entry]:
-        for number, row in _rows(path):
-            try:
-                yield Entry(number, row["utt_id"], text=_text(row))
-            except UserError as error:
-                rejected.append(Rejection(row["utt_id"], path.name, f"{error} [row {number}]"))
-
-    corpus = corpus_of(entries(), path)
-    corpus.rejected += rejected
-    return corpus
+def text_entries(path: Path) -> Iterator[Entry]:
+    for number, row in _rows(path):
+        try:
+            yield Entry(str(path), number, row["utt_id"], text=_text(row))
+        except UserError as error:
+            yield Entry(str(path), number, row["utt_id"], fault=str(error))
 
 
 def read_dialogue_index(path: Path) -> Corpus:
@@ -62,27 +50,24 @@ def read_dialogue_index(path: Path) -> Corpus:
     return corpus
 
 
-def _library(name: str) -> Any:
-    with needs_extra("omniio"):
-        return importlib.import_module(name)
-
-
 def _records(path: Path) -> Iterator[dict[str, Any]]:
+    with needs_extra("omniio"):
+        import pyarrow.parquet
+        import zstandard  # noqa: F401
+
     note_input(path)
-    arrow = _library("pyarrow")
     try:
-        with _library("pyarrow.parquet").ParquetFile(path) as file:
+        with pyarrow.parquet.ParquetFile(path) as file:
             present = file.schema_arrow.names
             wanted = [name for name in (*COLUMNS, "start_time", "end_time") if name in present]
-            for batch in file.iter_batches(PAGE_ROWS, columns=wanted or None):
+            for batch in file.iter_batches(512, columns=wanted or None):
                 yield from batch.to_pylist()
-    except (arrow.ArrowException, OSError, ValueError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"{path} is not a readable Parquet file ({error}).") from None
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     resolver = Resolver.for_index(path.parent)
-    _library("zstandard")
     for number, row in enumerate(_records(path), 1):
         byte_range = [row.get(name) for name in COLUMNS[2:]]
         if not all(row.get(name) for name in COLUMNS[:2]) or not all(
@@ -95,8 +80,9 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _text(row: dict[str, Any]) -> str:
+    import zstandard as zstd
+
     note_input(Path(row["path"]))
-    zstd = _library("zstandard")
     try:
         if not Path(row["path"]).is_file():
             raise UserError(f"the text archive does not exist ({row['path']})")

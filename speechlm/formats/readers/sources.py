@@ -5,22 +5,24 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from speechlm.errors import UserError
+from speechlm.formats.corpus import Corpus, combine
 from speechlm.formats.datadir.output_dir import RECORD
 from speechlm.formats.listing import MANIFEST_NAME, files_below, paths_in
+from speechlm.formats.readers.entries import Entry, corpus_of
 from speechlm.formats.readers.espnet import paths_named_by
+from speechlm.formats.readers.formats import FORMATS, format_of
 from speechlm.formats.readers.kaldi import is_kaldi_dir
-from speechlm.formats.readers.kinds import kind_of_file, kind_or_unreadable
 from speechlm.formats.readers.names import (
-    format_of,
     is_mark,
-    is_plain_role,
     role_of,
     series_of,
     stem_of,
+    suffix_of,
     without_role,
     without_shard,
 )
@@ -30,44 +32,58 @@ logger = logging.getLogger(__name__)
 
 Skip = Callable[[str], bool]
 
-# A manifest is usually made from those of a later rank beside it.
-_RANKS = {"espnet": 0, "cuts": 1, "records": 1, "spreadsheet": 1, "dialogues": 1}
-_RANKS |= {"supervisions": 2, "recordings": 3, "index": 4}
-_ODD = "unreadable", "other", "other_json"
 _UNSUPPORTED = ".xlsx", ".xls", ".ods", ".parquet"
+_WORK_MARKS = ".prepared.json", ".partial"
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     path: Path
-    kind: str
-    """As `kind_of_file` gives it; or "kaldi" for a data directory."""
+    format: str
+    """A key of `FORMATS`."""
     below: tuple[str, ...] = ()
     """The parts of its path inside the corpus."""
-    label: str = ""
+    set_name: str = ""
     """The part that names its set."""
-    is_spare: bool = False
-    """Whether another source in its folder is to be preferred."""
+    is_replaced: bool = False
+    """Whether another source in its folder holds the same, and is read instead."""
 
     @property
     def role(self) -> str | None:
-        return None if self.is_spare else role_of(self.label)
+        return None if self.is_replaced else role_of(self.set_name)
 
     @property
     def depth(self) -> int:
         """0 if it is the corpus's folder, or lies directly in it."""
-        return len(self.below) - (self.kind != "kaldi")
+        return len(self.below) - (self.format != "kaldi")
 
     @property
     def series(self) -> tuple[str, str]:
-        return self.role or self.label, series_of(self.path.name)
+        """What the shards of one manifest have in common."""
+        return self.role or self.set_name, series_of(self.path.name)
 
     @property
-    def rank(self) -> tuple[int, bool, int]:
-        """The sources of the lowest rank make a set, and others only add to it."""
-        if not self.label:
-            return 0, False, self.depth
-        return self.below.index(self.label), not is_plain_role(self.label), len(self.below)
+    def has_ids(self) -> bool:
+        """Other sources may have ids that are made from the names of files."""
+        return FORMATS[self.format].corpus is not None
+
+
+def read_sources(sources: list[Source]) -> Corpus:
+    rows = [one for one in sources if not one.has_ids]
+
+    def entries() -> Iterator[Entry]:
+        for name, own in groupby(rows, lambda one: one.format):
+            if read := FORMATS[name].entries:
+                yield from read([one.path for one in own])
+
+    def parts() -> Iterator[tuple[Path, Corpus]]:
+        if rows:
+            yield rows[0].path, corpus_of(entries())
+        for one in sources:
+            if read := FORMATS[one.format].corpus:
+                yield one.path, read(one.path)
+
+    is_one_part = len(sources) in (1, len(rows))
+    return next(parts())[1] if is_one_part else combine(parts())
 
 
 def derived_folders(outputs: Collection[Path]) -> Skip:
@@ -76,17 +92,13 @@ def derived_folders(outputs: Collection[Path]) -> Skip:
 
     def skip(folder: str) -> bool:
         parent, name = os.path.split(folder)
-        if name in ("data", "downloads"):
-            if any(Path(parent, "data", mark).exists() for mark in (".prepared.json", ".partial")):
+        data = Path(parent, "data")
+        if name in ("data", "downloads", "dump", "exp") and data.is_dir():
+            if any((data / mark).exists() for mark in _WORK_MARKS):
                 return True
-        elif name in ("dump", "exp"):
-            data = Path(parent, "data")
-            if data.is_dir() and any(
-                path.name in (".prepared.json", ".partial") or is_kaldi_dir(path)
-                for path in paths_in(data, lambda name: name[0] == "." or role_of(name))
-            ):
+            if name in ("dump", "exp") and any(map(is_kaldi_dir, paths_in(data, role_of))):
                 return True
-        elif re.fullmatch(r"split[0-9]+(utt)?", name) and is_kaldi_dir(Path(parent)):
+        if re.fullmatch(r"split[0-9]+(utt)?", name) and is_kaldi_dir(Path(parent)):
             return True
         return name.startswith("__MACOSX") or os.path.realpath(folder) in written
 
@@ -95,6 +107,8 @@ def derived_folders(outputs: Collection[Path]) -> Skip:
 
 def find_sources(top: Path, skip: Skip) -> tuple[list[Source], list[Source]]:
     """The sources at any depth; and the files that are named like manifests, but are none."""
+    if not top.is_dir():
+        return [_file_source(top)], []
 
     def wanted(name: str) -> bool:
         return bool(name == "text" or MANIFEST_NAME.fullmatch(name) or name.endswith(_UNSUPPORTED))
@@ -109,25 +123,23 @@ def find_sources(top: Path, skip: Skip) -> tuple[list[Source], list[Source]]:
         if path.is_file():
             folders[path.parent].append(path)
     seen = [one for folder, paths in folders.items() for one in _sources_in(top, folder, paths)]
-    named = {p for one in seen if one.kind == "espnet" for p in paths_named_by(one.path)}
-    if named:
-        seen = [one for one in seen if one.kind == "espnet" or not _is_among(one, named)]
-    sound = [one for one in seen if one.kind not in _ODD]
-    is_lost = _lost_among(sound)
-    found = [one for one in seen if one.kind not in _ODD or is_lost(one)]
-    return found, [one for one in seen if one.kind in _ODD and not is_lost(one)]
+    parts = {path for one in seen if one.format == "espnet" for path in paths_named_by(one.path)}
+    seen = [one for one in seen if one.format == "espnet" or not _is_among(one, parts)]
+    manifests = {one for one in seen if FORMATS[one.format].rank is not None}
+    manifests |= set(filter(_damaged_beside(manifests), seen))
+    return [one for one in seen if one in manifests], [one for one in seen if one not in manifests]
 
 
-def _is_among(source: Source, named: set[Path]) -> bool:
+def _is_among(source: Source, paths: set[Path]) -> bool:
     path = Path(os.path.abspath(source.path))
-    if source.kind == "kaldi":
-        return any(path == other.parent or path == other for other in named)
-    return path in named or path.parent in named
+    if source.format == "kaldi":
+        return any(path in (other, other.parent) for other in paths)
+    return path in paths or path.parent in paths
 
 
 def _sources_in(top: Path, folder: Path, paths: list[Path]) -> Iterator[Source]:
     below = folder.relative_to(top).parts
-    inherited = next(filter(is_mark, reversed(below)), "")
+    set_name = next(filter(is_mark, reversed(below)), "")
     indexes = [path for path in paths if path.suffix == ".scp"]
     is_kaldi = is_kaldi_dir(folder) or (
         1 < len(indexes) == len(paths)
@@ -135,83 +147,88 @@ def _sources_in(top: Path, folder: Path, paths: list[Path]) -> Iterator[Source]:
         and not any(role_of(path.name) for path in indexes)
     )
     if is_kaldi:
-        yield Source(folder, "kaldi", below, inherited)
+        yield Source(folder, "kaldi", below, set_name)
         paths = [p for p in paths if p.name not in ("text", "dialogue.jsonl") and p not in indexes]
-    kinds = {path: kind_or_unreadable(path) for path in paths}
-    if any(kind in _RANKS and role_of(path.name) for path, kind in kinds.items()):
-        inherited = ""
-    has_spans = not {"cuts", "supervisions"}.isdisjoint(kinds.values())
+    formats = {path: name for path in paths if (name := _format_or_unreadable(path))}
+    ranks = {path: FORMATS[name].rank for path, name in formats.items()}
     numbers = defaultdict(set)
-    for path, kind in kinds.items():
-        numbers[role_of(path.name), _RANKS.get(kind)].add(_number(path))
-    for path, kind in kinds.items():
-        if kind in _ODD or (kind in _RANKS and not (kind == "recordings" and has_spans)):
-            role, number = role_of(path.name), _number(path)
-            above = [numbers[role, rank] for rank in range(_RANKS.get(kind, 0))]
-            # With a number of its own it is one more shard, in another format.
-            is_spare = is_kaldi or any(own and (not number or own & {number, ()}) for own in above)
-            label = path.name if is_mark(path.name) else inherited
-            yield Source(path, kind, (*below, path.name), label, is_spare)
+    for path, rank in ranks.items():
+        numbers[role_of(path.name), rank].add(_number(path))
+    if any(role and rank is not None for role, rank in numbers):
+        set_name = ""  # The files name their own sets.
+    has_supervisions = not {"cuts", "supervisions"}.isdisjoint(formats.values())
+    for path, name in formats.items():
+        if name == "features" or (name == "recordings" and has_supervisions):
+            continue
+        better = [numbers[role_of(path.name), rank] for rank in range(ranks[path] or 0)]
+        # With a number of its own it is one more shard, in another format.
+        number = _number(path)
+        is_replaced = is_kaldi or any(own and (not number or own & {number, ()}) for own in better)
+        own_name = path.name if is_mark(path.name) else set_name
+        yield Source(path, name, (*below, path.name), own_name, is_replaced)
+
+
+def _format_or_unreadable(path: Path) -> str | None:
+    try:
+        return format_of(path)
+    except UserError:
+        return "unreadable"
 
 
 def _number(path: Path) -> tuple[int, ...]:
     return tuple(map(int, re.findall("[0-9]+", path.name)))
 
 
-def _lost_among(sound: list[Source]) -> Callable[[Source], bool]:
-    """A test for a damaged manifest. It has to stop the run, or its rows would go unnoticed."""
-    files = [one.path for one in sound if one.kind != "kaldi" and not one.is_spare]
-    twins = {(path.parent, stem_of(path.name)) for path in files}
-    formats = {(path.parent, format_of(path.name)) for path in files}
+def _damaged_beside(manifests: set[Source]) -> Callable[[Source], bool]:
+    """A test for a file that is named like these. Unless it is read, its rows go unnoticed."""
+    paths = [one.path for one in manifests if one.format != "kaldi" and not one.is_replaced]
+    stems = {(path.parent, stem_of(path.name)) for path in paths}
+    suffixes = {(path.parent, suffix_of(path.name)) for path in paths}
     shapes = {
         (without_role(series_of(path.name)), place)
-        for path in files
-        for place in (path.parent, format_of(path.name))
+        for path in paths
+        for place in (path.parent, suffix_of(path.name))
     }
 
-    def is_lost(odd: Source) -> bool:
-        folder, name = odd.path.parent, odd.path.name
-        shape, suffix = without_role(series_of(name)), format_of(name)
-        if odd.is_spare or (folder, stem_of(name)) in twins:
+    def is_damaged(one: Source) -> bool:
+        folder, name = one.path.parent, one.path.name
+        shape, suffix = without_role(series_of(name)), suffix_of(name)
+        if one.is_replaced or (folder, stem_of(name)) in stems:
             return False
         return (
-            (odd.kind == "unreadable" and (folder, suffix) in formats)
+            (one.format == "unreadable" and (folder, suffix) in suffixes)
             or (suffix != "txt" and (shape, folder) in shapes)
-            or (odd.role is not None and (shape, suffix) in shapes)
+            or (one.role is not None and (shape, suffix) in shapes)
         )
 
-    return is_lost
+    return is_damaged
 
 
-def file_source(path: Path) -> Source:
-    return Source(path, kind_of_file(path), (path.name,), path.name)
+def _file_source(path: Path) -> Source:
+    return Source(path, format_of(path) or "other JSON", (path.name,), path.name)
 
 
 def held_out_beside(train: Path) -> list[Source]:
     """The validation and test manifests that are named like a training manifest."""
     note_input(train.parent)
-    shape, suffix = without_role(without_shard(train.name)), format_of(train.name)
-    found, shards = [], []
-    for path in paths_in(train.parent, role_of):
-        name = path.name
-        if path == train or without_role(without_shard(name)) != shape or not path.is_file():
-            continue
-        if role_of(name) == "train":
-            shards += [name] if format_of(name) == suffix else []
-        elif format_of(name) == suffix:
-            found.append(file_source(path))
-        elif MANIFEST_NAME.fullmatch(name) and kind_or_unreadable(path) in _RANKS:
-            found.append(replace(file_source(path), is_spare=True))
-    if shards:
+    shape = without_role(without_shard(train.name))
+    alike = [
+        path
+        for path in paths_in(train.parent, role_of)
+        if path != train and path.is_file() and without_role(without_shard(path.name)) == shape
+    ]
+    found = [path for path in alike if suffix_of(path.name) == suffix_of(train.name)]
+    if shards := [path.name for path in found if role_of(path.name) == "train"]:
         logger.info(
             f"Only {train.name} is named, so {shown(shards)} is not read. Name the folder for all."
         )
-    roles = {one.role for one in found}
-    return [
-        replace(one, is_spare=False)
-        for one in found
-        if not one.is_spare or role_of(one.label) not in roles
-    ]
+    # A manifest in another format counts only for a set that has none in this one.
+    roles = {"train", *(role_of(path.name) for path in found)}
+    for path in alike:
+        if role_of(path.name) not in roles and MANIFEST_NAME.fullmatch(path.name):
+            name = _format_or_unreadable(path)
+            found += [path] if name and FORMATS[name].rank is not None else []
+    return [_file_source(path) for path in found if role_of(path.name) != "train"]
 
 
 def missing_shards(sources: list[Source]) -> dict[Source, str]:

@@ -2,193 +2,172 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 from speechlm.errors import UserError
+from speechlm.formats.json_records import Record
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.entries import Entry
-from speechlm.formats.readers.fields import (
-    AudioFinder,
-    entries_of,
-    match_fields,
-    usual_names,
-)
-from speechlm.formats.spool import Spool
+from speechlm.formats.readers.fields import AudioFinder, entries_of, match_fields, usual_names
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_lines, read_raw_lines
 
 MAX_TITLE_ROWS = 50
 _DELIMITERS = "\t|;,"
 _AUDIO_NAME = re.compile(rf"\w({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\b", re.IGNORECASE)
-
-Rows = Iterator[tuple[int, list[str]]]
-
-
-class Dialect(NamedTuple):
-    delimiter: str
-    names: tuple[str, ...]
-    first_line: int
-    """The line after the header."""
+_ESCAPED = re.compile(r'"[^"]*+(""[^"]*+)++"')
+_HOW_TO_QUOTE = 'Put a cell that holds quotes in quotes and double those, as in "say ""yes""".'
 
 
-def find_dialect(path: Path) -> Dialect | None:
-    """The first row that names an audio and a text column; or rows of audio and text."""
-    head = [(n, line.rstrip("\n")) for n, line in islice(read_raw_lines(path), MAX_TITLE_ROWS + 1)]
+def is_spreadsheet(path: Path, record: Record) -> bool:
+    return _find_header(path) is not None
+
+
+def read_spreadsheets(paths: list[Path]) -> Iterator[Entry]:
+    for path in paths:
+        if not (header := _find_header(path)):
+            number, line = next(read_lines(path))
+            raise UserError(
+                f"{path}:{number}: not a known manifest ({line[:80]!r}). A CSV or TSV file needs "
+                f"a header row with an audio column ({usual_names('audio')}) and a text column "
+                f"({usual_names('text')}), separated by commas, semicolons, tabs or |."
+            )
+        yield from entries_of(path, _Sheet(path, *header).rows())
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    """Enough to find column names and file names, which hold no quotes of their own."""
+    return [cell.strip().strip('"') for cell in line.split(delimiter)]
+
+
+def _find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
+    """The delimiter, the names of the columns, and the header's line, which is 0 without one."""
+    head = [
+        (number, line[:10_000]) for number, line in islice(read_lines(path), MAX_TITLE_ROWS + 1)
+    ]
     for number, line in head:
         for delimiter in _DELIMITERS:
-            names = tuple(cell.strip().strip('"') for cell in line[:10_000].split(delimiter))
-            if {"audio", "text"} <= match_fields(names).keys():
-                return Dialect(delimiter, names, number + 1)
-    number, line = next(((n, line) for n, line in head if line.strip()), (0, ""))
-    finder = AudioFinder(path)
+            if {"audio", "text"} <= match_fields(names := tuple(_split(line, delimiter))).keys():
+                return delimiter, names, number
+    line = head[0][1] if head else ""
     for delimiter in _DELIMITERS:
-        name, *rest = (cell.strip().strip('"') for cell in line.split(delimiter))
+        name, *rest = _split(line, delimiter)
         has_suffix = name.lower().endswith(AUDIO_SUFFIXES)
-        if not (rest and name and (has_suffix or finder.find(name + ".wav"))):
-            continue
-        if delimiter == "|" and len(rest) == 2 and not has_suffix:
-            return Dialect(delimiter, ("audio", "raw_text", "text"), number)  # LJSpeech
-        if len(rest) == 1 or (delimiter in ",;" and f'{delimiter}"' in line):
-            return Dialect(delimiter, ("audio", "text"), number)
+        if rest and (has_suffix or AudioFinder(path).find(name + ".wav")):
+            if delimiter == "|" and len(rest) == 2 and not has_suffix:
+                return delimiter, ("audio", "raw_text", "text"), 0  # LJSpeech
+            if len(rest) == 1 or (delimiter in ",;" and f'{delimiter}"' in line):
+                return delimiter, ("audio", "text"), 0
     return None
 
 
-def spreadsheet_entries(path: Path) -> Iterator[Entry]:
-    dialect = find_dialect(path)
-    if dialect is None:
-        number, line = next(read_lines(path))
-        raise UserError(
-            f"{path}:{number}: not a known manifest ({line[:80]!r}). A CSV or TSV file needs a "
-            f"header row with an audio column ({usual_names('audio')}) and a text column "
-            f"({usual_names('text')}), separated by commas, semicolons, tabs or |."
-        )
-    is_row = _row_test(path, dialect)
-    for number, line in islice(read_raw_lines(path), max(0, dialect.first_line - 2)):
-        if _AUDIO_NAME.search(line) and line[0] != "#" and is_row(line):
-            raise UserError(f"{path}:{number}: this row is above the header. Move it below.")
-    rows = (
-        _quoted_rows(path, dialect) if _is_quoted(path, dialect) else _literal_rows(path, dialect)
-    )
-    records = ((number, dialect.names, cells) for number, cells in _data_rows(path, dialect, rows))
-    return entries_of(path, records)
+class _Sheet:
+    def __init__(self, path: Path, delimiter: str, names: tuple[str, ...], header: int) -> None:
+        self._path, self._delimiter, self._names, self._header = path, delimiter, names, header
+        self._fields = {field: columns[0] for field, columns in match_fields(names).items()}
+        self._finder = AudioFinder(path)
 
+    def rows(self) -> Iterator[tuple[int, tuple[str, ...], list[str]]]:
+        for number, line in islice(read_raw_lines(self._path), self._header):
+            if _AUDIO_NAME.search(line) and line[0] != "#" and self._is_row(line):
+                raise self._error(number, "this row is above the header. Move it below.")
+        named = max(column for column, name in enumerate(self._names) if name) + 1
+        times = [
+            self._fields[name] for name in ("start", "end", "duration") if name in self._fields
+        ]
+        width = 0
+        for number, cells, line in self._csv_rows() if self._is_csv() else self._split_rows():
+            cells = [cell.strip() for cell in cells]
+            if not any(cells) or tuple(cells) == self._names:
+                continue
+            if cells[0].startswith("#" if len(cells) < named else "# ") and not _AUDIO_NAME.search(
+                line
+            ):
+                continue
+            # A delimiter at the end of every row is harmless; one more in some rows shifts cells.
+            width = width or max(len(cells), len(self._names))
+            if len(cells) > width or any(cells[named:]):
+                raise self._error(
+                    number,
+                    "the row has more cells than there are column names. Put text that holds "
+                    f"{self._delimiter!r} in double quotes, or name every column.",
+                )
+            for column in times:
+                if self._delimiter != "," and column < len(cells) and "." not in cells[column]:
+                    cells[column] = cells[column].replace(",", ".")
+            yield number, self._names, cells
 
-def _lines(path: Path, dialect: Dialect) -> Iterator[tuple[int, str]]:
-    return islice(read_raw_lines(path), dialect.first_line - 1, None)
+    def _is_csv(self) -> bool:
+        """Tabs and | are also used without quoting. Then quotes belong to the transcript."""
+        if self._delimiter in ",;":
+            return True
+        is_escaped, commas = False, set()
+        try:
+            for _, cells, written in self._csv_rows():
+                for column, cell in enumerate(cells if '"' in written else []):
+                    if '"' + cell.replace('"', '""') + '"' in written:
+                        is_escaped |= column == self._fields["audio"]
+                        is_escaped |= any(sign in cell for sign in ('"', "\n", self._delimiter))
+                        commas.add("," in cell or ";" in cell)
+                    elif '"' in cell:
+                        return False
+        except UserError:
+            return False
+        # In a TSV file, Excel also quotes what it would have to in a CSV file.
+        is_excel = commas == {True} and self._delimiter == "\t" and "client_id" not in self._names
+        return is_escaped or is_excel
 
+    def _csv_rows(self) -> Iterator[tuple[int, list[str], str]]:
+        """Each row's first line, its cells, and the row as it is written."""
+        written: list[str] = []
 
-def _literal_rows(path: Path, dialect: Dialect) -> Rows:
-    return ((number, line.split(dialect.delimiter)) for number, line in _lines(path, dialect))
+        def lines() -> Iterator[str]:
+            for _, line in islice(read_raw_lines(self._path), self._header, None):
+                written.append(line.rstrip(" \n") + "\n")
+                yield written[-1]
 
-
-def _row_test(path: Path, dialect: Dialect) -> Callable[[str], bool]:
-    """Whether a line, taken alone, is a row of the table."""
-    finder, column = AudioFinder(path), match_fields(dialect.names)["audio"][0]
-
-    def is_audio(cell: str) -> bool:
-        is_name = cell.lower().endswith(AUDIO_SUFFIXES) and " " not in cell
-        return is_name or (0 < len(cell) < 4096 and finder.find(cell) is not None)
-
-    def is_row(line: str) -> bool:
-        cells = [cell.strip().strip('"') for cell in line.split(dialect.delimiter)]
-        is_full = len(cells) >= len(dialect.names)
-        return (
-            (len(cells) > max(column, 1) and is_audio(cells[column]))
-            or (is_full and is_audio(cells[column - len(dialect.names)]))
-            or (is_full and dialect.delimiter in "\t|")
-        )
-
-    return is_row
-
-
-def _quoted_rows(path: Path, dialect: Dialect) -> Rows:
-    is_row = _row_test(path, dialect)
-    own_lines: list[str] = []
-
-    def lines() -> Iterator[str]:
-        for _, line in _lines(path, dialect):
-            own_lines.append(line)
-            yield line.rstrip(" \n") + "\n"
-
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    reader = csv.reader(lines(), delimiter=dialect.delimiter, skipinitialspace=True, strict=True)
-    number = dialect.first_line
-    try:
-        for cells in reader:
-            # A cell may hold line breaks, but a stray quote must not swallow rows.
-            if len(own_lines) > 1 and sum(map(is_row, own_lines)) > 1:
-                raise csv.Error("a quote is not closed before the next row")
-            yield number, cells
-            number += len(own_lines)
-            own_lines.clear()
-    except csv.Error as error:
-        if "limit" in str(error):
-            raise UserError(
-                f"{path}:{number}: a cell that starts here is longer than the limit of "
-                f"{MAX_LINE_CHARACTERS:,} characters. Shorten it, or close its quote."
-            ) from error
-        raise UserError(
-            f"{path}:{number}: the row cannot be read ({error}). Put a cell that holds quotes "
-            'in quotes and double those inside, as in "say ""yes""", or save the file as TSV.'
-        ) from error
-
-
-def _is_quoted(path: Path, dialect: Dialect) -> bool:
-    """Whether quotes wrap cells, as in CSV, or belong to the text, as in Common Voice."""
-    if dialect.delimiter in ",;":
-        return True
-    wrapped = re.compile(r'"([^"]|"")*+"')
-    quoted = Spool(
-        (column, cell.strip())
-        for _, line in _lines(path, dialect)
-        if '"' in line
-        for column, cell in enumerate(line.split(dialect.delimiter))
-        if '"' in cell
-    )
-    if not any(cell[0] == '"' for _, cell in quoted):
-        return False
-    try:
-        # Counted, so that a later row that cannot be read is noticed too.
-        spanning = sum("\n" in "".join(cells) for _, cells in _quoted_rows(path, dialect))
-    except UserError:
-        return False
-    if spanning:
-        return True
-    if not all(wrapped.fullmatch(cell) for _, cell in quoted):
-        return False
-    # A program quotes paths too, or doubles quotes, or quotes just the cells with a separator.
-    audio_column = match_fields(dialect.names)["audio"][0]
-    return any(column == audio_column or '""' in cell for column, cell in quoted) or (
-        dialect.delimiter == "\t"
-        and "client_id" not in dialect.names
-        and all("," in cell or ";" in cell for _, cell in quoted)
-    )
-
-
-def _data_rows(path: Path, dialect: Dialect, rows: Rows) -> Rows:
-    fields = match_fields(dialect.names)
-    times = [fields[field][0] for field in ("start", "end", "duration") if field in fields]
-    named = max(column for column, name in enumerate(dialect.names) if name) + 1
-    width = 0
-    for number, cells in rows:
-        cells = [cell.strip() for cell in cells]
-        is_comment = (
-            cells
-            and cells[0].startswith("#" if len(cells) < named else "# ")
-            and not _AUDIO_NAME.search(" ".join(cells))
-        )
-        if not any(cells) or is_comment or tuple(cells) == dialect.names:
-            continue
-        # A separator at the end of every row is harmless; one more in some rows shifts cells.
-        width = width or max(len(cells), len(dialect.names))
-        if len(cells) > width or any(cells[named:]):
-            raise UserError(
-                f"{path}:{number}: the row has more cells than there are column names. "
-                f"Put text that holds {dialect.delimiter!r} in double quotes, or name every column."
+        csv.field_size_limit(MAX_LINE_CHARACTERS)
+        reader = csv.reader(lines(), delimiter=self._delimiter, skipinitialspace=True, strict=True)
+        number = self._header + 1
+        try:
+            for cells in reader:
+                if len(written) > 1 and sum(map(self._is_row, written)) > 1:
+                    raise csv.Error("a quote is not closed before the next row")
+                yield number, cells, "".join(written)
+                number += len(written)
+                written.clear()
+        except csv.Error as error:
+            remedy = (
+                "Shorten the cell, or close its quote." if "limit" in str(error) else _HOW_TO_QUOTE
             )
-        for column in times:
-            if dialect.delimiter != "," and column < len(cells) and "." not in cells[column]:
-                cells[column] = cells[column].replace(",", ".")
-        yield number, cells
+            raise self._error(number, f"the row cannot be read ({error}). {remedy}") from error
+
+    def _split_rows(self) -> Iterator[tuple[int, list[str], str]]:
+        """One line is one row. It stops at a cell that is quoted as in CSV all the same."""
+        for number, line in islice(read_raw_lines(self._path), self._header, None):
+            cells = line.split(self._delimiter)
+            # Some sentences of Common Voice were submitted with such quotes.
+            if '"' in line and "client_id" not in self._names:
+                is_broken = line.count('"') % 2 and not self._is_row(line)
+                if is_broken or any(_ESCAPED.fullmatch(cell.strip()) for cell in cells):
+                    cause = "this row is quoted as in CSV, and another has quotes that are not."
+                    raise self._error(number, f"{cause} {_HOW_TO_QUOTE}")
+            yield number, cells, line
+
+    def _is_row(self, line: str) -> bool:
+        """Whether a line is a row by itself, rather than a title or a part of a quoted cell."""
+        cells, column = _split(line, self._delimiter), self._fields["audio"]
+        is_full = len(cells) >= len(self._names)
+        if is_full and self._delimiter in "\t|" and cells[column]:
+            return True
+        # Delimiters in its text shift the audio's column, unless that is counted from the right.
+        names = cells[column : column + 1] + ([cells[column - len(self._names)]] if is_full else [])
+        return len(cells) > 1 and any(map(self._is_audio, filter(None, names)))
+
+    def _is_audio(self, name: str) -> bool:
+        is_file_name = name.lower().endswith(AUDIO_SUFFIXES) and " " not in name
+        return is_file_name or self._finder.find(name) is not None
+
+    def _error(self, line: int, message: str) -> UserError:
+        return UserError(f"{self._path}:{line}: {message}")

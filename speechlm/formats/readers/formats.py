@@ -1,0 +1,81 @@
+"""The formats of manifests. A new one is a file beside this one, and a line in `FORMATS`."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from speechlm.errors import UserError
+from speechlm.formats.corpus import Corpus
+from speechlm.formats.json_records import Record
+from speechlm.formats.readers import espnet, json_manifest, kaldi, lhotse, spreadsheet
+from speechlm.formats.readers.entries import Entry
+from speechlm.formats.readers.names import suffix_of
+
+
+class Format(NamedTuple):
+    recognises: Callable[[Path, Record], bool]
+    """Gets the file and its first JSON object, which is empty if the file is not JSON."""
+    rank: int | None
+    """A manifest is usually made from those of a higher rank beside it, and replaces them.
+    A file without a rank is no manifest, and is read only if it is named."""
+    entries: Callable[[list[Path]], Iterable[Entry]] | None = None
+    """Reads the rows of a manifest's shards."""
+    corpus: Callable[[Path], Corpus] | None = None
+    """Instead of `entries`, for a format that consists of tables by id already."""
+
+
+def _is_features(path: Path, record: Record) -> bool:
+    if record:
+        return "storage_type" in record or record.keys() >= {"data_files", "vocabularies"}
+    return suffix_of(path.name) == "scp"
+
+
+def _refuse_features(path: Path) -> Corpus:
+    raise UserError(f"{path} lists features or tokens, not audio. Name the data behind them.")
+
+
+def _report_fault(paths: list[Path]) -> Iterable[Entry]:
+    format_of(paths[0])
+    raise UserError(f"{paths[0]} changed while it was read. Run the command again.")
+
+
+# A file has the first format that recognises it.
+FORMATS = {
+    "kaldi": Format(lambda path, _: path.is_dir(), 0, corpus=kaldi.read_kaldi_dir),
+    "espnet": Format(espnet.is_dataset, 0, corpus=espnet.read_dataset_json),
+    "dialogues": Format(kaldi.is_dialogues, 1, corpus=kaldi.read_dialogues),
+    "index": Format(kaldi.is_index, 4, corpus=kaldi.read_kaldi_index),
+    "features": Format(_is_features, None, corpus=_refuse_features),
+    "recordings": Format(lhotse.is_recordings, 3, lhotse.read_recordings),
+    "cuts": Format(lhotse.is_cuts, 1, lhotse.read_cuts),
+    "json": Format(json_manifest.is_manifest, 1, json_manifest.read_json),
+    "supervisions": Format(lhotse.is_supervisions, 2, lhotse.read_supervisions),
+    "other JSON": Format(lambda _, record: bool(record), None, json_manifest.read_json),
+    "spreadsheet": Format(spreadsheet.is_spreadsheet, 1, spreadsheet.read_spreadsheets),
+    "other text": Format(lambda *_: True, None, spreadsheet.read_spreadsheets),
+    "unreadable": Format(lambda *_: False, None, _report_fault),
+}
+_REFUSED = {
+    (b"PK\3\4", b"\xd0\xcf\x11\xe0"): "a workbook or a zip archive. Save it as CSV, or unpack it",
+    (b"PAR1",): "a Parquet file. Export it as CSV or JSON lines, with paths to audio files",
+    (b"RIFF", b"fLaC", b"OggS", b"ID3\3", b"ID3\4", b"NIST_1A"): "one recording. Name its folder",
+    (b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "compressed, but not with gzip. Unpack it",
+}
+
+
+def format_of(path: Path) -> str | None:
+    """A key of `FORMATS`, by the content of the file; or None if it is empty."""
+    if not path.is_file():
+        raise UserError(f"{path} is not a regular file. Save the manifest to a file.")
+    try:
+        with path.open("rb") as file:
+            head = file.read(8)
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+    for magic, what in _REFUSED.items():
+        if head.startswith(magic):
+            raise UserError(f"{path} is {what}.")
+    record = json_manifest.first_record(path)
+    if record is None:
+        return None
+    return next(name for name, format in FORMATS.items() if format.recognises(path, record))

@@ -1,13 +1,15 @@
 # shellcheck shell=bash
 # Where jobs run; see docs/clusters.md. Choose here, or for one run: cmd_backend=slurm ./run.sh
 #
-#   train_cmd    CPU jobs that prepare for training, such as tokenizing
-#   cuda_cmd     jobs that may ask for GPUs or several nodes, such as training
-#   decode_cmd   decoding jobs
+#   train_cmd    tokenizing
+#   cuda_cmd     training, which may ask for GPUs or several nodes
+#   decode_cmd   decoding
+#   local_cmd    the other stages. Some of them download, which a cluster's nodes often cannot.
 #
 # Each is a runner from utils/ followed by its options, for instance
 #   cuda_cmd="slurm.py --config /home/me/slurm.conf --time 24:00:00 --num-threads 32 --mem 4G"
 cmd_backend=${cmd_backend:-local}
+export local_cmd="run.py"
 
 case "${cmd_backend}" in
     local)

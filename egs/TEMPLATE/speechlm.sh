@@ -1,5 +1,8 @@
 #!/usr/bin/env bash
 # The stages of every recipe. A recipe's run.sh hands over to this script.
+#
+# To add a stage, copy this file into your recipe's folder, where it is used in place of this one.
+# Write a block like those below, with a number in between, such as 1.5; see docs/stages.md.
 set -euo pipefail
 
 # shellcheck disable=SC2034  # parse_options.sh reads it.
@@ -21,34 +24,74 @@ stages: 1 prepare, 2 validate, 3 train_tokenizers, 4 tokenize, 5 train, 6 export
   --allow_commands true       run the commands in this corpus's wav.scp
   --local_data_opts '...'     passed on to local/data.sh"
 
-template=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
-option_names=(recipe stage stop_stage corpus workdir config tag ngpu nproc num_nodes nj
-    train_set valid_set test_sets local_data_opts allow_commands set)
-for name in "${option_names[@]}"; do printf -v "${name}" ""; done
-recipe="" corpus="" set=()
-. "${template}/../../utils/parse_options.sh"
-if [[ $# -gt 0 ]]; then
-    echo "error: '$1' is not an option. Options look like --stage 3; see --help." >&2
-    exit 2
+# The shared files are beside this folder in a checkout, and else in the installed package.
+template=${SPEECHLM_TEMPLATE:-$(dirname "$0")/../TEMPLATE}
+if [[ ! -f ${template}/../../utils/stages.sh ]]; then
+    template=$("${SPEECHLM_BIN:+${SPEECHLM_BIN}/}python3" -m speechlm.bin.init --where)
 fi
-recipe=$(cd "${recipe:-.}" && pwd)
 
-# A recipe from `speechlm init` names the Python that it was made with.
-if [[ -z ${SPEECHLM_BIN:-} ]]; then "${template}/../../tools/install.sh"; fi
-# A recipe's own copy of one of these comes after the shared one, and so overrides it.
-for file in path.sh cmd.sh db.sh; do
-    # shellcheck disable=SC1090
-    . "${template}/${file}"
-    # shellcheck disable=SC1090
-    if [[ -f ${recipe}/${file} ]]; then . "${recipe}/${file}"; fi
-done
-variable=$(basename "${SPEECHLM_RECIPE:-${recipe}}" | tr '[:lower:]' '[:upper:]')
-if [[ -z ${corpus} && ${variable} =~ ^[A-Z][A-Z0-9_]*$ ]]; then corpus=${!variable:-}; fi
+# Reads the options and cmd.sh, and checks the request before any work. It sets ${nj}, ${dumpdir},
+# ${expdir} and ${run}, a file that holds the options and the config as they are now.
+# shellcheck source=utils/stages.sh
+. "${template}/../../utils/stages.sh"
 
-options=()
-for name in "${option_names[@]}" train_cmd cuda_cmd decode_cmd; do
-    if [[ ${name} != set && -n ${!name} ]]; then options+=("--${name}=${!name}"); fi
-done
-for setting in ${set[@]+"${set[@]}"}; do options+=("--set=${setting}"); done
+# run_stage starts the command after the stage's number, unless that stage is up to date.
 
-exec python3 -m speechlm.bin.stage run "${options[@]}" < /dev/null
+if stage_selected 1; then
+    log "Stage 1: prepare"
+    run_stage 1 "${local_cmd}" "${dumpdir}/log/prepare.job.log" \
+        python3 -m speechlm.bin.prepare_data "${run}"
+fi
+
+if stage_selected 2; then
+    log "Stage 2: validate"
+    run_stage 2 "${local_cmd}" "${dumpdir}/log/validate.job.log" \
+        python3 -m speechlm.bin.validate_data "${run}"
+fi
+
+if stage_selected 3; then
+    log "Stage 3: train_tokenizers"
+    run_stage 3 "${local_cmd}" "${dumpdir}/log/train_tokenizers.job.log" \
+        python3 -m speechlm.bin.train_tokenizers "${run}"
+fi
+
+if stage_selected 4; then
+    log "Stage 4: tokenize"
+    # Fewer jobs start if there is less work. With --ngpu, one that runs a network gets --gpu 1.
+    run_stage 4 "${train_cmd}" JOB=1:"${nj}" "${dumpdir}/log/tokenize.JOB.log" \
+        python3 -m speechlm.bin.tokenize_data "${run}" --job JOB
+fi
+
+if stage_selected 5; then
+    log "Stage 5: train"
+    # The runner also gets --gpu, --num-threads and --num-nodes from --ngpu, --nproc, --num_nodes.
+    run_stage 5 "${cuda_cmd}" "${expdir}/log/train.${attempt}.log" \
+        python3 -m speechlm.bin.train_model "${run}"
+fi
+
+if stage_selected 6; then
+    log "Stage 6: export"
+    run_stage 6 "${local_cmd}" "${expdir}/log/export.job.log" \
+        python3 -m speechlm.bin.export_model "${run}"
+fi
+
+if stage_selected 7; then
+    log "Stage 7: decode"
+    # Fewer jobs start if there is less work. With --ngpu, each gets --gpu 1.
+    run_stage 7 "${decode_cmd}" JOB=1:"${nj}" "${expdir}/log/decode.JOB.log" \
+        python3 -m speechlm.bin.decode_data "${run}" --job JOB
+fi
+
+if stage_selected 8; then
+    log "Stage 8: score"
+    run_stage 8 "${local_cmd}" "${expdir}/log/score.job.log" \
+        python3 -m speechlm.bin.score_outputs "${run}"
+fi
+
+if stage_selected 9; then
+    log "Stage 9: pack"
+    run_stage 9 "${local_cmd}" "${expdir}/log/pack.job.log" \
+        python3 -m speechlm.bin.pack_model "${run}"
+fi
+
+print_summary

@@ -13,7 +13,8 @@ RUN_SH = """\
 #!/usr/bin/env bash
 set -euo pipefail
 
-# The installation that made this recipe; its stages, cmd.sh and db.sh are used.
+# The installation that made this recipe; its stages, cmd.sh and db.sh are used,
+# unless this folder has its own.
 export SPEECHLM_BIN={bin}
 # Its corpus's variable in db.sh has this name, whatever the folder is called.
 export SPEECHLM_RECIPE={recipe}
@@ -34,6 +35,10 @@ def main() -> None:
     parser = Parser("init", __doc__)
     parser.add_argument("recipe", help=", ".join(sorted(recipes)))
     parser.add_argument("directory", type=Path)
+    parser.add_argument("--stages", action="store_true", help="copy speechlm.sh too, to change it")
+    if sys.argv[1:] == ["--where"]:  # A copy of speechlm.sh asks for the shared files.
+        print(recipes["TEMPLATE"])
+        return
     arguments = parser.parse()
     name, directory = arguments.recipe, arguments.directory
     if name not in recipes:
@@ -42,6 +47,8 @@ def main() -> None:
         raise UserError(f"{directory} is not empty. Name a new folder.")
     ignore = shutil.ignore_patterns(*NOT_COPIED)
     shutil.copytree(recipes[name], directory, ignore=ignore, dirs_exist_ok=True)
+    if arguments.stages:
+        shutil.copy(recipes["TEMPLATE"] / "speechlm.sh", directory)
     script = directory / "run.sh"
     paths = {"bin": Path(sys.executable).parent, "script": recipes["TEMPLATE"] / "speechlm.sh"}
     quoted = {key: shlex.quote(str(path)) for key, path in paths.items()}

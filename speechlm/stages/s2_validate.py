@@ -65,20 +65,27 @@ def problem(run: Run) -> str | None:
     return None
 
 
+def is_up_to_date(run: Run) -> bool:
+    if is_outdated(run) or problem(run):
+        return False
+    _check_against_config(run.workspace())
+    return True
+
+
 def execute(run: Run) -> None:
-    workspace, is_current = run.workspace(), True
+    workspace = run.workspace()
     for name in workspace.sets:
         inputs = _inputs(workspace, name)
         if _problem(workspace, name, inputs) or _is_old(read_stamp(workspace.dump / name)):
-            is_current = False
             _validate(run, workspace, name, inputs)
-    workspace = run.workspace()
+    _check_against_config(run.workspace())
+
+
+def _check_against_config(workspace: Workspace) -> None:
     for use in workspace.train + workspace.valid + workspace.test:
         workspace.parts(use)  # Stops if the set lacks a table that the task needs.
     check_languages(workspace)
     leaks.list_left_out(workspace)
-    if is_current:
-        logger.info("up to date")
 
 
 def _validate(run: Run, workspace: Workspace, name: str, inputs: dict[str, Any]) -> None:

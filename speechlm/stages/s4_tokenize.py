@@ -12,7 +12,7 @@ from speechlm.formats.audio.loading import load_validated_at
 from speechlm.formats.datadir.sorted_table import Runs, SortedAudioTable, SortedTable
 from speechlm.formats.datadir.tables import REJECTED_FILE
 from speechlm.sequence.task import Part
-from speechlm.stages.common.jobs import run_array
+from speechlm.stages.common.jobs import run_shards
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.workspace import Workspace
 from speechlm.storage import discard
@@ -100,15 +100,20 @@ def _follow_move(workspace: Workspace) -> None:
             mend_scp(header.parent)
 
 
-def problem(run: Run) -> str | None:
+def problem(run: Run, *, thorough: bool = False) -> str | None:
     workspace = run.workspace()
     for store in _stores(workspace):
         if not _is_finished(store):
             return f"{store.set_name}/{store.part.table} has no tokens from the current tokenizer"
-        if fault := store_problem(store.directory, _token_format(workspace, store)):
+        token_format = _token_format(workspace, store)
+        if fault := store_problem(store.directory, token_format, thorough=thorough):
             return fault
     _follow_move(workspace)  # Also for a run that starts at a later stage.
     return None
+
+
+def is_up_to_date(run: Run) -> bool:
+    return problem(run, thorough=True) is None
 
 
 def execute(run: Run) -> None:
@@ -132,13 +137,10 @@ def _make(run: Run, workspace: Workspace, tables: list[_Table]) -> None:
     pairs = [(table, store) for table in tables for store in table.stores]
     for table, store in pairs:
         _keep_sound_shards(table, store.directory, _token_format(workspace, store))
-    if run.train_cmd is None:
-        job(run, 0, 1)
-    else:
-        shards = [shard_dir(s.directory, n) for t, s in pairs for n in range(len(t.shards))]
-        jobs = min(run.nj, sum(len(t.shards) for t in tables), max(t.size for t in tables))
-        accelerated = any(run.config.tokenizers[s.part.tokenizer].runs_network for _, s in pairs)
-        run_array(run, "tokenize", run.train_cmd, jobs, workspace.dump / "log", shards, accelerated)
+    shards = [shard_dir(s.directory, n) for t, s in pairs for n in range(len(t.shards))]
+    most_jobs = min(sum(len(t.shards) for t in tables), max(t.size for t in tables))
+    accelerated = any(run.config.tokenizers[s.part.tokenizer].runs_network for _, s in pairs)
+    run_shards(run, job, most_jobs, shards, accelerated)
     for table, store in pairs:
         join_shards(store.directory, len(table.shards), _token_format(workspace, store))
 

@@ -1,13 +1,18 @@
 """Which device a job gets, and which logs it replaces."""
 
+import subprocess
+import sys
+from dataclasses import replace
+
 import pytest
 import torch
+import toy
 
-from speechlm.config import Config
+from speechlm.config import Config, load_config
 from speechlm.devices import computing_on
 from speechlm.errors import UserError
 from speechlm.stages.common import jobs
-from speechlm.stages.common.run import Run
+from speechlm.stages.common.run import Launch, Run
 from speechlm.tokenizers.pretrained import compute_device
 
 
@@ -16,8 +21,9 @@ def submit(tmp_path, monkeypatch):
     def submit(accelerated=False, **options):
         commands = []
         monkeypatch.setattr(jobs, "call", lambda command, *_, **__: commands.append(command))
+        words = ["slurm.py --mem '4 G'", "JOB=1:9", str(tmp_path / "tokenize.JOB.log"), "program"]
         run = Run(config=Config(), workdir=tmp_path, experiment=tmp_path / "exp", **options)
-        jobs.run_array(run, "tokenize", "slurm.py", 8, tmp_path, [], accelerated)
+        jobs.run_shards(replace(run, launch=Launch.parse(words)), None, 8, [], accelerated)
         return " ".join(commands[0])
 
     return submit
@@ -26,16 +32,32 @@ def submit(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("accelerated", "options", "start", "end"),
     [
-        (True, {"ngpu": 2, "num_nodes": 2}, "--gpu 1 JOB=1:4", "--ngpu 2"),
-        (True, {}, "JOB=1:8", ".yaml"),
-        (True, {"ngpu": 0}, "JOB=1:8", "--ngpu 0"),
-        (True, {"nproc": 2}, "JOB=1:8", "--ngpu 0"),
-        (False, {"ngpu": 2}, "JOB=1:8", "--ngpu 0"),
+        (True, {"ngpu": 2, "num_nodes": 2}, "--gpu 1 JOB=1:4", "program --nj 4"),
+        (True, {}, "JOB=1:8", "program --nj 8"),
+        (True, {"ngpu": 0}, "JOB=1:8", "program --nj 8"),
+        (False, {"ngpu": 2}, "JOB=1:8", "program --nj 8 --cpu"),
     ],
 )
 def test_only_jobs_that_use_a_gpu_ask_for_one(submit, accelerated, options, start, end):
     command = submit(accelerated, **options)
-    assert command.startswith(f"slurm.py {start} ") and command.endswith(end)
+    assert command.startswith(f"slurm.py --mem 4 G {start} ") and command.endswith(end)
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "place"),
+    [({"ngpu": 2}, "", 1), ({}, "--cpu", "cpu"), ({"ngpu": 0}, "", "cpu"), ({"nproc": 2}, "", "cpu")],
+)
+def test_a_job_computes_where_the_run_was_told_to(tmp_path, options, flags, place):
+    config = load_config(toy.write_config(tmp_path / "config.yaml"))
+    run = Run(config=config, workdir=tmp_path, experiment=tmp_path / "exp", nj=3, **options)
+    assert Run.load(run.save()) == run
+    script = """
+from speechlm.bin.job import run_share
+from speechlm.devices import current_place
+run_share(lambda run, number, jobs: print(number, jobs, current_place()))
+"""
+    command = [sys.executable, "-c", script, run.save(), "--job", "2", *flags.split()]
+    assert subprocess.check_output(command, text=True, timeout=60) == f"1 3 {place}\n"
 
 
 def test_jobs_take_the_gpus_in_turn(monkeypatch):

@@ -12,7 +12,7 @@ import toy
 from sample_data import save_wav, tone
 
 from speechlm.errors import UserError
-from speechlm.formats.audio import commands, loading
+from speechlm.formats.audio import AudioSource, commands, loading
 from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.datadir.tables import read_table
 from speechlm.stages import s4_tokenize as tokenize
@@ -172,8 +172,8 @@ def test_a_piped_recording_is_decoded_once_though_its_ids_lie_in_every_shard(tmp
     tokenizer = tokenize.load_tokenizer(workspace.tokenizer_dir(part.tokenizer))
     for row in range(0, len(segments), 20):
         name, start, end = segments[piped.ids[row].decode()].split()
-        source = audio.AudioSource(str(files[name]), float(start), float(end))
-        expected = tokenizer.encode(audio.load_audio(source, tokenizer.sample_rate))
+        source = AudioSource(str(files[name]), float(start), float(end))
+        expected = tokenizer.encode(loading.load_audio(source, tokenizer.sample_rate))
         np.testing.assert_array_equal(piped.read(row), expected)
 
     monkeypatch.delenv(commands.CONSENT_VARIABLE)

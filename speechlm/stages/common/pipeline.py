@@ -1,6 +1,12 @@
-"""The stages in order. Each module has `problem`, why it is not up to date, and `execute`."""
+"""The stages in order.
+
+Each module has `execute`, and `problem`: why later stages cannot use its output. One that may have
+work to do even without a problem has `is_up_to_date` too.
+"""
 
 import importlib
+import logging
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -8,11 +14,13 @@ from types import ModuleType
 
 from speechlm.errors import UserError, suggest
 from speechlm.formats.datadir.tables import read_table
-from speechlm.stages.common import experiment
+from speechlm.stages.common import experiment, jobs
 from speechlm.stages.common.revisions import REVISIONS
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import read_stamp
 from speechlm.storage import locked, read_json, write_json
+
+logger = logging.getLogger(__name__)
 
 STAGES = (
     "prepare",
@@ -26,10 +34,15 @@ STAGES = (
     "pack",
 )
 TRAIN = STAGES.index("train") + 1
+# These prepare for their jobs, start them, and gather the results. The others are one job.
+_START_THEIR_OWN_JOBS = "tokenize", "train", "decode"
 _REVISIONS_FILE = ".revisions.json"
 
 
-def stage_number(value: str, option: str) -> int:
+def stage_number(value: str, option: str) -> float:
+    """A stage of the user's own has a number in between, such as 1.5."""
+    if re.fullmatch(r"[0-9]\.[0-9]+", value):
+        return float(value)
     name = value.replace("-", "_")
     if name in STAGES:
         return STAGES.index(name) + 1
@@ -82,26 +95,46 @@ def check_earlier(run: Run, first: int, start: int = 1) -> None:
             )
 
 
-def execute(run: Run, number: int) -> None:
-    lock: AbstractContextManager[None]
+def _lock(run: Run, number: int) -> AbstractContextManager[None]:
     if number < TRAIN:
-        lock = locked(run.workdir / "dump" / ".lock")  # Several configs share dump/; they queue.
-    else:
-        lock = nullcontext() if number == TRAIN else experiment.lock(run.experiment)
-    with lock:
-        if number == TRAIN:
-            experiment.upgrade(run.workspace(), run.experiment)
-            experiment.tell_of_mends(run.workspace(), run.experiment)
-        module(number).execute(run)
+        return locked(run.workdir / "dump" / ".lock")  # Several configs share dump/; they queue.
+    return nullcontext() if number == TRAIN else experiment.lock(run.experiment)
+
+
+def _is_up_to_date(run: Run, number: int) -> bool:
+    stage = module(number)
+    return stage.is_up_to_date(run) if hasattr(stage, "is_up_to_date") else not stage.problem(run)
+
+
+def up_to_date_until(run: Run, start: int) -> int:
+    """The last of the run's stages before one that has work to do."""
+    for number in range(start, run.last_stage + 1):
+        try:
+            with _lock(run, number):
+                if not _is_up_to_date(run, number):
+                    return number - 1
+        except (UserError, OSError):
+            return number - 1  # The stage tells of it, in its own log.
+    return run.last_stage
+
+
+def execute(run: Run, number: int) -> None:
+    with _lock(run, number):
+        if run.launch is None or STAGES[number - 1] in _START_THEIR_OWN_JOBS:
+            module(number).execute(run)
+        elif _is_up_to_date(run, number):
+            logger.info("up to date")
+        elif status := jobs.run_one(run.launch):
+            raise jobs.JobFailed(status)
         if number > TRAIN:
             name, done = STAGES[number - 1], read_stamp(run.experiment, _REVISIONS_FILE)
             if done.get(name) != REVISIONS[name]:
                 write_json(run.experiment / _REVISIONS_FILE, done | {name: REVISIONS[name]})
 
 
-def summary(run: Run, last: int) -> Iterator[str]:
+def summary(run: Run) -> Iterator[str]:
     """The lines with which a run ends."""
-    if last >= STAGES.index("score") + 1:
+    if run.last_stage >= STAGES.index("score") + 1:
         from speechlm.scoring.summary import summary_lines
 
         for use in run.workspace().test:
@@ -114,5 +147,5 @@ def summary(run: Run, last: int) -> Iterator[str]:
                     yield f'Play this to hear it say "{texts.get(key, key)}": {folder / path}'
         yield f"Report: {run.experiment / 'report.html'}"
         yield from summary_lines(read_json(run.experiment / "results.json"))
-    if last > TRAIN:
+    if run.last_stage > TRAIN:
         yield f"Model: {run.experiment / 'model'}"

@@ -59,9 +59,8 @@ def is_outdated(run: Run) -> bool:
 
 def problem(run: Run) -> str | None:
     stamp, corpus = _stamp(run), corpus_of(run)
-    for name in run.workspace().sets:
-        if not (run.workdir / "data" / name).is_dir():
-            return f"{run.workdir / 'data' / name} is missing"
+    if absent := _absent_sets(run):
+        return f"{run.workdir / 'data' / absent[0]} is missing"
     if not stamp:
         return None  # The user made data/ some other way.
     if run.corpus is None and corpus is not None and not corpus.exists():
@@ -74,14 +73,28 @@ def problem(run: Run) -> str | None:
     return None
 
 
+def _is_current(run: Run) -> bool:
+    stamp = _stamp(run)
+    if not stamp or stamp["inputs"] != _inputs(run, stamp.get("read", [])):
+        return False
+    return all((run.workdir / "data" / name).exists() for name in stamp["files"])
+
+
+def _absent_sets(run: Run) -> list[str]:
+    return [name for name in run.workspace().sets if not (run.workdir / "data" / name).is_dir()]
+
+
+def is_up_to_date(run: Run) -> bool:
+    return not _absent_sets(run) and _is_current(run)
+
+
 def execute(run: Run) -> None:
-    data, stamp = run.workdir / "data", _stamp(run)
-    is_current = stamp.get("inputs") == _inputs(run, stamp.get("read", []))
-    if is_current and all((data / name).exists() for name in stamp["files"]):
+    data = run.workdir / "data"
+    if _is_current(run):
         logger.info("up to date")
     else:
-        _prepare(run, stamp)
-    if absent := [name for name in run.workspace().sets if not (data / name).is_dir()]:
+        _prepare(run, _stamp(run))
+    if absent := _absent_sets(run):
         made = sorted(path.name for path in data.glob("[!.]*") if path.is_dir())
         raise UserError(
             f"the config uses the set {absent[0]!r}, but {data} has {', '.join(made) or 'none'}. "

@@ -1,22 +1,20 @@
-"""Start one node's ranks with torchrun: `launch RANKS NODES ARGUMENTS_OF_TRAIN...`.
-
-Not a public command. Left alone, torchrun answers a stop signal by killing its ranks after 30
-seconds, and replaces their exit status by a traceback.
-"""
+"""Stage 5 of speechlm.sh: start one node's ranks of `speechlm train`."""
 
 import logging
 import os
 import signal
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from speechlm.bin.cli import run
 from speechlm.signals import EXIT_STOPPED, StopRequest, die_with_parent
+from speechlm.stages.common.run import Run
 from speechlm.threads import share_cores
 
-logger = logging.getLogger("speechlm.launch")
+logger = logging.getLogger("speechlm.train_model")
 
 
 def _signal_ranks(number: int) -> None:
@@ -31,10 +29,22 @@ def _signal_ranks(number: int) -> None:
 
 def main() -> int:
     die_with_parent()
-    ranks, nodes, *arguments = sys.argv[1:]
-    share_cores(int(ranks))
-    options = ["--nproc-per-node", ranks, "--nnodes", nodes, "--signals-to-handle", "SIGQUIT"]
-    if nodes == "1":
+    request = Run.load(Path(sys.argv[1]))
+    config = request.config_copy(request.experiment / "log")
+    program = ["-m", "speechlm.bin.train", "--train-config", str(config)]
+    program += ["--output-dir", str(request.experiment)]
+    if request.ngpu:
+        program += ["--require-accelerator"]
+    if request.ranks_per_node * request.num_nodes == 1:
+        os.execv(sys.executable, [sys.executable, *program])
+    return _torchrun(request.ranks_per_node, request.num_nodes, program)
+
+
+def _torchrun(ranks: int, nodes: int, program: list[str]) -> int:
+    """Left alone, it kills its ranks 30 seconds after a stop signal, and hides their status."""
+    share_cores(ranks)
+    options = [f"--nproc-per-node={ranks}", f"--nnodes={nodes}", "--signals-to-handle=SIGQUIT"]
+    if nodes == 1:
         options += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
         options += ["--local-addr", "127.0.0.1"]
     else:
@@ -47,7 +57,7 @@ def main() -> int:
 
         logging.getLogger("torch.distributed.elastic.multiprocessing.api").disabled = True
         try:
-            torchrun.run(torchrun.parse_args([*options, "-m", "speechlm.bin.train", *arguments]))
+            torchrun.run(torchrun.parse_args([*options, *program]))
         except ChildFailedError as error:
             rank, failure = error.get_first_failure()
             if failure.exitcode > 0:

@@ -11,7 +11,6 @@ import toy
 from support import REPO
 
 from speechlm.config import load_config
-from speechlm.config.tokenizers import DMelConfig
 from speechlm.errors import UserError
 from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
@@ -20,6 +19,7 @@ from speechlm.stages.common.datasets import open_examples
 from speechlm.stages.common.record import begun_config
 from speechlm.stages.common.revisions import REVISIONS
 from speechlm.storage import staged_dir
+from speechlm.tokenizers.types.dmel import DMelConfig
 
 SETS = {
     "train": ["red", "green", "blue", "white", "red red", "blue green"],

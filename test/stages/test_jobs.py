@@ -45,7 +45,12 @@ def test_only_jobs_that_use_a_gpu_ask_for_one(submit, accelerated, options, star
 
 @pytest.mark.parametrize(
     ("options", "flags", "place"),
-    [({"ngpu": 2}, "", 1), ({}, "--cpu", "cpu"), ({"ngpu": 0}, "", "cpu"), ({"nproc": 2}, "", "cpu")],
+    [
+        ({"ngpu": 2}, "", 1),
+        ({}, "--cpu", "cpu"),
+        ({"ngpu": 0}, "", "cpu"),
+        ({"nproc": 2}, "", "cpu"),
+    ],
 )
 def test_a_job_computes_where_the_run_was_told_to(tmp_path, options, flags, place):
     config = load_config(toy.write_config(tmp_path / "config.yaml"))

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154
 # What speechlm.sh does before its first stage, and the functions that its stages call.
 # It is sourced with the script's arguments, once `template` names egs/TEMPLATE.
 

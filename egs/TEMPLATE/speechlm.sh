@@ -3,6 +3,7 @@
 #
 # To add a stage, copy this file into your recipe's folder, where it is used in place of this one.
 # Write a block like those below, with a number in between, such as 1.5; see docs/stages.md.
+# shellcheck disable=SC2154  # stages.sh and cmd.sh set the variables.
 set -euo pipefail
 
 # shellcheck disable=SC2034  # parse_options.sh reads it.

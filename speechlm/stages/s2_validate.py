@@ -3,7 +3,6 @@
 import logging
 import os
 import shutil
-from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +40,8 @@ def _is_old(stamp: dict[str, Any]) -> bool:
 
 def _inputs(workspace: Workspace, name: str) -> dict[str, Any]:
     # The root is where Kaldi users expect relative paths to start.
-    with spilling_near(workspace.dump), chdir(workspace.root):
-        data = fingerprint(workspace.data / name)
+    with spilling_near(workspace.dump):
+        data = fingerprint(workspace.data / name, workspace.root)
     return {"data": data, "held_out": any(use.set_name == name for use in workspace.test)}
 
 
@@ -91,9 +90,13 @@ def _check_against_config(workspace: Workspace) -> None:
 def _validate(run: Run, workspace: Workspace, name: str, inputs: dict[str, Any]) -> None:
     folder = workspace.dump / name
     _check_is_ours(folder)
-    with chdir(workspace.root), staged_dir(folder) as output:
+    with staged_dir(folder) as output:
         report = validate_dir(
-            workspace.data / name, output, held_out=inputs["held_out"], jobs=run.nj
+            workspace.data / name,
+            output,
+            held_out=inputs["held_out"],
+            jobs=run.nj,
+            root=workspace.root,
         )
         turns = SortedTable(output / TURNS_TABLE).rows() if TURNS_TABLE in report.digests else []
         stamp = {

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, chdir, suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,7 +51,7 @@ class _Table:
         self.size: int = workspace.set_stamp(set_name)["ids"]
         self._entries: SortedAudioTable | SortedTable
         if part.modality == "audio":
-            self._entries = SortedAudioTable(folder, part.table)
+            self._entries = SortedAudioTable(folder, part.table, workspace.root)
         else:
             self._entries = SortedTable(folder / part.table)
         # Enough shards to share among jobs, each small enough that a kill loses little.
@@ -80,8 +80,7 @@ def _tables(workspace: Workspace, stores: Iterable[_Store]) -> list[_Table]:
     groups: dict[tuple[str, str], list[_Store]] = {}
     for store in stores:
         groups.setdefault((store.set_name, store.part.table), []).append(store)
-    with chdir(workspace.root):
-        return [_Table(workspace, group) for group in groups.values()]
+    return [_Table(workspace, group) for group in groups.values()]
 
 
 def _token_format(workspace: Workspace, store: _Store) -> TokenFormat:
@@ -165,8 +164,7 @@ def job(run: Run, number: int, jobs: int) -> None:
     for table, shard in shards[number::jobs]:
         if stores := table.lacking(shard):
             tokenizers = [load(workspace.tokenizer_dir(store.part.tokenizer)) for store in stores]
-            with chdir(workspace.root):
-                _write_shard(table.rows(shard), shard, stores, tokenizers)
+            _write_shard(table.rows(shard), shard, stores, tokenizers)
 
 
 def _write_shard(

@@ -7,7 +7,7 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import chdir, suppress
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -151,8 +151,8 @@ def _has_same_corpus(run: Run) -> bool:
 def _fingerprints(run: Run, sets: Iterable[str]) -> dict[str, str]:
     found = {}
     for name in sets:
-        with suppress(UserError), spilling_near(run.workdir / "data"), chdir(run.workdir):
-            found[name] = fingerprint(run.workdir / "data" / name)
+        with suppress(UserError), spilling_near(run.workdir / "data"):
+            found[name] = fingerprint(run.workdir / "data" / name, run.workdir)
     return found
 
 

@@ -104,10 +104,7 @@ def _build_run(arguments: Any) -> Run:
 def _check(request: Run) -> None:
     """Stop before any work if something is wrong with the request."""
     from speechlm.generate.settings import check_settings as check_decoding
-    from speechlm.scoring.settings import check_settings
 
-    metrics = [metric for use in request.workspace().test for metric in use.task.metrics]
-    check_settings(request.config.score, metrics)
     check_decoding(request.config)
     if request.last_stage >= pipeline.TRAIN:
         experiment.check_is_ours(request.experiment)
@@ -121,7 +118,9 @@ def main() -> None:
     arguments = _parse()
     # The defaults leave room for a user's stages before the first and after the last.
     stage = pipeline.stage_number(arguments.stage, "--stage") if arguments.stage else 0
-    stop = pipeline.stage_number(arguments.stop_stage, "--stop_stage") if arguments.stop_stage else 10
+    stop = (
+        pipeline.stage_number(arguments.stop_stage, "--stop_stage") if arguments.stop_stage else 10
+    )
     if stage > stop:
         raise UserError(
             f"--stage {stage} comes after --stop_stage {stop}. Did you mean --stop_stage {stage}?"

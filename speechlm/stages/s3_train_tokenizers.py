@@ -11,6 +11,7 @@ import numpy as np
 from speechlm.config import to_plain
 from speechlm.formats.audio import write_wav
 from speechlm.formats.datadir.sorted_table import SortedTable
+from speechlm.registry import TOKENIZERS
 from speechlm.sequence.task import TURN_TABLES
 from speechlm.stages.common.old_tokenizers import old_settings
 from speechlm.stages.common.run import Run
@@ -121,6 +122,8 @@ def _digest(workspace: Workspace, name: str, folder: Path) -> str:
     old = digest([old_settings(config), *content])
     if workspace.kept and workspace.kept.tokenizers.get(name) == old:
         return old
+    if code := TOKENIZERS[config.type].code_digest():
+        content.append(code)
     # Its files tell which model it is; the path to that may change.
     return digest([to_plain(config) | {"model": None}, *content])
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from speechlm.models.folder import ModelFolder
-from speechlm.scoring.summary import as_markdown
+from speechlm.scoring.report.summary import as_markdown
 from speechlm.stages import s6_export, s8_score
 from speechlm.stages.common import provenance
 from speechlm.stages.common.revisions import REVISIONS

@@ -2,15 +2,20 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import soundfile
 import toy
+from support import REPO
 
 from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
 
@@ -48,7 +53,7 @@ class Recipe:
     def written_by(self, *options, status=0):
         before = self.files()
         self.run(*options, status=status)
-        return {name for name, time in self.files().items() if before.get(name) != time}
+        return {name for name, when in self.files().items() if before.get(name) != when}
 
     def edit(self, name, **changes):
         write_table(
@@ -127,6 +132,96 @@ def test_every_test_id_gets_a_line_and_the_bad_are_listed(finished):
 def test_a_second_run_writes_nothing(recipe):
     assert recipe.written_by() == set()
     assert recipe.written_by("--stage", 3, "--nproc", 3, "--set", "train.zero_stage=2") == set()
+
+
+def note_calls(recipe, *, then):
+    """Gives each of cmd.sh's variables a runner that notes its name and options."""
+    calls, runner = recipe.root / "calls", recipe.root / "a runner"
+    runner.write_text(f'#!/bin/bash\necho "$*" >> "{calls}"\nshift\n{then}\n')
+    runner.chmod(0o755)
+    names = "local_cmd", "train_cmd", "cuda_cmd", "decode_cmd"
+    (recipe.script.parent / "cmd.sh").write_text(
+        "".join(f"{name}=\"'{runner}' {name}\"\n" for name in names)
+    )
+    calls.write_text("")
+    return calls
+
+
+def test_a_stage_goes_through_its_runner_only_if_it_has_work(recipe):
+    calls = note_calls(recipe, then='exec run.py "$@"')
+    assert recipe.run().stderr.count("up to date") == 9 and calls.read_text() == ""
+    shutil.rmtree(recipe.decoded)
+    shutil.rmtree(recipe.workdir / "dump/tokens/test")
+    (recipe.experiment / "default.tar.gz").unlink()
+    recipe.run("--nj", 1)
+    started = re.findall(r"(?m)^(\w+) (JOB=1:1 )?.* speechlm\.bin\.(\w+)", calls.read_text())
+    assert started[:2] == [
+        ("train_cmd", "JOB=1:1 ", "tokenize_data"),
+        ("decode_cmd", "JOB=1:1 ", "decode_data"),
+    ]
+    assert started[-1] == ("local_cmd", "", "pack_model")
+
+
+def test_ngpu_asks_the_runner_for_accelerators(recipe):
+    calls = note_calls(recipe, then="exit 1")
+    recipe.run("--stage", 5, "--tag", "new", "--ngpu", 4, "--num_nodes", 2, status=2)
+    shutil.rmtree(recipe.decoded)
+    recipe.run("--stage", 7, "--ngpu", 4, status=2)
+    training, decoding = calls.read_text().splitlines()
+    assert training.startswith("cuda_cmd --gpu 4 --num-nodes 2 /")
+    assert decoding.startswith("decode_cmd --gpu 1 JOB=1:1 /") and "--cpu" not in decoding
+    assert "not both" in recipe.run("--ngpu", 1, "--nproc", 2, status=2).stderr
+
+
+def test_ngpu_starts_a_rank_for_each_and_never_trains_on_a_cpu(recipe):
+    (recipe.script.parent / "path.sh").write_text("export DS_ACCELERATOR=cpu")
+    command = [recipe.script, "--workdir", recipe.workdir, "--stage", 5, "--tag", "new"]
+    with toy.Background(recipe.root / "log", *command, "--ngpu", 2) as job:
+        ranks = set()
+
+        def has_both_ranks():
+            for process in psutil.Process(job.process.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    if "--require-accelerator" in process.cmdline():
+                        ranks.add(process.environ().get("LOCAL_RANK"))
+            return ranks >= {"0", "1"}
+
+        job.wait_until(has_both_ranks)
+        assert job.wait() == 2 and "no accelerator" in job.output, job.output
+    assert not (recipe.workdir / "exp/new/checkpoints").exists()
+
+
+def test_a_copy_of_the_script_runs_a_stage_of_the_users_own(recipe):
+    shutil.copy(REPO / "egs/TEMPLATE/speechlm.sh", recipe.script.parent)
+    edit = 'sed -i "s/^u0000 .*/u0000 purple/" "${workdir}/data/test/text"'
+    toy.add_stage(recipe.script.parent / "speechlm.sh", 1.5, edit)
+
+    def stages(*options):
+        return re.findall(r"Stage ([\d.]+):", recipe.run(*options).stderr)
+
+    assert stages("--stop_stage", 1) == ["1"]
+    assert stages("--stage", 2, "--stop_stage", 3) == ["2", "3"]
+    # Stage 2 was up to date when this run began.
+    assert stages("--stop_stage", 2) == ["1", "1.5", "2"]
+    assert read_table(recipe.workdir / "dump/test/text")["u0000"] == "purple"
+    assert stages("--stage", 1.5, "--stop_stage", 1.5) == ["1.5"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_a_signal_to_the_script_alone_ends_its_stage(tmp_path, number):
+    recipe, noted = new_recipe(tmp_path), tmp_path / "pid"
+    (recipe.script.parent / "local/data.sh").write_text(f"echo $$ > {noted}; exec sleep 300")
+    with toy.Background(tmp_path / "log", recipe.script) as job:
+        job.wait_until(lambda: noted.exists() and noted.read_text())
+        sleeper = psutil.Process(int(noted.read_text()))
+        job.process.send_signal(number)
+        if number != signal.SIGKILL:
+            assert job.wait() == 75 and "Stage 1 (prepare) was stopped" in job.output, job.output
+        deadline = time.monotonic() + 30
+        with suppress(psutil.NoSuchProcess):
+            while sleeper.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
 
 
 def test_a_new_test_set_is_scored_beside_the_earlier_one(recipe):

@@ -116,6 +116,13 @@ def make_recipe(recipe, corpus, **sections):
     return script
 
 
+def add_stage(script, number, command):
+    """To a copy of speechlm.sh, as docs/stages.md tells."""
+    following = f"if stage_selected {int(number) + 1};"
+    block = f'if stage_selected {number}; then\n log "Stage {number}: mine"\n {command}\nfi\n'
+    script.write_text(script.read_text().replace(following, block + following))
+
+
 def make_run(workdir, *overrides, experiment=None):
     config = load_config(workdir / "config.yaml", [f"data.workdir={workdir}", *overrides])
     return Run(config=config, workdir=workdir, experiment=experiment or workdir / "exp" / "toy")

@@ -9,6 +9,7 @@ from typing import Any
 from speechlm.config import save_config
 from speechlm.errors import UserError
 from speechlm.sequence.task import LANGUAGE_TABLE
+from speechlm.stages.common.model_digests import plugin_classes
 from speechlm.stages.common.record import CONFIG, FORMAT_VERSION, RECORD, has_begun, read_record
 from speechlm.stages.common.revisions import REVISIONS
 from speechlm.stages.common.workspace import Workspace
@@ -130,10 +131,11 @@ def _inputs(workspace: Workspace) -> dict[str, dict[str, Any]]:
         key, digests = f"{name}/{LANGUAGE_TABLE}", workspace.table_digests(name, testing=False)
         if LANGUAGE_TABLE in digests and (kept is None or key in kept.data):
             data[key] = digests[LANGUAGE_TABLE]
+    code = {name: one.code_digest() for name, one in plugin_classes(workspace.config).items()}
     return {
         "data": data,
         "tokenizers": workspace.tokenizer_digests(),
-        "models": (kept.models if kept else {}) | workspace.model_digests,
+        "models": (kept.models if kept else {}) | workspace.model_digests | code,
         "left_out": {
             u.name: sorted(ids) for u in workspace.train if (ids := workspace.left_out(u))
         },

@@ -135,7 +135,7 @@ def execute(run: Run, number: int) -> None:
 def summary(run: Run) -> Iterator[str]:
     """The lines with which a run ends."""
     if run.last_stage >= STAGES.index("score") + 1:
-        from speechlm.scoring.summary import summary_lines
+        from speechlm.scoring.report.summary import summary_lines
 
         for use in run.workspace().test:
             folder = run.experiment / "decode" / use.name

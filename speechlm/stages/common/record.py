@@ -20,7 +20,7 @@ class Begun(NamedTuple):
     """By "set/table", the hash of each table that it trains or validates on."""
     tokenizers: dict[str, str]
     models: dict[str, str]
-    """By the setting that names it, the hash of each local model that it started from."""
+    """The hash of each local model, by the setting that names it, and of each plug-in's code."""
     left_out: dict[str, list[str]]
     """By "task/set", the ids that equal a validation or test item."""
     revisions: dict[str, int]

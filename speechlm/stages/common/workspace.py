@@ -7,10 +7,12 @@ from typing import Any
 
 from speechlm.config import Config, to_plain
 from speechlm.config.schema import dotted, leaves
+from speechlm.config.score import reference_tables
 from speechlm.errors import UserError, suggest
 from speechlm.models.folder import ModelFolder
+from speechlm.registry import TOKENIZERS
 from speechlm.sequence.task import ASSISTANT, TURNS_TABLE, Part
-from speechlm.stages.common.model_digests import init_source, model_digests
+from speechlm.stages.common.model_digests import init_source, model_digests, plugin_classes
 from speechlm.stages.common.old_tokenizers import find_old
 from speechlm.stages.common.overlap import Shared, Side, find_shared
 from speechlm.stages.common.record import Begun
@@ -51,7 +53,7 @@ class Workspace(Uses):
 
     @cached_property
     def changes(self) -> list[str]:
-        """What the user has changed since the experiment began: settings, models and data."""
+        """What the user has changed since the experiment began: settings, models, code, data."""
         if (begun := self.begun) is None:
             return []
         old, new = (
@@ -65,6 +67,9 @@ class Workspace(Uses):
                     changes.append(f"the files at {key} ({new[key]}) have changed")
             elif old.get(key) != new.get(key):
                 changes.append(f"{key} was {old.get(key)!r}, now {new.get(key)!r}")
+        for name, plugin in plugin_classes(self.config).items():
+            if name in begun.models and begun.models[name] != plugin.code_digest():
+                changes.append(f"the code of the {name} ({plugin.plugin}) has changed")
         for name, value in sorted(begun.data.items()):
             set_name, table = name.split("/")
             now = self._stamp(self.dump / set_name).get("digests", {}).get(table)
@@ -142,7 +147,7 @@ class Workspace(Uses):
                     f"{self.data / use.set_name} has no {part.table}, which the task {task.name} "
                     f"needs. Add it, or change data.mix. {suggest(part.table, tables)}"
                 )
-        if testing and not task.prompt_share and not REFERENCE_METRICS & set(task.metrics):
+        if testing and not task.prompt_share and not reference_tables(task.metrics):
             return list(task.conditions)
         return parts
 
@@ -199,6 +204,8 @@ class Workspace(Uses):
             self.model_digests.get("train.init_from"),
             self.revision("train_tokenizers") - 1,
         ]
+        if code := TOKENIZERS[config.type].code_digest():
+            others.append(code)
         old = None if any(others) else find_old(parent, name, config, tables)
         return old or parent / f"{name}-{digest([to_plain(config), tables, others])}"
 

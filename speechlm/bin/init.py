@@ -36,7 +36,8 @@ def main() -> None:
     parser.add_argument("recipe", help=", ".join(sorted(recipes)))
     parser.add_argument("directory", type=Path)
     parser.add_argument("--stages", action="store_true", help="copy speechlm.sh too, to change it")
-    if sys.argv[1:] == ["--where"]:  # A copy of speechlm.sh asks for the shared files.
+    parser.add_argument("--where", action="store_true", help="only print the shared files' folder")
+    if "--where" in sys.argv:  # It needs neither of the other arguments.
         print(recipes["TEMPLATE"])
         return
     arguments = parser.parse()

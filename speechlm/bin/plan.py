@@ -117,10 +117,12 @@ def main() -> None:
     die_with_parent()
     arguments = _parse()
     # The defaults leave room for a user's stages before the first and after the last.
-    stage = pipeline.stage_number(arguments.stage, "--stage") if arguments.stage else 0
-    stop = (
-        pipeline.stage_number(arguments.stop_stage, "--stop_stage") if arguments.stop_stage else 10
-    )
+    stage: float = 0
+    stop: float = 10
+    if arguments.stage:
+        stage = pipeline.stage_number(arguments.stage, "--stage")
+    if arguments.stop_stage:
+        stop = pipeline.stage_number(arguments.stop_stage, "--stop_stage")
     if stage > stop:
         raise UserError(
             f"--stage {stage} comes after --stop_stage {stop}. Did you mean --stop_stage {stage}?"

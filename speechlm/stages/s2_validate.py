@@ -17,7 +17,6 @@ from speechlm.formats.spool import spilling_near
 from speechlm.sequence.task import TURNS_TABLE
 from speechlm.stages import s1_prepare
 from speechlm.stages.common import leaks
-from speechlm.stages.common.language_check import check_languages
 from speechlm.stages.common.revisions import REVISIONS
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import STAMP, read_stamp
@@ -83,7 +82,11 @@ def execute(run: Run) -> None:
 def _check_against_config(workspace: Workspace) -> None:
     for use in workspace.train + workspace.valid + workspace.test:
         workspace.parts(use)  # Stops if the set lacks a table that the task needs.
-    check_languages(workspace)
+    if not workspace.kept:
+        for use in workspace.train + workspace.valid:
+            for part in workspace.parts(use):
+                table = Path(use.set_name, part.table)
+                workspace.family.check_table(part, workspace.dump / table, workspace.data / table)
     leaks.list_left_out(workspace)
 
 

@@ -3,7 +3,6 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -61,8 +60,7 @@ def execute(run: Run) -> None:
     workspace = run.workspace()
     missing = _missing(workspace)
     for name in missing:
-        with chdir(workspace.root):
-            _train(workspace, name)
+        _train(workspace, name)
     if not missing:
         logger.info("up to date")
 
@@ -86,7 +84,8 @@ def _train(workspace: Workspace, name: str) -> None:
     heard: list[np.ndarray] = []  # For the samples, so that no recording is decoded again.
 
     def clips(sample_rate: int) -> Iterator[np.ndarray]:
-        for clip in shuffled_clips([*tables], sample_rate, f"reading audio for {name}, at most"):
+        label = f"reading audio for {name}, at most"
+        for clip in shuffled_clips([*tables], sample_rate, label, workspace.root):
             if len(heard) < SAMPLE_CLIPS:
                 heard.append(clip)
             yield clip

@@ -12,7 +12,7 @@ from speechlm.formats.audio.loading import load_validated_at
 from speechlm.formats.datadir.sorted_table import Runs, SortedAudioTable, SortedTable
 from speechlm.formats.datadir.tables import REJECTED_FILE
 from speechlm.sequence.task import Part
-from speechlm.stages.common.jobs import run_shards
+from speechlm.stages.common.jobs import run_array
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.workspace import Workspace
 from speechlm.storage import discard
@@ -139,7 +139,7 @@ def _make(run: Run, workspace: Workspace, tables: list[_Table]) -> None:
     shards = [shard_dir(s.directory, n) for t, s in pairs for n in range(len(t.shards))]
     most_jobs = min(sum(len(t.shards) for t in tables), max(t.size for t in tables))
     accelerated = any(run.config.tokenizers[s.part.tokenizer].runs_network for _, s in pairs)
-    run_shards(run, job, most_jobs, shards, accelerated)
+    run_array(run, job, most_jobs, shards, accelerated)
     for table, store in pairs:
         join_shards(store.directory, len(table.shards), _token_format(workspace, store))
 

@@ -12,12 +12,12 @@ from types import SimpleNamespace
 import pytest
 import soundfile
 import toy
+from earlier_release import unpack_release
 from support import REPO
 
 from speechlm import SpeechLM
 from speechlm.formats.datadir.tables import read_rejections, read_table
 
-RELEASE = "e4bfd9f"
 STEPS = 120
 
 
@@ -42,16 +42,7 @@ def write_corpus(corpus):
 def work(tmp_path_factory):
     """Its experiment `whole` ran through all stages; `half` is the same run, stopped early."""
     root = tmp_path_factory.mktemp("upgrade")
-    archive = subprocess.run(
-        ["git", "-C", REPO, "archive", RELEASE, "speechlm", "egs/TEMPLATE", "utils"],
-        capture_output=True,
-        timeout=60,
-        check=False,
-    )
-    if archive.returncode:
-        pytest.skip(f"this checkout's history does not hold the release {RELEASE}")
-    (release := root / "release").mkdir()
-    subprocess.run(["tar", "-xC", release], input=archive.stdout, check=True, timeout=60)
+    release = unpack_release(root / "release", "egs/TEMPLATE")
     write_corpus(root / "corpus")
     # No rate and no warm-up: this run depends on the defaults.
     config = root / "config.yaml"

@@ -10,8 +10,10 @@ import soundfile
 import toy
 from support import REPO
 
+import speechlm.registry
 from speechlm.config import load_config
 from speechlm.errors import UserError
+from speechlm.formats.audio.commands import CONSENT_VARIABLE
 from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
 from speechlm.stages.common import experiment, leaks, pipeline
@@ -195,6 +197,79 @@ def test_replaced_weights_are_noticed_and_moved_ones_are_not(workdir, tiny_model
     toy.tokenize(workdir)
     with pytest.raises(UserError, match=r"the files at model\.pretrained .* have changed"):
         experiment.check_identity(run.workspace(), run.experiment)
+
+
+PLUGIN = """
+import speechlm
+from speechlm.registry import {registry}
+
+@speechlm.register("{name}")
+class Mine({registry}["{base}"]):
+    pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("registry", "base", "key"),
+    [("TOKENIZERS", "dmel", "tokenizers.audio.type"), ("FAMILIES", "causal_lm", "model.family")],
+)
+def test_a_plugin_is_known_by_its_code(workdir, monkeypatch, registry, base, key):
+    known = getattr(speechlm.registry, registry)
+
+    def load(file_name, more=""):
+        """As a new process would."""
+        (path := workdir / file_name).write_text(
+            PLUGIN.format(registry=registry, name="mine", base=base) + more
+        )
+        monkeypatch.setitem(known.registered, "mine", None)
+        return f"plugins=[{path}]", f"{key}=mine"
+
+    def tokens():
+        return set(workdir.glob("dump/tokens/train/wav.scp-*"))
+
+    run = begin(workdir, *load("first.py"))
+    before = tokens()
+    moved = load("moved.py")
+    toy.tokenize(workdir, *moved)
+    experiment.check_identity(workspace_of(workdir, *moved), run.experiment)
+    assert tokens() == before
+
+    changed = load("changed.py", "    VERSION = 2")
+    toy.tokenize(workdir, *changed)
+    assert len(tokens()) == (2 if registry == "TOKENIZERS" else 1)
+    with pytest.raises(UserError, match=r"code of the \w+ mine \(.*changed\.py\) has changed"):
+        experiment.check_identity(workspace_of(workdir, *changed), run.experiment)
+
+
+def audio_tokens(workdir):
+    toy.tokenize(workdir)
+    [folder] = workdir.glob("dump/tokens/train/wav.scp-*")
+    return folder.name, [path.read_bytes() for path in sorted(folder.rglob("*.ark"))]
+
+
+def test_relative_audio_starts_at_the_work_folder_wherever_that_is(tmp_path, monkeypatch):
+    work, decoy = tmp_path / "work", tmp_path / "decoy"
+    for name, sentences in SETS.items():
+        toy.write_set(work / "data" / name, sentences)
+    toy.write_config(work / "config.yaml")
+    expected = audio_tokens(work)
+    shutil.rmtree(work / "dump")
+
+    clips = read_table(work / "data/train/wav.scp")
+    decoy.mkdir()
+    for key, name in ("u0000", "plain.wav"), ("u0001", "piped.wav"), ("u0002", "bare"):
+        os.rename(clips[key], work / name)
+        shutil.copy(clips["u0005"], decoy / name)
+    relative = {"u0000": "plain.wav", "u0001": "cat piped.wav |", "u0002": "cat bare |"}
+    write_table(work / "data/train/wav.scp", clips | relative)
+    monkeypatch.chdir(decoy)
+    monkeypatch.setenv(CONSENT_VARIABLE, "1")
+    assert audio_tokens(work) == expected
+
+    moved = shutil.copytree(work, tmp_path / "moved", ignore=shutil.ignore_patterns("tokens"))
+    for name in "plain.wav", "piped.wav", "bare":
+        (work / name).unlink()
+    assert audio_tokens(moved) == expected
 
 
 def test_a_codecs_folder_is_found_beside_the_config(tmp_path):

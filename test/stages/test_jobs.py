@@ -23,7 +23,7 @@ def submit(tmp_path, monkeypatch):
         monkeypatch.setattr(jobs, "call", lambda command, *_, **__: commands.append(command))
         words = ["slurm.py --mem '4 G'", "JOB=1:9", str(tmp_path / "tokenize.JOB.log"), "program"]
         run = Run(config=Config(), workdir=tmp_path, experiment=tmp_path / "exp", **options)
-        jobs.run_shards(replace(run, launch=Launch.parse(words)), None, 8, [], accelerated)
+        jobs.run_array(replace(run, launch=Launch.parse(words)), None, 8, [], accelerated)
         return " ".join(commands[0])
 
     return submit

@@ -1,5 +1,6 @@
 """An experiment's identity: it is never trained in place on other data or settings."""
 
+import itertools
 import logging
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -8,7 +9,6 @@ from typing import Any
 
 from speechlm.config import save_config
 from speechlm.errors import UserError
-from speechlm.sequence.task import LANGUAGE_TABLE
 from speechlm.stages.common.model_digests import plugin_classes
 from speechlm.stages.common.record import CONFIG, FORMAT_VERSION, RECORD, has_begun, read_record
 from speechlm.stages.common.revisions import REVISIONS
@@ -126,11 +126,12 @@ def finish(experiment: Path, best_steps: list[int]) -> None:
 def _inputs(workspace: Workspace) -> dict[str, dict[str, Any]]:
     uses, kept = workspace.train + workspace.valid, workspace.kept
     data = {name: value for use in uses for name, value in workspace.input_digests(use).items()}
-    for name in {use.set_name for use in uses if workspace.config.model.family == "whisper"}:
+    for use, table in itertools.product(uses, workspace.family.optional_tables):
         # It is read even where it has no tokens, but was not in earlier releases.
-        key, digests = f"{name}/{LANGUAGE_TABLE}", workspace.table_digests(name, testing=False)
-        if LANGUAGE_TABLE in digests and (kept is None or key in kept.data):
-            data[key] = digests[LANGUAGE_TABLE]
+        key = f"{use.set_name}/{table}"
+        digests = workspace.table_digests(use.set_name, testing=False)
+        if table in digests and (kept is None or key in kept.data):
+            data[key] = digests[table]
     code = {name: one.code_digest() for name, one in plugin_classes(workspace.config).items()}
     return {
         "data": data,

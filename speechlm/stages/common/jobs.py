@@ -53,7 +53,7 @@ def run_one(launch: Launch, runner_options: Sequence[str] = (), **environment: s
     return call(command, _LogFollower(launch.log).show_new_lines, **environment)
 
 
-def run_shards(
+def run_array(
     run: Run,
     job: Callable[[Run, int, int], None],
     most_jobs: int,
@@ -89,12 +89,6 @@ def run_shards(
     if status:
         causes = "".join(map(_last_words, _logs(log_dir, stage)))
         raise UserError(f"a job failed with status {status}.{causes}")
-
-
-def run_array(run, stage, runner, jobs, log_dir, outputs, accelerated=False):  # TEMPORARY
-    from speechlm.stages.s7_decode import job
-
-    run_shards(run, job, jobs, outputs, accelerated)
 
 
 def _logs(log_dir: Path, stage: str) -> list[Path]:

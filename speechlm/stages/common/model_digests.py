@@ -35,7 +35,7 @@ def model_digests(config: Config, workdir: Path) -> dict[str, str]:
 def plugin_classes(config: Config) -> dict[str, type[Registered]]:
     """The family and the tokenizers that are not speechlm's own, by kind and name."""
     classes = [TOKENIZERS[tokenizer.type] for tokenizer in config.tokenizers.values()]
-    classes.append(FAMILIES.get(config.model.family, Registered))
+    classes.append(FAMILIES[config.model.family])
     return {f"{one.registry.kind} {one.name}": one for one in classes if one.plugin}
 
 

@@ -56,7 +56,6 @@ class Run:
     """None: one accelerator if there is one, unless `nproc` asks for CPU ranks."""
     nproc: int | None = None
     num_nodes: int = 1
-    decode_cmd = None  # TEMPORARY
     first_stage: int = 1
     last_stage: int = 9
     launch: Launch | None = None

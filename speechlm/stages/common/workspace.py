@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.config import Config, to_plain
+from speechlm.config.model import family_of
 from speechlm.config.schema import dotted, leaves
 from speechlm.config.score import reference_tables
 from speechlm.errors import UserError, suggest
 from speechlm.models.folder import ModelFolder
 from speechlm.registry import TOKENIZERS
-from speechlm.sequence.task import ASSISTANT, TURNS_TABLE, Part
+from speechlm.sequence.task import TURNS_TABLE, Part
 from speechlm.stages.common.model_digests import init_source, model_digests, plugin_classes
 from speechlm.stages.common.old_tokenizers import find_old
 from speechlm.stages.common.overlap import Shared, Side, find_shared
@@ -27,8 +28,6 @@ __all__ = ["STAMP", "Use", "Workspace", "read_stamp"]
 EARLIER = ".earlier"
 """Under dump/: what stage 2 made of a set's present data before it, or stage 1, was mended."""
 _FOLDERS_OF_DUMP = "tokenizers", "tokens", "examples", "log"
-# These are computed from the reference's tokens.
-REFERENCE_METRICS = {"perplexity", "masked_accuracy"}
 
 
 class Workspace(Uses):
@@ -41,6 +40,7 @@ class Workspace(Uses):
     def __init__(self, root: Path, config: Config, begun: Begun | None = None) -> None:
         super().__init__(root / "data", config)
         self.root, self.dump, self.begun = root, root / "dump", begun
+        self.family = family_of(config.model)
         self._init_source = init_source(config, root)
         self._stamps: dict[Path, dict[str, Any]] = {}
         self._left_out: dict[str, set[str]] = {}
@@ -139,8 +139,7 @@ class Workspace(Uses):
                     f"{self.data / use.set_name} has no dialogue.jsonl for {task.name}."
                 )
             return [part for part in task.parts if f"{part.role}:{part.modality}" in turns]
-        # Where the data does not say, Whisper identifies the language by itself.
-        parts = [p for p in task.parts if p.table in tables or not self._is_language(p)]
+        parts = [p for p in task.parts if p.table in tables or not self.family.can_omit(p)]
         for part in parts:
             if part.table not in tables:
                 raise UserError(
@@ -151,9 +150,6 @@ class Workspace(Uses):
             return list(task.conditions)
         return parts
 
-    def _is_language(self, part: Part) -> bool:
-        return self.config.tokenizers[part.tokenizer].IS_LANGUAGE and part.role == ASSISTANT
-
     @cached_property
     def tokenizer_sources(self) -> dict[str, list[tuple[str, str]]]:
         """For each tokenizer in use, the (set, table) pairs that it is trained on."""
@@ -161,7 +157,7 @@ class Workspace(Uses):
         if self.needs_no_training_set:
             sources = {name: set() for name in self._tokenizers_of_tasks()}
         for use in self.train:
-            for part in filter(self._is_language, use.task.parts):
+            for part in filter(self.family.can_omit, use.task.parts):
                 sources.setdefault(part.tokenizer, set())
             for part in self.parts(use):
                 sources.setdefault(part.tokenizer, set()).add((use.set_name, part.table))

@@ -128,10 +128,7 @@ def execute(run: Run) -> None:
     shards = [path for decoding in waiting for path, _ in decoding.shards()]
     if kept := sum(path.exists() for path in shards):
         logger.info(f"{kept} of {len(shards)} shards are already decoded")
-    runner, jobs = run.decode_cmd or "run.py", min(run.nj, len(shards))
-    run_array(
-        run, "decode", runner, jobs, run.experiment / "log", shards, accelerated=bool(run.ngpu)
-    )
+    run_array(run, job, len(shards), shards, accelerated=bool(run.ngpu))
     for decoding in waiting:
         _join(decoding)
 

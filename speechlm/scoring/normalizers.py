@@ -6,7 +6,6 @@ from functools import cache
 
 import regex
 
-from speechlm.errors import UserError, suggest
 from speechlm.scoring.lookalikes import unify
 
 Normalizer = Callable[[str], str]
@@ -85,6 +84,4 @@ NORMALIZERS: dict[str, Callable[[], Normalizer]] = {
 
 @cache
 def load_normalizer(name: str) -> Normalizer:
-    if name not in NORMALIZERS:
-        raise UserError(f"unknown normalizer {name!r}. {suggest(name, NORMALIZERS)}")
     return NORMALIZERS[name]()

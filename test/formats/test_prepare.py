@@ -73,6 +73,18 @@ def test_a_folder_lists_lone_files_and_finds_parallel_transcripts(tmp_path):
     assert [row.id for row in validate_dir(tmp_path / "out").rejected] == ["gone.txt", "lone"]
 
 
+def test_a_transcript_goes_to_its_own_clip_or_is_listed(tmp_path):
+    files = dict.fromkeys(["ann/same.wav", "bob/same.wav", "ann/both.wav", "bob/twice.wav"], "")
+    files |= {"ann/same.txt": "beside", "en/same.txt": "whose?", "ann/both.lab": "phones"}
+    files |= {"ann/both.txt": "words", "transcripts.txt": "both listed\n"}
+    files |= {"en/twice.txt": "yes", "fr/twice.txt": "oui"}
+    prepare(write_files(tmp_path / "in", files), tmp_path / "out")
+    assert table(tmp_path / "out/text") == {"ann-same": "beside", "both": "words"}
+    unclaimed, row = (tmp_path / "out/rejected.tsv").read_text().splitlines()[1:]
+    assert "en/same.txt" in unclaimed
+    assert row.startswith("twice\t") and "en/twice.txt" in row and "fr/twice.txt" in row
+
+
 @pytest.mark.parametrize(
     "odd",
     [
@@ -86,6 +98,23 @@ def test_one_line_of_a_tsv_is_one_row(prepared, odd):
     sentences = {f"c{n}": odd.get(n, f"row {n}") for n in range(10)}
     rows = "".join(f"ann\t{key}.mp3\t{text}\t2\n" for key, text in sentences.items())
     assert table(prepared("client_id\tpath\tsentence\tup_votes\n" + rows) / "text") == sentences
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ('path\ttext\na.wav\t"Yes, please"\n', "Yes, please"),  # As Excel writes it.
+        ('client_id\tpath\tsentence\nann\ta.wav\t"Yes, please"\n', '"Yes, please"'),
+        ('\tclient_id\tpath\tsentence\n0\tann\ta.wav\t"""Yes"" it is"\n', '"Yes" it is'),  # pandas
+        ('path|text\na.wav|"this|that"\n', "this|that"),
+        ('a|"Dr. No," I said|"Doctor No," I said\n', '"Doctor No," I said'),
+        ('a|"Dr. No|"Doctor No\nb|is out."|is out."\n', '"Doctor No'),
+    ],
+)
+def test_quotes_with_tabs_and_pipes_are_removed_only_if_a_program_added_them(
+    prepared, content, text
+):
+    assert table(prepared(content) / "text")["a"] == text
 
 
 @pytest.mark.parametrize("word", ["null", "nan", "NA", "007"])
@@ -143,6 +172,8 @@ def test_times_become_segments(prepared, content):
         ("path,text\na.wav,yes, please\n", ":2: .*more cells"),
         ("path,text,speaker\na.wav,x,\nb.wav,yes, please,\n", ":3: .*more cells"),
         ('path,text\na.wav,"opens\nb.wav,closes"\n', ":2: .*quote"),
+        ('path\ttext\na.wav\t"Open\nb.wav\t"say ""hi"""\n', ":3: .*quoted as in CSV"),
+        ('path\ttext\na.wav\t"two\nlines"\nb.wav\tsay "hi"\n', ":3: .*quoted as in CSV"),
         ("path,text,Text\na.wav,x,y\n", ":2: .*twice"),
         ("clip name,what was said\na,x\n", ":1: .*header"),
         ("a.wav|x|y\n", ":1: .*header"),

@@ -43,18 +43,17 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 def _find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
     """The delimiter, the names of the columns, and the header's line, which is 0 without one."""
-    head = [
-        (number, line[:10_000]) for number, line in islice(read_lines(path), MAX_TITLE_ROWS + 1)
-    ]
+    head = list(islice(read_raw_lines(path), MAX_TITLE_ROWS + 1))
     for number, line in head:
         for delimiter in _DELIMITERS:
-            if {"audio", "text"} <= match_fields(names := tuple(_split(line, delimiter))).keys():
+            names = tuple(_split(line[:10_000], delimiter))
+            if {"audio", "text"} <= match_fields(names).keys():
                 return delimiter, names, number
-    line = head[0][1] if head else ""
+    line = next((line for _, line in head if line.strip()), "")
     for delimiter in _DELIMITERS:
         name, *rest = _split(line, delimiter)
         has_suffix = name.lower().endswith(AUDIO_SUFFIXES)
-        if rest and (has_suffix or AudioFinder(path).find(name + ".wav")):
+        if name and rest and (has_suffix or AudioFinder(path).find(name + ".wav")):
             if delimiter == "|" and len(rest) == 2 and not has_suffix:
                 return delimiter, ("audio", "raw_text", "text"), 0  # LJSpeech
             if len(rest) == 1 or (delimiter in ",;" and f'{delimiter}"' in line):

@@ -1,5 +1,8 @@
 """Relative locations are read from the recipe's folder, wherever the process runs."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from sample_data import save_wav, tone
@@ -18,3 +21,8 @@ def test_a_relative_location_starts_at_the_root(tmp_path, monkeypatch, location)
     resolved = Resolver.for_index(tmp_path / "elsewhere", root).resolve(location)
     samples = load_audio(AudioSource(started_from(root, resolved)), 8000)
     np.testing.assert_allclose(samples, tone(), atol=1e-4)
+
+
+def test_naming_audio_imports_no_decoder():
+    script = "import sys, speechlm.formats.audio.commands; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

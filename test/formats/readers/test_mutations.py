@@ -1,19 +1,22 @@
-"""Whatever happens to a file, reading it gives a result or a UserError."""
+"""A harmless change to a file gives the right result. Any other gives a result or a UserError."""
 
 import json
 import os
 import random
 import re
 import shutil
+from contextlib import suppress
 
+import numpy as np
 import pytest
 import soundfile
-from sample_data import every_format, json_lines, tone, write_files
+import yaml
+from sample_data import every_format, json_lines, table, tone, write_files
 
 from speechlm.config.yaml_files import read_yaml
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
-from speechlm.formats.audio.loading import inspect_audio, load_many
+from speechlm.formats.audio.loading import inspect_audio, load_audio, load_many
 from speechlm.formats.datadir.fingerprint import fingerprint
 from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import prepare
@@ -82,13 +85,46 @@ def mutate(content, rng):
 FORMATS = "kaldi index nemo funasr speechbrain cuts lhotse espnet csv tsv ljspeech clips dialogue"
 
 
+def manifests(folder, name):
+    """The folder of one format, and the files in it that are not audio."""
+    every_format(folder)
+    dialogues = json_lines(
+        {
+            "example_id": key,
+            "messages": [["user", "audio", "clips/a.wav"], ["assistant", "text", t]],
+        }
+        for key, t in (("a", "go left"), ("b", "café, 我"))
+    )
+    source = write_files(folder, {"dialogue/dialogue.jsonl": dialogues}) / name
+    return source, sorted(path for path in source.iterdir() if path.suffix != ".wav")
+
+
+def texts_in(directory):
+    if not (directory / "dialogue.jsonl").exists():
+        return table(directory / "text")
+    records = map(json.loads, (directory / "dialogue.jsonl").read_text("utf-8").splitlines())
+    return {record["example_id"]: record["messages"][-1][-1] for record in records}
+
+
+@pytest.mark.parametrize("name", FORMATS.split())
+def test_edited_and_resaved_manifests_give_the_edited_text(tmp_path, name):
+    source, files = manifests(tmp_path / "in", name)
+    originals = {path: path.read_text("utf-8-sig") for path in files}
+    rng = random.Random(name)
+    for word in ("null", "#1", "it's", "{x}", "-1", "b.wav", "naïve"):
+        for path, original in originals.items():
+            text = original.replace("left", word) + rng.choice(["", "\n", "\n \n"])
+            encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16"])
+            path.write_text(text, encoding, newline=rng.choice(["\n", "\r\n", "\r"]))
+        prepare(source, tmp_path / "out")
+        assert texts_in(tmp_path / "out") == {"a": f"go {word}", "b": "café, 我"}
+        report = validate_dir(tmp_path / "out")
+        assert (report.utterances, report.rejected) == (2, [])
+
+
 @pytest.mark.parametrize("name", FORMATS.split())
 def test_mutated_manifests(tmp_path, name):
-    every_format(tmp_path / "in")
-    messages = [["user", "audio", "clips/a.wav"], ["assistant", "text", "yes"]]
-    dialogues = json_lines({"example_id": key, "messages": messages} for key in "ab")
-    source = write_files(tmp_path / "in", {"dialogue/dialogue.jsonl": dialogues}) / name
-    files = sorted(path for path in source.iterdir() if path.suffix != ".wav")
+    source, files = manifests(tmp_path / "in", name)
     rng = random.Random(name)
     results = 0
     for _ in range(ROUNDS):
@@ -117,12 +153,21 @@ def test_mutated_audio(tmp_path, kind):
     soundfile.write(path, tone(0.5), 8000, format=kind.replace("archive", "WAV"))
     location = f"{path}:0" if kind == "archive" else str(path)
     original = path.read_bytes()
+    whole = AudioSource(location)
+    np.testing.assert_allclose(load_audio(whole, 8000), soundfile.read(path)[0], atol=1e-4)
     rng = random.Random(kind)
+    if kind in ("WAV", "NIST", "archive"):  # Any bytes are samples there.
+        samples = rng.randbytes(2 * 4000)
+        path.write_bytes(original[: -len(samples)] + samples)
+        np.testing.assert_array_equal(
+            load_audio(whole, 8000), np.frombuffer(samples, "<i2") / 32768
+        )
+    results = 0
     for _ in range(ROUNDS):
         content = bytearray(original)
         content[rng.randrange(rng.choice([48, 200, len(content)]))] = rng.randrange(256)
         path.write_bytes(content if rng.random() < 0.7 else mutate_bytes(original, rng))
-        items = [("part", AudioSource(location, 0.1, 0.2)), ("whole", AudioSource(location))]
+        items = [("part", AudioSource(location, 0.1, 0.2)), ("whole", whole)]
         loaded = dict(load_many(items, 8000))["whole"]
         try:
             info = inspect_audio(location)
@@ -130,16 +175,23 @@ def test_mutated_audio(tmp_path, kind):
             assert isinstance(loaded, AudioError)
         else:
             assert abs(len(loaded) - info.frames * 8000 / info.rate) <= 1
+            results += 1
+    assert 0 < results < ROUNDS
 
 
 def test_mutated_yaml(tmp_path):
-    original = b"""seed: 1\nbase: &b {lr: 2e-5, on: true}\nt:\n  <<: *b\n  s:\n  - 'a'\n  - "b"\n"""
+    # Only what YAML 1.1, which PyYAML reads, and we take in the same way.
+    original = b"""seed: 1\nbase: &b {lr: 0.5, up: true}\nt:\n  <<: *b\n  s:\n  - 'a'\n  - "b"\n"""
     rng = random.Random(0)
+    results = 0
     for _ in range(10 * ROUNDS):
-        (tmp_path / "c.yaml").write_bytes(mutate_bytes(original, rng))
+        (tmp_path / "c.yaml").write_bytes(content := mutate_bytes(original, rng))
         try:
             value, lines = read_yaml(tmp_path / "c.yaml")
         except UserError as error:
             assert re.search(r"c\.yaml:\d+: ", str(error))
         else:
             assert not isinstance(value, dict) or all((key,) in lines for key in value)
+            with suppress(yaml.YAMLError):
+                results += value == yaml.safe_load(content)
+    assert results > 3 * ROUNDS

@@ -11,6 +11,12 @@ from speechlm.formats.datadir import known_modality
 from speechlm.languages import whisper_code
 from speechlm.registry import METRICS
 
+# What results.json holds beside the metrics, and so no metric may be called.
+_RESULT_KEYS = """
+characters ci95 command data deletions insertions judge judge_wer listed normalizer notes settings
+speakers substitutions tokens unit units utterances validation words
+""".split()  # noqa: SIM905
+
 
 @dataclass(frozen=True, kw_only=True)
 class MetricConfig:
@@ -60,6 +66,10 @@ def check_scoring(score: ScoreConfig, tasks: Mapping[str, TaskConfig]) -> None:
             ("score", "judge_language"),
             f"is {score.judge_language!r}, which no Whisper knows. "
             "Give a language such as en or de, or unset it.",
+        )
+    if taken := [name for name in METRICS if name in _RESULT_KEYS]:
+        raise BadSetting(
+            ("plugins",), f"bring a metric {taken[0]!r}, which is a key of results.json. Rename it."
         )
     for name in score.metrics:
         _check_metric(name, ("score", "metrics", name), score)

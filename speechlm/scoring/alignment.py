@@ -24,7 +24,6 @@ SPLITTERS: dict[str, Callable[[str], Sequence[str]]] = {
     "words": str.split,
     "characters": _characters,
     "units": _MIXED_UNIT.findall,
-    **dict.fromkeys(["wer", "cer", "mer"], str.split),  # Until trial.py has moved.
 }
 """The ways to cut a text up. `units` are words, but characters in scripts without spaces."""
 

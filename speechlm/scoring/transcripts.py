@@ -71,6 +71,8 @@ def _foreign_format(lines: Sequence[str]) -> str | None:
 def _format_of(path: Path, lines: Sequence[str]) -> str:
     """trn if most lines end in `(id)`, unless that may be a word of Kaldi text, as `(laughs)`."""
     lines = [line for line in lines if not line.startswith(_TRN_COMMENTS)]
+    if not lines:
+        return "trn"  # It is empty, or holds only comments.
     ids = [entry[0] for entry in map(_split_trn, lines) if entry]
     may_be_words = all(map(_NUMBERED.match, lines)) and not all(map(_NUMBERED.match, ids))
     if 2 * len(ids) > len(lines) and not may_be_words:

@@ -18,7 +18,7 @@ SETTINGS = {"keyword_recall": {"keywords": ["seven", "nine"]}}
 
 
 def forget_plugins():
-    for name in ("keyword_recall", "duration_error"):
+    for name in ("keyword_recall", "duration_error", "insertions"):
         METRICS.registered.pop(name, None)
 
 
@@ -110,6 +110,13 @@ def test_a_stored_config_opens_without_the_plugin(plugin, tmp_path):
 def test_a_fault_in_the_config_is_refused_with_its_line(plugin, tmp_path, old, new, message):
     (tmp_path / "conf.yaml").write_text(CONFIG.replace(old, new))
     with pytest.raises(UserError, match=message):
+        load_config(tmp_path / "conf.yaml")
+
+
+def test_a_metric_cannot_take_the_name_of_a_count(plugin, tmp_path):
+    plugin.write_text(PLUGIN.replace("duration_error", "insertions"))
+    (tmp_path / "conf.yaml").write_text(CONFIG)
+    with pytest.raises(UserError, match=r":1: .*'insertions', which is a key of results.json"):
         load_config(tmp_path / "conf.yaml")
 
 

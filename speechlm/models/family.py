@@ -87,7 +87,7 @@ class Family(Registered):
         return {}
 
     def check_config(self, config: settings.Config) -> None:
-        """Raises `BadSetting` if another section does not suit the model."""
+        """Raises `BadSetting` if another section does not fit the model."""
 
     def task_parts(self, parts: "tuple[Part, ...]", metrics: Sequence[str]) -> "tuple[Part, ...]":
         """A task's parts, with any that the model adds. Raises `UserError` if it cannot do it."""

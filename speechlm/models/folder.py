@@ -89,7 +89,8 @@ class ModelFolder:
         for section, kind in (("data", DataConfig), ("train", TrainConfig)):
             config[section] |= {key: to_plain(getattr(kind, key)) for key in _PRIVATE[section]}
         config.pop("written", None)
-        config["plugins"] = sorted({kind.plugin.name for kind in needed_plugins(self.config)})
+        needed = (one.plugin for one in plugin_classes(self.config).values())
+        config["plugins"] = sorted({path.name for path in needed if path})
         header: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "config": without_places(config),
@@ -102,11 +103,11 @@ class ModelFolder:
         write_json(self.directory / HEADER, header)
 
 
-def needed_plugins(config: Config) -> list[type[Registered]]:
-    """The classes from plug-ins without which a model cannot be opened. No metric is among them."""
-    kinds = [FAMILIES[config.model.family]]
-    kinds += [TOKENIZERS[settings.type] for settings in config.tokenizers.values()]
-    return [kind for kind in kinds if kind.plugin]
+def plugin_classes(config: Config) -> dict[str, type[Registered]]:
+    """The family and the tokenizers that are not speechlm's own, by kind and name."""
+    classes = [TOKENIZERS[tokenizer.type] for tokenizer in config.tokenizers.values()]
+    classes.append(FAMILIES[config.model.family])
+    return {f"{one.registry.kind} {one.name}": one for one in classes if one.plugin}
 
 
 def without_places(value: Any, key: str = "") -> Any:

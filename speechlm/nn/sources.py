@@ -46,7 +46,7 @@ def auto_model(config: ModelConfig) -> Any:
 
 
 def backbone_config(config: ModelConfig) -> Any:
-    """The transformers config of `config.pretrained`, which must suit the family."""
+    """The transformers config of `config.pretrained`, which the family must be able to load."""
     name = str(config.pretrained)
     with pretrained.loading_source(name, PRETRAINED):
         hf_config = AutoConfig.from_pretrained(name, trust_remote_code=False)

@@ -19,7 +19,6 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from speechlm import SpeechLM, UserError
 from speechlm.formats.datadir.tables import read_table, write_table
 from speechlm.models.folder import WEIGHTS
-from speechlm.stages import s7_decode as decode
 from speechlm.stages.common import pipeline
 from speechlm.stages.s5_train import trial
 from speechlm.storage import read_json
@@ -100,9 +99,7 @@ def workdir(tmp_path_factory, tiny_models, plain_workdir):
     subprocess.run(command, cwd=REPO / "test" / "helpers", timeout=900, check=True)
     for name, overrides in settings.items():
         run = toy.make_run(folder, *overrides, experiment=folder / "exp" / name)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(decode, "run_array", lambda run, *_, **__: decode.job(run, 0, 1))
-            pipeline.execute(run, 7)
+        pipeline.execute(run, 7)
         pipeline.execute(run, 8)
     shutil.rmtree(sources)
     return folder

@@ -43,9 +43,8 @@ class Experiment:
 
 
 @pytest.fixture(scope="module", autouse=True)
-def jobs_in_this_process():
+def small_shards_of_an_untrained_model():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decode, "run_array", lambda run, *_, **__: decode.job(run, 0, 1))
         patch.setattr(decode, "model_digest", lambda _: "untrained")
         patch.setattr(decode, "SHARD_UTTERANCES", 2)
         patch.setattr(loading, "RETRY_AFTER_SECONDS", [0])

@@ -46,6 +46,22 @@ class TokenSpace:
     seen: list[int] | None = field(default=None, hash=False, repr=False)
     """Of a pretrained tokenizer's many ids, those in the training text."""
 
+    def check(self, tokens: np.ndarray, tokenizer: str, utterance: str) -> None:
+        """Refuses what a faulty plug-in gave. Once stored, it would pass for a damaged file."""
+        fits = isinstance(tokens, np.ndarray) and tokens.shape[1:] == (self.streams,)
+        if self.continuous:
+            wanted = "finite floats"
+            fits = fits and tokens.dtype.kind == "f" and bool(np.isfinite(tokens).all())
+        else:
+            wanted = f"integers from 0 to {self.codebook_size - 1}"
+            fits = fits and tokens.dtype.kind in "iu" and tokens.min(initial=0) >= 0
+            fits = fits and tokens.max(initial=0) < self.codebook_size
+        if not fits:
+            raise UserError(
+                f"tokenizers.{tokenizer} gave {tokens!r:.80} for {utterance}. Its `encode` must "
+                f"return an array of the shape (frames, {self.streams}) that holds {wanted}."
+            )
+
 
 class Tokenizer(Registered, ABC):
     """Opened from a folder that `train` filled, and that holds all it needs without pickles."""

@@ -60,6 +60,11 @@ def train_tokenizer(
         raise BadSetting(("tokenizers", name, *error.path), error.problem) from None
     tokenizer = _open(config, directory)
     space = replace(tokenizer.space, frame_rate=_frame_rate(tokenizer))
+    if (space.modality, space.continuous) != (config.MODALITY, config.CONTINUOUS):
+        raise UserError(
+            f"{kind.plugin}: the Config of {kind.__name__} must agree with its space. Give it "
+            f"MODALITY = {space.modality!r} and CONTINUOUS = {space.continuous}."
+        )
     header = {"config": to_plain(config), "space": to_plain(space)}
     write_json(directory / HEADER, {"format_version": FORMAT_VERSION, **header})
     return tokenizer

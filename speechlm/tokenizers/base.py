@@ -32,7 +32,7 @@ class TokenSpace:
     streams: int
     codebook_size: int
     channels: int | None = None
-    """Set if tokens are levels of this many mel channels, so that near ids mean near values."""
+    """Set if the streams are this many mel channels, as floats or as levels in rising order."""
     unknown: int | None = None
     """The id of input that training never saw. It is never generated."""
     frame_rate: float | None = field(default=None, compare=False)
@@ -86,9 +86,8 @@ class Tokenizer(Registered, ABC):
         """Copy the one in `source`, and add what `data` needs. Every token keeps its id."""
         for path in source.rglob("*"):
             if path.is_file() and path not in (source / HEADER, source / "stamp.json"):
-                (copy := directory / path.relative_to(source)).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
+                copy = directory / path.relative_to(source)
+                copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, copy)
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """Checksums of the files in a folder, which are read again only once one has been touched.
 
-When they were last read is kept as the time of the checksum file, so that its content depends on
-theirs alone.
+Unlike `storage.seal`, this is for folders that are large and often copied. When they were last read
+is kept as the time of the checksum file, so a copy is read once and stays the same byte for byte.
 """
 
 import json

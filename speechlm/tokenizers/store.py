@@ -21,7 +21,7 @@ from speechlm.tokenizers.base import (
     Tokenizer,
     TokenSpace,
 )
-from speechlm.tokenizers.conditioned import ConditionedTokenizer, conditioned_clips
+from speechlm.tokenizers.preprocessing import PreprocessingTokenizer, preprocessed_clips
 from speechlm.tokenizers.pretrained import cause
 
 FORMAT_VERSION = 3
@@ -31,7 +31,7 @@ def _open(config: TokenizerConfig, directory: Path) -> Tokenizer:
     tokenizer = TOKENIZERS[config.type](config, directory)
     if isinstance(config, AudioConfig) and (config.trim_silence or config.normalize_loudness):
         assert isinstance(tokenizer, AudioTokenizer)
-        return ConditionedTokenizer(config, tokenizer)
+        return PreprocessingTokenizer(config, tokenizer)
     return tokenizer
 
 
@@ -48,7 +48,7 @@ def train_tokenizer(
     """
     kind = TOKENIZERS[config.type]
     if isinstance(config, AudioConfig) and callable(data):
-        data = conditioned_clips(data, config)
+        data = preprocessed_clips(data, config)
     try:
         if source is None:
             kind.train(config, data, directory)
@@ -72,11 +72,12 @@ def train_tokenizer(
 
 def _check_same(config: TokenizerConfig, old: TokenizerConfig, adjustable: tuple[str, ...]) -> None:
     was = to_plain(old)
-    adjustable += ("model",) * was.get("trainable", False)  # Its weights come with the source's.
-    for key, value in sorted(to_plain(config).items(), key=lambda item: item[0] != "type"):
+    if old.trains_encoder:  # Its weights come with the source's.
+        adjustable += ("model",)
+    for key, value in to_plain(config).items():  # The type comes first.
         # An export knows a model's folder by its name alone.
-        same = Path(value).name == Path(was[key]).name if key == "model" else value == was[key]
-        if not same and key not in adjustable:
+        same_model = key == "model" and Path(str(value)).name == Path(str(was[key])).name
+        if value != was[key] and not same_model and key not in adjustable:
             raise BadSetting(
                 (key,),
                 f"is {value!r}, but the model in train.init_from was trained with {was[key]!r}, "

@@ -33,9 +33,6 @@ def store_problem(
     try:
         header = json.loads((directory / HEADER).read_bytes())
         is_later = header["format_version"] > FORMAT_VERSION
-        found = TokenFormat(
-            header["streams"], header["codebook_size"], header.get("continuous", False)
-        )
     except (ValueError, KeyError, TypeError):
         return f"{directory / HEADER} is damaged"
     if is_later:
@@ -44,11 +41,11 @@ def store_problem(
         return f"{directory} lacks the utterances in its {REJECTED_FILE}, which stage 2 could read"
     damaged = f"the index in {directory} is damaged"
     matches = matches_checksums(directory, update=thorough)
-    if matches is False or found != token_format:
-        return damaged
     try:
         store = TokenStore(directory)
     except UnreadableTokens:
+        return damaged
+    if matches is False or store.token_format != token_format:
         return damaged
     # Where the header does not count them, the shards follow the order of the ids.
     count = header.get("shards", int(store.index["shard"][-1:].sum()) + bool(len(store.ids)))

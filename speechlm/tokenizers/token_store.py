@@ -215,12 +215,12 @@ class TokenStore:
         header = read_versioned(directory / HEADER, FORMAT_VERSION)
         self.directory = directory
         try:
-            self.streams: int = header["streams"]
-            self.codebook_size: int = header["codebook_size"]
+            self.token_format = TokenFormat(
+                header["streams"], header["codebook_size"], header.get("continuous", False)
+            )
         except KeyError:
             raise _unreadable(f"{directory / HEADER} is damaged") from None
-        self.continuous: bool = header.get("continuous", False)
-        self._token_format = TokenFormat(self.streams, self.codebook_size, self.continuous)
+        self.streams, self.codebook_size, self.continuous = self.token_format
         self.ids, self.index = read_index(directory)
         self.frames = self.index["frames"]
 
@@ -240,4 +240,4 @@ class TokenStore:
         """(frames, streams) tokens: int64, or float32 if the store is continuous."""
         shard, offset, frames = self.index[row].item()
         path = f"{self.directory}/shards/{shard}/tokens.ark"
-        return read_entry(path, offset, frames, self._token_format)
+        return read_entry(path, offset, frames, self.token_format)

@@ -9,7 +9,7 @@ from speechlm.tokenizers.base import AudioTokenizer, Clips
 NORMAL_RMS = 0.05  # -26 dB, which leaves room for the peaks of speech.
 
 
-def conditioned(samples: np.ndarray, rate: int, config: AudioConfig) -> np.ndarray:
+def preprocessed(samples: np.ndarray, rate: int, config: AudioConfig) -> np.ndarray:
     if config.trim_silence:
         samples = without_pauses(samples, rate)
     if config.normalize_loudness and samples.any():
@@ -17,17 +17,17 @@ def conditioned(samples: np.ndarray, rate: int, config: AudioConfig) -> np.ndarr
     return samples.astype(np.float32, copy=False)
 
 
-def conditioned_clips(clips: Clips, config: AudioConfig) -> Clips:
-    return lambda rate: (conditioned(clip, rate, config) for clip in clips(rate))
+def preprocessed_clips(clips: Clips, config: AudioConfig) -> Clips:
+    return lambda rate: (preprocessed(clip, rate, config) for clip in clips(rate))
 
 
-class ConditionedTokenizer(AudioTokenizer):
+class PreprocessingTokenizer(AudioTokenizer):
     def __init__(self, config: AudioConfig, inner: AudioTokenizer) -> None:
         self._config, self._inner = config, inner
         self.space, self.sample_rate = inner.space, inner.sample_rate
 
     def encode(self, value: np.ndarray) -> np.ndarray:
-        return self._inner.encode(conditioned(value, self.sample_rate, self._config))
+        return self._inner.encode(preprocessed(value, self.sample_rate, self._config))
 
     def decode(self, tokens: np.ndarray) -> np.ndarray:
         return self._inner.decode(tokens)

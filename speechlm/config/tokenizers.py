@@ -20,8 +20,6 @@ class TokenizerConfig:
     """False if it serves only as a model's input."""
     NEEDS_TRAINING_SET: ClassVar[bool] = True
     """False if it comes whole from a pretrained model."""
-    IS_LANGUAGE: ClassVar[bool] = False
-    """Its labels are Whisper's languages, which a model can predict where a set names none."""
 
     type: str
 
@@ -55,14 +53,3 @@ class AudioConfig(TokenizerConfig):
     """Cut silence and steady noise from each end, and shorten long pauses."""
     normalize_loudness: bool | None = setting(None, was=False)
     """Bring every clip to one level."""
-
-
-# TEMPORARY, until their users have changed.
-
-
-def __getattr__(name: str) -> type:
-    for kind in TOKENIZERS.values() if name.endswith("Config") else ():
-        if kind.Config.__name__ == name:
-            kind.Config.__init__.__kwdefaults__["type"] = kind.name
-            return kind.Config
-    raise AttributeError(name)

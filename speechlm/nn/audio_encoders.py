@@ -11,18 +11,14 @@ from speechlm.config import ModelConfig
 from speechlm.nn.attention import IMPLEMENTATION, packed_attention
 from speechlm.nn.dropout import Dropout, layer_dropout, residual_branches
 from speechlm.nn.sources import Sources
-from speechlm.tokenizers import pretrained, whisper_encoder
+from speechlm.tokenizers import pretrained
 from speechlm.tokenizers.common.speech_encoders import (
     encoder_config,
     receptive_field,
     remove_last_norm,
 )
 from speechlm.tokenizers.types.encoder import EncoderConfig
-
-
-class PackedWhisperEncoder(whisper_encoder.PackedWhisperEncoder):  # TEMPORARY
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments[:4], packed_attention)
+from speechlm.tokenizers.whisper_encoder import PackedWhisperEncoder
 
 
 class _WhisperClips(nn.Module):

@@ -1,1 +1,4 @@
-"""Text and audio tokenizers behind one interface."""
+"""From text, labels and audio to tokens, and keeping those on disk.
+
+`base.py` is the interface, and `types/` has one file for each tokenizer.
+"""

@@ -22,7 +22,6 @@ class WhisperLanguageConfig(TokenizerConfig):
 
     MODALITY = "label"
     NEEDS_TRAINING_SET = False
-    IS_LANGUAGE = True
     model: str
     """A hub name or a folder."""
 

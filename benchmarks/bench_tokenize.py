@@ -8,8 +8,10 @@ of its default storage and the one that it recommends. Both times include starti
 import multiprocessing
 import os
 import shutil
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +22,7 @@ import soundfile
 from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.datadir.tables import read_table
 from speechlm.stages import s4_tokenize
+from speechlm.stages.common.run import Launch
 from speechlm.tokenizers.token_store import TokenStore
 from speechlm.tokenizers.types.dmel import DMelConfig
 
@@ -46,7 +49,10 @@ def write_corpus(files, workdir):
 def ours(workdir):
     shutil.rmtree(Path(workdir, "dump", "tokens"), ignore_errors=True)
     os.environ["PATH"] += f"{os.pathsep}{harness.REPO / 'utils'}"
-    run = harness.open_run(workdir, nj=JOBS, train_cmd="run.py")
+    run = harness.open_run(workdir, nj=JOBS)
+    program = [sys.executable, "-m", "speechlm.bin.tokenize_data", str(run.save()), "--job", "JOB"]
+    log = Path(workdir, "dump", "log", "tokenize.JOB.log")
+    run = replace(run, launch=Launch(["run.py"], JOBS, log, program))
     watch = harness.Stopwatch()
     s4_tokenize.execute(run)
     times = watch.read()

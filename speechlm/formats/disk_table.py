@@ -55,7 +55,8 @@ class DiskTable(Mapping[str, Any]):
             return {}
         if not (self._covered and self._covered[0] <= key <= self._covered[1]):
             page = self.rows.page_at(key)
-            self._page, self._covered = dict(map(_item_of, page)), (key, page[-1][0])
+            self._page = dict(map(_item_of, page))
+            self._covered = min(key, page[0][0]), page[-1][0]
         return self._page
 
 

@@ -8,6 +8,7 @@ import os
 import pickle
 import sqlite3
 import weakref
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import chain, islice
@@ -17,8 +18,10 @@ from typing import Any, TypeVar
 
 from speechlm.errors import UserError
 
-PAGE_ROWS = 32
+PAGE_ROWS = 64
 """Rows are stored together, since one call of SQLite for each makes reading seven times slower."""
+HELD_PAGES = 16
+"""Fewer pages are not worth opening a database for."""
 CACHE_KILOBYTES = 1000
 SORT_KILOBYTES = 8000
 
@@ -63,27 +66,26 @@ class Spool:
     """Rows to read any number of times, in the order in which they came."""
 
     def __init__(self, rows: Iterable[Row] = ()) -> None:
-        self._database = _temporary_database(CACHE_KILOBYTES)
-        weakref.finalize(self, self._database.close)
         self._size = 0
         self.last_key: Any = None
         self.in_order = self.strictly_in_order = True
-        with _reporting_full_disk():
-            self._database.execute("CREATE TABLE pages (last_key, rows)")
-            self._database.executemany("INSERT INTO pages VALUES (?, ?)", self._packed(rows))
-            if self.in_order:
-                self._database.execute("CREATE INDEX by_key ON pages (last_key)")
+        pages = map(self._pack, batched(rows, PAGE_ROWS))
+        self._held = list(islice(pages, HELD_PAGES))
+        self._database = None
+        if len(self._held) == HELD_PAGES:
+            self._database = _database_of(chain(self._held, pages))
+            self._held.clear()
+            weakref.finalize(self, self._database.close)
 
-    def _packed(self, rows: Iterable[Row]) -> Iterator[tuple[Any, bytes]]:
-        keys: list[Any] = []
-        for page in batched(rows, PAGE_ROWS):
-            self._size += len(page)
-            self.last_key = page[-1][0]
-            if self.in_order:
-                keys = [*keys[-1:], *map(key_of, page)]
-                self.strictly_in_order = self.strictly_in_order and all(map(lt, keys, keys[1:]))
-                self.in_order = self.strictly_in_order or all(map(le, keys, keys[1:]))
-            yield _sortable(self.last_key), pickle.dumps(page)
+    def _pack(self, page: list[Row]) -> tuple[Any, bytes]:
+        if self.in_order:
+            keys = [self.last_key] if self._size else []
+            keys += map(key_of, page)
+            self.strictly_in_order = self.strictly_in_order and all(map(lt, keys, keys[1:]))
+            self.in_order = self.strictly_in_order or all(map(le, keys, keys[1:]))
+        self._size += len(page)
+        self.last_key = page[-1][0]
+        return _sortable(self.last_key), pickle.dumps(page)
 
     def __len__(self) -> int:
         return self._size
@@ -92,14 +94,27 @@ class Spool:
         return chain.from_iterable(self._pages())
 
     def _pages(self) -> Iterator[list[Row]]:
-        for (page,) in self._database.execute("SELECT rows FROM pages ORDER BY rowid"):
+        query = "SELECT * FROM pages ORDER BY rowid"
+        for _, page in self._database.execute(query) if self._database else self._held:
             yield pickle.loads(page)
 
     def page_at(self, key: Any) -> list[Row]:
-        """Of rows that are in order, the page where `key` belongs. It is `last_key` at most."""
-        query = "SELECT rows FROM pages WHERE last_key >= ? ORDER BY last_key LIMIT 1"
-        (page,) = self._database.execute(query, [_sortable(key)]).fetchone()
+        """Of rows that are in order, the page where `key`, which is `last_key` at most, belongs."""
+        if self._database:
+            query = "SELECT * FROM pages WHERE last_key >= ? ORDER BY last_key LIMIT 1"
+            _, page = self._database.execute(query, [_sortable(key)]).fetchone()
+        else:
+            _, page = self._held[bisect_left(self._held, _sortable(key), key=key_of)]
         return pickle.loads(page)
+
+
+def _database_of(pages: Iterable[tuple[Any, bytes]]) -> sqlite3.Connection:
+    database = _temporary_database(CACHE_KILOBYTES)
+    with _reporting_full_disk():
+        database.execute("CREATE TABLE pages (last_key, rows)")
+        database.executemany("INSERT INTO pages VALUES (?, ?)", pages)
+        database.execute("CREATE INDEX by_key ON pages (last_key)")
+    return database
 
 
 def ordered(rows: Iterable[Row]) -> Spool:
@@ -107,6 +122,8 @@ def ordered(rows: Iterable[Row]) -> Spool:
     spool = rows if isinstance(rows, Spool) else Spool(rows)
     if spool.in_order:
         return spool
+    if len(spool) < HELD_PAGES * PAGE_ROWS:
+        return Spool(sorted(spool, key=key_of))
     with closing(_temporary_database(SORT_KILOBYTES)) as database, _reporting_full_disk():
         database.execute("CREATE TABLE rows (key, row)")
         packed = ((_sortable(row[0]), pickle.dumps(row)) for row in spool)

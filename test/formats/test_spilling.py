@@ -26,6 +26,7 @@ def spill(monkeypatch):
 
     def lower(page_rows=3):
         monkeypatch.setattr(spool, "PAGE_ROWS", page_rows)
+        monkeypatch.setattr(spool, "HELD_PAGES", 2)
         monkeypatch.setattr(spool, "CACHE_KILOBYTES", 1)
         monkeypatch.setattr(spool, "SORT_KILOBYTES", 1)
 
@@ -33,7 +34,7 @@ def spill(monkeypatch):
 
 
 def large_rows():
-    return ((str(number * 7 % 500), f"{number:5000}") for number in range(500))
+    return ((str(number * 7 % 2000), f"{number:1000}") for number in range(2000))
 
 
 def deleted_files():
@@ -148,8 +149,9 @@ def test_the_external_sort_is_a_stable_sort(spill, tmp_path, count):
     assert os.listdir(tmp_path) == []
 
 
-def test_tables_and_sets_on_disk_agree_with_those_of_python(spill, tmp_path):
-    spill()
+@pytest.mark.parametrize("page_rows", [3, 200])
+def test_tables_and_sets_on_disk_agree_with_those_of_python(spill, tmp_path, page_rows):
+    spill(page_rows)
     rng = random.Random(0)
     pairs = [(str(rng.randrange(10, 90)), number) for number in range(100)]
     asked = [key for _ in range(60) for key in [str(rng.randrange(100))] * rng.randint(1, 2)]

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from speechlm.errors import UserError
 from speechlm.formats.disk_table import DiskTable
-from speechlm.formats.spool import Row, Spool, key_of, ordered
+from speechlm.formats.spool import PAGE_ROWS, Row, Spool, batched, key_of, ordered
 from speechlm.storage import staged
 from speechlm.text_files import read_lines, read_raw_lines
 
@@ -123,12 +123,14 @@ def write_table(path: Path, table: Mapping[str, str]) -> None:
 
 def write_rows(path: Path, rows: Iterable[tuple[str, str]]) -> None:
     with staged(path) as partial, partial.open("w", encoding="utf-8") as file:
-        for key, value in rows:
-            if key.split() != [key]:
+        for batch in batched(rows, PAGE_ROWS):
+            keys = [key for key, _ in batch]
+            if " ".join(keys).split() != keys:
+                key = next(key for key in keys if key.split() != [key])
                 raise UserError(f"{path.name}: the id {key!r} is empty or holds whitespace.")
-            line = f"{key} {value}" if value else key
             # A line break inside a value would start a new entry.
-            file.write(line.replace("\n", " ").replace("\r", " ") + "\n")
+            lines = [f"{key} {value}".replace("\n", " ") if value else key for key, value in batch]
+            file.write("\n".join(lines).replace("\r", " ") + "\n")
 
 
 def write_rejections(path: Path, rejections: Iterable[Rejection]) -> None:

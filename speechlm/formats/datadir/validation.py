@@ -35,7 +35,7 @@ from speechlm.formats.datadir.tables import (
     write_rows,
 )
 from speechlm.formats.disk_table import DiskSet, DiskTable
-from speechlm.formats.spool import Row, Spool, key_of, ordered, spilling_near
+from speechlm.formats.spool import PAGE_ROWS, Row, Spool, batched, key_of, ordered, spilling_near
 
 
 @dataclass(frozen=True)
@@ -277,8 +277,8 @@ class _Check:
         rows = Spool(rows)
         self._write(name + suffix, rows)
         content = hashlib.sha256()
-        for key, value in rows:
-            content.update(f"{key} {value}\n".encode())
+        for batch in batched(rows, PAGE_ROWS):
+            content.update("".join([f"{key} {value}\n" for key, value in batch]).encode())
         self._digests[name] = content.hexdigest()[:16]
 
     def _write(self, name: str, rows: Iterable[Row]) -> None:

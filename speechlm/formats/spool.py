@@ -24,6 +24,8 @@ HELD_PAGES = 16
 """Fewer pages are not worth opening a database for."""
 CACHE_KILOBYTES = 1000
 SORT_KILOBYTES = 8000
+SORTED_IN_MEMORY_BYTES = 32 << 20
+_ROW_OVERHEAD_BYTES = 200
 
 Row = tuple[Any, ...]
 """Its first field is its key: a string, bytes or a number."""
@@ -67,6 +69,8 @@ class Spool:
 
     def __init__(self, rows: Iterable[Row] = ()) -> None:
         self._size = 0
+        self.bytes = 0
+        """About how much memory the rows would take."""
         self.last_key: Any = None
         self.in_order = self.strictly_in_order = True
         pages = map(self._pack, batched(rows, PAGE_ROWS))
@@ -85,7 +89,9 @@ class Spool:
             self.in_order = self.strictly_in_order or all(map(le, keys, keys[1:]))
         self._size += len(page)
         self.last_key = page[-1][0]
-        return _sortable(self.last_key), pickle.dumps(page)
+        packed = pickle.dumps(page)
+        self.bytes += len(packed) + len(page) * _ROW_OVERHEAD_BYTES
+        return _sortable(self.last_key), packed
 
     def __len__(self) -> int:
         return self._size
@@ -122,7 +128,7 @@ def ordered(rows: Iterable[Row]) -> Spool:
     spool = rows if isinstance(rows, Spool) else Spool(rows)
     if spool.in_order:
         return spool
-    if len(spool) < HELD_PAGES * PAGE_ROWS:
+    if spool.bytes < SORTED_IN_MEMORY_BYTES:
         return Spool(sorted(spool, key=key_of))
     with closing(_temporary_database(SORT_KILOBYTES)) as database, _reporting_full_disk():
         database.execute("CREATE TABLE rows (key, row)")

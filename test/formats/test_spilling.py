@@ -27,6 +27,7 @@ def spill(monkeypatch):
     def lower(page_rows=3):
         monkeypatch.setattr(spool, "PAGE_ROWS", page_rows)
         monkeypatch.setattr(spool, "HELD_PAGES", 2)
+        monkeypatch.setattr(spool, "SORTED_IN_MEMORY_BYTES", 500)
         monkeypatch.setattr(spool, "CACHE_KILOBYTES", 1)
         monkeypatch.setattr(spool, "SORT_KILOBYTES", 1)
 

@@ -67,22 +67,6 @@ class Ranks:
         dist.recv_object_list(values, rank, group=self._group)
         return values[0]
 
-    def to_leader(
-        self, tensor: torch.Tensor | None, shape: torch.Size, source: int
-    ) -> torch.Tensor | None:
-        """On rank 0, an fp32 copy in host memory of the tensor that rank `source` gives."""
-        if self.rank not in (0, source):
-            return None
-        copy = torch.empty(shape)
-        if self.rank == source:
-            assert tensor is not None
-            copy.copy_(tensor.detach().reshape(shape))
-        if not self.is_rank_0:
-            dist.send(copy, 0, group=self._group)
-        elif source:
-            dist.recv(copy, source, group=self._group)
-        return copy if self.is_rank_0 else None
-
     def on_leader(self, action: Callable[[], Result]) -> Result:
         """Rank 0 acts; every rank gets the result, or stops if it was a user's error."""
         succeeded = False

@@ -251,4 +251,4 @@ class DeepSpeedTrainer:
             self._checkpoints.prune(state, self._config.keep_last)
 
         self._ranks.on_leader(write)
-        self._saved_at = time.monotonic()
+        self._is_fresh, self._saved_at = False, time.monotonic()

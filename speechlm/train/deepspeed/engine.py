@@ -49,7 +49,6 @@ class Engine:
         # Compiled code is made for one number of threads, and would be made again for the next.
         self._fits_threads = not config.compile and is_cpu()
         self._parameters = dict(model.named_parameters())
-        self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
         self._frozen = {
             name: _on_host(parameter)
             for name, parameter in self._parameters.items()
@@ -159,12 +158,17 @@ class Engine:
             group["lr"] = lr * group.get("lr_scale", 1.0)
 
     def _collect(self, moment: str | None) -> dict[str, Tensor]:
-        collected = {}
+        collected, rank = {}, self._ranks.rank
         for name, writer in self._writers.items():
             parameter = self._parameters[name]
-            whole = self._whole(parameter, moment) if parameter.requires_grad else None
-            if (copy := self._ranks.to_leader(whole, self._shapes[name], writer)) is not None:
-                collected[name] = copy
+            if parameter.requires_grad:  # Under ZeRO, all its ranks take part in gathering it.
+                whole = self._whole(parameter, moment)
+            if rank == writer == 0:
+                collected[name] = _on_host(whole)
+            elif rank == writer:
+                self._ranks.send(_on_host(whole), 0)
+            elif rank == 0:
+                collected[name] = self._ranks.receive(writer)
         return collected
 
     def _whole(self, parameter: Tensor, moment: str | None) -> Tensor:

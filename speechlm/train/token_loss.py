@@ -53,7 +53,7 @@ class TokenLoss:
         rows = torch.column_stack([rows[:, :5], torch.ones(len(rows)), lengths, rows[:, 5:]])
         real = weights > 0
         sums = self.no_sums().index_add(0, datasets[real], rows[real])
-        names = [name for micro in batch for name in micro.ids or [None]]  # A dummy has no id.
+        names = [name for micro in batch for name in micro.ids or [""]]  # A dummy has no id.
         finite = rows[:, 0].isfinite().tolist()
         suspects = [name for name, sound in zip(names, finite, strict=True) if name and not sound]
         return Tally(sums, int(lengths[real].sum()), suspects)

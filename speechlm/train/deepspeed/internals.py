@@ -80,7 +80,7 @@ def replace_optimizer(engine: Any, adam: torch.optim.AdamW, clip_norm: float) ->
     """Without ZeRO, DeepSpeed's writes a NaN into fp32 weights, and in bf16 waits for each one."""
     masters = [group["params"] for group in adam.param_groups]
     working = getattr(engine.optimizer, "fp16_groups", masters)
-    master_of = {}
+    master_of: dict[Tensor, Tensor] = {}
     for parameters, copies in zip(working, masters, strict=True):
         master_of.update(zip(parameters, copies, strict=True))
     engine.optimizer = WholeUpdate(adam, master_of, clip_norm)

@@ -32,17 +32,17 @@ MODELS = {
     "scratch": ["log_mel", *MIXED],
     "tied": ["llama", *MIXED],
     "lora": ["frozen_whisper", *MIXED, "model.lora={rank: 2}"],
-    "whisper_ears": ["trainable_whisper", *MIXED],
-    "wav2vec2_ears": ["trainable_wav2vec2", *MIXED],
+    "whisper_encoder": ["trainable_whisper", *MIXED],
+    "wav2vec2_encoder": ["trainable_wav2vec2", *MIXED],
     "bert": ["bert", MIXED[1], "train.micro_batch_tokens=21"],
     "whisper": ["whisper_trimmed", *WHISPER],
     "decoder_only": ["whisper_trimmed", *WHISPER, "train.freeze=[backbone.model.encoder]"],
 }
-LISTENING = "scratch", "lora", "whisper_ears", "wav2vec2_ears"
+WITH_ENCODERS = "scratch", "lora", "whisper_encoder", "wav2vec2_encoder"
 FAMILIES = "scratch", "tied", "lora", "whisper", "bert"
 SHORT = 5
 # (model, ranks, ZeRO stage). These stop after SHORT steps.
-SHARDED = [(model, 2, zero) for model in LISTENING for zero in range(4)]
+SHARDED = [(model, 2, zero) for model in WITH_ENCODERS for zero in range(4)]
 SHARDED += [("whisper", 2, 2), ("bert", 2, 0)]
 # (model, ranks). With one micro-batch on each rank.
 RECUT = [(model, ranks) for model in ("scratch", "whisper") for ranks in (1, 2)]
@@ -53,7 +53,7 @@ PIPED += [("whisper", 4, 0, 4)]
 # Their layers differ in kind. Piped and recomputed, they stop after SHORT steps.
 LAYERED = "gemma3", "olmo3", "qwen3_5_text"
 BF16 = [(model, 2, zero, 1) for model, zero in zip(FAMILIES, (1, 0, 1, 2, 0), strict=True)]
-BF16 += [("wav2vec2_ears", 2, 0, 1), ("tied", 2, 0, 2), ("whisper", 2, 1, 2)]
+BF16 += [("wav2vec2_encoder", 2, 0, 1), ("tied", 2, 0, 2), ("whisper", 2, 1, 2)]
 # (model, ranks, ZeRO stage, pipeline stages, precision)
 COUNTED = [(model, 1, 0, 1, "fp32") for model in FAMILIES]
 COUNTED += [("tied", 1, 0, 1, "bf16"), ("tied", 2, 0, 1, "fp32"), ("tied", 2, 1, 1, "fp32")]
@@ -231,7 +231,7 @@ def test_stage_5_refuses_it_before_any_rank_starts(
 def test_two_ranks_give_the_figures_of_one(runs, layout):
     experiment = runs / name_of(*layout)
     assert_alike(experiment, runs / name_of(layout[0]), SHORT)
-    if layout[0] in LISTENING:
+    if layout[0] in WITH_ENCODERS:
         steps = zip(*(read_lines(experiment / f"rank{n}.jsonl") for n in (0, 1)), strict=True)
         tasks = [[set().union(*line["datasets"]) for line in lines] for lines in steps]
         assert any({1} in pair and 0 in set.union(*pair) for pair in tasks), "none had only text"

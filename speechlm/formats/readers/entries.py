@@ -109,9 +109,8 @@ def corpus_of(entries: Iterable[Entry]) -> Corpus:
         kept = Spool(row for row in kept if _entry(row).text or not _entry(row).fault)
     _add_tables(corpus, kept, seen)
     if seen.columns:
-        add_columns(
-            corpus, Spool((key, entry.columns) for key, entry in _entries(kept)), seen.columns
-        )
+        cells = Spool((key, entry.columns) for key, entry in _entries(kept))
+        add_columns(corpus, cells, seen.columns)
     if seen.has_marks:  # Of every row: a repeat or a conflict may be marked too.
         corpus.tables[MARKS_TABLE] = DiskTable(
             (key, "+".join(sorted({as_id(entry.set) for entry in map(_entry, own) if entry.set})))

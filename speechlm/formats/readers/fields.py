@@ -47,7 +47,7 @@ _FATES = {
     "set": MARKS_TABLE,
 }
 _UNITS = {"": 1.0, "s": 1.0, "sec": 1.0, "secs": 1.0, "seconds": 1.0, "ms": 0.001}
-_TIMES = ("start", "end", "duration")
+TIMES = ("start", "end", "duration")
 
 
 def _plain(name: str) -> str:
@@ -62,7 +62,7 @@ def match_fields(names: tuple[str, ...]) -> dict[str, list[int]]:
         positions[_plain(name)].append(position)
     found = {}
     for field, choices in _NAMES.items():
-        units = _UNITS if field in _TIMES else [""]
+        units = _UNITS if field in TIMES else [""]
         spellings = (_plain(choice) + unit for choice in choices.split() for unit in units)
         if spelling := next((name for name in spellings if name in positions), None):
             found[field] = positions[spelling]

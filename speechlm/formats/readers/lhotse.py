@@ -57,7 +57,8 @@ def read_cuts(paths: list[Path]) -> Iterator[Entry]:
 
 def read_recordings(paths: list[Path]) -> Iterator[Entry]:
     """With their supervisions, if these lie beside them."""
-    kinds_in, supervisions = cache(_kinds_in), set()
+    kinds_in = cache(_kinds_in)
+    supervisions: set[Path] = set()
     for path in paths:
         own = _partners(path, "recordings", "supervisions", kinds_in(path.parent))
         supervisions.update(own)

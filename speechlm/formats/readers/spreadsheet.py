@@ -10,7 +10,13 @@ from speechlm.errors import UserError
 from speechlm.formats.json_records import Record
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.entries import Entry
-from speechlm.formats.readers.fields import AudioFinder, entries_of, match_fields, usual_names
+from speechlm.formats.readers.fields import (
+    TIMES,
+    AudioFinder,
+    entries_of,
+    match_fields,
+    usual_names,
+)
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_lines, read_raw_lines
 
 MAX_TITLE_ROWS = 50
@@ -66,23 +72,22 @@ class _Sheet:
         self._path, self._delimiter, self._names, self._header = path, delimiter, names, header
         self._fields = {field: columns[0] for field, columns in match_fields(names).items()}
         self._finder = AudioFinder(path)
+        self._csv_line = 0
+        """Where the row begins that was last read as CSV."""
 
     def rows(self) -> Iterator[tuple[int, tuple[str, ...], list[str]]]:
-        for number, line in islice(read_raw_lines(self._path), self._header):
+        for number, line in islice(read_raw_lines(self._path), max(self._header - 1, 0)):
             if _AUDIO_NAME.search(line) and line[0] != "#" and self._is_row(line):
                 raise self._error(number, "this row is above the header. Move it below.")
         named = max(column for column, name in enumerate(self._names) if name) + 1
-        times = [
-            self._fields[name] for name in ("start", "end", "duration") if name in self._fields
-        ]
+        times = [column for field, column in self._fields.items() if field in TIMES]
         width = 0
         for number, cells, line in self._csv_rows() if self._is_csv() else self._split_rows():
             cells = [cell.strip() for cell in cells]
-            if not any(cells) or tuple(cells) == self._names:
+            is_comment = line.lstrip('" ').startswith("#" if len(cells) < named else "# ")
+            if is_comment and not _AUDIO_NAME.search(line):
                 continue
-            if cells[0].startswith("#" if len(cells) < named else "# ") and not _AUDIO_NAME.search(
-                line
-            ):
+            if not any(cells) or tuple(cells) == self._names:
                 continue
             # A delimiter at the end of every row is harmless; one more in some rows shifts cells.
             width = width or max(len(cells), len(self._names))
@@ -126,21 +131,20 @@ class _Sheet:
                 written.append(line.rstrip(" \n") + "\n")
                 yield written[-1]
 
-        csv.field_size_limit(MAX_LINE_CHARACTERS)
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
         reader = csv.reader(lines(), delimiter=self._delimiter, skipinitialspace=True, strict=True)
-        number = self._header + 1
+        self._csv_line = self._header + 1
         try:
             for cells in reader:
                 if len(written) > 1 and sum(map(self._is_row, written)) > 1:
                     raise csv.Error("a quote is not closed before the next row")
-                yield number, cells, "".join(written)
-                number += len(written)
+                yield self._csv_line, cells, "".join(written)
+                self._csv_line += len(written)
                 written.clear()
         except csv.Error as error:
-            remedy = (
-                "Shorten the cell, or close its quote." if "limit" in str(error) else _HOW_TO_QUOTE
-            )
-            raise self._error(number, f"the row cannot be read ({error}). {remedy}") from error
+            remedy = "Shorten or close the cell." if "limit" in str(error) else _HOW_TO_QUOTE
+            message = f"the row cannot be read ({error}). {remedy}"
+            raise self._error(self._csv_line, message) from error
 
     def _split_rows(self) -> Iterator[tuple[int, list[str], str]]:
         """One line is one row. It stops at a cell that is quoted as in CSV all the same."""
@@ -150,7 +154,7 @@ class _Sheet:
             if '"' in line and "client_id" not in self._names:
                 is_broken = line.count('"') % 2 and not self._is_row(line)
                 if is_broken or any(_ESCAPED.fullmatch(cell.strip()) for cell in cells):
-                    cause = "this row is quoted as in CSV, and another has quotes that are not."
+                    cause = f"this row is quoted as in CSV, but line {self._csv_line} is not."
                     raise self._error(number, f"{cause} {_HOW_TO_QUOTE}")
             yield number, cells, line
 

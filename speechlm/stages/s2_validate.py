@@ -17,7 +17,7 @@ from speechlm.formats.spool import spilling_near
 from speechlm.sequence.task import TURNS_TABLE
 from speechlm.stages import s1_prepare
 from speechlm.stages.common import leaks
-from speechlm.stages.common.revisions import REVISIONS
+from speechlm.stages.common.revisions import REVISIONS, is_of_earlier_revision
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import STAMP, read_stamp
 from speechlm.stages.common.workspace import EARLIER, Workspace
@@ -30,11 +30,11 @@ _BESIDE_TABLES = STAMP, REJECTED_FILE, TURNS_TABLE, "ids", "utt2dur", "segments"
 
 def is_outdated(run: Run) -> bool:
     """Whether an earlier revision checked one of the sets."""
-    return any(_is_old(read_stamp(run.workdir / "dump" / name)) for name in run.workspace().sets)
+    return any(_is_old(run.workdir / "dump" / name) for name in run.workspace().sets)
 
 
-def _is_old(stamp: dict[str, Any]) -> bool:
-    return bool(stamp) and stamp.get("revision", 1) != REVISIONS["validate"]
+def _is_old(folder: Path) -> bool:
+    return is_of_earlier_revision(read_stamp(folder), "validate")
 
 
 def _inputs(workspace: Workspace, name: str) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def execute(run: Run) -> None:
     workspace = run.workspace()
     for name in workspace.sets:
         inputs = _inputs(workspace, name)
-        if _problem(workspace, name, inputs) or _is_old(read_stamp(workspace.dump / name)):
+        if _problem(workspace, name, inputs) or _is_old(workspace.dump / name):
             _validate(run, workspace, name, inputs)
     _check_against_config(run.workspace())
 

@@ -40,6 +40,11 @@ def _is_of_these_checkpoints(run: Run, stamp: dict[str, Any]) -> bool:
     return all(stamp["inputs"].get(step) == status for step, status in _inputs(run).items())
 
 
+def is_outdated(run: Run) -> bool:
+    stamp = read_stamp(run.experiment, STAMP)
+    return (run.experiment / "model").exists() and stamp.get("revision") != REVISIONS["export"]
+
+
 def problem(run: Run) -> str | None:
     stamp, model = read_stamp(run.experiment, STAMP), run.experiment / "model"
     if not (stamp and model.is_dir()):
@@ -47,7 +52,7 @@ def problem(run: Run) -> str | None:
     record = digest(experiment.read_record(run.experiment))
     if stamp["record"] != record or not _is_of_these_checkpoints(run, stamp):
         return f"the checkpoints have changed since {model} was exported"
-    if stamp.get("revision") != REVISIONS["export"]:
+    if is_outdated(run):
         return f"{model} was exported by an earlier release"
     return damage(model, stamp["files"])
 

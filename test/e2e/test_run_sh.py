@@ -281,6 +281,17 @@ def test_a_changed_checkpoint_needs_a_new_export(recipe):
     assert "--stage 6" in recipe.run("--stage", 7, status=2).stderr
 
 
+@pytest.mark.parametrize(
+    ("stamp", "number"), [(".exported.json", 6), ("decode/asr/test/stamp.json", 7)]
+)
+def test_a_run_goes_back_to_a_stage_that_has_been_mended(recipe, stamp, number):
+    path = recipe.experiment / stamp
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"revision": 0, "key": "old"}))
+    said = recipe.run("--stage", 8, "--stop_stage", 8, "--nj", 1).stderr
+    assert re.findall(r"Stage (\d):", said) == [str(n) for n in range(number, 9)]
+    assert json.loads(path.read_text())["revision"] > 0
+
+
 def test_a_renamed_experiment_exports_and_decodes(recipe):
     before, moved = read_table(recipe.decoded / "text"), recipe.experiment.with_name("other")
     recipe.experiment.rename(moved)

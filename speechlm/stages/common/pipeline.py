@@ -1,7 +1,8 @@
 """The stages in order.
 
 Each module has `execute`, and `problem`: why later stages cannot use its output. One that may have
-work to do even without a problem has `is_up_to_date` too.
+work to do even without a problem has `is_up_to_date` too. One that a later --stage goes back to,
+once it has been mended, has `is_outdated`.
 """
 
 import importlib
@@ -15,10 +16,9 @@ from types import ModuleType
 from speechlm.errors import UserError, suggest
 from speechlm.formats.datadir.tables import read_table
 from speechlm.stages.common import experiment, jobs
-from speechlm.stages.common.revisions import REVISIONS
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import read_stamp
-from speechlm.storage import locked, read_json, write_json
+from speechlm.storage import locked, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,6 @@ STAGES = (
 TRAIN = STAGES.index("train") + 1
 # These prepare for their jobs, start them, and gather the results. The others are one job.
 _START_THEIR_OWN_JOBS = "tokenize", "train", "decode"
-_REVISIONS_FILE = ".revisions.json"
 
 
 def stage_number(value: str, option: str) -> float:
@@ -76,14 +75,9 @@ def with_earlier_tests(run: Run) -> Run:
 
 def first_outdated(run: Run, first: int) -> int:
     """The earliest stage before `first` whose output an earlier revision made; else `first`."""
-    for number in range(1, min(first, 3)):
-        if module(number).is_outdated(run):
+    for number in range(1, first):
+        if hasattr(module(number), "is_outdated") and module(number).is_outdated(run):
             return number
-    if (run.experiment / "model").exists():
-        done = read_stamp(run.experiment, _REVISIONS_FILE)
-        for number, name in enumerate(STAGES[TRAIN : first - 1], TRAIN + 1):
-            if done.get(name, 1) != REVISIONS[name] and (name in done or number == TRAIN + 1):
-                return number
     return first
 
 
@@ -126,10 +120,6 @@ def execute(run: Run, number: int) -> None:
             logger.info("up to date")
         elif status := jobs.run_one(run.launch):
             raise jobs.JobFailed(status)
-        if number > TRAIN:
-            name, done = STAGES[number - 1], read_stamp(run.experiment, _REVISIONS_FILE)
-            if done.get(name) != REVISIONS[name]:
-                write_json(run.experiment / _REVISIONS_FILE, done | {name: REVISIONS[name]})
 
 
 def summary(run: Run) -> Iterator[str]:

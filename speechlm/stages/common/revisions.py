@@ -1,7 +1,9 @@
 """Each stage's revision. Raise it when a mend changes what the stage makes of the same inputs.
 
-Output of an earlier revision is then not up to date. A stamp that names none is of revision 1.
+Output of an earlier revision is then not up to date.
 """
+
+from typing import Any
 
 REVISIONS = {
     "prepare": 2,
@@ -14,3 +16,9 @@ REVISIONS = {
     "score": 2,
     "pack": 2,
 }
+# The revision of a stamp that names none, where that is not 1.
+_UNNAMED = {"decode": 2, "score": 2}
+
+
+def is_of_earlier_revision(stamp: dict[str, Any], stage: str) -> bool:
+    return bool(stamp) and stamp.get("revision", _UNNAMED.get(stage, 1)) != REVISIONS[stage]

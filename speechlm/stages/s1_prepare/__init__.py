@@ -18,7 +18,7 @@ from speechlm.formats.datadir.fingerprint import fingerprint
 from speechlm.formats.listing import files_below, may_be_read, paths_in
 from speechlm.formats.spool import spilling_near
 from speechlm.stages.common.record import has_begun
-from speechlm.stages.common.revisions import REVISIONS
+from speechlm.stages.common.revisions import REVISIONS, is_of_earlier_revision
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import read_stamp
 from speechlm.stages.s1_prepare import data_files
@@ -53,8 +53,7 @@ def mended(run: Run, set_name: str) -> list[str] | None:
 def is_outdated(run: Run) -> bool:
     """Whether an earlier revision made data/, from a corpus that is still there."""
     stamp, corpus = _stamp(run), corpus_of(run)
-    is_old = bool(stamp) and stamp.get("revision", 1) != REVISIONS["prepare"]
-    return is_old and (corpus is None or corpus.exists())
+    return is_of_earlier_revision(stamp, "prepare") and (corpus is None or corpus.exists())
 
 
 def problem(run: Run) -> str | None:

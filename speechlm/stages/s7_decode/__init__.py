@@ -21,7 +21,7 @@ from speechlm.formats.datadir.tables import (
 from speechlm.generate.settings import check_settings, used_settings
 from speechlm.models.folder import HEADER, ModelFolder
 from speechlm.stages.common.jobs import run_array
-from speechlm.stages.common.revisions import REVISIONS
+from speechlm.stages.common.revisions import REVISIONS, is_of_earlier_revision
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import STAMP, read_stamp
 from speechlm.stages.common.workspace import Use, Workspace
@@ -114,6 +114,11 @@ def decodings(run: Run, workspace: Workspace) -> list[Decoding]:
     return [Decoding(run, workspace, use) for use in workspace.test]
 
 
+def is_outdated(run: Run) -> bool:
+    stamps = (decoding.stamp() for decoding in decodings(run, run.workspace()))
+    return any(is_of_earlier_revision(stamp, "decode") for stamp in stamps if stamp.get("done"))
+
+
 def problem(run: Run) -> str | None:
     return next(filter(None, (one.problem() for one in decodings(run, run.workspace()))), None)
 
@@ -186,6 +191,7 @@ def _join(decoding: Decoding) -> None:
     decoded_files.review_backups(directory, decoding.stamp().get("backups", {}))
     files = [LISTED_FILE, *tables, *decoded_files.audio_files(tables)]
     stamp = {"key": decoding.key, "done": True, "settings": decoding.settings}
+    stamp["revision"] = REVISIONS["decode"]
     write_json(directory / STAMP, stamp | decoded_files.record(directory, files))
     discard(directory / "shards")
     logger.info(f"{decoding.use.name}: {len(decoding.ids)} utterances in {directory}")

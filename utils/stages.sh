@@ -79,7 +79,10 @@ for file in path.sh cmd.sh db.sh; do
     if [[ -f ${recipe}/${file} ]]; then . "${recipe}/${file}"; fi
 done
 variable=$(basename "${SPEECHLM_RECIPE:-${recipe}}" | tr '[:lower:]' '[:upper:]')
-if [[ -z ${corpus} && ${variable} =~ ^[A-Z][A-Z0-9_]*$ ]]; then corpus=${!variable:-}; fi
+if [[ -z ${corpus} && ${variable} =~ ^[A-Z][A-Z0-9_]*$ ]]; then
+    # Only a variable of db.sh counts, or a recipe called "home" would read all of $HOME.
+    if grep -qs "\<${variable}=" "${template}/db.sh" "${recipe}/db.sh"; then corpus=${!variable:-}; fi
+fi
 
 options=()
 for name in "${option_names[@]}"; do

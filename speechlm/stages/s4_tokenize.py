@@ -180,5 +180,9 @@ def _write_shard(
     with ExitStack() as stack:
         writers = [stack.enter_context(shard_writer(store.directory, shard)) for store in stores]
         for utterance, values in items:
-            for add, tokenizer, value in zip(writers, tokenizers, values, strict=True):
-                add(utterance, tokenizer.encode(value))
+            for add, tokenizer, value, store in zip(
+                writers, tokenizers, values, stores, strict=True
+            ):
+                tokens = tokenizer.encode(value)
+                tokenizer.space.check(tokens, store.part.tokenizer, utterance)
+                add(utterance, tokens)

@@ -12,7 +12,7 @@ from speechlm.registry import METRICS
 from speechlm.sequence.task import TURNS_TABLE
 from speechlm.stages.common import leaks, provenance
 from speechlm.stages.common.record import read_record
-from speechlm.stages.common.revisions import REVISIONS
+from speechlm.stages.common.revisions import REVISIONS, is_of_earlier_revision
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.workspace import Use, Workspace, read_stamp
 from speechlm.stages.s7_decode import Decoding, decodings
@@ -45,6 +45,10 @@ def key(run: Run) -> str:
     how = plain, [file_status(str(path)).hex() for path in judge]
     run_itself = read_record(run.experiment), provenance.title(run), provenance.Command(run).text
     return digest([REVISIONS["score"], sets, contents, how, run_itself])
+
+
+def is_outdated(run: Run) -> bool:
+    return is_of_earlier_revision(read_stamp(run.experiment, STAMP), "score")
 
 
 def problem(run: Run) -> str | None:
@@ -100,7 +104,8 @@ def execute(run: Run) -> None:
     )
     data_dirs = {name: workspace.dump / name for name in workspace.sets}
     score_experiment(run.experiment, decoded, settings, data_dirs=data_dirs, about=about)
-    write_json(run.experiment / STAMP, {"key": key(run), "files": seal(run.experiment, OUTPUTS)})
+    stamp = {"revision": REVISIONS["score"], "key": key(run)}
+    write_json(run.experiment / STAMP, stamp | {"files": seal(run.experiment, OUTPUTS)})
 
 
 def _settings(run: Run) -> ScoreConfig:

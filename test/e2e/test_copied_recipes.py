@@ -5,6 +5,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 from earlier_release import unpack_release
@@ -99,6 +100,8 @@ def test_every_script_imports_and_every_config_loads(recipes, monkeypatch):
     assert {path.name for path in recipes.iterdir()} == {*CORPORA, "demo"}
     scripts, configs = list(recipes.glob("*/local/*.py")), list(recipes.glob("*/conf/*.yaml"))
     assert (len(scripts), len(configs)) == (9, 16)
+    # The script that once made the demo's clips needs a synthesiser, which is not installed.
+    monkeypatch.setitem(sys.modules, "piper", Mock())
     for script in scripts:
         monkeypatch.syspath_prepend(script.parent)
         runpy.run_path(str(script))

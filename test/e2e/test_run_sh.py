@@ -282,13 +282,14 @@ def test_a_changed_checkpoint_needs_a_new_export(recipe):
 
 
 @pytest.mark.parametrize(
-    ("stamp", "number"), [(".exported.json", 6), ("decode/asr/test/stamp.json", 7)]
+    ("stamp", "number"),
+    [(".exported.json", 6), ("decode/asr/test/stamp.json", 7), (".scored.json", 8)],
 )
 def test_a_run_goes_back_to_a_stage_that_has_been_mended(recipe, stamp, number):
     path = recipe.experiment / stamp
     path.write_text(json.dumps(json.loads(path.read_text()) | {"revision": 0, "key": "old"}))
-    said = recipe.run("--stage", 8, "--stop_stage", 8, "--nj", 1).stderr
-    assert re.findall(r"Stage (\d):", said) == [str(n) for n in range(number, 9)]
+    said = recipe.run("--stage", 9, "--nj", 1).stderr
+    assert re.findall(r"Stage (\d):", said) == [str(n) for n in range(number, 10)]
     assert json.loads(path.read_text())["revision"] > 0
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from speechlm.config import save_config
 from speechlm.errors import UserError
-from speechlm.stages.common.model_digests import plugin_classes
+from speechlm.models.folder import plugin_classes
 from speechlm.stages.common.record import CONFIG, FORMAT_VERSION, RECORD, has_begun, read_record
 from speechlm.stages.common.revisions import REVISIONS
 from speechlm.stages.common.workspace import Workspace

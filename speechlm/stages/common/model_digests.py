@@ -1,10 +1,9 @@
-"""Hashes of the local models and plug-ins that a config names, so that a change is noticed."""
+"""Hashes of the local models that a config names, so that replaced weights are noticed."""
 
 import hashlib
 from pathlib import Path
 
 from speechlm.config import Config
-from speechlm.registry import FAMILIES, TOKENIZERS, Registered
 from speechlm.stages.common.stamps import read_stamp
 from speechlm.storage import digest, file_digest, file_status, locked, write_json
 
@@ -30,13 +29,6 @@ def model_digests(config: Config, workdir: Path) -> dict[str, str]:
         weights = source / "model" / "model.safetensors", source / "model.safetensors", source
         files["train.init_from"] = [path for path in weights if path.is_file()][:1]
     return {key: _content(paths, workdir / "dump") for key, paths in files.items() if paths}
-
-
-def plugin_classes(config: Config) -> dict[str, type[Registered]]:
-    """The family and the tokenizers that are not speechlm's own, by kind and name."""
-    classes = [TOKENIZERS[tokenizer.type] for tokenizer in config.tokenizers.values()]
-    classes.append(FAMILIES[config.model.family])
-    return {f"{one.registry.kind} {one.name}": one for one in classes if one.plugin}
 
 
 def _files(model: Path) -> list[Path]:

@@ -10,10 +10,10 @@ from speechlm.config.model import family_of
 from speechlm.config.schema import dotted, leaves
 from speechlm.config.score import reference_tables
 from speechlm.errors import UserError, suggest
-from speechlm.models.folder import ModelFolder
+from speechlm.models.folder import ModelFolder, plugin_classes
 from speechlm.registry import TOKENIZERS
 from speechlm.sequence.task import TURNS_TABLE, Part
-from speechlm.stages.common.model_digests import init_source, model_digests, plugin_classes
+from speechlm.stages.common.model_digests import init_source, model_digests
 from speechlm.stages.common.old_tokenizers import find_old
 from speechlm.stages.common.overlap import Shared, Side, find_shared
 from speechlm.stages.common.record import Begun

@@ -63,6 +63,13 @@ def test_speech_that_is_cut_off_is_an_error(talker):
     assert 1 < talker.max_seconds["tts"] < 60 / 25
 
 
+def test_paced_speech_ends_with_its_text(talker):
+    one, three = (talker.generate("tts", "ann", "red " * words) for words in (1, 3))
+    assert not one.cut_off and not three.cut_off
+    assert len(three.output.samples) == pytest.approx(3 * len(one.output.samples), rel=0.35)
+    assert talker.generate("tts", "ann", "red red red", max_frames=2).cut_off
+
+
 def test_a_word_that_cannot_be_read_is_refused_and_punctuation_is_not(talker):
     with pytest.raises(UserError, match="nothing like '2'"):
         talker.speak("red 2 blue", max_frames=2)

@@ -236,7 +236,8 @@ def test_it_says_what_is_typed(demo, voice):
 def test_by_listening_to_itself_it_mends_what_it_said_wrongly(demo):
     def wrong(tries):
         texts = ["eight six", "seven zero", "four eight eight", "six zero", "two one"]
-        said = (demo.speak(text, speaker="cori", tries=tries, temperature=0.8) for text in texts)
+        careless = {"temperature": 1.5, "guidance": 1}
+        said = (demo.speak(text, speaker="cori", tries=tries, **careless) for text in texts)
         return sum(
             demo.transcribe(tuple(one)) != text for one, text in zip(said, texts, strict=True)
         )

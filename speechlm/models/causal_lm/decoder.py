@@ -120,6 +120,10 @@ class CausalDecoder(Decoder):
             )
             shortest = int(space.modality == "audio")
         room = int(self.room(task, request.history(), name))
+        # In training, paced speech ends with its text. One that goes on only invents words.
+        paced = self._paced_frames(task, request)
+        if len(given) < paced <= min(room, search.max_frames or room):
+            shortest = longest = paced
         if room < (needed := max(len(given), min(longest, shortest + 1))):
             raise UserError(
                 f"{TOO_LONG} ({context - room + needed} positions; model.max_length is {context})"

@@ -44,6 +44,8 @@ class TaskConfig:
     """The target audio is in step with the input audio: as long, and each frame sees its twin."""
     paced: bool = False
     """The target audio says the text condition, and each frame is told how far into it it is."""
+    forced_alignment: bool = setting(False, was=False)
+    """If `paced`: in training, find where each token is said, in place of estimating it."""
     prompt_share: float = setting(0.0, low=0, high=1, free=True)
     """In stage 7, the share of the reference that is given for the model to continue."""
 

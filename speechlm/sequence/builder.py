@@ -71,8 +71,8 @@ def build_example(vocabulary: Vocabulary, task: str, segments: Sequence[Segment]
     if task in vocabulary.aligned and len(segments) > 1:
         twins = _twin_rows(vocabulary, segments[-2], segments[-1].tokenizer, len(written))
     elif task in vocabulary.paces and len(segments) > 1:
-        text = text_and_voice(vocabulary, segments[:-1])[0]
-        twins = pace_rows(vocabulary, task, text, len(segments[-1].tokens), len(written))
+        text, speech = text_and_voice(vocabulary, segments[:-1])[0], segments[-1].tokens
+        twins = pace_rows(vocabulary, task, text, len(speech), len(written), speech)
     if twins is not None:
         last = [np.hstack(pair) for pair in zip(last, np.split(twins, [1]), strict=True)]
     return sequence._replace(blocks=[*blocks, *last])

@@ -3,6 +3,9 @@
 A small model is very slow to learn that by attention, and meanwhile repeats and skips words. So the
 text is spread over the frames, each token by its usual duration, and a row also embeds the token
 that is due, the next one, and how far into its time it is. The model still reads the whole text.
+
+With forced alignment, training is told where each token really is. The model then learns to follow
+the pace, and not to second-guess it.
 """
 
 from collections.abc import Sequence
@@ -10,22 +13,35 @@ from typing import Any
 
 import numpy as np
 
+from speechlm.sequence.alignment import Aligner, Reading
 from speechlm.sequence.delay import EMPTY
 from speechlm.sequence.vocabulary import PACE_TEXT_BLOCKS, PAD, PHASES, Pace, Vocabulary
 
 # A token's duration is drawn towards the mean as if by this many more occurrences.
 PRIOR_COUNT = 4
+# An aligner is fitted whenever training starts, to about this many frames.
+ALIGNER_FRAMES = 200_000
 
 
 def pace_rows(
-    vocabulary: Vocabulary, task: str, text: np.ndarray, frames: int, rows: int
+    vocabulary: Vocabulary,
+    task: str,
+    text: np.ndarray,
+    frames: int,
+    rows: int,
+    speech: np.ndarray | None = None,
 ) -> np.ndarray:
-    """(rows, 3) ids, for speech of `frames` frames that says the (tokens,) `text`."""
+    """(rows, 3) ids, for speech of `frames` frames that says the (tokens,) `text`.
+
+    Training knows the (frames, streams) `speech`, with which the text may then be aligned.
+    """
     # A hidden token is -1, and so gets the last class, the end's, whose duration is the mean.
     classes = vocabulary.ctc_classes[np.append(text, EMPTY)]
     ends = np.cumsum([0, *vocabulary.paces[task].durations(classes[:-1])])
-    moments = np.interp((np.arange(rows) + 0.5) / frames * ends[-1], ends, np.arange(len(ends)))
     hidden = np.append(text == EMPTY, False)
+    if speech is not None and task in vocabulary.aligners and not hidden.any():
+        ends = vocabulary.aligners[task].starts(_reading(vocabulary, task, text, speech))
+    moments = np.interp((np.arange(rows) + 0.5) / frames * ends[-1], ends, np.arange(len(ends)))
     columns = []
     for ahead, block in enumerate(PACE_TEXT_BLOCKS):
         places = np.minimum(moments.astype(np.intp) + ahead, len(text))
@@ -75,3 +91,20 @@ def fit_pace(vocabulary: Vocabulary, examples: Sequence[Sequence[Any]]) -> Pace:
     usual = np.append(np.maximum(mean + changes[:-1], mean / 4), mean).round(1).clip(min=0.1)
     voiced = dict(zip(speakers[0].tolist(), factors.round(2).tolist(), strict=True))
     return Pace(usual.tolist(), round(float(changes[-1]), 1), voiced)
+
+
+def fit_aligner(vocabulary: Vocabulary, task: str, examples: Sequence[Sequence[Any]]) -> Aligner:
+    """The vocabulary has the task's pace already."""
+    stride = -(-sum(len(one[-1].tokens) for one in examples) // ALIGNER_FRAMES)
+    readings = [
+        _reading(vocabulary, task, text_and_voice(vocabulary, one[:-1])[0], one[-1].tokens)
+        for one in examples[::stride]
+    ]
+    codebook_size = vocabulary.spaces[examples[0][-1].tokenizer].codebook_size
+    return Aligner.fit(readings, int(vocabulary.ctc_classes[-1]), codebook_size)
+
+
+def _reading(vocabulary: Vocabulary, task: str, text: np.ndarray, speech: np.ndarray) -> Reading:
+    classes = vocabulary.ctc_classes[text]
+    ends = np.cumsum([0, *vocabulary.paces[task].durations(classes)])
+    return Reading(classes, speech[:, 0], ends / ends[-1] * len(speech))

@@ -99,6 +99,8 @@ def resolve_task(name: str, config: Config) -> Task:
             raise UserError("aligned needs tokens, not continuous features.")
         if task.paced and not is_paced and f"tasks.{name}.paced" in (config.written or ()):
             raise UserError("paced needs the tokenizer `text`, and then audio as the last target.")
+        if task.forced_alignment and not is_paced:
+            raise UserError("forced_alignment is for a task that is paced. Set it to false.")
     except UserError as error:
         raise UserError(f"tasks.{name}: {error}") from None
     return resolved

@@ -9,6 +9,7 @@ import numpy as np
 
 from speechlm.config import to_plain
 from speechlm.formats.datadir.dialogues import ROLES
+from speechlm.sequence.alignment import Aligner
 from speechlm.sequence.delay import EMPTY, stream_delays
 from speechlm.tokenizers.base import TokenSpace
 
@@ -54,6 +55,8 @@ class Vocabulary:
         self.stream_pattern, self.aligned = stream_pattern, sorted(aligned)
         self.paces = dict(paces or {})
         """By paced task."""
+        self.aligners: dict[str, Aligner] = {}
+        """By task with forced alignment. Only training has them, and they are not stored."""
         self.native = native
         """The tokenizer that a pretrained backbone embeds itself. Its block comes last."""
 

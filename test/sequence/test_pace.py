@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 
+from speechlm.config import load_config
+from speechlm.errors import UserError
 from speechlm.sequence.builder import Segment, build_example, build_prompt, hide_conditions
-from speechlm.sequence.pace import expected_frames, fit_pace, pace_rows
+from speechlm.sequence.pace import expected_frames, fit_aligner, fit_pace, pace_rows
+from speechlm.sequence.task import resolve_task
 from speechlm.sequence.vocabulary import PAD, Pace, Vocabulary
 from speechlm.tokenizers.base import TokenSpace
 
@@ -66,3 +69,53 @@ def test_the_durations_of_tokens_and_voices_are_found_and_stored():
     for voice, text, frames in [(0, [0, 0], 24), (1, [1, 1, 2, 0], 141)]:
         found = expected_frames(stored, "tts", example(voice, text, 1)[:-1])
         assert found == pytest.approx(frames, rel=0.05)
+
+
+def spoken(text, durations):
+    """Each token sounds as its own code, and then as a pause of two frames."""
+    segments = example(0, text, sum(durations))
+    sounds = (
+        [token] * (frames - 2) + [4, 4] for token, frames in zip(text, durations, strict=True)
+    )
+    segments[-1].tokens[:, 0] = np.concatenate(list(sounds))
+    return segments
+
+
+@pytest.fixture(scope="module")
+def aligning():
+    generator = np.random.default_rng(0)
+    texts = [generator.integers(3, size=generator.integers(1, 5)) for _ in range(300)]
+    examples = [spoken(text, generator.integers(6, 15, len(text))) for text in texts]
+    fitted = vocabulary(fit_pace(vocabulary(), examples))
+    fitted.aligners["tts"] = fit_aligner(fitted, "tts", examples)
+    return fitted
+
+
+def due_in_training(vocabulary, segments):
+    *_, marker, written = build_example(vocabulary, "tts", segments).blocks
+    return np.append(marker[:, -3], written[:, -3]) - vocabulary.blocks["pace:due"].start
+
+
+def test_forced_alignment_finds_where_each_token_is_said(aligning):
+    due = due_in_training(aligning, spoken([1, 0, 0, 2], [14, 14, 6, 7]))
+    assert due[:42].tolist() == [1] * 14 + [0] * 20 + [2] * 7 + [3]
+
+
+def test_speech_too_short_to_align_keeps_the_estimate(aligning):
+    segments = example(0, [1, 0, 2], 3)
+    assert due_in_training(aligning, segments)[:4].tolist() == [1, 0, 2, 3]
+
+
+def test_forced_alignment_tells_nothing_of_a_hidden_text(aligning):
+    segments = hide_conditions(spoken([1, 0], [14, 6]))
+    stored = Vocabulary.from_plain(aligning.to_plain())
+    blocks = (build_example(one, "tts", segments).blocks for one in (aligning, stored))
+    assert all(np.array_equal(*pair) for pair in zip(*blocks, strict=True))
+
+
+def test_forced_alignment_is_refused_where_it_would_be_ignored(tmp_path):
+    (path := tmp_path / "config.yaml").write_text(
+        "data: {mix: [tts]}\ntasks: {tts: {paced: false, forced_alignment: true}}"
+    )
+    with pytest.raises(UserError, match="tts: forced_alignment is for a task that is paced"):
+        resolve_task("tts", load_config(path))

@@ -10,9 +10,10 @@ from speechlm.data.examples import ExampleSet, write_examples
 from speechlm.errors import UserError
 from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.formats.datadir.tables import REJECTED_FILE, add_rejections, commonest_reason
-from speechlm.sequence.pace import fit_pace
+from speechlm.sequence.builder import Segment
+from speechlm.sequence.pace import fit_aligner, fit_pace
 from speechlm.sequence.task import TURNS_TABLE, Part, resolve_task
-from speechlm.sequence.vocabulary import Pace, Vocabulary
+from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.stages.common.workspace import Use, Workspace
 from speechlm.storage import digest, locked, staged_dir
 from speechlm.tokenizers.base import TokenSpace
@@ -103,18 +104,22 @@ def training_data(workspace: Workspace) -> TrainingData:
     pattern = config.model.stream_pattern
     arguments = config.tasks, spaces, predicted, pattern, aligned, native
     paced = sorted({use.task.name for use in workspace.train if use.task.paced})
-    vocabulary = Vocabulary(*arguments, {n: _pace(n, Vocabulary(*arguments), train) for n in paced})
+    samples = {name: _sample(name, train) for name in paced}
+    paces = {name: fit_pace(Vocabulary(*arguments), one) for name, one in samples.items()}
+    vocabulary = Vocabulary(*arguments, paces)
+    for name, sample in samples.items():
+        if config.tasks[name].forced_alignment:
+            vocabulary.aligners[name] = fit_aligner(vocabulary, name, sample)
     vectors = {name: read_code_vectors(workspace.tokenizer_dir(name)) for name in spaces}
     return TrainingData(
         vocabulary, train, valid, {n: v for n, v in vectors.items() if v is not None}
     )
 
 
-def _pace(task: str, vocabulary: Vocabulary, train: list[Dataset]) -> Pace:
+def _sample(task: str, train: list[Dataset]) -> list[list[Segment]]:
     sets = [one.examples for one in train if one.examples.task.name == task]
     strides = ((one, -(-len(one) // PACE_EXAMPLES)) for one in sets)
-    sample = [one.segments(n) for one, stride in strides for n in range(0, len(one), stride)]
-    return fit_pace(vocabulary, sample)
+    return [one.segments(n) for one, stride in strides for n in range(0, len(one), stride)]
 
 
 def list_left_out(data: TrainingData, experiment: Path) -> None:

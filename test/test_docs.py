@@ -16,7 +16,13 @@ from speechlm.stages.common import pipeline
 
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md")), *sorted(REPO.glob("egs/*/*.md"))]
 DEMO = "egs/demo"
-BRIEF = "train.max_steps=0", f"train.init_from={REPO / 'test/fixtures/formats_3/demo'}"
+BRIEF = (
+    "train.max_steps=0",
+    f"train.init_from={REPO / 'test/fixtures/formats_3/demo'}",
+    # The stored model's, which the recipe's would contradict.
+    "tokenizers.audio_output.channels=40",
+    "tokenizers.audio_output.streams=3",
+)
 
 
 def examples(page):

@@ -39,7 +39,7 @@ def test_strings_say_their_text_with_renditions_of_their_own_set(sets):
             heard = [
                 mark for at in range(0, len(audio), 2) if (mark := audio[at : at + 64]) in voice
             ]
-            assert rate == 8000
+            assert rate == 16000
             assert [voice[mark] for mark in heard] == tables["text"][key].split()
             used[name].update(heard)
     assert not used["train"] & (used["valid"] | used["test"])

@@ -2,11 +2,13 @@
 data:
   mix:
     - {task: asr, loss_weight: 10}  # A transcript has far fewer tokens than speech has.
-    - {task: tts, weight: 0.4}
+    - {task: tts, weight: 0.6}
+tasks:
+  tts: {forced_alignment: true}
 tokenizers:
   text: {type: sentencepiece, model_type: word}
   audio: {type: dmel, sample_rate: 8000, channels: 32, frame_rate: 50, stack: 3}
-  audio_output: {type: residual_mel, sample_rate: 8000, channels: 40, stack: 2, streams: 3}
+  audio_output: {type: residual_mel, channels: 64, stack: 2, streams: 4}
 model: {hidden_size: 96, layers: 4, heads: 4, max_length: 256}
 augment: {time_mask: 0.05, time_warp: 0.3, channel_mask: 0.1, level_shift: 1, condition_dropout: 0.1}
 train:
@@ -17,5 +19,5 @@ train:
   log_every: 125
   keep_best: 2
 decode:
-  audio: {temperature: 0.3, top_k: 20, guidance: 1.5, tries: 4}
+  audio: {temperature: 0.3, top_k: 20, guidance: 2, tries: 4}
   max_utterances: 60

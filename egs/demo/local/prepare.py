@@ -23,7 +23,7 @@ from speechlm.text_files import read_lines
 logger = logging.getLogger("speechlm.demo")
 
 CLIPS = Path(__file__).resolve().parents[1] / "clips"
-SAMPLE_RATE = 8000
+SAMPLE_RATE = 16000
 RENDITIONS = {"train": slice(14, None), "valid": slice(8, 14), "test": slice(0, 8)}
 """Which renditions of each word by each voice a set may use."""
 NUM_STRINGS = {"train": 6000, "valid": 150, "test": 200}

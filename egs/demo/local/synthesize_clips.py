@@ -24,7 +24,8 @@ VOICES = {
     "ljspeech": "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
 }
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-SAMPLE_RATE = 8000
+SAMPLE_RATE = 16000
+"""At 8 kHz little is left of "s" and "z", and "zero" is heard as "hero"."""
 FRAME = SAMPLE_RATE // 100
 CANDIDATES, KEPT = 74, 60
 """Renditions of each word by each voice, before and after screening."""
@@ -91,10 +92,10 @@ def level(clip: np.ndarray) -> np.ndarray:
 
 def outline(clip: np.ndarray) -> np.ndarray:
     """A log spectrogram of 20 frames by 16 bands, whatever the clip's length."""
-    starts = np.linspace(0, len(clip) - 256, 20).astype(int)
-    frames = clip[starts[:, None] + np.arange(256)] * np.hanning(256)
+    starts = np.linspace(0, len(clip) - 512, 20).astype(int)
+    frames = clip[starts[:, None] + np.arange(512)] * np.hanning(512)
     power = np.square(np.abs(np.fft.rfft(frames)[:, 1:]))
-    return np.log(power.reshape(20, 16, 8).mean(axis=2) + 1e-4).ravel()
+    return np.log(power.reshape(20, 16, 16).mean(axis=2) + 1e-4).ravel()
 
 
 def screen(clips: list[np.ndarray]) -> list[np.ndarray]:
@@ -133,7 +134,7 @@ def main() -> None:
     for name, model in VOICES.items():
         clips = synthesize(model, rng)
         with soundfile.SoundFile(
-            output / f"{name}.ogg", "w", SAMPLE_RATE, 1, "VORBIS", compression_level=0.7
+            output / f"{name}.ogg", "w", SAMPLE_RATE, 1, "OPUS", compression_level=0.935
         ) as file:
             for word in WORDS:
                 for clip in clips[word]:

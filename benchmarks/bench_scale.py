@@ -15,7 +15,7 @@ import numpy as np
 
 from speechlm.formats.audio import write_wav
 from speechlm.formats.datadir import write_data_dir
-from speechlm.tokenizers.array_file import array_file
+from speechlm.tokenizers.token_store.array_file import array_file
 
 SMALL, LARGE = 1_000_000, 10_000_000
 MOST_GROWTH = 12

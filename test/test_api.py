@@ -16,7 +16,7 @@ from speechlm.models.causal_lm.decoder import CausalDecoder
 from speechlm.models.folder import ModelFolder
 from speechlm.models.whisper import decoder as whisper
 from speechlm.stages.common.datasets import training_data
-from speechlm.tokenizers.store import load_tokenizer
+from speechlm.tokenizers.folder import load_tokenizer
 from speechlm.train.start import starting_model
 
 

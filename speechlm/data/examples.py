@@ -19,8 +19,8 @@ from speechlm.formats.datadir.tables import (
 from speechlm.sequence.builder import Segment, segment_overhead
 from speechlm.sequence.task import ASSISTANT, Part, Task
 from speechlm.storage import read_versioned, write_json
-from speechlm.tokenizers.array_file import array_file
 from speechlm.tokenizers.token_store import TokenStore, encode_ids
+from speechlm.tokenizers.token_store.array_file import array_file
 
 FORMAT_VERSION = 1
 HEADER = "examples.json"

@@ -20,7 +20,7 @@ from speechlm.sequence.builder import Segment, TokenSequence
 from speechlm.sequence.layouts import layout_for
 from speechlm.sequence.task import Task
 from speechlm.tokenizers.base import Tokenizer
-from speechlm.tokenizers.store import load_tokenizer
+from speechlm.tokenizers.folder import load_tokenizer
 
 
 class Decoder(ABC):

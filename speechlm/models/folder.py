@@ -14,7 +14,7 @@ from speechlm.models.archive import unpacked
 from speechlm.registry import FAMILIES, TOKENIZERS, Registered
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.storage import read_json, read_versioned, write_json
-from speechlm.tokenizers import store
+from speechlm.tokenizers.base import HEADER as TOKENIZER_HEADER
 
 FORMAT_VERSION = 3
 HEADER = "config.json"
@@ -80,7 +80,7 @@ class ModelFolder:
         for name, source in sources.items():
             copy = self.tokenizer_dir(name)
             shutil.copytree(source, copy, ignore=shutil.ignore_patterns("samples", "stamp.json"))
-            for path in [copy / store.HEADER, *copy.rglob("*config.json")]:
+            for path in [copy / TOKENIZER_HEADER, *copy.rglob("*config.json")]:
                 if (plain := read_json(path)) != (portable := without_places(plain)):
                     write_json(path, portable)
 

@@ -19,7 +19,7 @@ from speechlm.registry import FAMILIES
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers import pretrained
 from speechlm.tokenizers.base import Tokenizer
-from speechlm.tokenizers.store import train_tokenizer
+from speechlm.tokenizers.folder import train_tokenizer
 
 
 def open_model(name: str, device: str | torch.device | None = None) -> Decoder:

@@ -18,8 +18,8 @@ from speechlm.stages.common.stamps import STAMP, read_stamp
 from speechlm.stages.common.workspace import Workspace
 from speechlm.storage import damage, digest, file_digest, seal, staged_dir, write_json
 from speechlm.tokenizers.base import AudioTokenizer
+from speechlm.tokenizers.folder import HEADER, train_tokenizer
 from speechlm.tokenizers.shuffled_clips import shuffled_clips
-from speechlm.tokenizers.store import HEADER, train_tokenizer
 
 logger = logging.getLogger(__name__)
 

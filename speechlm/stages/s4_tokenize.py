@@ -17,9 +17,7 @@ from speechlm.stages.common.run import Run
 from speechlm.stages.common.workspace import Workspace
 from speechlm.storage import discard
 from speechlm.tokenizers.base import AudioTokenizer, Tokenizer
-from speechlm.tokenizers.checksums import CHECKSUMS
-from speechlm.tokenizers.store import load_tokenizer, read_space
-from speechlm.tokenizers.token_checks import is_sound_shard, store_problem
+from speechlm.tokenizers.folder import load_tokenizer, read_space
 from speechlm.tokenizers.token_store import (
     HEADER,
     TokenFormat,
@@ -30,6 +28,8 @@ from speechlm.tokenizers.token_store import (
     shard_dir,
     shard_writer,
 )
+from speechlm.tokenizers.token_store.checks import is_sound_shard, store_problem
+from speechlm.tokenizers.token_store.checksums import CHECKSUMS
 
 logger = logging.getLogger(__name__)
 

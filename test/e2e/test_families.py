@@ -22,7 +22,7 @@ from speechlm.models.folder import WEIGHTS
 from speechlm.stages.common import pipeline
 from speechlm.stages.s5_train import trial
 from speechlm.storage import read_json
-from speechlm.tokenizers.store import load_tokenizer
+from speechlm.tokenizers.folder import load_tokenizer
 
 SENTENCES = ["red green", "green blue white", "blue red red", "white green"]
 OVERFIT = [

@@ -17,9 +17,9 @@ from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.datadir.tables import read_table
 from speechlm.stages import s4_tokenize as tokenize
 from speechlm.stages.common import pipeline
-from speechlm.tokenizers.checksums import CHECKSUMS
 from speechlm.tokenizers.shuffled_clips import shuffled_clips
 from speechlm.tokenizers.token_store import TokenStore, UnreadableTokens, shard_writer
+from speechlm.tokenizers.token_store.checksums import CHECKSUMS
 
 
 @pytest.fixture(scope="module")

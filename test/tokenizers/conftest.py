@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from speechlm.tokenizers.store import load_tokenizer, train_tokenizer
+from speechlm.tokenizers.folder import load_tokenizer, train_tokenizer
 
 
 @pytest.fixture

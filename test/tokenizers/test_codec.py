@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from speechlm.errors import UserError
-from speechlm.tokenizers.store import load_tokenizer
+from speechlm.tokenizers.folder import load_tokenizer
 from speechlm.tokenizers.types.codec import CodecConfig
 
 # Every codec below has four codebooks of 16 entries, and 200 frames a second.

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from scipy.spatial.distance import cdist
 
 from speechlm.errors import UserError
-from speechlm.tokenizers.store import load_tokenizer
+from speechlm.tokenizers.folder import load_tokenizer
 from speechlm.tokenizers.types.encoder_kmeans import EncoderKMeansConfig
 
 RATE = 8000

@@ -11,7 +11,7 @@ import torch
 import yaml
 
 from speechlm.errors import UserError
-from speechlm.tokenizers.store import load_tokenizer
+from speechlm.tokenizers.folder import load_tokenizer
 from speechlm.tokenizers.types.espnet_codec import EspnetCodecConfig
 
 INFERENCE = "espnet2.bin.gan_codec_inference"

@@ -17,7 +17,7 @@ from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import read_table
 from speechlm.registry import TOKENIZERS, register
 from speechlm.tokenizers.base import Tokenizer, TokenSpace
-from speechlm.tokenizers.store import load_tokenizer
+from speechlm.tokenizers.folder import load_tokenizer
 from speechlm.tokenizers.token_store import TokenStore
 
 CONTINUOUS = """

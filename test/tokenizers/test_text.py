@@ -6,7 +6,7 @@ import pytest
 from speechlm.errors import UserError
 from speechlm.storage import staged_dir
 from speechlm.tokenizers.common import texts
-from speechlm.tokenizers.store import load_tokenizer, train_tokenizer
+from speechlm.tokenizers.folder import load_tokenizer, train_tokenizer
 from speechlm.tokenizers.types.label import LabelConfig
 from speechlm.tokenizers.types.sentencepiece import SentencePieceConfig
 

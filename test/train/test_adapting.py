@@ -18,7 +18,7 @@ from speechlm.sequence.builder import Segment
 from speechlm.sequence.layouts import layout_for
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers.base import TokenSpace
-from speechlm.tokenizers.store import train_tokenizer
+from speechlm.tokenizers.folder import train_tokenizer
 from speechlm.tokenizers.types.label import LabelConfig
 from speechlm.tokenizers.types.pretrained import PretrainedTextConfig
 from speechlm.tokenizers.types.sentencepiece import SentencePieceConfig

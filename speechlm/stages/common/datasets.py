@@ -17,9 +17,9 @@ from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.stages.common.workspace import Use, Workspace
 from speechlm.storage import digest, locked, staged_dir
 from speechlm.tokenizers.base import TokenSpace
-from speechlm.tokenizers.checksums import matches_checksums, write_checksums
-from speechlm.tokenizers.store import read_code_vectors, read_space
+from speechlm.tokenizers.folder import read_code_vectors, read_space
 from speechlm.tokenizers.token_store import TokenStore
+from speechlm.tokenizers.token_store.checksums import matches_checksums, write_checksums
 
 logger = logging.getLogger(__name__)
 

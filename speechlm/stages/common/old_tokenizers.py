@@ -8,7 +8,7 @@ from speechlm.config.schema import changed_keys, from_plain
 from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.stages.common.stamps import read_stamp
 from speechlm.storage import digest
-from speechlm.tokenizers.store import HEADER
+from speechlm.tokenizers.folder import HEADER
 
 
 def old_settings(config: TokenizerConfig) -> dict[str, Any]:

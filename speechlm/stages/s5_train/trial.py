@@ -25,7 +25,7 @@ from speechlm.scoring.text_pairs import TextPairs
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.workspace import Use
 from speechlm.stages.s6_export import assemble
-from speechlm.tokenizers.store import load_tokenizer
+from speechlm.tokenizers.folder import load_tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import toy
 from speechlm.config import load_config
 from speechlm.errors import UserError
 from speechlm.formats.audio.pauses import without_pauses
-from speechlm.tokenizers.store import train_tokenizer
+from speechlm.tokenizers.folder import train_tokenizer
 
 RATE = toy.RATE
 WORDS = toy.say(["red", "blue", "green"], "ann").astype(np.float32)

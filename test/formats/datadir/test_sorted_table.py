@@ -5,7 +5,7 @@ from speechlm.errors import UserError
 from speechlm.formats.datadir import read_audio_table, sorted_table, write_data_dir
 from speechlm.formats.datadir.sorted_table import SortedAudioTable, SortedTable
 from speechlm.formats.datadir.tables import read_table, write_table
-from speechlm.tokenizers.array_file import array_file
+from speechlm.tokenizers.token_store.array_file import array_file
 
 
 @pytest.mark.parametrize("size", [0, 1, 31, 32, 33, 64, 150])

@@ -17,8 +17,8 @@ import numpy as np
 
 from speechlm.errors import UserError
 from speechlm.storage import locked, read_versioned, staged, staged_dir, write_json
-from speechlm.tokenizers.array_file import array_file
-from speechlm.tokenizers.checksums import write_checksums
+from speechlm.tokenizers.token_store.array_file import array_file
+from speechlm.tokenizers.token_store.checksums import write_checksums
 
 FORMAT_VERSION = 2
 HEADER = "tokens.json"

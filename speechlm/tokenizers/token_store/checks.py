@@ -11,7 +11,6 @@ import numpy as np
 
 from speechlm.formats.datadir.tables import REJECTED_FILE
 from speechlm.storage import read_versioned
-from speechlm.tokenizers.checksums import matches_checksums, write_checksums
 from speechlm.tokenizers.token_store import (
     FORMAT_VERSION,
     HEADER,
@@ -24,6 +23,7 @@ from speechlm.tokenizers.token_store import (
     read_index,
     shard_dir,
 )
+from speechlm.tokenizers.token_store.checksums import matches_checksums, write_checksums
 
 
 def store_problem(

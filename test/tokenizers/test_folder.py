@@ -7,7 +7,7 @@ from support import REPO
 
 from speechlm.errors import UserError
 from speechlm.tokenizers.base import TokenSpace
-from speechlm.tokenizers.store import load_tokenizer, read_space
+from speechlm.tokenizers.folder import load_tokenizer, read_space
 from speechlm.tokenizers.types.dmel import DMelConfig
 from speechlm.tokenizers.types.label import LabelConfig
 from speechlm.tokenizers.types.sentencepiece import SentencePieceConfig
@@ -32,7 +32,7 @@ def test_text_and_mel_tokenizers_open_without_torch(build, clips, tmp_path):
     build(SentencePieceConfig(type="sentencepiece"), ["go left"], into=tmp_path / "text")
     build(DMelConfig(type="dmel"), clips, into=tmp_path / "audio")
     script = (
-        "import pathlib, sys; from speechlm.tokenizers.store import load_tokenizer; "
+        "import pathlib, sys; from speechlm.tokenizers.folder import load_tokenizer; "
         "print([load_tokenizer(pathlib.Path(path)).space.modality for path in sys.argv[1:]], "
         "'torch' in sys.modules)"
     )

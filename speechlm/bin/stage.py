@@ -17,7 +17,6 @@ from speechlm.bin.plan import tell_shell
 from speechlm.errors import UserError
 from speechlm.signals import EXIT_STOPPED, STOP_SIGNALS, die_with_parent
 from speechlm.stages.common import pipeline
-from speechlm.stages.common.jobs import JobFailed, Stopped
 from speechlm.stages.common.run import Launch, Run
 
 logger = logging.getLogger("speechlm.stage")
@@ -32,20 +31,18 @@ def _launch(run: Run, number: int) -> int:
         file.write(f"{time.strftime('%H:%M:%S')} Stage {number}: {name}\n")
     cli.add_log_handler(logging.FileHandler(log, encoding="utf-8", errors="backslashreplace"))
     try:
-        pipeline.execute(run, number)
-        return 0
-    except (Stopped, KeyboardInterrupt):
+        status = pipeline.execute(run, number)
+    except KeyboardInterrupt:
         logger.info(f"Stage {number} ({name}) was stopped. The same command continues it.")
         return EXIT_STOPPED
-    except JobFailed as failure:
-        status = failure.status
     except (UserError, OSError) as error:
         logger.error(error)
         status = 2
     except Exception as error:
         logger.exception(error)
         status = 1
-    logger.info(f"Stage {number} ({name}) failed. Its log is {log}")
+    if status:
+        logger.info(f"Stage {number} ({name}) failed. Its log is {log}")
     return status
 
 

@@ -58,11 +58,8 @@ def problem(run: Run) -> str | None:
 
 def execute(run: Run) -> None:
     workspace = run.workspace()
-    missing = _missing(workspace)
-    for name in missing:
+    for name in _missing(workspace):
         _train(workspace, name)
-    if not missing:
-        logger.info("up to date")
 
 
 def _unheard(workspace: Workspace, set_name: str, table: str) -> set[str]:

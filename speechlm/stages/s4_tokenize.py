@@ -128,8 +128,7 @@ def execute(run: Run) -> None:
     if stores:
         _make(run, workspace, _tables(workspace, stores))
     _follow_move(workspace)
-    made = f"{len(stores)} table(s) tokenized into {workspace.dump / 'tokens'}"
-    logger.info(made if stores else "up to date")
+    logger.info(f"{len(stores)} table(s) tokenized into {workspace.dump / 'tokens'}")
 
 
 def _make(run: Run, workspace: Workspace, tables: list[_Table]) -> None:

@@ -104,9 +104,6 @@ def is_up_to_date(run: Run) -> bool:
 
 
 def execute(run: Run) -> None:
-    if is_up_to_date(run):
-        logger.info("up to date")
-        return
     model = run.experiment / "model"
     steps = sorted(experiment.read_record(run.experiment)["best_steps"])
     if (folder := _with_sound_weights(run, steps)) is not None:

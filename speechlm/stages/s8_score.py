@@ -1,6 +1,5 @@
 """Stage 8: results.json, RESULTS.md and report.html."""
 
-import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +16,6 @@ from speechlm.stages.common.run import Run
 from speechlm.stages.common.workspace import Use, Workspace, read_stamp
 from speechlm.stages.s7_decode import Decoding, decodings
 from speechlm.storage import damage, digest, file_digest, file_status, seal, write_json
-
-logger = logging.getLogger(__name__)
 
 STAMP = ".scored.json"
 OUTPUTS = "results.json", "RESULTS.md", "report.html", "statistics.npz"
@@ -59,9 +56,6 @@ def problem(run: Run) -> str | None:
 
 
 def execute(run: Run) -> None:
-    if problem(run) is None:
-        logger.info("up to date")
-        return
     from speechlm.scoring.about import About
     from speechlm.scoring.decoded_set import DecodedSet
     from speechlm.scoring.experiment import score_experiment

@@ -54,9 +54,6 @@ def problem(run: Run) -> str | None:
 
 
 def execute(run: Run) -> None:
-    if problem(run) is None:
-        logger.info("up to date")
-        return
     archive, time = archive_path(run), int((run.experiment / "RESULTS.md").stat().st_mtime)
     with (
         staged(archive) as partial,

@@ -17,7 +17,7 @@ from speechlm.config import load_config
 from speechlm.formats.datadir.tables import read_table, write_table
 from speechlm.stages import s8_score as score
 from speechlm.stages import s9_pack as pack
-from speechlm.stages.common import provenance
+from speechlm.stages.common import pipeline, provenance
 from speechlm.stages.common.run import Run
 from speechlm.storage import read_json, write_json
 
@@ -106,8 +106,8 @@ def test_what_is_shared_names_no_folder_and_the_archive_holds_only_ours(made):
     [(score, "results.json"), (score, "statistics.npz"), (pack, "default.tar.gz")],
 )
 def test_a_damaged_output_is_made_again(made, stage, name):
-    for earlier in (score, pack):
-        earlier.execute(made.run)
+    for number in (8, 9):
+        pipeline.execute(made.run, number)
     path = made.run.experiment / name
     size = path.stat().st_size
     os.truncate(path, size // 2)

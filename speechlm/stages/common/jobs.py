@@ -21,17 +21,6 @@ POLL_SECONDS = 0.2
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
-class Stopped(Exception):
-    """A signal ended the stage; the same command continues it."""
-
-
-class JobFailed(Exception):
-    """Its own words have been shown."""
-
-    def __init__(self, status: int) -> None:
-        self.status = status
-
-
 def call(command: Sequence[str], watch: Callable[[], object], **environment: str) -> int:
     """Run a command to its end, passing stop signals on to it."""
     # It must not outlive this process, which holds the stage's lock.
@@ -42,7 +31,7 @@ def call(command: Sequence[str], watch: Callable[[], object], **environment: str
                 process.wait(POLL_SECONDS)
             watch()
     if stop.requested or process.returncode == EXIT_STOPPED:
-        raise Stopped
+        raise KeyboardInterrupt  # As a stop signal does at any other moment of a stage.
     return process.returncode
 
 

@@ -1,8 +1,8 @@
 """The stages in order.
 
-Each module has `execute`, and `problem`: why later stages cannot use its output. One that may have
-work to do even without a problem has `is_up_to_date` too. One that a later --stage goes back to,
-once it has been mended, has `is_outdated`.
+Each module has `problem`, which tells why later stages cannot use its output, and `execute`, which
+is called unless the stage is up to date. One that may have work to do even without a problem has
+`is_up_to_date` too. One that a later --stage goes back to, once mended, has `is_outdated`.
 """
 
 import importlib
@@ -112,14 +112,16 @@ def up_to_date_until(run: Run, start: int) -> int:
     return run.last_stage
 
 
-def execute(run: Run, number: int) -> None:
+def execute(run: Run, number: int) -> int:
+    """Returns the exit status of a stage that is launched as one job. Other failures raise."""
     with _lock(run, number):
-        if run.launch is None or STAGES[number - 1] in _START_THEIR_OWN_JOBS:
-            module(number).execute(run)
-        elif _is_up_to_date(run, number):
+        if _is_up_to_date(run, number):
             logger.info("up to date")
-        elif status := jobs.run_one(run.launch):
-            raise jobs.JobFailed(status)
+        elif run.launch is None or STAGES[number - 1] in _START_THEIR_OWN_JOBS:
+            module(number).execute(run)
+        else:
+            return jobs.run_one(run.launch)
+    return 0
 
 
 def summary(run: Run) -> Iterator[str]:

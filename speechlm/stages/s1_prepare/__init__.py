@@ -89,9 +89,7 @@ def is_up_to_date(run: Run) -> bool:
 
 def execute(run: Run) -> None:
     data = run.workdir / "data"
-    if _is_current(run):
-        logger.info("up to date")
-    else:
+    if not _is_current(run):
         _prepare(run, _stamp(run))
     if absent := _absent_sets(run):
         made = sorted(path.name for path in data.glob("[!.]*") if path.is_dir())

@@ -1,6 +1,5 @@
 """Stage 5: start the ranks through cmd.sh, and show their log."""
 
-import logging
 import re
 
 from speechlm.config import save_config
@@ -11,8 +10,6 @@ from speechlm.stages.common.jobs import run_one
 from speechlm.stages.common.record import has_begun
 from speechlm.stages.common.run import Run
 from speechlm.train import placement
-
-logger = logging.getLogger(__name__)
 
 
 def problem(run: Run) -> str | None:
@@ -52,9 +49,6 @@ def execute(run: Run) -> None:
     _review(run)
     # Rank 0 takes the lock for itself; this refuses a second run before it waits in a queue.
     with experiment.lock(run.experiment):
-        if problem(run) is None:
-            logger.info("up to date")
-            return
         check_pipeline(run)
         save_config(run.config, run.config_copy(run.experiment / "log"))
     launch, options = run.launch, []

@@ -125,9 +125,6 @@ def problem(run: Run) -> str | None:
 
 def execute(run: Run) -> None:
     waiting = [one for one in decodings(run, run.workspace()) if one.problem()]
-    if not waiting:
-        logger.info("up to date")
-        return
     for decoding in waiting:
         _begin(decoding)
     shards = [path for decoding in waiting for path, _ in decoding.shards()]

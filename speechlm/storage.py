@@ -35,6 +35,14 @@ def file_status(path: str) -> bytes:
     return os.fsencode(path + suffix)
 
 
+def status_digest(paths: Iterable[str]) -> str:
+    """A hash of every file's name, size and time."""
+    content = hashlib.sha256()
+    for path in paths:
+        content.update(file_status(path))
+    return content.hexdigest()[:16]
+
+
 def seal(folder: Path, names: Iterable[str] | None = None) -> dict[str, list[Any]]:
     """The size, time and hash of the files `names` in a folder, or of all, for `damage`."""
     if names is None:

@@ -16,6 +16,7 @@ from speechlm.config import load_config
 from speechlm.devices import computing_on
 from speechlm.errors import UserError
 from speechlm.formats.audio.commands import allow_commands
+from speechlm.generate.settings import check_settings
 from speechlm.signals import die_with_parent
 from speechlm.stages import s5_train
 from speechlm.stages.common import experiment, pipeline
@@ -103,9 +104,7 @@ def _build_run(arguments: Any) -> Run:
 
 def _check(request: Run) -> None:
     """Stop before any work if something is wrong with the request."""
-    from speechlm.generate.settings import check_settings as check_decoding
-
-    check_decoding(request.config)
+    check_settings(request.config)
     if request.last_stage >= pipeline.TRAIN:
         experiment.check_is_ours(request.experiment)
     trains = request.first_stage <= pipeline.TRAIN <= request.last_stage

@@ -17,9 +17,8 @@ from speechlm.formats.spool import spilling_near
 from speechlm.sequence.task import TURNS_TABLE
 from speechlm.stages import s1_prepare
 from speechlm.stages.common import leaks
-from speechlm.stages.common.revisions import REVISIONS, is_of_earlier_revision
 from speechlm.stages.common.run import Run
-from speechlm.stages.common.stamps import STAMP, read_stamp
+from speechlm.stages.common.stamps import REVISIONS, STAMP, is_of_earlier_revision, read_stamp
 from speechlm.stages.common.workspace import EARLIER, Workspace
 from speechlm.storage import damage, digest, seal, staged, staged_dir, write_json
 

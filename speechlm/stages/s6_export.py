@@ -12,10 +12,9 @@ from speechlm.data.dataset import TrainingData
 from speechlm.data.examples import largest_ratios
 from speechlm.errors import UserError
 from speechlm.models.folder import HEADER, WEIGHTS, ModelFolder
-from speechlm.stages.common import experiment
-from speechlm.stages.common.revisions import REVISIONS
+from speechlm.stages.common.record import read_record
 from speechlm.stages.common.run import Run
-from speechlm.stages.common.stamps import read_stamp
+from speechlm.stages.common.stamps import REVISIONS, read_stamp
 from speechlm.storage import damage, digest, file_digest, remove, seal, staged_dir, write_json
 from speechlm.train.checkpoints import Checkpoints
 
@@ -30,7 +29,7 @@ STAMP = ".exported.json"
 def _inputs(run: Run) -> dict[str, list[int]]:
     """The size and time of the best checkpoints; a user may have deleted them to save space."""
     inputs = {}
-    for step in experiment.read_record(run.experiment)["best_steps"]:
+    for step in read_record(run.experiment)["best_steps"]:
         if (path := run.experiment / "checkpoints" / f"step_{step}" / WEIGHTS).is_file():
             inputs[str(step)] = [path.stat().st_size, path.stat().st_mtime_ns]
     return inputs
@@ -49,7 +48,7 @@ def problem(run: Run) -> str | None:
     stamp, model = read_stamp(run.experiment, STAMP), run.experiment / "model"
     if not (stamp and model.is_dir()):
         return f"{model} is missing"
-    record = digest(experiment.read_record(run.experiment))
+    record = digest(read_record(run.experiment))
     if stamp["record"] != record or not _is_of_these_checkpoints(run, stamp):
         return f"the checkpoints have changed since {model} was exported"
     if is_outdated(run):
@@ -105,7 +104,7 @@ def is_up_to_date(run: Run) -> bool:
 
 def execute(run: Run) -> None:
     model = run.experiment / "model"
-    steps = sorted(experiment.read_record(run.experiment)["best_steps"])
+    steps = sorted(read_record(run.experiment)["best_steps"])
     if (folder := _with_sound_weights(run, steps)) is not None:
         _write(run, replace(folder, config=run.config), None)
         logger.info(f"kept the weights in {model}, and wrote the rest again")
@@ -165,7 +164,7 @@ def _write(run: Run, folder: ModelFolder, tensors: "dict[str, Tensor] | None") -
             shutil.copymode(fresh / HEADER, model / WEIGHTS)  # Earlier releases ignored the umask.
         else:
             remove(model / HEADER)  # It comes last, so half of a model never opens.
-        stamp = {"record": digest(experiment.read_record(run.experiment)), "inputs": _inputs(run)}
+        stamp = {"record": digest(read_record(run.experiment)), "inputs": _inputs(run)}
         own = {"revision": REVISIONS["export"], "digest": files[WEIGHTS][2], "files": files}
         write_json(run.experiment / STAMP, stamp | own)
         for name in sorted(new, key=HEADER.__eq__):

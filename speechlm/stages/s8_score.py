@@ -11,9 +11,10 @@ from speechlm.registry import METRICS
 from speechlm.sequence.task import TURNS_TABLE
 from speechlm.stages.common import leaks, provenance
 from speechlm.stages.common.record import read_record
-from speechlm.stages.common.revisions import REVISIONS, is_of_earlier_revision
 from speechlm.stages.common.run import Run
-from speechlm.stages.common.workspace import Use, Workspace, read_stamp
+from speechlm.stages.common.stamps import REVISIONS, is_of_earlier_revision, read_stamp
+from speechlm.stages.common.uses import Use
+from speechlm.stages.common.workspace import Workspace
 from speechlm.stages.s7_decode import Decoding, decodings
 from speechlm.storage import damage, digest, file_digest, file_status, seal, write_json
 

@@ -11,9 +11,8 @@ from speechlm.models.folder import ModelFolder
 from speechlm.scoring.report.summary import as_markdown
 from speechlm.stages import s6_export, s8_score
 from speechlm.stages.common import provenance
-from speechlm.stages.common.revisions import REVISIONS
 from speechlm.stages.common.run import Run
-from speechlm.stages.common.workspace import read_stamp
+from speechlm.stages.common.stamps import REVISIONS, read_stamp
 from speechlm.storage import damage, digest, seal, staged, write_json
 
 logger = logging.getLogger(__name__)

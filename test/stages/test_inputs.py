@@ -19,7 +19,7 @@ from speechlm.formats.datadir.tables import read_rejections, read_table, write_t
 from speechlm.stages.common import experiment, leaks, pipeline
 from speechlm.stages.common.datasets import open_examples
 from speechlm.stages.common.record import begun_config
-from speechlm.stages.common.revisions import REVISIONS
+from speechlm.stages.common.stamps import REVISIONS
 from speechlm.storage import staged_dir
 from speechlm.tokenizers.types.dmel import DMelConfig
 

@@ -14,7 +14,8 @@ from speechlm.sequence.builder import Segment
 from speechlm.sequence.pace import fit_aligner, fit_pace
 from speechlm.sequence.task import TURNS_TABLE, Part, resolve_task
 from speechlm.sequence.vocabulary import Vocabulary
-from speechlm.stages.common.workspace import Use, Workspace
+from speechlm.stages.common.uses import Use
+from speechlm.stages.common.workspace import Workspace
 from speechlm.storage import digest, locked, staged_dir
 from speechlm.tokenizers.base import TokenSpace
 from speechlm.tokenizers.folder import read_code_vectors, read_space

@@ -11,7 +11,7 @@ from speechlm.config import save_config
 from speechlm.errors import UserError
 from speechlm.models.folder import plugin_classes
 from speechlm.stages.common.record import CONFIG, FORMAT_VERSION, RECORD, has_begun, read_record
-from speechlm.stages.common.revisions import REVISIONS
+from speechlm.stages.common.stamps import REVISIONS
 from speechlm.stages.common.workspace import Workspace
 from speechlm.storage import locked, write_json
 from speechlm.train.checkpoints import Checkpoints

@@ -1,11 +1,10 @@
 """Hashes of the local models that a config names, so that replaced weights are noticed."""
 
-import hashlib
 from pathlib import Path
 
 from speechlm.config import Config
 from speechlm.stages.common.stamps import read_stamp
-from speechlm.storage import digest, file_digest, file_status, locked, write_json
+from speechlm.storage import digest, file_digest, locked, status_digest, write_json
 
 _CACHE = ".models.json"
 # Not a README or a log, which change nothing.
@@ -38,7 +37,7 @@ def _files(model: Path) -> list[Path]:
 
 def _content(files: list[Path], dump: Path) -> str:
     """Weights are large, so they are read again only when a size or time changes."""
-    status = hashlib.sha256(b"".join(file_status(str(path)) for path in files)).hexdigest()[:16]
+    status = status_digest(map(str, files))
     if status not in (known := read_stamp(dump, _CACHE)):
         with locked(dump / ".models.lock"):
             if status not in (known := read_stamp(dump, _CACHE)):

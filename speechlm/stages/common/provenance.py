@@ -21,7 +21,7 @@ from speechlm.errors import UserError
 from speechlm.scoring.privacy import Redactor
 from speechlm.stages import s1_prepare
 from speechlm.stages.common.run import Run
-from speechlm.stages.common.workspace import read_stamp
+from speechlm.stages.common.stamps import read_stamp
 
 # A wheel carries egs/ inside the package; a checkout has it beside.
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -192,14 +192,7 @@ def software() -> dict[str, str]:
 
 def commit(root: Path) -> str:
     """Only of speechlm's own checkout: an installed copy may lie inside any repository."""
-    command = [
-        "git",
-        f"--git-dir={root / '.git'}",
-        "describe",
-        "--always",
-        "--dirty",
-        "--abbrev=12",
-    ]
+    command = ["git", "--git-dir=.git", "describe", "--always", "--dirty", "--abbrev=12"]
     if (root / "egs" / "TEMPLATE").is_dir():
         with suppress(OSError, subprocess.CalledProcessError):
             return subprocess.check_output(

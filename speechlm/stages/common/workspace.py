@@ -1,7 +1,7 @@
 """Where things lie in a work folder. What is in dump/ is named by a hash of what made it."""
 
 from collections.abc import Collection
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,10 @@ from speechlm.stages.common.model_digests import init_source, model_digests
 from speechlm.stages.common.old_tokenizers import find_old
 from speechlm.stages.common.overlap import Shared, Side, find_shared
 from speechlm.stages.common.record import Begun
-from speechlm.stages.common.revisions import REVISIONS
-from speechlm.stages.common.stamps import STAMP, read_stamp
+from speechlm.stages.common.stamps import REVISIONS, read_stamp
 from speechlm.stages.common.uses import Use, Uses
 from speechlm.storage import digest
 from speechlm.tokenizers.token_store import TokenStore
-
-__all__ = ["STAMP", "Use", "Workspace", "read_stamp"]
 
 EARLIER = ".earlier"
 """Under dump/: what stage 2 made of a set's present data before it, or stage 1, was mended."""
@@ -42,7 +39,7 @@ class Workspace(Uses):
         self.root, self.dump, self.begun = root, root / "dump", begun
         self.family = family_of(config.model)
         self._init_source = init_source(config, root)
-        self._stamps: dict[Path, dict[str, Any]] = {}
+        self._stamp = cache(read_stamp)
         self._left_out: dict[str, set[str]] = {}
         if taken := set(_FOLDERS_OF_DUMP) & set(self.sets):
             raise UserError(f"a set cannot be called {min(taken)!r}. Rename it.")
@@ -110,8 +107,8 @@ class Workspace(Uses):
             folder = self.set_dir(use.set_name, testing=testing)
             return Side(use.task, folder, self._stamp(folder)["digests"], left_out)
 
-        cache = self.dump / "examples" / training.set_name
-        return find_shared(side(training, False, without), side(held_out, True, ()), cache)
+        kept_in = self.dump / "examples" / training.set_name
+        return find_shared(side(training, False, without), side(held_out, True, ()), kept_in)
 
     def equal_to_held_out(self, use: Use) -> dict[str, str]:
         """For each id of a training set that equals a validation or test item, "set/id" of that."""
@@ -249,8 +246,3 @@ class Workspace(Uses):
         tables = [part.table for part in self.parts(use, testing=testing)]
         tables += [TURNS_TABLE] if use.task.is_dialogue else []
         return {f"{use.set_name}/{table}": digests[table] for table in tables}
-
-    def _stamp(self, directory: Path) -> dict[str, Any]:
-        if directory not in self._stamps:
-            self._stamps[directory] = read_stamp(directory)
-        return self._stamps[directory]

@@ -1,6 +1,5 @@
 """Stage 1: the recipe's local/data.sh turns the raw corpus into Kaldi directories in data/."""
 
-import hashlib
 import logging
 import os
 import shlex
@@ -18,11 +17,10 @@ from speechlm.formats.datadir.fingerprint import fingerprint
 from speechlm.formats.listing import files_below, may_be_read, paths_in
 from speechlm.formats.spool import spilling_near
 from speechlm.stages.common.record import has_begun
-from speechlm.stages.common.revisions import REVISIONS, is_of_earlier_revision
 from speechlm.stages.common.run import Run
-from speechlm.stages.common.stamps import read_stamp
+from speechlm.stages.common.stamps import REVISIONS, is_of_earlier_revision, read_stamp
 from speechlm.stages.s1_prepare import data_files
-from speechlm.storage import digest, file_digest, file_status, remove, write_json
+from speechlm.storage import digest, file_digest, remove, status_digest, write_json
 from speechlm.text_files import READ_LOG_VARIABLE
 
 logger = logging.getLogger(__name__)
@@ -161,21 +159,14 @@ def _inputs(run: Run, read: list[str], listing: str | None = None) -> str:
     options = options_of(run)
     named = [word.rpartition("=")[2] for word in shlex.split(options)]
     searched = (sorted(filter(may_be_read, os.listdir(p))) for p in read if os.path.isdir(p))
-    files = _status([*filter(os.path.isabs, named), *read]), [*searched], listing or _listing(run)
+    outside = status_digest([*filter(os.path.isabs, named), *read])
+    files = outside, list(searched), listing or _listing(run)
     return digest([REVISIONS["prepare"], scripts, options, str(run.workdir), files])
 
 
 def _listing(run: Run) -> str:
     with spilling_near(run.workdir / "data"):
-        return _status(_corpus_files(run))
-
-
-def _status(files: Iterable[str]) -> str:
-    """A hash of every file's name, size and time."""
-    content = hashlib.sha256()
-    for file in files:
-        content.update(file_status(file))
-    return content.hexdigest()[:16]
+        return status_digest(_corpus_files(run))
 
 
 def _corpus_files(run: Run) -> Iterator[str]:

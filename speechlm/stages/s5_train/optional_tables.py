@@ -13,7 +13,7 @@ from speechlm.models.optional_tables import Predict
 from speechlm.nn.network import Network
 from speechlm.stages.common.record import read_record
 from speechlm.stages.common.run import Run
-from speechlm.stages.common.workspace import Use
+from speechlm.stages.common.uses import Use
 from speechlm.tokenizers.pretrained import compute_device
 from speechlm.train.checkpoints import Checkpoints
 from speechlm.train.ranks import Ranks

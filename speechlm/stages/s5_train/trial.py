@@ -23,7 +23,7 @@ from speechlm.registry import METRICS
 from speechlm.scoring.metrics.error_rates import ErrorRate, MixedErrorRate
 from speechlm.scoring.text_pairs import TextPairs
 from speechlm.stages.common.run import Run
-from speechlm.stages.common.workspace import Use
+from speechlm.stages.common.uses import Use
 from speechlm.stages.s6_export import assemble
 from speechlm.tokenizers.folder import load_tokenizer
 

@@ -21,10 +21,10 @@ from speechlm.formats.datadir.tables import (
 from speechlm.generate.settings import check_settings, used_settings
 from speechlm.models.folder import HEADER, ModelFolder
 from speechlm.stages.common.jobs import run_array
-from speechlm.stages.common.revisions import REVISIONS, is_of_earlier_revision
 from speechlm.stages.common.run import Run
-from speechlm.stages.common.stamps import STAMP, read_stamp
-from speechlm.stages.common.workspace import Use, Workspace
+from speechlm.stages.common.stamps import REVISIONS, STAMP, is_of_earlier_revision, read_stamp
+from speechlm.stages.common.uses import Use
+from speechlm.stages.common.workspace import Workspace
 from speechlm.stages.s6_export import model_digest
 from speechlm.stages.s7_decode import decoded_files
 from speechlm.storage import digest, discard, file_digest, file_status, read_json, write_json

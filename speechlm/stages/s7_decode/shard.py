@@ -19,7 +19,8 @@ from speechlm.sequence.builder import Segment, TokenSequence
 from speechlm.sequence.delay import EMPTY
 from speechlm.sequence.task import TURNS_TABLE, Part
 from speechlm.stages.common.datasets import open_examples
-from speechlm.stages.common.workspace import Use, Workspace
+from speechlm.stages.common.uses import Use
+from speechlm.stages.common.workspace import Workspace
 from speechlm.stages.s7_decode.decoded_files import Tables, audio_name
 from speechlm.stages.s7_decode.unigram import UnigramModel
 from speechlm.tokenizers.base import AudioTokenizer

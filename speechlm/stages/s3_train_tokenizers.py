@@ -62,11 +62,11 @@ def execute(run: Run) -> None:
         _train(workspace, name)
 
 
-def _unheard(workspace: Workspace, set_name: str, table: str) -> set[str]:
+def _left_out(workspace: Workspace, set_name: str, table: str) -> set[str]:
     """As that table's keys."""
-    ids = workspace.unheard(set_name, table)
+    ids = workspace.left_out_of(set_name, table)
     if ids and table in TURN_TABLES.values():
-        turns = SortedTable(workspace.dump / set_name / table)
+        turns = SortedTable(workspace.set_dir(set_name, testing=False) / table)
         return {key for key in turns if key.rpartition("#")[0] in ids}
     return ids
 
@@ -74,24 +74,24 @@ def _unheard(workspace: Workspace, set_name: str, table: str) -> set[str]:
 def _train(workspace: Workspace, name: str) -> None:
     config, directory = workspace.config.tokenizers[name], workspace.tokenizer_dir(name)
     tables = [
-        (workspace.dump / set_name, table, _unheard(workspace, set_name, table))
-        for set_name, table in workspace.tokenizer_sources[name]
+        (workspace.set_dir(one, testing=False), table, _left_out(workspace, one, table))
+        for one, table in workspace.tokenizer_sources[name]
     ]
 
-    heard: list[np.ndarray] = []  # For the samples, so that no recording is decoded again.
+    first: list[np.ndarray] = []  # For the samples, so that no recording is decoded again.
 
     def clips(sample_rate: int) -> Iterator[np.ndarray]:
         label = f"reading audio for {name}, at most"
         for clip in shuffled_clips([*tables], sample_rate, label, workspace.root):
-            if len(heard) < SAMPLE_CLIPS:
-                heard.append(clip)
+            if len(first) < SAMPLE_CLIPS:
+                first.append(clip)
             yield clip
 
     texts = (
         text
-        for folder, table, unheard in tables
+        for folder, table, left_out in tables
         for key, text in SortedTable(folder / table).rows()
-        if text and key not in unheard
+        if text and key not in left_out
     )
     with staged_dir(directory) as partial:
         data = clips if config.MODALITY == "audio" else texts
@@ -105,7 +105,7 @@ def _train(workspace: Workspace, name: str) -> None:
         write_json(partial / STAMP, stamp)
         note = ""
         if tables and isinstance(tokenizer, AudioTokenizer) and config.CAN_DECODE:
-            _write_samples(tokenizer, heard or clips(tokenizer.sample_rate), partial / SAMPLES)
+            _write_samples(tokenizer, first or clips(tokenizer.sample_rate), partial / SAMPLES)
             note = f"; hear what they keep in {directory / SAMPLES}"
     space = tokenizer.space
     frame = "features" if space.continuous else f"x {space.codebook_size} tokens"

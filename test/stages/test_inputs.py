@@ -16,6 +16,7 @@ from speechlm.errors import UserError
 from speechlm.formats.audio.commands import CONSENT_VARIABLE
 from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
+from speechlm.stages import s2_validate
 from speechlm.stages.common import experiment, leaks, pipeline
 from speechlm.stages.common.datasets import open_examples
 from speechlm.stages.common.record import begun_config
@@ -94,6 +95,31 @@ def test_a_mended_stage_is_stale_but_not_for_a_begun_experiment(workdir, monkeyp
     monkeypatch.setitem(REVISIONS, stage, REVISIONS[stage] + 1)
     assert pipeline.module(number).problem(replace(run, experiment=workdir / "exp/new"))
     pipeline.check_earlier(run, 4, start=2)
+    experiment.check_identity(run.workspace(), run.experiment)
+
+
+def test_a_begun_experiments_lost_tokenizer_is_made_from_the_data_it_began_with(
+    workdir, monkeypatch
+):
+    run = begin(workdir)
+    folder = run.workspace().tokenizer_dir("text")
+    before = (folder / "sentencepiece.model").read_bytes()
+
+    # A mended stage 2 makes other transcripts of the same data/.
+    toy.write_set(other := workdir / "mended/train", ["red"] * 6)
+    validate_dir = s2_validate.validate_dir
+
+    def mended(source, *arguments, **options):
+        return validate_dir(other if source.name == "train" else source, *arguments, **options)
+
+    monkeypatch.setattr(s2_validate, "validate_dir", mended)
+    monkeypatch.setitem(REVISIONS, "validate", REVISIONS["validate"] + 1)
+    pipeline.execute(run, 2)
+    assert set(read_table(workdir / "dump/train/text").values()) == {"red"}
+
+    shutil.rmtree(folder)
+    pipeline.execute(run, 3)
+    assert (folder / "sentencepiece.model").read_bytes() == before
     experiment.check_identity(run.workspace(), run.experiment)
 
 

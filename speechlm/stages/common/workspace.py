@@ -160,7 +160,7 @@ class Workspace(Uses):
                 sources.setdefault(part.tokenizer, set()).add((use.set_name, part.table))
         return {name: sorted(sources[name]) for name in sorted(sources)}
 
-    def unheard(self, set_name: str, table: str) -> set[str]:
+    def left_out_of(self, set_name: str, table: str) -> set[str]:
         """The ids whose entries in a table no task is trained on, nor therefore its tokenizer."""
         uses = (use for use in self.train if use.set_name == set_name)
         readers = (use for use in uses if any(part.table == table for part in use.task.parts))
@@ -192,7 +192,7 @@ class Workspace(Uses):
         sources = self.tokenizer_sources[name]
         tables = [self.table_digests(one, testing=False)[table] for one, table in sources]
         others = [
-            [[*source, sorted(ids)] for source in sources if (ids := self.unheard(*source))],
+            [[*source, sorted(ids)] for source in sources if (ids := self.left_out_of(*source))],
             self.model_digests.get(f"tokenizers.{name}.model"),
             self.model_digests.get("train.init_from"),
             self.revision("train_tokenizers") - 1,

@@ -87,10 +87,11 @@ def training_data(workspace: Workspace) -> TrainingData:
     ]
     spaces = _spaces(workspace)
     predicted = {name for dataset in train + valid for name in dataset.examples.length_ratios}
+    targets = [part for name in config.tasks for part in resolve_task(name, config).targets]
     if not train:
-        tasks = (resolve_task(name, config) for name in config.tasks)
-        predicted = {part.tokenizer for task in tasks for part in task.targets}
-    predicted = family_of(config.model).predicted(predicted)
+        predicted = {part.tokenizer for part in targets}
+    # What a model finds out by itself, as Whisper does the language, has no head of its own.
+    predicted -= {part.tokenizer for part in targets if workspace.family.can_omit(part)}
     for name, weights in config.train.stream_weights.items():
         if name not in config.tokenizers or (
             name in predicted and len(weights) != spaces[name].streams

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
-from speechlm.config.model import family_of
 from speechlm.data.dataset import Dataset, TrainingData
 from speechlm.formats.datadir.tables import read_table, write_table
-from speechlm.models.optional_tables import Predict
 from speechlm.nn.network import Network
+from speechlm.sequence.builder import Segment
 from speechlm.stages.common.record import read_record
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.uses import Use
@@ -21,10 +20,13 @@ from speechlm.train.start import starting_model
 
 logger = logging.getLogger(__name__)
 
+Predict = Callable[[Network, list[list[Segment]]], list[str]]
+"""From a model and a batch of examples to a value for each."""
+
 
 def with_optional_tables(run: Run, data: TrainingData, ranks: Ranks) -> TrainingData:
     """Every rank must call it."""
-    family, workspace = family_of(run.config.model), run.workspace()
+    workspace = run.workspace()
 
     @cache
     def model() -> Network:
@@ -33,7 +35,7 @@ def with_optional_tables(run: Run, data: TrainingData, ranks: Ranks) -> Training
 
     def completed(use: Use, dataset: Dataset) -> Dataset:
         tables = _SetTables(run, ranks, use.set_name, dataset, model)
-        examples = family.completed(dataset.examples, data.vocabulary, tables)
+        examples = workspace.family.completed(dataset.examples, data.vocabulary, tables)
         return replace(dataset, examples=examples)
 
     train = list(map(completed, workspace.train, data.train))

@@ -94,6 +94,10 @@ class Tokenizer(Registered, ABC):
     def encode(self, value: Any) -> np.ndarray:
         """(frames, streams) integers below `space.codebook_size`, or floats if continuous."""
 
+    def encode_batch(self, values: Sequence[Any]) -> list[np.ndarray]:
+        """What `encode` gives for each. No value may influence another's tokens."""
+        return [self.encode(value) for value in values]
+
     @abstractmethod
     def decode(self, tokens: np.ndarray) -> Any:
         """The text, or the float32 samples, for (frames, streams) tokens; there may be none."""

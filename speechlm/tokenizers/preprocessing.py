@@ -1,5 +1,7 @@
 """What is done to a clip before an audio tokenizer of any kind hears it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from speechlm.config.tokenizers import AudioConfig
@@ -28,6 +30,10 @@ class PreprocessingTokenizer(AudioTokenizer):
 
     def encode(self, value: np.ndarray) -> np.ndarray:
         return self._inner.encode(preprocessed(value, self.sample_rate, self._config))
+
+    def encode_batch(self, values: Sequence[np.ndarray]) -> list[np.ndarray]:
+        clips = [preprocessed(value, self.sample_rate, self._config) for value in values]
+        return self._inner.encode_batch(clips)
 
     def decode(self, tokens: np.ndarray) -> np.ndarray:
         return self._inner.decode(tokens)

@@ -1,6 +1,7 @@
 """The layers that are replaced on a CPU, against torch's and transformers' own."""
 
 import copy
+import platform
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ def output_and_gradients(module, rows, run):
     return output, torch.autograd.grad(output, [rows, *module.parameters()], direction)
 
 
-@pytest.mark.skipif(not cpu_linear._AVAILABLE, reason="oneDNN's linear layer needs an x86 CPU")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN's linear layer needs an x86 CPU")
 @pytest.mark.parametrize(("count", "outputs"), [(128, 8), (131, 40)])
 def test_onednn_gives_what_a_linear_layer_gives(monkeypatch, count, outputs):
     monkeypatch.setattr(cpu_linear, "_IS_FASTER", True)

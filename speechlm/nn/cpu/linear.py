@@ -1,10 +1,9 @@
-"""Linear layers through oneDNN on x86 CPUs other than Intel's.
+"""Linear layers through oneDNN on AMD's processors that have AVX-512.
 
-torch sends fp32 products to MKL. That is the faster on Intel's processors, and leaves the widest
-vector units of AMD's unused.
+torch sends fp32 products to MKL, which leaves those units unused. On Intel's processors, and on
+AMD's with AVX2 alone, MKL is the faster.
 """
 
-import platform
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,11 @@ ROW_MULTIPLE = 32
 FEWEST_ROWS = 128
 
 _CPU_INFO = Path("/proc/cpuinfo")
-_AVAILABLE = platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-_IS_FASTER = _AVAILABLE and _CPU_INFO.exists() and "GenuineIntel" not in _CPU_INFO.read_text()
+_IS_FASTER = (
+    torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and _CPU_INFO.exists()
+    and "AuthenticAMD" in _CPU_INFO.read_text()
+)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

@@ -33,6 +33,11 @@ from speechlm.tokenizers.token_store.checksums import CHECKSUMS
 
 logger = logging.getLogger(__name__)
 
+BATCH_SECONDS = 600
+"""The audio that a network is handed at once. It sorts that by length, and cuts it to fit."""
+_Batch = dict[str, list[Any]]
+"""By utterance, its value for each store."""
+
 
 class _Store(NamedTuple):
     directory: Path
@@ -137,8 +142,7 @@ def _make(run: Run, workspace: Workspace, tables: list[_Table]) -> None:
         _keep_sound_shards(table, store.directory, _token_format(workspace, store))
     shards = [shard_dir(s.directory, n) for t, s in pairs for n in range(len(t.shards))]
     most_jobs = min(sum(len(t.shards) for t in tables), max(t.size for t in tables))
-    accelerated = any(run.config.tokenizers[s.part.tokenizer].runs_network for _, s in pairs)
-    run_array(run, job, most_jobs, shards, accelerated)
+    run_array(run, job, most_jobs, shards, _run_networks(run, (store for _, store in pairs)))
     for table, store in pairs:
         join_shards(store.directory, len(table.shards), _token_format(workspace, store))
 
@@ -161,27 +165,51 @@ def job(run: Run, number: int, jobs: int) -> None:
     tables = _tables(workspace, itertools.filterfalse(_is_finished, _stores(workspace)))
     shards = [(table, shard) for table in tables for shard in range(len(table.shards))]
     for table, shard in shards[number::jobs]:
-        if stores := table.lacking(shard):
-            tokenizers = [load(workspace.tokenizer_dir(store.part.tokenizer)) for store in stores]
-            _write_shard(table.rows(shard), shard, stores, tokenizers)
+        if not (stores := table.lacking(shard)):
+            continue
+        tokenizers = [load(workspace.tokenizer_dir(store.part.tokenizer)) for store in stores]
+        # Fewer samples, heard at the tokenizer's rate, are faster speech.
+        rates = [
+            round(tokenizer.sample_rate / store.speed)
+            for store, tokenizer in zip(stores, tokenizers, strict=True)
+            if isinstance(tokenizer, AudioTokenizer)
+        ]
+        seconds = BATCH_SECONDS if _run_networks(run, stores) else 0
+        batches = _batches(table.rows(shard), rates, seconds, len(stores))
+        _write_shard(batches, shard, stores, tokenizers)
+
+
+def _run_networks(run: Run, stores: Iterable[_Store]) -> bool:
+    return any(run.config.tokenizers[store.part.tokenizer].runs_network for store in stores)
+
+
+def _batches(
+    rows: Iterable[tuple[str, Any]], rates: list[int], seconds: float, stores: int
+) -> Iterator[_Batch]:
+    """Of that much audio, or of one text. The shard alone decides them, and so their rounding."""
+    if not rates:
+        yield from ({key: [text] * stores} for key, text in rows)
+        return
+    batch, samples = {}, 0
+    for key, clips in load_validated_at(rows, rates):
+        batch[key], samples = clips, samples + len(clips[0])
+        if samples >= seconds * rates[0]:
+            yield batch
+            batch, samples = {}, 0
+    if batch:
+        yield batch
 
 
 def _write_shard(
-    rows: Iterable[tuple[str, Any]], shard: int, stores: list[_Store], tokenizers: list[Tokenizer]
+    batches: Iterable[_Batch], shard: int, stores: list[_Store], tokenizers: list[Tokenizer]
 ) -> None:
-    # Fewer samples, heard at the tokenizer's rate, are faster speech.
-    rates = [
-        round(tokenizer.sample_rate / store.speed)
-        for store, tokenizer in zip(stores, tokenizers, strict=True)
-        if isinstance(tokenizer, AudioTokenizer)
-    ]
-    items = load_validated_at(rows, rates) if rates else ((k, [v] * len(stores)) for k, v in rows)
     with ExitStack() as stack:
         writers = [stack.enter_context(shard_writer(store.directory, shard)) for store in stores]
-        for utterance, values in items:
-            for add, tokenizer, value, store in zip(
-                writers, tokenizers, values, stores, strict=True
+        for batch in batches:
+            columns = zip(*batch.values(), strict=True)
+            for add, tokenizer, values, store in zip(
+                writers, tokenizers, columns, stores, strict=True
             ):
-                tokens = tokenizer.encode(value)
-                tokenizer.space.check(tokens, store.part.tokenizer, utterance)
-                add(utterance, tokens)
+                for utterance, tokens in zip(batch, tokenizer.encode_batch(values), strict=True):
+                    tokenizer.space.check(tokens, store.part.tokenizer, utterance)
+                    add(utterance, tokens)

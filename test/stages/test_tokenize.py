@@ -20,6 +20,7 @@ from speechlm.stages.common import pipeline
 from speechlm.tokenizers.shuffled_clips import shuffled_clips
 from speechlm.tokenizers.token_store import TokenStore, UnreadableTokens, shard_writer
 from speechlm.tokenizers.token_store.checksums import CHECKSUMS
+from speechlm.tokenizers.types.dmel import DMelTokenizer
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +139,36 @@ def test_tokens_scp_follows_a_moved_work_folder(run, tmp_path, step):
     for scp in moved.glob("dump/tokens/*/*/tokens.scp"):
         theirs, ours = kaldiio.load_scp(str(scp)).values(), TokenStore(scp.parent)
         assert [one.tolist() for one in theirs] == [ours.read(n).ravel().tolist() for n in range(8)]
+
+
+def test_a_network_gets_batches_that_do_not_depend_on_the_jobs(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    clips = {f"u{n:03}": rng.uniform(-0.5, 0.5, 800 + n) for n in range(260)}
+    table = {key: str(save_wav(tmp_path / f"{key}.wav", clip)) for key, clip in clips.items()}
+    texts = dict(zip(table, toy.random_sentences(260, seed=0), strict=True))
+    write_data_dir(tmp_path / "data" / "train", {"wav.scp": table, "text": texts})
+    toy.write_config(tmp_path / "config.yaml", data={"valid_set": "train", "test_sets": []})
+    toy.tokenize(tmp_path)
+    run, [store] = toy.make_run(tmp_path), tmp_path.glob("dump/tokens/train/wav.scp-*")
+    one_by_one, batches = contents(store), []
+
+    def encode_batch(self, values):
+        batches.append(list(map(len, values)))
+        return list(map(self.encode, values))
+
+    monkeypatch.setattr(DMelTokenizer, "encode_batch", encode_batch)
+    monkeypatch.setattr(DMelTokenizer.Config, "runs_network", True)
+    monkeypatch.setattr(tokenize, "BATCH_SECONDS", 2)
+    for jobs in 1, 2:
+        shutil.rmtree(store)
+        for number in range(jobs):
+            tokenize.job(run, number, jobs)
+        pipeline.execute(run, 4)
+        assert contents(store) == one_by_one
+    alone, shared = batches[: len(batches) // 2], batches[len(batches) // 2 :]
+    assert alone == shared and sum(map(len, alone)) == 260
+    assert all(sum(batch[:-1]) < 2 * toy.RATE for batch in alone)
+    assert sum(sum(batch) < 2 * toy.RATE for batch in alone) <= 2  # The last of each shard.
 
 
 def test_a_piped_recording_is_decoded_once_though_its_ids_lie_in_every_shard(tmp_path, monkeypatch):

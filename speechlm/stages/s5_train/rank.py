@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 from speechlm.allocator import keep_freed_memory
 from speechlm.data.dataset import TrainingData
+from speechlm.devices import computing_on
 from speechlm.errors import UserError
 from speechlm.stages.common import experiment
 from speechlm.stages.common.run import Run
@@ -30,12 +31,14 @@ def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
         from speechlm.stages.common.datasets import list_left_out, training_data
         from speechlm.stages.s5_train.optional_tables import with_optional_tables
         from speechlm.stages.s5_train.trainer import build_trainer
-        from speechlm.train.deepspeed.accelerator import is_cpu
+        from speechlm.train.deepspeed.accelerator import current_device, is_cpu
         from speechlm.train.ranks import join_ranks
 
         if is_cpu():
             keep_freed_memory()
         with join_ranks(require_accelerator) as ranks:
+            # Also what this rank decodes, before training and after it.
+            stack.enter_context(computing_on(str(current_device())))
             if ranks.on_leader(lambda: experiment.is_finished(run.experiment)):
                 logger.info(f"{run.experiment} is already trained.")
                 return True

@@ -92,8 +92,10 @@ for setting in ${set[@]+"${set[@]}"}; do options+=("--set=${setting}"); done
 
 _child="" _is_stopped=false
 trap _stop INT TERM HUP USR1
-run="" up_to_date_until=""
+run="" up_to_date_until="" score_gpus=0
 _ask speechlm.bin.plan "${options[@]}"
+# shellcheck disable=SC2034  # speechlm.sh reads it.
+if [[ ${score_gpus} == 0 ]]; then score_cmd=${local_cmd}; else score_cmd="${decode_cmd} --gpu 1"; fi
 
 # Starting Python for each stage would make a run with nothing to do slow, so one look ahead tells
 # how many are up to date. That holds only until the script runs a command of the user's.

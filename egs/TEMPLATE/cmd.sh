@@ -3,7 +3,7 @@
 #
 #   train_cmd    tokenizing
 #   cuda_cmd     training, which may ask for GPUs or several nodes
-#   decode_cmd   decoding
+#   decode_cmd   decoding; with --ngpu, also scoring speech
 #   local_cmd    the other stages. Some of them download, which a cluster's nodes often cannot.
 #
 # Each is a runner from utils/ followed by its options, for instance

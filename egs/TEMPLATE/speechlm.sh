@@ -85,7 +85,8 @@ fi
 
 if stage_selected 8; then
     log "Stage 8: score"
-    run_stage 8 "${local_cmd}" "${expdir}/log/score.job.log" \
+    # This is local_cmd. With --ngpu, speech is judged through decode_cmd, with --gpu 1.
+    run_stage 8 "${score_cmd}" "${expdir}/log/score.job.log" \
         python3 -m speechlm.bin.score_outputs "${run}"
 fi
 

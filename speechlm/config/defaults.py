@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from speechlm.config.model import ModelConfig
-from speechlm.config.schema import BadSetting
+from speechlm.config.schema import BadSetting, section
 from speechlm.config.sections import Config
 from speechlm.config.sources import default_family, source_settings
 from speechlm.config.tokenizers import AudioConfig
@@ -23,10 +23,10 @@ NEW_LR = 1e-3
 
 def implied_defaults(written: dict[str, Any]) -> dict[str, Any]:
     """What lies under the user's settings, `written`, whose types have not been checked yet."""
-    own, train = _section(written, "model"), _section(written, "train")
+    own, train = section(written, "model"), section(written, "train")
     implied: dict[str, Any] = {"model": {}, "tokenizers": DEFAULT_TOKENIZERS}
     if isinstance(source := train.get("init_from"), str):
-        workdir = _section(written, "data").get("workdir")
+        workdir = section(written, "data").get("workdir")
         implied = _inherited(source_settings(source, workdir), written) or implied
     if not implied["model"] and isinstance(name := own.get("pretrained"), str):
         family = own.get("family") or default_family(name)
@@ -70,10 +70,6 @@ def with_listening_defaults(config: Config) -> Config:
     return replace(config, tokenizers=tokenizers)
 
 
-def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
-    return settings[name] if isinstance(settings.get(name), dict) else {}
-
-
 def _family(name: Any) -> Any:
     """A wrong name is refused later, with its line."""
     return FAMILIES[name if name in list(FAMILIES) else ModelConfig.family]
@@ -84,25 +80,25 @@ def _inherited(source: dict[str, Any], written: dict[str, Any]) -> dict[str, Any
     if not source:
         return {}
     was = source["model"].get("pretrained")
-    moved = {"model": _section(written, "model").get("pretrained") or was}
+    moved = {"model": section(written, "model").get("pretrained") or was}
     tokenizers = {
         name: keys | moved if was and keys.get("model") == was else keys
         for name, keys in source["tokenizers"].items()
     }
-    shared = source["tasks"].keys() & _section(written, "tasks").keys()
+    shared = source["tasks"].keys() & section(written, "tasks").keys()
     tasks = {name: {"paced": source["tasks"][name]["paced"]} for name in shared}
     # Another family, such as a plug-in's, takes the keys that the two have in common.
-    family = _family(_section(written, "model").get("family", source["model"]["family"]))
+    family = _family(section(written, "model").get("family", source["model"]["family"]))
     model = {k: v for k, v in source["model"].items() if k in family.Config.key_names()}
     return {"model": model | {"lora": None}, "tokenizers": tokenizers, "tasks": tasks}
 
 
 def _training(implied: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
     """Weights that know something already take smaller steps, and must be improved upon."""
-    model, train = implied["model"] | _section(written, "model"), _section(written, "train")
+    model, train = implied["model"] | section(written, "model"), section(written, "train")
     starts_trained = model.get("pretrained") or train.get("init_from")
-    tokenizers = implied["tokenizers"] | _section(written, "tokenizers")
-    trains_encoder = any(_section(tokenizers, name).get("trainable") for name in tokenizers)
+    tokenizers = implied["tokenizers"] | section(written, "tokenizers")
+    trains_encoder = any(section(tokenizers, name).get("trainable") for name in tokenizers)
     defaults: dict[str, Any] = {}
     if starts_trained:
         defaults = {"warmup_steps": None, "valid_every": None}

@@ -20,6 +20,7 @@ from speechlm.config.schema import (
     dotted,
     from_plain,
     leaves,
+    section,
     to_plain,
 )
 from speechlm.config.score import check_scoring
@@ -175,12 +176,6 @@ def _check_sets_are_used(config: Config, overridden: set[str]) -> None:
 
 def _with_paths_located(whole: Any, source: Path) -> Any:
     """Hub names stay as they are; paths become such that stages that work elsewhere find them."""
-
-    def section(parent: Any, key: str) -> dict[str, Any]:
-        return (
-            found if isinstance(parent, dict) and isinstance(found := parent.get(key), dict) else {}
-        )
-
     whole = copy.deepcopy(whole)
     workdir = section(whole, "data").get("workdir")
     folder = source.absolute().parent

@@ -98,6 +98,12 @@ def to_plain(value: Any, keep: Callable[[dataclasses.Field], bool] = lambda _: T
     return value
 
 
+def section(plain: Any, key: str) -> dict[str, Any]:
+    """Of settings whose types have not been checked yet. Empty, unless it is a mapping."""
+    found = plain.get(key) if isinstance(plain, dict) else None
+    return found if isinstance(found, dict) else {}
+
+
 def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Every value of a nested mapping that is no mapping itself, with its path."""
     if isinstance(value, dict):
@@ -107,10 +113,10 @@ def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
         yield path, value
 
 
-def changed_keys(section: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
+def changed_keys(config: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
     """The keys whose values are not the defaults that they first had."""
-    for field in dataclasses.fields(section):
-        value, key = getattr(section, field.name), (*path, field.name)
+    for field in dataclasses.fields(config):
+        value, key = getattr(config, field.name), (*path, field.name)
         parts = value.items() if isinstance(value, dict) else ()
         if dataclasses.is_dataclass(value):
             yield from [key] if field.default is None else changed_keys(value, key)

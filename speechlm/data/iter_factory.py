@@ -1,6 +1,8 @@
 """One rank's share of every step."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,12 +15,14 @@ from speechlm.data.augment import augment
 from speechlm.data.dataset import Dataset
 from speechlm.data.espnet_base import AbsIterFactory
 from speechlm.data.packing import Packed, pack
-from speechlm.data.plan import Examples, StepPlan, partition_step
-from speechlm.data.prefetch import prefetch
+from speechlm.data.plan import EpochPlan, Examples, StepPlan, partition_step
 from speechlm.errors import UserError
 from speechlm.sequence.layouts import layout_for
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers.token_store import UnreadableTokens
+
+# How many steps a thread loads in the background.
+STEPS_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -70,15 +74,25 @@ class ShardedIterFactory(AbsIterFactory):
     ) -> Iterator[Step]:
         """The steps of an epoch, without the first `start_step`, which are not read."""
         plan = self._plan.epoch(epoch, self._shuffle if shuffle is None else shuffle)
-        numbers = range(start_step, self.steps_per_epoch)
-        return prefetch(lambda number: self._load_step(plan.step(number), epoch), numbers)
+        pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
+        pending: deque[Future[Step]] = deque()
+        try:
+            for number in range(start_step, self.steps_per_epoch):
+                pending.append(pool.submit(self._load_step, plan, epoch, number))
+                if len(pending) > STEPS_AHEAD:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def dummy(self) -> MicroBatch:
         """Work of no weight, which keeps a rank in step."""
         packed = pack([self._layout.dummy()], self._vocabulary)
         return MicroBatch(packed, torch.tensor([0]), torch.tensor([0.0]), [])
 
-    def _load_step(self, examples: Examples, epoch: int) -> Step:
+    def _load_step(self, plan: EpochPlan, epoch: int, number: int) -> Step:
+        examples = plan.step(number)
         costs = np.maximum(examples.lengths, self._layout.least_cost)
         mine = partition_step(costs, self._ranks, self._micro_batch_tokens)[self._rank]
         batches = [self._load_batch(examples, members, epoch) for members in mine]

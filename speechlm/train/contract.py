@@ -11,7 +11,12 @@ from torch import Tensor
 
 
 class IterFactory(Protocol):
-    """Any of ESPnet's `AbsIterFactory` is one."""
+    """Any of ESPnet's `AbsIterFactory` is one.
+
+    One that has `steps_per_epoch`, and leaves out n steps in `build_iter(epoch, start_step=n)`,
+    can seek: it is never read to count or to skip, and it resumes on any number of ranks. For
+    that, each step must hold the same examples however many ranks share them.
+    """
 
     def build_iter(self, epoch: int) -> Iterable[tuple[Sequence[str], Any]]:
         """This rank's `(ids, batch)` pairs, the same ones at every call. Epochs count from 1.
@@ -19,18 +24,6 @@ class IterFactory(Protocol):
         `ids` name the examples, and `batch` is what the model takes. Ranks may differ in their
         numbers of batches.
         """
-
-
-class SeekableIterFactory(Protocol):
-    """It is never read to count or to skip, and it resumes on any number of ranks.
-
-    For that, step n must hold the same examples however many ranks share them.
-    """
-
-    steps_per_epoch: int
-
-    def build_iter(self, epoch: int, *, start_step: int = 0) -> Iterable[tuple[Sequence[str], Any]]:
-        """The epoch without its first `start_step` steps."""
 
 
 class Model(Protocol):

@@ -40,10 +40,6 @@ class Feed:
         takes_start = "start_step" in inspect.signature(factory.build_iter).parameters
         self.can_seek = takes_start and self.steps_per_epoch is not None
 
-    def count_steps(self, at_most: int | None) -> int:
-        """Of the first epoch, by reading it."""
-        return sum(1 for _ in itertools.islice(self.epoch(1), at_most))
-
     def epoch(self, epoch: int, start_step: int = 0) -> Iterator[Step]:
         seed_torch(self._seed, epoch)  # A DataLoader then shuffles the same way after a resume.
         options = {"start_step": start_step} if start_step else {}

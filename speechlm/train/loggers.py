@@ -5,7 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,32 +19,14 @@ logger = logging.getLogger(__name__)
 Record = dict[str, Any]
 
 
-def _scalars(record: Record) -> dict[str, float]:
-    figures = {key: value for key, value in record.items() if key not in ("step", "split")}
-    return {f"{record['split']}/{key}": value for key, value in figures.items()}
-
-
-class MetricsFile:
-    def __init__(self, directory: Path, resumed_step: int) -> None:
-        directory.mkdir(parents=True, exist_ok=True)
-        self._path = directory / "metrics.jsonl"
-        # Lines past the checkpoint are about to be written again, and the last may be cut short.
-        kept = []
-        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
-            try:
-                if json.loads(line)["step"] <= resumed_step:
-                    kept.append(line.decode() + "\n")
-            except ValueError:
-                continue
-        write_text(self._path, "".join(kept))
-
-    def write(self, record: Record) -> None:
-        strict = {
-            key: None if isinstance(value, float) and not math.isfinite(value) else value
-            for key, value in record.items()
-        }
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(strict, ensure_ascii=False) + "\n")
+def _cut_back(path: Path, step: int) -> None:
+    """Lines past the checkpoint are about to be written again, and the last may be cut short."""
+    kept = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            if json.loads(line)["step"] <= step:
+                kept.append(line.decode() + "\n")
+    write_text(path, "".join(kept))
 
 
 class TensorBoard:
@@ -53,9 +35,9 @@ class TensorBoard:
 
         self._writer = SummaryWriter(directory / "tensorboard", purge_step=resumed_step + 1)
 
-    def write(self, record: Record) -> None:
-        for name, value in _scalars(record).items():
-            self._writer.add_scalar(name, value, record["step"])
+    def write(self, scalars: dict[str, float], step: int) -> None:
+        for name, value in scalars.items():
+            self._writer.add_scalar(name, value, step)
         self._writer.flush()
 
     def close(self) -> None:
@@ -78,8 +60,8 @@ class Wandb:
             resume="allow" if config.wandb_mode == "online" else None,
         )
 
-    def write(self, record: Record) -> None:
-        self._run.log(_scalars(record), step=record["step"])
+    def write(self, scalars: dict[str, float], step: int) -> None:
+        self._run.log(scalars, step=step)
 
     def close(self) -> None:
         self._run.finish()
@@ -93,7 +75,9 @@ class Loggers:
         resumed_step: int,
         experiment: Config | None = None,
     ) -> None:
-        self._file = MetricsFile(directory, resumed_step)
+        self._path = directory / "metrics.jsonl"
+        directory.mkdir(parents=True, exist_ok=True)
+        _cut_back(self._path, resumed_step)
         self._others: dict[str, TensorBoard | Wandb] = {}
         if config.tensorboard:
             with self._dropping("TensorBoard"):
@@ -103,10 +87,17 @@ class Loggers:
                 self._others["Wandb"] = Wandb(directory, config, experiment)
 
     def write(self, record: Record) -> None:
-        self._file.write(record)
+        strict = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value
+            for key, value in record.items()
+        }
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(strict, ensure_ascii=False) + "\n")
+        figures = {key: value for key, value in record.items() if key not in ("step", "split")}
+        scalars = {f"{record['split']}/{key}": value for key, value in figures.items()}
         for name, other in list(self._others.items()):
             with self._dropping(name):
-                other.write(record)
+                other.write(scalars, record["step"])
 
     def close(self) -> None:
         for name, other in list(self._others.items()):

@@ -21,12 +21,6 @@ def last_epoch(config: TrainConfig) -> int | None:
     return config.max_epochs
 
 
-def total_steps(config: TrainConfig, steps_per_epoch: int) -> int:
-    epochs = last_epoch(config)
-    by_epochs = None if epochs is None else epochs * steps_per_epoch
-    return min(limit for limit in (config.max_steps, by_epochs) if limit is not None)
-
-
 def valid_interval(config: TrainConfig, last_step: int) -> int:
     return config.valid_every or min(LONGEST_VALID_INTERVAL, _tenth(last_step))
 

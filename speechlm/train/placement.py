@@ -17,13 +17,6 @@ class Place(NamedTuple):
         return self.stage == self.stages - 1
 
 
-def place(rank: int, ranks: int, stages: int) -> Place:
-    """As in DeepSpeed, the ranks of one stage are neighbours."""
-    check_ranks(ranks, stages)
-    stage, data_rank = divmod(rank, ranks // stages)
-    return Place(stage, stages, data_rank, ranks // stages)
-
-
 def check_ranks(ranks: int, stages: int) -> None:
     if ranks % stages:
         raise UserError(

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 from speechlm.errors import UserError
-from speechlm.train import placement
 from speechlm.train.deepspeed import internals
 from speechlm.train.deepspeed.accelerator import current_device, take_device
 from speechlm.train.interface import interface_to_others
+from speechlm.train.placement import Place, check_ranks
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +30,11 @@ class Ranks:
         # Counts and flags travel on the host, so that they never stall an accelerator.
         self._group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
 
-    def place(self, stages: int) -> placement.Place:
-        return placement.place(self.rank, self.count, stages)
+    def place(self, stages: int) -> Place:
+        """As in DeepSpeed, the ranks of one stage are neighbours."""
+        check_ranks(self.count, stages)
+        stage, data_rank = divmod(self.rank, self.count // stages)
+        return Place(stage, stages, data_rank, self.count // stages)
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         total = values.to("cpu", torch.float64, copy=True)

@@ -127,11 +127,14 @@ class DeepSpeedTrainer:
 
     def _planned_steps(self) -> int:
         """For the schedule. A factory that tells no length is expected to keep that of epoch 1."""
-        steps_per_epoch = self._train.steps_per_epoch
-        max_steps = self._config.max_steps
-        if not steps_per_epoch and optimization.last_epoch(self._config):
-            steps_per_epoch = self._train.count_steps(at_most=max_steps)
-        return optimization.total_steps(self._config, steps_per_epoch or 0)
+        max_steps, epochs = self._config.max_steps, optimization.last_epoch(self._config)
+        if epochs is None:
+            assert max_steps is not None
+            return max_steps
+        length = self._train.steps_per_epoch or 0
+        if epochs and not length:
+            length = sum(1 for _ in itertools.islice(self._train.epoch(1), max_steps))
+        return epochs * length if max_steps is None else min(epochs * length, max_steps)
 
     def _announce(self, model: nn.Module) -> None:
         config, length = self._config, self._train.steps_per_epoch

@@ -143,6 +143,7 @@ def main() -> None:
     attempt = 1
     while (request.experiment / "log" / f"train.{attempt}.log").exists():
         attempt += 1
+    speaks = any(use.task.speaks for use in request.workspace().test)
     tell_shell(
         run=request.save(),
         stage=stage,
@@ -153,6 +154,7 @@ def main() -> None:
         expdir=request.experiment,
         nj=request.nj,
         attempt=attempt,
+        score_gpus=int(bool(request.ngpu) and speaks),
     )
 
 

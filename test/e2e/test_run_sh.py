@@ -173,6 +173,18 @@ def test_ngpu_asks_the_runner_for_accelerators(recipe):
     assert "not both" in recipe.run("--ngpu", 1, "--nproc", 2, status=2).stderr
 
 
+@pytest.mark.parametrize(
+    ("task", "ngpu", "runner"), [("tts", 2, "far --gpu 1"), ("asr", 2, "near"), ("tts", 0, "near")]
+)
+def test_only_scoring_speech_asks_for_an_accelerator(tmp_path, task, ngpu, runner):
+    recipe = new_recipe(tmp_path, data={"mix": [task]})
+    (recipe.script.parent / "cmd.sh").write_text("local_cmd=near decode_cmd=far")
+    script = shutil.copy(REPO / "egs/TEMPLATE/speechlm.sh", recipe.script.parent)
+    with open(script, "a") as file:
+        file.write('echo "${score_cmd}"\n')
+    assert recipe.run("--stop_stage", 0.5, "--ngpu", ngpu).stdout == f"{runner}\n"
+
+
 def test_ngpu_starts_a_rank_for_each_and_never_trains_on_a_cpu(recipe):
     (recipe.script.parent / "path.sh").write_text("export DS_ACCELERATOR=cpu")
     command = [recipe.script, "--workdir", recipe.workdir, "--stage", 5, "--tag", "new"]

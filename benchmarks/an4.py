@@ -44,7 +44,7 @@ def workdir(name, config, *, utterances=None, trained=False):
 def train_and_export(folder):
     from speechlm.stages.s5_train.rank import train_rank
 
-    train_rank(harness.open_run(folder))
+    train_rank(harness.open_run(folder, ngpu=0))
     harness.run_stages(folder, 6, 6)
 
 
@@ -53,7 +53,7 @@ def train_ours(folder):
     from speechlm.stages.s5_train.rank import train_rank
 
     with tempfile.TemporaryDirectory() as scratch:
-        train_rank(replace(harness.open_run(folder), experiment=Path(scratch)))
+        train_rank(replace(harness.open_run(folder, ngpu=0), experiment=Path(scratch)))
         lines = map(json.loads, Path(scratch, "metrics.jsonl").read_text().splitlines())
         return [line for line in lines if line["split"] == "train"]
 
@@ -120,8 +120,7 @@ def train_theirs(trainer_class, arguments_class, model, steps, collate, settings
             report_to=[],
             disable_tqdm=True,
             remove_unused_columns=False,
-            use_cpu=not on_accelerator(),
-            bf16=settings.precision == "bf16",
+            use_cpu=True,
         )
         trainer = trainer_class(
             model, arguments, lambda items: collate(items[0]), steps, callbacks=[Clock]
@@ -129,12 +128,6 @@ def train_theirs(trainer_class, arguments_class, model, steps, collate, settings
         trainer.train()
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
     return losses, [later - earlier for earlier, later in itertools.pairwise(times)]
-
-
-def on_accelerator():
-    import torch
-
-    return torch.accelerator.is_available()
 
 
 def padded_labels(sequences):
@@ -161,6 +154,6 @@ def padded_ids(sequences, side="right"):
     ]
 
 
-def require_same_losses(ours, theirs, tolerance=2e-3):
-    close = all(abs(a - b) < tolerance * abs(b) for a, b in zip(ours, theirs, strict=True))
+def require_same_losses(ours, theirs):
+    close = all(abs(a - b) < 2e-3 * abs(b) for a, b in zip(ours, theirs, strict=True))
     harness.require(close, f"the losses differ: {ours} and {theirs}")

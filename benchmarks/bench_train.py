@@ -12,13 +12,11 @@ from functools import partial
 import an4
 import harness
 
-# On an accelerator the model has 1B parameters and runs in bf16. That has never been run.
-LARGE = an4.on_accelerator()
-WIDTH, FEED_FORWARD, LAYERS = (2048, 5504, 20) if LARGE else (512, 1376, 8)
-TOKENS_PER_STEP = 12_000 if LARGE else 1500
-UNTIMED = 3
-# Dense bf16 operations a second, from the makers' data sheets, by a word of the device's name.
-PEAK_FLOPS = {"A100": 312e12, "H100 80GB HBM3": 989e12, "H200": 989e12}
+WIDTH, FEED_FORWARD, LAYERS = 512, 1376, 8
+TOKENS_PER_STEP = 1500
+UNTIMED, TIMED = 2, 12
+# Padded steps take twice as long, and that lead is too wide to need many.
+TIMED_PADDED = 4
 CONFIG = {
     "tokenizers": an4.ONE_STREAM,
     "model": {
@@ -28,10 +26,10 @@ CONFIG = {
         "feed_forward_size": FEED_FORWARD,
     },
     "train": {
-        "max_steps": UNTIMED + 4,
+        "max_steps": UNTIMED + TIMED,
         "tokens_per_step": TOKENS_PER_STEP,
         "micro_batch_tokens": 2 * TOKENS_PER_STEP,
-        "precision": "bf16" if LARGE else "fp32",
+        "precision": "fp32",
         "lr": 1e-4,
         "warmup_steps": 0,
         "schedule": "constant",
@@ -57,22 +55,18 @@ def best_matmul_rate():
     """The best of any of the model's shapes, forward or backward, by any kernel that torch has."""
     import torch
 
-    from speechlm.tokenizers.pretrained import compute_device
-
-    device, kernels, best = compute_device(), [torch.nn.functional.linear], 0
-    if device.type == "cpu" and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+    kernels, best = [torch.nn.functional.linear], 0
+    if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         kernels.append(lambda a, b: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
     shapes = [(WIDTH, WIDTH), (WIDTH, FEED_FORWARD), (FEED_FORWARD, WIDTH)]
     products = [(TOKENS_PER_STEP, *shape) for shape in shapes]
     for rows, inner, columns in products + [(a, TOKENS_PER_STEP, b) for a, b in shapes]:
-        kind = torch.bfloat16 if LARGE else torch.float32
-        left, right = (torch.randn(size, inner).to(device, kind) for size in (rows, columns))
+        left, right = torch.randn(rows, inner), torch.randn(columns, inner)
         for kernel in kernels:
-            kernel(left, right)[0, 0].item()
+            kernel(left, right)
             began = time.perf_counter()
             for _ in range(10):
-                product = kernel(left, right)
-            product[0, 0].item()
+                kernel(left, right)
             best = max(best, 10 * 2 * rows * inner * columns / (time.perf_counter() - began))
     return best
 
@@ -92,6 +86,8 @@ def peer(folder, grouped):
         order = list(LengthGroupedSampler(size, lengths=lengths, generator=generator))
         batches = [order[first : first + size] for first in range(0, len(order), size)]
         steps = random.Random(0).sample(batches, len(steps))
+    else:
+        steps = steps[: UNTIMED + TIMED_PADDED]
 
     def collate(step):
         batch = [sequences[number] for number in step]
@@ -108,27 +104,16 @@ def peer(folder, grouped):
     return {"losses": losses, "rate": tokens / sum(seconds[UNTIMED:])}
 
 
-def utilisation(flops):
-    """Model-FLOP utilisation, if the accelerator's peak is known."""
-    import torch
-
-    name = torch.get_device_module().get_device_name()
-    peak = next((peak for word, peak in PEAK_FLOPS.items() if word in name), None)
-    return {"device": name, "mfu": peak and flops / peak}
-
-
 def measure():
     folder = an4.workdir("train", CONFIG)
     sides = {
         "ours": partial(harness.in_new_process, ours, folder),
-        "padded": partial(harness.in_new_process, peer, folder, False),
         "grouped": partial(harness.in_new_process, peer, folder, True),
     }
-    runs = harness.alternate(sides, 5)
-    an4.require_same_losses(
-        runs["ours"][0]["losses"], runs["padded"][0]["losses"], 0.05 if LARGE else 2e-3
-    )
-    own, padded, grouped = map(harness.medians, runs.values())
+    runs = harness.alternate(sides, 2)
+    padded = harness.in_new_process(peer, folder, False)
+    an4.require_same_losses(runs["ours"][0]["losses"][: len(padded["losses"])], padded["losses"])
+    own, grouped = map(harness.medians, runs.values())
     gflops = own["rate"] * FLOPS_PER_TOKEN / 1e9
     return {
         "ours": own["rate"],
@@ -140,4 +125,4 @@ def measure():
         "best_matmul_gflops": own["best_gflops"],
         "share_of_matmul_rate": gflops / own["best_gflops"],
         "data_wait": own["data_wait"],
-    } | (utilisation(gflops * 1e9) if LARGE else {})
+    }

@@ -15,6 +15,17 @@ from speechlm.signals import flush_output
 from speechlm.threads import watch_load
 
 
+def at_least(least: int) -> Callable[[str], int]:
+    """The type of an option that takes a whole number."""
+
+    def number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more.")
+        return int(text)
+
+    return number
+
+
 class Parser(argparse.ArgumentParser):
     """Takes `-` and `_` alike in option names, and names the nearest to an unknown one."""
 

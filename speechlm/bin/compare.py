@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from speechlm.bin.cli import Parser, run
+from speechlm.bin.cli import Parser, at_least, run
 from speechlm.registry import METRICS
 from speechlm.scoring.comparison import Comparison, compare
 from speechlm.scoring.report.summary import columns
@@ -27,12 +27,10 @@ def main() -> None:
     parser = Parser("compare", __doc__)
     parser.add_argument("first", type=Path, help="an experiment folder, exp/<tag>")
     parser.add_argument("second", type=Path, help="another, scored on the same test sets")
-    parser.add_argument("--seed", type=int, default=0, help="of the resampling (default: 0)")
+    parser.add_argument("--seed", type=at_least(0), default=0, help="for resampling (default: 0)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_plugin_option()
     args = parser.parse()
-    if args.seed < 0:
-        parser.error("--seed must be 0 or more.")
 
     comparisons = compare(args.first, args.second, args.seed)
     if args.json:

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from speechlm.bin.cli import Parser, run
-from speechlm.errors import UserError, suggest
+from speechlm.bin.cli import Parser, at_least, run
+from speechlm.errors import UserError
 from speechlm.formats.audio.commands import allow_commands
 from speechlm.formats.corpus import Corpus, combine
 from speechlm.formats.datadir.output_dir import apart_from_sources
@@ -38,7 +38,7 @@ def _fix() -> None:
 def _subset() -> None:
     parser = _parser("subset_data_dir", "Copy COUNT random utterances, or those chosen below.")
     parser.add_argument("source", type=Path)
-    parser.add_argument("count", nargs="?", help="left out with --utt-list and --spk-list")
+    parser.add_argument("count", nargs="?", type=at_least(0), help="left out with a list")
     parser.add_argument("output", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
@@ -57,7 +57,7 @@ def _subset() -> None:
     choice.add_argument("--spk-list", type=Path, help="a file whose lines start with speakers")
     args = parser.parse()
     listing = args.utt_list or args.spk_list
-    if args.count is not None if listing else not (args.count or "").isdecimal():
+    if (args.count is None) == (listing is None):
         parser.error("give either a whole number of utterances or a list")
     if args.allow_commands:
         allow_commands()
@@ -74,7 +74,7 @@ def _subset() -> None:
                 raise UserError(f"nothing in {listing} occurs in {args.source}.")
         else:
             how = args.how or "random"
-            ids = choose_subset(corpus, args.source, int(args.count), how, args.seed)
+            ids = choose_subset(corpus, args.source, args.count, how, args.seed)
         write_corpus(corpus.select(ids), args.output)
 
 
@@ -108,11 +108,7 @@ def _combine() -> None:
 
 
 def main() -> None:
-    commands = {"fix": _fix, "subset": _subset, "copy": _copy, "combine": _combine}
-    name = sys.argv.pop(1) if len(sys.argv) > 1 else ""
-    if name not in commands:
-        raise UserError(f"unknown command {name!r}. {suggest(name, commands)}")
-    commands[name]()
+    {"fix": _fix, "subset": _subset, "copy": _copy, "combine": _combine}[sys.argv.pop(1)]()
 
 
 if __name__ == "__main__":

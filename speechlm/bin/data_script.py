@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from speechlm.bin.cli import Parser
+from speechlm.bin.cli import Parser, at_least
 from speechlm.storage import write_text
 
 logger = logging.getLogger(__name__)
+
+positive = at_least(1)
 
 
 def data_script_parser(description: str | None) -> Parser:
@@ -41,9 +43,3 @@ def _corpus(text: str) -> Path | None:
             f"{text} is not a folder. Correct --corpus, or the corpus's variable in db.sh."
         )
     return _absolute(text) if text else None
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more.")
-    return int(text)

@@ -5,9 +5,9 @@ import shutil
 import sys
 from pathlib import Path
 
-import speechlm
 from speechlm.bin.cli import Parser, run
 from speechlm.errors import UserError, suggest
+from speechlm.stages import RECIPES
 
 RUN_SH = """\
 #!/usr/bin/env bash
@@ -24,14 +24,8 @@ exec {script} --recipe "$(dirname "$0")" "$@"
 NOT_COPIED = "data", "dump", "exp", "downloads", "__pycache__", "speechlm.sh", "path.sh"
 
 
-def recipes_dir() -> Path:
-    """A wheel carries egs/ inside the package; a checkout has it beside."""
-    package = Path(speechlm.__file__).resolve().parent
-    return package / "share" / "egs" if (package / "share").is_dir() else package.parent / "egs"
-
-
 def main() -> None:
-    recipes = {path.parent.name: path.parent for path in recipes_dir().glob("*/run.sh")}
+    recipes = {path.parent.name: path.parent for path in RECIPES.glob("*/run.sh")}
     parser = Parser("init", __doc__)
     parser.add_argument("recipe", help=", ".join(sorted(recipes)))
     parser.add_argument("directory", type=Path)

@@ -6,20 +6,23 @@ Not a public command: use a recipe's run.sh.
 import json
 import logging
 import math
+import re
 import shlex
+from argparse import ArgumentTypeError
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from speechlm.bin.cli import Parser, run
+from speechlm.bin.cli import Parser, at_least, run
 from speechlm.config import load_config
 from speechlm.devices import computing_on
-from speechlm.errors import UserError
+from speechlm.errors import UserError, suggest
 from speechlm.formats.audio.commands import allow_commands
 from speechlm.generate.settings import check_settings
 from speechlm.signals import die_with_parent
 from speechlm.stages import s5_train
 from speechlm.stages.common import experiment, pipeline
+from speechlm.stages.common.pipeline import STAGES
 from speechlm.stages.common.record import begun_config
 from speechlm.stages.common.run import Run, count_cores
 
@@ -36,25 +39,44 @@ def tell_shell(**variables: object) -> None:
 
 
 def _parse() -> Any:
+    """utils/stages.sh has checked the options' names, and passes on those that were given."""
     parser = Parser("plan", __doc__)
-    parser.prog = "run.sh"
-    parser.add_argument("--set", action="append", default=[])
-    for name in (
-        *("recipe", "workdir", "config", "tag", "corpus", "train_set", "valid_set", "test_sets"),
-        *("stage", "stop_stage", "nj", "ngpu", "nproc", "num_nodes"),
-    ):
+    parser.prog, parser.usage = "run.sh", "run.sh [options]; see --help"
+    for name in "recipe", "config", "tag", "train_set", "valid_set":
         parser.add_argument(f"--{name}")
+    for name in "workdir", "corpus":
+        parser.add_argument(f"--{name}", type=lambda path: Path(path).expanduser().resolve())
+    # The defaults leave room for a user's stages before the first and after the last.
+    parser.add_argument("--stage", type=_stage_number, default=0)
+    parser.add_argument("--stop_stage", type=_stage_number, default=10)
+    parser.add_argument("--test_sets", type=str.split)
+    parser.add_argument("--set", action="append", default=[])
+    parser.add_argument("--nj", type=at_least(1), default=min(count_cores(), 32))
+    parser.add_argument("--ngpu", type=at_least(0))
+    parser.add_argument("--nproc", type=at_least(1))
+    parser.add_argument("--num_nodes", type=at_least(1), default=1)
     parser.add_argument("--local_data_opts", default="")
     parser.add_argument("--allow_commands", choices=["true", "false"])
-    return parser.parse()
+    arguments = parser.parse()
+    if (stage := arguments.stage) > (stop := arguments.stop_stage):
+        raise UserError(
+            f"--stage {stage} comes after --stop_stage {stop}. Did you mean --stop_stage {stage}?"
+        )
+    if arguments.ngpu and arguments.nproc:
+        raise UserError("give --ngpu for ranks on accelerators or --nproc for CPU ranks, not both.")
+    return arguments
 
 
-def _count(arguments: Any, name: str, least: int = 1) -> int | None:
-    if (value := getattr(arguments, name)) is None:
-        return None
-    if not value.isdecimal() or int(value) < least:
-        raise UserError(f"--{name} is {value!r}; it must be a whole number, {least} or more.")
-    return int(value)
+def _stage_number(value: str) -> float:
+    """A stage of the user's own has a number in between, such as 1.5."""
+    name = value.replace("-", "_")
+    if name in STAGES:
+        return STAGES.index(name) + 1
+    if re.fullmatch(r"[1-9]|[0-9]\.[0-9]+", value):
+        return json.loads(value)
+    if value.isdecimal():
+        raise ArgumentTypeError(f"the stages are 1 to 9. Did you mean {min(int(value), 9) or 1}?")
+    raise ArgumentTypeError(f"there is no stage {value}. {suggest(name, STAGES)}")
 
 
 def _find(name: str, *folders: Path) -> Path:
@@ -65,12 +87,11 @@ def _find(name: str, *folders: Path) -> Path:
 
 def _build_run(arguments: Any) -> Run:
     recipe = Path(arguments.recipe).resolve()
-    workdir = Path(arguments.workdir or recipe).expanduser().resolve()
+    workdir = arguments.workdir or recipe
     config_path = (
         _find(arguments.config, recipe) if arguments.config else recipe / "conf/default.yaml"
     )
     sets = {name: getattr(arguments, name) for name in ("train_set", "valid_set", "test_sets")}
-    sets["test_sets"] = sets["test_sets"] and sets["test_sets"].split()
     overrides = [f"data.{name}={value!r}" for name, value in sets.items() if value]
     overrides += arguments.set
     tag = arguments.tag or config_path.stem
@@ -84,19 +105,19 @@ def _build_run(arguments: Any) -> Run:
     if config.train.deepspeed_config:
         found = _find(config.train.deepspeed_config, config_path.parent, recipe)
         config = replace(config, train=replace(config.train, deepspeed_config=str(found)))
-    if _count(arguments, "ngpu", 0) and arguments.nproc:
-        raise UserError("give --ngpu for ranks on accelerators or --nproc for CPU ranks, not both.")
     return Run(
         config=config,
         workdir=workdir,
         experiment=workdir / "exp" / tag,
         recipe=recipe,
-        corpus=Path(arguments.corpus).expanduser().resolve() if arguments.corpus else None,
+        corpus=arguments.corpus,
         local_data_opts=arguments.local_data_opts,
-        nj=_count(arguments, "nj") or min(count_cores(), 32),
-        ngpu=_count(arguments, "ngpu", 0),
-        nproc=_count(arguments, "nproc"),
-        num_nodes=_count(arguments, "num_nodes") or 1,
+        nj=arguments.nj,
+        ngpu=arguments.ngpu,
+        nproc=arguments.nproc,
+        num_nodes=arguments.num_nodes,
+        first_stage=max(math.ceil(arguments.stage), 1),
+        last_stage=min(math.floor(arguments.stop_stage), len(STAGES)),
         config_path=config_path,
         overrides=tuple(overrides),
     )
@@ -115,19 +136,8 @@ def _check(request: Run) -> None:
 def main() -> None:
     die_with_parent()
     arguments = _parse()
-    # The defaults leave room for a user's stages before the first and after the last.
-    stage: float = 0
-    stop: float = 10
-    if arguments.stage:
-        stage = pipeline.stage_number(arguments.stage, "--stage")
-    if arguments.stop_stage:
-        stop = pipeline.stage_number(arguments.stop_stage, "--stop_stage")
-    if stage > stop:
-        raise UserError(
-            f"--stage {stage} comes after --stop_stage {stop}. Did you mean --stop_stage {stage}?"
-        )
-    first, last = max(math.ceil(stage), 1), min(math.floor(stop), len(pipeline.STAGES))
-    request = replace(_build_run(arguments), first_stage=first, last_stage=last)
+    request = _build_run(arguments)
+    first = request.first_stage
     if request.config.data.allow_commands:
         allow_commands()
     _check(request)
@@ -139,15 +149,14 @@ def main() -> None:
             s5_train.check_pretrained(request)
     if start < first:
         logger.info(f"Stage {start} has been mended since it ran here, so the run starts there.")
-        stage = start
     attempt = 1
     while (request.experiment / "log" / f"train.{attempt}.log").exists():
         attempt += 1
     speaks = any(use.task.speaks for use in request.workspace().test)
     tell_shell(
         run=request.save(),
-        stage=stage,
-        stop_stage=stop,
+        stage=start if start < first else arguments.stage,
+        stop_stage=arguments.stop_stage,
         up_to_date_until=pipeline.up_to_date_until(request, start),
         workdir=request.workdir,
         dumpdir=request.workdir / "dump",

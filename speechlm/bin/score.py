@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from speechlm.bin.cli import Parser, run
+from speechlm.bin.cli import Parser, at_least, run
 from speechlm.scoring.alignment import format_alignment
 from speechlm.scoring.files import score_files, text_metrics
 from speechlm.scoring.normalizers import NORMALIZERS
@@ -23,12 +23,10 @@ def main() -> None:
     parser.add_argument("--format", choices=FORMATS, help="of both files (default: by content)")
     parser.add_argument("--utt2spk", type=Path, help="adds the score of each speaker")
     parser.add_argument("--alignments", action="store_true", help="adds every alignment")
-    parser.add_argument("--seed", type=int, default=0, help="of the bootstrap (default: 0)")
+    parser.add_argument("--seed", type=at_least(0), default=0, help="for resampling (default: 0)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_plugin_option()
     args = parser.parse()
-    if args.seed < 0:
-        parser.error("--seed must be 0 or more.")
 
     metric = args.metric if args.metric in text_metrics() else args.metric.lower()
     result, pairs = score_files(

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from speechlm.bin.cli import Parser, run
+from speechlm.bin.cli import Parser, at_least, run
 from speechlm.errors import UserError
 from speechlm.extras import needs_extra
 
@@ -28,7 +28,7 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("model", help="exp/<tag>/model, stage 9's archive, or a Whisper")
     parser.add_argument("--host", default="127.0.0.1", help="default: this machine only")
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
-    parser.add_argument("--max-upload-mb", type=int, default=25, metavar="N", help="default: 25")
+    parser.add_argument("--max-upload-mb", type=at_least(1), default=25, help="default: 25")
     keys = parser.add_mutually_exclusive_group()
     keys.add_argument(
         "--api-key", metavar="KEY", help=f"what clients must send; default: ${KEY_VARIABLE}"
@@ -47,8 +47,6 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     arguments = parser.parse(argv)
     if not 0 <= arguments.port <= 65535:
         parser.error(f"--port is {arguments.port}; ports run from 0 to 65535.")
-    if arguments.max_upload_mb < 1:
-        parser.error(f"--max-upload-mb is {arguments.max_upload_mb}; set it to 1 or more.")
     return arguments
 
 

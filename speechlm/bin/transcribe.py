@@ -22,11 +22,8 @@ def main() -> int:
     arguments = parser.parse()
     if not is_foreign(arguments.model):
         ModelFolder.open(Path(arguments.model))  # A wrong path fails before torch is loaded.
-    options = {
-        key: value
-        for key in ("beam_size", "language")
-        if (value := getattr(arguments, key)) is not None
-    }
+    given = {"beam_size": arguments.beam_size, "language": arguments.language}
+    options = {key: value for key, value in given.items() if value is not None}
 
     from speechlm.api import CutOff, SpeechLM
 

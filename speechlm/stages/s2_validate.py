@@ -11,12 +11,16 @@ from speechlm.formats.datadir import known_modality
 from speechlm.formats.datadir.fingerprint import fingerprint
 from speechlm.formats.datadir.overlap import CLIPS_SUFFIX
 from speechlm.formats.datadir.sorted_table import SortedTable
-from speechlm.formats.datadir.tables import REJECTED_FILE
+from speechlm.formats.datadir.tables import (
+    REJECTED_FILE,
+    Rejection,
+    read_rejections,
+    write_rejections,
+)
 from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.spool import spilling_near
 from speechlm.sequence.task import TURNS_TABLE
 from speechlm.stages import s1_prepare
-from speechlm.stages.common import leaks
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import REVISIONS, STAMP, is_of_earlier_revision, read_stamp
 from speechlm.stages.common.workspace import EARLIER, Workspace
@@ -25,6 +29,7 @@ from speechlm.storage import damage, digest, seal, staged, staged_dir, write_jso
 logger = logging.getLogger(__name__)
 
 _BESIDE_TABLES = STAMP, REJECTED_FILE, TURNS_TABLE, "ids", "utt2dur", "segments"
+_LEAK = "it equals a validation or test item"
 
 
 def is_outdated(run: Run) -> bool:
@@ -86,7 +91,35 @@ def _check_against_config(workspace: Workspace) -> None:
             for part in workspace.parts(use):
                 table = Path(use.set_name, part.table)
                 workspace.family.check_table(part, workspace.dump / table, workspace.data / table)
-    leaks.list_left_out(workspace)
+    _list_leaks(workspace)
+
+
+def _list_leaks(workspace: Workspace) -> None:
+    """In each training set's rejected.tsv, what equals an item that is now held out."""
+    for name in sorted(workspace.training_sets):
+        found: dict[str, Rejection] = {}
+        for use in (use for use in workspace.train if use.set_name == name):
+            twins = workspace.equal_to_held_out(use)
+            for key in sorted(workspace.left_out(use) & twins.keys()):
+                reason = f"{_LEAK} ({twins[key]})"
+                found.setdefault(key, Rejection(key, use.task.parts[0].table, reason))
+            if len(workspace.left_out(use)) == workspace.set_stamp(name)["ids"]:
+                raise UserError(
+                    f"every utterance of {workspace.data / name} equals a validation or test item, "
+                    f"such as {min(twins.values())}, so {use.task.name} has nothing to train on. "
+                    f"Give other sets. To score on training data, name it: --valid_set {name} "
+                    f"--test_sets {name}"
+                )
+        listed = read_rejections(path := workspace.dump / name / REJECTED_FILE)
+        others = [one for one in listed if not one.reason.startswith(_LEAK)]
+        added = found.keys() - {one.id for one in others}
+        if (wanted := sorted([*others, *map(found.__getitem__, added)])) != sorted(listed):
+            write_rejections(path, wanted)
+            if added:
+                logger.info(
+                    f"{name}: {len(added)} utterance(s) equal a validation or test item, and are "
+                    f"left out of training; see {path}"
+                )
 
 
 def _validate(run: Run, workspace: Workspace, name: str, inputs: dict[str, Any]) -> None:

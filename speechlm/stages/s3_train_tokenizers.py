@@ -12,10 +12,9 @@ from speechlm.formats.audio import write_wav
 from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.registry import TOKENIZERS
 from speechlm.sequence.task import TURN_TABLES
-from speechlm.stages.common.old_tokenizers import old_settings
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import STAMP, read_stamp
-from speechlm.stages.common.workspace import Workspace
+from speechlm.stages.common.workspace import Workspace, old_settings
 from speechlm.storage import damage, digest, file_digest, seal, staged_dir, write_json
 from speechlm.tokenizers.base import AudioTokenizer
 from speechlm.tokenizers.folder import HEADER, train_tokenizer

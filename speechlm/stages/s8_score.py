@@ -9,11 +9,10 @@ from speechlm.config import ScoreConfig, to_plain
 from speechlm.formats.datadir.tables import REJECTED_FILE, read_table, write_table
 from speechlm.registry import METRICS
 from speechlm.sequence.task import TURNS_TABLE
-from speechlm.stages.common import leaks, provenance
+from speechlm.stages.common import provenance
 from speechlm.stages.common.record import read_record
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import REVISIONS, is_of_earlier_revision, read_stamp
-from speechlm.stages.common.uses import Use
 from speechlm.stages.common.workspace import Workspace
 from speechlm.stages.s7_decode import Decoding, decodings
 from speechlm.storage import damage, digest, file_digest, file_status, seal, write_json
@@ -112,18 +111,13 @@ def _settings(run: Run) -> ScoreConfig:
     return replace(run.config.score, judge=found)
 
 
-def _overlap(workspace: Workspace, use: Use) -> dict[str, Any]:
-    is_training_set = use.set_name in workspace.training_sets
-    return {"is_training_set": is_training_set, **leaks.counts(workspace, use)}
-
-
 def _set_facts(workspace: Workspace, decoding: Decoding) -> dict[str, Any]:
     use, name = decoding.use, decoding.use.set_name
     digests = workspace.table_digests(name)
     tables = {part.table for part in use.task.parts} & digests.keys()
     return {
         "set_utterances": workspace.set_stamp(name)["ids"],
-        **_overlap(workspace, use),
+        **workspace.leaks(use),
         "edited_by_hand": decoding.is_edited(),
         "settings": decoding.settings,
         "data": {f"{name}/{table}": digests[table] for table in sorted(tables)},
@@ -137,7 +131,7 @@ def _training_facts(run: Run, workspace: Workspace) -> dict[str, Any]:
     return {
         "training_improved": record["best_steps"] != [0],
         "training_data": dict(sorted(record["data"].items())),
-        "validation": {use.name: _overlap(workspace, use) for use in workspace.valid},
+        "validation": {use.name: workspace.leaks(use) for use in workspace.valid},
     }
 
 

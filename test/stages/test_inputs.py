@@ -17,7 +17,7 @@ from speechlm.formats.audio.commands import CONSENT_VARIABLE
 from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
 from speechlm.stages import s2_validate
-from speechlm.stages.common import experiment, leaks, pipeline
+from speechlm.stages.common import experiment, pipeline
 from speechlm.stages.common.datasets import open_examples
 from speechlm.stages.common.record import begun_config
 from speechlm.stages.common.stamps import REVISIONS
@@ -319,8 +319,8 @@ def test_audio_that_is_also_held_out_is_listed_and_not_trained_on(workdir):
     assert trained_on(workdir) == clips.keys() - listed.keys()
     workspace = workspace_of(workdir)
     assert b"secret" not in (workspace.tokenizer_dir("text") / "sentencepiece.model").read_bytes()
-    counts = leaks.counts(workspace, workspace.test[0])
-    assert counts == {"left_out_of_training": 1, "seen_in_training": 0}
+    counts = workspace.leaks(workspace.test[0])
+    assert counts == {"is_training_set": False, "left_out_of_training": 1, "seen_in_training": 0}
 
 
 def test_a_training_set_named_for_testing_is_trained_on_and_counted(workdir):
@@ -328,7 +328,7 @@ def test_a_training_set_named_for_testing_is_trained_on_and_counted(workdir):
     toy.tokenize(workdir, *settings)
     workspace = workspace_of(workdir, *settings)
     assert len(trained_on(workdir, *settings)) == 6
-    assert leaks.counts(workspace, workspace.test[0])["seen_in_training"] == 6
+    assert workspace.leaks(workspace.test[0])["seen_in_training"] == 6
 
 
 def test_a_test_set_that_is_a_copy_of_the_training_set_stops(workdir):
@@ -376,8 +376,8 @@ def test_a_new_test_set_changes_nothing_that_has_been_trained(workdir):
     toy.tokenize(workdir, "data.test_sets=[new]")
     workspace = workspace_of(workdir, "data.test_sets=[new]")
     experiment.check_identity(workspace, run.experiment)
-    counts = leaks.counts(workspace, workspace.test[0])
-    assert counts == {"left_out_of_training": 0, "seen_in_training": 1}
+    counts = workspace.leaks(workspace.test[0])
+    assert counts == {"is_training_set": False, "left_out_of_training": 0, "seen_in_training": 1}
 
 
 def test_test_sets_that_are_asked_for_join_those_that_the_mix_names(workdir):

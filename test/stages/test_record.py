@@ -149,9 +149,8 @@ def test_paths_become_placeholders_and_kept_defaults_are_spelt_out(tmp_path):
     filled = {name: f"{name} x" for name in command.placeholders}
     words = shell(f"printf '%s\\n' {command.text}", **filled).splitlines()
     assert "secret" not in command.text + json.dumps(command.placeholders)
-    assert shlex.split(words.pop(words.index("--local_data_opts") + 1)) == [
-        *("--list=DATA_OPTION_1 x", "--name", 'it "is" $5', "DATA_OPTION_4 x")
-    ]
+    assert words[words.index("--local_data_opts") + 1] == "DATA_OPTIONS x"
+    assert """--list=PATH --name 'it "is" $5' PATH""" in command.placeholders["DATA_OPTIONS"]
     assert {"CONFIG x", "train.init_from=TRAIN_INIT_FROM x", "seed=7"} <= set(words)
 
 

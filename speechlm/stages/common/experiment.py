@@ -104,26 +104,24 @@ def begin(workspace: Workspace, experiment: Path) -> None:
     """Call with the lock held."""
     check_identity(workspace, experiment)
     if not is_finished(experiment):
-        write_json(experiment / RECORD, {"format_version": FORMAT_VERSION, **_inputs(workspace)})
+        write_json(experiment / RECORD, _inputs(workspace))
         data = replace(workspace.config.data, allow_commands=False)  # Consent never travels.
         save_config(replace(workspace.config, data=data), experiment / CONFIG)
 
 
 def upgrade(workspace: Workspace, experiment: Path) -> None:
     """A record of version 1 knows no model's hash; it takes those that it first meets."""
-    record = read_record(experiment)
-    if workspace.kept and record["format_version"] < FORMAT_VERSION:
+    if workspace.kept and read_record(experiment)["format_version"] < FORMAT_VERSION:
         with lock(experiment):
             check_identity(workspace, experiment)
-            record = read_record(experiment) | {"format_version": FORMAT_VERSION}
-            write_json(experiment / RECORD, record | _inputs(workspace))
+            write_json(experiment / RECORD, read_record(experiment) | _inputs(workspace))
 
 
 def finish(experiment: Path, best_steps: list[int]) -> None:
     write_json(experiment / RECORD, read_record(experiment) | {"best_steps": best_steps})
 
 
-def _inputs(workspace: Workspace) -> dict[str, dict[str, Any]]:
+def _inputs(workspace: Workspace) -> dict[str, Any]:
     uses, kept = workspace.train + workspace.valid, workspace.kept
     data = {name: value for use in uses for name, value in workspace.input_digests(use).items()}
     for use, table in itertools.product(uses, workspace.family.optional_tables):
@@ -134,6 +132,7 @@ def _inputs(workspace: Workspace) -> dict[str, dict[str, Any]]:
             data[key] = digests[table]
     code = {name: one.code_digest() for name, one in plugin_classes(workspace.config).items()}
     return {
+        "format_version": FORMAT_VERSION,
         "data": data,
         "tokenizers": workspace.tokenizer_digests(),
         "models": (kept.models if kept else {}) | workspace.model_digests | code,
@@ -145,7 +144,5 @@ def _inputs(workspace: Workspace) -> dict[str, dict[str, Any]]:
 
 
 def _free_tag(experiment: Path) -> str:
-    number = 2
-    while experiment.with_name(f"{experiment.name}{number}").exists():
-        number += 1
-    return f"{experiment.name}{number}"
+    tags = (f"{experiment.name}{number}" for number in itertools.count(2))
+    return next(tag for tag in tags if not experiment.with_name(tag).exists())

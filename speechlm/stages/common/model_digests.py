@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from speechlm.config import Config
-from speechlm.stages.common.stamps import read_stamp
-from speechlm.storage import digest, file_digest, locked, status_digest, write_json
+from speechlm.stages.common.stamps import remembered
+from speechlm.storage import digest, file_digest, status_digest
 
-_CACHE = ".models.json"
 # Not a README or a log, which change nothing.
 _SUFFIXES = ".safetensors", ".bin", ".pt", ".pth", ".json", ".yaml", ".model", ".txt", ".tiktoken"
 
@@ -37,10 +36,6 @@ def _files(model: Path) -> list[Path]:
 
 def _content(files: list[Path], dump: Path) -> str:
     """Weights are large, so they are read again only when a size or time changes."""
-    status = status_digest(map(str, files))
-    if status not in (known := read_stamp(dump, _CACHE)):
-        with locked(dump / ".models.lock"):
-            if status not in (known := read_stamp(dump, _CACHE)):
-                known[status] = digest(list(map(file_digest, files)))
-                write_json(dump / _CACHE, known)
-    return known[status]
+    name = f"{status_digest(map(str, files))}.json"
+    kept = remembered(dump / ".models", name, lambda: {"files": list(map(file_digest, files))})
+    return digest(kept["files"])

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from speechlm.formats.datadir.overlap import CLIPS_SUFFIX, audio_items, shared_items, whole_items
 from speechlm.formats.spool import Row, spilling_near
 from speechlm.sequence.task import TURN_TABLES, Task
-from speechlm.stages.common.stamps import read_stamp
-from speechlm.storage import digest, locked, write_json
+from speechlm.stages.common.stamps import remembered
+from speechlm.storage import digest
 
 
 class Side(NamedTuple):
@@ -26,7 +26,6 @@ class Shared(NamedTuple):
 
 
 def find_shared(training: Side, held_out: Side, cache: Path) -> Shared:
-    """It is kept in the folder `cache`, since each stage and each rank asks."""
     sides = training, held_out
     all_have_audio = all("wav.scp" in side.digests for side in sides)
     kinds = [_compared_by(side, all_have_audio) for side in sides]
@@ -34,13 +33,9 @@ def find_shared(training: Side, held_out: Side, cache: Path) -> Shared:
         return Shared({}, {})
     inputs = [[s.digests[t] for t in tables] for s, (_, tables) in zip(sides, kinds, strict=True)]
     name = f"shared-{digest([kinds, inputs, sorted(training.left_out)])}.json"
-    if not (found := read_stamp(cache, name)):
-        with locked(cache / ".shared.lock"), spilling_near(cache):
-            if not (found := read_stamp(cache, name)):
-                items = (_items(side, *kind) for side, kind in zip(sides, kinds, strict=True))
-                found = Shared(*shared_items(*items))._asdict()
-                write_json(cache / name, found)
-    return Shared(**found)
+    items = (_items(side, *kind) for side, kind in zip(sides, kinds, strict=True))
+    with spilling_near(cache):
+        return Shared(**remembered(cache, name, lambda: Shared(*shared_items(*items))._asdict()))
 
 
 def _compared_by(side: Side, all_have_audio: bool) -> tuple[str, list[str]]:

@@ -7,13 +7,12 @@ is called unless the stage is up to date. One that may have work to do even with
 
 import importlib
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from types import ModuleType
 
-from speechlm.errors import UserError, suggest
+from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import read_table
 from speechlm.stages.common import experiment, jobs
 from speechlm.stages.common.run import Run
@@ -36,23 +35,6 @@ STAGES = (
 TRAIN = STAGES.index("train") + 1
 # These prepare for their jobs, start them, and gather the results. The others are one job.
 _START_THEIR_OWN_JOBS = "tokenize", "train", "decode"
-
-
-def stage_number(value: str, option: str) -> float:
-    """A stage of the user's own has a number in between, such as 1.5."""
-    if re.fullmatch(r"[0-9]\.[0-9]+", value):
-        return float(value)
-    name = value.replace("-", "_")
-    if name in STAGES:
-        return STAGES.index(name) + 1
-    if not value.isdecimal():
-        raise UserError(f"{option} {value}: there is no such stage. {suggest(name, STAGES)}")
-    if not 1 <= int(value) <= len(STAGES):
-        nearest = min(max(int(value), 1), len(STAGES))
-        raise UserError(
-            f"{option} {value}: the stages are 1 to {len(STAGES)}. Did you mean {nearest}?"
-        )
-    return int(value)
 
 
 def module(number: int) -> ModuleType:

@@ -19,13 +19,10 @@ from speechlm.config.schema import dotted, leaves
 from speechlm.config.yaml_files import parse_yaml_value
 from speechlm.errors import UserError
 from speechlm.scoring.privacy import Redactor
-from speechlm.stages import s1_prepare
+from speechlm.stages import RECIPES, s1_prepare
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import read_stamp
 
-# A wheel carries egs/ inside the package; a checkout has it beside.
-_PACKAGE = Path(__file__).resolve().parents[2]
-_SHIPPED = _PACKAGE / "share" / "egs", _PACKAGE.parent / "egs"
 _PACKAGES = "speechlm", "torch", "deepspeed", "transformers", "sentencepiece", "numpy"
 _MAY_BE_RELATIVE = "train.init_from", "score.judge"
 _PATH = re.compile(r"(?:^|(?<=[=:,]))(?:/|~|\.\.?/).*")
@@ -33,7 +30,7 @@ _PATH = re.compile(r"(?:^|(?<=[=:,]))(?:/|~|\.\.?/).*")
 
 def recipe_name(run: Run) -> str | None:
     """Of the recipe that this one is, or was copied from. The user's own has no public name."""
-    if run.recipe and run.recipe.parent in _SHIPPED:
+    if run.recipe and run.recipe.parent == RECIPES:
         return None if run.recipe.name == "TEMPLATE" else run.recipe.name
     return os.environ.get("SPEECHLM_RECIPE") or None
 
@@ -114,11 +111,6 @@ def _settings(run: Run) -> list[tuple[str, Any]]:
     return settings
 
 
-def _quoted_twice(word: str) -> str:
-    """Quoted, and escaped to stand within double quotes."""
-    return re.sub(r'[\\"$`]', r"\\\g<0>", shlex.quote(word))
-
-
 class Command:
     """One that makes the scores again from the corpus, in any work folder and on any hardware."""
 
@@ -134,7 +126,7 @@ class Command:
 
     def _script(self) -> str:
         recipe = self._run.recipe
-        if recipe and recipe.parent in _SHIPPED:
+        if recipe and recipe.parent == RECIPES:
             return shlex.quote(f"egs/{recipe.name}/run.sh")
         origin = recipe_name(self._run)
         meaning = "the recipe's folder" + (f", from `speechlm init {origin}`" if origin else "")
@@ -149,21 +141,13 @@ class Command:
         if s1_prepare.corpus_of(self._run):
             yield f"--corpus {self._variable('CORPUS', 'the corpus')}"
         words = shlex.split(s1_prepare.options_of(self._run))
-        if words := [word for word in words if word != "--allow-commands"]:
-            yield f"--local_data_opts {self._data_options(words)}"
-
-    def _data_options(self, words: list[str]) -> str:
-        """They are one argument, which stage 1 splits again."""
-        quoted = []
-        for number, word in enumerate(words, 1):
-            if path := _PATH.search(word) or (os.path.exists(word) and re.match(".*/.*", word)):
-                name, start = f"DATA_OPTION_{number}", word[: path.start()]
-                self._variable(name, "a path for local/data.sh")
-                text = (_quoted_twice(start) if start else "") + f"'${name}'"
-            else:
-                text = _quoted_twice(word)
-            quoted.append(text)
-        return f'"{" ".join(quoted)}"'
+        words = [word for word in words if word != "--allow-commands"]
+        shown = ["PATH" if "/" in w and os.path.exists(w) else _PATH.sub("PATH", w) for w in words]
+        if shown != words:
+            meaning = f"`{shlex.join(shown)}`, with your own paths"
+            yield f"--local_data_opts {self._variable('DATA_OPTIONS', meaning)}"
+        elif words:
+            yield f"--local_data_opts {shlex.quote(shlex.join(words))}"
 
     def _experiment(self) -> Iterator[str]:
         run, path = self._run, self._run.config_path
@@ -187,7 +171,7 @@ class Command:
 
 def software() -> dict[str, str]:
     versions = [f"Python {platform.python_version()}", *(f"{p} {version(p)}" for p in _PACKAGES)]
-    return {"commit": commit(_PACKAGE.parent), "versions": ", ".join(versions)}
+    return {"commit": commit(RECIPES.parent), "versions": ", ".join(versions)}
 
 
 def commit(root: Path) -> str:

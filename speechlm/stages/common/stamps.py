@@ -1,8 +1,11 @@
 """What a stage writes last, to say what its output was made from."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from speechlm.storage import locked, write_json
 
 STAMP = "stamp.json"
 # Raise a stage's revision when a mend changes what it makes of the same inputs. Output of an
@@ -29,6 +32,15 @@ def read_stamp(directory: Path, name: str = STAMP) -> dict[str, Any]:
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return {}
     return stamp if isinstance(stamp, dict) else {}
+
+
+def remembered(folder: Path, name: str, find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """What is slow to find is kept in a file, since each stage and each rank asks for it."""
+    if not (found := read_stamp(folder, name)):
+        with locked(folder / ".remembered.lock"):
+            if not (found := read_stamp(folder, name)):
+                write_json(folder / name, found := find())
+    return found
 
 
 def is_of_earlier_revision(stamp: dict[str, Any], stage: str) -> bool:

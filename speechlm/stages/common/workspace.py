@@ -7,24 +7,30 @@ from typing import Any
 
 from speechlm.config import Config, to_plain
 from speechlm.config.model import family_of
-from speechlm.config.schema import dotted, leaves
+from speechlm.config.schema import changed_keys, dotted, from_plain, leaves
 from speechlm.config.score import reference_tables
+from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.errors import UserError, suggest
 from speechlm.models.folder import ModelFolder, plugin_classes
 from speechlm.registry import TOKENIZERS
 from speechlm.sequence.task import TURNS_TABLE, Part
 from speechlm.stages.common.model_digests import init_source, model_digests
-from speechlm.stages.common.old_tokenizers import find_old
 from speechlm.stages.common.overlap import Shared, Side, find_shared
 from speechlm.stages.common.record import Begun
 from speechlm.stages.common.stamps import REVISIONS, read_stamp
 from speechlm.stages.common.uses import Use, Uses
 from speechlm.storage import digest
+from speechlm.tokenizers.base import HEADER
 from speechlm.tokenizers.token_store import TokenStore
 
 EARLIER = ".earlier"
 """Under dump/: what stage 2 made of a set's present data before it, or stage 1, was mended."""
 _FOLDERS_OF_DUMP = "tokenizers", "tokens", "examples", "log"
+
+
+def old_settings(config: TokenizerConfig) -> dict[str, Any]:
+    """Version 1 of the experiment format named, and hashed, a tokenizer without its defaults."""
+    return {str(key): to_plain(config)[key] for key, *_ in changed_keys(config)}
 
 
 class Workspace(Uses):
@@ -102,7 +108,7 @@ class Workspace(Uses):
     def table_digests(self, set_name: str, *, testing: bool = True) -> dict[str, str]:
         return self.set_stamp(set_name, testing=testing)["digests"]
 
-    def shared(self, training: Use, held_out: Use, without: Collection[str] = ()) -> Shared:
+    def _shared(self, training: Use, held_out: Use, without: Collection[str] = ()) -> Shared:
         def side(use: Use, testing: bool, left_out: Collection[str]) -> Side:
             folder = self.set_dir(use.set_name, testing=testing)
             return Side(use.task, folder, self._stamp(folder)["digests"], left_out)
@@ -116,7 +122,7 @@ class Workspace(Uses):
         return {
             key: f"{other.set_name}/{twin}"
             for other in held_out
-            for key, twin in self.shared(use, other).of_training.items()
+            for key, twin in self._shared(use, other).of_training.items()
         }
 
     def left_out(self, use: Use) -> set[str]:
@@ -125,6 +131,20 @@ class Workspace(Uses):
             ids = self.kept.left_out.get(use.name, ()) if self.kept else self.equal_to_held_out(use)
             self._left_out[use.name] = set(ids)
         return self._left_out[use.name]
+
+    def leaks(self, held_out: Use) -> dict[str, int]:
+        """Training utterances left out for equalling its items, and its items trained on."""
+        is_training_set = held_out.set_name in self.training_sets
+        left_out: set[tuple[str, str]] = set()
+        seen: set[str] = set()
+        for use in self.train:
+            ids, twins = self.left_out(use), self._shared(use, held_out).of_training.keys()
+            if not is_training_set:
+                left_out |= {(use.set_name, key) for key in ids & twins}
+            if not ids.issuperset(twins):
+                seen.update(self._shared(use, held_out, without=ids).of_held_out)
+        counts = {"left_out_of_training": len(left_out), "seen_in_training": len(seen)}
+        return {"is_training_set": is_training_set, **counts}
 
     def parts(self, use: Use, *, testing: bool = False) -> list[Part]:
         """The parts that need tokens. A test reference that is only compared with needs none."""
@@ -199,8 +219,11 @@ class Workspace(Uses):
         ]
         if code := TOKENIZERS[config.type].code_digest():
             others.append(code)
-        old = None if any(others) else find_old(parent, name, config, tables)
-        return old or parent / f"{name}-{digest([to_plain(config), tables, others])}"
+        old = parent / f"{name}-{digest([old_settings(config), tables])}"
+        stored = None if any(others) else read_stamp(old, HEADER).get("config")
+        if stored and from_plain(type(config), stored, stored=True) == config:
+            return old
+        return parent / f"{name}-{digest([to_plain(config), tables, others])}"
 
     def tokenizer_digests(self) -> dict[str, str]:
         """Of what each one does: new training data may well give the same tokenizer."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
-from speechlm.formats.datadir import read_audio_table
+from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import Rejection, read_table
 from speechlm.scoring.score import Score
 from speechlm.scoring.text_pairs import PairsFor, TextPairs
@@ -81,8 +81,8 @@ class DecodedSet:
         """`real`, `input`, or a kind that decoding wrote; empty if the set has none of it."""
         if kind not in _DECODED_AUDIO:
             name = {"real": self.target_file, "input": self.input_audio_file}[kind]
-            sources = read_audio_table(self.references, name, self.root) if name else {}
-            return AudioTable(sources, True)
+            rows = SortedAudioTable(self.references, name, self.root).rows() if name else ()
+            return AudioTable(dict(rows), True)
         table = self.directory / _DECODED_AUDIO[kind]
         paths = read_table(table) if table.is_file() else {}
         sources = {key: AudioSource(str(self.directory / path)) for key, path in paths.items()}

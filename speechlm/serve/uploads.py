@@ -20,7 +20,7 @@ from typing import BinaryIO
 import soundfile
 
 from speechlm.errors import UserError
-from speechlm.formats.audio import open_recording
+from speechlm.formats.audio.decoding import open_recording
 
 MAX_SECONDS = 3600
 MAX_SAMPLES = MAX_SECONDS * 48_000 * 2

@@ -21,7 +21,7 @@ from support import speechlm
 
 from speechlm.errors import UserError
 from speechlm.formats.audio.loading import load_audio
-from speechlm.formats.datadir import read_audio_table
+from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import prepare
 
@@ -243,7 +243,7 @@ def test_lhotse_supervisions_keep_their_channel_and_their_offset_in_the_cut(prep
     cuts = [cut, {**cut, "id": "fast", "supervisions": cut["supervisions"][:1], "recording": fast}]
     cuts.append({**cut, "id": "pause", "supervisions": []})
     output = prepared(gzip.compress(json_lines(cuts).encode()))
-    sources = read_audio_table(output, "wav.scp")
+    sources = dict(SortedAudioTable(output, "wav.scp").rows())
     for side in (0, 1):
         samples = load_audio(sources[f"s{side}"], 8000)
         np.testing.assert_allclose(samples, call[4000:6000, side], atol=1e-4)

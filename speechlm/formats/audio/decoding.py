@@ -1,17 +1,20 @@
 """Turning an open file into blocks of samples, or into the reason why it has none."""
 
+import errno
 import io
 import os
 import re
+import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, TYPE_CHECKING, cast
 
 import numpy as np
 import soundfile
 
-from speechlm.formats.audio.headers import DecodingError, Header
+from speechlm.formats.audio.headers import Header
+from speechlm.formats.audio.locations import AudioError
 
 if TYPE_CHECKING:
     from speechlm.formats.audio.ffmpeg import Demuxer
@@ -32,9 +35,9 @@ _SHORTENED = re.compile(r"^ *(?:riff|Riff size|Data Size|data) +: (\d+) \(should
 def check_range(samples: np.ndarray, location: str) -> np.ndarray:
     peak = max(samples.max(initial=0), -samples.min(initial=0))
     if not np.isfinite(peak):
-        raise DecodingError(f"the audio holds NaN or infinite samples ({location})")
+        raise AudioError(f"the audio holds NaN or infinite samples ({location})")
     if peak > MAX_AMPLITUDE:
-        raise DecodingError(
+        raise AudioError(
             f"the samples are out of range ({location}: one is {peak:g}, where full scale is 1; "
             "if they are at the scale of 16-bit integers, divide them by 32768)"
         )
@@ -61,12 +64,12 @@ class Recording:
         self.location, self._file, self._stack = location, file, stack
         self._header = header = Header(file)
         if header.size == 0:
-            raise DecodingError(f"the audio file is empty ({location})")
+            raise AudioError(f"the audio file is empty ({location})")
         self.seekable_frames = 0
         """So many from the start can be read without decoding those before them."""
         try:
             sound = self._open(file, header, stack)
-        except DecodingError:
+        except AudioError:
             if (end := header.next_file()) == header.size:
                 raise
             # libsndfile refuses some files for what is joined to them.
@@ -90,7 +93,7 @@ class Recording:
             ):
                 self.seekable_frames = sound.frames
         if not MIN_SAMPLE_RATE <= self.rate <= MAX_SAMPLE_RATE:
-            raise DecodingError(
+            raise AudioError(
                 f"the sample rate is outside the limits ({location}: {self.rate} Hz; "
                 f"{MIN_SAMPLE_RATE} to {MAX_SAMPLE_RATE} are read)"
             )
@@ -121,7 +124,7 @@ class Recording:
                 for block in self._decode(file, header, sound):
                     done += len(block)
                     if done > MAX_RECORDING_SECONDS * self.rate:
-                        raise DecodingError(
+                        raise AudioError(
                             f"the recording is longer than the limit ({self.location}; "
                             f"{MAX_RECORDING_SECONDS // 3600} hours)"
                         )
@@ -163,9 +166,7 @@ class Recording:
         if done < (sound.frames if is_stated else counted) - slack:
             raise self._cut_off()
         if name not in ("wav", *_COMPRESSED.values()) and header.has_samples_from(file.tell()):
-            raise DecodingError(
-                f"the audio file holds more than its header states ({self.location})"
-            )
+            raise AudioError(f"the audio file holds more than its header states ({self.location})")
 
     def _rewound(self, stack: ExitStack) -> _Stream | None:
         sound, self._unread = self._unread, None
@@ -202,27 +203,56 @@ class Recording:
         from speechlm.formats.audio.ffmpeg import Demuxer  # Loading FFmpeg takes a while.
 
         if name not in ("wav", "mp4", "matroska", "aac", *_COMPRESSED.values()):
-            raise DecodingError(
-                f"files of different rates or channels were joined ({self.location})"
-            )
+            raise AudioError(f"files of different rates or channels were joined ({self.location})")
         return Demuxer(self.location, file, name)
 
-    def _no_samples(self) -> DecodingError:
-        return DecodingError(f"the audio file has a header but no samples ({self.location})")
+    def _no_samples(self) -> AudioError:
+        return AudioError(f"the audio file has a header but no samples ({self.location})")
 
-    def _cut_off(self) -> DecodingError:
-        return DecodingError(f"the audio file is cut off ({self.location})")
+    def _cut_off(self) -> AudioError:
+        return AudioError(f"the audio file is cut off ({self.location})")
 
-    def _unreadable(self, header: Header) -> DecodingError:
+    def _unreadable(self, header: Header) -> AudioError:
         if header.kind == "sphere" and b"shorten" in header.head:
-            return DecodingError(
+            return AudioError(
                 f"the SPHERE file is compressed with shorten ({self.location}; "
                 "write `sph2pipe -f wav FILE |` in wav.scp)"
             )
-        return DecodingError(
+        return AudioError(
             f"the file is not audio in a known format ({self.location}; "
             "WAV, FLAC, MP3, Ogg, Opus, M4A, AAC, MP4, WebM, MKV, AIFF and SPHERE are read)"
         )
+
+
+def open_bytes(path: str) -> IO[bytes]:
+    try:
+        # Opening a named pipe would wait for ever.
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise AudioError(f"the audio path is not a regular file ({path})")
+        return open(path, "rb", buffering=0)
+    except (FileNotFoundError, NotADirectoryError, ValueError) as error:
+        raise AudioError(f"the audio file does not exist ({path})") from error
+    except OSError as error:
+        raise AudioError(f"the audio file cannot be read ({path}: {error.strerror})") from error
+
+
+@contextmanager
+def open_recording(
+    location: str, opener: Callable[[str], IO[bytes]] = open_bytes
+) -> Iterator[Recording]:
+    """Without another `opener`, the location is a file's name whatever it looks like."""
+    try:
+        with ExitStack() as stack:
+            yield Recording(location, stack.enter_context(opener(location)), stack)
+    except soundfile.LibsndfileError as error:
+        raise AudioError(
+            f"the audio file is damaged or cut off ({location}: {error.error_string})"
+        ) from error
+    except OSError as error:
+        # EINVAL is a seek to where a damaged header points. A full disk is no fault of the file.
+        if error.errno not in (errno.EIO, errno.ESTALE, errno.EINVAL):
+            raise
+        raise AudioError(f"the audio file cannot be read ({location}: {error.strerror})") from error
 
 
 def _is_lossless(sound: _Stream) -> bool:

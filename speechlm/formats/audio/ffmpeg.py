@@ -11,7 +11,7 @@ from typing import IO, Any
 import av
 import numpy as np
 
-from speechlm.formats.audio.headers import DecodingError
+from speechlm.formats.audio.locations import AudioError
 
 _BLOCK_VALUES = 1 << 18
 # Beyond any codec's packet. Ogg's last one gets such a duration from a page that is out of step.
@@ -30,7 +30,7 @@ class Demuxer:
         with self._opened() as container:
             for frame in self._frames(container):
                 return frame.sample_rate, frame.layout.nb_channels
-        raise DecodingError(f"the audio file has a header but no samples ({self._location})")
+        raise AudioError(f"the audio file has a header but no samples ({self._location})")
 
     def measure(self) -> tuple[float, bool]:
         """The seconds that its packets hold, and whether rate and channels stay the same."""
@@ -70,7 +70,7 @@ class Demuxer:
         # The other demuxers only guess a duration.
         stated = container.duration if self._name in ("mp4", "matroska") else None
         if stated and end < stated / av.time_base - _SLACK_SECONDS:
-            raise DecodingError(f"the audio file is cut off ({self._location})")
+            raise AudioError(f"the audio file is cut off ({self._location})")
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -82,12 +82,10 @@ class Demuxer:
                 self._file, "r", self._name, container_options=options, metadata_errors="ignore"
             ) as container:
                 if not container.streams.audio or not container.streams.audio[0].codec_context:
-                    raise DecodingError(
-                        f"the file has no audio track that is read ({self._location})"
-                    )
+                    raise AudioError(f"the file has no audio track that is read ({self._location})")
                 yield container
         except av.FFmpegError as error:
-            raise DecodingError(
+            raise AudioError(
                 f"the audio file is damaged or cut off ({self._location}: {error.strerror})"
             ) from error
 

@@ -38,10 +38,6 @@ _ANY_FILE = re.compile(
 _TAG = re.compile(rb"\0?(ID3[\x02-\x04]|TAG|APETAGEX|LYRICSBEGIN|....\xf3\xac\xd3\x11)", re.DOTALL)
 
 
-class DecodingError(Exception):
-    """Why a file cannot be decoded. `open_recording` passes it on as an `AudioError`."""
-
-
 def _read(file: IO[bytes], offset: int, size: int) -> bytes:
     file.seek(offset)
     return file.read(size)

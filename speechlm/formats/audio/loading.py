@@ -7,23 +7,15 @@ import tempfile
 import time
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from speechlm.errors import UserError
-from speechlm.formats.audio import (
-    AudioError,
-    AudioInfo,
-    AudioSource,
-    can_seek_to,
-    load_from_recording,
-    open_bytes,
-    open_recording,
-)
+from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.commands import run_command
-from speechlm.formats.audio.decoded import Decoded
-from speechlm.formats.audio.kaldi_ark import read_embedded_audio
+from speechlm.formats.audio.cutting import Decoded, can_seek_to, load_from_recording
+from speechlm.formats.audio.decoding import open_bytes, open_recording
 from speechlm.formats.audio.locations import (
     files_named,
     is_command,
@@ -34,6 +26,14 @@ from speechlm.formats.audio.locations import (
 from speechlm.formats.audio.mixing import render
 
 RETRY_AFTER_SECONDS = 1, 4
+
+
+class AudioInfo(NamedTuple):
+    frames: int
+    rate: int
+    channels: int
+    digest: str
+    """Of the decoded samples, so the same in any lossless container."""
 
 
 def _open_location(location: str) -> IO[bytes]:
@@ -49,7 +49,33 @@ def _open_location(location: str) -> IO[bytes]:
     if offset is None or os.path.exists(location):
         return open_bytes(location)
     with open_bytes(path) as archive:
-        return io.BytesIO(read_embedded_audio(archive, offset, size))
+        return io.BytesIO(_embedded_audio(archive, offset, size))
+
+
+def _embedded_audio(file: IO[bytes], offset: int, size: int | None) -> bytes:
+    """A file in a Kaldi archive; or, with a `size`, in any archive.
+
+    kaldiio's reader is not used, because it unpickles whatever it finds at the offset.
+    """
+    length = file.seek(0, os.SEEK_END)
+    file.seek(min(offset, length))
+    head = file.read(16)
+    if size is not None:
+        start = offset
+    elif head.startswith(b"RIFF"):
+        start, size = offset, 8 + int.from_bytes(head[4:8], "little")
+    elif head.startswith(b"AUDIO") and len(head) == 16:
+        width = head[5]
+        start, size = offset + 6 + width, int.from_bytes(head[6 : 6 + width], "little")
+    else:
+        raise AudioError(
+            f"the archive holds no audio at that offset ({file.name}:{offset}; "
+            "features, NumPy arrays and pickles are not read)"
+        )
+    if start + size > length:
+        raise AudioError(f"the archive is cut off ({file.name}:{offset})")
+    file.seek(start)
+    return file.read(size)
 
 
 def inspect_audio(location: str) -> AudioInfo:

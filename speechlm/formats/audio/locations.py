@@ -9,11 +9,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from speechlm.formats.audio import AudioError
+from speechlm.errors import UserError
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _ARCHIVE = re.compile(r"(.+):([0-9]{1,18})(?:\+([0-9]{1,18}))?")
 _MIXTURE = "mix:"
+
+
+class AudioError(UserError):
+    """One recording or segment cannot be used."""
+
+
+class AudioSource(NamedTuple):
+    location: str
+    """A value of wav.scp."""
+    start: float = 0.0
+    end: float | None = None
+    """In seconds; None is the end of the recording."""
+    channel: int | None = None
+    """Counted from 0; None mixes them all."""
 
 
 class Track(NamedTuple):

@@ -6,17 +6,14 @@ from functools import lru_cache
 import numpy as np
 import soundfile
 
-from speechlm.formats.audio import (
+from speechlm.formats.audio.cutting import (
     MAX_CLIP_SECONDS,
-    AudioError,
-    AudioSource,
+    Decoded,
     can_seek_to,
     load_from_recording,
-    open_recording,
 )
-from speechlm.formats.audio.decoded import Decoded
-from speechlm.formats.audio.decoding import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
-from speechlm.formats.audio.locations import Track, parse_mixture
+from speechlm.formats.audio.decoding import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, open_recording
+from speechlm.formats.audio.locations import AudioError, AudioSource, Track, parse_mixture
 from speechlm.storage import file_status
 
 

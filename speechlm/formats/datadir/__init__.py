@@ -9,8 +9,7 @@ from typing import Literal
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
-from speechlm.formats.audio.locations import Resolver, started_from
-from speechlm.formats.datadir.tables import read_table, sorted_rows, write_table
+from speechlm.formats.datadir.tables import sorted_rows, write_table
 from speechlm.formats.listing import paths_in
 from speechlm.formats.spool import key_of, ordered, spilling_near
 from speechlm.storage import staged
@@ -93,29 +92,6 @@ def format_segment(recording: str, source: tuple[str, float, float | None, int |
     _, start, end, channel = source
     times = f"{round(start, 7)} {-1 if end is None else round(end, 7)}"
     return f"{recording} {times}" if channel is None else f"{recording} {times} {channel}"
-
-
-def read_audio_table(
-    directory: Path, name: str, root: Path | None = None
-) -> dict[str, AudioSource]:
-    """Each utterance's audio. Any fault stops; `validate_dir` lists faults instead.
-
-    Relative paths start at `root`, or else at the working directory.
-    """
-    resolver = Resolver.for_index(directory, root)
-    recordings = {
-        key: started_from(root, resolver.resolve(value))
-        for key, value in read_table(directory / name).items()
-    }
-    if not has_segments(directory, name):
-        return {key: AudioSource(location) for key, location in recordings.items()}
-    sources = {}
-    for key, value in read_table(directory / "segments").items():
-        try:
-            sources[key] = parse_segment(value, recordings)
-        except AudioError as error:
-            raise UserError(f"{directory / 'segments'}: {key}: {error}.") from error
-    return sources
 
 
 def write_data_dir(directory: Path, tables: Mapping[str, Mapping[str, str]]) -> None:

@@ -68,7 +68,7 @@ class SortedTable(Mapping[str, str]):
 
 
 class SortedAudioTable:
-    """What `read_audio_table` gives, a part at a time."""
+    """Each utterance's audio. Relative paths start at `root`, or else at the working directory."""
 
     def __init__(self, directory: Path, name: str, root: Path | None = None) -> None:
         check_commands(directory / name)

@@ -32,21 +32,14 @@ class Rejection(NamedTuple):
     """The cause, then any particulars in brackets: "the file is empty (a.wav) [wav.scp:3]"."""
 
 
-class ScannedTable(NamedTuple):
-    values: DiskTable
-    """Its rows are (id, value, line)."""
-    conflicts: dict[str, str]
-    """Why an id that has two different values is not among `values`."""
-
-
-def scan_table(path: Path) -> ScannedTable:
-    """Read a table of any size, setting conflicting ids aside instead of stopping at them."""
+def scan_table(path: Path) -> tuple[DiskTable, dict[str, str]]:
+    """A table of any size, as rows of (id, value, line); and why any id is not among them."""
     values, pairs = unique_rows(_numbered_rows(path), lambda row: f"{path}:{row[2]}")
     conflicts = {
         key: conflict_reason(key, f"{path}:{line}", other_line)
         for (key, _, line), (_, _, other_line) in pairs
     }
-    return ScannedTable(values, conflicts)
+    return values, conflicts
 
 
 def _numbered_rows(path: Path) -> Iterator[tuple[str, str, int]]:

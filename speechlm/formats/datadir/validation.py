@@ -3,13 +3,14 @@
 import hashlib
 import heapq
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.audio import AudioSource
+from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.commands import check_commands
 from speechlm.formats.audio.locations import Resolver
 from speechlm.formats.datadir import (
@@ -18,10 +19,11 @@ from speechlm.formats.datadir import (
     has_segments,
     may_be_blank,
     modality_of,
+    parse_segment,
     recording_of,
     table_names,
 )
-from speechlm.formats.datadir.clips import Reject, clips_of_segments, measure_clips
+from speechlm.formats.datadir.clips import Reject, measure_clips
 from speechlm.formats.datadir.dialogues import scan_dialogues
 from speechlm.formats.datadir.overlap import CLIPS_SUFFIX
 from speechlm.formats.datadir.tables import (
@@ -108,7 +110,7 @@ class _Check:
         self._ids: dict[str, DiskSet] = {}
         self._rejected: dict[str, Rejection] = {}
         self._digests: dict[str, str] = {}
-        self._seconds: list[Spool] = []
+        self._seconds: list[Iterable[Row]] = []
         """For each table with audio, rows of (id, seconds, whether it is one turn)."""
 
     def words(self, name: str) -> None:
@@ -136,8 +138,7 @@ class _Check:
         if segmented:
             values, conflicts = scan_table(self._directory / name)
             locations = DiskTable((key, resolve(value)) for key, value in values.items())
-            clips = clips_of_segments(index, locations, conflicts, reject)
-            usable = self._measure(name, clips, reject)
+            usable = self._measure(name, _segments(index, locations, conflicts, reject), reject)
             segments = Spool(
                 (key, format_segment(recording_of(index[key]), source))
                 for key, source, _, _ in usable
@@ -149,7 +150,7 @@ class _Check:
             clips = ((key, line, AudioSource(resolve(value))) for key, value, line in index.rows)
             usable = self._measure(name, clips, reject)
             self._write(name, _locations(usable))
-        self._seconds.append(Spool((key, seconds, False) for key, _, _, seconds in usable))
+        self._seconds.append((key, seconds, False) for key, _, _, seconds in usable)
 
     def dialogues(self, name: str) -> None:
         dialogues, faults = scan_dialogues(self._directory / name, self._root)
@@ -176,7 +177,7 @@ class _Check:
         seconds = DiskTable((turn_id, seconds) for turn_id, _, _, seconds in usable)
         heard = ((key, f"{key}#{number}") for key, number, _ in turns("audio"))
         self._seconds.append(
-            Spool((key, seconds[turn_id], True) for key, turn_id in heard if turn_id in seconds)
+            (key, seconds[turn_id], True) for key, turn_id in heard if turn_id in seconds
         )
         # A test dialogue with unreadable audio keeps its turns: its reference is still scored.
         turn_lists = (
@@ -263,7 +264,7 @@ class _Check:
 
     def _measure(self, name: str, clips: Iterable[Row], reject: Reject) -> Spool:
         label = f"checking {self._directory.name}/{name}"
-        usable = measure_clips(clips, reject, label, self._jobs, self._root)
+        usable = Spool(measure_clips(clips, reject, label, self._jobs, self._root))
         self._keep(name, ((key, content) for key, _, content, _ in usable), CLIPS_SUFFIX)
         return usable
 
@@ -274,23 +275,38 @@ class _Check:
 
     def _keep(self, name: str, rows: Iterable[Row], suffix: str = "") -> None:
         """Write a table, and note its digest."""
-        rows = Spool(rows)
-        self._write(name + suffix, rows)
         content = hashlib.sha256()
-        for batch in batched(rows, PAGE_ROWS):
-            content.update("".join([f"{key} {value}\n" for key, value in batch]).encode())
+
+        def hashed() -> Iterator[Row]:
+            for batch in batched(rows, PAGE_ROWS):
+                content.update("".join([f"{key} {value}\n" for key, value in batch]).encode())
+                yield from batch
+
+        self._write(name + suffix, hashed())
         self._digests[name] = content.hexdigest()[:16]
 
     def _write(self, name: str, rows: Iterable[Row]) -> None:
-        if self._output is not None:
+        if self._output is None:
+            deque(rows, maxlen=0)  # Reading them makes the checks.
+        else:
             write_rows(self._output / name, rows)
+
+
+def _segments(
+    index: DiskTable, locations: DiskTable, conflicts: dict[str, str], reject: Reject
+) -> Iterator[Row]:
+    for key, value, line in index.rows:
+        try:
+            yield key, line, parse_segment(value, locations)
+        except AudioError as error:
+            reject(key, line, conflicts.get(recording_of(value)) or str(error))
 
 
 def _locations(usable: Spool) -> Iterator[Row]:
     return ((key, source[0]) for key, source, _, _ in usable)
 
 
-def _durations(tables: list[Spool]) -> Iterator[tuple[str, float]]:
+def _durations(tables: list[Iterable[Row]]) -> Iterator[tuple[str, float]]:
     """Each id with the seconds of its first audio table, plus those of all its turns."""
     for key, rows in groupby(heapq.merge(*tables, key=key_of), key_of):
         (_, seconds, _), *later = rows

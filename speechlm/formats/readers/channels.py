@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
-from speechlm.formats.audio import AudioError, open_recording
+from speechlm.formats.audio import AudioError
+from speechlm.formats.audio.decoding import open_recording
 
 UNUSED = "not needed, as no row picks a channel"
 """The fate of that column, until a row does."""

@@ -36,13 +36,12 @@ def is_dialogues(path: Path, record: Record) -> bool:
 
 
 def add_table(corpus: Corpus, name: str, path: Path, *, resolve: bool = True) -> None:
-    table = scan_table(path)
-    values = table.values
+    values, conflicts = scan_table(path)
     if resolve and known_modality(name) == "audio":
         resolver = Resolver.for_index(path.parent)
         values = DiskTable((key, resolver.resolve(value)) for key, value in values.items())
     corpus.tables[name] = values
-    corpus.rejected += [Rejection(key, path.name, why) for key, why in table.conflicts.items()]
+    corpus.rejected += [Rejection(key, path.name, why) for key, why in conflicts.items()]
 
 
 def add_dialogues(corpus: Corpus, part: Corpus) -> None:

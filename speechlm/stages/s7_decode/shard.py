@@ -9,9 +9,8 @@ import numpy as np
 
 from speechlm.config.score import reference_tables
 from speechlm.formats.audio import AudioSource, write_wav
-from speechlm.formats.audio.commands import check_commands
 from speechlm.formats.audio.loading import load_validated
-from speechlm.formats.datadir import read_audio_table
+from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import LISTED_FILE, REJECTED_FILE, read_rejections, read_table
 from speechlm.generate.request import Request
 from speechlm.models.decoder import Decoder
@@ -134,9 +133,8 @@ class ShardDecoder:
         tokenizer = self._decoder.tokenizer(self._task.targets[-1].tokenizer)
         assert isinstance(tokenizer, AudioTokenizer)
         if part.table not in self._audio_tables:
-            check_commands(self._set / part.table)
-            root = self._workspace.root
-            self._audio_tables[part.table] = read_audio_table(self._set, part.table, root)
+            table = SortedAudioTable(self._set, part.table, self._workspace.root)
+            self._audio_tables[part.table] = dict(table.rows())
         sources = self._audio_tables[part.table]
         items = [(key, sources[key]) for key in ids if key in sources]
         for key, samples in load_validated(items, tokenizer.sample_rate):

@@ -10,11 +10,11 @@ import soundfile
 import soxr
 from sample_data import save_wav, tone
 
-from speechlm.formats import audio
 from speechlm.formats.audio import (
     AudioError,
     AudioSource,
     commands,
+    cutting,
     decoding,
     load_audio_file,
     to_mono_at,
@@ -174,7 +174,7 @@ def test_interleaved_segments_run_each_command_once(tmp_path, monkeypatch):
 
 def test_limits_on_duration_and_command_output(tmp_path, monkeypatch):
     path = save_wav(tmp_path / "a.wav", tone(2))
-    monkeypatch.setattr(audio, "MAX_CLIP_SECONDS", 1)
+    monkeypatch.setattr(cutting, "MAX_CLIP_SECONDS", 1)
     monkeypatch.setattr(commands, "MAX_BYTES", 1000)
     assert len(load_audio(AudioSource(str(path), 1, 2), 8000)) == 8000
     for location in (str(path), "yes |"):

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from speechlm.errors import UserError
-from speechlm.formats.datadir import read_audio_table, sorted_table, write_data_dir
+from speechlm.formats.audio import AudioSource
+from speechlm.formats.datadir import sorted_table, write_data_dir
 from speechlm.formats.datadir.sorted_table import SortedAudioTable, SortedTable
 from speechlm.formats.datadir.tables import read_table, write_table
 from speechlm.tokenizers.token_store.array_file import array_file
@@ -21,12 +22,16 @@ def test_any_part_of_a_table_is_what_reading_it_whole_gives(size, tmp_path, monk
 
 
 @pytest.mark.parametrize("segmented", [False, True])
-def test_audio_comes_as_from_the_whole_table(segmented, tmp_path):
+def test_each_utterance_gets_its_recording_and_times(segmented, tmp_path):
     tables = {"wav.scp": {f"r{n}": f"/my audio/{n}.flac" for n in range(70)}}
+    whole = sorted((key, AudioSource(path)) for key, path in tables["wav.scp"].items())
     if segmented:
-        tables["segments"] = {f"u{n}": f"r{n // 2 * 11 % 70} {n} {n + 1.5}" for n in range(200)}
+        spans = {f"u{n}": (n // 2 * 11 % 70, n, n + 1.5) for n in range(200)}
+        tables["segments"] = {key: "r{} {} {}".format(*span) for key, span in spans.items()}
+        whole = sorted(
+            (key, AudioSource(f"/my audio/{n}.flac", *times)) for key, (n, *times) in spans.items()
+        )
     write_data_dir(tmp_path, tables)
-    whole = list(read_audio_table(tmp_path, "wav.scp").items())
     table = SortedAudioTable(tmp_path, "wav.scp")
     assert len(table) == len(whole) and list(table.rows(35)) == whole[35:]
 

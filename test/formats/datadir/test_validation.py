@@ -14,8 +14,9 @@ from support import speechlm
 from speechlm.errors import UserError
 from speechlm.formats.audio.commands import CONSENT_VARIABLE
 from speechlm.formats.audio.loading import load_audio
-from speechlm.formats.datadir import modality_of, read_audio_table
+from speechlm.formats.datadir import modality_of
 from speechlm.formats.datadir.fingerprint import fingerprint
+from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import read_rejections
 from speechlm.formats.datadir.validation import validate_dir
 
@@ -106,7 +107,7 @@ def test_spaces_and_accents_in_paths(tmp_path, check, value, monkeypatch):
     _, output = check(
         write_files(corpus / "data/train", {"wav.scp": f"u {value.format(corpus)}\n"})
     )
-    assert len(load_audio(read_audio_table(output, "wav.scp")["u"], 8000)) == 4000
+    assert len(load_audio(dict(SortedAudioTable(output, "wav.scp").rows())["u"], 8000)) == 4000
 
 
 def test_an_empty_transcript_is_listed_in_training_and_kept_in_a_test_set(data, check):
@@ -119,7 +120,7 @@ def test_an_empty_transcript_is_listed_in_training_and_kept_in_a_test_set(data, 
 
 
 def test_a_test_set_keeps_every_id_and_reference(data, check, monkeypatch):
-    monkeypatch.setattr("speechlm.formats.audio.MAX_CLIP_SECONDS", 1)
+    monkeypatch.setattr("speechlm.formats.audio.cutting.MAX_CLIP_SECONDS", 1)
     save_wav(data / "audio/u2.wav", tone(2))
     report, output = check(data, held_out=True)
     assert "limit" in reasons(report)["u2"]

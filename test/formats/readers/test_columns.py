@@ -10,7 +10,7 @@ from sample_data import json_lines, lhotse_recording, save_wav, table, tone, wri
 
 from speechlm.formats.audio.loading import load_audio
 from speechlm.formats.corpus import combine
-from speechlm.formats.datadir import read_audio_table
+from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import prepare
 from speechlm.formats.readers.detect import read_corpus
@@ -36,7 +36,7 @@ def test_each_row_gets_its_channel(prepared, tmp_path, names, times):
     save_wav(tmp_path / "call.wav", call)
     rows = [{"audio": "call.wav", "channel": c, "text": n, **times} for n, c in enumerate(names)]
     output = prepared(json_lines(rows))
-    sources = read_audio_table(output, "wav.scp")
+    sources = dict(SortedAudioTable(output, "wav.scp").rows())
     assert len(sources) == 2
     for key, side in table(output / "text").items():
         np.testing.assert_allclose(load_audio(sources[key], 8000), call[:, int(side)], atol=1e-4)

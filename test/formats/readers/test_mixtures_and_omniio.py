@@ -13,9 +13,9 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.loading import load_audio
 from speechlm.formats.audio.locations import Track, format_mixture
-from speechlm.formats.datadir import read_audio_table
 from speechlm.formats.datadir.dialogues import scan_dialogues
 from speechlm.formats.datadir.fingerprint import fingerprint
+from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import read_table
 from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import prepare
@@ -54,7 +54,7 @@ def folder(tmp_path):
 
 
 def heard(directory, key, table="wav.scp"):
-    return load_audio(read_audio_table(directory, table)[key], RATE)
+    return load_audio(dict(SortedAudioTable(directory, table).rows())[key], RATE)
 
 
 def test_mixed_padded_faster_and_split_cuts_are_read(folder):

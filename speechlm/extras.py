@@ -1,13 +1,11 @@
 """The optional parts of setup.py: whether one is there, and the command that adds it."""
 
-import json
 import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
 
@@ -50,18 +48,8 @@ def pip_install(*arguments: str) -> str:
 
 
 def install_command(extra: str) -> str:
-    """From where speechlm itself came: it is not on PyPI, where its name may be a stranger's."""
+    """By the packages' names: speechlm is not on PyPI, where its name may be a stranger's."""
     try:
-        origin = json.loads(metadata.distribution("speechlm").read_text("direct_url.json") or "{}")
-    except metadata.PackageNotFoundError:
-        return pip_install(f"{Path(__file__).resolve().parents[1]}[{extra}]")
-    url = origin.get("url", "")
-    is_local, path = url.startswith("file:"), Path(unquote(urlsplit(url).path))
-    if not url or (is_local and not path.exists()):
         return pip_install(*(f"{need.name}{need.specifier}" for need in requirements(extra)))
-    if version_control := origin.get("vcs_info"):
-        url = f"{version_control['vcs']}+{url}@{version_control['commit_id']}"
-    elif is_local:
-        editable = ["--editable"] if origin.get("dir_info", {}).get("editable") else []
-        return pip_install(*editable, f"{path}[{extra}]")
-    return pip_install(f"speechlm[{extra}] @ {url}")
+    except metadata.PackageNotFoundError:  # It runs from a checkout that was never installed.
+        return pip_install(f"{Path(__file__).resolve().parents[1]}[{extra}]")

@@ -1,4 +1,3 @@
-import json
 import shlex
 import sys
 
@@ -16,36 +15,14 @@ Requires-Dist: fastapi>=0.115; extra == "serve"
 Requires-Dist: uvicorn; extra == "serve"
 Requires-Dist: wandb; extra == "wandb"
 """
-GIT = {"vcs_info": {"vcs": "git", "commit_id": "0123abc"}}
 
 
-@pytest.mark.parametrize(
-    ("origin", "arguments"),
-    [
-        ({"url": "file://HERE/a%20b", "dir_info": {}}, ["HERE/a b[serve]"]),
-        ({"url": "file://HERE", "dir_info": {"editable": True}}, ["--editable", "HERE[serve]"]),
-        ({"url": "file://HERE", **GIT}, ["speechlm[serve] @ git+file://HERE@0123abc"]),
-        ({"url": "https://a.test/s", **GIT}, ["speechlm[serve] @ git+https://a.test/s@0123abc"]),
-        ({"url": "https://a.test/s.whl"}, ["speechlm[serve] @ https://a.test/s.whl"]),
-        ({"url": "file://HERE/deleted.whl"}, ["fastapi>=0.115", "uvicorn"]),
-        (None, ["fastapi>=0.115", "uvicorn"]),
-    ],
-)
-def test_the_command_installs_from_where_speechlm_came(tmp_path, monkeypatch, origin, arguments):
-    (tmp_path / "a b").mkdir()
+def test_the_command_installs_the_packages_of_the_extra(tmp_path, monkeypatch):
     (record := tmp_path / "speechlm-0.1.0.dist-info").mkdir()
     (record / "METADATA").write_text(METADATA)
-    if origin:
-        (record / "direct_url.json").write_text(json.dumps(origin).replace("HERE", str(tmp_path)))
     monkeypatch.syspath_prepend(tmp_path)
-    expected = [argument.replace("HERE", str(tmp_path)) for argument in arguments]
-    assert shlex.split(install_command("serve")) == [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        *expected,
-    ]
+    expected = [sys.executable, "-m", "pip", "install", "fastapi>=0.115", "uvicorn"]
+    assert shlex.split(install_command("serve")) == expected
 
 
 @pytest.mark.parametrize("missing", ["uvicorn", "python_multipart"])

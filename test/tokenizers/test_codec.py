@@ -1,4 +1,6 @@
 import shutil
+from dataclasses import replace
+from unittest.mock import create_autospec
 
 import numpy as np
 import pytest
@@ -50,10 +52,10 @@ HF_CONFIGS = {
 
 
 @torch.no_grad()
-def save_codec(folder, kind):
+def save_codec(folder, kind, **options):
     torch.manual_seed(0)
     model = transformers.AutoModel.from_config(
-        transformers.AutoConfig.for_model(kind, **HF_CONFIGS[kind])
+        transformers.AutoConfig.for_model(kind, **HF_CONFIGS[kind], **options)
     )
     # As initialised, codebooks are zero and biases drown the signal, so all frames get one code.
     for name, value in model.state_dict().items():
@@ -105,6 +107,33 @@ def test_a_partial_frame_counts_and_no_frames_are_no_sound(build, voice, codec):
         # DAC's odd strides lose a few samples.
         assert frames * HOP - 8 <= len(tokenizer.decode(tokens)) <= frames * HOP
     assert tokenizer.decode(np.zeros((0, 2), np.int32)).shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "calls"),
+    [
+        ("mimi", {"sliding_window": 20}, 4),
+        ("encodec", {}, 5),
+        ("encodec", {"use_causal_conv": False}, 7),
+        ("encodec", {"norm_type": "time_group_norm"}, 7),
+        ("dac", {}, 7),
+        ("xcodec", {}, 7),
+    ],
+)
+def test_clips_in_a_batch_get_the_tokens_that_they_get_alone(
+    build, voice, tmp_path, monkeypatch, kind, options, calls
+):
+    model = save_codec(tmp_path / "source", kind, **options)
+    config = CodecConfig(type="codec", model=str(tmp_path / "source"), normalize_loudness=True)
+    tokenizer = build(replace(config, streams=4))
+    lengths = [80 * HOP, 0, 6 * HOP, 100 * HOP - 7, 4 * HOP, 91 * HOP + 1, 5 * HOP, 100 * HOP]
+    clips = [voice(RATE, seed=seed)[:length] for seed, length in enumerate(lengths)]
+    alone = [tokenizer.encode(clip).tolist() for clip in clips]
+    encode = create_autospec(type(model).encode, side_effect=type(model).encode)
+    monkeypatch.setattr(type(model), "encode", encode)
+    assert [tokens.tolist() for tokens in tokenizer.encode_batch(clips)] == alone
+    assert encode.call_count == calls
+    assert tokenizer.encode_batch([]) == []
 
 
 def test_too_many_streams_are_refused(build, codec):

@@ -45,6 +45,13 @@ def settings(model, **options):
     )
 
 
+def assert_batch_changes_nothing(tokenizer, voice):
+    lengths = [6500, 0, 8000, 300, 7211, 250, 8000]
+    clips = [voice(RATE, seed=seed)[:length] for seed, length in enumerate(lengths)]
+    alone = [tokenizer.encode(clip).tolist() for clip in clips]
+    assert [tokens.tolist() for tokens in tokenizer.encode_batch(clips)] == alone
+
+
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoder")
@@ -81,6 +88,15 @@ def test_a_token_is_the_centre_nearest_to_the_whole_encoders_hidden_state(
     assert len(set(expected)) > 3
     assert tokenizer.sample_rate == RATE
     assert tokenizer.encode(sound).tolist() == expected[:, None].tolist()
+    assert_batch_changes_nothing(tokenizer, voice)
+
+
+def test_an_encoder_that_would_hear_padding_gets_none(build, clips, voice, tmp_path):
+    save_encoder(tmp_path / "source", "hubert", conv_pos_batch_norm=True)
+    weights = load_file(path := tmp_path / "source/model.safetensors")
+    weights["hubert.encoder.pos_conv_embed.batch_norm.bias"] += 3
+    save_file(weights, path)
+    assert_batch_changes_nothing(build(settings(path.parent), clips), voice)
 
 
 def test_the_folder_holds_no_pickle_and_only_the_layers_needed(build, clips, source, tmp_path):

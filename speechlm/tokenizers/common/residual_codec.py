@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,23 +20,31 @@ class ResidualCodec(AudioTokenizer):
 
     @abstractmethod
     def _codes(self, samples: Any) -> Any:
-        """(1, codebooks, frames) codes of all codebooks, for (1, 1, samples)."""
+        """(clips, codebooks, frames) codes of all codebooks, for (clips, 1, samples)."""
 
     @abstractmethod
     def _sound(self, codes: Any) -> Any:
         """The samples for (1, streams, frames) codes."""
 
-    def encode(self, value: np.ndarray) -> np.ndarray:
+    def _frames(self, clip: np.ndarray) -> int:
+        """Whole ones: some codecs drop a partial frame, and fail if that leaves nothing."""
+        return max(1, math.ceil(len(clip) / self._frame_samples))
+
+    def _encode_padded(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
         import torch
 
-        fit_threads()
-        # Whole frames: some codecs drop a partial one, and fail if that leaves nothing.
-        frames = max(1, math.ceil(len(value) / self._frame_samples))
-        samples = np.pad(value, (0, frames * self._frame_samples - len(value)))
-        batch = torch.tensor(samples, dtype=torch.float32, device=self._device)
+        frames = list(map(self._frames, clips))
+        batch = np.zeros((len(clips), 1, max(frames) * self._frame_samples), np.float32)
+        for row, clip in zip(batch, clips, strict=True):
+            row[0, : len(clip)] = clip
         with torch.inference_mode():
-            codes = self._codes(batch[None, None])[0, : self.space.streams]
-        return codes.T.cpu().numpy().astype(np.int32, order="C")
+            codes = self._codes(torch.from_numpy(batch).to(self._device))[:, : self.space.streams]
+        rows = zip(codes.cpu().numpy(), frames, strict=True)
+        return [row.T[:own].astype(np.int32, order="C") for row, own in rows]
+
+    def encode(self, value: np.ndarray) -> np.ndarray:
+        fit_threads()
+        return self._encode_padded([value])[0]
 
     def decode(self, tokens: np.ndarray) -> np.ndarray:
         import torch

@@ -1,16 +1,21 @@
-"""Pretrained speech encoders: loading one, copying it, and running the copy on a clip."""
+"""Pretrained speech encoders: loading one, copying it, and running the copy on clips."""
 
+import warnings
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoFeatureExtractor
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from speechlm.config.schema import BadSetting
-from speechlm.threads import fit_threads
 from speechlm.tokenizers import pretrained
+from speechlm.tokenizers.common.batches import in_batches
 from speechlm.tokenizers.whisper_encoder import PackedWhisperEncoder, whisper_mel
 
 WAVEFORM_KINDS = ("wav2vec2", "hubert", "wavlm")
@@ -86,15 +91,52 @@ class CopiedEncoder:
         return self._extractor(samples, sampling_rate=self.sample_rate)["input_values"][0][:, None]
 
     @torch.inference_mode()
-    def features(self, samples: np.ndarray) -> np.ndarray:
-        fit_threads()
-        network, device = self._network, self._network.device
+    def features(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        device = self._network.device
         if not self.is_whisper:
-            samples = np.pad(samples, (0, max(0, receptive_field(self.config) - len(samples))))
-            batch = torch.from_numpy(self.inputs(samples).T).to(device)
-            return network(batch).last_hidden_state[0].cpu().numpy()
-        outputs = []
-        for mel in torch.from_numpy(self.inputs(samples)).split(self.config.max_source_positions):
-            encoder = PackedWhisperEncoder(network, [len(mel)], self._trim, device)
-            outputs.append(encoder.without_padding(encoder.encode(mel.to(device))))
-        return torch.cat(outputs).cpu().numpy()
+            seconds = [len(clip) / self.sample_rate for clip in clips]
+            # This norm would turn the padding's zeros into something that the last frames hear.
+            padded_from = np.inf if getattr(self.config, "conv_pos_batch_norm", False) else 0
+            return in_batches(self._waveform_features, clips, seconds, device, padded_from)
+        size, full = self.config.max_source_positions, self._extractor.chunk_length
+        by_clip = [torch.from_numpy(self.inputs(clip)).split(size) for clip in clips]
+        windows = [window for own in by_clip for window in own]
+        seconds = [full * len(window) / size if self._trim else full for window in windows]
+        outputs = iter(in_batches(self._whisper_features, windows, seconds, device))
+        return [np.concatenate(list(islice(outputs, len(own)))) for own in by_clip]
+
+    def _waveform_features(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        network, frames = self._network, []
+        for clip in clips:  # One at a time, since the convolutions' norm may span the whole clip.
+            clip = np.pad(clip, (0, max(0, receptive_field(self.config) - len(clip))))
+            samples = torch.from_numpy(self.inputs(clip).T).to(network.device)
+            frames.append(network.feature_extractor(samples)[0].T)
+        padded, is_real = _padded(frames)
+        hidden = network.feature_projection(padded)
+        hidden = hidden[0] if isinstance(hidden, tuple) else hidden  # HuBERT's is no tuple.
+        with warnings.catch_warnings():  # Of the types of the masks that WavLM makes.
+            warnings.filterwarnings("ignore", "Support for mismatched key_padding_mask")
+            hidden = network.encoder(hidden, attention_mask=is_real).last_hidden_state
+        return _unpadded(hidden, frames)
+
+    def _whisper_features(self, windows: Sequence[Tensor]) -> list[np.ndarray]:
+        network, lengths = self._network, list(map(len, windows))
+        packed = PackedWhisperEncoder(network, lengths, self._trim, network.device)
+        embedded = packed.embed(torch.cat(list(windows)).to(network.device))
+        hidden, is_real = _padded(embedded[0].split(packed.lengths))
+        mask = None if is_real is None else torch.where(is_real, 0.0, -torch.inf)[:, None, None]
+        for layer in network.layers:
+            hidden = layer(hidden, mask)
+        return _unpadded(network.layer_norm(hidden), windows)
+
+
+def _padded(clips: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+    """(clips, frames, width), and which frames are the clips' own; None if all are."""
+    padded, lengths = pad_sequence(list(clips), batch_first=True), list(map(len, clips))
+    is_real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    return padded, None if is_real.all() else is_real.to(padded.device)
+
+
+def _unpadded(hidden: Tensor, clips: Sequence[Tensor]) -> list[np.ndarray]:
+    rows = zip(hidden.cpu().numpy(), clips, strict=True)
+    return [row[: len(clip)].copy() for row, clip in rows]  # A view would keep the padding.

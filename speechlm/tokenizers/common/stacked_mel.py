@@ -33,6 +33,13 @@ class MelConfig(AudioConfig):
             )
 
 
+def stacked(frames: np.ndarray, stack: int) -> np.ndarray:
+    """With that many frames side by side in each row. The last frame fills the last row."""
+    if missing := -len(frames) % stack:
+        frames = np.concatenate([frames, frames[[-1] * missing]])
+    return frames.reshape(-1, stack * frames.shape[1])
+
+
 class StackedMel:
     """Log-mel features with `stack` frames side by side in each row."""
 
@@ -48,9 +55,7 @@ class StackedMel:
         frames = self._mel.log_mel(samples)
         if self._config.trim_silence and self._config.normalize_loudness:
             frames = np.maximum(frames, LOG_HISS)
-        if missing := -len(frames) % self._config.stack:
-            frames = np.concatenate([frames, frames[[-1] * missing]])
-        return frames.reshape(-1, self._config.stack * self._config.channels)
+        return stacked(frames, self._config.stack)
 
     def sample(self, clips: Clips, clusters: int = 0) -> np.ndarray:
         return sample_frames(map(self.features, clips(self._config.sample_rate)), clusters)

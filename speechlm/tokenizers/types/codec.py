@@ -1,15 +1,19 @@
 """Tokens from a neural codec that transformers can load."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from speechlm.config.schema import BadSetting, setting
 from speechlm.config.tokenizers import AudioConfig
 from speechlm.registry import register
 from speechlm.tokenizers import pretrained
 from speechlm.tokenizers.base import Clips, TokenSpace
+from speechlm.tokenizers.common.batches import in_batches
 from speechlm.tokenizers.common.residual_codec import ResidualCodec
 
 KINDS = ("encodec", "dac", "mimi", "xcodec")
@@ -64,6 +68,22 @@ class CodecTokenizer(ResidualCodec):
                 )
             pretrained.source_network(config.model, hf_config).save_pretrained(directory / CODEC)
         cls(config, directory)._check_streams(config.model)
+
+    def encode_batch(self, values: Sequence[np.ndarray]) -> list[np.ndarray]:
+        frame_seconds = self._frame_samples / self.sample_rate
+        seconds = [self._frames(value) * frame_seconds for value in values]
+        padded_from = self._fewest_frames_to_pad() * frame_seconds
+        return in_batches(self._encode_padded, values, seconds, self._device, padded_from)
+
+    def _fewest_frames_to_pad(self) -> float:
+        """Only a causal codec does not hear what follows a clip."""
+        if self._kind not in ("encodec", "mimi"):
+            return math.inf
+        layers = [one for one in self._network.encoder.modules() if hasattr(one, "causal")]
+        if any(not one.causal or hasattr(one, "norm") for one in layers):  # A norm spans all time.
+            return math.inf
+        # Before a clip may stand its mirror image, which must not reach the padding.
+        return 1 + max(int(one.padding_total) * (one.pad_mode == "reflect") for one in layers)
 
     def _codes(self, samples: Any) -> Any:
         if self._kind == "encodec":

@@ -1,6 +1,7 @@
 """Continuous audio input: a frozen encoder's features, or what a trainable encoder reads."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from speechlm.config.tokenizers import AudioConfig
 from speechlm.registry import register
 from speechlm.tokenizers import pretrained
 from speechlm.tokenizers.base import AudioTokenizer, Clips, TokenSpace
+from speechlm.tokenizers.common.stacked_mel import stacked
 
 ENCODER = "encoder"
 
@@ -81,13 +83,17 @@ class EncoderTokenizer(AudioTokenizer):
             copy_encoder(config.model, hf_config, directory / ENCODER, weights=not config.trainable)
 
     def encode(self, value: np.ndarray) -> np.ndarray:
-        encoder, size = self._encoder, self.space.streams
-        if not self._config.trainable:
-            frames = encoder.features(value)
-        elif encoder.is_whisper:
-            frames = encoder.inputs(value)
-        else:  # A whole number of positions, and at least one.
-            frames = encoder.inputs(np.pad(value, (0, -len(value) % size if len(value) else size)))
-        if missing := -len(frames) % self._config.stack:
-            frames = np.concatenate([frames, frames[[-1] * missing]])
-        return frames.reshape(-1, size).astype(np.float32, copy=False)
+        return self.encode_batch([value])[0]
+
+    def encode_batch(self, values: Sequence[np.ndarray]) -> list[np.ndarray]:
+        trainable = self._config.trainable
+        clips = map(self._inputs, values) if trainable else self._encoder.features(values)
+        return [
+            stacked(frames, self._config.stack).reshape(-1, self.space.streams) for frames in clips
+        ]
+
+    def _inputs(self, samples: np.ndarray) -> np.ndarray:
+        if not self._encoder.is_whisper:  # A whole number of positions, and at least one.
+            size = self.space.streams
+            samples = np.pad(samples, (0, -len(samples) % size if len(samples) else size))
+        return self._encoder.inputs(samples).astype(np.float32, copy=False)

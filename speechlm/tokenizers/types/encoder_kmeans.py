@@ -1,5 +1,6 @@
 """Tokens from k-means over one layer of a pretrained speech encoder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,13 +61,18 @@ class EncoderKMeansTokenizer(AudioTokenizer):
             )
             speech_encoders.copy_encoder(config.model, hf_config, directory / ENCODER)
         encoder = speech_encoders.CopiedEncoder(directory / ENCODER, config.layer)
-        frames = sample_frames(
-            map(encoder.features, data(encoder.sample_rate)), config.codebook_size
-        )
+        features = (encoder.features([clip])[0] for clip in data(encoder.sample_rate))
+        frames = sample_frames(features, config.codebook_size)
         save_file({"codebook": fit_codebook(frames, config.codebook_size)}, directory / CODEBOOK)
 
     def encode(self, value: np.ndarray) -> np.ndarray:
-        tokens = nearest(self._encoder.features(value), self._codebook)
+        return self.encode_batch([value])[0]
+
+    def encode_batch(self, values: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return list(map(self._tokens, self._encoder.features(values)))
+
+    def _tokens(self, features: np.ndarray) -> np.ndarray:
+        tokens = nearest(features, self._codebook)
         if self._deduplicate:
             tokens = tokens[np.diff(tokens, prepend=-1) != 0]
         return tokens.astype(np.int32)[:, None]

@@ -29,13 +29,12 @@ def body(backbone: Any) -> Any:
     return getattr(base, "decoder", base)
 
 
-def layer_stack(backbone: Any) -> tuple[nn.Module, str]:
-    """The module that holds the layers, and their name there."""
+def layers(backbone: Any) -> list[nn.Module]:
     holders = [getattr(body(backbone), "language_model", body(backbone))]
     for holder in holders:  # Breadth first: a layer may hold lists of its own.
-        for name, child in holder.named_children():
+        for child in holder.children():
             if isinstance(child, nn.ModuleList) and len(child):
-                return holder, name
+                return list(child)
             holders.append(child)
     kind = backbone.config.model_type
     raise BadSetting(PRETRAINED, f"is a {kind} model, which has no list of layers. Choose another.")

@@ -32,6 +32,8 @@ def on_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = 
 
 
 class Network(nn.Module):
+    """A family's subclass must give `build`, `layers` and `run`."""
+
     EXPORTED_PREFIX = ""
     """Parameters lose it from their names in an export."""
     VOCABULARY_WEIGHTS: tuple[str, ...] = ()
@@ -46,13 +48,17 @@ class Network(nn.Module):
         tokenizers: Mapping[str, TokenizerConfig] | None = None,
         sources: Sources | None = None,
     ) -> None:
-        """Every family's network takes these. `config` is its `model:` section."""
+        """`config` is the `model:` section."""
         super().__init__()
         self.config, self.family, self.vocabulary = config, family_of(config), vocabulary
+        self.code_vectors, self.tokenizers = code_vectors or {}, tokenizers or {}
         self.sources = sources or Sources()
         self.architectures = self.sources.architectures
         """What rebuilds its pretrained parts without their source."""
         self.register_buffer("_anchor", torch.zeros(0), persistent=False)
+        self.build()
+        use_cpu_linear(self)
+        self.train()
 
     @property
     def device(self) -> torch.device:
@@ -72,6 +78,10 @@ class Network(nn.Module):
         for dropout in self._parts(Dropout):
             dropout.train(mode)
         return self
+
+    def build(self) -> None:
+        """Makes its modules. The pretrained ones come from `self.sources`."""
+        raise NotImplementedError
 
     def layers(self) -> list[nn.Module]:
         """The transformer layers, in the order in which they run."""

@@ -1,30 +1,29 @@
 """Summed stream embeddings, a transformers backbone, and a head for each predicted tokenizer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaModel
 
-from speechlm.config import ModelConfig
 from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.data.packing import Inputs, Packed
 from speechlm.errors import UserError
 from speechlm.models.causal_lm.adapting import copy_vocabulary
 from speechlm.models.causal_lm.loss import CTC, with_ctc
+from speechlm.nn import backbones
 from speechlm.nn.attention import IMPLEMENTATION, packed_attention
 from speechlm.nn.audio_encoders import projected_encoder
 from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.convolutions import ConvolutionalEncoder
-from speechlm.nn.cpu.linear import ROW_MULTIPLE, use_cpu_linear
+from speechlm.nn.cpu.linear import ROW_MULTIPLE
 from speechlm.nn.cpu.llama import use_cpu_llama
 from speechlm.nn.dropout import layer_dropout
 from speechlm.nn.loss import Sums
 from speechlm.nn.network import Logits, Network, State, Weights, on_device
-from speechlm.nn.sources import Sources
+from speechlm.nn.padding import EmbeddingHistory, padded, real_cells
 from speechlm.nn.spans import SpanRunner
 from speechlm.sequence.vocabulary import Vocabulary
 
@@ -36,39 +35,32 @@ class MultiStreamLM(Network):
     """Over a new Llama. `PretrainedLM` changes what a pretrained backbone needs."""
 
     VOCABULARY_WEIGHTS = "embedding.", "heads.", "ctc_head."
+    packs = True
+    """Whether the backbone keeps packed sequences apart. Otherwise they are padded."""
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        vocabulary: Vocabulary,
-        code_vectors: Mapping[str, np.ndarray] | None = None,
-        tokenizers: Mapping[str, TokenizerConfig] | None = None,
-        sources: Sources | None = None,
-    ) -> None:
-        super().__init__(config, vocabulary, code_vectors, tokenizers, sources)
-        self._build()
+    def build(self) -> None:
+        config, vocabulary = self.config, self.vocabulary
+        self._build_backbone()
         self.width = self.embedding.embedding_dim
         self._head_names = {name: f"{name}_head" for name in vocabulary.predicted}
         self.heads = nn.ModuleDict()
         for name, head in self._head_names.items():
             if outputs := self._head_size(name):
                 self.heads[head] = nn.Linear(self.width, outputs, bias=False)
-        self._initialise(code_vectors or {})
+        self._initialise()
 
         # The audio encoders. Stored weights have this name.
         self.listeners = nn.ModuleDict()
-        for name, tokenizer in sorted((tokenizers or {}).items()):
+        for name, tokenizer in sorted(self.tokenizers.items()):
             if tokenizer.CONTINUOUS and name in vocabulary.spaces:
                 self.listeners[f"{name}_input"] = self._audio_input(name, tokenizer)
         self.ctc_head = self._new_ctc_head()
-        use_cpu_linear(self)
         inner = self.backbone.config.get_text_config().hidden_size
         self.dropout = layer_dropout(config.dropout, self.layers(), inner, "backbone")
         self._spans = SpanRunner(self.layers())
-        self.train()
 
     def layers(self) -> list[nn.Module]:
-        return list(getattr(*self._stack()))
+        return backbones.layers(self.backbone)
 
     def run(self, packed: Packed, span: range, state: State) -> State | Logits:
         # A few empty rows, as a sequence of their own, spare oneDNN a copy in every linear layer.
@@ -112,6 +104,8 @@ class MultiStreamLM(Network):
 
     def cache(self, lengths: Sequence[int], prefixes: Sequence[int]) -> Any:
         """For decoding after prompts of these lengths."""
+        if not self.packs:
+            return EmbeddingHistory(lengths)
         return KeyValueCache(lengths, self.device, self._two_way(lengths, prefixes))
 
     def hidden(self, inputs: Inputs, attend: Any) -> Tensor:
@@ -131,7 +125,7 @@ class MultiStreamLM(Network):
         shape = self.vocabulary.spaces[tokenizer].streams, self.vocabulary.classes(tokenizer)
         return self.heads[self._head_names[tokenizer]](hidden).unflatten(1, shape).float()
 
-    def _build(self) -> None:
+    def _build_backbone(self) -> None:
         config = self.config
         self.embedding = nn.EmbeddingBag(self.vocabulary.size, config.hidden_size, mode="sum")
         self.backbone = LlamaModel(
@@ -171,16 +165,18 @@ class MultiStreamLM(Network):
             raise UserError("model.ctc_weight needs a task that writes text, such as asr.")
         return nn.Linear(self.width, int(self.vocabulary.ctc_classes[-1]) + 1)
 
-    def _stack(self) -> tuple[nn.Module, str]:
-        """The module that holds the list of layers, and its name there."""
-        return self.backbone, "layers"
-
     def _embed_tokens(self, inputs: Inputs) -> Tensor:
         ids, offsets = (on_device(x, self.device) for x in (inputs.ids, inputs.offsets))
         return self.embedding(ids, offsets, on_device(inputs.scales, self.device, self.dtype))
 
     def _two_way(self, lengths: Sequence[int], prefixes: Sequence[int]) -> Sequence[int] | None:
         return prefixes if self.config.bidirectional_conditions else None
+
+    def _extra_inputs(
+        self, positions: Tensor, lengths: list[int], prefixes: list[int]
+    ) -> dict[str, Tensor]:
+        """What else the backbone takes, for each row."""
+        return {}
 
     def _transform_batch(
         self,
@@ -191,19 +187,27 @@ class MultiStreamLM(Network):
         seeds: list[int],
     ) -> Tensor:
         self.dropout.draw(seeds, lengths)
-        attend = packed_attention(lengths, self.device, self._two_way(lengths, prefixes))
-        return self._transform(self.dropout(embeddings), positions, attend)
+        embeddings = self.dropout(embeddings)
+        attend: Any
+        if self.packs:
+            attend = packed_attention(lengths, self.device, self._two_way(lengths, prefixes))
+        else:
+            self.dropout.draw(seeds, lengths, real_cells(lengths))
+            attend = padded(lengths)
+        extras = self._extra_inputs(positions, lengths, prefixes)
+        return self._transform(embeddings, positions, attend, **extras)
 
-    def _transform(self, embeddings: Tensor, positions: Tensor, attend: Any) -> Tensor:
-        output = self.backbone(
-            inputs_embeds=embeddings[None],
-            position_ids=on_device(positions, self.device)[None],
-            attend=attend,
-        )
-        return output.last_hidden_state.squeeze(0)
+    def _transform(
+        self, embeddings: Tensor, positions: Tensor, attend: Any, **extras: Tensor
+    ) -> Tensor:
+        body = backbones.body(self.backbone)
+        if not self.packs:
+            return attend(body, inputs_embeds=embeddings, **extras)
+        positions = on_device(positions, self.device)
+        return backbones.run_packed(body, embeddings, positions, attend, **extras)
 
     @torch.no_grad()
-    def _initialise(self, code_vectors: Mapping[str, np.ndarray]) -> None:
+    def _initialise(self) -> None:
         """Tokens that sound alike start alike, which a small corpus would be slow to teach."""
         for weight in (self.embedding.weight, *self.heads.parameters()):
             weight.normal_(std=INIT_STD)
@@ -219,11 +223,10 @@ class MultiStreamLM(Network):
                 codes[0].copy_(
                     torch.linspace(-8, 8, space.codebook_size)[:, None] * codes[0][:, :1]
                 )
-            elif name in code_vectors:
+            elif name in self.code_vectors:
+                vectors = torch.tensor(self.code_vectors[name])
                 for table in codes:
-                    table.copy_(
-                        _similarity_embeddings(torch.tensor(code_vectors[name]), table.shape[-1])
-                    )
+                    table.copy_(_similarity_embeddings(vectors, table.shape[-1]))
 
 
 def _similarity_embeddings(vectors: Tensor, size: int) -> Tensor:

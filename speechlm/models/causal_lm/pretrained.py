@@ -1,11 +1,8 @@
 """The multi-stream LM over a pretrained backbone, which embeds and predicts its own text."""
 
 import logging
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,9 +11,8 @@ from speechlm.data.packing import Inputs
 from speechlm.errors import UserError
 from speechlm.models.causal_lm.network import INIT_STD, MultiStreamLM
 from speechlm.nn import backbones, probe
-from speechlm.nn.attention import IMPLEMENTATION, packed_attention
+from speechlm.nn.attention import IMPLEMENTATION
 from speechlm.nn.network import on_device
-from speechlm.nn.padding import EmbeddingHistory, padded, real_cells
 from speechlm.nn.sources import PRETRAINED
 
 logger = logging.getLogger(__name__)
@@ -24,9 +20,6 @@ logger = logging.getLogger(__name__)
 
 class PretrainedLM(MultiStreamLM):
     """`embedding` and `heads` hold only the tokens that are new to the backbone."""
-
-    def cache(self, lengths: Sequence[int], prefixes: Sequence[int]) -> Any:
-        return super().cache(lengths, prefixes) if self.packs else EmbeddingHistory(lengths)
 
     def logits(self, tokenizer: str, hidden: Tensor) -> Tensor:
         if tokenizer != self.vocabulary.native:
@@ -36,14 +29,14 @@ class PretrainedLM(MultiStreamLM):
             logits = torch.cat([logits, self.heads[head](hidden)], dim=1)
         return logits[:, None].float()
 
-    def _build(self) -> None:
+    def _build_backbone(self) -> None:
         vocabulary = self.vocabulary
         self.backbone = self.sources.backbone(self.config)
         backbones.keep_soft_cap(self.backbone)
         table = self.backbone.get_input_embeddings()
         if self.sources.fetches:
             self._check(len(table.weight))
-        self.packs: bool = self.architectures["packs"]
+        self.packs = self.architectures["packs"]
         if self.packs:
             backbones.set_attention(self.backbone, IMPLEMENTATION)
 
@@ -88,18 +81,9 @@ class PretrainedLM(MultiStreamLM):
         """The backbone predicts all of its own text but the end token."""
         return 1 if tokenizer == self.vocabulary.native else super()._head_size(tokenizer)
 
-    def _extra_inputs(
-        self, positions: Tensor, lengths: list[int], prefixes: list[int]
-    ) -> dict[str, Tensor]:
-        """What else the backbone takes, for each row."""
-        return {}
-
     def _end_rows(self) -> list[int]:
         """The rows of `embedding` that start as the backbone's own end token."""
         return [self._own.start]
-
-    def _stack(self) -> tuple[nn.Module, str]:
-        return backbones.layer_stack(self.backbone)
 
     def _embed_tokens(self, inputs: Inputs) -> Tensor:
         own, ids = self._own, inputs.ids
@@ -115,39 +99,12 @@ class PretrainedLM(MultiStreamLM):
         )
         return summed.index_add(0, on_device(rows, self.device), vectors)
 
-    def _transform_batch(
-        self,
-        embeddings: Tensor,
-        positions: Tensor,
-        lengths: list[int],
-        prefixes: list[int],
-        seeds: list[int],
-    ) -> Tensor:
-        self.dropout.draw(seeds, lengths)
-        embeddings = self.dropout(embeddings)
-        if not self.packs:
-            self.dropout.draw(seeds, lengths, real_cells(lengths))
-        extras = self._extra_inputs(positions, lengths, prefixes)
-        two_way = self._two_way(lengths, prefixes)
-        attend = packed_attention(lengths, self.device, two_way) if self.packs else padded(lengths)
-        return self._transform(embeddings, positions, attend, **extras)
-
-    def _transform(
-        self, embeddings: Tensor, positions: Tensor, attend: Any, **extras: Tensor
-    ) -> Tensor:
-        body = backbones.body(self.backbone)
-        if not self.packs:
-            return attend(body, inputs_embeds=embeddings, **extras)
-        return backbones.run_packed(
-            body, embeddings, on_device(positions, self.device), attend, **extras
-        )
-
     @torch.no_grad()
-    def _initialise(self, code_vectors: Mapping[str, np.ndarray]) -> None:
+    def _initialise(self) -> None:
         """New tokens start at the size of the backbone's own; marks, as their counterparts."""
         if not self.sources.fetches:
             return
-        super()._initialise(code_vectors)
+        super()._initialise()
         embed, vocabulary = self.backbone.get_input_embeddings(), self.vocabulary
         sample = embed(torch.linspace(0, len(embed.weight) - 1, 2000).long())
         table = self.embedding.weight

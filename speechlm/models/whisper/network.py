@@ -6,9 +6,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from speechlm.data.packing import Packed
-from speechlm.models.whisper.config import WhisperModelConfig
 from speechlm.nn.attention import IMPLEMENTATION, Attend, packed_attention
-from speechlm.nn.cpu.linear import use_cpu_linear
 from speechlm.nn.dropout import layer_dropout
 from speechlm.nn.network import Logits, Network, State, on_device
 from speechlm.tokenizers.whisper_encoder import PackedWhisperEncoder
@@ -22,27 +20,24 @@ def both(own: Attend, audio: Attend) -> Attend:
 class WhisperNetwork(Network):
     EXPORTED_PREFIX = "backbone."  # So that plain transformers reads the export.
 
-    def __init__(self, config: WhisperModelConfig, *arguments: Any, **options: Any) -> None:
-        super().__init__(config, *arguments, **options)
-        self._trim = config.whisper.trim
+    def build(self) -> None:
+        config = self.config
         self.backbone = self.sources.backbone(config)
         if self.sources.fetches:
             self.architectures["generation"] = self.backbone.generation_config.to_diff_dict()
         self.generation = GenerationConfig.from_dict(dict(self.architectures["generation"]))
         self.backbone.set_attn_implementation(IMPLEMENTATION)
         self.backbone.model.encoder.embed_positions.requires_grad_(False)
-        use_cpu_linear(self)
         halves, width = self.backbone.model, self.backbone.config.d_model
         self.audio_dropout = layer_dropout(config.dropout, halves.encoder.layers, width, "encoder")
         self.text_dropout = layer_dropout(config.dropout, halves.decoder.layers, width, "decoder")
-        self.train()
 
     def layers(self) -> list[nn.Module]:
         return [*self.backbone.model.encoder.layers, *self.backbone.model.decoder.layers]
 
     def encoder(self, lengths: list[int]) -> PackedWhisperEncoder:
-        encoder = self.backbone.model.encoder
-        return PackedWhisperEncoder(encoder, lengths, self._trim, self.device, packed_attention)
+        encoder, trim = self.backbone.model.encoder, self.config.whisper.trim
+        return PackedWhisperEncoder(encoder, lengths, trim, self.device, packed_attention)
 
     def run(self, packed: Packed, span: range, state: State) -> State | Logits:
         """The state is the audio's rows and, once the decoder has begun, the text's."""

@@ -54,6 +54,12 @@ def test_an_answer_that_is_cut_off_is_an_error_unless_asked_for(talker, beam_siz
     assert len(talker.transcribe(clip(2), beam_size=beam_size, max_frames=2).split()) == 2
 
 
+@pytest.mark.parametrize("beam_size", [None, "4"])
+def test_a_beam_size_that_is_no_number_is_refused(talker, beam_size):
+    with pytest.raises(UserError, match=r"beam_size is .*must be a whole number"):
+        talker.transcribe(clip(2), beam_size=beam_size)
+
+
 def test_speech_that_is_cut_off_is_an_error(talker):
     with pytest.raises(CutOff, match="less text at a time"):
         talker.speak("red " * 20)

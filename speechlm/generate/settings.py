@@ -26,9 +26,10 @@ def with_options(
     decode = config.decode
     if not options:
         return decode
+    beams = from_plain(SearchConfig, {"beam_size": options.get("beam_size", 1)}).beam_size
     stored = to_plain(decode.search(task.name, modality, is_last=True))
     # What is asked for wins over a stored setting that it cannot go with.
-    if options.get("temperature") == 0 or options.get("beam_size", 1) > 1:
+    if options.get("temperature") == 0 or beams > 1:
         stored |= {"temperature": 0, "top_k": None, "top_p": 1}
     if options.get("temperature"):
         stored["beam_size"] = 1

@@ -1,5 +1,6 @@
 """Opening the archive that stage 9 writes."""
 
+import atexit
 import errno
 import functools
 import gzip
@@ -12,9 +13,6 @@ from typing import IO, cast
 from speechlm.errors import UserError
 from speechlm.formats.download import BAD_ARCHIVE, extract
 from speechlm.storage import file_status
-
-# Tokenizers are read on first use, so an unpacked model must stay until the process ends.
-_kept: list[tempfile.TemporaryDirectory[str]] = []
 
 
 def unpacked(path: Path) -> Path:
@@ -31,7 +29,7 @@ def _unpack(archive: Path, _status: bytes) -> Path:
     except BaseException:
         scratch.cleanup()
         raise
-    _kept.append(scratch)
+    atexit.register(scratch.cleanup)  # Not sooner: tokenizers are read on first use.
     return folder
 
 

@@ -17,7 +17,6 @@ from speechlm.generate.spelling import encode_text
 from speechlm.models.folder import ModelFolder
 from speechlm.nn.network import Network
 from speechlm.sequence.builder import Segment, TokenSequence
-from speechlm.sequence.layouts import layout_for
 from speechlm.sequence.task import Task
 from speechlm.tokenizers.base import Tokenizer
 from speechlm.tokenizers.folder import load_tokenizer
@@ -30,7 +29,7 @@ class Decoder(ABC):
         self, folder: ModelFolder, model: Network, tokenizers: dict[str, Tokenizer] | None = None
     ) -> None:
         self.folder, self.vocabulary, self.model = folder, folder.vocabulary, model.eval()
-        self.layout = layout_for(folder.vocabulary, folder.config.model)
+        self.layout = model.family.layout(folder.vocabulary)
         self.context = model.family.context_length(self.vocabulary.native_space)
         self._tokenizers = tokenizers or {}
 

@@ -4,13 +4,18 @@ A family is a package under models/, or a plug-in, that registers a subclass of 
 process that reads a config imports it, so it imports torch only inside its methods.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from speechlm import config as settings
 from speechlm.config.schema import BadSetting
 from speechlm.registry import FAMILIES, Registered
+from speechlm.sequence.builder import Segment
+from speechlm.sequence.layouts import Layout
+from speechlm.sequence.task import Part, Task
+from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.tokenizers.base import TokenSpace
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,14 +23,22 @@ if TYPE_CHECKING:
     from speechlm.data.examples import ExampleSet
     from speechlm.models.decoder import Decoder
     from speechlm.models.folder import ModelFolder
-    from speechlm.models.optional_tables import OptionalTables
     from speechlm.nn.network import Network
-    from speechlm.sequence.layouts import Layout
-    from speechlm.sequence.task import Part, Task
-    from speechlm.sequence.vocabulary import Vocabulary
-    from speechlm.tokenizers.base import TokenSpace
 
 FINE_TUNING_EPOCHS = 3
+
+# From a model and a batch of examples to a value for each.
+Predict = Callable[["Network", list[list[Segment]]], list[str]]
+
+
+class OptionalTables(Protocol):
+    """Stage 5's view of the tables that a set may or may not have. Values are by utterance."""
+
+    def read(self, name: str) -> dict[str, str] | None:
+        """None if the set lacks the table, or the experiment began without it."""
+
+    def predict(self, name: str, predict: Predict, positions: int) -> dict[str, str]:
+        """The table as the starting model fills it in. An example takes so many `positions`."""
 
 
 class Family(Registered):
@@ -51,7 +64,7 @@ class Family(Registered):
 
     # Its three parts.
 
-    def layout(self, vocabulary: "Vocabulary") -> "Layout":
+    def layout(self, vocabulary: Vocabulary) -> Layout:
         raise NotImplementedError
 
     def network_class(self) -> "type[Network]":
@@ -89,20 +102,20 @@ class Family(Registered):
     def check_config(self, config: settings.Config) -> None:
         """Raises `BadSetting` if another section does not fit the model."""
 
-    def task_parts(self, parts: "tuple[Part, ...]", metrics: Sequence[str]) -> "tuple[Part, ...]":
+    def task_parts(self, parts: tuple[Part, ...], metrics: Sequence[str]) -> tuple[Part, ...]:
         """A task's parts, with any that the model adds. Raises `UserError` if it cannot do it."""
         return parts
 
     # Data.
 
-    def can_omit(self, part: "Part") -> bool:
+    def can_omit(self, part: Part) -> bool:
         """Whether the model finds this part out by itself where a set lacks its table."""
         return False
 
-    def check_table(self, part: "Part", table: Path, source: Path) -> None:
+    def check_table(self, part: Part, table: Path, source: Path) -> None:
         """Stage 2's check of a table to be trained on. `source` is the user's file, for errors."""
 
-    def context_length(self, native: "TokenSpace | None") -> int:
+    def context_length(self, native: TokenSpace | None) -> int:
         """In positions. `native` is the pretrained model's own tokenizer, which knows its limit."""
         limit = native.max_frames if native else None
         return min(self.config.max_length, limit or self.config.max_length)
@@ -112,7 +125,7 @@ class Family(Registered):
         return targets
 
     def completed(
-        self, examples: "ExampleSet", vocabulary: "Vocabulary", tables: "OptionalTables"
+        self, examples: "ExampleSet", vocabulary: Vocabulary, tables: OptionalTables
     ) -> "ExampleSet":
         """The examples to train or validate on, with what its `optional_tables` add to them."""
         return examples
@@ -136,7 +149,7 @@ class Family(Registered):
         """Adds to a written export what other libraries need to read it."""
 
     def unused_search_settings(
-        self, config: settings.Config, task: "Task", modality: str
+        self, config: settings.Config, task: Task, modality: str
     ) -> dict[str, str]:
         """The keys of a search that its decoder ignores for this task, with why."""
         return {}

@@ -50,7 +50,6 @@ def check_context(backbone: Any, context: int) -> None:
             )
 
 
-@torch.no_grad()
 def check_head(backbone: Any, tokens: int) -> None:
     """The end token's logit follows the backbone's own, so their number must be right."""
     if (outputs := len(backbone.get_output_embeddings().weight)) != tokens:

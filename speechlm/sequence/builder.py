@@ -49,7 +49,7 @@ class TokenSequence(NamedTuple):
     blocks: list[np.ndarray]
     """Runs of (rows, width) ids. The model sums the embeddings of each row."""
     targets: list[Target]
-    twins: np.ndarray | None = None
+    added_ids: np.ndarray | None = None
     """In the prompt of an aligned or paced task, the ids to add to each row still to come."""
     features: tuple[Features, ...] = ()
     prefix: int = 0
@@ -67,14 +67,14 @@ def build_example(vocabulary: Vocabulary, task: str, segments: Sequence[Segment]
     """The last segment is a target. Its final row is only ever predicted, so it is no input."""
     *blocks, marker, written = (sequence := _lay_out(vocabulary, task, segments)).blocks
     last = [marker, written[:-1]]
-    twins = None
+    added_ids = None
     if task in vocabulary.aligned and len(segments) > 1:
-        twins = _twin_rows(vocabulary, segments[-2], segments[-1].tokenizer, len(written))
+        added_ids = _aligned_ids(vocabulary, segments[-2], segments[-1].tokenizer, len(written))
     elif task in vocabulary.paces and len(segments) > 1:
         text, speech = text_and_voice(vocabulary, segments[:-1])[0], segments[-1].tokens
-        twins = pace_rows(vocabulary, task, text, len(speech), len(written), speech)
-    if twins is not None:
-        last = [np.hstack(pair) for pair in zip(last, np.split(twins, [1]), strict=True)]
+        added_ids = pace_rows(vocabulary, task, text, len(speech), len(written), speech)
+    if added_ids is not None:
+        last = [np.hstack(pair) for pair in zip(last, np.split(added_ids, [1]), strict=True)]
     return sequence._replace(blocks=[*blocks, *last])
 
 
@@ -87,15 +87,15 @@ def build_prompt(
     extra = extra_rows(vocabulary.delays[tokenizer])
     if task in vocabulary.aligned:
         rows = aligned_frames(vocabulary, segments[-1], tokenizer) + extra
-        twins = _twin_rows(vocabulary, segments[-1], tokenizer, rows)
+        added_ids = _aligned_ids(vocabulary, segments[-1], tokenizer, rows)
     elif frames:
         # Past the end every row is the same, and the last stands for them.
         text = text_and_voice(vocabulary, segments)[0]
-        twins = pace_rows(vocabulary, task, text, frames, frames + 2)
+        added_ids = pace_rows(vocabulary, task, text, frames, frames + 2)
     else:
         return sequence._replace(blocks=[*sequence.blocks, marker])
-    blocks = [*sequence.blocks, np.hstack([marker, twins[:1]])]
-    return sequence._replace(blocks=blocks, twins=twins[1:])
+    blocks = [*sequence.blocks, np.hstack([marker, added_ids[:1]])]
+    return sequence._replace(blocks=blocks, added_ids=added_ids[1:])
 
 
 def aligned_frames(vocabulary: Vocabulary, source: Segment, tokenizer: str) -> int:
@@ -103,7 +103,7 @@ def aligned_frames(vocabulary: Vocabulary, source: Segment, tokenizer: str) -> i
     return max(1, round(len(source.tokens) * vocabulary.rate_ratio(tokenizer, source.tokenizer)))
 
 
-def _twin_rows(vocabulary: Vocabulary, source: Segment, tokenizer: str, rows: int) -> np.ndarray:
+def _aligned_ids(vocabulary: Vocabulary, source: Segment, tokenizer: str, rows: int) -> np.ndarray:
     """For each row that predicts a target's frame, the ids of the input at the same moment.
 
     A small model takes very long to find that frame by attention alone.

@@ -5,12 +5,14 @@ Reading a config imports this, so torch and transformers are imported where they
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from speechlm.config.schema import BadSetting, KeyPath
 from speechlm.devices import current_place
 from speechlm.errors import UserError
+from speechlm.storage import file_status
 
 if TYPE_CHECKING:
     import torch
@@ -73,6 +75,18 @@ def source_network(model: str, config: Any, kind: Any = None) -> Any:
     # transformers fills what is missing at random. The mask embedding serves only training.
     check_complete(model, [key for key in report["missing_keys"] if "masked_spec" not in key])
     return network
+
+
+def source_tokenizer(model: str) -> Any:
+    """The last one is kept: Whisper's is slow to load, and serves both its text and languages."""
+    return _load_tokenizer(model, *(file_status(str(path)) for path in Path(model).glob("*")))
+
+
+@lru_cache(maxsize=1)
+def _load_tokenizer(model: str, *_statuses: bytes) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(model)
 
 
 def check_kind(model: str, kind: str, kinds: Collection[str]) -> None:

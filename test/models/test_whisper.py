@@ -12,7 +12,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from speechlm import SpeechLM, UserError
 from speechlm.data.packing import pack
 from speechlm.formats.datadir.tables import read_table
-from speechlm.models.whisper.decoder import split_at_pauses
+from speechlm.models.whisper.decoder import identify_languages, split_at_pauses
 from speechlm.nn.loss import sum_losses
 
 RATE = 16000
@@ -27,6 +27,17 @@ def clips(plain_workdir):
 def theirs(folder):
     model = WhisperForConditionalGeneration.from_pretrained(folder)
     return model, WhisperProcessor.from_pretrained(folder)
+
+
+def test_a_batch_is_given_the_languages_that_training_would_predict(untrained):
+    config, data, model = untrained("whisper", "data.mix=[asr]")
+    layout, sequences = model.family.layout(data.vocabulary), toy.examples(config, data)
+    packed = pack(sequences, data.vocabulary)
+    logits = model(packed)["text"][packed.labels["text"].auxiliary, 0]
+    best = logits[:, list(layout.languages.values())].argmax(dim=1)
+    recordings = [sequence.features[0].values for sequence in sequences]
+    expected = [list(layout.languages)[number] for number in best]
+    assert identify_languages(layout, model, recordings) == expected
 
 
 @pytest.mark.parametrize("name", ["whisper", "whisper_trimmed"])

@@ -49,7 +49,7 @@ def test_generation_is_given_the_rows_that_training_was():
     *_, marker, written = build_example(PACED, "tts", segments).blocks
     prompt = build_prompt(PACED, "tts", segments[:-1], "audio", frames=9)
     assert np.array_equal(prompt.blocks[-1], marker)
-    assert np.array_equal(prompt.twins[: len(written)], written[:, -3:])
+    assert np.array_equal(prompt.added_ids[: len(written)], written[:, -3:])
 
 
 def test_hidden_conditions_tell_nothing_of_the_text():

@@ -66,6 +66,6 @@ def test_each_row_of_an_aligned_target_holds_the_input_of_the_frame_that_it_pred
     example = build_example(
         vocabulary, "se", [heard, Segment("fast", "assistant", np.ones((6, 1), int))]
     )
-    twins = np.concatenate(example.blocks[-2:])[:, 1]
+    added_ids = np.concatenate(example.blocks[-2:])[:, 1]
     start = vocabulary.blocks["tokens:slow"].start
-    assert twins.tolist() == [start + token for token in (3, 3, 4, 4, 5, 5)] + [0]
+    assert added_ids.tolist() == [start + token for token in (3, 3, 4, 4, 5, 5)] + [0]

@@ -44,7 +44,7 @@ class CausalLM(Family):
                 )
 
     def auxiliary_metrics(self, main_loss: float, loss: float, accuracy: float) -> dict[str, float]:
-        return {"ctc_loss": loss, "attention_loss": main_loss} if self.config.ctc_weight else {}
+        return {"ctc_loss": loss, "attention_loss": main_loss}
 
     def unused_search_settings(
         self, config: settings.Config, task: Task, modality: str

@@ -136,15 +136,13 @@ class CausalDecoder(Decoder):
     ) -> None:
         requests, bounds = zip(*batch, strict=True)
         histories = [request.history() for request in requests]
-        hidden = map(hide_conditions, histories) if search.guidance != 1 else ()
-        frames = [self._paced_frames(task, request) for request in requests]
-        prompts, unconditional = (
-            [
-                build_prompt(self.vocabulary, task.name, s, name, n)
-                for s, n in zip(group, frames, strict=False)
-            ]
-            for group in (histories, hidden)
-        )
+        prompts, unconditional = [], []
+        for request, history in zip(requests, histories, strict=True):
+            frames = self._paced_frames(task, request)
+            prompts.append(build_prompt(self.vocabulary, task.name, history, name, frames))
+            if search.guidance != 1:
+                hidden = hide_conditions(history)
+                unconditional.append(build_prompt(self.vocabulary, task.name, hidden, name, frames))
         predictor = Predictor(self.model, name, prompts, unconditional, search.guidance)
         # CTC was trained on the first target alone.
         is_first = all(segment.role != ASSISTANT for history in histories for segment in history)

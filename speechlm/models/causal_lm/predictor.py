@@ -36,8 +36,9 @@ class Predictor:
         self._banned = self._banned.to(model.device)
 
         fit_threads()
-        packed = pack([*prompts, *unconditional], vocabulary)
-        self._twins = [one.twins for one in (*prompts, *unconditional) if one.twins is not None]
+        sequences = [*prompts, *unconditional]
+        packed = pack(sequences, vocabulary)
+        self._added_ids = [one.added_ids for one in sequences if one.added_ids is not None]
         self._cache = model.cache(packed.lengths, packed.prefixes)
         hidden = model.hidden(packed.inputs, self._cache.prefill())
         self._hidden = hidden[torch.from_numpy(np.cumsum(packed.lengths) - 1)]
@@ -62,11 +63,10 @@ class Predictor:
             cells = np.concatenate([cells, cells])
         self._cache.select(parents)
         rows = self._model.vocabulary.rows(self._tokenizer, cells)
-        if self._twins:
-            self._twins = [self._twins[parent] for parent in parents]
-            rows = np.hstack(
-                [rows, np.stack([twins[min(self._row, len(twins) - 1)] for twins in self._twins])]
-            )
+        if self._added_ids:
+            self._added_ids = [self._added_ids[parent] for parent in parents]
+            added = [ids[min(self._row, len(ids) - 1)] for ids in self._added_ids]
+            rows = np.hstack([rows, np.stack(added)])
         inputs = pack_rows([rows], self._cache.lengths)
         self._hidden = self._model.hidden(inputs, self._cache.extend())
         self._row += 1

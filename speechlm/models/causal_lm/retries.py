@@ -56,11 +56,11 @@ def keep_best_try(
     spoken = [one for one in requests if not one.problem]
     fewest = errors(spoken)
     for number in range(1, tries):
-        wrong = [place for place, count in enumerate(fewest) if count]
         stretch = STRETCHES[number % len(STRETCHES)]
         again = {
             place: replace(one, outputs=[], seed=[*one.seed, number], stretch=stretch)
-            for place, one in ((place, spoken[place]) for place in wrong)
+            for place, one in enumerate(spoken)
+            if fewest[place]
         }
         generate(task, list(again.values()), config)
         again = {place: one for place, one in again.items() if not one.problem}

@@ -7,7 +7,7 @@ import torch
 
 from speechlm.config import DecodeConfig
 from speechlm.data.packing import pack
-from speechlm.generate.request import Request
+from speechlm.generate.request import TOO_LONG, Request
 from speechlm.generate.search import scored
 from speechlm.models.decoder import Decoder
 from speechlm.models.masked_lm.layout import MaskedLayout
@@ -49,9 +49,7 @@ class MaskedDecoder(Decoder):
                 continue
             prompt = self.layout.prompt(task.name, request.segments, request.given)
             if prompt.length > self.context:
-                request.problem = (
-                    f"too long for the model ({prompt.length} of {self.context} positions)"
-                )
+                request.problem = f"{TOO_LONG} ({prompt.length} of {self.context} positions)"
             else:
                 ready.append((request, request.given, prompt))
         mask = self.vocabulary.spaces["text"].specials["mask"]

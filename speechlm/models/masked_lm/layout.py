@@ -4,11 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from speechlm.sequence.builder import (
-    Segment,
-    Target,
-    TokenSequence,
-)
+from speechlm.sequence.builder import Segment, Target, TokenSequence
 from speechlm.sequence.delay import EMPTY
 from speechlm.sequence.layouts import Layout
 from speechlm.sequence.task import ASSISTANT

@@ -9,7 +9,7 @@ from speechlm.config.schema import BadSetting
 from speechlm.errors import UserError
 from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.languages import whisper_code
-from speechlm.models.family import PretrainedFamily
+from speechlm.models.family import OptionalTables, PretrainedFamily
 from speechlm.models.whisper.config import WhisperModelConfig
 from speechlm.models.whisper.layout import WhisperLayout
 from speechlm.registry import register
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from speechlm.data.examples import ExampleSet
     from speechlm.models.decoder import Decoder
     from speechlm.models.folder import ModelFolder
-    from speechlm.models.optional_tables import OptionalTables
     from speechlm.nn.network import Network
 
 TRIMMED_LR = 1e-4  # The encoder has to learn to do without the padding.
@@ -113,7 +112,7 @@ class Whisper(PretrainedFamily):
         return {"text"}
 
     def completed(
-        self, examples: "ExampleSet", vocabulary: Vocabulary, tables: "OptionalTables"
+        self, examples: "ExampleSet", vocabulary: Vocabulary, tables: OptionalTables
     ) -> "ExampleSet":
         from speechlm.models.whisper.languages import with_languages
 

@@ -92,6 +92,16 @@ class WhisperPredictor:
         self._hidden, self._begun = self._model.decode(text, self._stub, attend), True
 
 
+@torch.no_grad()
+def identify_languages(
+    layout: WhisperLayout, model: WhisperNetwork, recordings: Sequence[np.ndarray]
+) -> list[str]:
+    """The code of the language in the first window of each."""
+    codes = {token: code for code, token in layout.languages.items()}
+    predictor = WhisperPredictor(model, [mel[: layout.window] for mel in recordings])
+    return [codes[token] for token in predictor.identify(list(codes))]
+
+
 class _Window(NamedTuple):
     request: int
     place: int
@@ -122,13 +132,10 @@ class WhisperDecoder(Decoder):
         codes = {name: whisper_code(name) for name in set(table.values())}
         return {key: str(codes[name]) for key, name in table.items() if codes[name] in known}
 
-    @torch.inference_mode()
     def identify(self, mel: np.ndarray) -> str:
-        """The code of the language in the first window."""
-        if not (codes := {token: code for code, token in self.layout.languages.items()}):
+        if not self.layout.languages:
             return "en"
-        [token] = WhisperPredictor(self.model, [mel[: self.layout.window]]).identify(list(codes))
-        return codes[token]
+        return identify_languages(self.layout, self.model, [mel])[0]
 
     @torch.inference_mode()
     def log_likelihoods(self, mel: np.ndarray, language: str, texts: Sequence[str]) -> np.ndarray:

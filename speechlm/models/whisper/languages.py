@@ -1,16 +1,15 @@
 """The language of each training example, which Whisper's prompt must name."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
-import torch
 
 from speechlm.data.examples import ExampleSet
-from speechlm.data.packing import pack
 from speechlm.languages import whisper_code
-from speechlm.models.optional_tables import OptionalTables
+from speechlm.models.family import OptionalTables
+from speechlm.models.whisper.decoder import identify_languages
 from speechlm.models.whisper.layout import WhisperLayout
-from speechlm.nn.network import Network
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.task import ASSISTANT, LANGUAGE_TABLE
 
@@ -40,22 +39,8 @@ class _InLanguages(ExampleSet):
 
     def segments(self, example: int) -> list[Segment]:
         audio, text = super().segments(example)
-        return [audio, _language_segment(self._tokens[example]), text]
+        return [audio, Segment("label", ASSISTANT, np.array([[self._tokens[example]]])), text]
 
 
-def _language_segment(token: int) -> Segment:
-    return Segment("label", ASSISTANT, np.array([[token]]))
-
-
-@torch.no_grad()
-def _identify(layout: WhisperLayout, model: Network, batch: list[list[Segment]]) -> list[str]:
-    codes, tokens = list(layout.languages), list(layout.languages.values())
-    # The language is predicted before it is read, so any will do here; and no text is needed.
-    language = _language_segment(tokens[0])
-    sequences = [
-        layout.example("", [audio, language, text._replace(tokens=text.tokens[:0])], [0])
-        for audio, text in batch
-    ]
-    packed = pack(sequences, layout.vocabulary)
-    logits = model(packed)["text"][:, 0, tokens].cpu()[packed.labels["text"].auxiliary]
-    return [codes[best] for best in logits.argmax(dim=1).tolist()]
+def _identify(layout: WhisperLayout, model: Any, batch: list[list[Segment]]) -> list[str]:
+    return identify_languages(layout, model, [audio.tokens for audio, _ in batch])

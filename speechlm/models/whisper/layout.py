@@ -6,12 +6,7 @@ import numpy as np
 
 from speechlm.languages import known_code
 from speechlm.models.whisper.config import WhisperModelConfig
-from speechlm.sequence.builder import (
-    Features,
-    Segment,
-    Target,
-    TokenSequence,
-)
+from speechlm.sequence.builder import Features, Segment, Target, TokenSequence
 from speechlm.sequence.layouts import Layout
 from speechlm.sequence.task import ASSISTANT, USER
 from speechlm.sequence.vocabulary import Vocabulary
@@ -24,15 +19,12 @@ class WhisperLayout(Layout):
         super().__init__(vocabulary, config)
         self._marks = vocabulary.spaces["text"].specials
         self.languages = {k.removeprefix("@"): v for k, v in self._marks.items() if k[0] == "@"}
-        """Each code's token. None in a model for English alone."""
+        """Each code's token. Empty in a model for English alone."""
         self.window = vocabulary.spaces["audio"].max_frames or 0
         self.least_cost = 0 if config.whisper.trim else self.window
-        self.fixed_language = self.language_token(config.whisper.language)
-
-    def language_token(self, code: str | None) -> int | None:
-        if code is None:
-            return None
-        return self.languages.get(known_code(code, self.languages or ["en"]))
+        self.fixed_language: int | None = None
+        if (name := config.whisper.language) is not None:
+            self.fixed_language = self.languages.get(known_code(name, self.languages or ["en"]))
 
     def example(self, task: str, segments: Sequence[Segment], seed: Sequence[int]) -> TokenSequence:
         by_tokenizer = {segment.tokenizer: segment.tokens for segment in segments}

@@ -12,12 +12,7 @@ from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.registry import register
 from speechlm.storage import read_json, write_json
 from speechlm.tokenizers import pretrained
-from speechlm.tokenizers.base import (
-    HEADER,
-    Texts,
-    Tokenizer,
-    TokenSpace,
-)
+from speechlm.tokenizers.base import HEADER, Texts, Tokenizer, TokenSpace
 from speechlm.tokenizers.common.texts import one_stream, sample_texts
 
 COPY = "transformers"
@@ -61,24 +56,18 @@ class PretrainedTextTokenizer(Tokenizer):
 
     @classmethod
     def train(cls, config: PretrainedTextConfig, data: Texts, directory: Path) -> None:
-        from transformers import AutoConfig, AutoTokenizer
+        from transformers import AutoConfig
 
         with pretrained.loading_source(config.model):
             network = AutoConfig.from_pretrained(config.model).get_text_config()
-            inner = AutoTokenizer.from_pretrained(config.model)
+            inner = pretrained.source_tokenizer(config.model)
             inner.save_pretrained(directory / COPY)
         context = getattr(network, "max_position_embeddings", None)
         if network.model_type == "whisper":
             specials = _whisper_marks(inner, network)
             context = network.max_target_positions - WHISPER_PROMPT_TOKENS
         else:
-            marks = {
-                "start": [inner.cls_token_id, inner.bos_token_id, inner.eos_token_id],
-                "end": [inner.sep_token_id, inner.eos_token_id],
-                "mask": [inner.mask_token_id],
-            }
-            # The first choice that the tokenizer has comes last, and so wins.
-            specials = {k: i for k, ids in marks.items() for i in ids[::-1] if i is not None}
+            specials = _marks(inner)
             context = context and min(context, inner.model_max_length)
         seen = _seen_ids(inner, data, config, specials)
         facts = {"codebook_size": max(len(inner), network.vocab_size), "max_frames": context}
@@ -88,13 +77,11 @@ class PretrainedTextTokenizer(Tokenizer):
     def extend(
         cls, config: PretrainedTextConfig, data: Texts, source: Path, directory: Path
     ) -> None:
-        from transformers import AutoTokenizer
-
         super().extend(config, data, source, directory)
         old, name = cls(config, source), read_json(source / HEADER)["config"]["model"]
         if Path(config.model).name != Path(name).name:
             with pretrained.loading_source(config.model):
-                if AutoTokenizer.from_pretrained(config.model).get_vocab() != old.inner.get_vocab():
+                if pretrained.source_tokenizer(config.model).get_vocab() != old.inner.get_vocab():
                     raise BadSetting(
                         ("model",),
                         f"is {config.model!r}, but the model in train.init_from has the tokens "
@@ -138,6 +125,21 @@ def _seen_ids(
             f"{example!r:.80}. Choose a model that knows this script.",
         )
     return set(counts)
+
+
+def _marks(inner: Any) -> dict[str, int]:
+    """For each mark, the first of its choices that the tokenizer has."""
+    choices = {
+        "start": [inner.cls_token_id, inner.bos_token_id, inner.eos_token_id],
+        "end": [inner.sep_token_id, inner.eos_token_id],
+        "mask": [inner.mask_token_id],
+    }
+    marks: dict[str, int] = {}
+    for mark, tokens in choices.items():
+        for token in tokens:
+            if token is not None:
+                marks.setdefault(mark, token)
+    return marks
 
 
 def _whisper_marks(inner: Any, network: Any) -> dict[str, int]:

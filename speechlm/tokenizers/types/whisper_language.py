@@ -38,11 +38,10 @@ class WhisperLanguageTokenizer(Tokenizer):
 
     @classmethod
     def train(cls, config: WhisperLanguageConfig, data: Texts, directory: Path) -> None:
-        from transformers import AutoTokenizer
         from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
         with pretrained.loading_source(config.model):
-            ids = AutoTokenizer.from_pretrained(config.model).get_vocab()
+            ids = pretrained.source_tokenizer(config.model).get_vocab()
         known = {code: ids[f"<|{code}|>"] for code in LANGUAGES if f"<|{code}|>" in ids}
         pretrained.check_kind(config.model, "whisper" if known else "text model", ["whisper"])
         write_json(directory / FACTS, known)

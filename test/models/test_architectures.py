@@ -41,6 +41,7 @@ PADDED = {
 CHANGES = {
     "bloom": {"n_layer": LAYERS},
     "gemma2": {"attn_logit_softcapping": 0.5},
+    "granite": {"attention_multiplier": 0.1, "logits_scaling": 2.0},
     "lfm2": {"full_attn_idxs": [1, 3]},
     "mixtral": {"router_jitter_noise": 0.1},
     "rwkv": {"rescale_every": 0},

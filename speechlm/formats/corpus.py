@@ -17,7 +17,7 @@ from speechlm.formats.datadir import (
     recording_of,
     write_data_dir,
 )
-from speechlm.formats.datadir.dialogues import Turn, write_dialogues
+from speechlm.formats.datadir.dialogues import write_dialogues
 from speechlm.formats.datadir.tables import REJECTED_FILE, Rejection, write_rejections
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import Row, Spool, key_of, ordered
@@ -29,12 +29,9 @@ logger = logging.getLogger(__name__)
 class Corpus:
     """The readers fill it with `DiskTable`s, which answer fastest to ids in ascending order."""
 
-    tables: dict[str, Mapping[str, str]] = field(default_factory=dict)
-    """By file name, as in a Kaldi directory, but without spk2utt."""
-    dialogues: Mapping[str, list[Turn]] = field(default_factory=dict)
+    tables: dict[str, Mapping[str, Any]] = field(default_factory=dict)
+    """By file name, as in a Kaldi directory, but without spk2utt. A dialogue is a list of turns."""
     rejected: list[Rejection] = field(default_factory=list)
-    fates: dict[str, str] = field(default_factory=dict)
-    """For each column of the manifest, its table, or why it has none."""
 
     def keyed_by(self, name: str) -> Literal["utterance", "recording", "speaker"]:
         if name.startswith("spk2") or name == "cmvn.scp":
@@ -43,31 +40,26 @@ class Corpus:
             return "recording" if "segments" in self.tables else "utterance"
         return "utterance"
 
-    def _content(self, needed: bool = False) -> list[Mapping[str, str]]:
-        """The tables that hold each utterance's audio or text."""
-        return [
-            table
-            for name, table in self.tables.items()
-            if self.keyed_by(name) == "utterance"
-            and (name == "segments" or known_modality(name) in ("audio", "text"))
-            and not (needed and may_be_blank(name) and self.content_names())
-        ]
+    def _content_tables(self) -> set[str]:
+        return {name for name in self.tables if known_modality(name) not in ("label", None)}
 
     def content_names(self) -> set[str]:
         """The tables in which every utterance needs a value."""
-        names = {name for name in self.tables if known_modality(name) in ("audio", "text")}
-        return {name for name in names if not may_be_blank(name)}
+        names = self._content_tables()
+        return {name for name in names if not may_be_blank(name)} or names
 
     def ids(self) -> DiskSet:
-        return DiskSet.of(self.dialogues).union(*self._content())
+        names = [name for name in self._content_tables() if self.keyed_by(name) == "utterance"]
+        return DiskSet.of(self.tables.get("segments", {})).union(
+            *map(self.tables.__getitem__, names)
+        )
 
     def complete_ids(self) -> DiskSet:
         """Those with a value in every audio and text table."""
         ids = self.ids()
-        for table in self._content(needed=True):
-            ids = DiskSet.of(filter(table.get, ids))
-        if "segments" in self.tables:
-            ids = DiskSet.of(filter(self.location, ids))
+        for name in self.content_names():
+            value_of = self.location if name == "wav.scp" else self.tables[name].get
+            ids = DiskSet.of(filter(value_of, ids))
         return ids
 
     def recording(self, key: str) -> str:
@@ -83,13 +75,13 @@ class Corpus:
 
     def places(self) -> Iterator[tuple[str, str]]:
         """Each id with what any manifest calls its audio; or, if it has none, with its words."""
-        segments, texts = self.tables.get("segments", {}), self._content(needed=True)
+        segments, names = self.tables.get("segments", {}), sorted(self.content_names())
         for key in self.ids():
             if location := self.location(key):
                 span = re.sub(r"(\.[0-9]*?)0*\b", r"\1", segments.get(key, "_ 0 -1"))
                 yield key, " ".join([location, *(word.rstrip(".") for word in span.split()[1:])])
             else:
-                yield key, repr(self.dialogues.get(key) or [table.get(key) for table in texts])
+                yield key, repr([self.tables[name].get(key) for name in names])
 
     def speaker(self, key: str) -> str:
         """As in Kaldi, an utterance of an unknown speaker is its own speaker."""
@@ -97,26 +89,23 @@ class Corpus:
 
     def speakers(self) -> DiskTable:
         """The speaker of every utterance."""
-        ids, known = self.ids(), self.tables.get("utt2spk", {})
-        if isinstance(known, DiskTable) and known.keys() == ids and all(known.values()):
-            return known
-        return DiskTable((key, known.get(key) or key) for key in ids)
+        return DiskTable((key, self.speaker(key)) for key in self.ids())
+
+    def add(self, part: "Corpus") -> None:
+        """Further tables about the same utterances. They replace those of the same name."""
+        self.tables |= part.tables
+        self.rejected += part.rejected
 
     def select(self, ids: Iterable[str]) -> "Corpus":
         """Those utterances, with the recordings and speakers that they need."""
         chosen = DiskSet.of(ids)
-        keys = {"utterance": chosen}
-        for kind, owner in (("recording", self.recording), ("speaker", self.speaker)):
-            if any(self.keyed_by(name) == kind for name in self.tables):
-                keys[kind] = DiskSet.of(map(owner, chosen))
-        tables: dict[str, Mapping[str, str]] = {
-            name: DiskTable(_rows_of(table, keys[self.keyed_by(name)]))
-            for name, table in self.tables.items()
-        }
-        dialogues = DiskTable(_rows_of(self.dialogues, chosen)) if self.dialogues else {}
-        listed = {key for key in sorted(row.id for row in self.rejected) if key in chosen}
-        rejected = [row for row in self.rejected if row.id in listed]
-        return Corpus(tables, dialogues, rejected, dict(self.fates))
+        owners = {"recording": self.recording, "speaker": self.speaker}
+        part = Corpus(rejected=[row for row in sorted(self.rejected) if row.id in chosen])
+        for name, table in self.tables.items():
+            owner = owners.get(self.keyed_by(name))
+            keys = DiskSet.of(map(owner, chosen)) if owner else chosen
+            part.tables[name] = DiskTable((key, table[key]) for key in keys if key in table)
+        return part
 
     def without(self, ids: Iterable[str]) -> "Corpus":
         """The other utterances, and every rejection that is not about these."""
@@ -126,29 +115,23 @@ class Corpus:
     def prefixed(self, prefix: str) -> "Corpus":
         """With longer ids for its utterances and recordings."""
 
-        def renamed(name: str, key: str, value: Any) -> Row:
-            is_id = name == "segments" or (name == "utt2spk" and value == key)
-            return prefix + key, prefix + value if is_id else value
+        def rows(name: str) -> Iterator[Row]:
+            for key, value in self.tables[name].items():
+                is_id = name == "segments" or (name == "utt2spk" and value == key)
+                yield prefix + key, prefix + value if is_id else value
 
-        def table_of(name: str, table: Mapping[str, Any]) -> Mapping[str, Any]:
-            if self.keyed_by(name) == "speaker":
-                return table
-            return DiskTable(renamed(name, *item) for item in table.items())
-
-        tables = {name: table_of(name, table) for name, table in self.tables.items()}
+        own = {n: DiskTable(rows(n)) for n in self.tables if self.keyed_by(n) != "speaker"}
         rejected = [row._replace(id=prefix + row.id) for row in self.rejected]
-        return Corpus(tables, table_of(DIALOGUE_FILE, self.dialogues), rejected, self.fates)
+        return Corpus(self.tables | own, rejected)
 
     def write(self, directory: Path) -> None:
-        write_data_dir(directory, {**self.tables, "utt2spk": self.speakers()})
-        if self.dialogues:
-            write_dialogues(directory / DIALOGUE_FILE, self.dialogues)
+        tables = self.tables | {"utt2spk": self.speakers()}
+        dialogues = tables.pop(DIALOGUE_FILE, None)
+        write_data_dir(directory, tables)
+        if dialogues:
+            write_dialogues(directory / DIALOGUE_FILE, dialogues)
         if self.rejected:
             write_rejections(directory / REJECTED_FILE, sorted(self.rejected))
-
-
-def _rows_of(table: Mapping[str, Any], keys: Iterable[str]) -> Iterator[tuple[str, Any]]:
-    return ((key, value) for key in keys if (value := table.get(key)) is not None)
 
 
 def combine(parts: Iterable[tuple[Path, Corpus]]) -> Corpus:
@@ -158,11 +141,9 @@ def combine(parts: Iterable[tuple[Path, Corpus]]) -> Corpus:
 
     def poured() -> Iterator[Row]:
         for number, (path, corpus) in enumerate(parts):
-            tables: dict[str, Mapping[str, Any]] = {**corpus.tables, "utt2spk": corpus.speakers()}
-            tables[DIALOGUE_FILE] = corpus.dialogues
+            tables = corpus.tables | {"utt2spk": corpus.speakers()}
             sources.append((path, set(tables)))
             joined.rejected += corpus.rejected
-            joined.fates |= corpus.fates
             for name, table in tables.items():
                 yield from ((key, value, number, name) for key, value in table.items())
 
@@ -184,11 +165,7 @@ def combine(parts: Iterable[tuple[Path, Corpus]]) -> Corpus:
         if lacking and DERIVED_TABLE.fullmatch(name):
             logger.info(f"{name} is to be computed again, because {lacking[0]} has none.")
             continue
-        table = DiskTable(_agreed(ordered(rows_of(name)), paths, name))
-        if name == DIALOGUE_FILE:
-            joined.dialogues = table
-        else:
-            joined.tables[name] = table
+        joined.tables[name] = DiskTable(_agreed(ordered(rows_of(name)), paths, name))
     return joined
 
 

@@ -97,6 +97,5 @@ def renamed(corpus: Corpus, utterance: tuple[str, str], speaker: tuple[str, str]
         for key, name in corpus.tables.get("utt2spk", {}).items()
         if name != key
     }
-    dialogues = {around(utterance, key): turns for key, turns in corpus.dialogues.items()}
     rejected = [row._replace(id=around(utterance, row.id)) for row in corpus.rejected]
-    return Corpus(tables, dialogues, rejected)
+    return Corpus(tables, rejected)

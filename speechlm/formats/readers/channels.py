@@ -1,14 +1,17 @@
 """A manifest's `channel` column, which people count from 0, from 1 or in letters."""
 
+import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.decoding import open_recording
+from speechlm.formats.readers.entries import Entry
+from speechlm.formats.spool import Spool
 
-UNUSED = "not needed, as no row picks a channel"
-"""The fate of that column, until a row does."""
+logger = logging.getLogger(__name__)
+
 _SIDES = {"a": 0, "l": 0, "left": 0, "b": 1, "r": 1, "right": 1}
 _MIX = re.compile(r"-1|mono|stereo|mix(ed)?|both|all|average|none|nan|\[.*,.*\]")
 
@@ -36,10 +39,8 @@ def names_no_channels(values: Iterable[str]) -> bool:
     return balance < 0
 
 
-def numbering(
-    fates: dict[str, str], rows: Iterable[tuple[str, int]]
-) -> Callable[[str, int], int | None]:
-    """From each row's file and channel: how to count a channel from 0. Says so in `fates`."""
+def counted_from_zero(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Of entries whose channels are as their manifest counts them."""
 
     @lru_cache(1024)
     def count(path: str) -> int | None:
@@ -49,16 +50,17 @@ def numbering(
         except AudioError:
             return None  # Stage 2 lists it.
 
-    names = [name for name, fate in fates.items() if fate == UNUSED]
-    pairs = {(channel, count(path)) for path, channel in rows} if names else set()
+    rows = Spool((entry.position, entry) for entry in entries)
+    sources = (entry.audio for _, entry in rows if entry.audio)
+    pairs = {(one.channel, count(one.location)) for one in sources if one.channel is not None}
     spare = {total - channel for channel, total in pairs if total and total > 1}
     first = int(min(spare, default=1) == 0 and all(channel for channel, _ in pairs))
     is_count = first == 1 and spare == {0}
-    if is_count:
-        fates |= dict.fromkeys(names, "not needed, as it is the number of channels")
-    elif any(total != 1 for _, total in pairs):
-        fates |= dict.fromkeys(names, f"segments (counted from {first})")
-    elif pairs:
-        fates |= dict.fromkeys(names, "not needed, as the files are mono")
-    # A mono file is one side already, whichever that was.
-    return lambda path, channel: None if is_count or count(path) == 1 else channel - first
+    meaning = "is the number of channels, and not needed" if is_count else f"counts from {first}"
+    logger.info(f"The channel column {meaning}.")
+    for _, entry in rows:
+        if (audio := entry.audio) and audio.channel is not None:
+            # A mono file is one side already, whichever that was.
+            is_whole = is_count or count(audio.location) == 1
+            entry.audio = audio._replace(channel=None if is_whole else audio.channel - first)
+        yield entry

@@ -1,6 +1,7 @@
 """A manifest's other columns, such as a prompt or an emotion, as tables that a task can name."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -12,8 +13,11 @@ from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.spool import Spool
 
+logger = logging.getLogger(__name__)
+
 MAX_COLUMNS = 100
 
+_OWN_TABLES = {"utt2spk", "utt2lang", MARKS_TABLE}
 _QUESTION = re.compile(r"prompt|question|instruction|task|t(ar)?ge?t.?lang", re.IGNORECASE)
 _TEXT = re.compile(
     r"(.+_)?(text|transcript(ion)?|sentence|translation|prompt|question|instruction|answer"
@@ -41,12 +45,17 @@ def question_in(cells: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
     return tuple(sorted(cell for cell in cells.items() if cell[1] and _QUESTION.search(cell[0])))
 
 
-def add_columns(corpus: Corpus, rows: Spool, has_value: dict[str, bool]) -> None:
-    """Make a table of each column, from rows of (id, cells by name)."""
+def column_tables(rows: Spool) -> dict[str, DiskTable]:
+    """A table for each column, from rows of (id, cells by name)."""
+    has_value: dict[str, bool] = {}
+    for _, cells in rows:
+        if len(has_value) < 10 * MAX_COLUMNS:
+            has_value |= {name: bool(cell or has_value.get(name)) for name, cell in cells.items()}
     names = [name for name in has_value if has_value[name]]
-    corpus.fates |= {name: "not kept, as it is empty" for name in has_value if name not in names}
+    fates = dict.fromkeys(has_value.keys() - names, "not kept, as it is empty")
     for name in names[MAX_COLUMNS : MAX_COLUMNS + 1]:
-        corpus.fates[name] = f"not kept, nor any later one: the limit is {MAX_COLUMNS} columns"
+        fates[name] = f"not kept, nor any later one: the limit is {MAX_COLUMNS} columns"
+    tables = {}
     for word, spellings in _by_word(names[:MAX_COLUMNS], rows).items():
         table = DiskTable(
             (key, next(filter(None, map(cells.get, spellings)), "")) for key, cells in rows
@@ -54,8 +63,18 @@ def add_columns(corpus: Corpus, rows: Spool, has_value: dict[str, bool]) -> None
         name = _table_name(word, table)
         if not name.endswith(".scp"):
             table = DiskTable((key, " ".join(value.split())) for key, value in table.items())
-        corpus.tables[name] = table
-        corpus.fates |= dict.fromkeys(spellings, name)
+        tables[name] = table
+        fates |= dict.fromkeys(spellings, name)
+    log_fates("Other columns", fates)
+    return tables
+
+
+def log_fates(title: str, fates: Mapping[str, str]) -> None:
+    """Say what becomes of each column."""
+    if fates:
+        logger.info(
+            f"{title}: " + ", ".join(f"{name!r} -> {fates[name]}" for name in sorted(fates))
+        )
 
 
 def _by_word(names: list[str], rows: Spool) -> dict[str, list[str]]:
@@ -81,13 +100,8 @@ def _table_name(word: str, table: Mapping[str, str]) -> str:
     )
     kind, prefix = ("text", "text.") if is_text else ("label", "utt2")
     name = prefix + word
-    if (
-        known_modality(name) == kind
-        and may_be_blank(name)
-        and name not in ("utt2lang", MARKS_TABLE)
-    ):
-        return name
-    return f"{prefix}column_{word}"
+    is_free = known_modality(name) == kind and may_be_blank(name) and name not in _OWN_TABLES
+    return name if is_free else f"{prefix}column_{word}"
 
 
 def _holds_audio(table: Mapping[str, str]) -> bool:
@@ -104,10 +118,9 @@ def _is_prose(value: str) -> bool:
 
 def name_alike(corpora: list[Corpus]) -> None:
     """A column that holds sentences in one manifest is text in the others too."""
-    texts = {name for corpus in corpora for name in corpus.fates.values() if name[:5] == "text."}
+    texts = {name for corpus in corpora for name in corpus.tables if name.startswith("text.")}
     for corpus in corpora:
-        for column, name in corpus.fates.items():
-            if (text := name.replace("utt2", "text.", 1)) in texts and text != name:
-                if name in corpus.tables:
-                    corpus.tables[text] = corpus.tables.pop(name)
-                corpus.fates[column] = text
+        for text in sorted(texts - corpus.tables.keys()):
+            if (label := text.replace("text.", "utt2", 1)) in corpus.tables.keys() - _OWN_TABLES:
+                logger.info(f"{label} becomes {text}, as that column is text in another manifest.")
+                corpus.tables[text] = corpus.tables.pop(label)

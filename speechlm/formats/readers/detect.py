@@ -275,10 +275,6 @@ class _Reader:
             )
         self._sets["train"].rejected += self._sets.listed
         name_alike(list(self._sets.values()))
-        fates = {name: fate for one in self._sets.values() for name, fate in one.fates.items()}
-        if fates:
-            listing = ", ".join(f"{name!r} -> {fate}" for name, fate in fates.items())
-            logger.info(f"The columns of {self._top}: {listing}")
         return dict(self._sets)
 
 

@@ -17,12 +17,11 @@ from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE, may_be_blank, parse_segment
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.json_records import Record, read_records
-from speechlm.formats.readers import omniio
+from speechlm.formats.readers import lhotse, omniio
 from speechlm.formats.readers.entries import as_id, corpus_of
-from speechlm.formats.readers.json_manifest import read_json
-from speechlm.formats.readers.kaldi import add_dialogues, add_table, read_dialogues
-from speechlm.formats.readers.lhotse import whole_cuts, whole_recordings
-from speechlm.text_files import note_input
+from speechlm.formats.readers.fields import entries_of
+from speechlm.formats.readers.json_manifest import json_rows
+from speechlm.formats.readers.kaldi import read_dialogues, read_table_as
 
 _READERS = {
     "audio": ("lhotse_audio", "kaldi_audio", "omniio_audio"),
@@ -42,16 +41,19 @@ def read_dataset_json(path: Path) -> Corpus:
     entries, samples = document["data_entry"], document.get("samples")
     if not isinstance(entries, list) or not isinstance(samples, list):
         raise UserError(f'{path}: "data_entry" and "samples" must both be lists.')
-    corpus = Corpus()
-    names = set()
+    parts = {}
     for entry in entries:
         name, source, reader = _checked(entry, path)
-        if name in names:
+        table = _TABLES.get(
+            name, name.replace("text", "text.") if "text" in name else f"{name}.scp"
+        )
+        if table in parts:
             raise UserError(f"{path}: there are two entries named {name!r}. Keep one.")
-        names.add(name)
-        number = name.removeprefix("audio").removeprefix("text")
-        table = _TABLES.get(name, f"text.{number}" if name.startswith("text") else f"{name}.scp")
-        _add_entry(corpus, table, source, reader)
+        parts[table] = _read_entry(table, source, reader)
+    corpus = Corpus()
+    # A dialogue's own speakers give way to the entry `speaker`.
+    for table in sorted(parts, key=lambda table: table != DIALOGUE_FILE):
+        corpus.add(parts[table])
     ids = {as_id(str(sample)) for sample in samples}
     chosen = corpus.select(ids)
     unknown = ids.difference(chosen.ids()) - {rejection.id for rejection in chosen.rejected}
@@ -60,26 +62,21 @@ def read_dataset_json(path: Path) -> Corpus:
     return chosen
 
 
-def _add_entry(corpus: Corpus, table: str, path: Path, reader: str) -> None:
+def _read_entry(table: str, path: Path, reader: str) -> Corpus:
     match reader:
         case "dialogue":
-            add_dialogues(corpus, read_dialogues(path))
+            return read_dialogues(path)
         case "omniio_dialogue":
-            add_dialogues(corpus, omniio.read_dialogue_index(path))
+            return omniio.read_dialogue_index(path)
         case "lhotse_audio":
-            note_input(path)
-            if (cuts := path / "cuts.jsonl.gz").exists():
-                _add_audio(corpus, table, corpus_of(whole_cuts(cuts)))
-            else:
-                _add_audio(corpus, table, corpus_of(whole_recordings(path / "recordings.jsonl.gz")))
+            return _as_audio(table, corpus_of(lhotse.read_whole(path)))
         case "omniio_audio":
-            _add_audio(corpus, table, corpus_of(omniio.audio_entries(path)))
+            return _as_audio(table, corpus_of(omniio.audio_entries(path)))
         case "omniio_text":
-            _add_text(corpus, table, corpus_of(omniio.text_entries(path)))
+            return _as_text(table, corpus_of(omniio.text_entries(path)))
         case "text" if path.suffix == ".jsonl":
-            _add_text(corpus, table, corpus_of(read_json([path])))
-        case _:
-            add_table(corpus, table, path)
+            return _as_text(table, corpus_of(entries_of(json_rows(path))))
+    return read_table_as(table, path)
 
 
 def paths_named_by(path: Path) -> list[Path]:
@@ -120,27 +117,24 @@ def _checked(entry: Any, path: Path) -> tuple[str, Path, str]:
     return name, Path(found), reader
 
 
-def _add_text(corpus: Corpus, table: str, part: Corpus) -> None:
-    corpus.tables[table] = part.tables.get("text", {})
-    corpus.rejected += part.rejected
-    if table == "text":
-        corpus.tables |= {name: own for name, own in part.tables.items() if may_be_blank(name)}
-        corpus.fates |= part.fates
+def _as_text(table: str, part: Corpus) -> Corpus:
+    columns = {n: own for n, own in part.tables.items() if table == "text" and may_be_blank(n)}
+    return Corpus({table: part.tables.get("text", {}), **columns}, part.rejected)
 
 
-def _add_audio(corpus: Corpus, table: str, part: Corpus) -> None:
-    locations = corpus.tables[table] = part.tables.get("wav.scp", {})
-    corpus.rejected += part.rejected
-    if "segments" in part.tables and table == "wav.scp":
-        corpus.tables["segments"] = part.tables["segments"]
-    elif "segments" in part.tables:
-        # Kaldi's `segments` serves wav.scp alone, so here each part is a mixture of one track.
-        locations = dict(locations.items())
-        mixtures = corpus.tables[table] = {}
-        for key, value in part.tables["segments"].items():
-            source = parse_segment(value, locations)
-            if is_mixture(source.location) or split_archive(source.location)[1] is not None:
-                reason = "only audio1 may hold parts of archived or transformed recordings"
-                corpus.rejected.append(Rejection(key, table, reason))
-            else:
-                mixtures[key] = format_mixture([Track(*source)])
+def _as_audio(table: str, part: Corpus) -> Corpus:
+    locations, segments = part.tables.get("wav.scp", {}), part.tables.get("segments")
+    if not segments:
+        return Corpus({table: locations}, part.rejected)
+    if table == "wav.scp":
+        return Corpus({table: locations, "segments": segments}, part.rejected)
+    # Kaldi's `segments` serves wav.scp alone, so here each part is a mixture of one track.
+    mixtures = {}
+    for key, value in segments.items():
+        source = parse_segment(value, locations)
+        if is_mixture(source.location) or split_archive(source.location)[1] is not None:
+            reason = "only audio1 may hold parts of archived or transformed recordings"
+            part.rejected.append(Rejection(key, table, reason))
+        else:
+            mixtures[key] = format_mixture([Track(*source)])
+    return Corpus({table: mixtures}, part.rejected)

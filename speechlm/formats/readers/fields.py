@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,10 @@ from speechlm.formats.audio.locations import Resolver, is_command, is_url
 from speechlm.formats.datadir import MARKS_TABLE
 from speechlm.formats.disk_table import DiskSet
 from speechlm.formats.listing import AUDIO_SUFFIXES
-from speechlm.formats.readers.channels import UNUSED, names_no_channels, parse_channel
-from speechlm.formats.readers.columns import as_text, cells_of
+from speechlm.formats.readers.channels import counted_from_zero, names_no_channels, parse_channel
+from speechlm.formats.readers.columns import as_text, cells_of, log_fates
 from speechlm.formats.readers.entries import Entry
-from speechlm.formats.spool import Spool
+from speechlm.formats.spool import Spool, key_of
 
 # Compared without case, spaces and punctuation. Where several occur, the earliest here wins.
 _NAMES = {
@@ -40,14 +41,13 @@ _FATES = {
     "id": "the ids",
     "speaker": "utt2spk",
     "language": "utt2lang",
-    "start": "segments",
-    "end": "segments",
-    "duration": "used only to end a segment",
-    "channel": UNUSED,
     "set": MARKS_TABLE,
 }
 _UNITS = {"": 1.0, "s": 1.0, "sec": 1.0, "secs": 1.0, "seconds": 1.0, "ms": 0.001}
 TIMES = ("start", "end", "duration")
+
+Cells = tuple[str, int, tuple[str, ...], Sequence[Any]]
+"""A manifest, the position of a row in it, and that row's names and values."""
 
 
 def _plain(name: str) -> str:
@@ -76,7 +76,7 @@ def usual_names(field: str) -> str:
 class AudioFinder:
     """Finds a manifest's audio: beside it, above it, or in the usual subfolders."""
 
-    def __init__(self, manifest: Path) -> None:
+    def __init__(self, manifest: Path | str) -> None:
         folder = Path(os.path.abspath(manifest)).parent
         usual = [folder / name for name in ("clips", "wavs", "wav", "audio", "audios")]
         bases = [folder, *filter(Path.is_dir, usual), *folder.parents, Path.cwd()]
@@ -125,10 +125,8 @@ def scalar(value: Any, name: str) -> str:
 class _Row:
     """Its cells by the fields that they stand for, and the others by their own names."""
 
-    def __init__(
-        self, manifest: Path, position: int, names: tuple[str, ...], values: Sequence[Any]
-    ) -> None:
-        self.position = position
+    def __init__(self, cells: Cells) -> None:
+        self.manifest, self.position, names, values = cells
         self.names: dict[str, str] = {}
         self.values: dict[str, Any] = {}
         others = dict(enumerate(values[: len(names)]))
@@ -137,9 +135,8 @@ class _Row:
                 self.names[field], self.values[field] = names[first], others.pop(first)
             for at in repeats:
                 if at in others and others.pop(at) != self.values[field]:
-                    raise UserError(
-                        f"{manifest}:{position}: {names[at]!r} is given twice. Rename one."
-                    )
+                    place = f"{self.manifest}:{self.position}"
+                    raise UserError(f"{place}: {names[at]!r} is given twice. Rename one.")
         if isinstance(audio := self.values.get("audio"), dict):  # As Hugging Face exports it.
             self.values["audio"] = audio.get("path")
         self.columns: dict[str, str] = {}
@@ -159,34 +156,37 @@ class _Row:
         return seconds(self.values[field], self.names[field]) if field in self.values else None
 
 
-def entries_of(
-    manifest: Path, cells: Iterable[tuple[int, tuple[str, ...], Sequence[Any]]]
-) -> Iterator[Entry]:
-    """Read rows of (position, names, values)."""
+def entries_of(cells: Iterable[Cells]) -> Iterator[Entry]:
+    """Read the rows of a manifest's shards."""
     spool = Spool(cells)
-    fields = {field for _, names, _ in spool for field in match_fields(names)}
+    headers = (names for names, _ in groupby(names for _, _, names, _ in spool))
+    fields = {n[at[0]]: field for n in headers for field, at in match_fields(n).items()}
+    present = set(fields.values())
+    if "channel" in present and names_no_channels(_Row(row).cell("channel") for row in spool):
+        present.remove("channel")
+    fates = {n: _FATES.get(f, "segments, for parts") for n, f in fields.items() if f in present}
+    log_fates(f"The columns of {next(map(key_of, spool), '')}", fates)
+    entries = _entries(spool, present)
+    return counted_from_zero(entries) if "channel" in present else entries
 
-    def rows() -> Iterator[_Row]:
-        return (_Row(manifest, *row) for row in spool)
 
+def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
     divided: Container[str] = ()
     if "start" in fields and "duration" in fields:
-        divided = DiskSet.of(row.cell("audio") for row in rows() if row.cell("start"))
-    is_label = "channel" in fields and names_no_channels(row.cell("channel") for row in rows())
-    finder = AudioFinder(manifest)
-    for row in rows():
-        entry = Entry(str(manifest), row.position, set=row.cell("set"), columns=row.columns)
-        entry.fates = {name: _FATES[field] for field, name in row.names.items()}
+        divided = DiskSet.of(row.cell("audio") for row in map(_Row, spool) if row.cell("start"))
+    finder_of = lru_cache(1)(AudioFinder)
+    for row in map(_Row, spool):
+        finder = finder_of(row.manifest)
+        entry = Entry(row.manifest, row.position, set=row.cell("set"), columns=row.columns)
         for name, value in row.columns.items():
             if value.lower().endswith(AUDIO_SUFFIXES) and "audio" not in match_fields((name,)):
                 entry.columns[name] = finder.find(value) or value
-        if is_label and row.cell("channel"):
+        if "channel" not in fields and row.cell("channel"):  # It is a label like any other.
             entry.columns[row.names["channel"]] = as_text(row.values.pop("channel"))
         try:
             entry.id = row.word("id")
             entry.text = None if row.values.get("text") is None else row.word("text")
             entry.speaker, entry.language = row.word("speaker"), row.word("language")
-            entry.channel = parse_channel(row.cell("channel"))
             entry.audio = _audio(row, finder, divided) if "audio" in fields else None
         except UserError as error:
             entry.fault = str(error)
@@ -196,9 +196,9 @@ def entries_of(
 def _audio(row: _Row, finder: AudioFinder, divided: Container[str]) -> AudioSource:
     if not (name := row.word("audio")):
         raise UserError("the entry names no audio file")
-    start, end = row.time("start"), row.time("end")
+    start, end, channel = row.time("start"), row.time("end"), parse_channel(row.cell("channel"))
     # A duration alone is not trusted, except that a recording's first segment may omit its 0.
     is_part = start is not None or name in divided
     if is_part and end is None and (duration := row.time("duration")) is not None:
         end = (start or 0.0) + duration
-    return AudioSource(finder.locate(name), start or 0.0, None if end == -1 else end)
+    return AudioSource(finder.locate(name), start or 0.0, None if end == -1 else end, channel)

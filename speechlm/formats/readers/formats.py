@@ -1,6 +1,7 @@
 """The formats of manifests. A new one is a file beside this one, and a line in `FORMATS`."""
 
 from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from speechlm.formats.corpus import Corpus
 from speechlm.formats.json_records import Record
 from speechlm.formats.readers import espnet, json_manifest, kaldi, lhotse, spreadsheet
 from speechlm.formats.readers.entries import Entry
+from speechlm.formats.readers.fields import Cells, entries_of
 from speechlm.formats.readers.names import suffix_of
 
 
@@ -34,9 +36,15 @@ def _refuse_features(path: Path) -> Corpus:
     raise UserError(f"{path} lists features or tokens, not audio. Name the data behind them.")
 
 
-def _report_fault(paths: list[Path]) -> Iterable[Entry]:
-    format_of(paths[0])
-    raise UserError(f"{paths[0]} changed while it was read. Run the command again.")
+def _read_rows(paths: list[Path]) -> Iterable[Entry]:
+    """Shards may be of both kinds."""
+
+    def rows(path: Path) -> Iterable[Cells]:
+        format_of(path)  # It says what is wrong with a file that is unreadable.
+        is_json = json_manifest.first_record(path)
+        return json_manifest.json_rows(path) if is_json else spreadsheet.spreadsheet_rows(path)
+
+    return entries_of(chain.from_iterable(map(rows, paths)))
 
 
 # A file has the first format that recognises it.
@@ -48,12 +56,12 @@ FORMATS = {
     "features": Format(_is_features, None, corpus=_refuse_features),
     "recordings": Format(lhotse.is_recordings, 3, lhotse.read_recordings),
     "cuts": Format(lhotse.is_cuts, 1, lhotse.read_cuts),
-    "json": Format(json_manifest.is_manifest, 1, json_manifest.read_json),
+    "json": Format(json_manifest.is_manifest, 1, _read_rows),
     "supervisions": Format(lhotse.is_supervisions, 2, lhotse.read_supervisions),
-    "other JSON": Format(lambda _, record: bool(record), None, json_manifest.read_json),
-    "spreadsheet": Format(spreadsheet.is_spreadsheet, 1, spreadsheet.read_spreadsheets),
-    "other text": Format(lambda *_: True, None, spreadsheet.read_spreadsheets),
-    "unreadable": Format(lambda *_: False, None, _report_fault),
+    "other JSON": Format(lambda _, record: bool(record), None, _read_rows),
+    "spreadsheet": Format(spreadsheet.is_spreadsheet, 1, _read_rows),
+    "other text": Format(lambda *_: True, None, _read_rows),
+    "unreadable": Format(lambda *_: False, None, _read_rows),
 }
 _REFUSED = {
     (b"PK\3\4", b"\xd0\xcf\x11\xe0"): "a workbook or a zip archive. Save it as CSV, or unpack it",

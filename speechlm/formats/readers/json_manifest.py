@@ -6,9 +6,7 @@ from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.formats.json_records import Record, read_records
-from speechlm.formats.readers.entries import Entry
-from speechlm.formats.readers.fields import entries_of, match_fields, usual_names
-from speechlm.formats.spool import Spool
+from speechlm.formats.readers.fields import Cells, match_fields, usual_names
 from speechlm.text_files import read_lines
 
 # Not any bracket: a spreadsheet's title may begin with one.
@@ -28,19 +26,15 @@ def is_manifest(path: Path, record: Record) -> bool:
     return "audio" in match_fields(tuple(record))
 
 
-def read_json(paths: list[Path]) -> Iterator[Entry]:
-    for path in paths:
-        rows = Spool(
-            (position, tuple(record), list(record.values()))
-            for position, record in read_records(path)
-            if record
+def json_rows(path: Path) -> Iterator[Cells]:
+    has_audio, keys = False, set[str]()
+    for position, record in read_records(path):
+        if record:
+            has_audio, keys = has_audio or is_manifest(path, record), keys or set(record)
+            yield str(path), position, tuple(record), list(record.values())
+    # Ids and text alone are ESPnet's text format; anything more may be misnamed audio.
+    if not has_audio and keys - {"id", "text"}:
+        raise UserError(
+            f"{path}: none of the keys {sorted(keys)[:20]} names the audio. "
+            f"Call it one of: {usual_names('audio')}."
         )
-        if rows and not any("audio" in match_fields(keys) for _, keys, _ in rows):
-            _, keys, _ = next(iter(rows))
-            # Ids and text alone are ESPnet's text format; anything more may be misnamed audio.
-            if set(keys) - {"id", "text"}:
-                raise UserError(
-                    f"{path}: none of the keys {list(keys)[:20]} names the audio. "
-                    f"Call it one of: {usual_names('audio')}."
-                )
-        yield from entries_of(path, rows)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from speechlm.formats.audio.locations import Resolver
 from speechlm.formats.corpus import Corpus
@@ -14,7 +13,7 @@ from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.listing import paths_in
 from speechlm.formats.readers.entries import corpus_of
-from speechlm.formats.readers.fields import entries_of, match_fields
+from speechlm.formats.readers.fields import Cells, entries_of, match_fields
 from speechlm.formats.readers.names import stem_of, suffix_of
 from speechlm.text_files import note_input, read_lines
 
@@ -35,38 +34,30 @@ def is_dialogues(path: Path, record: Record) -> bool:
     return "example_id" in record and "messages" in record
 
 
-def add_table(corpus: Corpus, name: str, path: Path, *, resolve: bool = True) -> None:
+def read_table_as(name: str, path: Path, *, resolve: bool = True) -> Corpus:
     values, conflicts = scan_table(path)
     if resolve and known_modality(name) == "audio":
         resolver = Resolver.for_index(path.parent)
         values = DiskTable((key, resolver.resolve(value)) for key, value in values.items())
-    corpus.tables[name] = values
-    corpus.rejected += [Rejection(key, path.name, why) for key, why in conflicts.items()]
-
-
-def add_dialogues(corpus: Corpus, part: Corpus) -> None:
-    corpus.dialogues = part.dialogues
-    corpus.fates |= part.fates
-    corpus.tables = part.tables | corpus.tables
-    corpus.rejected += part.rejected
+    rejected = [Rejection(key, path.name, why) for key, why in conflicts.items()]
+    return Corpus({name: values}, rejected)
 
 
 def read_dialogues(path: Path) -> Corpus:
     """The dialogues, with their other fields as tables."""
 
-    def rows() -> Iterator[tuple[int, tuple[str, ...], list[Any]]]:
+    def rows() -> Iterator[Cells]:
         for number, record in read_records(path):
             if (key := dialogue_id(record, number)) not in faults:
                 names = [name for name in record if name not in ("example_id", "messages")]
-                yield number, ("utt_id", *map(_as_label, names)), [key, *map(record.get, names)]
+                labels = "utt_id", *map(_as_label, names)
+                yield str(path), number, labels, [key, *map(record.get, names)]
 
     dialogues, faults = scan_dialogues(path)
-    corpus = Corpus({}, dialogues, [Rejection(key, path.name, why) for key, why in faults.items()])
-    if any(len(record) > 2 for _, record in read_records(path)):
-        labels = corpus_of(entries_of(path, rows()))
-        corpus.tables, corpus.fates = labels.tables, labels.fates
-        corpus.fates.pop("utt_id", None)
-    return corpus
+    has_labels = any(len(record) > 2 for _, record in read_records(path))
+    tables = corpus_of(entries_of(rows())).tables if has_labels else {}
+    rejected = [Rejection(key, path.name, why) for key, why in faults.items()]
+    return Corpus(tables | {DIALOGUE_FILE: dialogues}, rejected)
 
 
 def _as_label(name: str) -> str:
@@ -89,13 +80,13 @@ def read_kaldi_dir(directory: Path, *, derived: bool = False, resolve: bool = Tr
     others = REJECTED_FILE, "text.txt"
     for path in paths_in(directory, lambda name: is_table(name) or name in others):
         if path.name == DIALOGUE_FILE:
-            add_dialogues(corpus, read_dialogues(path))
+            corpus.add(read_dialogues(path))
         elif path.name == REJECTED_FILE:
             corpus.rejected += read_rejections(path)
         elif path.name == "text.txt" and "text" not in names and resolve:  # As Notepad names it.
-            add_table(corpus, "text", path)
+            corpus.add(read_table_as("text", path))
         elif is_table(path.name):
-            add_table(corpus, path.name, path, resolve=resolve)
+            corpus.add(read_table_as(path.name, path, resolve=resolve))
     if "utt2spk" not in names and (directory / "spk2utt").is_file():
         rows = (line.split() for _, line in read_lines(directory / "spk2utt"))
         corpus.tables["utt2spk"] = DiskTable((key, row[0]) for row in rows for key in row[1:])
@@ -106,8 +97,7 @@ def read_kaldi_index(path: Path) -> Corpus:
     """An audio index, with the transcripts that are named after it."""
     if path.name == "wav.scp":
         return read_kaldi_dir(path.parent)
-    corpus = Corpus()
-    add_table(corpus, "wav.scp", path)
+    corpus = read_table_as("wav.scp", path)
     note_input(path.parent)
     stem = path.name.removesuffix(".gz").replace(".scp", "")
     for table in ("text", "segments", "utt2spk", "utt2lang"):
@@ -115,6 +105,6 @@ def read_kaldi_index(path: Path) -> Corpus:
         names = [f"{own}.txt", own, f"{own}.gz", f"{own}.txt.gz", f"{stem}.{table}"]
         for name in [*names, f"{stem}.txt"] if table == "text" else names:
             if path.with_name(name).is_file():
-                add_table(corpus, table, path.with_name(name))
+                corpus.add(read_table_as(table, path.with_name(name)))
                 break
     return corpus

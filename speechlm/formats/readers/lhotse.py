@@ -1,9 +1,8 @@
 """Lhotse's cuts, and its recordings with supervisions."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
-from functools import cache, lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +17,9 @@ from speechlm.formats.readers.entries import Entry
 from speechlm.formats.readers.fields import AudioFinder, scalar, seconds
 from speechlm.formats.readers.json_manifest import first_record, is_manifest
 from speechlm.formats.readers.names import role_of, series_of
-from speechlm.formats.spool import Row
 from speechlm.text_files import note_input
 
 _SAME_TIME_SECONDS = 0.001
-
-
-@contextmanager
-def _reading(path: Path, position: int) -> Iterator[Entry]:
-    """Gives a blank entry for the record, and reports whatever is malformed in that."""
-    try:
-        yield Entry(str(path), position)
-    except KeyError as error:
-        raise UserError(f"{path}:{position}: the Lhotse entry lacks {error}.") from error
-    except (TypeError, AttributeError, IndexError, ValueError, UserError) as error:
-        raise UserError(f"{path}:{position}: not an entry that Lhotse writes ({error}).") from error
 
 
 def is_cuts(path: Path, record: Record) -> bool:
@@ -50,108 +37,103 @@ def is_supervisions(path: Path, record: Record) -> bool:
 def read_cuts(paths: list[Path]) -> Iterator[Entry]:
     """One utterance for each supervision."""
     for path in paths:
-        has_text = any(entry.text for entry in _cuts(path, needs_supervision=False))
-        # Among transcribed cuts the others are pauses, as cutting into windows leaves them.
-        yield from _cuts(path, needs_supervision=has_text)
+        has_text = any(entry.text for entry in _read(path, _of_cut))
+        yield from _read(path, _of_transcribed_cut if has_text else _of_cut)
 
 
 def read_recordings(paths: list[Path]) -> Iterator[Entry]:
     """With their supervisions, if these lie beside them."""
-    kinds_in = cache(_kinds_in)
-    supervisions: set[Path] = set()
+    partners = _partners(paths, "recordings", "supervisions")
     for path in paths:
-        own = _partners(path, "recordings", "supervisions", kinds_in(path.parent))
-        supervisions.update(own)
-        if not own:
-            yield from whole_recordings(path)
-    yield from read_supervisions(sorted(supervisions))
+        if not partners[path]:
+            yield from _read(path, _of_recording)
+    yield from read_supervisions(sorted(set().union(*partners.values())))
 
 
 def read_supervisions(paths: list[Path]) -> Iterator[Entry]:
-    kinds_in, recordings_in = cache(_kinds_in), lru_cache(1)(_recordings_by_id)
-    for path in paths:
-        shards = _partners(path, "supervisions", "recordings", kinds_in(path.parent))
+    recordings_in = lru_cache(1)(_recordings_by_id)
+    for path, shards in _partners(paths, "supervisions", "recordings").items():
         if not shards:
             raise UserError(f"{path} holds Lhotse supervisions. Put their recordings beside it.")
-        recordings, finder = recordings_in(shards), AudioFinder(path)
-        for position, span in read_records(path):
-            with _reading(path, position) as entry:
-                name = scalar(span["recording_id"], "recording_id")
-                _fill(entry, span, 0.0, recordings.get(name), finder)
-            if name not in recordings:
-                entry.fault = f"the recording is unknown ({name!r} is not in {shards[0].name})"
-            yield entry
+        yield from _read(path, partial(_of_supervision, recordings_in(shards)))
 
 
-def whole_recordings(path: Path) -> Iterator[Entry]:
-    finder = AudioFinder(path)
-    for position, recording in read_records(path):
-        with _reading(path, position) as entry:
-            yield _fill(entry, {"id": recording["id"]}, 0.0, recording, finder)
-
-
-def whole_cuts(path: Path) -> Iterator[Entry]:
-    """One utterance for each cut, whatever its supervisions."""
-    finder = AudioFinder(path)
-    for position, cut in read_records(path):
-        with _reading(path, position) as entry:
-            yield from _cut_entries(entry, cut | {"supervisions": []}, finder)
-
-
-def _cuts(path: Path, needs_supervision: bool) -> Iterator[Entry]:
-    finder = AudioFinder(path)
-    for position, cut in read_records(path):
-        with _reading(path, position) as blank:
-            for entry in _cut_entries(blank, cut, finder):
-                if needs_supervision and not cut.get("supervisions") and "tracks" not in cut:
-                    entry.audio, entry.fault = None, "the cut has no supervision"
-                yield entry
-
-
-def _kinds_in(folder: Path) -> dict[Path, str]:
+def read_whole(folder: Path) -> Iterator[Entry]:
+    """One utterance for each cut, whatever its supervisions; or else for each recording."""
     note_input(folder)
-    kinds = {}
-    for path in filter(Path.is_file, paths_in(folder, MANIFEST_NAME.fullmatch)):
+    if (cuts := folder / "cuts.jsonl.gz").exists():
+        return _read(cuts, lambda cut, *rest: _of_cut(cut | {"supervisions": []}, *rest))
+    return _read(folder / "recordings.jsonl.gz", _of_recording)
+
+
+def _read(path: Path, parse: Callable[[Record, Entry, AudioFinder], list]) -> Iterator[Any]:
+    """`parse` gets each record with a blank entry. Whatever is malformed in one is reported."""
+    finder = AudioFinder(path)
+    for line, record in read_records(path):
         try:
-            if is_recordings(path, record := first_record(path) or {}):
-                kinds[path] = "recordings"
-            elif is_supervisions(path, record):
-                kinds[path] = "supervisions"
-        except UserError:
-            kinds[path] = "unreadable"  # If its name says that it is needed, reading it stops.
-    return kinds
+            yield from parse(record, Entry(str(path), line), finder)
+        except KeyError as error:
+            raise UserError(f"{path}:{line}: the Lhotse entry lacks {error}.") from error
+        except (TypeError, AttributeError, IndexError, ValueError, UserError) as error:
+            raise UserError(f"{path}:{line}: not an entry that Lhotse writes ({error}).") from error
 
 
-def _partners(path: Path, kind: str, wanted: str, kinds: dict[Path, str]) -> tuple[Path, ...]:
+def _partners(paths: list[Path], kind: str, wanted: str) -> dict[Path, tuple[Path, ...]]:
     """The supervisions that go with recordings, or the reverse, in all their shards."""
-    namesake = series_of(path.name.replace(kind, wanted))
-    alike = (other for other in kinds if kind in path.name and series_of(other.name) == namesake)
-    if found := tuple(other for other in alike if kinds[other] in (wanted, "unreadable")):
-        return found
-    others = [other for other in kinds if kinds[other] == wanted]
-    own = [other for other in others if role_of(other.name) == role_of(path.name)] or others
-    if len({series_of(other.name) for other in own}) > 1:
-        raise UserError(
-            f"{path}: cannot tell which {wanted} go with it. Name the two files alike, as in "
-            "recordings_train.jsonl.gz and supervisions_train.jsonl.gz."
-        )
-    return tuple(own)
+    is_wanted = is_recordings if wanted == "recordings" else is_supervisions
+
+    @lru_cache(1)
+    def find(folder: Path, series: str) -> tuple[Path, ...]:
+        note_input(folder)
+        files = [one for one in paths_in(folder, MANIFEST_NAME.fullmatch) if ".json" in one.name]
+        namesake = kind in series and series.replace(kind, wanted)
+        if alike := tuple(one for one in files if series_of(one.name) == namesake):
+            return alike
+        others = [one for one in files if is_wanted(one, first_record(one) or {})]
+        own = [one for one in others if role_of(one.name) == role_of(series)] or others
+        if len({series_of(one.name) for one in own}) > 1:
+            raise UserError(
+                f"{folder}: cannot tell which {wanted} go with {series}. Name the two files "
+                "alike, as in recordings_train.jsonl.gz and supervisions_train.jsonl.gz."
+            )
+        return tuple(own)
+
+    return {path: find(path.parent, series_of(path.name)) for path in paths}
 
 
 def _recordings_by_id(shards: tuple[Path, ...]) -> Mapping[str, Record]:
-    def rows() -> Iterator[Row]:
-        for path in shards:
-            for position, recording in read_records(path):
-                with _reading(path, position):
-                    yield scalar(recording["id"], "id"), recording, position, str(path)
+    def rows(recording: Record, entry: Entry, finder: AudioFinder) -> list:
+        return [(scalar(recording["id"], "id"), recording, entry.position, entry.place)]
 
-    recordings, conflicts = unique_rows(rows())
-    for _, (name, _, position, path) in conflicts:
-        raise UserError(f"{path}:{position}: another recording has the id {name!r}. Rename one.")
+    recordings, conflicts = unique_rows(row for path in shards for row in _read(path, rows))
+    for _, (name, _, _, place) in conflicts:
+        raise UserError(f"{place}: another recording has the id {name!r}. Rename one.")
     return recordings
 
 
-def _cut_entries(blank: Entry, cut: Record, finder: AudioFinder) -> list[Entry]:
+def _of_recording(recording: Record, entry: Entry, finder: AudioFinder) -> list[Entry]:
+    return [_fill(entry, {"id": recording["id"]}, 0.0, recording, finder)]
+
+
+def _of_supervision(
+    recordings: Mapping[str, Record], span: Record, entry: Entry, finder: AudioFinder
+) -> list[Entry]:
+    name = scalar(span["recording_id"], "recording_id")
+    _fill(entry, span, 0.0, recordings.get(name), finder)
+    if name not in recordings:
+        entry.fault = f"the recording is unknown ({name!r} is not among the recordings)"
+    return [entry]
+
+
+def _of_transcribed_cut(cut: Record, entry: Entry, finder: AudioFinder) -> list[Entry]:
+    """Among transcribed cuts the others are pauses, as cutting into windows leaves them."""
+    if cut.get("supervisions") or "tracks" in cut:
+        return _of_cut(cut, entry, finder)
+    entry.id, entry.fault = scalar(cut["id"], "id"), "the cut has no supervision"
+    return [entry]
+
+
+def _of_cut(cut: Record, blank: Entry, finder: AudioFinder) -> list[Entry]:
     if "tracks" in cut:
         return [_fill_from_tracks(blank, cut, finder)]
     recording, supervisions = cut.get("recording"), cut.get("supervisions")

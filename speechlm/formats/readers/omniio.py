@@ -46,7 +46,7 @@ def read_dialogue_index(path: Path) -> Corpus:
             except UserError as error:
                 corpus.rejected.append(Rejection(row["utt_id"], DIALOGUE_FILE, str(error)))
 
-    corpus.dialogues = DiskTable(dialogues())
+    corpus.tables[DIALOGUE_FILE] = DiskTable(dialogues())
     return corpus
 
 

@@ -71,8 +71,8 @@ def read_sources(sources: list[Source]) -> Corpus:
     rows = [one for one in sources if not one.has_ids]
 
     def entries() -> Iterator[Entry]:
-        for name, own in groupby(rows, lambda one: one.format):
-            if read := FORMATS[name].entries:
+        for read, own in groupby(rows, lambda one: FORMATS[one.format].entries):
+            if read:
                 yield from read([one.path for one in own])
 
     def parts() -> Iterator[tuple[Path, Corpus]]:

@@ -9,14 +9,7 @@ from pathlib import Path
 from speechlm.errors import UserError
 from speechlm.formats.json_records import Record
 from speechlm.formats.listing import AUDIO_SUFFIXES
-from speechlm.formats.readers.entries import Entry
-from speechlm.formats.readers.fields import (
-    TIMES,
-    AudioFinder,
-    entries_of,
-    match_fields,
-    usual_names,
-)
+from speechlm.formats.readers.fields import TIMES, AudioFinder, Cells, match_fields, usual_names
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_lines, read_raw_lines
 
 MAX_TITLE_ROWS = 50
@@ -30,16 +23,15 @@ def is_spreadsheet(path: Path, record: Record) -> bool:
     return _find_header(path) is not None
 
 
-def read_spreadsheets(paths: list[Path]) -> Iterator[Entry]:
-    for path in paths:
-        if not (header := _find_header(path)):
-            number, line = next(read_lines(path))
-            raise UserError(
-                f"{path}:{number}: not a known manifest ({line[:80]!r}). A CSV or TSV file needs "
-                f"a header row with an audio column ({usual_names('audio')}) and a text column "
-                f"({usual_names('text')}), separated by commas, semicolons, tabs or |."
-            )
-        yield from entries_of(path, _Sheet(path, *header).rows())
+def spreadsheet_rows(path: Path) -> Iterator[Cells]:
+    if header := _find_header(path):
+        return _Sheet(path, *header).rows()
+    number, line = next(read_lines(path))
+    raise UserError(
+        f"{path}:{number}: not a known manifest ({line[:80]!r}). A CSV or TSV file needs "
+        f"a header row with an audio column ({usual_names('audio')}) and a text column "
+        f"({usual_names('text')}), separated by commas, semicolons, tabs or |."
+    )
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -75,7 +67,7 @@ class _Sheet:
         self._csv_line = 0
         """Where the row begins that was last read as CSV."""
 
-    def rows(self) -> Iterator[tuple[int, tuple[str, ...], list[str]]]:
+    def rows(self) -> Iterator[Cells]:
         for number, line in islice(read_raw_lines(self._path), max(self._header - 1, 0)):
             if _AUDIO_NAME.search(line) and line[0] != "#" and self._is_row(line):
                 raise self._error(number, "this row is above the header. Move it below.")
@@ -100,7 +92,7 @@ class _Sheet:
             for column in times:
                 if self._delimiter != "," and column < len(cells) and "." not in cells[column]:
                     cells[column] = cells[column].replace(",", ".")
-            yield number, self._names, cells
+            yield str(self._path), number, self._names, cells
 
     def _is_csv(self) -> bool:
         """Tabs and | are also used without quoting. Then quotes belong to the transcript."""

@@ -14,7 +14,7 @@ from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.loading import inspect_audio
 from speechlm.formats.audio.locations import files_named, is_command, is_mixture
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir import known_modality, parse_segment
+from speechlm.formats.datadir import DIALOGUE_FILE, known_modality, parse_segment
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.progress import Progress
@@ -42,9 +42,8 @@ def find_twins(corpus: Corpus, ids: DiskSet) -> DiskTable:
 
 def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
     """(id, location, the channel or else the texts, start, end)"""
-    names = sorted(corpus.content_names(), key=lambda name: name != "wav.scp")
+    names = sorted(corpus.content_names(), key=lambda name: (name != "wav.scp", name))
     audio = next((name for name in names if known_modality(name) == "audio"), None)
-    texts = [corpus.tables[name] for name in sorted(names) or corpus.tables if name != "utt2spk"]
     real = lru_cache(16)(lambda at: os.path.realpath(at) if os.path.isfile(at) else at)
     for key in ids:
         if "segments" in corpus.tables:
@@ -55,10 +54,10 @@ def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
             end = math.inf if source.end is None else source.end
             yield key, real(corpus.location(key)), str(source.channel), source.start, end
             continue
-        turns = corpus.dialogues.get(key, [])
+        turns = corpus.tables.get(DIALOGUE_FILE, {}).get(key, [])
         heard = (content for _, modality, content in turns if modality == "audio")
         location = corpus.tables[audio][key] if audio else next(heard, "")
-        words = "" if location else repr(turns or [table.get(key) for table in texts])
+        words = "" if location else repr([corpus.tables[name][key] for name in names])
         yield key, real(location), words and digest(words.casefold().split()), 0.0, math.inf
 
 

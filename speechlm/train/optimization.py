@@ -83,31 +83,3 @@ def set_clip_and_skip(adam: torch.optim.AdamW, norm: Tensor, clip_norm: float) -
     # The fused kernel divides by the first, and does nothing if the second is 1.
     excess = ((norm + 1e-6) / clip_norm).clamp(min=1) if clip_norm else None
     vars(adam).update(grad_scale=excess, found_inf=(~norm.isfinite()).float())
-
-
-class WholeUpdate:
-    """The update of whole, unsharded parameters."""
-
-    def __init__(self, adam: torch.optim.AdamW, masters: dict[Tensor, Tensor], clip_norm: float):
-        """`masters` has the fp32 tensor that Adam updates for each parameter: itself, or a copy."""
-        self._adam, self.masters, self._clip_norm = adam, masters, clip_norm
-        self.param_groups = adam.param_groups
-
-    @torch.no_grad()
-    def step(self) -> None:
-        gradients = []
-        for parameter, master in self.masters.items():
-            # What a step does not use still decays.
-            given = parameter.grad
-            master.grad = torch.zeros_like(master) if given is None else given.float()
-            gradients.append(master.grad)
-        self.norm = torch.nn.utils.get_total_norm(gradients)
-        set_clip_and_skip(self._adam, self.norm, self._clip_norm)
-        self._adam.step()
-        for parameter, master in self.masters.items():
-            if parameter is not master:
-                parameter.copy_(master)
-
-    def zero_grad(self) -> None:
-        for parameter, master in self.masters.items():
-            parameter.grad = master.grad = None

@@ -19,6 +19,7 @@ from speechlm.config import TrainConfig
 from speechlm.errors import UserError
 from speechlm.signals import die_with_parent
 from speechlm.train import DeepSpeedTrainer, join_ranks
+from speechlm.train.deepspeed.engine import Engine
 from speechlm.train.stepper import Stepper
 
 [EXAMPLE] = re.findall(r"```python\n(.*?)```", (REPO / "docs/training.md").read_text(), re.DOTALL)
@@ -112,6 +113,15 @@ def train(name, model, data, valid=None, *, stop_at=None, evaluate=None, **setti
             file.write(json.dumps(outcome | {"calls": getattr(data, "calls", None)}) + "\n")
 
 
+def norm_of_sum(ranks, stage):
+    """Of one gradient of 256 and seventeen of 1/4, each of which bf16 would round away."""
+    model = nn.Linear(1, 1, bias=False)
+    engine = Engine(model, TrainConfig(precision="bf16", zero_stage=stage), ranks, False)
+    terms = torch.tensor([256 if ranks.is_rank_0 else 0.25] + [0.25] * 8).to(model.weight)
+    engine.train([(term.reshape(1, 1), torch.sum) for term in terms], lr=0.1)
+    return engine.gradient_norm().item()
+
+
 def on_two_ranks():
     die_with_parent()
     for folder, stop_at in ("example", None), ("resumed_example", 8), ("resumed_example", None):
@@ -127,6 +137,8 @@ def on_two_ranks():
             train(f"zero{stage}", Model(), uneven, valid, **zero)
             for stop_at in (2, 3, None):  # In an epoch's tail, and at an epoch's end.
                 train(f"resumed{stage}", Model(), uneven, valid, stop_at=stop_at, **zero)
+        norms = [norm_of_sum(ranks, stage) for stage in range(4)]
+        Path(f"norms{ranks.rank}.json").write_text(json.dumps(norms))
         train("bf16", Model(), uneven, valid, precision="bf16", schedule="constant")
         for name, stop_at in ("noisy", None), ("resumed_noisy", 6), ("resumed_noisy", None):
             model = Model(nn.Dropout(0.3), nn.BatchNorm1d(5))

@@ -115,6 +115,10 @@ def test_batches_are_cast_to_the_precision(runs):
     assert losses(runs / "bf16") != pytest.approx(losses(runs / "zero0"), rel=1e-4)
 
 
+def test_bf16_gradients_are_summed_in_fp32_under_every_zero_stage(runs):
+    assert json.loads((runs / "norms0.json").read_text()) == pytest.approx([260.25] * 4, rel=1e-6)
+
+
 def test_dropout_shuffling_and_running_statistics_survive_a_resume(runs):
     assert [one["step"] for one in outcomes(runs / "resumed_noisy")] == [6, 12]
     assert_same_bits(runs / "resumed_noisy", runs / "noisy", 12)

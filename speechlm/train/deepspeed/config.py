@@ -58,13 +58,14 @@ zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
 
 def deepspeed_json(config: TrainConfig, parameters: int) -> dict[str, Any]:
     _check_precision(config.precision)
-    bucket = min(parameters + parameters % 2, 500_000_000)
+    bucket = _bucket_size(parameters)
     generated: dict[str, Any] = {
         # The trainer marks the end of each step itself, since its micro-batches vary in number.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": config.clip_norm,
         "gradient_allreduce_op": "mean",
+        "communication_data_type": "fp32",
         "bf16": {"enabled": config.precision == "bf16", "check_grad_overflow": True},
         "fp16": {"enabled": config.precision == "fp16"},
         "zero_optimization": {
@@ -72,6 +73,11 @@ def deepspeed_json(config: TrainConfig, parameters: int) -> dict[str, Any]:
             "compute_grad_norm": True,
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket,
+            "sub_group_size": bucket,
+            # By default, ZeRO-3 would keep a billion parameters gathered on every rank.
+            "stage3_prefetch_bucket_size": bucket,
+            "stage3_max_reuse_distance": 2 * bucket,
+            "stage3_max_live_parameters": 4 * bucket,
         },
         "zero_force_ds_cpu_optimizer": False,
         # This timer waits for the device twice in each micro-batch.
@@ -89,8 +95,16 @@ def deepspeed_json(config: TrainConfig, parameters: int) -> dict[str, Any]:
         # Without ZeRO, DeepSpeed gets a pipeline's norm wrong, and does not scale an fp16 loss.
         zero["stage"] = max(config.zero_stage, 1)
     if zero["stage"] == 0:
-        generated["gradient_clipping"] = 0.0  # WholeUpdate clips.
+        generated["gradient_clipping"] = 0.0  # WholeUpdate clips, and sums in fp32.
+    else:
+        generated.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     return generated
+
+
+def _bucket_size(parameters: int) -> int:
+    """In parameters: a small part of the model, but enough to use a link's bandwidth."""
+    size = min(max(parameters // 32, 2**22), 2**27, parameters)
+    return size + size % 2
 
 
 def _check_precision(precision: str) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import deepspeed
 import torch
 from deepspeed import utils as zero
 from safetensors import safe_open
@@ -19,7 +18,8 @@ from speechlm.threads import fit_threads
 from speechlm.train.deepspeed import internals
 from speechlm.train.deepspeed.accelerator import current_device, is_cpu
 from speechlm.train.deepspeed.config import deepspeed_json
-from speechlm.train.optimization import MOMENTS, WholeUpdate, add_moments, build_optimizer
+from speechlm.train.deepspeed.whole_update import WholeUpdate
+from speechlm.train.optimization import MOMENTS, add_moments, build_optimizer
 from speechlm.train.ranks import Ranks
 
 # The model's inputs, and what turns its output into their share of the step's loss.
@@ -67,7 +67,7 @@ class Engine:
         self._adam = build_optimizer(model, config)
         internals.forget_topology()
         try:
-            engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=settings)
+            engine = internals.initialize(model, self._adam, settings)
         except (ValueError, AssertionError, NotImplementedError) as error:
             if config.deepspeed_config is None:
                 raise

@@ -4,17 +4,21 @@ This is the file to check against a new release of DeepSpeed.
 """
 
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.engine import BFLOAT16, ZERO_OPTIMIZATION, DeepSpeedEngine
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from deepspeed.utils import groups
 from torch import Tensor
 
-from speechlm.train.optimization import WholeUpdate, add_moments, set_clip_and_skip
+from speechlm.train.deepspeed.whole_update import WholeUpdate
+from speechlm.train.optimization import add_moments, set_clip_and_skip
 
 _SCALER_FIELDS = "cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
 
@@ -32,6 +36,17 @@ def forget_topology() -> None:
 def forget_groups() -> None:
     """It keeps its copy of the process group after that has been destroyed."""
     groups._WORLD_GROUP = None
+
+
+def initialize(model: torch.nn.Module, adam: torch.optim.AdamW, settings: dict[str, Any]) -> Any:
+    """For fp32 sums under ZeRO-1, DeepSpeed would take a bf16 optimizer that cannot skip a step."""
+    choose = DeepSpeedEngine._do_optimizer_sanity_check
+
+    def choose_zero(*arguments: Any) -> str | None:
+        return ZERO_OPTIMIZATION if (kind := choose(*arguments)) == BFLOAT16 else kind
+
+    with patch.object(DeepSpeedEngine, "_do_optimizer_sanity_check", choose_zero):
+        return deepspeed.initialize(model=model, optimizer=adam, config=settings)[0]
 
 
 def shard_size(parameter: Any) -> int:
@@ -76,6 +91,15 @@ def replace_shape_messages(
     engine._aggregate_total_loss = lambda: torch.zeros(())
 
 
+def tie_gradient_sums(engine: Any) -> None:
+    """A pipeline adds up the `grad` of tied weights, but ZeRO-1 keeps fp32 sums elsewhere."""
+    tied = engine.module.get_tied_weights_and_groups()
+    summed = engine.optimizer.get_gradient_for_reduction
+    engine.module.get_tied_weights_and_groups = lambda: [
+        (SimpleNamespace(grad=summed(weight)), group) for weight, group in tied
+    ]
+
+
 def replace_optimizer(engine: Any, adam: torch.optim.AdamW, clip_norm: float) -> WholeUpdate:
     """Without ZeRO, DeepSpeed's writes a NaN into fp32 weights, and in bf16 waits for each one."""
     masters = [group["params"] for group in adam.param_groups]
@@ -83,9 +107,13 @@ def replace_optimizer(engine: Any, adam: torch.optim.AdamW, clip_norm: float) ->
     master_of: dict[Tensor, Tensor] = {}
     for parameters, copies in zip(working, masters, strict=True):
         master_of.update(zip(parameters, copies, strict=True))
-    engine.optimizer = WholeUpdate(adam, master_of, clip_norm)
-    # A rank that is alone would still copy its gradients to a buffer and back.
-    engine.enable_backward_allreduce = dist.get_world_size() > 1
+
+    def average(gradients: list[Tensor]) -> None:
+        if dist.get_world_size() > 1:  # Alone, it would still copy them to a buffer and back.
+            engine.buffered_allreduce_fallback(gradients, engine.zero_reduce_bucket_size())
+
+    engine.optimizer = WholeUpdate(adam, master_of, clip_norm, average)
+    engine.enable_backward_allreduce = False
     return engine.optimizer
 
 
@@ -122,9 +150,7 @@ class ShardedUpdate:
             shard
             for number, parameters in enumerate(parameter_groups)
             # Padding follows the shards.
-            for shard, parameter in zip(
-                self._zero.averaged_gradients[number], parameters, strict=False
-            )
+            for shard, parameter in zip(self._gradients(number), parameters, strict=False)
             # Of the stages that share a parameter, one counts it.
             if not getattr(parameter, "ds_pipe_replicated", False)
         ]
@@ -135,3 +161,7 @@ class ShardedUpdate:
         self.norm = squares.sqrt() / self._zero.loss_scale
         set_clip_and_skip(self._adam, self.norm, self._clip_norm)
         return torch.zeros(())
+
+    def _gradients(self, group: int) -> list[Tensor]:
+        shards = self._zero.averaged_gradients[group]
+        return [shard for shard in shards if not getattr(shard, "_zero_padding", False)]

@@ -45,6 +45,7 @@ class Pipeline(Engine):
         self._needs = stage_needs(model, self._spans, example)
         super().__init__(model, config, ranks, saves_frozen)
         internals.replace_shape_messages(self._engine, self._send_header, self._receive_header)
+        internals.tie_gradient_sums(self._engine)
 
     def train(self, calls: Sequence[Call], lr: float) -> None:
         self._set_rate(lr)

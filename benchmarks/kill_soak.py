@@ -2,8 +2,9 @@
 
     tools/venv/bin/python benchmarks/kill_soak.py [--kills 50] [--seed 0]
 
-Each start draws its ranks, ZeRO stage and micro-batch size. A third of the kills are aimed at a
-save; the others come at a random moment, some before training has begun. The data is synthetic.
+Each start draws its ranks, ZeRO stage and micro-batch size. A third of the kills are aimed at some
+moment of a background save; the others come at random, some before training has begun. Half of them
+strike one rank alone, and leave the others to go on. The data is synthetic.
 """
 
 import argparse
@@ -25,9 +26,11 @@ def newest_checkpoint(experiment):
     return max((int(path.name[5:]) for path in experiment.glob("checkpoints/step_*")), default=0)
 
 
-def kill(job):
+def kill(job, generator):
     parent = psutil.Process(job.process.pid)
-    for process in [*parent.children(), parent]:
+    ranks = parent.children() if "torch.distributed.run" in parent.cmdline() else []
+    alone = ranks and generator.random() < 0.5
+    for process in [generator.choice(ranks)] if alone else [*ranks, parent]:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     job.wait()
@@ -54,9 +57,10 @@ def soak(workdir, kills, generator):
             # No sleeping here: a save of this model takes a few milliseconds.
             while moment > 0.65 and not any(experiment.glob("checkpoints/.*.partial")):
                 assert job.process.poll() is None, job.output
+            time.sleep(generator.uniform(0, 0.01))
             assert job.process.poll() is None, job.output
-            kill(job)
-        during_a_save += moment >= 0.1 and any(experiment.glob("checkpoints/.*.partial"))
+            during_a_save += moment >= 0.1 and any(experiment.glob("checkpoints/.*.partial"))
+            kill(job, generator)
         assert newest_checkpoint(experiment) >= saved, "a checkpoint was lost"
         assert moment < 0.1 or not saved or f"step_{saved}\n" in job.output, job.output
         saved = newest_checkpoint(experiment)

@@ -98,9 +98,10 @@ def test_stored_features_are_whole():
     assert all(np.array_equal(store.read(row), one) for row, (_, one) in enumerate(archive))
 
 
-def test_a_checkpoint_of_adapters_and_its_source_still_make_the_export():
+def test_a_checkpoint_of_adapters_and_its_source_still_make_the_export(tmp_path):
     folder = ModelFolder.open(VERSION_2 / "lora")
     model = replace(folder.config.model, pretrained=str(VERSION_2 / "llama"))
     config, data = replace(folder.config, model=model), TrainingData(folder.vocabulary, [], [], {})
-    weights, _ = averaged_model(config, data, {}, Checkpoints(VERSION_2 / "checkpoints"), [150])
-    torch.testing.assert_close(weights, load_file(VERSION_2 / "lora" / "model.safetensors"))
+    checkpoints = Checkpoints(VERSION_2 / "checkpoints")
+    weights, _ = averaged_model(config, data, {}, checkpoints, [150], tmp_path)
+    torch.testing.assert_close(dict(weights), load_file(VERSION_2 / "lora" / "model.safetensors"))

@@ -1,6 +1,6 @@
 """What the trainer, a pipeline and the export need of a model of any family."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -172,17 +172,20 @@ class Network(nn.Module):
             site.attach()
         self.train(self.training)
 
-    @torch.no_grad()
     def exported_weights(self) -> dict[str, Tensor]:
-        """Each tensor once, with any adapters merged."""
-        weights = {name: tensor for name, tensor in self._own_tensors() if ".lora_" not in name}
+        return dict(self.exported_tensors())
+
+    @torch.no_grad()
+    def exported_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor once, with any adapter merged as its turn comes."""
         names = {parameter: name for name, parameter in self.named_parameters()}
-        for adapter, parameter in self._adapted():
-            weights[names[parameter]] = parameter + adapter.get_delta_weight("default")
-        return {
-            name.replace(".base_layer", "").removeprefix(self.EXPORTED_PREFIX): t.contiguous()
-            for name, t in weights.items()
-        }
+        adapters = {names[parameter]: adapter for adapter, parameter in self._adapted()}
+        for name, tensor in self._own_tensors():
+            if name in adapters:
+                tensor = tensor + adapters[name].get_delta_weight("default")
+            if ".lora_" not in name:
+                exported = name.replace(".base_layer", "").removeprefix(self.EXPORTED_PREFIX)
+                yield exported, tensor.contiguous()
 
     def load_exported(self, weights: Weights) -> None:
         own = {name.removeprefix(self.EXPORTED_PREFIX): t for name, t in self._own_tensors()}

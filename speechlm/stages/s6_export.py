@@ -3,6 +3,8 @@
 import logging
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +21,7 @@ from speechlm.storage import damage, digest, file_digest, remove, seal, staged_d
 from speechlm.train.checkpoints import Checkpoints
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from speechlm.train.tensor_file import TensorFile
 
 logger = logging.getLogger(__name__)
 
@@ -66,10 +68,12 @@ def exported_files(run: Run) -> list[str]:
     return sorted(read_stamp(run.experiment, STAMP)["files"])
 
 
-def assemble(
+@contextmanager
+def assembled(
     run: Run, data: TrainingData, steps: list[int]
-) -> "tuple[ModelFolder, dict[str, Tensor]]":
-    """The mean of the checkpoints `steps`, and its description. Nothing is written."""
+) -> "Iterator[tuple[ModelFolder, TensorFile]]":
+    """The description of the mean of the checkpoints `steps`, and that in a temporary file."""
+    from speechlm.train.on_disk import scratch_folder
     from speechlm.train.start import averaged_model
 
     sets = [dataset.examples for dataset in data.train or data.valid]
@@ -84,9 +88,11 @@ def assemble(
         ratios = {task: largest_ratios([own, source.get(task, {})]) for task, own in ratios.items()}
     digests, model = run.workspace().tokenizer_digests(), run.experiment / "model"
     checkpoints = Checkpoints(run.experiment / "checkpoints")
-    tensors, architectures = averaged_model(run.located_config(), data, digests, checkpoints, steps)
-    folder = ModelFolder(model, run.config, data.vocabulary, ratios, digests, steps, architectures)
-    return folder, tensors
+    config = run.located_config()
+    with scratch_folder(run.experiment / ".export.scratch") as scratch:
+        mean, architectures = averaged_model(config, data, digests, checkpoints, steps, scratch)
+        folder = ModelFolder(model, run.config, data.vocabulary, ratios, digests, steps)
+        yield replace(folder, architectures=architectures), mean
 
 
 def _source_ratios(run: Run) -> dict[str, dict[str, float]]:
@@ -112,7 +118,8 @@ def execute(run: Run) -> None:
 
     from speechlm.stages.common.datasets import training_data
 
-    _write(run, *assemble(run, training_data(run.workspace()), steps))
+    with assembled(run, training_data(run.workspace()), steps) as (folder, mean):
+        _write(run, folder, mean.path)
     if steps == [0]:
         logger.info(f"exported the starting model (step 0) to {model}")
     else:
@@ -141,8 +148,8 @@ def _open(model: Path) -> ModelFolder | None:
         return None
 
 
-def _write(run: Run, folder: ModelFolder, tensors: "dict[str, Tensor] | None") -> None:
-    """File by file, since the user may keep others there. With no `tensors`, the weights stay."""
+def _write(run: Run, folder: ModelFolder, weights: Path | None) -> None:
+    """File by file, since the user may keep others there. With no `weights`, the old ones stay."""
     model, workspace = folder.directory, run.workspace()
     fresh = run.experiment / ".model.new"
     try:
@@ -151,16 +158,14 @@ def _write(run: Run, folder: ModelFolder, tensors: "dict[str, Tensor] | None") -
             folder.copy_tokenizers(
                 {n: workspace.tokenizer_dir(n) for n in folder.tokenizer_digests}
             )
-            if tensors is not None:
-                from safetensors.torch import save_file
-
-                save_file(tensors, partial / WEIGHTS, {"format": "pt"})
+            if weights is not None:
+                weights.rename(partial / WEIGHTS)
             folder.write_header()
             family_of(run.config.model).finish_export(folder)
         new = seal(fresh)
-        files = new if tensors is not None else new | seal(model, [WEIGHTS])
+        files = new if weights is not None else new | seal(model, [WEIGHTS])
         _make_room(run, new)
-        if tensors is None:
+        if weights is None:
             shutil.copymode(fresh / HEADER, model / WEIGHTS)  # Earlier releases ignored the umask.
         else:
             remove(model / HEADER)  # It comes last, so half of a model never opens.

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from speechlm.errors import UserError
 from speechlm.models.folder import WEIGHTS, ModelFolder
 from speechlm.nn.network import Network, Weights
 from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.train.tensor_file import TensorFile
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def initialise_from(
     """
     folder = ModelFolder.open(source)
     try:
-        old, new = load_file(folder.directory / WEIGHTS), model.exported_weights()
+        old, new = TensorFile(folder.directory / WEIGHTS), model.exported_weights()
     except SafetensorError as error:
         raise UserError(
             f"{folder.directory / WEIGHTS} is damaged ({error}). Copy or export it again."
@@ -39,7 +39,8 @@ def initialise_from(
     else:
         _check_fit(model, folder, kept, old, new)
     for name in old.keys() & new.keys():
-        if old[name].shape == new[name].shape and not name.startswith(model.VOCABULARY_WEIGHTS):
+        fits = old.specs[name].shape == new[name].shape
+        if fits and not name.startswith(model.VOCABULARY_WEIGHTS):
             new[name].copy_(old[name])
     model.copy_vocabulary(was, kept, old, new)
     for name in sorted(kept) if not resuming else ():
@@ -54,7 +55,7 @@ def _extends(now: Vocabulary, was: Vocabulary, name: str) -> bool:
 
 
 def _check_fit(
-    model: Network, folder: ModelFolder, kept: set[str], old: Weights, new: Weights
+    model: Network, folder: ModelFolder, kept: set[str], old: TensorFile, new: Weights
 ) -> None:
     def refuse(difference: str) -> UserError:
         return UserError(
@@ -64,7 +65,7 @@ def _check_fit(
 
     source = folder.directory
     for name in sorted(old.keys() | new.keys()):
-        shapes = [tuple(state[name].shape) if name in state else "absent" for state in (old, new)]
+        shapes = [tuple(one[name].shape) if name in one else "absent" for one in (old.specs, new)]
         is_shared = model.tokenizer_of(name) in (None, *kept)
         if shapes[0] != shapes[1] and is_shared and not name.startswith(model.VOCABULARY_WEIGHTS):
             raise refuse(f"{name} is {shapes[0]} in {source} and {shapes[1]} here")

@@ -3,18 +3,16 @@
 import logging
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from speechlm.errors import UserError
 from speechlm.storage import discard, read_versioned, remove, staged_dir, write_json
-
-if TYPE_CHECKING:  # The stages look for damage without torch.
-    from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
@@ -63,8 +61,6 @@ class TrainState:
 
 
 class Checkpoints:
-    """Only rank 0 writes."""
-
     def __init__(self, directory: Path) -> None:
         self.directory = directory
 
@@ -75,31 +71,22 @@ class Checkpoints:
         names = (re.fullmatch(r"step_(0|[1-9]\d*)", path.name) for path in self.directory.glob("*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def save(
-        self, state: TrainState, weights: "dict[str, Tensor]", moments: "dict[str, Tensor]"
-    ) -> None:
-        from safetensors.torch import save_file
-
+    @contextmanager
+    def staging(self, state: TrainState) -> Iterator[Path]:
+        """A folder to put the tensors' files in. Only at the end does it become the checkpoint."""
         path = self.path(state.step)
         plain = {name: value for name, value in asdict(state).items() if value is not None}
-        try:
-            with staged_dir(path, durable=True) as partial:
-                if path.is_dir():  # A step that is trained again keeps what the user put there.
-                    shutil.copytree(
-                        path,
-                        partial,
-                        symlinks=True,
-                        ignore=lambda folder, _: FILES if Path(folder) == path else (),
-                        dirs_exist_ok=True,
-                    )
-                save_file(weights, partial / WEIGHTS)
-                save_file(moments, partial / MOMENTS)
-                write_json(partial / STATE, {"format_version": FORMAT_VERSION, **plain})
-        except (OSError, SafetensorError) as error:
-            raise UserError(
-                f"cannot save {path}: {error}. The earlier checkpoints are intact; "
-                "make room, then run the same command to resume."
-            ) from None
+        with staged_dir(path, durable=True) as partial:
+            if path.is_dir():  # A step that is trained again keeps what the user put there.
+                shutil.copytree(
+                    path,
+                    partial,
+                    symlinks=True,
+                    ignore=lambda folder, _: FILES if Path(folder) == path else (),
+                    dirs_exist_ok=True,
+                )
+            yield partial
+            write_json(partial / STATE, {"format_version": FORMAT_VERSION, **plain})
 
     def latest(self, *, quiet: bool = False) -> TrainState | None:
         """The newest complete checkpoint from before any damaged best. Says what it passes over."""

@@ -26,7 +26,7 @@ def stage_needs(model: Network, spans: Sequence[range], example: Packed) -> list
     for span in spans:
         # Only the graph's shape matters, so no activation is kept.
         dropping = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda kept: kept)
-        with torch.compiler.set_stance("force_eager"), dropping, _Reads() as reads:
+        with dropping, _Reads() as reads:
             output = model.run(example, span, state)
         results = list(output.values() if isinstance(output, dict) else output)
         # One example need not reach all of a layer, as with a mixture of experts.

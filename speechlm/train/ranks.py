@@ -24,11 +24,16 @@ _JOINS = itertools.count()
 
 
 class Ranks:
-    def __init__(self) -> None:
+    def __init__(self, *, own_group: bool = False) -> None:
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
         self.is_rank_0 = self.rank == 0
         # Counts and flags travel on the host, so that they never stall an accelerator.
-        self._group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+        own_group = own_group or dist.get_backend() != "gloo"
+        self._group = dist.new_group(backend="gloo") if own_group else None
+
+    def close(self) -> None:
+        if self._group is not None:
+            dist.destroy_process_group(self._group)
 
     def place(self, stages: int) -> Place:
         """As in DeepSpeed, the ranks of one stage are neighbours."""

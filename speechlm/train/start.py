@@ -2,21 +2,23 @@
 
 import fnmatch
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
-from torch import Tensor
+from transformers.initialization import no_init_weights
 
 from speechlm.config import Config
 from speechlm.data.dataset import TrainingData
 from speechlm.errors import UserError, suggest
 from speechlm.nn.network import Network, build_network
+from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.train.adapting import initialise_from
-from speechlm.train.checkpoints import Checkpoints
+from speechlm.train.checkpoints import WEIGHTS, Checkpoints
+from speechlm.train.on_disk import evict, parameters_in
 from speechlm.train.optimization import mark_new
+from speechlm.train.tensor_file import Layout, Share, Spec, TensorFile
 
 
 def starting_model(
@@ -27,33 +29,60 @@ def starting_model(
     # A checkpoint that holds every weight does without the experiment that it came from.
     if config.train.init_from and not (resuming and config.model.stores_frozen_weights):
         initialise_from(model, Path(config.train.init_from), digests, resuming=resuming)
-    mark_new(model.new_parameters())
-    if config.model.lora is not None:
-        model.add_lora(config.model.lora)
+    _add_adapters(model, config)
     freeze(model, config.train.freeze)
     return model
 
 
+def empty_model(config: Config, vocabulary: Vocabulary, architectures: dict[str, Any]) -> Network:
+    """Like the starting model, but its weights are never written, and so take no memory."""
+    with no_init_weights():
+        model = build_network(config, vocabulary, architectures=architectures)
+        _add_adapters(model, config)
+    return model
+
+
+def _add_adapters(model: Network, config: Config) -> None:
+    mark_new(model.new_parameters())
+    if config.model.lora is not None:
+        model.add_lora(config.model.lora)
+
+
+@torch.no_grad()
 def averaged_model(
     config: Config,
     data: TrainingData,
     digests: Mapping[str, str],
     checkpoints: Checkpoints,
     steps: Sequence[int],
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The weights to export, and `Network.architectures`. Adapters are merged, then averaged."""
-    files = [checkpoints.weights(step) for step in steps]
-    model = starting_model(config, data, digests, resuming=True)
-    check_frozen(model, config, checkpoints.read_state(steps[0]).frozen_digest)
-    mean: dict[str, Tensor] = {}
-    for count, file in enumerate(files, 1):
-        model.load_state_dict(load_file(file), strict=False)
-        for name, tensor in model.exported_weights().items():
-            if count == 1:
-                mean[name] = tensor.clone() if len(steps) > 1 else tensor
-            elif tensor.is_floating_point():
-                mean[name].lerp_(tensor, 1 / count)
+    scratch: Path,
+) -> tuple[TensorFile, dict[str, Any]]:
+    """The weights to export, in a file in `scratch`, and `Network.architectures`.
+
+    Adapters are merged, then averaged. One tensor at a time is in memory.
+    """
+    files = [TensorFile(checkpoints.weights(step)) for step in steps]
+    with parameters_in(scratch):
+        model = starting_model(config, data, digests, resuming=True)
+        check_frozen(model, config, checkpoints.read_state(steps[0]).frozen_digest)
+        specs = {name: Spec.of(tensor) for name, tensor in model.exported_tensors()}
+        layout, path = Layout(specs, {"format": "pt"}), scratch / WEIGHTS
+        layout.create(path)
+        own, mean = model.state_dict(), TensorFile(path)
+        for count, file in enumerate(files, 1):
+            for name in file.keys() & own.keys():
+                own[name].copy_(file[name])
+            layout.write(path, _next_mean(mean, model, count))
     return mean, model.architectures
+
+
+def _next_mean(mean: TensorFile, model: Network, count: int) -> Iterator[tuple[str, Share]]:
+    """With the model as the last of `count`."""
+    for name, tensor in model.exported_tensors():
+        if count == 1:
+            yield name, Share(Spec.of(tensor), 0, tensor.flatten().clone())
+        elif tensor.is_floating_point():
+            yield name, Share(Spec.of(tensor), 0, mean[name].lerp_(tensor, 1 / count).flatten())
 
 
 def frozen_digest(model: Network, config: Config) -> str:
@@ -66,6 +95,7 @@ def frozen_digest(model: Network, config: Config) -> str:
     for parameter in model.backbone.parameters():
         if not parameter.requires_grad and (config.model.pretrained or config.train.init_from):
             content.update(parameter.detach().contiguous().numpy().data)
+            evict(parameter)
     return content.hexdigest()[:16]
 
 

@@ -20,20 +20,21 @@ from speechlm.train import optimization, validation
 from speechlm.train.checkpoints import MOMENTS, WEIGHTS, Checkpoints, TrainState
 from speechlm.train.contract import Criterion, IterFactory, Tally
 from speechlm.train.deepspeed.accelerator import seed_torch
-from speechlm.train.deepspeed.engine import Engine, load_weights
+from speechlm.train.deepspeed.engine import Engine
 from speechlm.train.deepspeed.pipeline import Pipeline
 from speechlm.train.feed import Feed, Step
 from speechlm.train.loggers import Loggers, Record
 from speechlm.train.model_loss import ModelLoss
 from speechlm.train.monitor import Monitor
 from speechlm.train.ranks import current_ranks
+from speechlm.train.saving import Saver
 from speechlm.train.stepper import Stepper
 
 logger = logging.getLogger(__name__)
 
 
 class DeepSpeedTrainer:
-    """Every rank holds the same state and takes the same decisions; rank 0 writes."""
+    """Every rank holds the same state and takes the same decisions."""
 
     def __init__(
         self,
@@ -72,6 +73,7 @@ class DeepSpeedTrainer:
         self._last_step = self._planned_steps()
 
         self._checkpoints = Checkpoints(self._directory / "checkpoints")
+        self._saver = Saver(self._checkpoints, config.keep_last)
         saved = ranks.on_leader(self._checkpoints.latest)
         self._is_fresh = saved is None
         self._state = saved or TrainState(frozen_digest=frozen_digest or "")
@@ -79,8 +81,8 @@ class DeepSpeedTrainer:
         self._announce(model)
         if criteria is None:
             model.float()  # The master weights. DeepSpeed casts them to the precision.
-        if saved is not None:
-            load_weights(model, self._checkpoints.path(saved.step) / WEIGHTS)
+            for parameter in model.parameters() if ranks.count > 1 else ():
+                parameter.data.copy_(ranks.broadcast(parameter.data.cpu(), 0))
         self._engine = self._build_engine(model, train, saves_frozen=frozen_digest is None)
         self._stepper = Stepper(self._engine, config, ranks)
         if saved is not None:
@@ -91,7 +93,7 @@ class DeepSpeedTrainer:
         """Train to the end, or until a signal asks for a stop."""
         state, config = self._state, self._config
         valid_every = optimization.valid_interval(config, self._last_step)
-        with closing(self._open_monitor()) as monitor, StopRequest() as stop:
+        with closing(self._open_monitor()) as monitor, StopRequest() as stop, self._saver:
             steps = monitor.timed(self._remaining_steps())
             step, stopping = next(steps, None), False
             state.finished = step is None or validation.is_out_of_patience(state, config)
@@ -151,15 +153,18 @@ class DeepSpeedTrainer:
         )
 
     def _build_engine(self, model: nn.Module, train: IterFactory, saves_frozen: bool) -> Engine:
+        weights = None if self._is_fresh else self._checkpoints.path(self._state.step) / WEIGHTS
         if self._config.pipeline_stages == 1:
-            return Engine(model, self._config, self._ranks, saves_frozen)
+            return Engine(model, self._config, self._ranks, saves_frozen, weights)
         assert isinstance(model, Network) and isinstance(train, ShardedIterFactory)
-        return Pipeline(model, self._config, self._ranks, saves_frozen, train.dummy().packed)
+        return Pipeline(
+            model, self._config, self._ranks, saves_frozen, weights, train.dummy().packed
+        )
 
     def _resume(self, saved: TrainState) -> None:
         path = self._checkpoints.path(saved.step)
         logger.info(f"resuming from {path}")
-        self._engine.restore(path / WEIGHTS, path / MOMENTS, saved.updates, saved.loss_scaler)
+        self._engine.restore(path / MOMENTS, saved.updates, saved.loss_scaler)
         sums = torch.tensor(saved.unlogged_sums, dtype=torch.float64)
         # An earlier release kept fewer columns.
         self._unlogged[:, : sums.shape[-1]] = sums
@@ -240,18 +245,13 @@ class DeepSpeedTrainer:
         return is_best
 
     def _is_save_overdue(self) -> bool:
+        if self._saver.has_failed:  # The next save then stops all ranks.
+            return True
         return 0 < self._config.save_every_minutes * 60 <= time.monotonic() - self._saved_at
 
     def _save(self) -> None:
         state = self._state
         state.unlogged_sums = self._unlogged.tolist()
         state.loss_scaler = self._engine.loss_scaler_state()
-        weights = self._engine.weights()
-        moments = self._engine.moments() if state.updates else {}
-
-        def write() -> None:
-            self._checkpoints.save(state, weights, moments)
-            self._checkpoints.prune(state, self._config.keep_last)
-
-        self._ranks.on_leader(write)
+        self._saver.save(state, self._engine)
         self._is_fresh, self._saved_at = False, time.monotonic()

@@ -134,6 +134,14 @@ def tokenize(workdir, *overrides):
         pipeline.execute(make_run(workdir, *overrides), stage)
 
 
+def save_checkpoint(checkpoints, state, weights, moments):
+    from safetensors.torch import save_file
+
+    with checkpoints.staging(state) as folder:
+        save_file(weights, folder / "model.safetensors")
+        save_file(moments, folder / "optimizer.safetensors")
+
+
 def read_metrics(experiment, split):
     lines = map(json.loads, (experiment / "metrics.jsonl").read_text().splitlines())
     return [line for line in lines if line["split"] == split]

@@ -5,13 +5,15 @@ import os
 import re
 import signal
 import sys
-from contextlib import chdir, contextmanager
+import threading
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
 import torch
 from support import REPO
 from torch import nn
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 from torch.utils.data import DataLoader
 
@@ -19,13 +21,23 @@ from speechlm.config import TrainConfig
 from speechlm.errors import UserError
 from speechlm.signals import die_with_parent
 from speechlm.train import DeepSpeedTrainer, join_ranks
+from speechlm.train.checkpoints import Checkpoints
 from speechlm.train.deepspeed.engine import Engine
 from speechlm.train.stepper import Stepper
+from speechlm.train.tensor_file import Layout
 
 [EXAMPLE] = re.findall(r"```python\n(.*?)```", (REPO / "docs/training.md").read_text(), re.DOTALL)
 SETTINGS = {"max_epochs": 3, "lr": 0.05, "warmup_steps": 0, "log_every": 1, "tensorboard": False}
 # By epoch and rank, the sizes of the batches. In the second epoch, rank 0 has none.
 UNEVEN = {1: ([2, 9, 4], [3]), 2: ([], [5, 6]), 3: ([7, 8], [10, 11, 1, 12])}
+# The rank that dies, the ZeRO stage, and the part of a save: a class, a method and which call.
+KILLS = [
+    (0, 3, Layout, "create", 2),  # One of the two files exists.
+    (1, 1, Layout, "write", 3),  # Rank 0's share is written, and none of rank 1's.
+    (0, 0, Layout, "write", 4),
+    (0, 2, Checkpoints, "prune", 1),
+    (1, 3, Layout, "write", 4),
+]
 
 
 def batch_of(size):
@@ -137,6 +149,11 @@ def on_two_ranks():
             train(f"zero{stage}", Model(), uneven, valid, **zero)
             for stop_at in (2, 3, None):  # In an epoch's tail, and at an epoch's end.
                 train(f"resumed{stage}", Model(), uneven, valid, stop_at=stop_at, **zero)
+        still = {"precision": "bf16", "lr": 0.0, "max_steps": 1}
+        for stage in range(4):
+            model = Model()
+            model.layers[0].weight.data += ranks.rank
+            train(f"unrounded{stage}", model, uneven, zero_stage=stage, **still)
         norms = [norm_of_sum(ranks, stage) for stage in range(4)]
         Path(f"norms{ranks.rank}.json").write_text(json.dumps(norms))
         train("bf16", Model(), uneven, valid, precision="bf16", schedule="constant")
@@ -183,9 +200,47 @@ def on_one_rank():
         train("wrong_length", Model(), wrong_length)
 
 
+def killed_in_a_save(victim=None, stage=3, owner=Layout, method="write", call=None):
+    """The save stands still until a later step has begun, and then its process dies."""
+    die_with_parent()
+    real, real_step, calls = getattr(owner, method), Stepper.train, []
+    stepping = threading.Semaphore(0)
+
+    def step(*arguments):
+        stepping.release()
+        return real_step(*arguments)
+
+    def part(*arguments):
+        calls.append(None)
+        if ranks.rank == victim and len(calls) == call:
+            # Each save follows one step, and the next does not wait for it.
+            steps = (call if method == "prune" else (call + 1) // 2) + 1
+            assert all(stepping.acquire(timeout=60) for _ in range(steps))
+            with Path("kills").open("a") as file:
+                print(*Checkpoints(Path("killed/checkpoints")).steps()[-1:] or [0], file=file)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(*arguments)
+
+    with (
+        join_ranks() as ranks,
+        mock.patch.object(owner, method, part),
+        mock.patch.object(Stepper, "train", step),
+    ):
+        uneven = sized(lambda epoch: UNEVEN[epoch][ranks.rank])
+        train("killed", Model(), uneven, zero_stage=stage, save_every=1, schedule="constant")
+
+
+def launch(count, main, *arguments):
+    local = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
+    options = {"max_restarts": 0, "start_method": "fork", "run_id": main.__name__}
+    elastic_launch(LaunchConfig(1, 1, count, **options, **local), main)(*arguments)
+
+
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
-    local = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
-    for count, main in (2, on_two_ranks), (1, on_one_rank):
-        options = {"max_restarts": 0, "start_method": "fork", "run_id": main.__name__}
-        elastic_launch(LaunchConfig(1, 1, count, **options, **local), main)()
+    launch(2, on_two_ranks)
+    launch(1, on_one_rank)
+    for kill in KILLS:
+        with suppress(ChildFailedError):
+            launch(2, killed_in_a_save, *kill)
+    launch(2, killed_in_a_save)

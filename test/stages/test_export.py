@@ -24,7 +24,8 @@ def finished(run):
     model = starting_model(run.config, training_data(workspace), {})
     for step in (1, 2):
         state = TrainState(step=step, frozen_digest=frozen_digest(model, run.config))
-        Checkpoints(run.experiment / "checkpoints").save(state, model.exported_weights(), {})
+        checkpoints = Checkpoints(run.experiment / "checkpoints")
+        toy.save_checkpoint(checkpoints, state, model.exported_weights(), {})
     experiment.finish(run.experiment, [1, 2])
     return run
 

@@ -26,7 +26,9 @@ def private_uses(path):
             continue
         is_private = name.startswith("ds_") or (name.startswith("_") and name != "__init__")
         is_undocumented = owner in ("engine", "self._engine") and name not in DOCUMENTED
-        if owner != "self" and (is_private or is_undocumented or owner.endswith("groups")):
+        if owner not in ("self", "torch") and (
+            is_private or is_undocumented or owner.endswith("groups")
+        ):
             found.append(name)
     return found
 

@@ -158,13 +158,17 @@ def test_so_does_one_whose_layers_differ_in_kind(runs, model):
 
 
 @pytest.mark.parametrize("layout", [("tied", 4, 1, 2), ("lora", 2, 0, 2), ("whisper", 4, 0, 4)])
-def test_a_pipeline_saves_and_exports_what_one_stage_does(runs, settings, plain_workdir, layout):
+def test_a_pipeline_saves_and_exports_what_one_stage_does(
+    runs, settings, plain_workdir, layout, tmp_path
+):
     run = toy.make_run(plain_workdir, *settings[layout[0]])
     data, both = training_data(run.workspace()), (name_of(*layout), name_of(layout[0]))
     moments = (saved(runs / name, 10, "optimizer") for name in both)
     torch.testing.assert_close(*moments, rtol=1e-3, atol=1e-6)
     folders = (Checkpoints(runs / name / "checkpoints") for name in both)
-    exports = (averaged_model(run.config, data, {}, folder, [5, 10])[0] for folder in folders)
+    exports = (
+        dict(averaged_model(run.config, data, {}, one, [5, 10], tmp_path)[0]) for one in folders
+    )
     torch.testing.assert_close(*exports, rtol=0, atol=2e-4)
 
 

@@ -98,8 +98,8 @@ def test_averaging_is_the_mean(tmp_path, toy_workdir, toy_data):
     state = start.starting_model(config, toy_data, {}).state_dict()
     for step in (1, 2, 6):
         weights = {name: torch.full_like(tensor, step) for name, tensor in state.items()}
-        checkpoints.save(TrainState(step=step), weights, {})
-    averaged, _ = start.averaged_model(config, toy_data, {}, checkpoints, [1, 6])
+        toy.save_checkpoint(checkpoints, TrainState(step=step), weights, {})
+    averaged, _ = start.averaged_model(config, toy_data, {}, checkpoints, [1, 6], tmp_path)
     assert averaged.keys() == state.keys()
     assert all((tensor == 3.5).all() for tensor in averaged.values())
 
@@ -115,7 +115,9 @@ def saved(folder, best_at):
     checkpoints = Checkpoints(folder)
     for step, best in best_at.items():
         state = TrainState(step=step, best=[(1.0, one) for one in best])
-        checkpoints.save(state, {"weight": torch.ones(99)}, {"moment": torch.ones(99)})
+        toy.save_checkpoint(
+            checkpoints, state, {"weight": torch.ones(99)}, {"moment": torch.ones(99)}
+        )
     return checkpoints
 
 

@@ -119,6 +119,19 @@ def test_bf16_gradients_are_summed_in_fp32_under_every_zero_stage(runs):
     assert json.loads((runs / "norms0.json").read_text()) == pytest.approx([260.25] * 4, rel=1e-6)
 
 
+@pytest.mark.parametrize("stage", range(4))
+def test_master_weights_start_as_rank_0s_and_are_never_rounded(runs, stage):
+    saved = weights(runs / f"unrounded{stage}", 1)
+    torch.testing.assert_close(saved, Model().state_dict(), rtol=0, atol=0)
+
+
+def test_a_kill_in_any_part_of_a_background_save_loses_only_that_save(runs):
+    assert (runs / "kills").read_text().split() == ["0", "1", "2", "3", "4"]
+    assert losses(runs / "killed") == pytest.approx(losses(runs / "zero0"), rel=1e-5)
+    torch.testing.assert_close(weights(runs / "killed", 9), weights(runs / "zero0", 9))
+    assert {path.name for path in (runs / "killed/checkpoints").iterdir()} == {"step_8", "step_9"}
+
+
 def test_dropout_shuffling_and_running_statistics_survive_a_resume(runs):
     assert [one["step"] for one in outcomes(runs / "resumed_noisy")] == [6, 12]
     assert_same_bits(runs / "resumed_noisy", runs / "noisy", 12)

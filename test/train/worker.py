@@ -7,7 +7,7 @@ import logging
 import os
 import signal
 import sys
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -118,7 +118,8 @@ def closing_groups():
         yield
     torch.distributed.barrier()
     while made:
-        torch.distributed.destroy_process_group(made.pop())
+        with suppress(ValueError):  # The trainer closes the one that it saves over.
+            torch.distributed.destroy_process_group(made.pop())
     groups._WORLD_GROUP = groups.mpu = None
     gc.collect()
 

@@ -9,9 +9,11 @@ import torch
 from speechlm.config import Config
 from speechlm.data.dataset import TrainingData
 from speechlm.data.iter_factory import ShardedIterFactory
+from speechlm.nn.network import Network
 from speechlm.train import start
 from speechlm.train.checkpoints import Checkpoints
 from speechlm.train.ranks import Ranks
+from speechlm.train.shared_start import shared_start
 from speechlm.train.token_loss import TokenLoss
 from speechlm.train.trainer import DeepSpeedTrainer
 
@@ -19,12 +21,27 @@ from speechlm.train.trainer import DeepSpeedTrainer
 def build_trainer(
     config: Config, data: TrainingData, digests: Mapping[str, str], directory: Path, ranks: Ranks
 ) -> DeepSpeedTrainer:
-    settings, place = config.train, ranks.place(config.train.pipeline_stages)
     saved = ranks.on_leader(lambda: Checkpoints(directory / "checkpoints").latest(quiet=True))
-    model = start.starting_model(config, data, digests, resuming=saved is not None)
-    if saved is not None:
-        start.check_frozen(model, config, saved.frozen_digest)
-    frozen_digest = saved.frozen_digest if saved else start.frozen_digest(model, config)
+
+    def build() -> tuple[Network, str]:
+        model = start.starting_model(config, data, digests, resuming=saved is not None)
+        if saved is not None:
+            start.check_frozen(model, config, saved.frozen_digest)
+        return model, saved.frozen_digest if saved else start.frozen_digest(model, config)
+
+    with shared_start(build, config, data.vocabulary, directory, ranks) as (model, frozen_digest):
+        return _trainer(model, frozen_digest, config, data, directory, ranks)
+
+
+def _trainer(
+    model: Network,
+    frozen_digest: str,
+    config: Config,
+    data: TrainingData,
+    directory: Path,
+    ranks: Ranks,
+) -> DeepSpeedTrainer:
+    settings, place = config.train, ranks.place(config.train.pipeline_stages)
     if settings.compile:
         for layer in model.layers():
             # Not `layer.compile()`: hooks and recomputation must stay outside the compiled code.

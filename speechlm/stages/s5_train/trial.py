@@ -24,7 +24,7 @@ from speechlm.scoring.metrics.error_rates import ErrorRate, MixedErrorRate
 from speechlm.scoring.text_pairs import TextPairs
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.uses import Use
-from speechlm.stages.s6_export import assemble
+from speechlm.stages.s6_export import assembled
 from speechlm.tokenizers.folder import load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -83,9 +83,10 @@ def _starts_as_recogniser(config: Config, data: TrainingData) -> bool:
 
 
 def _count_errors(run: Run, data: TrainingData, steps: list[int]) -> list[Errors]:
-    workspace, (folder, weights) = run.workspace(), assemble(run, data, steps)
-    model = build_network(folder.config, folder.vocabulary, architectures=folder.architectures)
-    model.load_exported(weights)
+    with assembled(run, data, steps) as (folder, weights):
+        model = build_network(folder.config, folder.vocabulary, architectures=folder.architectures)
+        model.load_exported(weights)
+    workspace = run.workspace()
     tokenizers = {n: load_tokenizer(workspace.tokenizer_dir(n)) for n in folder.tokenizer_digests}
     decoder = decoder_for(folder, model, tokenizers)
     pairs = zip(workspace.valid, data.valid, strict=True)

@@ -1,5 +1,6 @@
 """The DeepSpeed engine, behaving alike under every ZeRO stage and precision."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,8 +8,6 @@ from typing import Any
 
 import torch
 from deepspeed import utils as zero
-from safetensors import safe_open
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from speechlm.config import TrainConfig
@@ -19,55 +18,52 @@ from speechlm.train.deepspeed import internals
 from speechlm.train.deepspeed.accelerator import current_device, is_cpu
 from speechlm.train.deepspeed.config import deepspeed_json
 from speechlm.train.deepspeed.whole_update import WholeUpdate
+from speechlm.train.model_loss import DTYPES
 from speechlm.train.optimization import MOMENTS, add_moments, build_optimizer
 from speechlm.train.ranks import Ranks
+from speechlm.train.starting_weights import StartingWeights
+from speechlm.train.tensor_file import Share, Spec, TensorFile
 
 # The model's inputs, and what turns its output into their share of the step's loss.
 Call = tuple[Any, Callable[[Any], Tensor]]
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
-    """Before an engine takes the model. A checkpoint may leave out what is frozen."""
-    weights, own = load_file(path), model.state_dict()
-    trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    for name in sorted(weights.keys() | trainable):
-        shapes = [tuple(one[name].shape) if name in one else "absent" for one in (weights, own)]
-        if shapes[0] != shapes[1]:
-            raise UserError(
-                f"{name} is {shapes[0]} in {path} and {shapes[1]} in the model. Resume with the "
-                "model that the run began with, or train in another directory."
-            )
-    model.load_state_dict(weights, strict=False)
-
-
 class Engine:
     def __init__(
-        self, model: nn.Module, config: TrainConfig, ranks: Ranks, saves_frozen: bool
+        self,
+        model: nn.Module,
+        config: TrainConfig,
+        ranks: Ranks,
+        saves_frozen: bool,
+        saved_weights: Path | None = None,
     ) -> None:
+        """The model must be the same on every rank. Only this rank's share of it is copied."""
         self._model, self._ranks, self.place = model, ranks, ranks.place(config.pipeline_stages)
         fit_threads()
         # Compiled code is made for one number of threads, and would be made again for the next.
         self._fits_threads = not config.compile and is_cpu()
         self._parameters = dict(model.named_parameters())
-        self._frozen = {
-            name: _on_host(parameter)
-            for name, parameter in self._parameters.items()
-            if saves_frozen and ranks.is_rank_0 and not parameter.requires_grad
-        }
+        start = StartingWeights(model, saved_weights)
+        self._specs = {name: start.spec(name) for name in self._parameters}
+        self._frozen = {}
+        for name, parameter in self._parameters.items():
+            if saves_frozen and not parameter.requires_grad:
+                span = self._even_share(name)
+                self._frozen[name] = Share(self._specs[name], span.start, start.read(name, span))
         stored = set(model.state_dict()) if saves_frozen else set()
         self._buffers = [name for name, _ in model.named_buffers() if name in stored]
-        self._writers = {n: self._writer(p) for n, p in self._parameters.items() if p.requires_grad}
+        for name in self._buffers:
+            model.get_buffer(name).copy_(start.whole(name))
         model = self._wrap(model)
         settings = deepspeed_json(config, sum(p.numel() for p in model.parameters()))
         self._zero_stage = settings["zero_optimization"]["stage"]
-        if self._zero_stage < 3:
-            model.to(current_device())
-        else:
+        if self._zero_stage == 3:
             _gather_encoders_whole(model)
         self._adam = build_optimizer(model, config)
         internals.forget_topology()
         try:
-            engine = internals.initialize(model, self._adam, settings)
+            self._load(start, DTYPES[config.precision], settings)
+            engine = internals.initialize(model.to(current_device()), self._adam, settings)
         except (ValueError, AssertionError, NotImplementedError) as error:
             if config.deepspeed_config is None:
                 raise
@@ -77,6 +73,11 @@ class Engine:
         self._update: WholeUpdate | internals.ShardedUpdate | None = None
         if self._zero_stage == 0:
             self._update = internals.replace_optimizer(engine, self._adam, config.clip_norm)
+        # DeepSpeed has made the master weights from rounded ones.
+        for name, span in self._held().items():
+            self._assign(name, None, start.read(name, span))
+        del start  # Before the moments take their memory.
+        if isinstance(self._update, WholeUpdate):
             for master in self._update.masters.values():
                 add_moments(self._adam, master)
         else:
@@ -120,27 +121,40 @@ class Engine:
 
     def weights(self) -> dict[str, Tensor]:
         """Whole fp32 tensors on rank 0. Every rank must call it."""
-        buffers = {name: _on_host(self._model.get_buffer(name)) for name in self._buffers}
-        return self._collect(None) | self._frozen | buffers
+        mine, wholes = self.weight_shares(), {}
+        if not self._ranks.is_rank_0:
+            self._ranks.send(mine, 0)
+            return {}
+        for shares in itertools.chain(
+            [mine], map(self._ranks.receive, range(1, self._ranks.count))
+        ):
+            for name, (whole, start, values) in shares.items():
+                if name not in wholes:
+                    wholes[name] = values.new_empty(whole.shape)
+                wholes[name].view(-1)[start : start + len(values)] = values
+        return wholes
 
-    def moments(self) -> dict[str, Tensor]:
-        """Like `weights`, for Adam's state, once there has been an update."""
-        return {
-            f"{name}.{moment}": tensor
-            for moment in MOMENTS
-            for name, tensor in self._collect(moment).items()
-        }
+    def weight_shares(self) -> dict[str, Share]:
+        """Copies of this rank's part of a checkpoint's weights. No two ranks' overlap."""
+        shares = self._shares(None) | self._frozen
+        for name in self._buffers if self._ranks.is_rank_0 else ():
+            buffer = self._model.get_buffer(name)
+            shares[name] = Share(Spec.of(buffer), 0, _on_host(buffer))
+        return shares
+
+    def moment_shares(self) -> dict[str, Share]:
+        """The same of Adam's state."""
+        return {f"{n}.{key}": share for key in MOMENTS for n, share in self._shares(key).items()}
 
     def loss_scaler_state(self) -> dict[str, float]:
         return internals.loss_scaler_state(self._engine)
 
-    def restore(self, weights: Path, moments: Path, updates: int, scaler: dict[str, float]) -> None:
-        with safe_open(weights, "pt") as weight_file, safe_open(moments, "pt") as moment_file:
-            for name, parameter in self._parameters.items():
-                if parameter.requires_grad:
-                    self._assign(parameter, None, weight_file.get_tensor(name))
-                    for key in MOMENTS if updates else ():
-                        self._assign(parameter, key, moment_file.get_tensor(f"{name}.{key}"))
+    def restore(self, moments: Path, updates: int, scaler: dict[str, float]) -> None:
+        """The rest of the checkpoint whose weights it was made with."""
+        file = TensorFile(moments)
+        for name, span in self._held().items():
+            for key in MOMENTS if updates else ():
+                self._assign(name, key, file.read(f"{name}.{key}", span))
         for state in filter(None, self._adam.state.values()):
             state["step"].fill_(updates)
         internals.restore_loss_scaler(self._engine, scaler)
@@ -149,56 +163,76 @@ class Engine:
         """What DeepSpeed is given."""
         return model
 
-    def _writer(self, parameter: Tensor) -> int:
-        """The rank that supplies it to a checkpoint."""
-        return 0
+    def _saves(self, parameter: Tensor) -> bool:
+        """Whether a checkpoint takes this rank's share of it."""
+        return True
 
     def _set_rate(self, lr: float) -> None:
         for group in self._adam.param_groups:
             group["lr"] = lr * group.get("lr_scale", 1.0)
 
-    def _collect(self, moment: str | None) -> dict[str, Tensor]:
-        collected, rank = {}, self._ranks.rank
-        for name, writer in self._writers.items():
-            parameter = self._parameters[name]
-            if parameter.requires_grad:  # Under ZeRO, all its ranks take part in gathering it.
-                whole = self._whole(parameter, moment)
-            if rank == writer == 0:
-                collected[name] = _on_host(whole)
-            elif rank == writer:
-                self._ranks.send(_on_host(whole), 0)
-            elif rank == 0:
-                collected[name] = self._ranks.receive(writer)
-        return collected
+    def _load(self, start: StartingWeights, dtype: torch.dtype, settings: dict[str, Any]) -> None:
+        """One parameter at a time: DeepSpeed would cast and move the whole model."""
+        partition = internals.partitioner(settings)
+        for name, parameter in self._parameters.items():
+            if not parameter.numel():  # Another stage's.
+                continue
+            is_sent = self._zero_stage == 3 and not self._ranks.is_rank_0
+            values = torch.empty_like(parameter) if is_sent else start.whole(name)
+            kind = dtype if parameter.is_floating_point() else parameter.dtype
+            parameter.data = values.to(current_device(), kind)
+            if self._zero_stage == 3:
+                partition(parameter)
 
-    def _whole(self, parameter: Tensor, moment: str | None) -> Tensor:
+    def _even_share(self, name: str) -> range:
+        """Of a tensor that every rank has."""
+        size, rank, count = self._specs[name].size, self._ranks.rank, self._ranks.count
+        return range(size * rank // count, size * (rank + 1) // count)
+
+    def _held(self) -> dict[str, range]:
+        """By parameter, the elements whose master weights and moments are on this rank."""
+        spans = {}
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad:
+                span = range(self._specs[name].size)
+                spans[name] = span[internals.shard(parameter)] if self._zero_stage else span
+        return {name: span for name, span in spans.items() if span}
+
+    def _shares(self, moment: str | None) -> dict[str, Share]:
+        shares = {}
+        for name, held in self._held().items():
+            if self._saves(self._parameters[name]):
+                span = held if self._zero_stage else self._even_share(name)
+                values = self._state(name, moment)[span.start - held.start : span.stop - held.start]
+                whole = self._specs[name]._replace(dtype=values.dtype)
+                shares[name] = Share(whole, span.start, _on_host(values))
+        return shares
+
+    def _state(self, name: str, moment: str | None) -> Tensor:
+        """The held part of the master weights or of a moment, flat. Padding may follow."""
+        parameter = self._parameters[name]
         if isinstance(self._update, WholeUpdate):
             master = self._update.masters[parameter]
-            return master if moment is None else self._adam.state[master][moment]
+            return (master if moment is None else self._adam.state[master][moment]).view(-1)
+        if self._zero_stage < 3:
+            return internals.fragment(parameter, moment)
         if moment is None:
-            return zero.safe_get_full_fp32_param(parameter)
-        return zero.safe_get_full_optimizer_state(parameter, moment)
+            return zero.safe_get_local_fp32_param(parameter)
+        return zero.safe_get_local_optimizer_state(parameter, moment)
 
     @torch.no_grad()
-    def _assign(self, parameter: Tensor, moment: str | None, value: Tensor) -> None:
-        if self._zero_stage == 0:
-            self._whole(parameter, moment).copy_(value)
+    def _assign(self, name: str, moment: str | None, values: Tensor) -> None:
+        parameter, state = self._parameters[name], self._state(name, moment)
+        state[: len(values)] = values
+        # With an offloaded optimizer, ZeRO-3 has handed out a copy.
+        if self._zero_stage == 3 and moment is None:
+            zero.safe_set_local_fp32_param(parameter, state)
         elif self._zero_stage == 3:
-            size = internals.shard_size(parameter)
-            mine = value.flatten()[self._ranks.rank * size :][:size]
-            mine = nn.functional.pad(mine, (0, size - len(mine)))
-            if moment is None:
-                zero.safe_set_local_fp32_param(parameter, mine)
-            else:
-                zero.safe_set_local_optimizer_state(parameter, mine, moment)
-        elif moment is None:
-            zero.safe_set_full_fp32_param(parameter, value)
-        else:
-            zero.safe_set_full_optimizer_state(parameter, value, moment)
+            zero.safe_set_local_optimizer_state(parameter, state, moment)
 
 
 def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True).contiguous()
+    return tensor.detach().flatten().to("cpu", copy=True)
 
 
 def _gather_encoders_whole(model: nn.Module) -> None:

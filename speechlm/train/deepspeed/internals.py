@@ -4,6 +4,7 @@ This is the file to check against a new release of DeepSpeed.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -49,9 +50,29 @@ def initialize(model: torch.nn.Module, adam: torch.optim.AdamW, settings: dict[s
         return deepspeed.initialize(model=model, optimizer=adam, config=settings)[0]
 
 
-def shard_size(parameter: Any) -> int:
-    """Under ZeRO-3, whose setter for whole tensors fails unless the ranks divide their size."""
-    return parameter.ds_tensor.ds_numel
+def partitioner(settings: dict[str, Any]) -> Callable[[torch.nn.Parameter], None]:
+    """Under ZeRO-3, it replaces a parameter by this rank's shard of rank 0's.
+
+    `zero.Init` takes only whole modules, and a second one would set up its groups again.
+    """
+    init = cache(lambda: deepspeed.zero.Init(torch.nn.Module(), config_dict_or_path=settings))
+    return lambda parameter: init()._convert_to_zero_parameters([parameter])
+
+
+def shard(parameter: Any) -> slice:
+    """The elements that this rank updates under ZeRO. DeepSpeed tells only by gathering them."""
+    if hasattr(parameter, "ds_tensor"):
+        size = parameter.ds_tensor.ds_numel
+        return slice(dist.get_rank() * size, (dist.get_rank() + 1) * size)
+    if parameter._hp_mapping is None:
+        return slice(0)
+    address = parameter._hp_mapping.lp_fragment_address
+    return slice(address.start, address.start + address.numel)
+
+
+def fragment(parameter: Any, moment: str | None) -> Tensor:
+    """Their master weights or moment under ZeRO-1 and 2, whose getters would gather the whole."""
+    return parameter._hp_mapping.get_hp_fragment(moment)
 
 
 def create_moments(engine: Any, adam: torch.optim.AdamW) -> None:

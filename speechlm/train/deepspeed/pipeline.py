@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import NamedTuple
 
 import deepspeed
@@ -21,6 +22,7 @@ from speechlm.nn.network import Network, State
 from speechlm.nn.spans import check_cut
 from speechlm.train.deepspeed import internals
 from speechlm.train.deepspeed.engine import Call, Engine
+from speechlm.train.on_disk import Evicting
 from speechlm.train.partition import Needs, keep_only, stage_needs
 from speechlm.train.ranks import Ranks
 
@@ -37,13 +39,19 @@ class Pipeline(Engine):
     """Every stage loads the micro-batches of its data rank, so only hidden states travel."""
 
     def __init__(
-        self, model: Network, config: TrainConfig, ranks: Ranks, saves_frozen: bool, example: Packed
+        self,
+        model: Network,
+        config: TrainConfig,
+        ranks: Ranks,
+        saves_frozen: bool,
+        saved_weights: Path | None,
+        example: Packed,
     ) -> None:
         self._spans = cut_layers(len(model.layers()), config.pipeline_stages)
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"), Evicting():
             check_cut(model, self._spans, example)
-        self._needs = stage_needs(model, self._spans, example)
-        super().__init__(model, config, ranks, saves_frozen)
+            self._needs = stage_needs(model, self._spans, example)
+        super().__init__(model, config, ranks, saves_frozen, saved_weights)
         internals.replace_shape_messages(self._engine, self._send_header, self._receive_header)
         internals.tie_gradient_sums(self._engine)
 
@@ -69,8 +77,8 @@ class Pipeline(Engine):
         size = sum(map(math.prod, header.shapes))
         return torch.empty(size, dtype=header.dtype, device=self._engine.device)
 
-    def _writer(self, parameter: Tensor) -> int:
-        return _trainers(self._needs, parameter)[0] * self.place.data_ranks
+    def _saves(self, parameter: Tensor) -> bool:
+        return _trainers(self._needs, parameter)[0] == self.place.stage
 
     def _wrap(self, model: nn.Module) -> nn.Module:
         assert isinstance(model, Network)
@@ -88,7 +96,8 @@ class Pipeline(Engine):
             entries += [_tie(s, tied[s]) if stage in s else nn.Identity() for s in tied]
             entries.append(self._stage if stage == mine else nn.Identity())
         deepspeed.init_distributed(torch.distributed.get_backend())
-        with redirect_stdout(io.StringIO()):  # It prints the list.
+        # It prints the list, and broadcasts the tied parameters.
+        with redirect_stdout(io.StringIO()), torch.no_grad():
             return PipelineModule(
                 entries, self.place.stages, partition_method="uniform", dynamic_shape=True
             )

@@ -7,6 +7,7 @@ import io
 import logging
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from speechlm.errors import UserError, suggest
@@ -24,6 +25,11 @@ def at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return number
+
+
+def resolved(text: str) -> Path:
+    """The type of an option that takes a folder which other processes are told of."""
+    return Path(text).expanduser().resolve()
 
 
 class Parser(argparse.ArgumentParser):

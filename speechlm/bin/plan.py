@@ -13,8 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from speechlm.bin.cli import Parser, at_least, run
-from speechlm.config import load_config
+from speechlm.bin.cli import Parser, at_least, resolved, run
 from speechlm.devices import computing_on
 from speechlm.errors import UserError, suggest
 from speechlm.formats.audio.commands import allow_commands
@@ -23,12 +22,12 @@ from speechlm.signals import die_with_parent
 from speechlm.stages import s5_train
 from speechlm.stages.common import experiment, pipeline
 from speechlm.stages.common.pipeline import STAGES
-from speechlm.stages.common.record import begun_config
 from speechlm.stages.common.run import Run, count_cores
 
 logger = logging.getLogger("speechlm.plan")
 
 _SHELL_DESCRIPTOR = 3
+_KEPT_AS_GIVEN = "recipe", "corpus", "local_data_opts", "nj", "ngpu", "nproc", "num_nodes"
 
 
 def tell_shell(**variables: object) -> None:
@@ -42,10 +41,10 @@ def _parse() -> Any:
     """utils/stages.sh has checked the options' names, and passes on those that were given."""
     parser = Parser("plan", __doc__)
     parser.prog, parser.usage = "run.sh", "run.sh [options]; see --help"
-    for name in "recipe", "config", "tag", "train_set", "valid_set":
+    for name in "config", "tag", "train_set", "valid_set":
         parser.add_argument(f"--{name}")
-    for name in "workdir", "corpus":
-        parser.add_argument(f"--{name}", type=lambda path: Path(path).expanduser().resolve())
+    for name in "recipe", "workdir", "corpus":
+        parser.add_argument(f"--{name}", type=resolved)
     # The defaults leave room for a user's stages before the first and after the last.
     parser.add_argument("--stage", type=_stage_number, default=0)
     parser.add_argument("--stop_stage", type=_stage_number, default=10)
@@ -86,41 +85,23 @@ def _find(name: str, *folders: Path) -> Path:
 
 
 def _build_run(arguments: Any) -> Run:
-    recipe = Path(arguments.recipe).resolve()
-    workdir = arguments.workdir or recipe
-    config_path = (
-        _find(arguments.config, recipe) if arguments.config else recipe / "conf/default.yaml"
-    )
+    recipe, workdir = arguments.recipe, arguments.workdir or arguments.recipe
+    path = _find(arguments.config, recipe) if arguments.config else recipe / "conf/default.yaml"
     sets = {name: getattr(arguments, name) for name in ("train_set", "valid_set", "test_sets")}
     overrides = [f"data.{name}={value!r}" for name, value in sets.items() if value]
-    overrides += arguments.set
-    tag = arguments.tag or config_path.stem
+    overrides += arguments.set + ["data.allow_commands=true"] * (arguments.allow_commands == "true")
+    tag = arguments.tag or path.stem
     if "/" in tag or tag.startswith("."):
         raise UserError(f"--tag {tag!r} names a folder under exp/: no slash, and no leading dot.")
-    local = [f"data.workdir={json.dumps(str(workdir), ensure_ascii=False)}"]
-    local += ["data.allow_commands=true"] * (arguments.allow_commands == "true")
-    config = load_config(
-        config_path, overrides + local, begun=lambda: begun_config(workdir / "exp" / tag)
-    )
-    if config.train.deepspeed_config:
-        found = _find(config.train.deepspeed_config, config_path.parent, recipe)
-        config = replace(config, train=replace(config.train, deepspeed_config=str(found)))
-    return Run(
-        config=config,
-        workdir=workdir,
-        experiment=workdir / "exp" / tag,
-        recipe=recipe,
-        corpus=arguments.corpus,
-        local_data_opts=arguments.local_data_opts,
-        nj=arguments.nj,
-        ngpu=arguments.ngpu,
-        nproc=arguments.nproc,
-        num_nodes=arguments.num_nodes,
-        first_stage=max(math.ceil(arguments.stage), 1),
-        last_stage=min(math.floor(arguments.stop_stage), len(STAGES)),
-        config_path=config_path,
-        overrides=tuple(overrides),
-    )
+    options = {name: getattr(arguments, name) for name in _KEPT_AS_GIVEN}
+    options["first_stage"] = max(math.ceil(arguments.stage), 1)
+    options["last_stage"] = min(math.floor(arguments.stop_stage), len(STAGES))
+    request = Run.from_config(path, overrides, workdir, workdir / "exp" / tag, **options)
+    if name := request.config.train.deepspeed_config:
+        found = _find(name, path.parent, recipe)
+        train = replace(request.config.train, deepspeed_config=str(found))
+        return replace(request, config=replace(request.config, train=train))
+    return request
 
 
 def _check(request: Run) -> None:

@@ -113,6 +113,10 @@ def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
         yield path, value
 
 
+def flattened(plain: dict[str, Any]) -> dict[str, Any]:
+    return {dotted(key): value for key, value in leaves(plain)}
+
+
 def changed_keys(config: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
     """The keys whose values are not the defaults that they first had."""
     for field in dataclasses.fields(config):

@@ -1,13 +1,14 @@
 """A file of ESPnet's, read key by key. A key that nothing has read stops the run."""
 
+import difflib
 import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from speechlm.config.schema import KeyPath, dotted, leaves
+from speechlm.config.schema import KeyPath, dotted, flattened
 from speechlm.config.yaml_files import read_yaml
-from speechlm.errors import UserError, suggest
+from speechlm.errors import UserError
 
 
 def is_within(key: str, sections: Collection[str]) -> bool:
@@ -19,17 +20,17 @@ class Source:
 
     def __init__(self, path: Path, refusals: list[str]) -> None:
         """What cannot be honoured is added to `refusals`, so that one message tells it all."""
-        document, self._lines = read_yaml(path)
+        document, lines = read_yaml(path)
         if not isinstance(document, dict):
             raise UserError(f"{path}:1: expected a mapping of keys to values.")
         self._path, self._refusals = path, refusals
         self._asked: set[str] = set()
-        self._keys = {dotted(key): key for key, _ in leaves(document)}
-        self._values = {dotted(key): value for key, value in leaves(document)}
+        self._values = flattened(document)
+        self._lines = {dotted(key): line for key, line in lines.items()}
         self.unused = {k: v for k, v in self._values.items() if v not in (None, "auto", {})}
 
     def place(self, key: str) -> str:
-        return f"{self._path}:{self._lines.get(self._keys.get(key, ()), 1)}"
+        return f"{self._path}:{self._lines.get(key, 1)}"
 
     def take(self, key: str, default: Any = None) -> Any:
         self._asked.add(key)
@@ -71,16 +72,9 @@ class Source:
         """All of it, if no section is named."""
         for key in [key for key in self.unused if not sections or is_within(key, sections)]:
             del self.unused[key]
-            self._refusals.append(f"{self.place(key)}: {key} has no counterpart. {self._near(key)}")
-
-    def _near(self, key: str) -> str:
-        parts = key.split(".")
-        for depth, part in enumerate(parts):
-            paths = (name.split(".") for name in self._asked)
-            siblings = {p[depth] for p in paths if p[:depth] == parts[:depth] and p[depth:]}
-            if siblings and part not in siblings:
-                return suggest(part, sorted(siblings))
-        return ""
+            near = difflib.get_close_matches(key, self._asked, n=1, cutoff=0.85)
+            hint = "".join(f" Did you mean {name!r}?" for name in near)
+            self._refusals.append(f"{self.place(key)}: {key} has no counterpart.{hint}")
 
 
 class Settings:

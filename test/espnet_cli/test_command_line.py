@@ -330,7 +330,7 @@ def test_a_begun_run_keeps_the_defaults_that_it_had(project):
 
 def test_a_misspelt_espnet_key_stops(project):
     (project / "train.yaml").write_text(TRAIN_YAML.replace("max_step", "max_stepp"))
-    with pytest.raises(UserError, match=r"train.yaml:15: trainer.max_stepp .*'max_step'"):
+    with pytest.raises(UserError, match=r"train.yaml:15: trainer.max_stepp .*'trainer.max_step'"):
         Translation(project / "train.yaml", ranks=1)
 
 

@@ -16,22 +16,12 @@ from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import read_table
 from speechlm.stages.common import experiment, jobs
 from speechlm.stages.common.run import Run
-from speechlm.stages.common.stamps import read_stamp
+from speechlm.stages.common.stamps import REVISIONS, read_stamp
 from speechlm.storage import locked, read_json
 
 logger = logging.getLogger(__name__)
 
-STAGES = (
-    "prepare",
-    "validate",
-    "train_tokenizers",
-    "tokenize",
-    "train",
-    "export",
-    "decode",
-    "score",
-    "pack",
-)
+STAGES = tuple(REVISIONS)
 TRAIN = STAGES.index("train") + 1
 # These prepare for their jobs, start them, and gather the results. The others are one job.
 _START_THEIR_OWN_JOBS = "tokenize", "train", "decode"

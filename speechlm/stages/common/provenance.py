@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from speechlm.config import Config, load_config, to_plain
-from speechlm.config.schema import dotted, leaves
+from speechlm.config.schema import dotted, flattened, leaves
 from speechlm.config.yaml_files import parse_yaml_value
 from speechlm.errors import UserError
 from speechlm.scoring.privacy import Redactor
@@ -63,13 +63,9 @@ def shown_config(run: Run) -> str:
     return yaml.safe_dump(shown(to_plain(run.config), ""), sort_keys=False, allow_unicode=True)
 
 
-def _flat(plain: dict[str, Any]) -> dict[str, Any]:
-    return {dotted(key): value for key, value in leaves(plain)}
-
-
 def _idle_keys(config: Config) -> set[str]:
     """Settings that change no score, such as the ZeRO stage; and consent, which never travels."""
-    free = _flat(to_plain(config)).keys() - _flat(config.identity()).keys()
+    free = flattened(to_plain(config)).keys() - flattened(config.identity()).keys()
     how = {key for key in free if key.startswith(("train.", "model.", "tokenizers."))}
     return how | {"decode.batch_size", "data.workdir", "data.allow_commands", "written"}
 
@@ -94,13 +90,13 @@ def _settings(run: Run) -> list[tuple[str, Any]]:
 
     That is more than was typed where the experiment keeps an earlier default or test set.
     """
-    idle, wanted = _idle_keys(run.config), _flat(to_plain(run.config))
+    idle, wanted = _idle_keys(run.config), flattened(to_plain(run.config))
     settings = [(key, value) for key, value in _assignments(run.overrides) if key not in idle]
     told: set[str] = set()
     while run.config_path:  # Again, since defaults follow from other settings.
         overrides = [_override(*pair) for pair in [*settings, ("data.workdir", str(run.workdir))]]
         try:
-            got = _flat(to_plain(load_config(run.config_path, overrides)))
+            got = flattened(to_plain(load_config(run.config_path, overrides)))
         except UserError:
             break  # What it started from is gone, which a finished experiment does not mind.
         unlike = [key for key in wanted if key not in idle | told and got.get(key) != wanted[key]]
@@ -160,7 +156,7 @@ class Command:
             yield f"--config {self._variable('CONFIG', 'the config file')}"
         if name.stem != run.experiment.name:
             yield f"--tag {shlex.quote(run.experiment.name)}"
-        resolved = _flat(to_plain(run.config))
+        resolved = flattened(to_plain(run.config))
         for key, value in _settings(run):
             if _is_local(run, key, value) or _is_local(run, key, resolved.get(key)):
                 variable = self._variable(re.sub(r"\W", "_", key).upper(), f"the path for {key}")

@@ -6,15 +6,15 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from speechlm.config import Config, to_plain
+from speechlm.config import Config, load_config, to_plain
 from speechlm.config.schema import from_plain
 from speechlm.errors import UserError
 from speechlm.formats.audio.commands import allow_commands
 from speechlm.registry import load_plugin
 from speechlm.stages.common.model_digests import init_source
-from speechlm.stages.common.record import read_begun
+from speechlm.stages.common.record import begun_config, read_begun
 from speechlm.stages.common.workspace import Workspace
 from speechlm.storage import digest, locked, read_json, write_text
 
@@ -64,6 +64,15 @@ class Run:
     overrides: tuple[str, ...] = ()
     """With `config_path`, as the user gave them: for the command that stands beside a score."""
 
+    @classmethod
+    def from_config(
+        cls, path: Path, overrides: Sequence[str], workdir: Path, experiment: Path, **options: Any
+    ) -> "Run":
+        local = f"data.workdir={json.dumps(str(workdir), ensure_ascii=False)}"
+        config = load_config(path, [*overrides, local], begun=lambda: begun_config(experiment))
+        given = {"config_path": path, "overrides": tuple(overrides), **options}
+        return cls(config=config, workdir=workdir, experiment=experiment, **given)
+
     @property
     def stays_on_cpu(self) -> bool:
         return self.ngpu == 0 or bool(self.nproc)
@@ -100,10 +109,9 @@ class Run:
 
     def located_config(self) -> Config:
         """With `train.init_from` looked for in the work folder too."""
-        config, source = self.config, init_source(self.config, self.workdir)
-        return replace(
-            config, train=replace(config.train, init_from=str(source) if source else None)
-        )
+        source = init_source(self.config, self.workdir)
+        train = replace(self.config.train, init_from=str(source) if source else None)
+        return replace(self.config, train=train)
 
     def workspace(self) -> Workspace:
         return Workspace(self.workdir, self.config, read_begun(self.experiment))

@@ -8,8 +8,8 @@ from typing import Any
 from speechlm.storage import locked, write_json
 
 STAMP = "stamp.json"
-# Raise a stage's revision when a mend changes what it makes of the same inputs. Output of an
-# earlier revision is then not up to date.
+# The stages, in order. Raise one's revision when a mend changes what it makes of the same inputs.
+# Output of an earlier revision is then not up to date.
 REVISIONS = {
     "prepare": 2,
     "validate": 2,

@@ -7,7 +7,7 @@ from typing import Any
 
 from speechlm.config import Config, to_plain
 from speechlm.config.model import family_of
-from speechlm.config.schema import changed_keys, dotted, from_plain, leaves
+from speechlm.config.schema import changed_keys, flattened, from_plain
 from speechlm.config.score import reference_tables
 from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.errors import UserError, suggest
@@ -46,7 +46,8 @@ class Workspace(Uses):
         self.family = family_of(config.model)
         self._init_source = init_source(config, root)
         self._stamp = cache(read_stamp)
-        self._left_out: dict[str, set[str]] = {}
+        self.left_out = cache(self._left_out)
+        self.tokenizer_dir = cache(self._find_tokenizer)
         if taken := set(_FOLDERS_OF_DUMP) & set(self.sets):
             raise UserError(f"a set cannot be called {min(taken)!r}. Rename it.")
 
@@ -59,10 +60,7 @@ class Workspace(Uses):
         """What the user has changed since the experiment began: settings, models, code, data."""
         if (begun := self.begun) is None:
             return []
-        old, new = (
-            {dotted(key): value for key, value in leaves(config.identity())}
-            for config in (begun.config, self.config)
-        )
+        old, new = flattened(begun.config.identity()), flattened(self.config.identity())
         changes = []
         for key in sorted(old.keys() | new.keys()):
             if key in begun.models and key in self.model_digests:  # It may have been moved.
@@ -125,12 +123,10 @@ class Workspace(Uses):
             for key, twin in self._shared(use, other).of_training.items()
         }
 
-    def left_out(self, use: Use) -> set[str]:
+    def _left_out(self, use: Use) -> set[str]:
         """The ids that a task is not trained on."""
-        if use.name not in self._left_out:
-            ids = self.kept.left_out.get(use.name, ()) if self.kept else self.equal_to_held_out(use)
-            self._left_out[use.name] = set(ids)
-        return self._left_out[use.name]
+        kept = self.kept
+        return set(kept.left_out.get(use.name, ()) if kept else self.equal_to_held_out(use))
 
     def leaks(self, held_out: Use) -> dict[str, int]:
         """Training utterances left out for equalling its items, and its items trained on."""
@@ -195,13 +191,6 @@ class Workspace(Uses):
 
     def revision(self, stage: str) -> int:
         return self.kept.revisions.get(stage, 1) if self.kept else REVISIONS[stage]
-
-    def tokenizer_dir(self, name: str) -> Path:
-        return self._tokenizer_dirs[name]
-
-    @cached_property
-    def _tokenizer_dirs(self) -> dict[str, Path]:
-        return {name: self._find_tokenizer(name) for name in self.tokenizer_sources}
 
     def _find_tokenizer(self, name: str) -> Path:
         config, parent = self.config.tokenizers[name], self.dump / "tokenizers"

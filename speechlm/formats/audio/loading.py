@@ -3,9 +3,10 @@
 import hashlib
 import io
 import os
+import pickle
 import tempfile
 import time
-from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
@@ -26,6 +27,10 @@ from speechlm.formats.audio.locations import (
 from speechlm.formats.audio.mixing import render
 
 RETRY_AFTER_SECONDS = 1, 4
+
+Item = tuple[str, AudioSource]
+Loaded = list[np.ndarray] | AudioError
+"""A clip at each rate, or why it has no samples."""
 
 
 class AudioInfo(NamedTuple):
@@ -94,104 +99,80 @@ def load_audio(source: AudioSource, sample_rate: int) -> np.ndarray:
         return load_from_recording(recording, source, [sample_rate])[0]
 
 
-class _Loader:
-    """Loads clips in their order, and decodes no recording twice.
-
-    A plain file that seeks exactly is read in parts. From any other, all the clips still to come
-    are cut at once, and wait on disk for their turn.
-    """
-
-    def __init__(
-        self, sources: Sequence[AudioSource], rates: Sequence[float], scratch: IO[bytes]
-    ) -> None:
-        self._sources, self._rates, self._scratch = sources, rates, scratch
-        self._waiting: dict[int, int | AudioError] = {}
-        """For each clip's number, where it is in `scratch`."""
-        self._uses: dict[str, list[int]] = {}
-        for number, source in enumerate(sources):
-            self._uses.setdefault(source.location, []).append(number)
-
-    def load(self, number: int) -> list[np.ndarray]:
-        if number not in self._waiting and (clips := self._open(number)):
-            return clips
-        place = self._waiting.pop(number)
-        if isinstance(place, AudioError):
-            raise place
-        self._scratch.seek(place)
-        clips = [np.load(self._scratch) for _ in self._rates]
-        if not self._waiting:
-            self._scratch.truncate(0)
-        return clips
-
-    def forget(self, number: int) -> None:
-        """Go back to this clip's recording, which may be readable by now."""
-        for use in self._uses[self._sources[number].location]:
-            self._waiting.pop(use, None)
-
-    def _open(self, number: int) -> list[np.ndarray] | None:
-        source = self._sources[number]
-        location, uses = source.location, self._uses[source.location]
-        is_plain = not is_command(location) and files_named(location) == [location]
-        is_direct = number == uses[-1]
+def _cut(sources: Sequence[AudioSource], rates: Sequence[int]) -> Iterator[Loaded]:
+    """The clips of one recording. Just the first, if it is a plain file that seeks exactly."""
+    location = sources[0].location
+    is_plain = not is_command(location) and files_named(location) == [location]
+    is_direct = len(sources) == 1
+    try:
+        with open_recording(location, _open_location) as recording:
+            is_direct |= is_plain and can_seek_to(recording, sources[0])
+            if is_direct:
+                yield load_from_recording(recording, sources[0], rates)
+                return
+            decoded = Decoded(recording)
+    except AudioError as error:
+        yield from [error] * (1 if is_direct else len(sources))
+        return
+    for source in sources:
         try:
-            with open_recording(location, _open_location) as recording:
-                is_direct |= is_plain and can_seek_to(recording, source)
-                if is_direct:
-                    return load_from_recording(recording, source, self._rates)
-                decoded = Decoded(recording)
+            yield decoded.load(source, rates)
         except AudioError as error:
-            failed = [number] if is_direct else uses[bisect_left(uses, number) :]
-            self._waiting.update(dict.fromkeys(failed, error))
-            return None
-        for use in uses[bisect_left(uses, number) :]:
-            try:
-                self._waiting[use] = self._scratch.seek(0, os.SEEK_END)
-                for clip in decoded.load(self._sources[use], self._rates):
-                    np.save(self._scratch, clip)
-            except AudioError as error:
-                self._waiting[use] = error.with_traceback(None)  # That would keep `decoded`.
-        return None
+            yield error
+
+
+def _load_each(items: Sequence[Item], rates: Sequence[int]) -> Iterator[Loaded]:
+    """In their order. No recording is decoded twice: its later clips wait on disk."""
+    uncut: dict[str, dict[int, AudioSource]] = defaultdict(dict)
+    for number, (_, source) in enumerate(items):
+        uncut[source.location][number] = source
+    waiting: dict[int, int] = {}
+    with tempfile.TemporaryFile() as scratch:
+        for number, (_, source) in enumerate(items):
+            if number in waiting:
+                scratch.seek(waiting.pop(number))
+                yield pickle.load(scratch)
+                if not waiting:
+                    scratch.truncate(0)
+                continue
+            own = uncut[source.location]
+            cut = _cut(list(own.values()), rates)
+            del own[number]
+            first = next(cut)
+            for clips, later in zip(cut, own, strict=False):
+                waiting[later] = scratch.seek(0, os.SEEK_END)
+                pickle.dump(clips, scratch)
+            yield first
 
 
 def load_many(
-    items: Iterable[tuple[str, AudioSource]], sample_rate: int
+    items: Iterable[Item], sample_rate: int
 ) -> Iterator[tuple[str, np.ndarray | AudioError]]:
     """Yield each item's samples, or why it has none, in the order given."""
     items = list(items)
-    with tempfile.TemporaryFile() as scratch:
-        loader = _Loader([source for _, source in items], [sample_rate], scratch)
-        for number, (key, _) in enumerate(items):
-            try:
-                yield key, loader.load(number)[0]
-            except AudioError as error:
-                yield key, error
+    for (key, _), clips in zip(items, _load_each(items, [sample_rate]), strict=True):
+        yield key, clips if isinstance(clips, AudioError) else clips[0]
 
 
-def load_validated(
-    items: Iterable[tuple[str, AudioSource]], sample_rate: int
-) -> Iterator[tuple[str, np.ndarray]]:
+def load_validated(items: Iterable[Item], sample_rate: int) -> Iterator[tuple[str, np.ndarray]]:
     """`load_many` for audio that stage 2 could read: a failure is tried again, and then stops."""
     return ((key, clip) for key, (clip,) in load_validated_at(items, [sample_rate]))
 
 
 def load_validated_at(
-    items: Iterable[tuple[str, AudioSource]], rates: Sequence[int]
+    items: Iterable[Item], rates: Sequence[int]
 ) -> Iterator[tuple[str, list[np.ndarray]]]:
     """`load_validated` at several rates."""
     items = list(items)
-    with tempfile.TemporaryFile() as scratch:
-        loader = _Loader([source for _, source in items], rates, scratch)
-        for number, (key, _) in enumerate(items):
-            for pause in (*RETRY_AFTER_SECONDS, None):
-                try:
-                    clips = loader.load(number)
-                    break
-                except AudioError as error:
-                    if pause is None:
-                        raise UserError(
-                            f"{key} could be read in stage 2, but now {error}. "
-                            "Restore it, and run the same command again."
-                        ) from error
-                    time.sleep(pause)
-                    loader.forget(number)
-            yield key, clips
+    loaded = _load_each(items, rates)
+    for number, (key, _) in enumerate(items):
+        pauses = list(RETRY_AFTER_SECONDS)
+        while isinstance(clips := next(loaded), AudioError):
+            if not pauses:
+                raise UserError(
+                    f"{key} could be read in stage 2, but now {clips}. "
+                    "Restore it, and run the same command again."
+                ) from clips
+            time.sleep(pauses.pop(0))
+            loaded = _load_each(items[number:], rates)
+        yield key, clips

@@ -102,8 +102,9 @@ def peer(workdir):
 def peak_megabytes(name, side, workdir):
     """Also checks that the side serves every example, and a full batch of the right tokens."""
     result, peak = memory.watch(side, 0.1)
-    texts, tokenizer = SortedTable(workdir / "dump" / "train" / "text"), open_tokenizer(workdir)
-    batch = result["batch"]
+    batch, tokenizer = result["batch"], open_tokenizer(workdir)
+    rows = SortedTable(workdir / "dump" / "train" / "text").rows()
+    texts = {key: text for key, text in rows if key in batch}
     harness.require(result["examples"] == EXAMPLES, f"{name}: {result['examples']} examples.")
     right = all(tokens == tokenizer.encode(texts[key]) for key, tokens in batch.items())
     full = sum(map(len, batch.values())) > BATCH_TOKENS / 2

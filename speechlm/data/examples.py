@@ -163,7 +163,7 @@ def _join_turns(
     task: Task, stores: Mapping[Part, TokenStore], turns: SortedTable
 ) -> Iterator[_Block]:
     for start in range(0, len(turns), _EXAMPLES_AT_ONCE):
-        lines = dict(turns.rows(start, start + _EXAMPLES_AT_ONCE))
+        lines = dict(turns.rows(range(start, min(start + _EXAMPLES_AT_ONCE, len(turns)))))
         owners, numbers, keys = [], [], []
         for owner, (dialogue, line) in enumerate(lines.items()):
             for part, key in task.turns(dialogue, line):

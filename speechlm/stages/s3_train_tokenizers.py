@@ -66,7 +66,7 @@ def _left_out(workspace: Workspace, set_name: str, table: str) -> set[str]:
     ids = workspace.left_out_of(set_name, table)
     if ids and table in TURN_TABLES.values():
         turns = SortedTable(workspace.set_dir(set_name, testing=False) / table)
-        return {key for key in turns if key.rpartition("#")[0] in ids}
+        return {key for key, _ in turns.rows() if key.rpartition("#")[0] in ids}
     return ids
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from speechlm.formats.audio.loading import load_validated_at
-from speechlm.formats.datadir.sorted_table import Runs, SortedAudioTable, SortedTable
+from speechlm.formats.datadir.sorted_table import SortedAudioTable, SortedTable
 from speechlm.formats.datadir.tables import REJECTED_FILE
 from speechlm.sequence.task import Part
 from speechlm.stages.common.jobs import run_array
@@ -61,11 +61,10 @@ class _Table:
             self._entries = SortedTable(folder / part.table)
         # Enough shards to share among jobs, each small enough that a kill loses little.
         count = max(min(-(-self.size // 250), 64), -(-self.size // 5000))
-        self.shards: list[Runs] = self._entries.shards(count)
+        self.shards = self._entries.shards(count)
 
     def rows(self, shard: int) -> Iterator[tuple[str, Any]]:
-        for first, last in self.shards[shard]:
-            yield from self._entries.rows(first, last)
+        return self._entries.rows(self.shards[shard])
 
     def lacking(self, shard: int) -> list[_Store]:
         return [store for store in self.stores if not shard_dir(store.directory, shard).exists()]

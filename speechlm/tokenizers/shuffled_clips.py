@@ -33,13 +33,14 @@ def shuffled_clips(
     firsts = [0, *itertools.accumulate(map(len, opened))]
     order = array.array("I")
     for table, first, (_, _, left_out) in zip(opened, firsts, tables, strict=False):
-        order.extend(row for row, key in enumerate(table.index, first) if key not in left_out)
+        rows = enumerate(table.index.rows(), first)
+        order.extend(row for row, (key, _) in rows if key not in left_out)
     random.Random(0).shuffle(order)
 
     def items() -> Iterator[tuple[str, AudioSource]]:
         for clip in order:
             number = bisect.bisect_right(firsts, clip) - 1
-            yield from opened[number].rows(clip - firsts[number], clip - firsts[number] + 1)
+            yield from opened[number].rows([clip - firsts[number]])
 
     with Progress(label, len(order), "clips") as progress:
         for window in _windows(items()):

@@ -1,9 +1,7 @@
-"""Reading parts of a table that stage 2 wrote, which may be too large to hold."""
+"""Reading chosen lines of a table that stage 2 wrote, which may be too large to hold."""
 
-import bisect
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Iterable, Iterator
+from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +11,14 @@ from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.commands import check_commands
 from speechlm.formats.audio.locations import Resolver, started_from
 from speechlm.formats.datadir import has_segments, parse_segment, recording_of
+from speechlm.formats.disk_table import DiskTable
 
 _STRIDE = 32
 _BLOCK_BYTES = 1 << 20
 _SEEKABLE = ".wav", ".flac", ".sph"
 
-Runs = Iterable[tuple[int, int]]
-"""Pairs of `first` and `last`, as `rows` takes them."""
 
-
-class SortedTable(Mapping[str, str]):
+class SortedTable:
     """A file from `write_table`. All that it keeps is where every 32nd line starts."""
 
     def __init__(self, path: Path) -> None:
@@ -35,36 +31,30 @@ class SortedTable(Mapping[str, str]):
                 self._size += len(ends)
                 position += len(block)
         self._marks = np.concatenate(marks)
-        # Every search starts at the same marks, and searches for neighbours end at them too.
-        self._key_at = lru_cache(4096)(lambda mark: next(self.rows(mark * _STRIDE))[0])
 
     def __len__(self) -> int:
         return self._size
 
-    def __iter__(self) -> Iterator[str]:
-        return (key for key, _ in self.rows())
-
-    def __getitem__(self, key: str) -> str:
-        marks = range(-(-self._size // _STRIDE))
-        first = max(bisect.bisect_right(marks, key, key=self._key_at) - 1, 0) * _STRIDE
-        return dict(self.rows(first, first + _STRIDE))[key]
-
-    def rows(self, first: int = 0, last: int | None = None) -> Iterator[tuple[str, str]]:
-        """The id and value of lines `first` to `last`, counted from 0."""
-        mark, skipped = divmod(first, _STRIDE)
-        stop = None if last is None else last - first + skipped
+    def rows(self, numbers: Iterable[int] | None = None) -> Iterator[tuple[str, str]]:
+        """The id and value of these lines, counted from 0, or of all."""
+        following = 0
         with self.path.open("rb") as file:
-            file.seek(self._marks[mark])
-            for line in itertools.islice(file, skipped, stop):
+            for number in range(len(self)) if numbers is None else numbers:
+                skipped = 0
+                if number != following:
+                    mark, skipped = divmod(number, _STRIDE)
+                    file.seek(self._marks[mark])
+                following = number + 1
                 try:
-                    key, _, value = line.decode().partition(" ")
+                    key, _, value = next(islice(file, skipped, None)).decode().partition(" ")
                 except UnicodeError:
                     raise _damaged(self.path, "it is not UTF-8") from None
                 yield key.rstrip(), value.strip()
 
-    def shards(self, count: int) -> list[Runs]:
+    def shards(self, count: int) -> list[Iterable[int]]:
+        """The numbers of the lines, in about equal parts."""
         edges = (len(self) * shard // count for shard in range(count + 1))
-        return [[pair] for pair in itertools.pairwise(edges)]
+        return [range(first, last) for first, last in pairwise(edges)]
 
 
 class SortedAudioTable:
@@ -72,40 +62,33 @@ class SortedAudioTable:
 
     def __init__(self, directory: Path, name: str, root: Path | None = None) -> None:
         check_commands(directory / name)
+        self.index = SortedTable(directory / name)
         self._root, self._resolver = root, Resolver.for_index(directory, root)
-        self._recordings = self.index = SortedTable(directory / name)
+        self._recordings = None
         if has_segments(directory, name):
+            self._recordings = DiskTable((key, self._resolve(v)) for key, v in self.index.rows())
             self.index = SortedTable(directory / "segments")
 
     def __len__(self) -> int:
         return len(self.index)
 
-    def rows(self, first: int = 0, last: int | None = None) -> Iterator[tuple[str, AudioSource]]:
-        recording: dict[str, str] = {}  # The last one, since its segments are usually together.
-        for key, value in self.index.rows(first, last):
-            if self.index is self._recordings:
+    def rows(self, numbers: Iterable[int] | None = None) -> Iterator[tuple[str, AudioSource]]:
+        for key, value in self.index.rows(numbers):
+            if self._recordings is None:
                 yield key, AudioSource(self._resolve(value))
                 continue
-            name = value.partition(" ")[0]
-            if name not in recording and (location := self._recordings.get(name)):
-                recording = {name: self._resolve(location)}
             try:
-                yield key, parse_segment(value, recording)
+                yield key, parse_segment(value, self._recordings)
             except AudioError as error:
                 raise _damaged(self.index.path, f"{key}: {error}") from None
 
     def _resolve(self, location: str) -> str:
         return started_from(self._root, self._resolver.resolve(location))
 
-    def shards(self, count: int) -> list[Runs]:
+    def shards(self, count: int) -> list[Iterable[int]]:
         """About equal parts. Segments of a recording that cannot be read in parts stay together."""
-        whole = {}
-        if self.index is not self._recordings:
-            whole = {
-                name: location
-                for name, location in self._recordings.rows()
-                if not location.lower().endswith(_SEEKABLE)
-            }
+        recordings = self._recordings.items() if self._recordings else ()
+        whole = {name: path for name, path in recordings if not path.lower().endswith(_SEEKABLE)}
         if not whole:
             return self.index.shards(count)
         firsts: dict[str, int] = {}
@@ -116,15 +99,7 @@ class SortedAudioTable:
         order = np.argsort(groups, kind="stable")
         groups = groups[order]
         edges = np.searchsorted(groups, groups[len(groups) * np.arange(1, count) // count])
-        return [_runs(rows) for rows in np.split(order, edges)]
-
-
-def _runs(rows: np.ndarray) -> Runs:
-    """Consecutive rows as one pair."""
-    if len(rows) == 0:
-        return []
-    breaks = np.flatnonzero(np.diff(rows) != 1)
-    return np.column_stack([rows[np.r_[0, breaks + 1]], rows[np.r_[breaks, -1]] + 1])
+        return list(np.split(order, edges))
 
 
 def _damaged(path: Path, cause: str) -> UserError:

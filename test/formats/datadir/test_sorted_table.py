@@ -15,10 +15,11 @@ def test_any_part_of_a_table_is_what_reading_it_whole_gives(size, tmp_path, monk
     values = ["", "two  words", "grün\u2028字", "a\tb" * 60]
     write_table(tmp_path / "text", {f"{'uéÜ'[n % 3]}{n}": values[n % 4] for n in range(size)})
     whole, table = list(read_table(tmp_path / "text").items()), SortedTable(tmp_path / "text")
-    assert len(table) == size and list(table.items()) == whole
+    assert len(table) == size and list(table.rows()) == whole
     for first in range(size + 1):
-        assert list(table.rows(first, first + 40)) == whole[first : first + 40]
-    assert not any(key in table for key in ("", "a", "u0x", "字"))
+        assert list(table.rows(range(first, size))) == whole[first:]
+    shuffled = np.random.default_rng(0).permutation(size)
+    assert list(table.rows(shuffled)) == [whole[number] for number in shuffled]
 
 
 @pytest.mark.parametrize("segmented", [False, True])
@@ -33,7 +34,7 @@ def test_each_utterance_gets_its_recording_and_times(segmented, tmp_path):
         )
     write_data_dir(tmp_path, tables)
     table = SortedAudioTable(tmp_path, "wav.scp")
-    assert len(table) == len(whole) and list(table.rows(35)) == whole[35:]
+    assert len(table) == len(whole) and list(table.rows(range(35, len(whole)))) == whole[35:]
 
 
 @pytest.mark.parametrize("line", [b"u1 r2 0 1\n", b"u1 r1 0,5 1\n", b"u\xe9 r1 0 1\n"])

@@ -112,9 +112,10 @@ def read_text(path: Path, limit: int = MAX_TEXT_CHARACTERS) -> str:
 
 def parse_json(text: str, where: str, make_object: Callable[[list], Any] | None = None) -> Any:
     """Parse JSON. `where` names it in messages: a file, or a file and a line."""
-    too_deep = f"{where}: the JSON is nested deeper than the limit of {MAX_NESTING} levels."
     try:
         value = json.loads(text, strict=False, object_pairs_hook=make_object)
+        if text.count("[") + text.count("{") > MAX_NESTING and _depth(value) > MAX_NESTING:
+            raise RecursionError
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}, " if "\n" in text else ""
         near = text[max(0, error.pos - 20) : error.pos + 20]
@@ -125,9 +126,9 @@ def parse_json(text: str, where: str, make_object: Callable[[list], Any] | None 
     except ValueError as error:
         raise UserError(f"{where}: not valid JSON: {error}.") from error
     except RecursionError:
-        raise UserError(too_deep) from None
-    if text.count("[") + text.count("{") > MAX_NESTING and _nested_too_deep(value):
-        raise UserError(too_deep)
+        raise UserError(
+            f"{where}: the JSON is nested deeper than the limit of {MAX_NESTING} levels."
+        ) from None
     if ("\\ud" in text or "\\uD" in text) and _SURROGATE.search(
         json.dumps(value, ensure_ascii=False)
     ):
@@ -135,13 +136,7 @@ def parse_json(text: str, where: str, make_object: Callable[[list], Any] | None 
     return value
 
 
-def _nested_too_deep(value: Any) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_NESTING):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
-        ]
-    return bool(level)
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)

@@ -21,7 +21,7 @@ class DiskTable(Mapping[str, Any]):
     def __init__(self, rows: Iterable[Row] = ()) -> None:
         self.rows = ordered(rows)
         if not self.rows.strictly_in_order:
-            self.rows = Spool(_last(own) for _, own in groupby(self.rows, key_of))
+            self.rows = Spool(deque(own, maxlen=1)[0] for _, own in groupby(self.rows, key_of))
         self._page: dict[str, Any] = {}
         self._covered: tuple[str, str] | None = None
         """The first and last key for which `_page` has the answer."""
@@ -32,14 +32,13 @@ class DiskTable(Mapping[str, Any]):
     def __iter__(self) -> Iterator[str]:
         return map(key_of, self.rows)
 
-    def __contains__(self, key: object) -> bool:
-        return key in self._page or key in self._turn_to(key)
-
     def __getitem__(self, key: str) -> Any:
-        return (self._page if key in self._page else self._turn_to(key))[key]
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return (self._page if key in self._page else self._turn_to(key)).get(key, default)
+        is_covered = self._covered and self._covered[0] <= key <= self._covered[1]
+        if not is_covered and self.rows and key <= self.rows.last_key:
+            page = self.rows.page_at(key)
+            self._page = dict(map(_item_of, page))
+            self._covered = min(key, page[0][0]), page[-1][0]
+        return self._page[key]
 
     def keys(self) -> "DiskSet":
         return DiskSet(self)
@@ -49,15 +48,6 @@ class DiskTable(Mapping[str, Any]):
 
     def values(self) -> ValuesView[Any]:
         return _Values(self)
-
-    def _turn_to(self, key: Any) -> dict[str, Any]:
-        if not self.rows or key > self.rows.last_key:
-            return {}
-        if not (self._covered and self._covered[0] <= key <= self._covered[1]):
-            page = self.rows.page_at(key)
-            self._page = dict(map(_item_of, page))
-            self._covered = min(key, page[0][0]), page[-1][0]
-        return self._page
 
 
 class DiskSet(KeysView[str]):
@@ -107,7 +97,3 @@ class _Values(ValuesView[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return map(itemgetter(1), self._mapping.rows)
-
-
-def _last(rows: Iterable[Row]) -> Row:
-    return deque(rows, maxlen=1).pop()

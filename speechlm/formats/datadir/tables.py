@@ -143,12 +143,9 @@ def read_rejections(path: Path) -> list[Rejection]:
     return rejections
 
 
-def add_rejections(path: Path, rejections: Iterable[Rejection]) -> int:
-    """Add those that the file, if there is one, does not list yet, and return how many."""
-    listed = set(read_rejections(path)) if path.exists() else set()
-    if new := set(rejections) - listed:
-        write_rejections(path, sorted(listed | new))
-    return len(new)
+def add_rejections(path: Path, rejections: Iterable[Rejection]) -> None:
+    listed = read_rejections(path) if path.exists() else []
+    write_rejections(path, sorted({*listed, *rejections}))
 
 
 def commonest_reason(rejections: Iterable[Rejection]) -> str:

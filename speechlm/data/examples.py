@@ -68,7 +68,7 @@ def write_examples(
         blocks, width = _join_tables(task, stores), stores[task.parts[-1]].ids.itemsize
     else:
         blocks = _join_turns(task, stores, turns)
-        width = max((len(dialogue.encode()) for dialogue in turns), default=1)
+        width = max((len(dialogue.encode()) for dialogue, _ in turns.rows()), default=1)
     unwanted = encode_ids(left_out)
     ratios, rejected, segments_so_far = [], [], 0
     with (

@@ -75,7 +75,7 @@ def ours_in_memory(folder):
     watch = harness.Stopwatch()
     pairs = TextPairs.normalized(ids, references, hypotheses, "none")
     score = WordErrorRate(ScoreConfig(normalizer="none")).score_texts(lambda _: pairs)
-    wer, alignments = WordErrorRate.value(score.rows), dict(pairs.alignments("words"))
+    wer, alignments = WordErrorRate.value(score.rows), list(pairs.alignments("words"))
     return watch.read() | {"wer": wer, "alignments": len(alignments)}
 
 

@@ -30,7 +30,7 @@ def main():
             # Through a file, as `speechlm speak` writes it.
             model.speak(digit, speaker=speaker, **arguments.options).save(Path(folder, "said.wav"))
             clips.append(load_audio_file(Path(folder, "said.wav"), 16000))
-    heard = Judge(arguments.judge, "en", DIGITS).hear(clips)
+    heard = Judge(arguments.judge).hear(clips, "en", tuple(DIGITS))
     wrong = [
         f"{speaker}: {digit} as {word}"
         for (digit, speaker), word in zip(asked, heard, strict=True)

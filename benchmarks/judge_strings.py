@@ -33,7 +33,7 @@ def misheard(model, judge, voice, texts, options):
             # Through a file, as `speechlm speak` writes it.
             model.speak(typed, speaker=voice, **options).save(path := Path(folder, "said.wav"))
             clip = load_audio_file(path, 16000)
-            heard = judge.hear([clip])[0] if judge else model.transcribe(path)
+            heard = judge.hear([clip], "en")[0] if judge else model.transcribe(path)
         if digit_words(heard) != typed:
             yield f"{typed} as {heard}"
 
@@ -53,7 +53,7 @@ def main():
     )
     arguments = parser.parse_args()
     model = SpeechLM.from_pretrained(arguments.model)
-    judge = None if arguments.judge == "own" else Judge(arguments.judge, "en")
+    judge = None if arguments.judge == "own" else Judge(arguments.judge)
     generator = np.random.default_rng(arguments.seed)
     for voice in VOICES:
         texts = [

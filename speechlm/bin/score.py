@@ -39,7 +39,7 @@ def main() -> None:
         seed=args.seed,
     )
     units = text_metrics()[metric].units
-    alignments = ((utt_id, one.pairs()) for utt_id, one in pairs.alignments(units))
+    alignments = zip(pairs.ids, (one.pairs() for one in pairs.alignments(units)), strict=True)
     if args.json:
         extra = {"alignments": dict(alignments)} if args.alignments else {}
         print(json.dumps(result | extra, ensure_ascii=False))

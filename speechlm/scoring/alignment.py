@@ -1,7 +1,7 @@
 """Minimum-edit alignment of a hypothesis with its reference, in words or smaller units."""
 
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -13,19 +13,10 @@ from speechlm.scoring.scripts import UNSPACED
 _SINGLE = rf"[{UNSPACED}[\p{{scx=Hangul}}&&\p{{L}}]]"
 _MIXED_UNIT = regex.compile(rf"{_SINGLE}\p{{M}}*|[\S--{_SINGLE}]+", regex.VERSION1)
 _OPTIONAL_SPACE = regex.compile(rf"(?<={UNSPACED}) | (?={UNSPACED})", regex.VERSION1)
-_EDITS = {"substitution": "replace", "deletion": "delete", "insertion": "insert"}
 
 
 def _characters(text: str) -> str:
     return " ".join(text.split())
-
-
-SPLITTERS: dict[str, Callable[[str], Sequence[str]]] = {
-    "words": str.split,
-    "characters": _characters,
-    "units": _MIXED_UNIT.findall,
-}
-"""The ways to cut a text up. `units` are words, but characters in scripts without spaces."""
 
 
 def _characters_as_read(text: str) -> str:
@@ -35,8 +26,10 @@ def _characters_as_read(text: str) -> str:
 
 
 def splitter(units: str, normalizer: str) -> Callable[[str], Sequence[str]]:
-    is_as_read = units == "characters" and normalizer == "basic"
-    return _characters_as_read if is_as_read else SPLITTERS[units]
+    """Into `words`, `characters` or `units`: words, but characters in scripts without spaces."""
+    if units == "characters":
+        return _characters_as_read if normalizer == "basic" else _characters
+    return str.split if units == "words" else _MIXED_UNIT.findall
 
 
 class Pair(NamedTuple):
@@ -54,14 +47,6 @@ class Pair(NamedTuple):
         return "deletion" if self.reference else "insertion"
 
 
-def count_edits(reference: Sequence[str], hypothesis: Sequence[str]) -> tuple[int, int, int]:
-    """Substitutions, deletions and insertions of the alignment that `align` gives."""
-    if reference == hypothesis:
-        return 0, 0, 0
-    edits = [edit[0] for edit in Levenshtein.editops(reference, hypothesis).as_list()]
-    return edits.count("replace"), edits.count("delete"), edits.count("insert")
-
-
 class Alignment(NamedTuple):
     """Kept as its edits alone, since most units are correct and an object for each is slow."""
 
@@ -70,24 +55,11 @@ class Alignment(NamedTuple):
     edits: Sequence[Any]
     """rapidfuzz's (operation, position in the reference, position in the hypothesis)."""
 
-    @classmethod
-    def of(cls, pairs: Sequence[Pair]) -> "Alignment":
-        reference: list[str] = []
-        hypothesis: list[str] = []
-        edits = []
-        for pair in pairs:
-            if pair.kind != "correct":
-                edits.append((_EDITS[pair.kind], len(reference), len(hypothesis)))
-            reference += [pair.reference] if pair.reference else []
-            hypothesis += [pair.hypothesis] if pair.hypothesis else []
-        return cls(reference, hypothesis, edits)
-
-    def errors(self) -> Iterator[Pair]:
-        for edit, source, target in self.edits:
-            yield Pair(
-                "" if edit == "insert" else self.reference[source],
-                "" if edit == "delete" else self.hypothesis[target],
-            )
+    def counts(self) -> tuple[int, int, int, int]:
+        """The reference's units, and the substitutions, deletions and insertions."""
+        kinds = [edit[0] for edit in self.edits]
+        substituted, deleted = kinds.count("replace"), kinds.count("delete")
+        return len(self.reference), substituted, deleted, kinds.count("insert")
 
     def pairs(self) -> list[Pair]:
         """Every column: `a b c d` and `a c d e` give `aa b_ cc dd _e`."""

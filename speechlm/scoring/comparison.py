@@ -7,18 +7,12 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from speechlm.errors import UserError
 from speechlm.registry import METRICS
-from speechlm.scoring.resampling import (
-    FEWEST_TO_TEST,
-    difference_interval,
-    informative,
-    paired_p_value,
-)
+from speechlm.scoring.resampling import FEWEST_TO_TEST, difference_interval, paired_p_value
 from speechlm.scoring.score import Score
 from speechlm.storage import staged
 
@@ -56,13 +50,12 @@ class Comparison:
 def save_statistics(experiment: Path, scores: Mapping[str, Mapping[str, Score]]) -> None:
     """Keep what `compare` needs, so that it works without the data and on a moved folder."""
     flat = [(name, *item) for name, by_metric in scores.items() for item in by_metric.items()]
-    header: dict[str, Any] = {
+    plugins = {metric: METRICS[metric].plugin for _, metric, _ in flat}
+    header = {
         "format_version": _FORMAT_VERSION,
         "scores": [[name, metric, dict(score.basis)] for name, metric, score in flat],
+        "plugins": {metric: plugin.name for metric, plugin in plugins.items() if plugin},
     }
-    for _, metric, _ in flat:
-        if plugin := METRICS[metric].plugin:
-            header.setdefault("plugins", {})[metric] = plugin.name
     with staged(experiment / _FILE) as partial, partial.open("wb") as file:
         np.savez_compressed(file, *(score.rows for *_, score in flat), header=json.dumps(header))
 
@@ -110,9 +103,11 @@ def compare(first: Path, second: Path, seed: int = 0) -> list[Comparison]:
         else:
             paired = (one.rows, other.rows, kind.formula, seed)
             is_testable = len(one.rows) >= FEWEST_TO_TEST
-            interval = informative(difference_interval(*paired)) if is_testable else None
-            test = interval, paired_p_value(*paired), is_testable
-            comparisons.append(Comparison(name, metric, values[0], values[1], *test))
+            ci95 = difference_interval(*paired) if is_testable else None
+            p_value = paired_p_value(*paired)
+            comparisons.append(
+                Comparison(name, metric, values[0], values[1], ci95, p_value, is_testable)
+            )
     if not comparisons:
         raise UserError(
             f"{first} and {second} have no score to compare ({'; '.join(skipped) or 'no scores'}). "

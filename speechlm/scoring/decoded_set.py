@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,12 +24,6 @@ _DECODED_AUDIO = {
     "resynthesized": "resynthesized.scp",
     "input_resynthesized": "resynthesized_input.scp",
 }
-
-
-class AudioTable(NamedTuple):
-    sources: Mapping[str, AudioSource]
-    is_validated: bool
-    """Stage 2 could read it, so a failure now is a fault of the run and not of the utterance."""
 
 
 @dataclass(frozen=True)
@@ -77,16 +71,18 @@ class DecodedSet:
             return {}
         return read_table(self.references / name)
 
-    def audio(self, kind: str) -> AudioTable:
-        """`real`, `input`, or a kind that decoding wrote; empty if the set has none of it."""
-        if kind not in _DECODED_AUDIO:
-            name = {"real": self.target_file, "input": self.input_audio_file}[kind]
+    @cached_property
+    def audio(self) -> dict[str, Mapping[str, AudioSource]]:
+        """By kind: `input`, `real`, and what decoding wrote. Empty where the set has none."""
+        audio: dict[str, Mapping[str, AudioSource]] = {}
+        target = self.target_file if self.is_speech else None
+        for kind, name in ("input", self.input_audio_file), ("real", target):
             rows = SortedAudioTable(self.references, name, self.root).rows() if name else ()
-            return AudioTable(dict(rows), True)
-        table = self.directory / _DECODED_AUDIO[kind]
-        paths = read_table(table) if table.is_file() else {}
-        sources = {key: AudioSource(str(self.directory / path)) for key, path in paths.items()}
-        return AudioTable(sources, False)
+            audio[kind] = dict(rows)
+        for kind, name in _DECODED_AUDIO.items():
+            paths = read_table(table) if (table := self.directory / name).is_file() else {}
+            audio[kind] = {key: AudioSource(str(self.directory / paths[key])) for key in paths}
+        return audio
 
 
 @dataclass
@@ -129,11 +125,13 @@ class ScoredSet:
         texts = [references[key] for key in ids], [hypotheses.get(key, "") for key in ids]
         return cache(partial(TextPairs.normalized, ids, *texts))
 
-    def load(self, table: AudioTable, ids: Sequence[str], rate: int) -> Iterator[np.ndarray]:
+    def load(self, kind: str, ids: Sequence[str], rate: int) -> Iterator[np.ndarray]:
         """Each utterance's samples; none at all for a clip that is absent or unreadable."""
         from speechlm.formats.audio.loading import load_many, load_validated
 
-        load, sources = load_validated if table.is_validated else load_many, table.sources
+        # Stage 2 could read the references, so a failure now is a fault of the run.
+        load = load_many if kind in _DECODED_AUDIO else load_validated
+        sources = self.decoded.audio[kind]
         loaded = load(((utt_id, sources[utt_id]) for utt_id in ids if utt_id in sources), rate)
         for utt_id in ids:
             clip = next(loaded)[1] if utt_id in sources else None

@@ -11,12 +11,11 @@ from speechlm.config import ScoreConfig, to_plain
 from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import LISTED_FILE, read_rejections
 from speechlm.registry import METRICS
-from speechlm.scoring.about import About
 from speechlm.scoring.comparison import save_statistics
 from speechlm.scoring.decoded_set import DecodedSet, ScoredSet
 from speechlm.scoring.metrics import Metric
 from speechlm.scoring.report.page import render_report
-from speechlm.scoring.report.summary import results_markdown
+from speechlm.scoring.report.summary import About, results_markdown
 from speechlm.storage import digest, write_json, write_text
 
 logger = logging.getLogger(__name__)
@@ -54,7 +53,7 @@ def _score_set(scored: ScoredSet, metric_named: Callable[[str], Metric]) -> None
     if (decoded.directory / LISTED_FILE).is_file():
         scored.listed = {one.id: one for one in read_rejections(decoded.directory / LISTED_FILE)}
     if decoded.is_speech:
-        scored.list_absent(decoded.audio("generated").sources, "wav.scp")
+        scored.list_absent(decoded.audio["generated"], "wav.scp")
     for name in decoded.metrics:
         _add_score(scored, metric_named(name))
     for name, kind in METRICS.items():

@@ -13,6 +13,7 @@ from speechlm.formats.datadir.tables import read_table
 from speechlm.registry import METRICS
 from speechlm.scoring.markup import choose_paths
 from speechlm.scoring.metrics import TextMetric
+from speechlm.scoring.scripts import lacks_spaces
 from speechlm.scoring.text_pairs import PairsFor, TextPairs
 from speechlm.scoring.transcripts import Transcripts, read_transcripts
 
@@ -96,10 +97,10 @@ def score_files(
     if main.value(score.rows) is None:
         logger.warning(f"There is no {main.title()}: {main.why_undefined}.")
     result = main.summary(score, seed=seed)
-    for kind in kinds.values():
-        if kind.accompanies([metric], pairs.references):
-            beside = kind(config).score_texts(_pairs_for(references, hypotheses, kind.path_units))
-            result |= kind.summary(beside, main=False, seed=seed)
+    if metric == "wer" and lacks_spaces(pairs.references):
+        cer = kinds["cer"](config)
+        beside = cer.score_texts(_pairs_for(references, hypotheses, cer.path_units))
+        result |= cer.summary(beside, main=False, seed=seed)
     result |= {"utterances": len(pairs.ids), "listed": listed}
     if by_speaker := main.by_speaker(score, speakers):
         result["speakers"] = by_speaker

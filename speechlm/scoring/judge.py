@@ -11,7 +11,6 @@ import numpy as np
 from speechlm.errors import UserError
 from speechlm.formats.audio import to_mono_at
 from speechlm.generate.request import Request
-from speechlm.languages import known_code
 from speechlm.models.opening import open_model
 from speechlm.scoring.normalizers import load_normalizer
 from speechlm.sequence.builder import Segment
@@ -34,44 +33,31 @@ def _spellings(phrase: str, language: str | None) -> list[str]:
 
 
 class Judge:
-    """Transcribes clips or, given `choices`, picks the likeliest of those phrases for each.
+    """Any model that has `asr` can transcribe. Languages and choices need a Whisper."""
 
-    A `language` and `choices` need a Whisper. Without them, any model that has `asr` will do.
-    """
-
-    def __init__(
-        self, model: str, language: str | None = "en", choices: Sequence[str] = ()
-    ) -> None:
-        try:
-            self._decoder: Any = open_model(model)
-            config, self.languages = self._decoder.folder.config, set(self._decoder.languages)
-            if "asr" not in config.tasks or (language and not self.languages):
-                raise UserError("it is no Whisper that transcribes.")
-        except UserError as error:
-            raise UserError(
-                f"cannot load the judge {model}: {error} Set score.judge to the hub name or "
-                "folder of a Whisper model, or unset it."
-            ) from error
-        try:
-            self._language = language and known_code(language, self.languages)
-        except UserError as error:
-            raise UserError(f"{model} cannot judge in score.judge_language: {error}") from None
-        self._task, self._choices = resolve_task("asr", config), list(choices)
+    def __init__(self, model: str) -> None:
+        self._decoder: Any = open_model(model)
+        if "asr" not in (config := self._decoder.folder.config).tasks:
+            raise UserError("it does not transcribe.")
+        self._task, self.languages = resolve_task("asr", config), set(self._decoder.languages)
         # Tasks of one experiment share their real and resynthesised clips.
-        self._heard: dict[tuple[bytes, str | None, bool], str] = {}
+        self._heard: dict[tuple[bytes, str | None, tuple[str, ...]], str] = {}
 
     def hear(
-        self, clips: Iterable[np.ndarray], language: str | None = None, *, freely: bool = False
+        self, clips: Iterable[np.ndarray], language: str | None, choices: tuple[str, ...] = ()
     ) -> list[str]:
-        """What each mono 16 kHz clip says. An empty or all-zero clip says nothing."""
-        language, choose = language or self._language, bool(self._choices) and not freely
-        listen = self._choose if choose else self._transcribe
+        """What each mono 16 kHz clip says, or its likeliest choice. Zeros alone say nothing."""
         heard, rest = [], iter(clips)
         while batch := list(islice(rest, _CLIPS_AT_ONCE)):
-            keys = [(hashlib.sha256(clip.tobytes()).digest(), language, choose) for clip in batch]
+            keys = [(hashlib.sha256(clip.tobytes()).digest(), language, choices) for clip in batch]
             pairs = zip(keys, batch, strict=True)
             new = {key: clip for key, clip in pairs if clip.any() and key not in self._heard}
-            self._heard.update(zip(new, listen(list(new.values()), language), strict=True))
+            if choices:
+                scores = (self._log_likelihoods(clip, language, choices) for clip in new.values())
+                texts = [choices[one.argmax()] for one in scores]
+            else:
+                texts = self._transcribe(list(new.values()), language)
+            self._heard.update(zip(new, texts, strict=True))
             heard += [self._heard.get(key, "") for key in keys]
         return heard
 
@@ -90,12 +76,11 @@ class Judge:
         tokens = tokenizer.encode(to_mono_at(samples, SAMPLE_RATE, tokenizer.sample_rate))
         return Segment(part.tokenizer, part.role, tokens)
 
-    def _choose(self, clips: Sequence[np.ndarray], language: str | None) -> list[str]:
-        return [self._choices[self._log_likelihoods(clip, language).argmax()] for clip in clips]
-
-    def _log_likelihoods(self, samples: np.ndarray, language: str | None = "en") -> np.ndarray:
+    def _log_likelihoods(
+        self, samples: np.ndarray, language: str | None, choices: Sequence[str]
+    ) -> np.ndarray:
         """Of each choice, summed over its spellings."""
-        by_choice = [_spellings(phrase, language) for phrase in self._choices]
+        by_choice = [_spellings(phrase, language) for phrase in choices]
         texts = [spelling for spellings in by_choice for spelling in spellings]
         by_text = self._decoder.log_likelihoods(self._encode(samples).tokens, language, texts)
         starts = np.cumsum([0, *map(len, by_choice[:-1])])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from speechlm.scoring.alignment import SPLITTERS, Alignment, Pair
+from speechlm.scoring.alignment import Alignment, splitter
 from speechlm.scoring.normalizers import load_normalizer, restore_small_letters
 from speechlm.scoring.text_pairs import TextPairs
 
@@ -124,33 +124,34 @@ def _best_path(upper: _Network, lower: _Network) -> list[tuple[_Arc | None, _Arc
     return path[::-1]
 
 
-def _columns(upper: _Network, lower: _Network) -> Iterator[tuple[_Arc | None, _Arc | None]]:
+def _along_best_path(upper: _Network, lower: _Network) -> tuple[list[_Arc], list[_Arc], Alignment]:
+    """What each side says along it, and how those align."""
+    said: list[_Arc] = []
+    heard: list[_Arc] = []
+    edits = []
     for above, below in _best_path(upper, lower):
-        arc = above or below
-        assert arc is not None
+        if not (arc := above or below) or not arc.unit:
+            continue
         if not (above and below) and arc.gap_cost == _OPTIONAL:
-            yield arc, arc  # It counts as a word that is right.
-        elif arc.unit:
-            yield above, below
+            above = below = arc  # It counts as a word that is right.
+        if not (above and below):
+            edits.append(("delete" if above else "insert", len(said), len(heard)))
+        elif above.unit != below.unit:
+            edits.append(("replace", len(said), len(heard)))
+        said += [above] if above else []
+        heard += [below] if below else []
+    return said, heard, Alignment([arc.unit for arc in said], [arc.unit for arc in heard], edits)
 
 
 @dataclass(frozen=True)
 class ChosenPairs(TextPairs):
     """The texts along each best path. Word errors are those of that very alignment."""
 
-    columns: Sequence[Sequence[Pair]]
+    chosen: Sequence[Alignment]
     units: str
 
-    def alignment(self, index: int, units: str) -> Alignment:
-        if units != self.units:
-            return super().alignment(index, units)
-        return Alignment.of(self.columns[index])
-
-    def counts(self, units: str) -> Iterator[tuple[int, int, int, int]]:
-        for _, alignment in self.alignments(units):
-            edits = [edit[0] for edit in alignment.edits]
-            counted = edits.count("replace"), edits.count("delete"), edits.count("insert")
-            yield len(alignment.reference), *counted
+    def alignments(self, units: str) -> Iterator[Alignment]:
+        return iter(self.chosen) if units == self.units else super().alignments(units)
 
 
 def choose_paths(
@@ -163,19 +164,18 @@ def choose_paths(
     marked: tuple[bool, bool],
 ) -> ChosenPairs:
     """`marked` tells which sides have markup; in the other, braces are ordinary text."""
-    normalize, split = load_normalizer(normalizer), SPLITTERS[units]
+    normalize, split = load_normalizer(normalizer), splitter(units, normalizer)
 
     def units_of(text: str) -> Iterator[tuple[str, bool]]:
         for word in normalize(text).split():
             yield from ((unit, place == 0) for place, unit in enumerate(split(word)))
 
     texts: tuple[list[str], list[str]] = [], []
-    columns = []
+    alignments = []
     for pair in zip(references, hypotheses, strict=True):
         sides = zip(restore_small_letters(*pair, normalizer), marked, strict=True)
-        path = list(_columns(*(_Network(text, has, units_of) for text, has in sides)))
-        columns.append([Pair(*(arc.unit if arc else "" for arc in column)) for column in path])
-        for side, chosen in enumerate(texts):
-            arcs = filter(None, (column[side] for column in path))
+        *paths, alignment = _along_best_path(*(_Network(*side, units_of) for side in sides))
+        alignments.append(alignment)
+        for chosen, arcs in zip(texts, paths, strict=True):
             chosen.append("".join(" " * arc.starts_word + arc.unit for arc in arcs).strip())
-    return ChosenPairs(ids, *texts, normalizer, columns, units)
+    return ChosenPairs(ids, *texts, normalizer, alignments, units)

@@ -8,7 +8,7 @@ import regex
 
 from speechlm.scoring.lookalikes import unify
 
-Normalizer = Callable[[str], str]
+NORMALIZERS = "none", "lower", "basic", "whisper_basic", "whisper_english"
 
 # An apostrophe inside a word is spelling, not punctuation: "we're" is not "were" or "we re".
 _PUNCTUATION = regex.compile(r"(?!(?<=\w)'\w)\p{P}")
@@ -61,27 +61,14 @@ def _replace(text: str, words: dict[str, str]) -> str:
     return _WORD.sub(lambda found: words.get(found[0], found[0]), text)
 
 
-def _load_whisper_basic() -> Normalizer:
-    from whisper_normalizer.basic import BasicTextNormalizer
-
-    return BasicTextNormalizer()
-
-
-def _load_whisper_english() -> Normalizer:
-    from whisper_normalizer.english import EnglishTextNormalizer
-
-    return EnglishTextNormalizer()
-
-
-NORMALIZERS: dict[str, Callable[[], Normalizer]] = {
-    "none": lambda: _none,
-    "lower": lambda: _lower,
-    "basic": lambda: _basic,
-    "whisper_basic": _load_whisper_basic,
-    "whisper_english": _load_whisper_english,
-}
-
-
 @cache
-def load_normalizer(name: str) -> Normalizer:
-    return NORMALIZERS[name]()
+def load_normalizer(name: str) -> Callable[[str], str]:
+    if name == "whisper_basic":
+        from whisper_normalizer.basic import BasicTextNormalizer
+
+        return BasicTextNormalizer()
+    if name == "whisper_english":
+        from whisper_normalizer.english import EnglishTextNormalizer
+
+        return EnglishTextNormalizer()
+    return {"none": _none, "lower": _lower, "basic": _basic}[name]

@@ -27,9 +27,11 @@ def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def interval(rows: np.ndarray, formula: Formula, seed: int = 0) -> list[float] | None:
-    """The 95% percentile bootstrap interval of `formula` over (utterances, statistics) rows."""
-    if len(rows) == 0:
-        return None
+    """The 95% percentile bootstrap interval of `formula` over (utterances, statistics) rows.
+
+    None if it has no width, as from one utterance or no error at all. The bootstrap then saw no
+    variation, which is not to say that there is none.
+    """
     distinct, counts = _distinct(rows)
     shares = counts / len(rows)
     random = np.random.default_rng(seed)
@@ -37,15 +39,10 @@ def interval(rows: np.ndarray, formula: Formula, seed: int = 0) -> list[float] |
         [formula(random.multinomial(len(rows), shares) @ distinct) for _ in range(BOOTSTRAP_DRAWS)]
     )
     scores = scores[np.isfinite(scores)]
-    return np.percentile(scores, [2.5, 97.5]).tolist() if len(scores) else None
-
-
-def informative(bounds: list[float] | None) -> list[float] | None:
-    """None for an interval of no width, as from one utterance or no error at all.
-
-    The bootstrap then saw no variation, which is not to say that there is none.
-    """
-    return None if bounds is None or math.isclose(*bounds, abs_tol=1e-12) else bounds
+    if len(scores) == 0:
+        return None
+    low, high = np.percentile(scores, [2.5, 97.5]).tolist()
+    return None if math.isclose(low, high, abs_tol=1e-12) else [low, high]
 
 
 def difference_interval(

@@ -44,24 +44,11 @@ class TextPairs:
     def __iter__(self) -> Iterator[tuple[str, str]]:
         return zip(self.references, self.hypotheses, strict=True)
 
-    def alignment(self, index: int, units: str) -> "Alignment":
+    def alignments(self, units: str) -> Iterator["Alignment"]:
         from speechlm.scoring.alignment import align, splitter
 
         split = splitter(units, self.normalizer)
-        return align(split(self.references[index]), split(self.hypotheses[index]))
-
-    def alignments(self, units: str) -> Iterator[tuple[str, "Alignment"]]:
-        for index, utt_id in enumerate(self.ids):
-            yield utt_id, self.alignment(index, units)
-
-    def counts(self, units: str) -> Iterator[tuple[int, int, int, int]]:
-        """Each utterance's reference units, substitutions, deletions and insertions."""
-        from speechlm.scoring.alignment import count_edits, splitter
-
-        split = splitter(units, self.normalizer)
-        for reference, hypothesis in self:
-            pieces = split(reference)
-            yield len(pieces), *count_edits(pieces, split(hypothesis))
+        return map(align, map(split, self.references), map(split, self.hypotheses))
 
     def basis(self) -> dict[str, str]:
         references: Iterable[str] = self.references

@@ -56,9 +56,9 @@ def problem(run: Run) -> str | None:
 
 
 def execute(run: Run) -> None:
-    from speechlm.scoring.about import About
     from speechlm.scoring.decoded_set import DecodedSet
     from speechlm.scoring.experiment import score_experiment
+    from speechlm.scoring.report.summary import About
 
     workspace, record = run.workspace(), read_record(run.experiment)
     command, settings = provenance.Command(run), _settings(run)

@@ -3,9 +3,9 @@ import pytest
 import soundfile
 
 from speechlm.config import ScoreConfig
-from speechlm.scoring.about import About
 from speechlm.scoring.decoded_set import DecodedSet
 from speechlm.scoring.experiment import score_experiment
+from speechlm.scoring.report.summary import About
 
 RATE = 8000
 

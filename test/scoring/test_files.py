@@ -253,7 +253,8 @@ def assert_each_count_is_sclites(references, hypotheses):
     for key, counts in re.findall(r"id: \((.*)\)\n(?:.*\n)*?Scores: \(.*\)(.*)", printed):
         right, substituted, deleted, inserted = map(int, counts.split())
         expected[key] = right + substituted + deleted, substituted, deleted, inserted
-    assert dict(zip(pairs.ids, pairs.counts("words"), strict=True)) == expected
+    counted = (alignment.counts() for alignment in pairs.alignments("words"))
+    assert dict(zip(pairs.ids, counted, strict=True)) == expected
 
 
 def test_nists_markup_cases_are_scored_as_by_sclite(corpora):

@@ -14,7 +14,7 @@ DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight"
 @pytest.fixture(scope="module")
 def judge():
     try:
-        return Judge(MODEL, "en", DIGITS)
+        return Judge(MODEL)
     except UserError as error:
         pytest.skip(str(error))
 
@@ -35,7 +35,7 @@ def test_the_prefix_tree_scores_as_one_pass_for_each_spelling_would(judge, voice
             expected.append(logits.log_softmax(-1)[3:].gather(1, tokens[0, 4:, None]).sum())
     assert {" Seven.", " 7", " seven"} <= set(_spellings("seven", "en"))
     total = torch.stack(expected).logsumexp(0).item()
-    assert judge._log_likelihoods(clip)[7] == pytest.approx(total, abs=1e-2)
+    assert judge._log_likelihoods(clip, "en", DIGITS)[7] == pytest.approx(total, abs=1e-2)
 
 
 @pytest.mark.usefixtures("judge")
@@ -79,13 +79,21 @@ def test_each_utterance_is_judged_in_its_own_language(judge, work, voice, monkey
     assert "knows no 'tw'" in results["tts/unknown"]["notes"][0]
 
 
+@pytest.fixture
+def spoken(work, voice):
+    clips = {"u1": voice(0.3, 1)}
+    references = {"wav.scp": clips, "text": {"u1": "a"}}
+    work.add("tts", ("intelligibility",), references, {"wav.scp": clips})
+    return work
+
+
 @pytest.mark.usefixtures("judge")
-def test_an_unknown_language_is_refused():
+def test_an_unknown_language_is_refused(spoken):
     with pytest.raises(UserError, match="judge_language"):
-        Judge(MODEL, "klingon")
+        spoken.score(judge=MODEL, judge_language="klingon")
 
 
-def test_a_folder_without_a_whisper_model_is_refused(tmp_path):
+def test_a_folder_without_a_whisper_model_is_refused(spoken, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(UserError, match=r"cannot load the judge .* gpt2"):
-        Judge(str(tmp_path))
+        spoken.score(judge=str(tmp_path))

@@ -34,7 +34,9 @@ def test_interval_depends_on_the_seed_but_not_on_the_order():
 def test_difference_interval_is_paired():
     first = errors_and_words(1, 0.2)
     second = first + np.outer(first[:, 1], [1, 0])
-    assert difference_interval(first, second, rate) == pytest.approx([100, 100])
+    assert difference_interval(first, second, rate) is None  # Every draw gives 100.
+    second[0, 0] += 1
+    assert difference_interval(first, second, rate) == pytest.approx([100, 100], abs=0.1)
 
 
 @pytest.mark.parametrize("seed", [2, 3, 4])

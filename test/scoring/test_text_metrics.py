@@ -55,9 +55,7 @@ def test_counts_equal_jiwers_on_1000_random_pairs(random_pairs, metric, process)
 def test_errors_and_alignments_have_the_minimum_edit_distance(random_pairs):
     counted = score(*random_pairs).rows[:, 0]
     for reference, hypothesis, errors in zip(*random_pairs, counted, strict=True):
-        alignment = align(reference.split(), hypothesis.split())
-        pairs = alignment.pairs()
-        assert list(alignment.errors()) == [pair for pair in pairs if pair.kind != "correct"]
+        pairs = align(reference.split(), hypothesis.split()).pairs()
         assert [pair.reference for pair in pairs if pair.reference] == reference.split()
         assert [pair.hypothesis for pair in pairs if pair.hypothesis] == hypothesis.split()
         assert sum(pair.kind != "correct" for pair in pairs) == errors

@@ -11,7 +11,7 @@ from speechlm.config.score import MetricConfig, ScoreConfig
 from speechlm.errors import UserError
 from speechlm.registry import METRICS, Registered
 from speechlm.scoring.decoded_set import ScoredSet
-from speechlm.scoring.resampling import informative, interval
+from speechlm.scoring.resampling import interval
 from speechlm.scoring.score import Score
 
 Result = Mapping[str, Any]
@@ -110,7 +110,7 @@ class Metric(Registered):
     def summary(cls, score: Score, *, main: bool = True, seed: int = 0) -> dict[str, Any]:
         """Its part of results.json. Only a set's main metric gets the short keys."""
         prefix = "" if main else f"{cls.key()}_"
-        own = {**score.counts, "ci95": informative(interval(score.rows, cls.formula, seed))}
+        own = {**score.counts, "ci95": interval(score.rows, cls.formula, seed)}
         return {
             cls.key(): cls.value(score.rows),
             **{prefix + key: value for key, value in own.items()},

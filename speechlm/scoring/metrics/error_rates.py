@@ -1,14 +1,13 @@
 """The fewest edits that turn a reference into its hypothesis, in three kinds of unit."""
 
-from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import chain
 from operator import eq
-from typing import ClassVar
 
 import numpy as np
 
 from speechlm.registry import register
+from speechlm.scoring.decoded_set import ScoredSet
 from speechlm.scoring.metrics.base import Result
 from speechlm.scoring.metrics.text import TextMetric
 from speechlm.scoring.score import Score
@@ -25,16 +24,16 @@ class ErrorRate(TextMetric):
     usual_normalizer = "basic"
     draws_baselines = False
     why_undefined = "the references are all empty"
-    singular: ClassVar[str]
 
     def measure(self, pairs: TextPairs) -> Score:
-        table = np.fromiter(chain.from_iterable(pairs.counts(self.units)), np.int64).reshape(-1, 4)
+        counts = (alignment.counts() for alignment in pairs.alignments(self.units))
+        table = np.fromiter(chain.from_iterable(counts), np.int64).reshape(-1, 4)
         totals = dict(zip((self.units, *_EDITS), table.sum(axis=0).tolist(), strict=True))
         rows = np.column_stack([table[:, 1:].sum(axis=1), table[:, 0]])
         return Score(rows, pairs.ids, counts={**totals, "unit": self._unit_of(pairs)})
 
     def _unit_of(self, pairs: TextPairs) -> str:
-        return self.singular
+        return self.units.removesuffix("s")
 
     def score_texts(self, pairs_for: PairsFor) -> Score:
         """A normalised rate has the exact one beside it, and an exact one the normalised."""
@@ -66,20 +65,18 @@ class ErrorRate(TextMetric):
 @register("wer")
 class WordErrorRate(ErrorRate):
     label = "WER"
-    singular = "word"
     units = path_units = "words"
 
 
 @register("cer")
 class CharacterErrorRate(ErrorRate):
     label = "CER"
-    singular = "character"
     units = "characters"
 
     @classmethod
-    def accompanies(cls, metrics: Collection[str], references: Sequence[str]) -> bool:
+    def is_implied(cls, scored: ScoredSet) -> bool:
         """Without spaces, a "word" is a whole phrase."""
-        return WordErrorRate.name in metrics and lacks_spaces(references)
+        return "wer" in scored.pairs and lacks_spaces(scored.pairs["wer"].references)
 
 
 @register("mer")
@@ -87,10 +84,9 @@ class MixedErrorRate(ErrorRate):
     """WER, except that it also fits scripts without spaces."""
 
     label = "mixed error rate"
-    singular = "CJK character or other word"
     units = "units"
 
     def _unit_of(self, pairs: TextPairs) -> str:
         if share(OTHER_UNSPACED, pairs.references):
             return "character of a script without spaces, or other word"
-        return self.singular
+        return "CJK character or other word"

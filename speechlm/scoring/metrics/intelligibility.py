@@ -1,15 +1,16 @@
 """Whether generated speech says the right words, by the ear of a recogniser."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from speechlm.config.score import JudgeConfig, ScoreConfig
+from speechlm.errors import UserError
 from speechlm.languages import known_code, whisper_code
 from speechlm.registry import register
-from speechlm.scoring.decoded_set import AudioTable, ScoredSet
+from speechlm.scoring.decoded_set import ScoredSet
 from speechlm.scoring.metrics.base import Result
 from speechlm.scoring.metrics.error_rates import MixedErrorRate
 from speechlm.scoring.metrics.speech import SpeechMetric
@@ -33,6 +34,21 @@ def _can_listen(model: Path) -> bool:
     folder = ModelFolder.open(model)
     asr = folder.config.tasks.get("asr")
     return asr is not None and "asr" in folder.vocabulary.tasks and len(asr.conditions) == 1
+
+
+def _load_judge(whisper: str | None, own_model: Path) -> "Judge":
+    from speechlm.scoring.judge import Judge
+
+    try:
+        judge = Judge(whisper or str(own_model))
+        if whisper and not judge.languages:
+            raise UserError("it is no Whisper.")
+    except UserError as error:
+        raise UserError(
+            f"cannot load the judge {whisper or own_model}: {error} Set score.judge to the hub "
+            "name or folder of a Whisper model, or unset it."
+        ) from error
+    return judge
 
 
 @register("intelligibility")
@@ -73,100 +89,82 @@ class Intelligibility(SpeechMetric):
         return "words not checked" if is_skipped else None
 
     def score(self, scored: ScoredSet) -> Score | None:
-        if self.settings.judge is None and not _can_listen(scored.model):
+        settings = self.settings
+        if settings.judge is None and not _can_listen(scored.model):
             scored.notes.append(
                 f"{_SKIPPED}, so the words may be wrong. To measure it, set "
                 "score.judge to a Whisper model, such as openai/whisper-base, or also train asr."
             )
             return None
         texts = scored.decoded.reference_table("text")
-        if not (ids := self._sample(scored, texts)):
+        if not (ids := [utt_id for utt_id in scored.decoded.ids if utt_id in texts]):
             scored.notes.append(f"{_SKIPPED}: the set has no transcripts.")
             return None
-        systems, references = self.systems(scored), [texts[utt_id] for utt_id in ids]
-        judge, language, choose, languages = _OWN, None, False, {}
-        if self.settings.judge is not None:
-            choose = self._are_choices(references)
-            languages = self._languages(scored, ids, systems.get("real"), choose)
-            if unknown := sorted(set(languages.values()) - self._load(scored).languages):
+        # A seed of its own: experiments that differ in theirs must be judged on the same clips.
+        ids = sorted(random.Random(0).sample(ids, min(len(ids), settings.judge_utterances)))
+        references = [texts[utt_id] for utt_id in ids]
+        judge = self._judge = self._judge or _load_judge(settings.judge, scored.model)
+        choices = self._choices(references) if settings.judge else ()
+        name, language, languages = _OWN, None, {}
+        if settings.judge is not None:
+            languages = self._languages(judge, scored, ids, identifies=not choices)
+            if unknown := sorted(set(languages.values()) - judge.languages):
                 scored.notes.append(f"{_SKIPPED}: the judge knows no {unknown[0]!r}.")
                 return None
-            judge = self._describe(scored, choose)
+            how = f"choosing among {len(choices)} phrases" if choices else "transcribing freely"
+            name = f"{scored.redact.name(settings.judge)}, {how}"
             language = ", ".join(sorted(set(languages.values())))
 
-        heard = self._hear(scored, ids, systems, languages, choose)
+        heard = self._hear(judge, scored, {key: languages.get(key) for key in ids}, choices)
         scored.heard = dict(zip(ids, heard[0], strict=True))
-        normalizer = "whisper_english" if language == "en" and not choose else "basic"
+        normalizer = "whisper_english" if language == "en" and not choices else "basic"
         pairs = [TextPairs.normalized(ids, references, one, normalizer) for one in heard]
         generated, *others = (MixedErrorRate(ScoreConfig()).measure(one).rows for one in pairs)
         extras = {
-            **self.extras(systems, others),
-            "judge": judge,
+            **self.extras(scored, others),
+            "judge": name,
             "judge_language": language,
             "judge_normalizer": normalizer,
             "judge_utterances": len(ids),
         }
-        basis = pairs[0].basis() | {"judge": judge, "judge's language": str(language)}
+        basis = pairs[0].basis() | {"judge": name, "judge's language": str(language)}
         return Score(generated, ids, extras=extras, basis=basis)
 
-    def _load(self, scored: ScoredSet) -> "Judge":
-        from speechlm.scoring.judge import Judge
-
-        settings = self.settings
-        if self._judge is None and settings.judge is None:
-            self._judge = Judge(str(scored.model), language=None)
-        elif self._judge is None:
-            language = settings.judge_language or "en"
-            self._judge = Judge(settings.judge, language, settings.judge_choices)
-        return self._judge
-
-    def _describe(self, scored: ScoredSet, choose: bool) -> str:
-        name = scored.redact.name(self.settings.judge)
-        if choose:
-            return f"{name}, choosing among {len(self.settings.judge_choices)} phrases"
-        return f"{name}, transcribing freely"
-
-    def _sample(self, scored: ScoredSet, texts: Mapping[str, str]) -> list[str]:
-        ids = [utt_id for utt_id in scored.decoded.ids if utt_id in texts]
-        # A seed of its own: experiments that differ in theirs must be judged on the same clips.
-        return sorted(random.Random(0).sample(ids, min(len(ids), self.settings.judge_utterances)))
-
     def _hear(
-        self,
-        scored: ScoredSet,
-        ids: Sequence[str],
-        systems: Mapping[str, AudioTable],
-        languages: Mapping[str, str],
-        choose: bool,
+        self, judge: "Judge", scored: ScoredSet, languages: dict[str, Any], choices: tuple[str, ...]
     ) -> list[list[str]]:
         """For each system, what was heard in each utterance."""
         heard: dict[tuple[str, str], str] = {}
-        for language in dict.fromkeys(map(languages.get, ids)):
-            group = [utt_id for utt_id in ids if languages.get(utt_id) == language]
-            utterances = self.clips(scored, group, list(systems.values()), _SAMPLE_RATE)
+        systems = self.systems(scored)
+        for language in dict.fromkeys(languages.values()):
+            group = [utt_id for utt_id, own in languages.items() if own == language]
+            utterances = self.clips(scored, group, systems, _SAMPLE_RATE)
             clips = (clip for _, versions in utterances for clip in versions)
-            texts = self._load(scored).hear(clips, language, freely=not choose)
+            texts = judge.hear(clips, language, choices)
             heard.update(zip(product(group, systems), texts, strict=True))
-        return [[heard[utt_id, system] for utt_id in ids] for system in systems]
+        return [[heard[utt_id, system] for utt_id in languages] for system in systems]
 
-    def _are_choices(self, references: Sequence[str]) -> bool:
-        """Among phrases that lack the right one, the judge could not hear it."""
+    def _choices(self, references: Sequence[str]) -> tuple[str, ...]:
+        """Empty if they lack a reference, since the judge could not hear that one."""
         from speechlm.scoring.normalizers import load_normalizer
 
-        normalize = load_normalizer("basic")
-        choices = [normalize(choice).split() for choice in self.settings.judge_choices]
-        return bool(choices) and all(normalize(text).split() in choices for text in references)
+        normalize, choices = load_normalizer("basic"), tuple(self.settings.judge_choices)
+        known = [normalize(choice).split() for choice in choices]
+        return choices if all(normalize(text).split() in known for text in references) else ()
 
     def _languages(
-        self, scored: ScoredSet, ids: Sequence[str], real: AudioTable | None, choose: bool
+        self, judge: "Judge", scored: ScoredSet, ids: Sequence[str], *, identifies: bool
     ) -> dict[str, str]:
         if self.settings.judge_language:
-            return dict.fromkeys(ids, known_code(self.settings.judge_language))
+            try:
+                return dict.fromkeys(ids, known_code(self.settings.judge_language, judge.languages))
+            except UserError as error:
+                raise UserError(f"the judge cannot use score.judge_language: {error}") from None
         given = scored.decoded.reference_table(LANGUAGE_TABLE)
         languages = {key: whisper_code(given[key]) or given[key] for key in ids if given.get(key)}
         rest = [key for key in ids if key not in languages]
         # Single phrases are too short to tell a language by, and are told apart in any.
         usual = "en"
-        if rest and real and not choose:
-            usual = self._load(scored).identify(scored.load(real, rest, _SAMPLE_RATE))
+        if rest and identifies and scored.decoded.audio["real"]:
+            usual = judge.identify(scored.load("real", rest, _SAMPLE_RATE))
         return dict.fromkeys(rest, usual) | languages

@@ -1,8 +1,6 @@
 """Mel-cepstral distortion: the RMS difference in dB between smoothed log-mel spectra."""
 
 import math
-from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -27,20 +25,16 @@ class MelCepstralDistortion(SpeechMetric):
         return 20 / math.log(10) / math.sqrt(_MEL_CHANNELS) * warped_mean(distances), 1
 
 
-@cache
-def _front_end(sample_rate: int) -> Any:
-    from speechlm.tokenizers.mel import MelFrontEnd
-
-    return MelFrontEnd(sample_rate, _MEL_CHANNELS, 100, 0.032)
-
-
 def _cepstra(samples: np.ndarray, sample_rate: int) -> np.ndarray:
     from scipy.fft import dct
 
+    from speechlm.tokenizers.mel import MelFrontEnd
+
     if not samples.any():
         return np.zeros((1, _CEPSTRA))
+    log_mel = MelFrontEnd(sample_rate, _MEL_CHANNELS, 100, 0.032).log_mel(samples)
     # Coefficient 0 is the loudness, which MCD leaves out.
-    return dct(_front_end(sample_rate).log_mel(samples), norm="ortho")[:, 1 : _CEPSTRA + 1]
+    return dct(log_mel, norm="ortho")[:, 1 : _CEPSTRA + 1]
 
 
 def warped_mean(costs: np.ndarray) -> float:

@@ -1,12 +1,12 @@
 """The base of metrics of generated speech, each beside the same score of other audio."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
 
 from speechlm.progress import Progress
-from speechlm.scoring.decoded_set import AudioTable, ScoredSet
+from speechlm.scoring.decoded_set import ScoredSet
 from speechlm.scoring.metrics.base import Metric
 from speechlm.scoring.score import Score, basis_digest
 
@@ -33,8 +33,8 @@ class SpeechMetric(Metric):
 
     def score(self, scored: ScoredSet) -> Score | None:
         rate = self.sample_rate or scored.decoded.sample_rate or 16_000
-        systems, measured, lengths = self.systems(scored), {}, []
-        for utt_id, (reference, *clips) in self.clips_with_reference(scored, systems, rate):
+        measured, lengths = {}, []
+        for utt_id, (reference, *clips) in self.clips_with_reference(scored, rate):
             clips = [clip if len(clip) else np.zeros_like(reference) for clip in clips]
             measured[utt_id] = [self.statistics(reference, clip, rate) for clip in clips]
             lengths.append(str(len(reference)))
@@ -46,42 +46,37 @@ class SpeechMetric(Metric):
             "sample rate": str(rate),
             "references": basis_digest(lengths),
         }
-        return Score(generated, list(measured), extras=self.extras(systems, others), basis=basis)
+        return Score(generated, list(measured), extras=self.extras(scored, others), basis=basis)
 
     @classmethod
     def baselines(cls) -> dict[str, str]:
         return {f"{cls.key()}_{name}": _BASELINES[name] for name in cls.beside}
 
-    def systems(self, scored: ScoredSet) -> dict[str, AudioTable]:
-        """The generated audio, then that of each baseline."""
-        tables = {name: scored.decoded.audio(name) for name in self.beside}
-        present = {name: table for name, table in tables.items() if table.sources}
-        return {"generated": scored.decoded.audio("generated"), **present}
+    def systems(self, scored: ScoredSet) -> list[str]:
+        """The kinds of audio to score: the generated, then each baseline that the set has."""
+        return ["generated", *(kind for kind in self.beside if scored.decoded.audio[kind])]
 
-    def extras(
-        self, systems: Mapping[str, AudioTable], rows: Sequence[np.ndarray]
-    ) -> dict[str, float | None]:
-        """The value of each baseline among `systems`, from its statistics."""
-        keys = [f"{self.key()}_{name}" for name in list(systems)[1:]]
+    def extras(self, scored: ScoredSet, rows: Sequence[np.ndarray]) -> dict[str, float | None]:
+        """The value of each baseline, from its statistics."""
+        keys = [f"{self.key()}_{kind}" for kind in self.systems(scored)[1:]]
         return dict(zip(keys, map(self.value, rows), strict=True))
 
     def clips(
-        self, scored: ScoredSet, ids: Sequence[str], tables: Sequence[AudioTable], rate: int
+        self, scored: ScoredSet, ids: Sequence[str], kinds: Sequence[str], rate: int
     ) -> Iterator[tuple[str, list[np.ndarray]]]:
-        """Each utterance's clip from every table."""
-        streams = [scored.load(table, ids, rate) for table in tables]
+        """Each utterance's clip of every kind."""
+        streams = [scored.load(kind, ids, rate) for kind in kinds]
         with Progress(f"{scored.decoded.name}, {self.title()}", len(ids), "utterances") as progress:
             for utt_id, *clips in zip(ids, *streams, strict=True):
                 yield utt_id, clips
                 progress.advance()
 
     def clips_with_reference(
-        self, scored: ScoredSet, systems: Mapping[str, AudioTable], rate: int
+        self, scored: ScoredSet, rate: int
     ) -> Iterator[tuple[str, list[np.ndarray]]]:
         """Each utterance's reference clip, then every system's."""
         decoded = scored.decoded
-        tables = [decoded.audio("real"), *systems.values()]
-        for utt_id, clips in self.clips(scored, decoded.ids, tables, rate):
+        for utt_id, clips in self.clips(scored, decoded.ids, ["real", *self.systems(scored)], rate):
             if clips[0].any():
                 yield utt_id, clips
             else:

@@ -13,7 +13,6 @@ from speechlm.scoring.score import Score, basis_digest
 STOI_SAMPLE_RATE = 10_000
 """The rate at which STOI is defined."""
 _STOI_WINDOW = 4096
-_JOIN_UP_TO = STOI_SAMPLE_RATE
 
 
 @register("stoi")
@@ -24,8 +23,7 @@ class Stoi(SpeechMetric):
     beside = "input", "input_resynthesized", "resynthesized"
 
     def score(self, scored: ScoredSet) -> Score | None:
-        systems = self.systems(scored)
-        utterances = self.clips_with_reference(scored, systems, STOI_SAMPLE_RATE)
+        utterances = self.clips_with_reference(scored, STOI_SAMPLE_RATE)
         stretches = list(stoi_by_stretch(clips for _, clips in utterances))
         if not stretches:
             scored.notes.append("STOI was skipped: the whole set holds less than 0.4 s of speech.")
@@ -38,7 +36,7 @@ class Stoi(SpeechMetric):
             )
         generated, *others = (np.column_stack([one * sizes, sizes]) for one in values.T)
         basis = {"utterances": basis_digest([*scored.decoded.ids, *map(str, sizes)])}
-        return Score(generated, None, extras=self.extras(systems, others), basis=basis)
+        return Score(generated, None, extras=self.extras(scored, others), basis=basis)
 
 
 def _stoi(clean: np.ndarray, processed: np.ndarray) -> float | None:
@@ -55,22 +53,15 @@ def _stoi(clean: np.ndarray, processed: np.ndarray) -> float | None:
             return None
 
 
-def _stack(clips: Sequence[np.ndarray]) -> np.ndarray:
-    """(versions, samples), each cut or padded with silence to the length of the first."""
-    stacked = np.zeros((len(clips), len(clips[0])))
-    for row, clip in zip(stacked, clips, strict=True):
-        row[: len(clip)] = clip[: len(row)]
-    return stacked
-
-
 def _stretches(utterances: Iterable[Sequence[np.ndarray]]) -> Iterator[list[np.ndarray]]:
-    """Runs of consecutive utterances that are long enough, judged by the clean version alone."""
+    """Runs of consecutive utterances that last a second, judged by the clean version alone."""
     complete: list[np.ndarray] = []
     growing: list[np.ndarray] = []
     for clips in utterances:
-        growing.append(_stack(clips))
+        size = len(clips[0])  # The others are cut to it, or padded with silence.
+        growing.append(np.array([np.pad(clip, (0, size))[:size] for clip in clips], np.float64))
         clean = np.concatenate([versions[0] for versions in growing])
-        if len(clean) >= _JOIN_UP_TO and _stoi(clean, clean) is not None:
+        if len(clean) >= STOI_SAMPLE_RATE and _stoi(clean, clean) is not None:
             if complete:
                 yield complete
             complete, growing = growing, []

@@ -1,6 +1,6 @@
 """The base of metrics that compare a hypothesis with its reference."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -16,7 +16,7 @@ class TextMetric(Metric):
     usual_normalizer: ClassVar[str] = "none"
     """Where `score.normalizer` is unset."""
     units: ClassVar[str] = "words"
-    """What its alignments are made of: a key of `SPLITTERS`."""
+    """What its alignments are made of: `words`, `characters` or `units`."""
     path_units: ClassVar[str] = "units"
     """In which the best path through sclite's markup is found."""
 
@@ -40,15 +40,6 @@ class TextMetric(Metric):
     def score(self, scored: ScoredSet) -> Score:
         scored.pairs[self.name] = scored.pairs_for(self.normalizer)
         return self.score_texts(scored.pairs_for)
-
-    @classmethod
-    def accompanies(cls, metrics: Collection[str], references: Sequence[str]) -> bool:
-        """Whether `metrics` say too little about such texts without this one."""
-        return False
-
-    @classmethod
-    def is_implied(cls, scored: ScoredSet) -> bool:
-        return any(cls.accompanies([name], one.references) for name, one in scored.pairs.items())
 
     @classmethod
     def details(cls, result: Result, prefix: str) -> str:

@@ -6,11 +6,10 @@ from pathlib import Path
 import jinja2
 
 from speechlm.formats.datadir.tables import REJECTED_FILE, Rejection, read_rejections
-from speechlm.scoring.about import About
 from speechlm.scoring.decoded_set import ScoredSet
 from speechlm.scoring.metrics.base import Result
 from speechlm.scoring.report import summary
-from speechlm.scoring.report.examples import pick_examples
+from speechlm.scoring.report.examples import Examples
 from speechlm.scoring.report.loss_chart import draw, read_curves
 
 AUDIO_BUDGET_BYTES = 12_000_000
@@ -35,7 +34,7 @@ def render_report(
     scored_sets: Sequence[ScoredSet],
     results: Mapping[str, Result],
     data_dirs: Mapping[str, Path],
-    about: About,
+    about: summary.About,
 ) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("speechlm.scoring.report"),
@@ -51,7 +50,7 @@ def render_report(
             "name": scored.decoded.name,
             "result": results[scored.decoded.name],
             "figures": summary.figures(results[scored.decoded.name]),
-            "examples": pick_examples(scored, AUDIO_BUDGET_BYTES // len(scored_sets)),
+            "examples": Examples(scored, AUDIO_BUDGET_BYTES // len(scored_sets)),
             "listed": list(scored.listed.values()),
         }
         for scored in scored_sets

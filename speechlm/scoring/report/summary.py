@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from speechlm.registry import METRICS
-from speechlm.scoring.about import About
 from speechlm.scoring.metrics.base import Metric, Result
+from speechlm.scoring.privacy import Redactor
 
 NO_GAIN = (
     "Training did not improve on the starting model on the validation set, "
@@ -14,18 +14,35 @@ NO_GAIN = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class About:
+    """What the results tell of the run as a whole. None of it names a path, a user or a host."""
+
+    title: str
+    facts: Mapping[str, str] = field(default_factory=dict)
+    """What reproduces the run (command, commit, versions, data hashes), by label."""
+    config: str = ""
+    """The settings in force, as YAML."""
+    best_steps: Sequence[int] = ()
+    """The checkpoints that were averaged, the best first."""
+    redact: Redactor = field(default_factory=lambda: Redactor({}))
+    """For what is read from other files, such as the reasons for rejecting data."""
+
+
 class Figure:
     """One metric of one set, with what is needed to interpret it."""
 
-    metric: type[Metric]
-    label: str
-    value: float | None
-    interval: list[float] | None
-    baselines: dict[str, float | None]
-    details: str
-    utterances: int | None
-    """How many it was measured on, if not on all that were decoded."""
+    def __init__(self, metric: type[Metric], result: Result) -> None:
+        key, labels = metric.key(), metric.baselines()
+        self.is_main = f"{key}_ci95" not in result
+        prefix = "" if self.is_main else f"{key}_"
+        self.metric = metric
+        self.label = metric.title(result)
+        self.value = result[key]
+        self.interval = result[prefix + "ci95"]
+        self.baselines = {label: result[name] for name, label in labels.items() if name in result}
+        self.details = metric.details(result, prefix)
+        self.utterances = result.get(f"{key}_utterances")  # If not all that were decoded.
 
     @property
     def beside(self) -> str:
@@ -43,26 +60,12 @@ class Figure:
 def figures(result: Result) -> list[Figure]:
     """The set's metrics, in the order of results.json."""
     by_key = {metric.key(): metric for metric in METRICS.values()}
-    return [_figure(by_key[key], result) for key in result if key in by_key]
-
-
-def _figure(metric: type[Metric], result: Result) -> Figure:
-    key, labels = metric.key(), metric.baselines()
-    prefix = f"{key}_" if f"{key}_ci95" in result else ""
-    return Figure(
-        metric=metric,
-        label=metric.title(result),
-        value=result[key],
-        interval=result[prefix + "ci95"],
-        baselines={label: result[other] for other, label in labels.items() if other in result},
-        details=metric.details(result, prefix),
-        utterances=result.get(f"{key}_utterances"),
-    )
+    return [Figure(by_key[key], result) for key in result if key in by_key]
 
 
 def main_figure(result: Result) -> Figure:
     """The one that `ci95` and `speakers` are about."""
-    return next(one for one in figures(result) if f"{one.metric.key()}_ci95" not in result)
+    return next(one for one in figures(result) if one.is_main)
 
 
 def warnings(result: Result) -> list[str]:

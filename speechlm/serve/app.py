@@ -10,8 +10,8 @@ from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse, Res
 
 from speechlm.languages import known_code
 from speechlm.serve.access import Access
-from speechlm.serve.encodings import ENCODINGS, encode
-from speechlm.serve.page import locked_page, model_page
+from speechlm.serve.encodings import audio_response
+from speechlm.serve.page import render_page
 from speechlm.serve.refusals import add_refusals
 from speechlm.serve.requests import SpeechRequest, TranscriptionRequest
 from speechlm.serve.uploads import UploadDecoder
@@ -33,7 +33,7 @@ def create_app(model: "SpeechLM", name: str, max_upload_mb: int, access: Access)
     add_refusals(app, max_upload_mb, access)
     # A model serves one caller at a time. The others wait here, while the page still answers.
     worker, uploads = ThreadPoolExecutor(max_workers=1), UploadDecoder()
-    page, locked = model_page(model, name, max_upload_mb), locked_page()
+    page, locked = render_page(model, name, max_upload_mb), render_page()
     started = int(time.time())
 
     @app.get("/")
@@ -82,9 +82,7 @@ def _transcribe(
 def _speak(model: "SpeechLM", request: SpeechRequest) -> Response:
     speaker = _speaker(request.voice, model.speakers)
     speech = model.speak(request.input, speaker=speaker, seed=request.seed)
-    encoding = ENCODINGS[request.response_format]
-    content = encode(speech.samples, speech.sample_rate, encoding)
-    return Response(content, media_type=encoding.media_type)
+    return audio_response(speech.samples, speech.sample_rate, request.response_format)
 
 
 def _speaker(voice: str | None, speakers: list[str]) -> str | None:

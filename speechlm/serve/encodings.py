@@ -1,10 +1,10 @@
 """Speech in the formats of OpenAI's API."""
 
 import io
-from typing import NamedTuple
 
 import numpy as np
 import soundfile
+from fastapi import Response
 
 from speechlm.formats.audio import to_mono_at
 
@@ -12,26 +12,20 @@ from speechlm.formats.audio import to_mono_at
 OPENAI_RATE = 24_000
 
 
-class Encoding(NamedTuple):
-    media_type: str
-    format: str
-    subtype: str
-    rate: int | None = OPENAI_RATE
-    """None: the model's own."""
-
-
+# The media type, libsndfile's format and subtype, and the rate if it is not the model's own.
 ENCODINGS = {
-    "mp3": Encoding("audio/mpeg", "MP3", "MPEG_LAYER_III"),
-    "opus": Encoding("audio/ogg", "OGG", "OPUS"),
-    "pcm": Encoding("audio/pcm", "RAW", "PCM_16"),
-    "wav": Encoding("audio/wav", "WAV", "PCM_16", rate=None),
-    "flac": Encoding("audio/flac", "FLAC", "PCM_16", rate=None),
+    "mp3": ("audio/mpeg", "MP3", "MPEG_LAYER_III", OPENAI_RATE),
+    "opus": ("audio/ogg", "OGG", "OPUS", OPENAI_RATE),
+    "pcm": ("audio/pcm", "RAW", "PCM_16", OPENAI_RATE),
+    "wav": ("audio/wav", "WAV", "PCM_16", None),
+    "flac": ("audio/flac", "FLAC", "PCM_16", None),
 }
 
 
-def encode(samples: np.ndarray, rate: int, encoding: Encoding) -> bytes:
-    wanted_rate, data = encoding.rate or rate, io.BytesIO()
+def audio_response(samples: np.ndarray, rate: int, encoding: str) -> Response:
+    media_type, file_format, subtype, fixed_rate = ENCODINGS[encoding]
+    wanted_rate, data = fixed_rate or rate, io.BytesIO()
     # Resampling refuses samples far out of range, and overshoots at full scale.
     samples = np.clip(to_mono_at(np.clip(samples, -1, 1), rate, wanted_rate), -1, 1)
-    soundfile.write(data, samples, wanted_rate, encoding.subtype, format=encoding.format)
-    return data.getvalue()
+    soundfile.write(data, samples, wanted_rate, subtype, format=file_format)
+    return Response(data.getvalue(), media_type=media_type)

@@ -1,6 +1,6 @@
 """The page: what the model can do, in words, and the controls to try it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jinja2
 
@@ -25,16 +25,17 @@ OTHERS = {
 }
 
 
-def locked_page() -> str:
-    """It asks for the key, and tells nothing of the model."""
-    return _render(model=None)
-
-
-def model_page(model: "SpeechLM", name: str, max_upload_mb: int) -> str:
+def render_page(model: "SpeechLM | None" = None, name: str = "", max_upload_mb: int = 0) -> str:
+    """Without a model, the page only asks for the key."""
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("speechlm.serve"), autoescape=True)
+    environment.filters |= {"in_words": _in_words, "duration": _duration}
+    template = environment.get_template("page.html.j2")
+    if model is None:
+        return template.render()
     others = (
         OTHERS.get(task, f"do the task “{task}”") for task in model.tasks if task not in SERVED
     )
-    return _render(
+    return template.render(
         model=model,
         name=name,
         served=[words for task, words in SERVED.items() if task in model.tasks],
@@ -43,12 +44,6 @@ def model_page(model: "SpeechLM", name: str, max_upload_mb: int) -> str:
         max_seconds={"asr": MAX_SECONDS} | model.max_seconds,
         max_upload_mb=max_upload_mb,
     )
-
-
-def _render(**values: Any) -> str:
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("speechlm.serve"), autoescape=True)
-    environment.filters |= {"in_words": _in_words, "duration": _duration}
-    return environment.get_template("page.html.j2").render(values)
 
 
 def _in_words(items: list[str]) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -15,43 +14,34 @@ from speechlm.serve.access import Access
 MEGABYTE = 1 << 20
 
 
-class AccessCheck:
-    """A route's dependencies would run only once its body has been read."""
+class Gate:
+    """Checks the caller and the size. A route's dependencies would run once the body is read."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._app
-        if scope["type"] == "http":
-            try:
-                self._access.check(Request(scope))
-            except HTTPException as error:
-                answer = _error(error.status_code, error.detail, headers=error.headers)
-        await answer(scope, receive, send)
-
-
-class BodyLimit:
-    """Starlette's own limit answers in plain text, and does not say what the limit is."""
-
-    def __init__(self, app: ASGIApp, megabytes: int) -> None:
-        self._app, self._megabytes = app, megabytes
+    def __init__(self, app: ASGIApp, access: Access, megabytes: int) -> None:
+        self._app, self._access, self._megabytes = app, access, megabytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
         received = 0
 
         async def receive_within_limit() -> Message:
             nonlocal received
-            # A declared length is refused before any of the body is read.
-            self._check(int(Headers(scope=scope).get("content-length", 0)))
             message = await receive()
             received += len(message.get("body", b""))
-            self._check(received)
+            self._check_size(received)
             return message
 
-        await self._app(scope, receive_within_limit if scope["type"] == "http" else receive, send)
+        answer, request = self._app, Request(scope)
+        try:
+            self._access.check(request)
+            self._check_size(int(request.headers.get("content-length", 0)))
+        except HTTPException as error:
+            answer = _error(error.status_code, error.detail, headers=error.headers)
+        await answer(scope, receive_within_limit, send)
 
-    def _check(self, size: int) -> None:
+    def _check_size(self, size: int) -> None:
+        # Starlette's own limit answers in plain text, and does not say what the limit is.
         if size > self._megabytes * MEGABYTE:
             raise HTTPException(
                 413,
@@ -69,8 +59,7 @@ def _error(
 
 
 def add_refusals(app: FastAPI, max_upload_mb: int, access: Access) -> None:
-    app.add_middleware(BodyLimit, megabytes=max_upload_mb)
-    app.add_middleware(AccessCheck, access=access)
+    app.add_middleware(Gate, access=access, megabytes=max_upload_mb)
 
     @app.exception_handler(UserError)
     async def mistake(_: Request, error: UserError) -> JSONResponse:

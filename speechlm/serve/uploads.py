@@ -26,6 +26,7 @@ MAX_SECONDS = 3600
 MAX_SAMPLES = MAX_SECONDS * 48_000 * 2
 MAX_MEMORY_BYTES = 1 << 29
 MAX_CPU_SECONDS = 300
+_TOO_COSTLY = "the file is damaged, or takes too much memory or time to decode ({})."
 
 
 class UploadDecoder:
@@ -62,7 +63,7 @@ class UploadDecoder:
         if not (line := self._process.stdout.readline()):
             if self._process.wait() >= 0:
                 raise RuntimeError("the process that decodes uploads failed")
-            raise UserError(_too_costly(source))
+            raise UserError(_TOO_COSTLY.format(source))
         if isinstance(answer := json.loads(line), str):
             raise UserError(answer)
         return float(answer)
@@ -71,10 +72,6 @@ class UploadDecoder:
 def _end(process: "subprocess.Popen[str]") -> None:
     with process:
         process.kill()
-
-
-def _too_costly(source: str) -> str:
-    return f"the file is damaged, or takes too much memory or time to decode ({source})."
 
 
 def _write_wav(source: str, target: str) -> float:
@@ -104,7 +101,7 @@ def _answer_requests() -> None:
         except UserError as error:
             answer = str(error)
         except MemoryError:
-            answer = _too_costly(source)
+            answer = _TOO_COSTLY.format(source)
         print(json.dumps(answer), flush=True)
 
 

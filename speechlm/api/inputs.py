@@ -42,18 +42,16 @@ def make_request(
         targets: Sequence[Part] = [task.turn(ASSISTANT, reply)]
     else:
         inputs, targets = list(zip(task.conditions, conditions, strict=True)), task.targets
+    if start is not None and targets[-1].modality == "text":
+        start = decoder.encode_start(start, targets[-1].tokenizer)
+    elif start is not None:
+        start = _encode(decoder, task, targets[-1], start)
     return Request(
         [Segment(part.tokenizer, part.role, _encode(decoder, task, part, x)) for part, x in inputs],
         [part.tokenizer for part in targets],
         seed=[decoder.folder.config.decode.seed if seed is None else seed],
-        given=None if start is None else _encode_start(decoder, task, targets[-1], start),
+        given=start,
     )
-
-
-def _encode_start(decoder: Decoder, task: Task, part: Part, start: Any) -> np.ndarray:
-    if part.modality == "text":
-        return decoder.encode_start(start, part.tokenizer)
-    return _encode(decoder, task, part, start)
 
 
 def _encode(decoder: Decoder, task: Task, part: Part, value: Any) -> np.ndarray:

@@ -44,7 +44,7 @@ class PackedWhisperEncoder:
     Args:
         lengths: Of each clip, in frames of `whisper_mel`.
         trim: Encode each clip at its own length, not padded to 30 s.
-        attention: `nn.attention.packed_attention`. A single clip can do without.
+        attention: `nn.attention.packed_attention`. `embed` alone can do without.
     """
 
     def __init__(

@@ -40,14 +40,15 @@ def encoder_config(model: str, layer: int | None, kinds: tuple[str, ...] = KINDS
     return hf_config
 
 
-def copy_encoder(model: str, hf_config: Any, directory: Path, *, weights: bool = True) -> None:
-    AutoFeatureExtractor.from_pretrained(model).save_pretrained(directory)
-    if weights:
-        network = pretrained.source_network(model, hf_config)
-        encoder = network.encoder if hf_config.model_type == "whisper" else network
-        encoder.save_pretrained(directory)
-    else:
-        hf_config.save_pretrained(directory)
+def copy_encoder(config: Any, directory: Path, kinds: tuple[str, ...] = KINDS) -> None:
+    """Of a tokenizer's `config`. The weights of an encoder that trains are the model's."""
+    with pretrained.loading_source(config.model):
+        kept = hf_config = encoder_config(config.model, config.layer, kinds)
+        AutoFeatureExtractor.from_pretrained(config.model).save_pretrained(directory)
+        if not config.trains_encoder:
+            network = pretrained.source_network(config.model, hf_config)
+            kept = network.encoder if hf_config.model_type == "whisper" else network
+        kept.save_pretrained(directory)
 
 
 def receptive_field(hf_config: Any) -> int:

@@ -5,6 +5,7 @@ Kaldi float matrix if the store holds continuous features. Reading goes by the i
 bytes that it finds, so no other kind of payload is ever loaded.
 """
 
+import json
 import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
@@ -42,24 +43,20 @@ class TokenFormat(NamedTuple):
     continuous: bool = False
 
 
-def _vector_header(count: int) -> bytes:
-    return b"\0B\4" + struct.pack("<i", count)
-
-
-def _matrix_header(rows: int, columns: int) -> bytes:
-    return b"\0BFM " + struct.pack("<bibi", 4, rows, 4, columns)
-
-
-def _is_continuous(tokens: np.ndarray) -> bool:
-    return tokens.dtype.kind == "f"
+def _entry_header(frames: int, streams: int, continuous: bool) -> bytes:
+    if continuous:
+        return b"\0BFM " + struct.pack("<bibi", 4, frames, 4, streams)
+    # A damaged index can ask for more than a header holds.
+    return b"\0B\4" + struct.pack("<i", size if 0 <= (size := frames * streams) < 1 << 31 else -1)
 
 
 def _serialize(tokens: np.ndarray) -> bytes:
-    if _is_continuous(tokens):
-        return _matrix_header(*tokens.shape) + tokens.astype(_FEATURE, copy=False).tobytes()
-    elements = np.empty(tokens.size, _ELEMENT)
-    elements["size"], elements["value"] = 4, tokens.ravel()
-    return _vector_header(tokens.size) + elements.tobytes()
+    if continuous := tokens.dtype.kind == "f":
+        cells = tokens.astype(_FEATURE, copy=False)
+    else:
+        cells = np.empty(tokens.shape, _ELEMENT)
+        cells["size"], cells["value"] = 4, tokens
+    return _entry_header(len(tokens), tokens.shape[1], continuous) + cells.tobytes()
 
 
 def shard_dir(directory: Path, shard: int) -> Path:
@@ -101,7 +98,7 @@ def _read_back(path: Path, offset: int, expected: np.ndarray) -> None:
     # Unlike its `load_*`, these never unpickle.
     from kaldiio.matio import read_int32vector, read_matrix_or_vector
 
-    if _is_continuous(expected):
+    if expected.dtype.kind == "f":
         read, expected = read_matrix_or_vector, expected.astype(np.float32)
     else:
         read, expected = read_int32vector, expected.ravel()
@@ -175,25 +172,21 @@ def read_index(folder: Path) -> tuple[np.ndarray, np.ndarray]:
 
 def read_entry(path: str, offset: int, frames: int, token_format: TokenFormat) -> np.ndarray:
     """(frames, streams) tokens: int64, or float32 if the store is continuous."""
-    streams, size = token_format.streams, frames * token_format.streams
-    if token_format.continuous:
-        header, dtype = _matrix_header(frames, streams), _FEATURE
-    else:
-        header, dtype = _vector_header(size if 0 <= size < 1 << 31 else -1), _ELEMENT
+    streams, codebook_size, continuous = token_format
+    header = _entry_header(frames, streams, continuous)
     try:
         with open(path, "rb") as archive:
             archive.seek(offset)
             if whole := archive.read(len(header)) == header:
-                cells = np.empty((frames, streams), dtype)
+                cells = np.empty((frames, streams), _FEATURE if continuous else _ELEMENT)
                 whole = archive.readinto(cells.ravel().view("u1").data) == cells.nbytes
     except OSError as error:
         raise _unreadable(f"{path} cannot be read ({error.strerror})") from None
-    if whole and token_format.continuous:
-        if np.isfinite(cells).all():
-            return cells
-    elif whole:
+    if whole and continuous and np.isfinite(cells).all():
+        return cells
+    if whole and not continuous:
         tokens = cells["value"].astype(np.int64)
-        if ((tokens >= 0) & (tokens < token_format.codebook_size) & (cells["size"] == 4)).all():
+        if ((tokens >= 0) & (tokens < codebook_size) & (cells["size"] == 4)).all():
             return tokens
     # A failing disk changes no time, and stage 4 reads only what has been touched.
     for name in path, Path(path).parents[2] / "index.npy":
@@ -206,20 +199,18 @@ def _unreadable(fault: str) -> UnreadableTokens:
     return UnreadableTokens(f"{fault}. Run again from stage 4, which makes it anew: --stage 4")
 
 
-def _same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
-    return first.dtype == second.dtype and first.tobytes() == second.tobytes()
-
-
 class TokenStore:
     def __init__(self, directory: Path) -> None:
-        header = read_versioned(directory / HEADER, FORMAT_VERSION)
-        self.directory = directory
+        self.directory, path = directory, directory / HEADER
         try:
+            self.header = header = json.loads(path.read_bytes())
+            if header["format_version"] > FORMAT_VERSION:
+                read_versioned(path, FORMAT_VERSION)  # It stops.
             self.token_format = TokenFormat(
                 header["streams"], header["codebook_size"], header.get("continuous", False)
             )
-        except KeyError:
-            raise _unreadable(f"{directory / HEADER} is damaged") from None
+        except (ValueError, KeyError, TypeError):
+            raise _unreadable(f"{path} is damaged") from None
         self.streams, self.codebook_size, self.continuous = self.token_format
         self.ids, self.index = read_index(directory)
         self.frames = self.index["frames"]
@@ -231,7 +222,8 @@ class TokenStore:
         # With wider ids NumPy would copy all of ours to widen them.
         keys = ids.astype(self.ids.dtype, copy=False)
         first = int(np.searchsorted(self.ids, keys[:1])[0])
-        if _same_bytes(self.ids[first : first + len(ids)], ids):  # Most tables share their ids.
+        run = self.ids[first : first + len(ids)]
+        if run.dtype == ids.dtype and run.tobytes() == ids.tobytes():  # Most tables share ids.
             return np.arange(first, first + len(ids))
         rows = np.searchsorted(self.ids, keys).clip(max=len(self.ids) - 1)
         return np.where(self.ids[rows] == ids, rows, -1)

@@ -4,16 +4,12 @@ One without checksums is judged by its structure. A `thorough` check reads all o
 writes them.
 """
 
-import json
 from pathlib import Path
 
 import numpy as np
 
 from speechlm.formats.datadir.tables import REJECTED_FILE
-from speechlm.storage import read_versioned
 from speechlm.tokenizers.token_store import (
-    FORMAT_VERSION,
-    HEADER,
     SHARD_FILES,
     STORE_FILES,
     TokenFormat,
@@ -30,25 +26,18 @@ def store_problem(
     directory: Path, token_format: TokenFormat, *, thorough: bool = False
 ) -> str | None:
     """Why a finished store must be made again."""
-    try:
-        header = json.loads((directory / HEADER).read_bytes())
-        is_later = header["format_version"] > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError):
-        return f"{directory / HEADER} is damaged"
-    if is_later:
-        read_versioned(directory / HEADER, FORMAT_VERSION)  # It stops.
-    if _has_rejections(directory):
-        return f"{directory} lacks the utterances in its {REJECTED_FILE}, which stage 2 could read"
-    damaged = f"the index in {directory} is damaged"
-    matches = matches_checksums(directory, update=thorough)
+    damaged = f"the header or the index in {directory} is damaged"
     try:
         store = TokenStore(directory)
     except UnreadableTokens:
         return damaged
+    if _has_rejections(directory):
+        return f"{directory} lacks the utterances in its {REJECTED_FILE}, which stage 2 could read"
+    matches = matches_checksums(directory, update=thorough)
     if matches is False or store.token_format != token_format:
         return damaged
     # Where the header does not count them, the shards follow the order of the ids.
-    count = header.get("shards", int(store.index["shard"][-1:].sum()) + bool(len(store.ids)))
+    count = store.header.get("shards", int(store.index["shard"][-1:].sum()) + bool(len(store.ids)))
     for shard in range(count):
         folder = shard_dir(directory, shard)
         if not is_sound_shard(folder, token_format, thorough=thorough):

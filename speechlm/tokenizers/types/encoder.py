@@ -10,7 +10,6 @@ import numpy as np
 from speechlm.config.schema import setting
 from speechlm.config.tokenizers import AudioConfig
 from speechlm.registry import register
-from speechlm.tokenizers import pretrained
 from speechlm.tokenizers.base import AudioTokenizer, Clips, TokenSpace
 from speechlm.tokenizers.common.stacked_mel import stacked
 
@@ -75,12 +74,9 @@ class EncoderTokenizer(AudioTokenizer):
 
     @classmethod
     def train(cls, config: EncoderConfig, data: Clips, directory: Path) -> None:
-        from speechlm.tokenizers.common.speech_encoders import copy_encoder, encoder_config
+        from speechlm.tokenizers.common.speech_encoders import copy_encoder
 
-        with pretrained.loading_source(config.model):
-            hf_config = encoder_config(config.model, config.layer)
-            # A trainable encoder's weights are the model's.
-            copy_encoder(config.model, hf_config, directory / ENCODER, weights=not config.trainable)
+        copy_encoder(config, directory / ENCODER)
 
     def encode(self, value: np.ndarray) -> np.ndarray:
         return self.encode_batch([value])[0]

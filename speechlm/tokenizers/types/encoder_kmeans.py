@@ -10,7 +10,6 @@ from safetensors.numpy import load_file, save_file
 from speechlm.config.schema import setting
 from speechlm.config.tokenizers import AudioConfig
 from speechlm.registry import register
-from speechlm.tokenizers import pretrained
 from speechlm.tokenizers.base import AudioTokenizer, Clips, TokenSpace
 from speechlm.tokenizers.common.kmeans import fit_codebook, nearest, sample_frames
 
@@ -55,11 +54,7 @@ class EncoderKMeansTokenizer(AudioTokenizer):
     def train(cls, config: EncoderKMeansConfig, data: Clips, directory: Path) -> None:
         from speechlm.tokenizers.common import speech_encoders
 
-        with pretrained.loading_source(config.model):
-            hf_config = speech_encoders.encoder_config(
-                config.model, config.layer, speech_encoders.WAVEFORM_KINDS
-            )
-            speech_encoders.copy_encoder(config.model, hf_config, directory / ENCODER)
+        speech_encoders.copy_encoder(config, directory / ENCODER, speech_encoders.WAVEFORM_KINDS)
         encoder = speech_encoders.CopiedEncoder(directory / ENCODER, config.layer)
         features = (encoder.features([clip])[0] for clip in data(encoder.sample_rate))
         frames = sample_frames(features, config.codebook_size)

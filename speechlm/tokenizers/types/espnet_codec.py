@@ -81,26 +81,19 @@ def _audio_coding() -> Any:
     return AudioCoding
 
 
-def _checkpoint(model: str) -> Path | None:
-    """The weights file that `model` names, or None if it is a tag."""
-    path = Path(model)
-    if not path.is_dir():
-        return path if path.exists() else None
-    found = sorted(path.glob("*.pth"))
+def _source_coder(model: str) -> Any:
+    import torch
+
+    if not (path := Path(model)).exists():  # It is a tag.
+        return _audio_coding().from_pretrained(model)
+    found = sorted(path.glob("*.pth")) if path.is_dir() else [path]
     if len(found) != 1:
         raise BadSetting(
             ("model",),
             f"is {model!r}, a folder with {len(found)} .pth files. Give the path of the "
             f"checkpoint to use, with its {CONFIG} beside it.",
         )
-    return found[0]
-
-
-def _source_coder(model: str) -> Any:
-    import torch
-
-    if (checkpoint := _checkpoint(model)) is None:
-        return _audio_coding().from_pretrained(model)
+    [checkpoint] = found
     coder = _audio_coding()(checkpoint.with_name(CONFIG), checkpoint)
     # ESPnet leaves the weights that a checkpoint lacks random, and says nothing.
     stored = torch.load(checkpoint, map_location="cpu", weights_only=True)

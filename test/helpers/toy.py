@@ -142,6 +142,33 @@ def save_checkpoint(checkpoints, state, weights, moments):
         save_file(moments, folder / "optimizer.safetensors")
 
 
+def export_untrained(run):
+    """In place of stages 5 and 6, which would start a process."""
+    from safetensors.torch import save_file
+
+    from speechlm.models.folder import WEIGHTS, ModelFolder
+    from speechlm.stages.common.datasets import training_data
+    from speechlm.train.start import starting_model
+
+    workspace = run.workspace()
+    data, digests = training_data(workspace), workspace.tokenizer_digests()
+    model = starting_model(run.config, data, digests)
+    ratios = {task: dict.fromkeys(data.vocabulary.predicted, 9) for task in run.config.tasks}
+    folder = ModelFolder(
+        run.experiment / "model",
+        run.config,
+        data.vocabulary,
+        ratios,
+        digests,
+        [0],
+        model.architectures,
+    )
+    folder.copy_tokenizers({name: workspace.tokenizer_dir(name) for name in digests})
+    save_file(model.exported_weights(), folder.directory / WEIGHTS)
+    folder.write_header()
+    return data, model
+
+
 def read_metrics(experiment, split):
     lines = map(json.loads, (experiment / "metrics.jsonl").read_text().splitlines())
     return [line for line in lines if line["split"] == split]

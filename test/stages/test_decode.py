@@ -5,18 +5,14 @@ import shutil
 import pytest
 import tiny
 import toy
-from safetensors.torch import save_file
 
 from speechlm import SpeechLM, UserError
 from speechlm.formats.audio import loading
 from speechlm.formats.datadir.tables import read_table, write_table
 from speechlm.generate.settings import check_settings
-from speechlm.models.folder import WEIGHTS, ModelFolder
 from speechlm.stages import s7_decode as decode
 from speechlm.stages.common import pipeline
-from speechlm.stages.common.datasets import training_data
 from speechlm.storage import read_json, write_json
-from speechlm.train.start import starting_model
 
 SPEECH = f"tokenizers.audio_output={toy.CONFIG['tokenizers']['audio_output']}"
 
@@ -51,33 +47,13 @@ def small_shards_of_an_untrained_model():
         yield
 
 
-def export_untrained(run):
-    """In place of stages 5 and 6, which would start a process."""
-    workspace = run.workspace()
-    data, digests = training_data(workspace), workspace.tokenizer_digests()
-    model = starting_model(run.config, data, digests)
-    ratios = {task: dict.fromkeys(data.vocabulary.predicted, 9) for task in run.config.tasks}
-    folder = ModelFolder(
-        run.experiment / "model",
-        run.config,
-        data.vocabulary,
-        ratios,
-        digests,
-        [0],
-        model.architectures,
-    )
-    folder.copy_tokenizers({name: workspace.tokenizer_dir(name) for name in digests})
-    save_file(model.exported_weights(), folder.directory / WEIGHTS)
-    folder.write_header()
-
-
 def make_experiment(folder, *overrides):
     for seed, name in enumerate(["train", "valid", "test"]):
         toy.write_set(folder / "data" / name, toy.random_sentences(4, seed))
     (folder / "config.yaml").write_text("decode: {text: {max_frames: 3}, audio: {max_frames: 2}}")
     experiment = Experiment(folder, *overrides)
     experiment.execute([2, 3, 4])
-    export_untrained(experiment.run())
+    toy.export_untrained(experiment.run())
     experiment.decode()
     return experiment
 

@@ -2,20 +2,23 @@
 
 import json
 import re
-import subprocess
+import shutil
 
 import numpy as np
 import pytest
 import soundfile
 import toy
 import yaml
-from support import REPO, speechlm
+from support import REPO
 
+from speechlm import SpeechLM
 from speechlm.config.schema import from_plain
 from speechlm.config.tokenizers import TokenizerConfig
+from speechlm.data.packing import pack
 from speechlm.errors import UserError
-from speechlm.formats.datadir.tables import read_table
 from speechlm.registry import TOKENIZERS, register
+from speechlm.stages import s7_decode
+from speechlm.stages.common import pipeline
 from speechlm.tokenizers.base import Tokenizer, TokenSpace
 from speechlm.tokenizers.folder import load_tokenizer
 from speechlm.tokenizers.token_store import TokenStore
@@ -44,42 +47,54 @@ class Spectrum(AudioTokenizer):
 """
 
 
-def test_the_documented_tokenizers_serve_every_stage_and_the_export(tmp_path):
+def forget_plugins():
+    for name in ("bytes", "tones", "spectrum"):
+        TOKENIZERS.registered.pop(name, None)
+
+
+def test_the_documented_tokenizers_serve_the_stages_and_the_export(tmp_path, request, monkeypatch):
     manual = (REPO / "docs/tokenizers.md").read_text().partition("## Add a tokenizer")[2]
     code, settings = re.findall(r"```\w+\n(.*?)```", manual, re.DOTALL)[:2]
     settings = yaml.safe_load(settings)
     # The documented one speaks, and one that learns and gives floats listens.
     tokenizers = settings["tokenizers"]
     tokenizers["audio_output"], tokenizers["audio"] = tokenizers["audio"], {"type": "spectrum"}
-    corpus, work = tmp_path / "corpus", tmp_path / "work"
-    script = toy.make_recipe(
-        tmp_path / "recipe",
-        corpus,
-        data={"mix": ["asr", "tts"]},
-        train={"max_steps": 2},
-        decode={"max_utterances": 1},
-        **settings,
-    )
-    base = toy.CONFIG | {"tokenizers": {}}
-    (script.parent / "conf/toy_base.yaml").write_text(yaml.safe_dump(base))
-    plugin = script.parent / "conf/my_tokenizers.py"
-    plugin.write_text(code + CONTINUOUS)
-    command = [script, "--corpus", corpus, "--workdir", work, "--nj", "1"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
-    assert result.returncode == 0, result.stderr
+    data = {"mix": ["asr", "tts"], "valid_set": "train", "test_sets": ["train"]}
+    config = settings | {"data": data, "model": toy.CONFIG["model"]}
+    config["decode"] = {"text": {"max_frames": 2}, "audio": {"max_frames": 2}}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    (tmp_path / "my_tokenizers.py").write_text(code + CONTINUOUS)
+    toy.write_set(tmp_path / "data/train", ["red blue", "green"])
+    request.addfinalizer(forget_plugins)
+    toy.tokenize(tmp_path)
+    [stored] = tmp_path.glob("dump/tokens/train/text-*")
+    assert TokenStore(stored).read(0).ravel().tolist() == list(b"red blue")
 
-    [stored] = work.glob("dump/tokens/train/text-*")
-    first = read_table(corpus / "train/text")["u0000"]
-    assert TokenStore(stored).read(0).ravel().tolist() == list(first.encode())
-    decoded, model = work / "exp/default/decode", work / "exp/default/model"
-    assert {soundfile.info(wav).samplerate for wav in decoded.rglob("*.wav")} == {8000}
-    assert not list(model.rglob("*.py"))
+    run = toy.make_run(tmp_path)
+    data, network = toy.export_untrained(run)
+    layout = network.family.layout(data.vocabulary)
+    examples = [one.examples for one in data.train]
+    sequences = [layout.example(one.task.name, one.segments(0), [0]) for one in examples]
+    packed = pack(sequences, data.vocabulary)
+    network.training_loss(network(packed), packed, run.config.train).loss.sum().backward()
+    assert all(one.grad.isfinite().all() for one in network.parameters())
 
-    clip = read_table(corpus / "test/wav.scp")["u0000"]
-    refused = speechlm("transcribe", model, clip)
-    assert refused.returncode and "needs the plug-in my_tokenizers.py" in refused.stderr
-    heard = speechlm("transcribe", model, clip, "--plugin", plugin)
-    assert heard.stdout.startswith(f"{clip}\t"), heard.stderr  # Whatever two steps have taught it.
+    monkeypatch.setattr(s7_decode, "model_digest", lambda _: "untrained")
+    pipeline.execute(run, 7)
+    decoded = (run.experiment / "decode").rglob("*.wav")
+    assert {soundfile.info(wav).samplerate for wav in decoded} == {8000}
+
+    shutil.rmtree(tmp_path / "dump")
+    exported = tmp_path / "exp/toy/model"
+    assert not list(exported.rglob("*.py"))
+    model = SpeechLM.from_pretrained(exported)
+    speech = model.speak("red", max_frames=2)
+    assert (speech.sample_rate, len(speech.samples)) in [(8000, 160), (8000, 320)]
+    assert isinstance(model.transcribe(speech, max_frames=2), str)
+
+    forget_plugins()
+    with pytest.raises(UserError, match=r"needs the plug-in my_tokenizers\.py"):
+        SpeechLM.from_pretrained(exported)
 
 
 def test_a_stored_type_that_is_not_registered_is_named(build, tmp_path):

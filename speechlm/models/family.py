@@ -130,12 +130,13 @@ class Family(Registered):
         """The examples to train or validate on, with what its `optional_tables` add to them."""
         return examples
 
-    # The loss. `Network.loss` is all of it but the penalty.
+    # The loss.
 
     def penalty(self, logits: "Tensor") -> "Tensor | None":
         """From (rows, streams, classes) logits, (rows, streams) to add to each target's loss.
 
-        It is weighted and averaged as the cross-entropy is. Validation leaves it out.
+        It is weighted and averaged as the cross-entropy is, and is given only some of the rows at a
+        time. Validation leaves it out.
         """
         return None
 

@@ -5,25 +5,23 @@ token belongs to.
 """
 
 from collections.abc import Sequence
-from functools import cache, partial
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from speechlm.nn.block_sparse import BlockSparseAttention
 from speechlm.nn.cpu.attention import ExplicitAttention
+from speechlm.nn.grouped import GroupedAttention, grouped_attention
+from speechlm.nn.varlen import VarlenAttention
 
 IMPLEMENTATION = "speechlm_packed"
 
-# A group of sequences is padded to its longest; these bound the waste and the number of groups.
-GROUP_LENGTH_RATIO = 1.5
-SHORTEST_GROUP = 16
-# From this mean length on, a call for each sequence costs less than gathering and padding them.
-LONG_ENOUGH_ALONE = 64
+# An accelerator takes the first that can run, and failing that, padded groups.
+KERNELS: tuple[type, ...] = VarlenAttention, BlockSparseAttention
 # Explicit scores win between these: below, the calls cost more; above, they outgrow the cache.
 EXPLICIT_FROM_MEAN_LENGTH = 24
 EXPLICIT_UP_TO_KEYS_PER_QUERY = 200
@@ -36,7 +34,6 @@ class Attend(Protocol):
         """All four tensors are (tokens, heads, head_size); keys may have fewer heads."""
 
 
-@torch.compiler.disable
 def _forward(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, attend: Attend, **options: Any
 ) -> tuple[Tensor, None]:
@@ -54,128 +51,47 @@ def packed_attention(
     device: torch.device,
     prefixes: Sequence[int] | None = None,
     key_lengths: Sequence[int] | None = None,
-) -> Attend:
+) -> "PackedAttention":
     """Within each sequence, a token sees the keys up to its own and those of the prefix.
 
     Args:
         prefixes: For each sequence, the keys that all its tokens see. None: causal throughout.
         key_lengths: If the keys are another row's, as in attending to an encoder.
     """
-    given = lengths, [0] * len(lengths) if prefixes is None else prefixes, key_lengths or lengths
-    queries, visible, keys = map(np.array, given)
-    if device.type != "cpu":
-        return AcceleratorAttention(queries, visible, keys, device)
-    is_middling = (
-        queries.mean() >= EXPLICIT_FROM_MEAN_LENGTH
-        and np.average(keys, weights=queries) <= EXPLICIT_UP_TO_KEYS_PER_QUERY
-    )
-    return (ExplicitAttention if is_middling else GroupedAttention)(queries, visible, keys)
+    sizes = np.array([lengths, prefixes or [0] * len(lengths), key_lengths or lengths])
+    return PackedAttention(sizes, device, () if device.type == "cpu" else KERNELS)
 
 
-class AcceleratorAttention:
-    """Block-sparse where that kernel runs, and in groups where it does not."""
+class PackedAttention:
+    """What a compiled layer reads of it is tensors, so that one graph serves all lengths."""
 
-    def __init__(
-        self,
-        lengths: np.ndarray,
-        prefixes: np.ndarray,
-        key_lengths: np.ndarray,
-        device: torch.device,
-    ) -> None:
-        self._sparse = BlockSparseAttention(lengths, prefixes, key_lengths)
-        self._grouped = cache(partial(GroupedAttention, lengths, prefixes, key_lengths, device))
+    def __init__(self, sizes: np.ndarray, device: torch.device, kernels: Sequence[type]) -> None:
+        self._sizes, self._flat_sizes = sizes, torch.from_numpy(sizes.flatten())
+        self._device, self._kernels = device, [kind(*sizes, device) for kind in kernels]
+
+    def kernel(self, query: Tensor, key: Tensor, value: Tensor) -> Attend | None:
+        """Of the accelerator's, the one that takes these."""
+        for kernel in self._kernels:
+            if kernel.runs(query, key, value):
+                return kernel
+        return None
 
     def __call__(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None
     ) -> Tensor:
-        kernel = self._sparse if self._sparse.runs(query, key, value, scale) else self._grouped()
-        return kernel(module, query, key, value, scale)
+        if (kernel := self.kernel(query, key, value)) is not None:
+            return kernel(module, query, key, value, scale)
+        if torch.compiler.is_compiling():
+            return grouped_attention(query, key, value, self._flat_sizes, scale)
+        return self._plain(module, query, key, value, scale)
 
-
-class _Group(NamedTuple):
-    size: int
-    is_causal: bool
-    visible: Tensor | None
-
-
-class GroupedAttention:
-    """Short sequences of like length make one padded batch, and long ones run alone."""
-
-    def __init__(
-        self,
-        lengths: np.ndarray,
-        prefixes: np.ndarray,
-        key_lengths: np.ndarray,
-        device: torch.device | None = None,
-    ) -> None:
-        members = _groups(lengths, key_lengths)
-        self._queries, self._keys = (_Gather(x, members, device) for x in (lengths, key_lengths))
-        self._groups = []
-        for group in members:
-            is_causal, visible = not prefixes[group].any(), None
-            keys = np.arange(key_lengths[group].max())
-            if not is_causal and (prefixes[group] < len(keys)).any():
-                last = np.maximum(np.arange(lengths[group].max()), prefixes[group, None] - 1)
-                last = np.minimum(last, key_lengths[group, None] - 1)
-                if (prefixes[group] == key_lengths[group]).all():
-                    last = last[:, :1]
-                visible = _tensor(keys <= last[:, None, :, None], device)
-            self._groups.append(_Group(len(group), is_causal, visible))
-
-    def __call__(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None
-    ) -> Tensor:
-        split = self._queries.split(query), self._keys.split(key), self._keys.split(value)
-        outputs = []
-        for (count, is_causal, visible), *tensors in zip(self._groups, *split, strict=True):
-            q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in tensors)
-            output = scaled_dot_product_attention(
-                q, k, v, visible, is_causal=is_causal, scale=scale, enable_gqa=True
-            )
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
-        return self._queries.join(outputs)
-
-
-def _tensor(array: np.ndarray, device: torch.device | None) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
-
-
-def _groups(lengths: np.ndarray, key_lengths: np.ndarray) -> list[np.ndarray]:
-    if lengths.mean() >= LONG_ENOUGH_ALONE:
-        return list(np.arange(len(lengths))[:, None])
-    remaining, groups = np.argsort(-key_lengths, kind="stable"), []
-    while len(remaining):
-        longest = key_lengths[remaining[0]]
-        alike = key_lengths[remaining] * GROUP_LENGTH_RATIO >= longest
-        alike |= longest <= SHORTEST_GROUP
-        groups.append(remaining[alike])
-        remaining = remaining[~alike]
-    return groups
-
-
-class _Gather:
-    """From a packed row to padded groups. Padding repeats a sequence's last token."""
-
-    def __init__(
-        self, lengths: np.ndarray, groups: list[np.ndarray], device: torch.device | None
-    ) -> None:
-        starts, inverse = lengths.cumsum() - lengths, np.empty(lengths.sum(), np.int64)
-        gathers, filled = [], 0
-        for group in groups:
-            places = np.arange(lengths[group].max())
-            gather = starts[group, None] + np.minimum(places, lengths[group, None] - 1)
-            real = places < lengths[group, None]
-            inverse[gather[real]] = filled + np.flatnonzero(real)
-            filled += gather.size
-            gathers.append(gather.ravel())
-        self._sizes = [len(gather) for gather in gathers]
-        self._index = _tensor(np.concatenate(gathers), device)
-        self._inverse = _tensor(inverse, device)
-        self._in_order = np.array_equal(inverse, np.arange(filled))
-
-    def split(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return (rows if self._in_order else rows.index_select(0, self._index)).split(self._sizes)
-
-    def join(self, groups: list[Tensor]) -> Tensor:
-        rows = torch.cat(groups)
-        return rows if self._in_order else rows.index_select(0, self._inverse)
+    @cached_property
+    def _plain(self) -> Attend:
+        queries, prefixes, keys = self._sizes
+        if self._device.type != "cpu":
+            return GroupedAttention(queries, prefixes, keys, self._device)
+        is_middling = (
+            queries.mean() >= EXPLICIT_FROM_MEAN_LENGTH
+            and np.average(keys, weights=queries) <= EXPLICIT_UP_TO_KEYS_PER_QUERY
+        )
+        return (ExplicitAttention if is_middling else GroupedAttention)(queries, prefixes, keys)

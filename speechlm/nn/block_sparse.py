@@ -1,4 +1,4 @@
-"""Packed attention for accelerators: FlexAttention over only the blocks that a sequence touches."""
+"""Packed attention by FlexAttention, over only the blocks that a sequence touches."""
 
 import logging
 from collections.abc import Callable
@@ -11,86 +11,111 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
+from speechlm.nn.compiling import compiled
+from speechlm.nn.transfer import on_device
+
 logger = logging.getLogger(__name__)
 
 BLOCK = 128
 SMALLEST_HEAD = 16  # The kernels refuse less.
-# Each use has a graph of its own: training or not, one block or more, an encoder's keys or its own.
-# Past torch's limit of 8, attention would run uncompiled, over a dense mask.
-MOST_GRAPHS = 64
+# The others above 128 take tiles that outgrow a GPU's shared memory.
+HEAD_SIZES = (*range(1, 129), 256)
 
 _RUNS: dict[tuple, bool] = {}
-
-
-@cache
-def _kernel(device_type: str) -> Callable[..., Any]:
-    if device_type == "cpu":
-        return flex_attention
-    compiled = torch.compile(flex_attention, dynamic=True)
-    return torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS)(compiled)
 
 
 class BlockSparseAttention:
     """Each query sees one run of keys, so the host lists the blocks without forming a mask."""
 
-    def __init__(self, lengths: np.ndarray, prefixes: np.ndarray, key_lengths: np.ndarray) -> None:
+    def __init__(
+        self,
+        lengths: np.ndarray,
+        prefixes: np.ndarray,
+        key_lengths: np.ndarray,
+        device: torch.device,
+    ) -> None:
         places = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
         first = (key_lengths.cumsum() - key_lengths).repeat(lengths)
         seen = np.maximum(places + 1, prefixes.repeat(lengths))
         last = first + np.minimum(seen, key_lengths.repeat(lengths)) - 1
-        self._shape = len(first), int(key_lengths.sum())
-        self._first, self._last = (np.pad(x, (0, -len(x) % BLOCK), "edge") for x in (first, last))
-        self._mask: BlockMask | None = None
+        self.mask = _block_mask(first, last, int(key_lengths.sum()), device)
 
-    def block_mask(self, device: torch.device) -> BlockMask:
-        if self._mask is None:
-            lowest = self._first.reshape(-1, BLOCK).min(axis=1) // BLOCK
-            counts = self._last.reshape(-1, BLOCK).max(axis=1) // BLOCK + 1 - lowest
-            key_blocks = -(-self._shape[1] // BLOCK)
-            indices = (lowest[:, None] + np.arange(key_blocks)) % key_blocks
-            first, last, counts, indices = (
-                torch.from_numpy(array.astype(np.int32)).to(device, non_blocking=True)
-                for array in (self._first, self._last, counts, indices)
-            )
-            self._mask = BlockMask.from_kv_blocks(
-                counts[None, None],
-                indices[None, None],
-                BLOCK_SIZE=BLOCK,
-                mask_mod=lambda batch, head, q, k: (k >= first[q]) & (k <= last[q]),
-                seq_lengths=self._shape,
-            )
-        return self._mask
-
-    def runs(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> bool:
-        """Tried once for each use: the kernel needs a C compiler, and heads that fit the device."""
+    def runs(self, query: Tensor, key: Tensor, value: Tensor) -> bool:
+        """The kernel needs a C compiler. Outside a compiled layer, each use is tried once."""
+        if query.shape[-1] not in HEAD_SIZES:
+            return False
+        if torch.compiler.is_compiling():
+            return True
         rows = query, key, value
-        use = query.dtype, len(query) < BLOCK, *((x.shape[1:], x.requires_grad) for x in rows)
+        use = query.dtype, *((x.shape[1:], x.requires_grad) for x in rows)
         if use not in _RUNS:
-            # The backward kernel is built on its first call. Recomputation must not see this one.
-            q, k, v = (x.detach().requires_grad_(x.requires_grad) for x in rows)
-            try:
-                with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept):
-                    if (output := self(None, q, k, v, scale)).requires_grad:
-                        output.backward(torch.zeros_like(output))
-                _RUNS[use] = True
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # The compiler and Triton share no narrower class.
-                cause = str(error).strip().partition("\n")[0]
-                logger.info(f"FlexAttention cannot run here, so attention is padded: {cause}")
-                _RUNS[use] = False
+            _RUNS[use] = self._passes_trial(*rows)
         return _RUNS[use]
 
     def __call__(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None
     ) -> Tensor:
-        scale = query.shape[-1] ** -0.5 if scale is None else scale
-        tensors = (_widened(tensor).transpose(0, 1)[None] for tensor in (query, key, value))
-        mask = self.block_mask(query.device)
-        output = _kernel(query.device.type)(*tensors, block_mask=mask, scale=scale, enable_gqa=True)
-        return output[0, ..., : value.shape[-1]].transpose(0, 1)
+        kernel = _attend if torch.compiler.is_compiling() else _compiled_attend()
+        return kernel(query, key, value, self.mask, scale or query.shape[-1] ** -0.5)
+
+    def _passes_trial(self, *rows: Tensor) -> bool:
+        # The backward kernel is built on its first call. Recomputation must not see this one.
+        query, key, value = (x.detach().requires_grad_(x.requires_grad) for x in rows)
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept):
+                if (output := self(None, query, key, value, None)).requires_grad:
+                    output.backward(torch.zeros_like(output))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # The compiler and Triton share no narrower class.
+            cause = str(error).strip().partition("\n")[0]
+            logger.info(f"FlexAttention cannot run here, so attention is padded: {cause}")
+            return False
+        return True
 
 
-def _widened(heads: Tensor) -> Tensor:
-    missing = SMALLEST_HEAD - heads.shape[-1]
-    return pad(heads, (0, missing)) if missing > 0 else heads
+def _block_mask(first: np.ndarray, last: np.ndarray, keys: int, device: torch.device) -> BlockMask:
+    """For queries that each see the keys from their `first` to their `last`."""
+    first, last = (np.pad(x, (0, _whole_blocks(len(x)) - len(x)), "edge") for x in (first, last))
+    lows, highs = first.reshape(-1, BLOCK), last.reshape(-1, BLOCK)
+    starts = np.arange(0, _whole_blocks(keys), BLOCK)
+    ends = starts + BLOCK - 1
+    touched = (lows.min(1, keepdims=True) <= ends) & (highs.max(1, keepdims=True) >= starts)
+    # In these, every query sees every key, and the kernel applies no mask.
+    full = (lows.max(1, keepdims=True) <= starts) & (highs.min(1, keepdims=True) >= ends)
+    partial = touched & ~full
+    # By queries for the forward pass, and by keys for the backward one.
+    lists = [x for chosen in (partial, full, partial.T, full.T) for x in _listed(chosen, device)]
+    low, high = (on_device(x.astype(np.int32), device) for x in (first, last))
+    arguments: Any = (len(first), len(starts) * BLOCK), *lists, (BLOCK, BLOCK)
+    return BlockMask(*arguments, lambda batch, head, q, k: (k >= low[q]) & (k <= high[q]))
+
+
+def _listed(chosen: np.ndarray, device: torch.device) -> list[Tensor]:
+    """How many blocks each row has, and their numbers. All heads share them."""
+    lists = chosen.sum(axis=1), np.argsort(~chosen, axis=1, kind="stable")
+    return [on_device(x.astype(np.int32, order="C").reshape(1, 1, *x.shape), device) for x in lists]
+
+
+def _whole_blocks(rows: int) -> int:
+    """Never one block, nor no padding: the compiler would make other graphs for those."""
+    return max(2, rows // BLOCK + 1) * BLOCK
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float) -> Tensor:
+    """The kernel is given whole blocks, so it checks no bounds. Only their number varies."""
+    query_blocks, key_blocks = mask.kv_indices.shape[-2:]
+    q, k, v = _padded(query, query_blocks), _padded(key, key_blocks), _padded(value, key_blocks)
+    output: Any = flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1)[: len(query), :, : value.shape[-1]]
+
+
+@cache
+def _compiled_attend() -> Callable[..., Tensor]:
+    return compiled(_attend)
+
+
+def _padded(rows: Tensor, blocks: int) -> Tensor:
+    """(1, heads, tokens, head_size)."""
+    wider, longer = max(0, SMALLEST_HEAD - rows.shape[-1]), blocks * BLOCK - len(rows)
+    return pad(rows, (0, wider, 0, 0, 0, longer)).transpose(0, 1)[None]

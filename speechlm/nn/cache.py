@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from speechlm.nn.attention import Attend, packed_attention
+from speechlm.nn.transfer import on_device
 
 GROWTH = 32
 
@@ -22,6 +24,7 @@ class KeyValueCache:
     ) -> None:
         self.lengths = np.array(lengths)
         self._device, self._prefixes = device, prefixes
+        self._moved = partial(on_device, device=device)
         self._slots = np.arange(len(lengths))
         self._contents = np.arange(len(lengths))  # Sequences of one number hold the same.
         self._layers: dict[Any, Tensor] = {}  # (2, slots, heads, capacity, head_size)
@@ -32,8 +35,8 @@ class KeyValueCache:
         attention = packed_attention(
             query_lengths or lengths, self._device, self._prefixes, lengths
         )
-        owners = self._tensor(self._slots.repeat(lengths))
-        places = self._tensor(np.concatenate([np.arange(length) for length in lengths]))
+        owners = self._moved(self._slots.repeat(lengths))
+        places = self._moved(np.concatenate([np.arange(length) for length in lengths]))
         capacity = max(lengths) + (0 if query_lengths else GROWTH)
 
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
@@ -46,7 +49,7 @@ class KeyValueCache:
 
     def extend(self) -> Attend:
         """For one more token of every sequence."""
-        slots, places = self._tensor(self._slots), self._tensor(self.lengths)
+        slots, places = self._moved(self._slots), self._moved(self.lengths)
         self.lengths, self._contents = self.lengths + 1, np.arange(len(self.lengths))
         longest, read = int(self.lengths.max()), self.read()
 
@@ -64,8 +67,8 @@ class KeyValueCache:
         """For one query of every sequence, over the stored keys alone."""
         order = np.argsort(self._slots)
         count, longest = len(order), int(self.lengths.max())
-        visible = self._tensor(np.arange(longest) < self.lengths[order, None, None, None])
-        by_slot, slots = self._tensor(order), self._tensor(self._slots)
+        visible = self._moved(np.arange(longest) < self.lengths[order, None, None, None])
+        by_slot, slots = self._moved(order), self._moved(self._slots)
 
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
             keys, values = self._layers[module][:, :count, :, :longest]
@@ -90,12 +93,9 @@ class KeyValueCache:
         self._slots = np.array([(holders[c] or [-1]).pop() for c in self._contents.tolist()])
         if (moved := self._slots < 0).any():
             self._slots[moved] = np.setdiff1d(np.arange(count), self._slots)
-            source, target = self._tensor(sources[moved]), self._tensor(self._slots[moved])
+            source, target = self._moved(sources[moved]), self._moved(self._slots[moved])
             for module, stored in self._layers.items():
                 if stored.shape[1] < count:
                     room = (0, 0, 0, 0, 0, 0, 0, count - stored.shape[1])
                     stored = self._layers[module] = pad(stored, room)
                 stored.index_copy_(1, target, stored.index_select(1, source))
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)

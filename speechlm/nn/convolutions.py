@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import glu, silu
 
 from speechlm.nn.dropout import Dropout
-from speechlm.nn.network import on_device
+from speechlm.nn.transfer import on_device
 
 MAPS = 32
 KERNEL = 7
@@ -46,7 +46,7 @@ class ConvolutionalEncoder(nn.Module):
         places = np.arange(len(values)) + (KERNEL // 2 * np.arange(len(lengths))).repeat(lengths)
         total = (places[-1] // LENGTH_MULTIPLE + 1) * LENGTH_MULTIPLE
         self.dropout.draw(seeds, lengths, np.bincount(places, minlength=total) > 0)
-        index = on_device(torch.from_numpy(places), values.device)
+        index = on_device(places, values.device)
         real = values.new_zeros(total, 1).index_fill(0, index, 1)
         spaced = values.new_zeros(total, values.shape[1]).index_copy(0, index, values)
         image = spaced.unflatten(1, (self._stack, -1)).transpose(0, 1)[None]

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 
+from speechlm.nn.transfer import on_device
+
 # Few enough that the mask stays in a CPU's cache.
 PLACE_BITS = 16
 # Over the golden ratio, which spreads any number of sites evenly.
@@ -52,7 +54,7 @@ class Dropout(nn.Module):
         if real is not None:
             starts, own = np.zeros(real.size, np.int64), starts
             starts[real.ravel()] = own
-        DRAWN[self._kind] = torch.from_numpy(starts).to(self.mask.device, non_blocking=True)
+        DRAWN[self._kind] = on_device(starts, self.mask.device)
 
     def forward(self, rows: Tensor) -> Tensor:
         """For the embeddings."""

@@ -7,38 +7,41 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from speechlm.config import Config, TrainConfig
+from speechlm.config import Config
 from speechlm.config.model import LoraConfig, family_of
 from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.data.packing import Packed
 from speechlm.errors import UserError
 from speechlm.nn.cpu.linear import use_cpu_linear
 from speechlm.nn.dropout import DRAWN, Dropout, Site
-from speechlm.nn.loss import StreamWeights, Sums, add_at_targets, sum_losses
+from speechlm.nn.loss import StreamWeights, Sums, sum_losses
+from speechlm.nn.scores import chunked_scores, count_chunks, joined, recomputed, token_scores
 from speechlm.nn.sources import Sources
+from speechlm.nn.transfer import on_device
 from speechlm.sequence.vocabulary import Vocabulary
 
 # What passes from one stage of a pipeline to the next.
 State = tuple[Tensor, ...]
-Logits = dict[str, Tensor]
+ByHead = dict[str, Tensor]
 Weights = Mapping[str, Tensor]
 
-
-def on_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Without waiting for the device."""
-    return tensor.to(device, non_blocking=True).to(dtype or tensor.dtype)
+# With `even_chunks`, any number of rows is cut into as many chunks as these would be.
+USUAL_ROWS = 8192
 
 
 class Network(nn.Module):
-    """A family's subclass must give `build`, `layers` and `run`."""
+    """A family's subclass must give `build`, `layers`, `run_layers` and `head`."""
 
     EXPORTED_PREFIX = ""
     """Parameters lose it from their names in an export."""
     VOCABULARY_WEIGHTS: tuple[str, ...] = ()
     """How the names begin of the weights whose rows follow the vocabulary."""
     backbone: Any
+    label_smoothing = 0.0
+    """Like the family's penalty, it acts in training only."""
+    even_chunks = False
+    """Whether the heads are called equally often for any rows, as the ranks of ZeRO-3 must."""
 
     def __init__(
         self,
@@ -55,6 +58,8 @@ class Network(nn.Module):
         self.sources = sources or Sources()
         self.architectures = self.sources.architectures
         """What rebuilds its pretrained parts without their source."""
+        self.score: Callable[..., Tensor] = token_scores
+        """A trainer may compile it, like the layers."""
         self.register_buffer("_anchor", torch.zeros(0), persistent=False)
         self.build()
         use_cpu_linear(self)
@@ -87,37 +92,42 @@ class Network(nn.Module):
         """The transformer layers, in the order in which they run."""
         raise NotImplementedError
 
-    def run(self, packed: Packed, span: range, state: State) -> State | Logits:
+    def run_layers(self, packed: Packed, span: range, state: State) -> State | ByHead:
         """The layers in `span`, after those that gave `state`.
 
-        The first span also embeds, and takes no state; the last one returns the logits.
+        The first span also embeds, and takes no state. The last one returns, for each head, the
+        hidden states of the rows that have a target.
         """
         raise NotImplementedError
 
-    def forward(self, packed: Packed) -> Logits:
-        """By tokenizer, (rows, streams, classes) logits, only for the rows that have a target."""
-        logits = self.run(packed, range(len(self.layers())), ())
-        assert isinstance(logits, dict)
-        return logits
+    def head(self, name: str, hidden: Tensor) -> list[Tensor]:
+        """(rows, streams, classes) logits, in pieces along the last axis."""
+        raise NotImplementedError
 
-    def loss(
-        self,
-        logits: Logits,
-        packed: Packed,
-        stream_weights: StreamWeights,
-        label_smoothing: float = 0.0,
-    ) -> Sums:
+    def logits(self, name: str, hidden: Tensor) -> Tensor:
+        return joined(self.head(name, hidden))
+
+    def target_logits(self, packed: Packed) -> ByHead:
+        hidden = self.run_layers(packed, range(len(self.layers())), ())
+        assert isinstance(hidden, dict)
+        return {name: self.logits(name, rows) for name, rows in hidden.items()}
+
+    def run(self, packed: Packed, span: range, state: State) -> State | ByHead:
+        """Like `run_layers`, but the last span returns the `token_scores` of the targets."""
+        output = self.run_layers(packed, span, state)
+        if not isinstance(output, dict):
+            return output
+        # A head with no rows runs all the same: under ZeRO, every rank must use every parameter.
+        return {name: self._scores(name, rows, packed) for name, rows in output.items()}
+
+    def forward(self, packed: Packed) -> ByHead:
+        scores = self.run(packed, range(len(self.layers())), ())
+        assert isinstance(scores, dict)
+        return scores
+
+    def loss(self, scores: ByHead, packed: Packed, stream_weights: StreamWeights) -> Sums:
         """It uses no parameter, so that the last stage of a pipeline can compute it."""
-        return sum_losses(logits, packed, stream_weights, label_smoothing)
-
-    def training_loss(self, logits: Logits, packed: Packed, settings: TrainConfig) -> Sums:
-        """With what validation leaves out: label smoothing, and the family's penalty."""
-        sums = self.loss(logits, packed, settings.stream_weights, settings.label_smoothing)
-        for name, labels in packed.labels.items():
-            if (penalty := self.family.penalty(logits[name])) is not None:
-                weights = settings.stream_weights.get(name)
-                sums = sums._replace(loss=add_at_targets(sums.loss, penalty, labels, weights))
-        return sums
+        return sum_losses(scores, packed, stream_weights)
 
     def new_parameters(self) -> list[nn.Parameter]:
         """Those that no published model brings, and that take `train.new_lr`."""
@@ -202,6 +212,18 @@ class Network(nn.Module):
         """The tokenizer for whose input alone a weight is there, if any."""
         return None
 
+    def _scores(self, name: str, hidden: Tensor, packed: Packed) -> Tensor:
+        if name not in packed.labels:  # The head of a family's second loss, which needs the logits.
+            return self.logits(name, hidden)
+        cells = on_device(packed.labels[name].cells, self.device)
+        rows = USUAL_ROWS if self.even_chunks else len(cells)
+        chunks = count_chunks(rows, cells.shape[1] * self.vocabulary.classes(name))
+        options: dict[str, Any] = {}
+        if self.training:
+            options = {"smoothing": self.label_smoothing, "penalty": self.family.penalty}
+        head = partial(self.head, name)
+        return chunked_scores(head, hidden, cells, chunks, self.score, **options)
+
     def _adapted(self) -> list[tuple[Any, nn.Parameter]]:
         """Each adapter, with the weight that it changes. Experts' weights have other names."""
         return [
@@ -228,7 +250,9 @@ def build_network(
 ) -> Network:
     """With an export's `architectures`, nothing is fetched, and its weights must be loaded."""
     kind = family_of(config.model).network_class()
-    return kind(config.model, vocabulary, code_vectors, config.tokenizers, Sources(architectures))
+    model = kind(config.model, vocabulary, code_vectors, config.tokenizers, Sources(architectures))
+    model.label_smoothing = config.train.label_smoothing
+    return model
 
 
 def _recomputed(forward: Callable[..., Any], *given: Any, **options: Any) -> Any:
@@ -239,7 +263,4 @@ def _recomputed(forward: Callable[..., Any], *given: Any, **options: Any) -> Any
         DRAWN.update(drawn)
         return forward(*arguments, **options)
 
-    # ZeRO-3 has released a layer's weights by the time their shapes would be compared.
-    return checkpoint(
-        run, *given, use_reentrant=False, determinism_check="none", preserve_rng_state=False
-    )
+    return recomputed(run, *given)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from speechlm.nn.network import on_device
+from speechlm.nn.transfer import on_device
 
 # Runs the backbone on tensors that have one element for each row of the packed sequences.
 Padded = Callable[..., Tensor]
@@ -25,7 +25,7 @@ def padded(lengths: Sequence[int]) -> Padded:
     def run(body: Any, **rows: Tensor) -> Tensor:
         batch = {k: pad_sequence(list(x.split(sizes)), batch_first=True) for k, x in rows.items()}
         device = rows["inputs_embeds"].device
-        mask, index = (on_device(torch.from_numpy(x), device) for x in (real, np.flatnonzero(real)))
+        mask, index = (on_device(x, device) for x in (real, np.flatnonzero(real)))
         hidden = body(**batch, attention_mask=mask.long(), use_cache=False)[0]
         return hidden.flatten(0, 1).index_select(0, index)
 

@@ -59,11 +59,11 @@ def _give(output: Any, *_: Any, **__: Any) -> Any:
 @torch.no_grad()
 def check_cut(model: Network, spans: Sequence[range], example: Packed) -> None:
     """Only the hidden state crosses a cut, and some layers need more of those before them."""
-    whole, output = model(example), ()
+    whole: Any = model.run_layers(example, range(spans[-1].stop), ())
+    output: Any = ()
     try:
         for span in spans:
-            output = model.run(example, span, output)  # type: ignore[assignment]
-        assert isinstance(output, dict)
+            output = model.run_layers(example, span, output)
         if all(are_alike(output[name], whole[name]) for name in whole):
             return
     except Exception:  # A layer misses what it needs in many ways.

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from speechlm.config import TrainConfig
 from speechlm.errors import UserError
-from speechlm.nn.network import on_device
+from speechlm.nn.transfer import on_device
 from speechlm.train.contract import Loss, Pass, Tally
 from speechlm.train.deepspeed.accelerator import current_device
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from speechlm.config import TrainConfig
 from speechlm.errors import UserError
-from speechlm.nn.network import on_device
+from speechlm.nn.transfer import on_device
 from speechlm.train.contract import Criterion, Pass, Tally
 from speechlm.train.deepspeed.engine import Engine
 from speechlm.train.feed import Step

@@ -14,7 +14,8 @@ from speechlm.config import TrainConfig
 from speechlm.data.dataset import Dataset
 from speechlm.data.iter_factory import MicroBatch
 from speechlm.nn.loss import Sums, target_weights
-from speechlm.nn.network import Logits, Network, on_device
+from speechlm.nn.network import ByHead, Network
+from speechlm.nn.transfer import on_device
 from speechlm.train.contract import Loss, Pass, Tally
 
 # Checkpoints store rows of these, so new ones go last.
@@ -71,11 +72,8 @@ class TokenLoss:
                 record |= {f"{dataset.name}/{key}": mean for key, mean in self._means(own).items()}
         return record
 
-    def _score(self, micro: MicroBatch, weight: Tensor, logits: Logits) -> Loss:
-        if self._training:
-            sums = self._model.training_loss(logits, micro.packed, self._config)
-        else:
-            sums = self._model.loss(logits, micro.packed, self._config.stream_weights)
+    def _score(self, micro: MicroBatch, weight: Tensor, scores: ByHead) -> Loss:
+        sums = self._model.loss(scores, micro.packed, self._config.stream_weights)
         total = sums.loss @ on_device(micro.weights, sums.loss.device)
         return Loss(total, weight, torch.stack(sums, dim=1).detach().flatten())
 

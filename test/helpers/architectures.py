@@ -12,6 +12,7 @@ from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.preflight import network_over
 from speechlm.nn.loss import sum_losses
 from speechlm.nn.miniature import miniature
+from speechlm.nn.scores import token_scores
 from speechlm.sequence.builder import Target, TokenSequence
 
 LENGTHS = [23, 2, 14]
@@ -76,8 +77,9 @@ def our_losses(model, chosen=slice(None), spans=None):
     ]
     packed, output = pack(sequences, model.vocabulary, range(len(LENGTHS))[chosen]), ()
     for span in spans or [range(len(model.layers()))]:
-        output = model.run(packed, span, output)
-    return sum_losses({"text": output["text"][..., :-1]}, packed, {}).loss  # Without our end token.
+        output = model.run_layers(packed, span, output)
+    own = model.head("text", output["text"])[:1]  # Without our end token.
+    return sum_losses({"text": token_scores(own, packed.labels["text"].cells)}, packed, {}).loss
 
 
 def gradient(losses, backbone):

@@ -108,12 +108,14 @@ def test_a_penalty_is_added_at_each_target_in_training_only(untrained, plugin):
     layout, examples = model.family.layout(data.vocabulary), data.train[0].examples
     sequences = [layout.example("asr", examples.segments(n), [0]) for n in range(3)]
     packed = pack(sequences, data.vocabulary)
-    logits = model(packed)
-    validation = model.loss(logits, packed, config.train.stream_weights)
-    training = model.training_loss(logits, packed, config.train)
+    validation, training = (
+        model.loss(model.train(mode)(packed), packed, config.train.stream_weights)
+        for mode in (False, True)
+    )
 
-    alone = [model(pack([one], data.vocabulary))["text"] for one in sequences]
-    expected = torch.stack([2 * 0.25 * (one.exp().sum(-1).log() ** 2).sum() for one in alone])
+    alone = [model.target_logits(pack([one], data.vocabulary))["text"] for one in sequences]
+    weight = 2 * 0.25 * (1 - config.model.ctc_weight)
+    expected = torch.stack([weight * (one.exp().sum(-1).log() ** 2).sum() for one in alone])
     torch.testing.assert_close(training.loss - validation.loss, expected)
     torch.testing.assert_close(training[1:], validation[1:])
     head = model.heads["text_head"].weight

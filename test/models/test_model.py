@@ -34,7 +34,8 @@ def sequences(toy_data):
 
 def test_a_packed_row_gives_each_example_the_loss_and_gradient_it_has_alone(model, sequences):
     packed, plain = pack(sequences, model.vocabulary), PlainModel(model)
-    sums = sum_losses(model(packed), packed, WEIGHTS, label_smoothing=0.1)
+    model.label_smoothing = 0.1
+    sums = sum_losses(model(packed), packed, WEIGHTS)
     losses, weights = zip(*(plain.loss(one, WEIGHTS, 0.1) for one in sequences), strict=True)
     torch.testing.assert_close(sums.loss, torch.stack(losses), rtol=1e-4, atol=1e-5)
     assert sums.weight.tolist() == target_weights(packed, WEIGHTS).tolist() == list(weights)
@@ -49,6 +50,6 @@ def test_a_packed_row_gives_each_example_the_loss_and_gradient_it_has_alone(mode
 
 def test_logits_are_computed_only_where_there_is_a_target(model, sequences):
     asr = sequences[0]
-    logits = model(pack([asr], model.vocabulary))
+    logits = model.target_logits(pack([asr], model.vocabulary))
     assert len(logits["text"]) == len(asr.targets[0].cells) < asr.length
     assert len(logits["audio_output"]) == 0 and "audio" not in logits

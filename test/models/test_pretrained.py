@@ -37,7 +37,7 @@ def check_logits(config, data, model):
     )
     sequences, ids = plain_text(data.vocabulary, [30, 1, 17, 4])
     expected = torch.cat([theirs(one).logits[0] for one in ids])
-    logits = model(pack(sequences, data.vocabulary))["text"][:, 0, :-1]
+    logits = model.target_logits(pack(sequences, data.vocabulary))["text"][:, 0, :-1]
     torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4 * expected.std().item())
 
 

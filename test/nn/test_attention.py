@@ -1,19 +1,19 @@
 """Each kernel of packed attention, and the cache, against one sequence at a time."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention import flex_attention
+from accelerator import CPU, counting_graphs, kernels
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from speechlm.nn import block_sparse
-from speechlm.nn.attention import AcceleratorAttention, GroupedAttention, packed_attention
+from speechlm.nn.attention import KERNELS, packed_attention
 from speechlm.nn.block_sparse import BLOCK, BlockSparseAttention
 from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.cpu.attention import ExplicitAttention
+from speechlm.nn.grouped import GroupedAttention, grouped_attention
+from speechlm.nn.varlen import VarlenAttention
 
 LENGTHS = np.array([150, 3, 40, 1, 200, 37])
 KEYS = np.array([20, 300, 5, 130, 7, 6])
@@ -49,24 +49,69 @@ def one_at_a_time(case, query, key, value):
     return torch.cat([plain(*one) for one in zip(*pieces, strict=True)])
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("kernel", [ExplicitAttention, GroupedAttention, BlockSparseAttention])
+def attention_of(case):
+    lengths, prefixes, keys = (sizes.tolist() for sizes in case)
+    return packed_attention(lengths, CPU, prefixes, keys)
+
+
+def assert_as_if_alone(attend, case, dtype=torch.float64, **tolerance):
+    rows = [x.to(dtype).requires_grad_() for x in random_rows(case[0].sum(), case[2].sum())]
+    precise = [x.detach().double().requires_grad_() for x in rows]
+    output, expected = attend(None, *rows, 0.3), one_at_a_time(case, *precise)
+    direction = torch.randn_like(output)
+    torch.testing.assert_close(
+        (output, *torch.autograd.grad(output, rows, direction)),
+        (expected, *torch.autograd.grad(expected, precise, direction.double())),
+        check_dtype=False,
+        **tolerance,
+    )
+
+
+def as_one_operator(*case):
+    sizes = torch.from_numpy(np.concatenate(case))
+    return lambda _, query, key, value, scale: grouped_attention(query, key, value, sizes, scale)
+
+
+@pytest.mark.parametrize("kernel", [ExplicitAttention, GroupedAttention, as_one_operator])
 @pytest.mark.parametrize("case", CASES)
 def test_each_sequence_attends_as_if_alone(kernel, case):
-    lengths, _, keys = CASES[case]
-    rows = random_rows(lengths.sum(), keys.sum())
-    expected = one_at_a_time(CASES[case], *rows)
-    torch.testing.assert_close(kernel(*CASES[case])(None, *rows, 0.3), expected)
+    assert_as_if_alone(kernel(*CASES[case]), CASES[case])
 
 
-@pytest.mark.parametrize("kernel", [ExplicitAttention, GroupedAttention])
-@pytest.mark.parametrize("case", CASES)
-def test_gradients_are_those_of_each_sequence_alone(kernel, case):
-    lengths, _, keys = CASES[case]
-    rows = [x.double().requires_grad_() for x in random_rows(lengths.sum(), keys.sum())]
-    outputs = kernel(*CASES[case])(None, *rows, 0.3), one_at_a_time(CASES[case], *rows)
-    direction = torch.randn_like(rows[0])
-    torch.testing.assert_close(*(torch.autograd.grad(x, rows, direction) for x in outputs))
+def test_block_sparse_attention_has_one_graph_for_every_mask_and_length():
+    tiny = np.array([5]), np.array([2]), np.array([5])
+    whole_blocks = np.array([200, 56]), np.array([128, 0]), np.array([200, 56])
+    with kernels(), counting_graphs() as graphs:
+        for case in (tiny, whole_blocks, *CASES.values()):
+            assert_as_if_alone(BlockSparseAttention(*case, CPU), case)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "prefix" not in case])
+def test_varlen_attention_is_told_each_sequence_and_its_mask(case):
+    with kernels():
+        attend = VarlenAttention(*CASES[case], CPU)
+        assert_as_if_alone(attend, CASES[case], torch.float16, atol=0.01, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "head_size", "expected"),
+    [
+        ("causal", torch.bfloat16, 64, VarlenAttention),
+        ("encoder", torch.float16, 192, VarlenAttention),
+        ("causal", torch.float32, 64, BlockSparseAttention),
+        ("causal", torch.bfloat16, 12, BlockSparseAttention),
+        ("prefix", torch.bfloat16, 64, BlockSparseAttention),
+        ("prefix", torch.bfloat16, 192, type(None)),
+    ],
+)
+def test_an_accelerator_takes_a_kernel_that_can_do_it(
+    monkeypatch, case, dtype, head_size, expected
+):
+    monkeypatch.setattr(BlockSparseAttention, "_passes_trial", lambda *_: True)
+    heads = torch.zeros(1, 2, head_size, dtype=dtype)
+    with kernels(*KERNELS):
+        assert type(attention_of(CASES[case]).kernel(heads, heads, heads)) is expected
 
 
 def test_explicit_scores_are_not_rounded_to_half_precision():
@@ -85,44 +130,28 @@ def test_one_long_sequence_among_short_ones_keeps_no_square_of_scores():
     assert bytes_kept([2000] + [30] * 50) < 2 * bytes_kept([35] * 100)
 
 
+def listed(counts, indices):
+    rows = zip(counts[0, 0].tolist(), indices[0, 0].tolist(), strict=True)
+    return {(row, column) for row, (count, own) in enumerate(rows) for column in own[:count]}
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_the_listed_blocks_are_those_with_a_visible_key(case):
-    """Without a compiler, FlexAttention ignores the list, on which an accelerator relies."""
-    lengths, _, keys = CASES[case]
-    mask = BlockSparseAttention(*CASES[case]).block_mask(torch.device("cpu"))
-    visible = mask.mask_mod(0, 0, torch.arange(lengths.sum())[:, None], torch.arange(keys.sum()))
-    needed = [[bool(b.any()) for b in rows.split(BLOCK, 1)] for rows in visible.split(BLOCK)]
-    assert mask.to_dense()[0, 0].bool().tolist() == needed
-    assert not np.all(needed)
-
-
-def test_the_compiled_kernel_has_the_right_gradients_and_serves_new_lengths(request, monkeypatch):
-    """As an accelerator traces it; the graphs then run on torch's reference operators."""
-    graphs = []
-
-    def backend(graph, inputs):
-        assert all(one.shape[-1] >= 16 for one in inputs if getattr(one, "requires_grad", False))
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
-    # Ours must replace this limit. monkeypatch would undo it by hiding the setting for good.
-    limit = torch._dynamo.config.patch(recompile_limit=1)
-    limit.__enter__()
-    request.addfinalizer(lambda: limit.__exit__(None, None, None))
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    kernel = block_sparse._kernel.__wrapped__("accelerator")
-    monkeypatch.setattr(block_sparse, "_kernel", lambda _: kernel)
-    counts = []
-    for lengths in map(np.array, ([500, 90], [20, 9], [400, 3, 290], [60, 5])):
-        case = lengths, lengths // 3, lengths
-        rows = [torch.randn(lengths.sum(), heads, 6, requires_grad=True) for heads in (4, 2, 2)]
-        outputs = (
-            kind(*case)(None, *rows, None) for kind in (BlockSparseAttention, GroupedAttention)
-        )
-        torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), rows) for x in outputs))
-        counts.append(len(graphs))
-    assert 0 < counts[0] < counts[1] == counts[3]
+def test_the_listed_blocks_are_those_with_a_visible_key_and_the_full_ones_hide_none(case):
+    """Without a compiler, FlexAttention ignores the lists, on which an accelerator relies."""
+    mask = BlockSparseAttention(*(3 * sizes for sizes in CASES[case]), CPU).mask
+    queries, keys = map(torch.arange, mask.seq_lengths)
+    visible = mask.mask_mod(0, 0, queries[:, None], keys)
+    blocks = visible.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
+    needed, full = (
+        set(map(tuple, chosen.nonzero().tolist()))
+        for chosen in (blocks.any(dim=(1, 3)), blocks.all(dim=(1, 3)))
+    )
+    assert listed(mask.kv_num_blocks, mask.kv_indices) == needed - full
+    assert listed(mask.full_kv_num_blocks, mask.full_kv_indices) == full
+    assert {(q, k) for k, q in listed(mask.q_num_blocks, mask.q_indices)} == needed - full
+    assert {(q, k) for k, q in listed(mask.full_q_num_blocks, mask.full_q_indices)} == full
+    assert 0 < len(needed) < len(queries) * len(keys) / BLOCK**2
+    assert full or "encoder" in case
 
 
 @pytest.mark.parametrize("fails", ["forward", "backward", "never"])
@@ -132,21 +161,22 @@ def test_an_accelerator_does_without_a_kernel_that_cannot_be_built(monkeypatch, 
     def refuse(*_):
         raise RuntimeError("Failed to find C compiler")
 
-    def kernel(query, key, value, block_mask, **options):
+    def kernel(query, key, value, mask, scale):
         calls.append(fails == "forward" and refuse())
-        places = torch.arange(query.shape[2])
-        visible = block_mask.mask_mod(0, 0, places[:, None], places)
-        output = scaled_dot_product_attention(query, key, value, visible, **options)
+        places = torch.arange(len(query))
+        visible = mask.mask_mod(0, 0, places[:, None], places)
+        heads = (x.transpose(0, 1) for x in (query, key, value))
+        output = scaled_dot_product_attention(*heads, visible, scale=scale, enable_gqa=True)
         if fails == "backward":
             output.register_hook(refuse)
-        return output
+        return output.transpose(0, 1)
 
-    monkeypatch.setattr(block_sparse, "_kernel", lambda _: kernel)
-    monkeypatch.setattr(block_sparse, "_RUNS", {})
+    monkeypatch.setattr(block_sparse, "_compiled_attend", lambda: kernel)
     rows = [x.double().requires_grad_() for x in random_rows(case[0].sum(), case[0].sum())]
-    attend = AcceleratorAttention(*case, torch.device("cpu"))
-    outputs = checkpoint(attend, None, *rows, 0.3, use_reentrant=False), one_at_a_time(case, *rows)
-    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), rows) for x in outputs))
+    with kernels(*KERNELS):
+        output = checkpoint(attention_of(case), None, *rows, 0.3, use_reentrant=False)
+        outputs = output, one_at_a_time(case, *rows)
+        torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), rows) for x in outputs))
     assert len(calls) == {"forward": 0, "backward": 1, "never": 3}[fails]
 
 

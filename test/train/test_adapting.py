@@ -96,7 +96,7 @@ def logits(model):
     codes, text = np.arange(12).reshape(4, 3) % 4, np.array([[1], [4]])
     turns = [("audio", "user", codes), ("text", "assistant", text), ("audio", "assistant", codes)]
     example = layout_for(model.vocabulary, SMALL).example("tts", [Segment(*t) for t in turns], [0])
-    return model(pack([example], model.vocabulary))
+    return model.target_logits(pack([example], model.vocabulary))
 
 
 @torch.no_grad()

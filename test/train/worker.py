@@ -68,12 +68,14 @@ def inject(scenario, ranks, stack):
     stack.enter_context(mock.patch.object(DeepSpeedTrainer, "_take_step", take_step))
     stack.enter_context(mock.patch.object(Network, "loss", sum_losses))
     stack.enter_context(mock.patch.object(ExampleSet, "segments", segments))
+    if "most_logits" in scenario:
+        stack.enter_context(mock.patch("speechlm.nn.scores.MOST_LOGITS", scenario["most_logits"]))
     if "has_fp16" in scenario:
         patch = mock.patch.object(type(get_accelerator()), "is_fp16_supported")
         stack.enter_context(patch).return_value = scenario["has_fp16"]
     if scenario.get("out_of_memory"):
         # A real refusal by the allocator.
-        greedy = mock.patch.object(MultiStreamLM, "logits", lambda _, __, x: x.new_empty(2**45))
+        greedy = mock.patch.object(MultiStreamLM, "head", lambda _, __, x: x.new_empty(2**45))
         stack.enter_context(greedy)
 
 

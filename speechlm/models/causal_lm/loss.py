@@ -6,9 +6,9 @@ from torch.nn.functional import ctc_loss
 
 from speechlm.data.packing import Transcripts
 from speechlm.nn.loss import Sums
-from speechlm.nn.network import on_device
+from speechlm.nn.transfer import on_device
 
-# Its key among the logits; no tokenizer can have this name.
+# The name of its head; no tokenizer can have this name.
 CTC = "<ctc>"
 
 

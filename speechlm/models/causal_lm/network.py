@@ -21,10 +21,11 @@ from speechlm.nn.convolutions import ConvolutionalEncoder
 from speechlm.nn.cpu.linear import ROW_MULTIPLE
 from speechlm.nn.cpu.llama import use_cpu_llama
 from speechlm.nn.dropout import layer_dropout
-from speechlm.nn.loss import Sums
-from speechlm.nn.network import Logits, Network, State, Weights, on_device
+from speechlm.nn.loss import StreamWeights, Sums
+from speechlm.nn.network import ByHead, Network, State, Weights
 from speechlm.nn.padding import EmbeddingHistory, padded, real_cells
 from speechlm.nn.spans import SpanRunner
+from speechlm.nn.transfer import on_device
 from speechlm.sequence.vocabulary import Vocabulary
 
 INIT_STD = 0.02
@@ -62,10 +63,10 @@ class MultiStreamLM(Network):
     def layers(self) -> list[nn.Module]:
         return backbones.layers(self.backbone)
 
-    def run(self, packed: Packed, span: range, state: State) -> State | Logits:
+    def run_layers(self, packed: Packed, span: range, state: State) -> State | ByHead:
         # A few empty rows, as a sequence of their own, spare oneDNN a copy in every linear layer.
-        # Every machine adds them: a pipeline's shapes follow the row count.
-        spare = -sum(packed.lengths) % ROW_MULTIPLE
+        # Every CPU adds them: a pipeline's shapes follow the row count.
+        spare = -sum(packed.lengths) % ROW_MULTIPLE if self.device.type == "cpu" else 0
         lengths, prefixes, seeds = (
             x + [spare] * bool(spare) for x in (packed.lengths, packed.prefixes, packed.seeds)
         )
@@ -77,19 +78,14 @@ class MultiStreamLM(Network):
         hidden = self._spans.run(span, state, whole)
         if span.stop < len(self.layers()):
             return (hidden,)
-
-        def rows(index: Tensor) -> Tensor:
-            return hidden.index_select(0, on_device(index, self.device))
-
-        # A head with no rows runs all the same: under ZeRO, every rank must use every parameter.
-        logits = {name: self.logits(name, rows(one.rows)) for name, one in packed.labels.items()}
+        rows = {name: labels.rows for name, labels in packed.labels.items()}
         if self.ctc_head is not None:
-            logits[CTC] = self.ctc_head(rows(packed.transcripts.rows)).float()
-        return logits
+            rows[CTC] = packed.transcripts.rows
+        return {name: hidden.index_select(0, on_device(x, self.device)) for name, x in rows.items()}
 
-    def loss(self, logits: Logits, packed: Packed, *settings: Any, **more: Any) -> Sums:
-        sums = super().loss(logits, packed, *settings, **more)
-        return with_ctc(sums, logits[CTC], packed.transcripts) if CTC in logits else sums
+    def loss(self, scores: ByHead, packed: Packed, stream_weights: StreamWeights) -> Sums:
+        sums = super().loss(scores, packed, stream_weights)
+        return with_ctc(sums, scores[CTC], packed.transcripts) if CTC in scores else sums
 
     def published_parts(self) -> list[nn.Module]:
         encoders = (getattr(one, "encoder", None) for one in self.listeners.values())
@@ -121,9 +117,12 @@ class MultiStreamLM(Network):
             summed = summed.index_add(0, rows, encoded[: len(rows)])
         return summed
 
-    def logits(self, tokenizer: str, hidden: Tensor) -> Tensor:
-        shape = self.vocabulary.spaces[tokenizer].streams, self.vocabulary.classes(tokenizer)
-        return self.heads[self._head_names[tokenizer]](hidden).unflatten(1, shape).float()
+    def head(self, name: str, hidden: Tensor) -> list[Tensor]:
+        if name == CTC:
+            assert self.ctc_head is not None
+            return [self.ctc_head(hidden)]
+        shape = self.vocabulary.spaces[name].streams, self.vocabulary.classes(name)
+        return [self.heads[self._head_names[name]](hidden).unflatten(1, shape)]
 
     def _build_backbone(self) -> None:
         config = self.config

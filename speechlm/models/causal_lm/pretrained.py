@@ -12,8 +12,8 @@ from speechlm.errors import UserError
 from speechlm.models.causal_lm.network import INIT_STD, MultiStreamLM
 from speechlm.nn import backbones, probe
 from speechlm.nn.attention import IMPLEMENTATION
-from speechlm.nn.network import on_device
 from speechlm.nn.sources import PRETRAINED
+from speechlm.nn.transfer import on_device
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +21,13 @@ logger = logging.getLogger(__name__)
 class PretrainedLM(MultiStreamLM):
     """`embedding` and `heads` hold only the tokens that are new to the backbone."""
 
-    def logits(self, tokenizer: str, hidden: Tensor) -> Tensor:
-        if tokenizer != self.vocabulary.native:
-            return super().logits(tokenizer, hidden)
-        logits = backbones.head_logits(self.backbone, hidden)
-        if (head := self._head_names[tokenizer]) in self.heads:
-            logits = torch.cat([logits, self.heads[head](hidden)], dim=1)
-        return logits[:, None].float()
+    def head(self, name: str, hidden: Tensor) -> list[Tensor]:
+        if name != self.vocabulary.native:
+            return super().head(name, hidden)
+        parts = [backbones.head_logits(self.backbone, hidden)]
+        if (head := self._head_names[name]) in self.heads:
+            parts.append(self.heads[head](hidden))
+        return [part[:, None] for part in parts]
 
     def _build_backbone(self) -> None:
         vocabulary = self.vocabulary

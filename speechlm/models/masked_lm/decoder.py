@@ -56,7 +56,8 @@ class MaskedDecoder(Decoder):
         for first in range(0, len(ready), config.batch_size):
             batch = ready[first : first + config.batch_size]
             fit_threads()
-            logits = self.model(pack([prompt for *_, prompt in batch], self.vocabulary))["text"]
+            packed = pack([prompt for *_, prompt in batch], self.vocabulary)
+            logits = self.model.target_logits(packed)["text"]
             scores, choices = (x.cpu().numpy() for x in logits.log_softmax(dim=-1).max(dim=-1))
             row = 0
             for request, given, _ in batch:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from speechlm.models.causal_lm.pretrained import PretrainedLM
 from speechlm.nn import probe
-from speechlm.nn.network import on_device
+from speechlm.nn.transfer import on_device
 from speechlm.sequence.task import ASSISTANT
 
 

@@ -22,7 +22,7 @@ from speechlm.models.whisper.network import WhisperNetwork, both
 from speechlm.models.whisper.phrases import log_likelihoods
 from speechlm.models.whisper.silence import without_silence
 from speechlm.nn.cache import KeyValueCache
-from speechlm.nn.network import on_device
+from speechlm.nn.transfer import on_device
 from speechlm.sequence.task import LANGUAGE_TABLE, Task
 from speechlm.threads import fit_threads
 
@@ -56,7 +56,7 @@ class WhisperPredictor:
         marks, device = model.vocabulary.spaces["text"].specials, model.device
         self._model, self.end, self._begun = model, marks["end"], False
         encoder, ones = model.encoder(list(map(len, windows))), [1] * len(windows)
-        audio = encoder.encode(on_device(torch.from_numpy(np.concatenate(windows)), device))
+        audio = encoder.encode(on_device(np.concatenate(windows), device))
         self._own = KeyValueCache(ones, device)
         self._audio = KeyValueCache(encoder.lengths, device, encoder.lengths)
         text = model.embed(torch.tensor(ones) * marks["start"], torch.tensor(ones) * 0)
@@ -66,7 +66,7 @@ class WhisperPredictor:
         self._stub = audio[:, :1]  # The layers project it to no use: their keys are stored.
 
     def identify(self, languages: Sequence[int]) -> list[int]:
-        best = self._model.logits(self._hidden[0])[:, languages].argmax(dim=1)
+        best = self._model.logits("text", self._hidden[0])[:, 0, languages].argmax(dim=1)
         return [languages[number] for number in best.tolist()]
 
     def read(self, prompts: np.ndarray) -> None:
@@ -77,11 +77,11 @@ class WhisperPredictor:
 
     def log_probs(self) -> Tensor:
         """Over the text tokens and the end, which follows them."""
-        logits, settings = self._model.logits(self._hidden[0]), self._model.generation
+        logits, settings = self._model.logits("text", self._hidden[0]), self._model.generation
         banned = [*(settings.suppress_tokens or ())]
         banned += () if self._begun else settings.begin_suppress_tokens or ()
-        logits[:, banned] = -torch.inf
-        return logits[:, None, : self.end + 1].log_softmax(dim=-1)
+        logits[..., banned] = -torch.inf
+        return logits[..., : self.end + 1].log_softmax(dim=-1)
 
     def advance(self, parents: np.ndarray, cells: np.ndarray) -> None:
         fit_threads()

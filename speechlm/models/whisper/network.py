@@ -8,7 +8,8 @@ from transformers import GenerationConfig
 from speechlm.data.packing import Packed
 from speechlm.nn.attention import IMPLEMENTATION, Attend, packed_attention
 from speechlm.nn.dropout import layer_dropout
-from speechlm.nn.network import Logits, Network, State, on_device
+from speechlm.nn.network import ByHead, Network, State
+from speechlm.nn.transfer import on_device
 from speechlm.tokenizers.whisper_encoder import PackedWhisperEncoder
 
 
@@ -39,7 +40,7 @@ class WhisperNetwork(Network):
         encoder, trim = self.backbone.model.encoder, self.config.whisper.trim
         return PackedWhisperEncoder(encoder, lengths, trim, self.device, packed_attention)
 
-    def run(self, packed: Packed, span: range, state: State) -> State | Logits:
+    def run_layers(self, packed: Packed, span: range, state: State) -> State | ByHead:
         """The state is the audio's rows and, once the decoder has begun, the text's."""
         clips, layers = packed.inputs.clips["audio"], self.layers()
         encoder, depth = self.encoder(clips.lengths), len(self.backbone.model.encoder.layers)
@@ -70,7 +71,7 @@ class WhisperNetwork(Network):
         if span.stop < len(layers):
             return audio, text
         rows = on_device(packed.labels["text"].rows, self.device)
-        return {"text": self.logits(text[0].index_select(0, rows))[:, None]}
+        return {"text": text[0].index_select(0, rows)}
 
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         decoder = self.backbone.model.decoder
@@ -82,5 +83,5 @@ class WhisperNetwork(Network):
             text = layer(text, None, audio, attend=attend)
         return text
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.backbone.proj_out(self.backbone.model.decoder.layer_norm(hidden)).float()
+    def head(self, name: str, hidden: Tensor) -> list[Tensor]:
+        return [self.backbone.proj_out(self.backbone.model.decoder.layer_norm(hidden))[:, None]]

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from speechlm.models.whisper.network import WhisperNetwork, both
 from speechlm.nn.attention import Attend
-from speechlm.nn.network import on_device
+from speechlm.nn.transfer import on_device
 
 
 def log_likelihoods(
@@ -33,13 +33,13 @@ def log_likelihoods(
     for prefix, node in nodes.items():
         ancestors[node, [nodes[prefix[: end + 1]] for end in range(len(prefix))]] = True
 
-    audio = model.encoder([len(mel)]).encode(on_device(torch.from_numpy(mel), model.device))
+    audio = model.encoder([len(mel)]).encode(on_device(mel, model.device))
     ids = torch.tensor([prefix[-1] for prefix in nodes])
     positions = torch.tensor([len(prefix) - 1 for prefix in nodes])
     attend = both(_attention(ancestors.to(model.device)), _attention(None))
     hidden = model.decode(model.embed(ids, positions), audio, attend)
     numbers, rows, following = np.array(steps).T
-    log_probs = model.logits(hidden[0]).log_softmax(dim=-1)[rows, following]
+    log_probs = model.logits("text", hidden[0]).log_softmax(dim=-1)[rows, 0, following]
     return np.bincount(numbers, weights=log_probs.cpu().numpy())
 
 

@@ -50,7 +50,9 @@ class _Product(torch.autograd.Function):
 class _CpuLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         count = input.shape[:-1].numel()
-        if count < FEWEST_ROWS or not input.is_cpu or input.dtype != torch.float32:
+        # The compiler would make a graph for each branch on the count.
+        is_eager_fp32 = input.dtype == torch.float32 and not torch.compiler.is_compiling()
+        if not is_eager_fp32 or not input.is_cpu or count < FEWEST_ROWS:
             return super().forward(input)
         rows = input.reshape(count, -1)
         if spare := -count % ROW_MULTIPLE:

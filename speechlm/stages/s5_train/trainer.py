@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from speechlm.config import Config
 from speechlm.data.dataset import TrainingData
 from speechlm.data.iter_factory import ShardedIterFactory
+from speechlm.nn.compiling import compiled
 from speechlm.nn.network import Network
 from speechlm.train import start
 from speechlm.train.checkpoints import Checkpoints
@@ -45,7 +44,8 @@ def _trainer(
     if settings.compile:
         for layer in model.layers():
             # Not `layer.compile()`: hooks and recomputation must stay outside the compiled code.
-            layer.forward = torch.compile(layer.forward, dynamic=True)
+            layer.forward = compiled(layer.forward)
+        model.score = compiled(model.score)
     if settings.activation_checkpointing:
         model.checkpoint_activations()
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from speechlm.config import TrainConfig
 from speechlm.errors import UserError
 from speechlm.nn.audio_encoders import WaveformEncoder
+from speechlm.nn.network import Network
 from speechlm.threads import fit_threads
 from speechlm.train.deepspeed import internals
 from speechlm.train.deepspeed.accelerator import current_device, is_cpu
@@ -59,6 +60,8 @@ class Engine:
         self._zero_stage = settings["zero_optimization"]["stage"]
         if self._zero_stage == 3:
             _gather_encoders_whole(model)
+            if isinstance(model, Network):
+                model.even_chunks = True
         self._adam = build_optimizer(model, config)
         internals.forget_topology()
         try:

@@ -42,7 +42,7 @@ class OptionalTables(Protocol):
 
 
 class Family(Registered):
-    """A subclass must give `layout`, `network_class` and `decoder_class`. The rest has defaults.
+    """A subclass must give `layout_class`, `network_class` and `decoder_class`.
 
     `speechlm.config.model.family_of(config.model)` makes one, and it holds nothing but that config.
     """
@@ -50,6 +50,7 @@ class Family(Registered):
     registry = FAMILIES
     Config: ClassVar[Any] = settings.ModelConfig
     """The `model:` section: a subclass of `ModelConfig`."""
+    layout_class: ClassVar[type[Layout]]
     auto_class: ClassVar[str] = "AutoModelForCausalLM"
     """The class of transformers that loads `model.pretrained`."""
     published_tasks: ClassVar[tuple[str, ...]] = ()
@@ -65,7 +66,7 @@ class Family(Registered):
     # Its three parts.
 
     def layout(self, vocabulary: Vocabulary) -> Layout:
-        raise NotImplementedError
+        return self.layout_class(vocabulary, self.config)
 
     def network_class(self) -> "type[Network]":
         raise NotImplementedError

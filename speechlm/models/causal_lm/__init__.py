@@ -9,7 +9,6 @@ from speechlm.models.causal_lm.layout import CausalLayout
 from speechlm.models.family import Family
 from speechlm.registry import register
 from speechlm.sequence.task import Task, resolve_task
-from speechlm.sequence.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from speechlm.models.decoder import Decoder
@@ -19,10 +18,8 @@ if TYPE_CHECKING:
 @register("causal_lm")
 class CausalLM(Family):
     Config = CausalConfig
+    layout_class = CausalLayout
     measures = ("likelihood",)
-
-    def layout(self, vocabulary: Vocabulary) -> CausalLayout:
-        return CausalLayout(vocabulary, self.config)
 
     def network_class(self) -> "type[Network]":
         from speechlm.models.causal_lm.network import MultiStreamLM

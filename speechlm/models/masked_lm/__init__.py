@@ -12,7 +12,6 @@ from speechlm.models.masked_lm.config import MaskedConfig
 from speechlm.models.masked_lm.layout import MaskedLayout
 from speechlm.registry import register
 from speechlm.sequence.task import ASSISTANT, Part, Task
-from speechlm.sequence.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from speechlm.models.decoder import Decoder
@@ -22,11 +21,9 @@ if TYPE_CHECKING:
 @register("masked_lm")
 class MaskedLM(PretrainedFamily):
     Config = MaskedConfig
+    layout_class = MaskedLayout
     auto_class = "AutoModelForMaskedLM"
     measures = ("masked", "likelihood")
-
-    def layout(self, vocabulary: Vocabulary) -> MaskedLayout:
-        return MaskedLayout(vocabulary, self.config)
 
     def network_class(self) -> "type[Network]":
         from speechlm.models.masked_lm.network import MaskedNetwork

@@ -29,12 +29,10 @@ TRIMMED_LR = 1e-4  # The encoder has to learn to do without the padding.
 @register("whisper")
 class Whisper(PretrainedFamily):
     Config = WhisperModelConfig
+    layout_class = WhisperLayout
     auto_class = "AutoModelForSpeechSeq2Seq"
     published_tasks = ("asr", "st")
     optional_tables = (LANGUAGE_TABLE,)
-
-    def layout(self, vocabulary: Vocabulary) -> WhisperLayout:
-        return WhisperLayout(vocabulary, self.config)
 
     def network_class(self) -> "type[Network]":
         from speechlm.models.whisper.network import WhisperNetwork
@@ -116,7 +114,7 @@ class Whisper(PretrainedFamily):
     ) -> "ExampleSet":
         from speechlm.models.whisper.languages import with_languages
 
-        return with_languages(examples, self.layout(vocabulary), tables)
+        return with_languages(examples, WhisperLayout(vocabulary, self.config), tables)
 
     def auxiliary_metrics(self, main_loss: float, loss: float, accuracy: float) -> dict[str, float]:
         return {"language_loss": loss, "recognition_loss": main_loss, "language_accuracy": accuracy}

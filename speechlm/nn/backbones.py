@@ -70,9 +70,3 @@ def run_packed(
 def set_attention(backbone: Any, implementation: str) -> None:
     with quiet():
         backbone.set_attn_implementation(implementation)
-
-
-def keep_soft_cap(backbone: Any) -> None:
-    """transformers' default attention leaves it out without a word."""
-    if text_settings(backbone.config).get("attn_logit_softcapping"):
-        set_attention(backbone, "eager")

@@ -10,28 +10,22 @@ from speechlm.sequence.vocabulary import PACE_TEXT_BLOCKS, Vocabulary
 def copy_vocabulary(
     was: Vocabulary, now: Vocabulary, kept: set[str], old: Weights, new: Weights
 ) -> None:
-    _copy_embeddings(was, now, kept, old["embedding.weight"], new["embedding.weight"])
+    for block in was.blocks.keys() & now.blocks.keys():
+        kind, _, name = block.partition(":")
+        if was.blocks[block] and (kind != "tokens" or name in kept):
+            # A pretrained backbone embeds its own text. Only the end has a row here, the last.
+            rows = old["embedding.weight"][was.blocks[block].start : was.blocks[block].stop]
+            own = new["embedding.weight"][now.blocks[block].start : now.blocks[block].stop]
+            if block in PACE_TEXT_BLOCKS:
+                _copy_by_class(was, now, rows, own)
+            else:
+                _copy_tokens(rows, own, now.spaces[name].streams if kind == "tokens" else 1)
     for name in kept:
         if (head := f"heads.{name}_head.weight") in old and head in new:
             _copy_head(old[head], new[head], now.spaces[name].streams)
     if "text" in kept:
         for name in {"ctc_head.weight", "ctc_head.bias"} & old.keys() & new.keys():
             _copy_by_class(was, now, old[name], new[name])
-
-
-def _copy_embeddings(
-    was: Vocabulary, now: Vocabulary, kept: set[str], old: Tensor, new: Tensor
-) -> None:
-    for block in was.blocks.keys() & now.blocks.keys():
-        kind, _, name = block.partition(":")
-        if was.blocks[block] and (kind != "tokens" or name in kept):
-            # A pretrained backbone embeds its own text. Only the end has a row here, the last.
-            rows = old[was.blocks[block].start : was.blocks[block].stop]
-            own = new[now.blocks[block].start : now.blocks[block].stop]
-            if block in PACE_TEXT_BLOCKS:
-                _copy_by_class(was, now, rows, own)
-            else:
-                _copy_tokens(rows, own, now.spaces[name].streams if kind == "tokens" else 1)
 
 
 def _copy_head(old: Tensor, new: Tensor, streams: int) -> None:

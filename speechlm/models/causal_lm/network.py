@@ -72,9 +72,16 @@ class MultiStreamLM(Network):
         )
         inputs = packed.inputs.with_empty_rows(spare)
         embeddings = state[0].new_zeros(sum(lengths), self.width) if state else self.embed(inputs)
-        whole = partial(
-            self._transform_batch, embeddings, inputs.positions, lengths, prefixes, seeds
-        )
+        self.dropout.draw(seeds, lengths)
+        embeddings = self.dropout(embeddings)
+        attend: Any
+        if self.packs:
+            attend = packed_attention(lengths, self.device, self._two_way(lengths, prefixes))
+        else:
+            self.dropout.draw(seeds, lengths, real_cells(lengths))
+            attend = padded(lengths)
+        extras = self._extra_inputs(inputs.positions, lengths, prefixes)
+        whole = partial(self._transform, embeddings, inputs.positions, attend, **extras)
         hidden = self._spans.run(span, state, whole)
         if span.stop < len(self.layers()):
             return (hidden,)
@@ -176,25 +183,6 @@ class MultiStreamLM(Network):
     ) -> dict[str, Tensor]:
         """What else the backbone takes, for each row."""
         return {}
-
-    def _transform_batch(
-        self,
-        embeddings: Tensor,
-        positions: Tensor,
-        lengths: list[int],
-        prefixes: list[int],
-        seeds: list[int],
-    ) -> Tensor:
-        self.dropout.draw(seeds, lengths)
-        embeddings = self.dropout(embeddings)
-        attend: Any
-        if self.packs:
-            attend = packed_attention(lengths, self.device, self._two_way(lengths, prefixes))
-        else:
-            self.dropout.draw(seeds, lengths, real_cells(lengths))
-            attend = padded(lengths)
-        extras = self._extra_inputs(positions, lengths, prefixes)
-        return self._transform(embeddings, positions, attend, **extras)
 
     def _transform(
         self, embeddings: Tensor, positions: Tensor, attend: Any, **extras: Tensor

@@ -32,7 +32,8 @@ class PretrainedLM(MultiStreamLM):
     def _build_backbone(self) -> None:
         vocabulary = self.vocabulary
         self.backbone = self.sources.backbone(self.config)
-        backbones.keep_soft_cap(self.backbone)
+        if backbones.text_settings(self.backbone.config).get("attn_logit_softcapping"):
+            backbones.set_attention(self.backbone, "eager")  # The default leaves the cap out.
         table = self.backbone.get_input_embeddings()
         if self.sources.fetches:
             self._check(len(table.weight))

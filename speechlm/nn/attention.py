@@ -4,9 +4,9 @@ The backbone sees one row of tokens with no padding. An `Attend` object knows wh
 token belongs to.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,12 +26,9 @@ KERNELS: tuple[type, ...] = VarlenAttention, BlockSparseAttention
 EXPLICIT_FROM_MEAN_LENGTH = 24
 EXPLICIT_UP_TO_KEYS_PER_QUERY = 200
 
-
-class Attend(Protocol):
-    def __call__(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None
-    ) -> Tensor:
-        """All four tensors are (tokens, heads, head_size); keys may have fewer heads."""
+# From the calling module, a query, a key, a value and the scale. All four tensors are
+# (tokens, heads, head_size); keys may have fewer heads.
+Attend = Callable[[Any, Tensor, Tensor, Tensor, float | None], Tensor]
 
 
 def _forward(

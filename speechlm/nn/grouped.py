@@ -1,6 +1,6 @@
 """Packed attention by torch's kernel for padded batches, which runs on any device."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,12 +14,6 @@ GROUP_LENGTH_RATIO = 1.5
 SHORTEST_GROUP = 16
 # From this mean length on, a call for each sequence costs less than gathering and padding them.
 LONG_ENOUGH_ALONE = 64
-
-
-class _Group(NamedTuple):
-    size: int
-    is_causal: bool
-    visible: Tensor | None
 
 
 class GroupedAttention:
@@ -44,7 +38,7 @@ class GroupedAttention:
                 if (prefixes[group] == key_lengths[group]).all():
                     last = last[:, :1]
                 visible = on_device(keys <= last[:, None, :, None], device)
-            self._groups.append(_Group(len(group), is_causal, visible))
+            self._groups.append((len(group), is_causal, visible))
 
     def __call__(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None

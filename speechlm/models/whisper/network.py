@@ -15,7 +15,7 @@ from speechlm.tokenizers.whisper_encoder import PackedWhisperEncoder
 
 def both(own: Attend, audio: Attend) -> Attend:
     """A decoder layer has two attentions, of which the one over its own tokens is causal."""
-    return lambda module, *tensors: (own if module.is_causal else audio)(module, *tensors)  # type: ignore[return-value]
+    return lambda module, *tensors: (own if module.is_causal else audio)(module, *tensors)
 
 
 class WhisperNetwork(Network):

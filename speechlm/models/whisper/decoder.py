@@ -59,7 +59,7 @@ class WhisperPredictor:
         audio = encoder.encode(on_device(np.concatenate(windows), device))
         self._own = KeyValueCache(ones, device)
         self._audio = KeyValueCache(encoder.lengths, device, encoder.lengths)
-        text = model.embed(torch.tensor(ones) * marks["start"], torch.tensor(ones) * 0)
+        text = model.embed(np.full(len(windows), marks["start"]), np.zeros(len(windows), np.int64))
         self._hidden = model.decode(
             text, audio, both(self._own.prefill(), self._audio.prefill(ones))
         )
@@ -87,7 +87,7 @@ class WhisperPredictor:
         fit_threads()
         self._own.select(parents)
         self._audio.select(parents)
-        text = self._model.embed(torch.from_numpy(cells[:, 0]), torch.from_numpy(self._own.lengths))
+        text = self._model.embed(cells[:, 0], self._own.lengths)
         attend = both(self._own.extend(), self._audio.read())
         self._hidden, self._begun = self._model.decode(text, self._stub, attend), True
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
@@ -73,7 +74,7 @@ class WhisperNetwork(Network):
         rows = on_device(packed.labels["text"].rows, self.device)
         return {"text": text[0].index_select(0, rows)}
 
-    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+    def embed(self, ids: Tensor | np.ndarray, positions: Tensor | np.ndarray) -> Tensor:
         decoder = self.backbone.model.decoder
         ids, positions = (on_device(tensor, self.device)[None] for tensor in (ids, positions))
         return decoder.embed_tokens(ids) + decoder.embed_positions(ids, position_ids=positions)

@@ -13,7 +13,7 @@ TOO_LONG = "too long for the model"
 NO_WORDS = Hypothesis(np.empty((0, 1), np.int64), 0.0, False)
 
 
-@dataclass
+@dataclass(eq=False)
 class Request:
     """`Decoder.generate` fills in `outputs`, or `problem`."""
 

@@ -103,7 +103,7 @@ def identify_languages(
 
 
 class _Window(NamedTuple):
-    request: int
+    request: Request
     place: int
     """Its first frame, in the recording without its long silences."""
     mel: np.ndarray
@@ -152,21 +152,21 @@ class WhisperDecoder(Decoder):
         search = config.search(task.name, "text", is_last=True)
         windows = [
             window
-            for number, request in enumerate(requests)
+            for request in requests
             if len(mel := without_silence(request.segments[0].tokens))
-            for window in _split(_Window(number, 0, mel), self.layout.window)
+            for window in _split(_Window(request, 0, mel), self.layout.window)
         ]
-        found: list[dict[int, _Found]] = [{} for _ in requests]
+        found: dict[Request, dict[int, _Found]] = {request: {} for request in requests}
         looped = []
-        for window, result in self._search(task, windows, requests, search, config.batch_size):
+        for window, result in self._search(task, windows, search, config.batch_size):
             found[window.request][window.place] = result
-            if result[1][0].cut_off and requests[window.request].retries_loops:
+            if result[1][0].cut_off and window.request.retries_loops:
                 looped.append(window)
         if search.beam_size < RETRY_BEAMS and not search.max_frames:
             wider = replace(search, beam_size=RETRY_BEAMS, temperature=0, top_k=None, top_p=1)
-            for window, result in self._search(task, looped, requests, wider, config.batch_size):
+            for window, result in self._search(task, looped, wider, config.batch_size):
                 found[window.request][window.place] = result
-        for request, by_place in zip(requests, found, strict=True):
+        for request, by_place in found.items():
             pieces = [by_place[place] for place in sorted(by_place)]
             if "label" in request.targets:
                 language = pieces[0][0] if pieces else self._language(request)
@@ -177,20 +177,18 @@ class WhisperDecoder(Decoder):
             request.outputs.append(_joined([hypotheses for _, hypotheses in pieces], search))
 
     def _search(
-        self,
-        task: Task,
-        windows: list[_Window],
-        requests: Sequence[Request],
-        search: SearchConfig,
-        size: int,
+        self, task: Task, windows: list[_Window], search: SearchConfig, size: int
     ) -> Iterator[tuple[_Window, _Found]]:
         """A window that overflows comes back in parts, the first of them at its own place."""
-        for batch in self._batches(windows, search, size):
-            results = self._decode(task, batch, requests, search)
-            for window, result in zip(batch, results, strict=True):
+        windows = sorted(windows, key=lambda window: -len(window.mel))
+        while windows:
+            frames = max(len(windows[0].mel), self.layout.least_cost)
+            count = max(1, min(size, BATCH_FRAMES // frames) // search.beam_size)
+            batch, windows = windows[:count], windows[count:]
+            for window, result in zip(batch, self._decode(task, batch, search), strict=True):
                 if self._overflows(window, result[1][0], search):
                     parts = list(_split(window, 2 * len(window.mel) // 3))
-                    yield from self._search(task, parts, requests, search, size)
+                    yield from self._search(task, parts, search, size)
                 else:
                     yield window, result
 
@@ -199,21 +197,9 @@ class WhisperDecoder(Decoder):
         is_long = len(window.mel) > self.layout.window // 4
         return best.cut_off and is_long and not search.max_frames and not is_loop(best.tokens)
 
-    def _batches(
-        self, windows: list[_Window], search: SearchConfig, size: int
-    ) -> Iterator[list[_Window]]:
-        windows = sorted(windows, key=lambda window: -len(window.mel))
-        while windows:
-            frames = max(len(windows[0].mel), self.layout.least_cost)
-            count = max(1, min(size, BATCH_FRAMES // frames) // search.beam_size)
-            yield windows[:count]
-            windows = windows[count:]
-
-    def _decode(
-        self, task: Task, batch: list[_Window], requests: Sequence[Request], search: SearchConfig
-    ) -> list[_Found]:
+    def _decode(self, task: Task, batch: list[_Window], search: SearchConfig) -> list[_Found]:
         predictor = WhisperPredictor(self.model, [window.mel for window in batch])
-        languages = [self._language(requests[window.request]) for window in batch]
+        languages = [self._language(window.request) for window in batch]
         if None in languages and self.layout.languages:
             heard = predictor.identify(list(self.layout.languages.values()))
             languages = [given or own for given, own in zip(languages, heard, strict=True)]
@@ -221,16 +207,15 @@ class WhisperDecoder(Decoder):
 
         room = self.vocabulary.spaces["text"].max_frames or 0
         bounds, seeds = [], []
-        for window in batch:
-            request = requests[window.request]
-            given = request.given if window.place == 0 else None
+        for request, place, mel in batch:
+            given = request.given if place == 0 else None
             given = np.empty((0, 1), np.int64) if given is None else given
             if len(given) >= room:
                 raise UserError(f"the start has {len(given)} tokens; Whisper takes {room - 1}.")
             longest = max(min(search.max_frames or room, room - 1), len(given))
-            loop = LOOP_TOKENS_PER_FRAME * len(window.mel) + SPARE_TOKENS + len(given)
+            loop = LOOP_TOKENS_PER_FRAME * len(mel) + SPARE_TOKENS + len(given)
             bounds.append(Bounds(0, longest, given, True, math.inf if search.max_frames else loop))
-            seeds.append([*request.seed, window.place])
+            seeds.append([*request.seed, place])
         return list(zip(languages, find(predictor, bounds, search, seeds), strict=True))
 
     def _language(self, request: Request) -> int | None:

@@ -7,6 +7,7 @@ import gzip
 import shutil
 import tarfile
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, cast
 
@@ -22,15 +23,17 @@ def unpacked(path: Path) -> Path:
 
 @functools.cache
 def _unpack(archive: Path, _status: bytes) -> Path:
-    scratch = tempfile.TemporaryDirectory(prefix="speechlm-model-")
-    try:
-        _extract_all(archive, Path(scratch.name))
-        folder = _model_parent(archive, Path(scratch.name))
-    except BaseException:
-        scratch.cleanup()
-        raise
-    atexit.register(scratch.cleanup)  # Not sooner: tokenizers are read on first use.
-    return folder
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="speechlm-model-")))
+        _extract_all(archive, folder)
+        headers = [*folder.glob("model/config.json"), *folder.glob("*/model/config.json")]
+        if len(headers) != 1:
+            raise UserError(
+                f"{archive} holds {len(headers)} model/ folders, not one. Give the archive that "
+                "stage 9 writes, or unpack this one and give the model's folder."
+            )
+        atexit.register(stack.pop_all().close)  # Not sooner: tokenizers are read on first use.
+    return headers[0].parents[1]
 
 
 def _extract_all(archive: Path, folder: Path) -> None:
@@ -62,13 +65,3 @@ def _extract_all(archive: Path, folder: Path) -> None:
                 f"{archive} cannot be unpacked into {folder.parent} ({error}). If there is no "
                 "room, name another folder in TMPDIR."
             ) from error
-
-
-def _model_parent(archive: Path, folder: Path) -> Path:
-    headers = [*folder.glob("model/config.json"), *folder.glob("*/model/config.json")]
-    if len(headers) != 1:
-        raise UserError(
-            f"{archive} holds {len(headers)} model/ folders, not one. Give the archive that "
-            "stage 9 writes, or unpack this one and give the model's folder."
-        )
-    return headers[0].parents[1]

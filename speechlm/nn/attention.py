@@ -66,7 +66,7 @@ class PackedAttention:
         self._sizes, self._flat_sizes = sizes, torch.from_numpy(sizes.flatten())
         self._device, self._kernels = device, [kind(*sizes, device) for kind in kernels]
 
-    def kernel(self, query: Tensor, key: Tensor, value: Tensor) -> Attend | None:
+    def kernel(self, query: Tensor, key: Tensor, value: Tensor) -> Callable[..., Tensor] | None:
         """Of the accelerator's, the one that takes these."""
         for kernel in self._kernels:
             if kernel.runs(query, key, value):
@@ -77,13 +77,13 @@ class PackedAttention:
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None
     ) -> Tensor:
         if (kernel := self.kernel(query, key, value)) is not None:
-            return kernel(module, query, key, value, scale)
+            return kernel(query, key, value, scale)
         if torch.compiler.is_compiling():
             return grouped_attention(query, key, value, self._flat_sizes, scale)
-        return self._plain(module, query, key, value, scale)
+        return self._plain(query, key, value, scale)
 
     @cached_property
-    def _plain(self) -> Attend:
+    def _plain(self) -> Callable[..., Tensor]:
         queries, prefixes, keys = self._sizes
         if self._device.type != "cpu":
             return GroupedAttention(queries, prefixes, keys, self._device)

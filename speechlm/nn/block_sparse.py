@@ -52,9 +52,7 @@ class BlockSparseAttention:
             _RUNS[use] = self._passes_trial(*rows)
         return _RUNS[use]
 
-    def __call__(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None
-    ) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         kernel = _attend if torch.compiler.is_compiling() else _compiled_attend()
         return kernel(query, key, value, self.mask, scale or query.shape[-1] ** -0.5)
 
@@ -63,7 +61,7 @@ class BlockSparseAttention:
         query, key, value = (x.detach().requires_grad_(x.requires_grad) for x in rows)
         try:
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept):
-                if (output := self(None, query, key, value, None)).requires_grad:
+                if (output := self(query, key, value, None)).requires_grad:
                     output.backward(torch.zeros_like(output))
         except torch.OutOfMemoryError:
             raise

@@ -40,9 +40,7 @@ class GroupedAttention:
                 visible = on_device(keys <= last[:, None, :, None], device)
             self._groups.append((len(group), is_causal, visible))
 
-    def __call__(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None
-    ) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         split = self._queries.split(query), self._keys.split(key), self._keys.split(value)
         outputs = []
         for (count, is_causal, visible), *tensors in zip(self._groups, *split, strict=True):
@@ -104,7 +102,7 @@ def grouped_attention(
     Args:
         sizes: The lengths, prefixes and key lengths, end to end and on the host.
     """
-    return _kernel(sizes, query.device)(None, query, key, value, scale).contiguous()
+    return _kernel(sizes, query.device)(query, key, value, scale).contiguous()
 
 
 @torch.library.custom_op("speechlm::grouped_attention_backward", mutates_args=())
@@ -112,7 +110,7 @@ def _gradients(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, sizes: Tensor, scale: float | None
 ) -> list[Tensor]:
     kernel = _kernel(sizes, query.device)
-    backward = torch.func.vjp(lambda q, k, v: kernel(None, q, k, v, scale), query, key, value)[1]
+    backward = torch.func.vjp(lambda q, k, v: kernel(q, k, v, scale), query, key, value)[1]
     return [one.contiguous() for one in backward(gradient)]
 
 

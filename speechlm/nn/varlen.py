@@ -46,9 +46,7 @@ class VarlenAttention:
         is_alike = query.dtype == key.dtype == value.dtype and query.shape[-1] == value.shape[-1]
         return self._is_possible and is_half and is_alike and query.shape[-1] in HEAD_SIZES
 
-    def __call__(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None
-    ) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         rows = [x.contiguous() for x in (query, key, value)]
         arguments: Any = *rows, *self._starts, *self._longest
         output: Any = varlen_attn(*arguments, scale=scale, window_size=self._window, **_SHARING)  # type: ignore[arg-type]

@@ -57,7 +57,7 @@ def attention_of(case):
 def assert_as_if_alone(attend, case, dtype=torch.float64, **tolerance):
     rows = [x.to(dtype).requires_grad_() for x in random_rows(case[0].sum(), case[2].sum())]
     precise = [x.detach().double().requires_grad_() for x in rows]
-    output, expected = attend(None, *rows, 0.3), one_at_a_time(case, *precise)
+    output, expected = attend(*rows, 0.3), one_at_a_time(case, *precise)
     direction = torch.randn_like(output)
     torch.testing.assert_close(
         (output, *torch.autograd.grad(output, rows, direction)),
@@ -69,7 +69,7 @@ def assert_as_if_alone(attend, case, dtype=torch.float64, **tolerance):
 
 def as_one_operator(*case):
     sizes = torch.from_numpy(np.concatenate(case))
-    return lambda _, query, key, value, scale: grouped_attention(query, key, value, sizes, scale)
+    return lambda query, key, value, scale: grouped_attention(query, key, value, sizes, scale)
 
 
 @pytest.mark.parametrize("kernel", [ExplicitAttention, GroupedAttention, as_one_operator])
@@ -117,7 +117,7 @@ def test_an_accelerator_takes_a_kernel_that_can_do_it(
 def test_explicit_scores_are_not_rounded_to_half_precision():
     rows = [3 * x.bfloat16() for x in random_rows(LENGTHS.sum(), LENGTHS.sum())]
     expected = one_at_a_time(CASES["causal"], *(x.float() for x in rows)).bfloat16()
-    torch.testing.assert_close(ExplicitAttention(*CASES["causal"])(None, *rows, 0.3), expected)
+    torch.testing.assert_close(ExplicitAttention(*CASES["causal"])(*rows, 0.3), expected)
 
 
 def test_one_long_sequence_among_short_ones_keeps_no_square_of_scores():

@@ -20,9 +20,7 @@ class ExplicitAttention:
             mask[:, :prefix] = 0
             self._masks.append(mask)
 
-    def __call__(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None
-    ) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         if (sharing := query.shape[1] // key.shape[1]) > 1:
             key, value = (x.repeat_interleave(sharing, dim=1) for x in (key, value))
         # Scores in half precision would be too coarse.

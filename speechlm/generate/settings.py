@@ -1,5 +1,6 @@
 """Which search settings a task really uses, and the refusal of those that it would ignore."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -45,8 +46,7 @@ def with_options(
 def used_settings(config: Config, task: Task) -> dict[str, Any]:
     """By config key. A value that is left out is at its default, or has no effect on the task."""
     used: dict[str, Any] = {}
-    for section, search, modality in _searches(config, task):
-        idle = unused(config, task, modality)
+    for section, search, idle in _searches(config, task):
         for key, value in to_plain(search).items():
             is_basic = key in ("beam_size", "temperature")
             is_basic |= key == "length_penalty" and search.beam_size > 1
@@ -61,8 +61,7 @@ def check_settings(config: Config) -> None:
     """Stop at a setting that every task which it is meant for would ignore."""
     reasons: dict[str, list[str | None]] = {}
     for task in (resolve_task(name, config) for name in config.tasks):
-        for section, search, modality in _searches(config, task):
-            idle = unused(config, task, modality)
+        for section, search, idle in _searches(config, task):
             for key, value in to_plain(search).items():
                 if value != _DEFAULTS[key]:
                     reasons.setdefault(f"{section}.{key}", []).append(idle.get(key))
@@ -71,9 +70,9 @@ def check_settings(config: Config) -> None:
             raise UserError(f"{key} would be ignored: {found[0]}. Remove it.")
 
 
-def _searches(config: Config, task: Task) -> list[tuple[str, SearchConfig, str]]:
-    """The section, its search and the modality, for each target that is searched for."""
-    decode, found = config.decode, []
+def _searches(config: Config, task: Task) -> Iterator[tuple[str, SearchConfig, dict[str, str]]]:
+    """The section, its search and its `unused` keys, for each target that is searched for."""
+    decode = config.decode
     for part in task.targets:
         if family_of(config.model).can_omit(part):
             continue
@@ -81,5 +80,4 @@ def _searches(config: Config, task: Task) -> list[tuple[str, SearchConfig, str]]
         section = "audio" if part.modality == "audio" else "text"
         section = f"tasks.{task.name}" if is_last and task.name in decode.tasks else section
         search = decode.search(task.name, part.modality, is_last)
-        found.append((f"decode.{section}", search, part.modality))
-    return found
+        yield f"decode.{section}", search, unused(config, task, part.modality)

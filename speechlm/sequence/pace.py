@@ -71,25 +71,21 @@ def fit_pace(vocabulary: Vocabulary, examples: Sequence[Sequence[Any]]) -> Pace:
     from scipy.sparse.linalg import lsqr
 
     texts, voices = zip(*(text_and_voice(vocabulary, one[:-1]) for one in examples), strict=True)
-    frames, sizes = (
-        np.array([len(one[-1].tokens) for one in examples]),
-        np.array([*map(len, texts)]),
-    )
-    speakers = np.unique(voices, return_inverse=True)
+    frames = np.array([len(one[-1].tokens) for one in examples])
+    sizes = np.array([len(text) for text in texts])
+    names, speakers = np.unique(voices, return_inverse=True)
     mean = frames.sum() / sizes.sum()
-    factors = np.bincount(speakers[1], frames) / np.bincount(speakers[1], mean * sizes)
+    factors = np.bincount(speakers, frames) / np.bincount(speakers, mean * sizes)
 
     # The last column is the silence around the text.
     last = int(vocabulary.ctc_classes[-1])
     columns = np.concatenate([np.append(vocabulary.ctc_classes[text], last) for text in texts])
     owners = np.arange(len(texts)).repeat(sizes + 1)
     counts = sparse.coo_array((np.ones(len(columns)), (owners, columns)), (len(texts), last + 1))
-    changes = lsqr(counts.tocsr(), frames / factors[speakers[1]] - mean * sizes, PRIOR_COUNT**0.5)[
-        0
-    ]
+    changes = lsqr(counts.tocsr(), frames / factors[speakers] - mean * sizes, PRIOR_COUNT**0.5)[0]
     # Rounded, so that the last bits of a machine's arithmetic change no example.
     usual = np.append(np.maximum(mean + changes[:-1], mean / 4), mean).round(1).clip(min=0.1)
-    voiced = dict(zip(speakers[0].tolist(), factors.round(2).tolist(), strict=True))
+    voiced = dict(zip(names.tolist(), factors.round(2).tolist(), strict=True))
     return Pace(usual.tolist(), round(float(changes[-1]), 1), voiced)
 
 

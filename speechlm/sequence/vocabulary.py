@@ -19,6 +19,8 @@ PAD = 0
 PHASES = 8
 # For the text token that is due, and for the next.
 PACE_TEXT_BLOCKS = "pace:due", "pace:next"
+# The arguments of a vocabulary, as an export holds them.
+STORED = "tasks", "spaces", "predicted", "stream_pattern", "aligned", "native", "paces"
 
 
 @dataclass(frozen=True)
@@ -122,15 +124,7 @@ class Vocabulary:
         return (self.spaces[tokenizer].frame_rate or 1) / (self.spaces[other].frame_rate or 1)
 
     def to_plain(self) -> dict[str, Any]:
-        return {
-            "tasks": self.tasks,
-            "spaces": to_plain(self.spaces),
-            "predicted": self.predicted,
-            "stream_pattern": self.stream_pattern,
-            "aligned": self.aligned,
-            "native": self.native,
-            "paces": to_plain(self.paces),
-        }
+        return {name: to_plain(getattr(self, name)) for name in STORED}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Vocabulary":

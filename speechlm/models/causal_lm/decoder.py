@@ -13,17 +13,12 @@ from speechlm.generate.request import NO_WORDS, TOO_LONG, Request
 from speechlm.generate.search import Bounds, NextToken, find
 from speechlm.generate.settings import unused
 from speechlm.models.causal_lm.ctc import CtcPrefixes, JointPredictor
+from speechlm.models.causal_lm.loss import CTC
 from speechlm.models.causal_lm.network import MultiStreamLM
 from speechlm.models.causal_lm.predictor import Predictor
 from speechlm.models.causal_lm.retries import keep_best_try
 from speechlm.models.decoder import Decoder
-from speechlm.sequence.builder import (
-    Segment,
-    TokenSequence,
-    aligned_frames,
-    build_prompt,
-    hide_conditions,
-)
+from speechlm.sequence.builder import Segment, aligned_frames, build_prompt, hide_conditions
 from speechlm.sequence.delay import extra_rows
 from speechlm.sequence.pace import expected_frames
 from speechlm.sequence.task import ASSISTANT, Task
@@ -148,7 +143,12 @@ class CausalDecoder(Decoder):
         is_first = all(segment.role != ASSISTANT for history in histories for segment in history)
         chooser: NextToken = predictor
         if search.ctc_weight and name == "text" and is_first and all(p.heard for p in prompts):
-            chooser = self._with_ctc(predictor, prompts, search.ctc_weight)
+            log_probs = [
+                self.model.logits(CTC, states[list(prompt.heard)]).log_softmax(dim=-1).cpu().numpy()
+                for states, prompt in zip(predictor.prompt_states, prompts, strict=True)
+            ]
+            prefixes, classes = CtcPrefixes(log_probs), self.vocabulary.ctc_classes
+            chooser = JointPredictor(predictor, prefixes, classes, search.ctc_weight)
         seeds = [[*request.seed, len(request.outputs)] for request in requests]
         for request, hypotheses in zip(requests, find(chooser, bounds, search, seeds), strict=True):
             request.outputs.append(hypotheses)
@@ -160,14 +160,3 @@ class CausalDecoder(Decoder):
         return math.ceil(
             request.stretch * expected_frames(self.vocabulary, task.name, request.history())
         )
-
-    def _with_ctc(
-        self, predictor: Predictor, prompts: list[TokenSequence], weight: float
-    ) -> NextToken:
-        assert self.model.ctc_head is not None
-        log_probs = [
-            self.model.ctc_head(states[prompt.heard.start : prompt.heard.stop]).log_softmax(dim=-1)
-            for states, prompt in zip(predictor.prompt_states, prompts, strict=True)
-        ]
-        prefixes = CtcPrefixes([frames.cpu().numpy() for frames in log_probs])
-        return JointPredictor(predictor, prefixes, self.vocabulary.ctc_classes, weight)

@@ -62,8 +62,9 @@ def head_logits(backbone: Any, hidden: Tensor) -> Tensor:
 def run_packed(
     inner: Any, embeddings: Tensor, positions: Tensor, attend: Attend, **extras: Tensor
 ) -> Tensor:
-    rows = {"inputs_embeds": embeddings, "position_ids": positions, **extras}
-    batch = {name: tensor[None] for name, tensor in rows.items()}
+    batch = {name: tensor[None] for name, tensor in {"position_ids": positions, **extras}.items()}
+    # Given a view, the first layer would be compiled apart from the others.
+    batch["inputs_embeds"] = embeddings[None].clone()
     return inner(**batch, attend=attend, use_cache=False)[0].squeeze(0)
 
 

@@ -129,7 +129,7 @@ class _Probe:
             return attention(*arguments)
 
         set_attention(self._backbone, IMPLEMENTATION)
-        hidden = run_packed(self._body, self._rows.clone(), self._positions, attend)
+        hidden = run_packed(self._body, self._rows, self._positions, attend)
         return bool(calls) and self._gives(hidden)
 
     def decodes(self) -> bool:

@@ -1,6 +1,7 @@
 """Packed attention by FlashAttention's kernel for sequences of any lengths."""
 
 import inspect
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,18 @@ _SHARING = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn
 HEAD_SIZES = (*range(8, 193, 8), 256)
 
 
+@cache
 def has_flash_attention(device: torch.device) -> bool:
-    is_built = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
-    return is_built and torch.cuda.get_device_capability(device) >= (8, 0)
+    """Older GPUs lack it, and so do some builds of torch."""
+    rows = torch.zeros(2, 1, 64, dtype=torch.float16, device=device)
+    starts = on_device(np.array([0, 2], np.int32), device)
+    try:
+        varlen_attn(rows, rows, rows, starts, starts, 2, 2)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    return True
 
 
 class VarlenAttention:

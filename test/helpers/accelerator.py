@@ -40,7 +40,7 @@ def kernels(*kinds):
     with ExitStack() as stack:
         for owner, name, value in [
             (attention, "PackedAttention", lambda sizes, device, _: real(sizes, device, kinds)),
-            (varlen, "has_flash_attention", lambda _: True),
+            (varlen, "has_flash_attention", varlen.has_flash_attention.__wrapped__),
             (flex_attention, "_validate_device", lambda *_: None),
             (block_sparse, "_RUNS", {}),
         ]:

@@ -137,7 +137,8 @@ def test_merged_adapters_compute_what_the_adapted_model_does(untrained, kind):
             parameter.normal_(std=0.05)
     merged.load_exported(adapted.exported_weights())
     assert not torch.allclose(merged(packed)["text"], before, atol=0.01)
-    torch.testing.assert_close(merged(packed), adapted(packed), rtol=1e-3, atol=1e-3)
+    logits = (model.target_logits(packed) for model in (merged, adapted))
+    torch.testing.assert_close(*logits, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("encoder", ["whisper", "wav2vec2"])

@@ -33,7 +33,7 @@ def test_a_batch_is_given_the_languages_that_training_would_predict(untrained):
     config, data, model = untrained("whisper", "data.mix=[asr]")
     layout, sequences = model.family.layout(data.vocabulary), toy.examples(config, data)
     packed = pack(sequences, data.vocabulary)
-    logits = model(packed)["text"][packed.labels["text"].auxiliary, 0]
+    logits = model.target_logits(packed)["text"][packed.labels["text"].auxiliary, 0]
     best = logits[:, list(layout.languages.values())].argmax(dim=1)
     recordings = [sequence.features[0].values for sequence in sequences]
     expected = [list(layout.languages)[number] for number in best]

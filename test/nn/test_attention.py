@@ -130,6 +130,11 @@ def test_one_long_sequence_among_short_ones_keeps_no_square_of_scores():
     assert bytes_kept([2000] + [30] * 50) < 2 * bytes_kept([35] * 100)
 
 
+def test_varlen_attention_declines_a_device_without_its_kernel():
+    heads = torch.zeros(1, 2, 64, dtype=torch.bfloat16)
+    assert not VarlenAttention(*CASES["causal"], CPU).runs(heads, heads, heads)
+
+
 def listed(counts, indices):
     rows = zip(counts[0, 0].tolist(), indices[0, 0].tolist(), strict=True)
     return {(row, column) for row, (count, own) in enumerate(rows) for column in own[:count]}

@@ -19,7 +19,7 @@ def judge():
         pytest.skip(str(error))
 
 
-def test_the_prefix_tree_scores_as_one_pass_for_each_spelling_would(judge, voice):
+def test_packed_phrases_score_as_one_pass_for_each_spelling_would(judge, voice):
     clip = voice(0.5, 0, 16_000).astype(np.float32)
     model = WhisperForConditionalGeneration.from_pretrained(MODEL)
     processor = WhisperProcessor.from_pretrained(MODEL)

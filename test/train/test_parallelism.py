@@ -110,7 +110,7 @@ def runs(tmp_path_factory, train_scenarios, plain_workdir, settings, partition_e
     add("lora", 2, 0, 2, name="moved_lora", signal_at=6)
     add("lora", 2, 1, 1, name="moved_lora")
     add("tied", 4, 1, 2, *SAVING, name="spoiled", spoil_at=[2], signal_at=3)
-    add("tied", 2, 3, name="chunked", most_logits=50_000, signal_at=SHORT)
+    add("tied", 2, 3, 1, "train.compile=true", name="chunked", most_logits=50_000, signal_at=4)
     add("tied", 2, 0, 3, name="indivisible")
     add("tied", 4, 0, 4, name="shallow")
 
@@ -250,8 +250,9 @@ def test_dropout_does_not_follow_the_size_of_micro_batches(runs, layout):
     assert max(cuts[0]) == 1 < max(cuts[1])
 
 
-def test_the_ranks_of_zero_3_agree_on_the_chunks_of_the_loss(runs):
-    assert_alike(runs / "chunked", runs / name_of("tied"), SHORT)
+def test_zero_3_works_with_compiled_layers_and_a_loss_in_chunks(runs):
+    assert_alike(runs / "chunked", runs / name_of("tied"), 4)
+    assert read_lines(runs / "chunked" / "rank0.jsonl")[-1]["graphs"] == 4, "layer and loss, twice"
 
 
 @pytest.mark.parametrize("layout", BF16, ids=str)

@@ -59,9 +59,7 @@ class Engine:
         settings = deepspeed_json(config, sum(p.numel() for p in model.parameters()))
         self._zero_stage = settings["zero_optimization"]["stage"]
         if self._zero_stage == 3:
-            _gather_encoders_whole(model)
-            if isinstance(model, Network):
-                model.even_chunks = True
+            _prepare_for_zero_3(model, bool(config.compile))
         self._adam = build_optimizer(model, config)
         internals.forget_topology()
         try:
@@ -238,13 +236,20 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().flatten().to("cpu", copy=True)
 
 
-def _gather_encoders_whole(model: nn.Module) -> None:
-    """For ZeRO-3, since ranks call these encoders once for each clip that they happen to have."""
-    for encoder in model.modules():
-        if isinstance(encoder, WaveformEncoder):
-            zero.set_z3_leaf_module(encoder, True)
-            if any(parameter.requires_grad for parameter in encoder.parameters()):
-                # It sums the gradients when the input's arrives, or too early if there is none.
-                encoder.register_forward_pre_hook(
-                    lambda _, given: (given[0].detach().requires_grad_(), *given[1:])
-                )
+def _prepare_for_zero_3(model: nn.Module, is_compiled: bool) -> None:
+    """Its ranks must call the same modules, and it gathers the weights of a leaf as one."""
+    # Ranks call these encoders once for each clip that they happen to have.
+    leaves: list[nn.Module] = [one for one in model.modules() if isinstance(one, WaveformEncoder)]
+    if isinstance(model, Network):
+        model.even_chunks = True
+        if is_compiled:  # Hooks on a layer's parts would cut its graph at each weight.
+            leaves += model.layers()
+    for leaf in leaves:
+        zero.set_z3_leaf_module(leaf, True)
+        if any(parameter.requires_grad for parameter in leaf.parameters()):
+            leaf.register_forward_pre_hook(_with_gradient)
+
+
+def _with_gradient(leaf: nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """ZeRO-3 sums a leaf's gradients when its input's arrives, or too early if there is none."""
+    return given if given[0].requires_grad else (given[0].detach().requires_grad_(), *given[1:])

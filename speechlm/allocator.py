@@ -13,6 +13,11 @@ def keep_freed_memory() -> None:
     _mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+def return_freed_memory() -> None:
+    """For ZeRO-3 on a CPU. The weights that it gathers and frees would leave a heap of holes."""
+    _mallopt(_M_MMAP_THRESHOLD, 256 << 10)
+
+
 def keep_some_freed_memory() -> None:
     """For a job that works clip by clip: enough for the next one, since many jobs run at once."""
     _mallopt(_M_MMAP_THRESHOLD, 32 << 20)

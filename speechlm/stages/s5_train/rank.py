@@ -5,7 +5,7 @@ import logging
 import os
 from contextlib import ExitStack
 
-from speechlm.allocator import keep_freed_memory
+from speechlm.allocator import keep_freed_memory, return_freed_memory
 from speechlm.data.dataset import TrainingData
 from speechlm.devices import computing_on
 from speechlm.errors import UserError
@@ -34,7 +34,9 @@ def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
         from speechlm.train.deepspeed.accelerator import current_device, is_cpu
         from speechlm.train.ranks import join_ranks
 
-        if is_cpu():
+        if is_cpu() and run.config.train.zero_stage == 3:
+            return_freed_memory()
+        elif is_cpu():
             keep_freed_memory()
         with join_ranks(require_accelerator) as ranks:
             # Also what this rank decodes, before training and after it.

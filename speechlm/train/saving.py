@@ -67,7 +67,9 @@ class Saver:
 
         def write_shares(partial: Path) -> None:
             for file, layout in layouts.items():
-                layout.write(partial / file, files.pop(file).items())
+                # Each is freed once it is written, since the next step needs memory too.
+                shares = files[file]
+                layout.write(partial / file, ((name, shares.pop(name)) for name in list(shares)))
 
         def finish() -> None:
             if is_rank_0:

@@ -205,7 +205,7 @@ class Engine:
             if self._saves(self._parameters[name]):
                 span = held if self._zero_stage else self._even_share(name)
                 values = self._state(name, moment)[span.start - held.start : span.stop - held.start]
-                whole = self._specs[name]._replace(dtype=values.dtype)
+                whole = Spec(values.dtype, self._specs[name].shape)
                 shares[name] = Share(whole, span.start, _on_host(values))
         return shares
 

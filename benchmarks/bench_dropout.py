@@ -39,20 +39,22 @@ def step_times(folder):
     from speechlm.train.start import starting_model
     from speechlm.train.stepper import Stepper
     from speechlm.train.token_loss import TokenLoss
+    from speechlm.train.tuning import tuned
 
     run = harness.open_run(folder)
     config, data = run.config, training_data(run.workspace())
-    sizes = {key: getattr(config.train, key) for key in ("tokens_per_step", "micro_batch_tokens")}
+    sizes = dict.fromkeys(("tokens_per_step", "micro_batch_tokens"), config.train.tokens_per_step)
     factory = ShardedIterFactory(data.train, data.vocabulary, model=config.model, **sizes)
     keep_freed_memory()
     with join_ranks() as ranks:
         sides, steps = [], Feed(factory, "training", ranks, config.seed).after(0, None, None)
         without = replace(config, model=replace(config.model, dropout=0.0))
         for one, is_peer in (config, False), (config, True), (without, False):
+            one = replace(one, train=tuned(one.train, None, ranks))
             model = starting_model(one, data, {})
             model = with_torchs_dropout(model) if is_peer else model
-            stepper = Stepper(Engine(model, one.train, ranks, saves_frozen=False), one.train, ranks)
-            sides.append((stepper, TokenLoss(model, data.train, one.train, training=True), []))
+            stepper = Stepper(Engine(model, one.train, ranks, saves_frozen=False), ranks)
+            sides.append((stepper, TokenLoss(model, data.train, one.train), []))
         for number, step in enumerate(itertools.islice(steps, UNTIMED + STEPS), 1):
             for stepper, criterion, times in sides[number % 3 :] + sides[: number % 3]:
                 began = time.thread_time()

@@ -22,7 +22,7 @@ def first_batch(workdir, *, indexed, last_step=False):
         data.train,
         data.vocabulary,
         tokens_per_step=settings.tokens_per_step,
-        micro_batch_tokens=settings.micro_batch_tokens,
+        micro_batch_tokens=settings.first_micro_batch_tokens(1, on_cpu=True),
     )
     steps = factory.build_iter(1, start_step=factory.steps_per_epoch - 1 if last_step else 0)
     step = next(steps)

@@ -64,10 +64,8 @@ def _torchrun(ranks: int, nodes: int, program: list[str]) -> int:
                 return failure.exitcode
             if stop.requested:
                 return EXIT_STOPPED
-            hint = " If memory ran out, lower train.micro_batch_tokens."
-            is_killed = failure.exitcode == -signal.SIGKILL
-            logger.error(f"rank {rank} was ended by {failure.signal_name()}.{hint * is_killed}")
-            return 1
+            logger.error(f"rank {rank} was ended by {failure.signal_name()}.")
+            return 128 - failure.exitcode  # As a shell tells of a signal.
     return 0
 
 

@@ -92,6 +92,8 @@ def build_config(
 
     def resolved(defaults: dict[str, Any]) -> Config:
         config = with_listening_defaults(_keep_used_tasks(from_plain(Config, over(defaults))))
+        if old is not None and config.train.precision == "auto":  # It keeps what it began with.
+            config = replace(config, train=replace(config.train, precision=old.train.precision))
         overridden = _keys_of({}, overrides)
         if "data.test_sets" in overridden or _names_unused_test_sets(config, written):
             more = (*config.data.more_test_sets, *config.data.test_sets)

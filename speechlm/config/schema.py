@@ -144,8 +144,15 @@ def _convert(hint: Any, value: Any, path: KeyPath, stored: bool) -> Any:
         return value
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, types.UnionType):
-        (present,) = (option for option in arguments if option is not types.NoneType)
-        return None if value is None else _convert(present, value, path, stored)
+        # Beside the usual type, None or a word such as "auto".
+        usual, special = sorted(arguments, key=lambda option: option is types.NoneType)
+        if value in (get_args(special) or [None]):
+            return value
+        try:
+            return _convert(usual, value, path, stored)
+        except BadSetting as error:
+            words = "".join(f", or {word}" for word in get_args(special))
+            raise BadSetting(path, f"{error.problem[:-1]}{words}.") if words else error from None
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return from_plain(hint, value, path, stored=stored)
     if origin is tuple:
@@ -183,7 +190,7 @@ def _scalar(hint: Any, value: Any, path: KeyPath) -> Any:
 
 def _check_bounds(field: dataclasses.Field, value: Any, path: KeyPath) -> None:
     low, high = field.metadata.get("low"), field.metadata.get("high")
-    if value is not None and low is not None and value < low:
+    if isinstance(value, int | float) and low is not None and value < low:
         raise BadSetting(path, f"is {value}; set it to {low} or more.")
-    if value is not None and high is not None and value > high:
+    if isinstance(value, int | float) and high is not None and value > high:
         raise BadSetting(path, f"is {value}; set it to {high} or less.")

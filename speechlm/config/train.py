@@ -16,8 +16,8 @@ class TrainConfig:
     """With neither limit set, 10; for Whisper and a masked LM, 3."""
     tokens_per_step: int = setting(4000, low=1)
     """Average positions in one update, over all ranks. Changing it changes the result."""
-    micro_batch_tokens: int = setting(4000, low=1, free=True)
-    """Positions in one forward pass on one rank. Lower it if memory runs out."""
+    micro_batch_tokens: int | Literal["auto"] = setting("auto", low=1, free=True, was=4000)
+    """Most positions in one forward pass on one rank; it [shrinks](training.md#memory) to fit."""
     lr: float = setting(1e-3, low=0)
     """Peak learning rate of AdamW. Lower by default for [trained weights](finetuning.md)."""
     new_lr: float | None = setting(None, low=0, was=None)
@@ -52,16 +52,16 @@ class TrainConfig:
     """An experiment or its model/ folder, whose weights and tokenizers this one starts from."""
     keep_start: Literal["never", "if_better", "unless_beaten"] = setting("never", was="never")
     """When [the starting model](finetuning.md) is exported, and not the trained one."""
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """Of the forward and backward pass; master weights are always fp32."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", was="fp32")
+    """`auto`: what the experiment began with; at first bf16 on a GPU that has it, else fp32."""
     zero_stage: int = setting(0, low=0, high=3, free=True)
     """DeepSpeed's ZeRO stage."""
     pipeline_stages: int = setting(1, low=1, free=True)
     """Spread the layers over this many ranks. It must divide the number of ranks."""
     activation_checkpointing: bool = setting(False, free=True)
     """Recompute each layer in the backward pass, to save memory."""
-    compile: bool = setting(False, free=True)
-    """Run each layer through `torch.compile`. On a CPU that needs a C++ compiler."""
+    compile: bool | Literal["auto"] = setting("auto", free=True, was=False)
+    """Run each layer through `torch.compile`. `auto`: on a GPU, and not on a CPU."""
     deepspeed_config: str | None = setting(None, free=True)
     """A JSON file that is merged into the generated DeepSpeed config."""
     valid_every: int | None = setting(500, low=1)
@@ -109,3 +109,14 @@ class TrainConfig:
                 raise BadSetting(
                     ("stream_weights", name), "must not be negative, and the first must be above 0."
                 )
+
+    def first_micro_batch_tokens(self, ranks: int, on_cpu: bool) -> int:
+        """What a run starts with, until memory runs out."""
+        if self.micro_batch_tokens != "auto":
+            return self.micro_batch_tokens
+        # A GPU refuses what does not fit, but a host kills the process.
+        most = 4000 if on_cpu else 32768
+        if self.pipeline_stages == 1:
+            return most
+        # With four micro-batches for each stage, the stages are idle less than a fifth of the time.
+        return min(most, max(1000, self.tokens_per_step // (4 * ranks)))

@@ -3,18 +3,17 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from speechlm.config import AugmentConfig, ModelConfig
 from speechlm.data.augment import augment
 from speechlm.data.dataset import Dataset
 from speechlm.data.espnet_base import AbsIterFactory
-from speechlm.data.packing import Packed, pack
+from speechlm.data.micro_batch import MicroBatch
+from speechlm.data.packing import pack
 from speechlm.data.plan import EpochPlan, Examples, StepPlan, partition_step
 from speechlm.errors import UserError
 from speechlm.sequence.layouts import layout_for
@@ -23,16 +22,6 @@ from speechlm.tokenizers.token_store import UnreadableTokens
 
 # How many steps a thread loads in the background.
 STEPS_AHEAD = 2
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    packed: Packed
-    datasets: Tensor
-    """For each sequence, the number of its dataset."""
-    weights: Tensor
-    """For each sequence, the weight of its loss; 0 in a dummy."""
-    ids: list[str]
 
 
 class Step(NamedTuple):
@@ -58,11 +47,13 @@ class ShardedIterFactory(AbsIterFactory):
         shuffle: bool = True,
         augmentation: AugmentConfig | None = None,
         model: ModelConfig | None = None,
+        accelerator: torch.device | None = None,
     ) -> None:
+        """Batches for an `accelerator` come in pinned memory."""
         self._layout = layout_for(vocabulary, model)
         self._datasets, self._vocabulary = datasets, vocabulary
         self._micro_batch_tokens, self._rank, self._ranks = micro_batch_tokens, rank, world_size
-        self._seed, self._shuffle = seed, shuffle
+        self._seed, self._shuffle, self._accelerator = seed, shuffle, accelerator
         self._augmentation = None if augmentation == AugmentConfig() else augmentation
         lengths = [dataset.examples.lengths for dataset in datasets]
         weights = [dataset.weight for dataset in datasets]
@@ -88,17 +79,24 @@ class ShardedIterFactory(AbsIterFactory):
 
     def dummy(self) -> MicroBatch:
         """Work of no weight, which keeps a rank in step."""
-        packed = pack([self._layout.dummy()], self._vocabulary)
-        return MicroBatch(packed, torch.tensor([0]), torch.tensor([0.0]), [])
+        sequences = [self._layout.dummy()]
+        packed = pack(sequences, self._vocabulary)
+        return MicroBatch(packed, torch.tensor([0]), torch.zeros(1), [], sequences, np.zeros(1))
 
     def _load_step(self, plan: EpochPlan, epoch: int, number: int) -> Step:
         examples = plan.step(number)
         costs = np.maximum(examples.lengths, self._layout.least_cost)
         mine = partition_step(costs, self._ranks, self._micro_batch_tokens)[self._rank]
-        batches = [self._load_batch(examples, members, epoch) for members in mine]
+        batches = [self._load_batch(examples, members, costs[members], epoch) for members in mine]
+        if self._accelerator is not None:
+            # A new thread would take memory on the first device, which is another rank's.
+            torch.accelerator.set_device_index(self._accelerator)
+            batches = [batch.pinned() for batch in batches]
         return Step([name for batch in batches for name in batch.ids], batches)
 
-    def _load_batch(self, examples: Examples, members: list[int], epoch: int) -> MicroBatch:
+    def _load_batch(
+        self, examples: Examples, members: list[int], costs: np.ndarray, epoch: int
+    ) -> MicroBatch:
         if not members:
             return self.dummy()
         sequences, seeds, numbers, ids = [], [], [], []
@@ -124,4 +122,4 @@ class ShardedIterFactory(AbsIterFactory):
             ids.append(dataset.examples.id(index))
         weights = torch.tensor([self._datasets[number].loss_weight for number in numbers])
         packed = pack(sequences, self._vocabulary, seeds)
-        return MicroBatch(packed, torch.tensor(numbers), weights, ids)
+        return MicroBatch(packed, torch.tensor(numbers), weights, ids, sequences, costs)

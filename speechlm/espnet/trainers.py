@@ -48,6 +48,7 @@ def from_deepspeed(source: Source, settings: Settings, ranks: int, last_batch: i
     _schedule(source, settings, peak, last_batch and last_batch // accumulation)
     settings.copy(source, "gradient_clipping", "train.clip_norm")
     settings.copy(source, "zero_optimization.stage", "train.zero_stage")
+    settings.imply({"train.precision": "fp32"})
     names = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
     enabled = [name for name in names if source.take(f"{name}.enabled")]
     for name in enabled:

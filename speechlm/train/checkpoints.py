@@ -48,6 +48,8 @@ class TrainState:
     unlogged_sums: list[list[float]] = field(default_factory=list)
     loss_scaler: dict[str, float] = field(default_factory=dict)
     finished: bool = False
+    precision: str = "fp32"
+    """What `train.precision: auto` came to when the run began."""
     frozen_digest: str = ""
     """Of the weights that the checkpoint leaves out."""
     position: Position | None = None

@@ -37,7 +37,7 @@ class Loss(NamedTuple):
     total: Tensor
     weight: Tensor
     statistics: Tensor
-    """Flat, in fp32 and on the device. They are fetched once a step, for `Criterion.tally`."""
+    """Flat, in fp32 and on the device. They are fetched later, for `Criterion.tallier`."""
 
 
 class Pass(NamedTuple):
@@ -69,14 +69,20 @@ class Criterion(Protocol):
 
     unit: str
     """What the speed is counted in."""
-    memory_advice: str
-    """What to change when memory runs out."""
+    peak_speed: float | None
+    """At which the devices would do all that they can, if that is known."""
+
+    def fitted(self, batch: Any) -> Any:
+        """In pieces that are as small as `shrink` has asked for."""
+
+    def shrink(self, batch: Any) -> int:
+        """This batch did not fit in memory. Returns the new size, or raises a `UserError`."""
 
     def passes(self, batch: Any) -> list[Pass]:
-        """Equally many on every rank."""
+        """Equally many on every rank, until it shrinks."""
 
-    def tally(self, ids: Sequence[str], batch: Any, statistics: Tensor) -> Tally:
-        """`statistics` are those of all passes, end to end, on the host."""
+    def tallier(self, ids: Sequence[str], batch: Any) -> Callable[[Tensor], Tally]:
+        """It takes the statistics of all passes, end to end. It must not keep the batch alive."""
 
     def no_sums(self) -> Tensor:
         """Zeros in float64, of the shape of `Tally.sums`, which has rows and columns."""

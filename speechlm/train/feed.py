@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,8 @@ class Step(NamedTuple):
     """This rank has run out. It runs another's batch at no weight, or ZeRO would wait for it."""
     position: Position
     """Once this step is taken."""
+    flags: list[bool]
+    """Whether any rank had raised each of `Feed.flags` when it fetched this step."""
 
 
 class Feed:
@@ -34,6 +36,8 @@ class Feed:
             )
         self._factory: Any = factory
         self._name, self._ranks, self._seed = name, ranks, seed
+        self.flags: Callable[[], Sequence[bool]] = tuple
+        """They travel with what the ranks tell each other of each step anyway."""
         self.steps_per_epoch: int | None = None
         if hasattr(factory, "steps_per_epoch"):
             self.steps_per_epoch = max(ranks.gather(factory.steps_per_epoch))
@@ -112,8 +116,8 @@ class Feed:
         except UserError as error:
             problem = str(error)
         checksum = zlib.crc32(repr((self._ranks.rank, own[0])).encode()) if own else 0
-        message = torch.tensor([bool(problem), own is not None, checksum])
-        problems, batches, checksum = map(int, self._ranks.sum(message).tolist())
+        message = torch.tensor([bool(problem), own is not None, checksum, *self.flags()])
+        problems, batches, checksum, *raised = map(int, self._ranks.sum(message).tolist())
         if problems:
             raise UserError(min(filter(None, self._ranks.gather(problem))))
         if not batches:
@@ -123,4 +127,5 @@ class Feed:
         if batches < self._ranks.count:
             lender = self._ranks.gather(own is not None).index(True)
             lent = self._ranks.broadcast(own and own[1], lender)
-        return Step(*own, False, position) if own else Step([], lent, True, position)
+        ids, batch = own or ([], lent)
+        return Step(ids, batch, own is None, position, list(map(bool, raised)))

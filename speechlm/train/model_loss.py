@@ -1,6 +1,7 @@
 """The default criterion: the model computes its own loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from speechlm.config import TrainConfig
+from speechlm.config.schema import changed_keys
 from speechlm.errors import UserError
 from speechlm.nn.transfer import on_device
 from speechlm.train.contract import Loss, Pass, Tally
@@ -32,24 +34,28 @@ STAGE_5_ONLY = {
 
 class ModelLoss:
     unit = "examples"
-    memory_advice = "Let the factory make smaller batches, or raise `zero_stage`."
+    peak_speed: float | None = None
 
     def __init__(self, config: TrainConfig) -> None:
-        for name, remedy in STAGE_5_ONLY.items():
-            if getattr(config, name) != getattr(TrainConfig(), name):
+        for name, *_ in changed_keys(config):
+            if (remedy := STAGE_5_ONLY.get(str(name))) and getattr(config, str(name)) != "auto":
                 raise UserError(
                     f"`{name}` has no effect on a model that computes its own loss. "
                     f"{remedy}, and leave the setting out."
                 )
         self._device, self._dtype = current_device(), DTYPES[config.precision]
 
+    def fitted(self, batch: Any) -> Any:
+        return batch
+
+    def shrink(self, batch: Any) -> int:
+        raise UserError("Let the factory make smaller batches, or raise `zero_stage`.")
+
     def passes(self, batch: Any) -> list[Pass]:
         return [Pass(tree_map_only(Tensor, self._move, batch), self._score)]
 
-    def tally(self, ids: Sequence[str], batch: Any, statistics: Tensor) -> Tally:
-        loss, weight = statistics.tolist()
-        sums = torch.tensor([[loss, weight, len(ids)]], dtype=torch.float64)
-        return Tally(sums, len(ids), [] if sums.isfinite().all() else ids)
+    def tallier(self, ids: Sequence[str], batch: Any) -> Callable[[Tensor], Tally]:
+        return partial(_tally, ids)
 
     def no_sums(self) -> Tensor:
         return torch.zeros(1, 3, dtype=torch.float64)
@@ -66,6 +72,12 @@ class ModelLoss:
         loss = output[0].float().reshape(())
         weight = on_device(torch.as_tensor(output[1]), self._device).detach().float().reshape(())
         return Loss(loss, weight, torch.stack([loss.detach(), weight]))
+
+
+def _tally(ids: Sequence[str], statistics: Tensor) -> Tally:
+    loss, weight = statistics.tolist()
+    sums = torch.tensor([[loss, weight, len(ids)]], dtype=torch.float64)
+    return Tally(sums, len(ids), [] if sums.isfinite().all() else ids)
 
 
 def _check_output(output: Any) -> None:

@@ -3,9 +3,11 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from speechlm.progress import time_left
+from speechlm.train.contract import Criterion
 from speechlm.train.deepspeed.accelerator import peak_memory_bytes
 from speechlm.train.loggers import Loggers, Record
 
@@ -17,22 +19,33 @@ Item = TypeVar("Item")
 class Monitor:
     """Speed and memory are those seen by rank 0, which alone has `loggers`."""
 
-    def __init__(self, loggers: Loggers | None, first_step: int, last_step: int, unit: str) -> None:
+    def __init__(
+        self, loggers: Loggers | None, first_step: int, last_step: int, criterion: Criterion
+    ) -> None:
         self._loggers, self._first_step, self._last_step = loggers, first_step, last_step
-        self._unit, self._start = unit, time.perf_counter()
+        self._unit, self._peak_speed = criterion.unit, criterion.peak_speed
+        self._start = time.perf_counter()
         self._busy_seconds = self._wait_seconds = self._size = 0.0
 
     def timed(self, steps: Iterable[Item]) -> Iterator[Item]:
         """Pass the loader's steps on, noting how long each took to come."""
+        if self._loggers is not None:
+            logger.info(f"{peak_memory_bytes() / 2**20:.0f} MB of memory before the first step")
         asked = time.perf_counter()
         for step in steps:
             self._wait_seconds += time.perf_counter() - asked
             yield step
             asked = time.perf_counter()
 
-    def count_step(self, size: float, seconds: float) -> None:
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Around queueing a step, and around waiting for the device to get through them."""
+        began = time.perf_counter()
+        yield
+        self._busy_seconds += time.perf_counter() - began
+
+    def count(self, size: float) -> None:
         self._size += size
-        self._busy_seconds += seconds
 
     def log_train(self, record: Record) -> None:
         seconds = self._busy_seconds + self._wait_seconds
@@ -42,13 +55,17 @@ class Monitor:
             "data_wait_share": round(self._wait_seconds / seconds, 4),
             "peak_memory_mb": round(peak_memory_bytes() / 2**20),
         }
+        mfu = ""
+        if self._peak_speed:
+            record["mfu"] = speed / self._peak_speed
+            mfu = f"MFU {record['mfu']:.0%}  "
         self._busy_seconds = self._wait_seconds = self._size = 0.0
         step, elapsed = record["step"], time.perf_counter() - self._start
         self._write(
             record,
             f"step {step}/{self._last_step}",
             f"lr {record['lr']:.1e}  grad {record['grad_norm']:.2f}  "
-            f"{speed:.0f} {self._unit}/s  wait {record['data_wait_share']:.0%}  "
+            f"{speed:.0f} {self._unit}/s  {mfu}wait {record['data_wait_share']:.0%}  "
             f"{record['peak_memory_mb']} MB  "
             + time_left(elapsed, step - self._first_step, max(0, self._last_step - step)),
         )

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ from speechlm.nn.network import Network
 from speechlm.signals import StopRequest
 from speechlm.train import optimization, validation
 from speechlm.train.checkpoints import MOMENTS, WEIGHTS, Checkpoints, TrainState
-from speechlm.train.contract import Criterion, IterFactory, Tally
+from speechlm.train.contract import Criterion, IterFactory
 from speechlm.train.deepspeed.accelerator import seed_torch
 from speechlm.train.deepspeed.engine import Engine
 from speechlm.train.deepspeed.pipeline import Pipeline
@@ -28,7 +29,7 @@ from speechlm.train.model_loss import ModelLoss
 from speechlm.train.monitor import Monitor
 from speechlm.train.ranks import current_ranks
 from speechlm.train.saving import Saver
-from speechlm.train.stepper import Stepper
+from speechlm.train.stepper import STATE_DOES_NOT_FIT, Result, Stepper, is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -63,10 +64,13 @@ class DeepSpeedTrainer:
             experiment: The whole config, for wandb to record.
         """
         config = from_plain(TrainConfig, to_plain(config))  # Checks one that a program has made.
+        if config.precision == "auto":  # A program's own model may not work in bf16.
+            config = replace(config, precision="fp32")
         self._config, self._directory, self._seed = config, Path(directory), seed
         self._evaluate, self._experiment = evaluate, experiment
         self._ranks = ranks = current_ranks()
-        self._train_criterion, self._valid_criterion = criteria or (ModelLoss(config),) * 2
+        both: tuple[Criterion, Criterion] = criteria or (ModelLoss(config), ModelLoss(config))
+        self._train_criterion, self._valid_criterion = both
         self._train = Feed(train, "training", ranks, seed)
         self._valid = None if valid is None else Feed(valid, "validation", ranks, seed)
         self._check_validation()
@@ -77,14 +81,20 @@ class DeepSpeedTrainer:
         saved = ranks.on_leader(self._checkpoints.latest)
         self._is_fresh = saved is None
         self._state = saved or TrainState(frozen_digest=frozen_digest or "")
+        self._state.precision = config.precision
         self._unlogged = self._train_criterion.no_sums()
         self._announce(model)
         if criteria is None:
             model.float()  # The master weights. DeepSpeed casts them to the precision.
             for parameter in model.parameters() if ranks.count > 1 else ():
                 parameter.data.copy_(ranks.broadcast(parameter.data.cpu(), 0))
-        self._engine = self._build_engine(model, train, saves_frozen=frozen_digest is None)
-        self._stepper = Stepper(self._engine, config, ranks)
+        try:
+            self._engine = self._build_engine(model, train, saves_frozen=frozen_digest is None)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(STATE_DOES_NOT_FIT) from None
+        self._stepper = Stepper(self._engine, ranks)
         if saved is not None:
             self._resume(saved)
         self._saved_at = time.monotonic()
@@ -94,6 +104,7 @@ class DeepSpeedTrainer:
         state, config = self._state, self._config
         valid_every = optimization.valid_interval(config, self._last_step)
         with closing(self._open_monitor()) as monitor, StopRequest() as stop, self._saver:
+            self._train.flags = lambda: (stop.requested, self._is_save_overdue())
             steps = monitor.timed(self._remaining_steps())
             step, stopping = next(steps, None), False
             state.finished = step is None or validation.is_out_of_patience(state, config)
@@ -102,16 +113,19 @@ class DeepSpeedTrainer:
                 self._save()
             while step is not None and not (state.finished or stopping):
                 progress = self._take_step(step, monitor)
-                stopping, overdue = self._ranks.any(stop.requested, self._is_save_overdue())
                 step = next(steps, None)
                 state.finished = step is None
-                if state.finished or state.step % config.log_every == 0:
+                stopping, overdue = (False, False) if step is None else step.flags
+                logs = state.finished or state.step % config.log_every == 0
+                validates = state.finished or state.step % valid_every == 0
+                saves = stopping or overdue or state.step % config.save_every == 0
+                # Otherwise the host runs ahead. fp16's loss scale follows from the last step.
+                if logs or validates or saves or config.precision == "fp16":
+                    progress |= self._settle(monitor)
+                if logs:
                     self._log(progress, monitor)
-                is_best = False
-                if state.finished or state.step % valid_every == 0:
-                    is_best = self._validate(monitor)
-                due = overdue or state.step % config.save_every == 0
-                if due or is_best or stopping or state.finished:
+                is_best = validates and self._validate(monitor)
+                if saves or is_best or state.finished:
                     self._save()
         return state
 
@@ -174,7 +188,7 @@ class DeepSpeedTrainer:
         if self._ranks.is_rank_0:
             logged_step = -1 if self._is_fresh else self._state.step
             loggers = Loggers(self._directory, self._config, logged_step, self._experiment)
-        return Monitor(loggers, self._state.step, self._last_step, self._train_criterion.unit)
+        return Monitor(loggers, self._state.step, self._last_step, self._train_criterion)
 
     def _remaining_steps(self) -> Iterator[Step]:
         state, limit = self._state, self._config.max_steps
@@ -182,31 +196,42 @@ class DeepSpeedTrainer:
         return itertools.islice(steps, None if limit is None else max(0, limit - state.step))
 
     def _take_step(self, step: Step, monitor: Monitor) -> Record:
-        """Returns what the log tells of this very step."""
-        state, began = self._state, time.perf_counter()
+        """Queues it on the device. Returns what the log tells of this very step."""
+        state = self._state
         state.step += 1
         state.position = None if self._train.can_seek else step.position
-        seed_torch(self._seed, state.step, self._ranks.rank + 1)
         lr = optimization.learning_rate(self._config, state.step, self._last_step)
-        tally, norm = self._stepper.train(self._train_criterion, step, lr)
-        total = self._ranks.sum(torch.cat([tally.sums.flatten(), torch.tensor([tally.size])]))
-        if math.isfinite(norm):
-            state.updates, state.skipped_in_a_row = state.updates + 1, 0
-            self._unlogged += total[:-1].view_as(tally.sums)
-        else:
-            self._note_skipped(step, tally)
-        monitor.count_step(total[-1].item(), time.perf_counter() - began)
-        skipped = state.step - state.updates
-        return {"epoch": step.position.epoch, "lr": lr, "grad_norm": norm, "skipped_steps": skipped}
+        with monitor.working():
+            seed_torch(self._seed, state.step, self._ranks.rank + 1)
+            self._stepper.train(self._train_criterion, step, lr)
+        return {"epoch": step.position.epoch, "lr": lr}
 
-    def _note_skipped(self, step: Step, tally: Tally) -> None:
+    def _settle(self, monitor: Monitor) -> Record:
+        """Waits for the queued steps, and enters them in the state."""
         state = self._state
-        suspects, everyone = zip(*self._ranks.gather((tally.suspects, step.ids)), strict=True)
+        with monitor.working():
+            results = self._stepper.results()
+            rows = [[*one.tally.sums.flatten().tolist(), one.tally.size] for one in results]
+            totals = self._ranks.sum(torch.tensor(rows, dtype=torch.float64))
+        monitor.count(totals[:, -1].sum().item())
+        numbers = itertools.count(state.step - len(results) + 1)
+        for number, result, sums in zip(numbers, results, totals[:, :-1], strict=False):
+            self._engine.settle(applied=math.isfinite(result.norm))
+            if math.isfinite(result.norm):
+                state.updates, state.skipped_in_a_row = state.updates + 1, 0
+                self._unlogged += sums.view_as(self._unlogged)
+            else:
+                self._note_skipped(number, result)
+        return {"grad_norm": results[-1].norm, "skipped_steps": state.step - state.updates}
+
+    def _note_skipped(self, number: int, result: Result) -> None:
+        state, mine = self._state, (result.tally.suspects, result.ids)
+        suspects, everyone = zip(*self._ranks.gather(mine), strict=True)
         ids = sorted(set().union(*(suspects if any(suspects) else everyone)))
         shown = " ".join(ids[:100]) + (f" and {len(ids) - 100} more" if len(ids) > 100 else "")
         if self._ranks.is_rank_0:
             logger.warning(
-                f"step {state.step} skipped: its loss or gradient is not finite. Examples: {shown}"
+                f"step {number} skipped: its loss or gradient is not finite. Examples: {shown}"
             )
         state.skipped_in_a_row += 1
         if state.skipped_in_a_row >= self._config.max_skipped_steps:
@@ -227,9 +252,10 @@ class DeepSpeedTrainer:
             state.best = [(0.0, state.step)]
             return True
         self._engine.set_training(False)
-        total = criterion.no_sums()
         for step in self._valid.epoch(1):
-            total += self._ranks.sum(self._stepper.evaluate(criterion, step).sums)
+            self._stepper.evaluate(criterion, step)
+        sums = [result.tally.sums for result in self._stepper.results()]
+        total = self._ranks.sum(torch.stack(sums).sum(dim=0))
         self._engine.set_training(True)
         record = {"step": state.step} | criterion.summarise(total)
         if evaluate := self._evaluate:

@@ -1,6 +1,7 @@
 import random
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from support import REPO
@@ -36,6 +37,7 @@ def test_a_number_without_a_point_is_a_number(load):
         ("tokenizers:\n  audio:\n    type: codec", r"c.yaml:2: .*lacks 'model'"),
         ("train:\n  precision: bf17", r"c.yaml:2: .*'bf16'"),
         ("train:\n  max_steps: many", r"c.yaml:2: .*whole number"),
+        ("train:\n  micro_batch_tokens: atuo", r"c.yaml:2: .*whole number, or auto"),
         ("train:\n  zero_stage: true", r"c.yaml:2: .*whole number"),
         ("train:\n  zero_stage: 4", r"c.yaml:2: .*3 or less"),
         ("train:\n  lr: .nan", r"c.yaml:2: .*a number"),
@@ -82,6 +84,14 @@ def test_hardware_and_logging_are_no_part_of_the_identity(load):
     free = "zero_stage=3", "micro_batch_tokens=9", "log_every=1", "activation_checkpointing=true"
     assert load("{}", *(f"train.{key}" for key in free)).identity() == load("{}").identity()
     assert load("{}", "train.tokens_per_step=9").identity() != load("{}").identity()
+
+
+@pytest.mark.parametrize("overrides", [[], ["train.precision=auto"]])
+def test_an_experiment_from_before_auto_stays_in_fp32(load, tmp_path, overrides):
+    old = replace(load("seed: 1", "train.precision=fp32"), written=("seed",))
+    assert load("seed: 1").train.precision == "auto"
+    config = load_config(tmp_path / "c.yaml", overrides, begun=lambda: old)
+    assert config.train.precision == "fp32" and config.identity() == old.identity()
 
 
 @pytest.mark.parametrize(

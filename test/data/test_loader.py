@@ -1,10 +1,12 @@
 import subprocess
 import sys
+import threading
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 import toy
 from espnet2.iterators.abs_iter_factory import AbsIterFactory
 
@@ -105,6 +107,30 @@ def test_starting_late_reads_only_what_it_yields(toy_data, monkeypatch):
     monkeypatch.setattr(ExampleSet, "segments", lambda self, n: reads.append(n) or real(self, n))
     assert [step.ids for step in factory.build_iter(2, start_step=5)] == whole[5:]
     assert len(reads) == sum(map(len, whole[5:])) > 0
+
+
+def test_batches_for_an_accelerator_are_pinned_in_the_background(toy_data, monkeypatch):
+    threads, chosen, device = {}, [], torch.device("cuda", 3)
+
+    def pin(tensor):
+        copy = tensor.clone()
+        copy.is_pinned = lambda: True
+        threads[threading.current_thread()] = list(chosen)
+        return copy
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", chosen.append)
+    options = {"tokens_per_step": 70, "micro_batch_tokens": 999, "accelerator": device}
+    [factory] = factories(toy_data.train, toy_data.vocabulary, 1, **options)
+    [whole] = next(factory.build_iter(1)).micro_batches
+    [(thread, devices)] = threads.items()
+    assert thread is not threading.main_thread() and devices[0] == device
+
+    pieces = whole.split(25, toy_data.vocabulary)
+    assert len(pieces) > 1 and sorted(i for one in pieces for i in one.ids) == sorted(whole.ids)
+    for batch in (whole, *pieces):
+        sent = batch.weights, batch.packed.inputs.ids, batch.packed.labels["text"].cells
+        assert all(tensor.is_pinned() for tensor in sent)
 
 
 def test_augmentation_follows_the_example_and_the_epoch_but_not_the_rank(toy_data):

@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 # Their result, or its shape, depends on the values.
 READING = {"_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select", "_unique2"}
-# The last has fp32 copies that were made before the counting began.
-MAY_MIX = {"copy_", "_ctc_loss", "_fused_adamw_"}
+# The last two have fp32 copies that were made before the counting began.
+MAY_MIX = {"copy_", "_ctc_loss", "_fused_adamw_", "_foreach_copy_"}
 # An accelerator runs varlen.py or block_sparse.py in place of their kernels.
 FOR_CPUS_ALONE = ("attention.py", "grouped.py")
 

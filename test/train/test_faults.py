@@ -20,6 +20,12 @@ MODES += [(0, "fp16"), (2, "fp16")]
 SIGNALS = "SIGTERM", "SIGUSR1", "SIGINT"
 SPOILED = [(stage, precision, "nan") for stage, precision in MODES[:8]]
 SPOILED += [(0, "fp32", "inf"), (0, "fp32", "gradient"), (2, "bf16", "gradient")]
+H100 = "NVIDIA H100 80GB HBM3"
+SCARCE = {
+    "short_of_memory": ("fp32", {"most": 20, "since": 3}),
+    "short_in_backward": ("fp32", {"most": 20, "since": 3, "backward": True}),
+    "short_in_bf16": ("bf16", {"most": 20, "since": 3, "backward": True}),
+}
 METRICS = {"loss": min, "textlm/valid/loss": min, "tts/valid/accuracy": max}
 
 
@@ -58,7 +64,7 @@ def runs(tmp_path_factory, train_scenarios, partition_everything):
         {"name": "best", **best},
         {"name": "patience", "set": ["train.valid_every=2", "train.patience=2"], **worse},
         {"name": "no_fp16", "set": ["train.precision=fp16"], "has_fp16": False},
-        {"name": "memory", "out_of_memory": True},
+        {"name": "late_log", "set": ["train.max_steps=4", "train.log_every=4"], "spoil_at": [2]},
         {"name": "timed", "set": ["train.save_every_minutes=1e-9", "train.keep_last=99"]},
         {"name": "epochs", "set": ["train.max_steps=null", "train.max_epochs=1"]},
     ]
@@ -68,6 +74,18 @@ def runs(tmp_path_factory, train_scenarios, partition_everything):
         settings = [*choosing, f"train.best_metric={metric}"]
         scenarios.append({"name": f"metric{number}", "set": settings})
     scenarios.append({"name": "no_metric", "set": ["train.best_metric=asr/valid/acuracy"]})
+    short = ["train.max_steps=10", "train.log_every=4"]
+    roomy = [*NOISY, "train.micro_batch_tokens=auto"]
+    for name, (precision, memory) in SCARCE.items():
+        scenarios.append({"name": name, "set": [*roomy, *mode(0, precision)], "memory": memory})
+    scenarios += [
+        {"name": "too_long", "memory": {"most": 0, "everywhere": True}},
+        {"name": "gpu", "set": short, "gpu": H100, "signal_at": 4},
+        {"name": "gpu", "set": short, "gpu": "Tesla V100"},
+        {"name": "gpu", "set": short},
+        {"name": "cpu", "set": short, "signal_at": 4},
+        {"name": "cpu", "set": [*short, *mode(3, "auto")], "gpu": H100, "no_compiler": True},
+    ]
     frozen = [*every_step, *mode(3, "fp32"), "train.freeze=[backbone.layers.0, '*.norm.*']"]
     scenarios += [
         {"name": "frozen", "set": frozen, "signal_at": 2},
@@ -167,9 +185,61 @@ def test_a_device_without_fp16_says_so(runs):
     assert "does not support. Set it to fp32" in outcomes(runs / "no_fp16")[0]["error"]
 
 
-def test_running_out_of_memory_names_the_setting(runs):
-    error = outcomes(runs / "memory")[0]["error"]
-    assert "train.micro_batch_tokens" in error and "every step's examples the same" in error
+@pytest.mark.parametrize("name", SCARCE)
+def test_a_step_that_runs_out_of_memory_on_one_rank_is_redone_with_the_same_losses(runs, name):
+    precision = SCARCE[name][0]
+    experiment, unbroken = runs / name, runs / f"whole0{precision}"
+    assert "redoes the step in smaller pieces" in (experiment / "log1").read_text()
+    assert "memory" not in (experiment / "log").read_text().partition("first step")[2]
+    for split in ("train", "valid"):
+        ours, theirs = (toy.read_metrics(folder, split) for folder in (experiment, unbroken))
+        for key in ("step", "examples", "tokens", "loss", *["grad_norm"] * (split == "train")):
+            expected = [line[key] for line in theirs]
+            tolerance = 0.02 if precision == "bf16" and isinstance(expected[0], float) else 2e-5
+            assert [line[key] for line in ours] == pytest.approx(expected, rel=tolerance)
+
+
+def test_an_example_that_does_not_fit_alone_is_named(runs):
+    error = outcomes(runs / "too_long")[0]["error"]
+    assert re.search(r"example u\d+ of \w+/train, with \d+ positions, does not fit", error)
+    assert "train.activation_checkpointing" in error and "micro_batch_tokens" not in error
+
+
+def steps_taken(experiment):
+    return list(map(json.loads, (experiment / "rank0.jsonl").read_text().splitlines()))
+
+
+def test_a_gpu_begins_in_bf16_and_compiled_and_the_run_keeps_its_precision(runs):
+    begun, refused, on_cpu = outcomes(runs / "gpu")
+    assert (begun["precision"], on_cpu["precision"], on_cpu["step"]) == ("bf16", "bf16", 10)
+    assert "began in bf16" in refused["error"]
+    assert [step["graphs"] > 0 for step in steps_taken(runs / "gpu")] == [True] * 4 + [False] * 6
+
+
+def test_a_run_from_a_cpu_stays_in_fp32_on_a_gpu_that_cannot_compile(runs):
+    assert [outcome["precision"] for outcome in outcomes(runs / "cpu")] == ["fp32", "fp32"]
+    losses = [[line[1] for line in history(runs / name)] for name in ("cpu", "plain")]
+    assert losses[0] == pytest.approx(losses[1], rel=2e-5)
+    assert (runs / "cpu" / "log").read_text().count("training without compiling") == 1
+    assert steps_taken(runs / "cpu")[-1]["graphs"] == 1, "it tried again"
+
+
+def test_the_log_shows_mfu_where_the_peak_is_known(runs):
+    on_gpu, on_cpu, _ = toy.read_metrics(runs / "gpu", "train")
+    layers = sum(t.numel() for name, t in weights(runs / "gpu", 10).items() if ".layers." in name)
+    expected = 6 * layers * on_gpu["tokens_per_second"] / (2 * 989e12)
+    assert on_gpu["mfu"] == pytest.approx(expected) and "mfu" not in on_cpu
+    assert (runs / "gpu" / "log").read_text().count("MFU") == 1
+
+
+def test_a_skipped_step_is_named_at_the_next_log_line(runs):
+    assert "step 2 skipped" in (runs / "late_log" / "log").read_text()
+    assert not differing(weights(runs / "late_log", 4), weights(runs / "spoiled0fp32nan", 4))
+    assert outcomes(runs / "late_log")[0]["updates"] == 3
+
+
+def test_between_log_lines_the_hosts_exchange_two_sums_a_step(runs):
+    assert [step["host_sums"] for step in steps_taken(runs / "plain")[1:5]] == [2, 2, 2, 3]
 
 
 def test_checkpoints_are_also_saved_by_wall_time(runs):

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import select
 import shutil
 import signal
@@ -11,14 +12,18 @@ import sys
 import termios
 import time
 from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 import toy
-from support import speechlm
+from support import REPO, speechlm
 
+from speechlm.errors import UserError
+from speechlm.stages import s5_train
+from speechlm.stages.common.run import Launch
 from speechlm.train import interface
 
 STEPS = 60
@@ -67,6 +72,7 @@ def test_three_kills_and_four_layouts_match_the_unbroken_run(tmp_path, arguments
                 workers = psutil.Process(job.process.pid).children()
             else:
                 assert job.wait() == 0, job.output
+        assert "deprecated" not in job.output and "Warning" not in job.output
         assert ("resuming from" in job.output) == (kill_at != 10)
         # Only torchrun was killed; its ranks must not train on without it.
         deadline = time.monotonic() + 10
@@ -74,6 +80,60 @@ def test_three_kills_and_four_layouts_match_the_unbroken_run(tmp_path, arguments
             assert time.monotonic() < deadline
             time.sleep(0.05)
     assert_same_run(experiment, unbroken, 1e-3)
+
+
+SCARCE_MEMORY = """
+import os
+
+if os.environ.get("RANK") == "1":
+    import torch
+    from speechlm.nn.network import Network
+
+    real, passes = Network.forward, []
+
+    def forward(self, packed):
+        passes.append(None)
+        if len(passes) > 6 and packed.sizes[1:] and sum(packed.sizes) > 25:
+            raise torch.OutOfMemoryError
+        return real(self, packed)
+
+    Network.forward = forward
+"""
+
+
+def test_under_zero_the_ranks_start_again_when_one_runs_out_of_memory(
+    tmp_path, toy_workdir, unbroken, caplog
+):
+    (plugin := tmp_path / "scarce.py").write_text(SCARCE_MEMORY)
+    settings = *SETTINGS, "train.zero_stage=2", f"plugins=[{plugin}]"
+    run = replace(toy.make_run(toy_workdir, *settings, experiment=tmp_path / "exp"), nproc=2)
+    program = [sys.executable, "-m", "speechlm.bin.train_model", str(run.save())]
+    launch = Launch([str(REPO / "utils/run.py")], 1, run.experiment / "log/train.log", program)
+    with caplog.at_level("INFO", "speechlm"):
+        s5_train.execute(replace(run, launch=launch))
+    assert re.search("rank 1 ran out of memory.*ranks again.*resuming from", caplog.text, re.S)
+    assert "Traceback" not in caplog.text and not list(run.experiment.glob("log/micro*"))
+    assert_same_run(run.experiment, unbroken, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("log", "zero_stage", "named"),
+    [
+        ("training on cpu\n", 3, []),
+        ("training on cpu\n", 1, ["zero_stage"]),
+        ("training on cpu\n812 MB of memory before the first step", 3, ["micro_batch_tokens"]),
+        ("training on cuda:0\n812 MB of memory before the first step", 1, []),
+    ],
+)
+def test_a_killed_rank_gets_only_advice_that_can_help(
+    tmp_path, toy_workdir, log, zero_stage, named
+):
+    run = toy.make_run(toy_workdir, f"train.zero_stage={zero_stage}", experiment=tmp_path)
+    program = ["bash", "-c", 'echo "$0"; kill -KILL $$', log]
+    launch = Launch([str(REPO / "utils/run.py")], 1, tmp_path / "log/train.log", program)
+    with pytest.raises(UserError, match="host's memory") as failure:
+        s5_train.execute(replace(run, nproc=2, launch=launch))
+    assert re.findall(r"train\.(?!log)(\w+)", str(failure.value)) == named
 
 
 def is_alive(process):

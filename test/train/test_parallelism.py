@@ -102,7 +102,7 @@ def runs(tmp_path_factory, train_scenarios, plain_workdir, settings, partition_e
     add("scratch", 1, 0, 1, "train.compile=true", RECOMPUTE, name="compiled")
     for *layout, precision in COUNTED:
         options = {"kind": f"syncs_{precision}", "count_syncs": True, "has_fp16": True}
-        add(*layout, f"train.precision={precision}", signal_at=3, **options)
+        add(*layout, f"train.precision={precision}", "train.log_every=3", signal_at=4, **options)
     add("tied", 1, 0, 1, "train.precision=fp16", kind="fp16", has_fp16=True)
     add("tied", name="moved_tied", signal_at=3)
     add("tied", 2, 0, 2, name="moved_tied", signal_at=6)
@@ -281,10 +281,13 @@ def test_compiled_layers_give_the_same_losses_and_serve_new_lengths(runs):
 
 
 @pytest.mark.parametrize("layout", COUNTED, ids=str)
-def test_a_step_waits_for_the_device_once(runs, layout):
+def test_the_host_waits_for_the_device_only_to_log(runs, layout):
     _, ranks, zero, _, precision = layout
     experiment = runs / name_of(*layout[:4], kind=f"syncs_{precision}")
     first = 2 if zero == 3 else 0  # In its first steps, ZeRO-3 agrees on the order of the layers.
+    fetch = ["stepper.py:results"]
+    # The log line comes between steps 3 and 4. In fp16 each step needs the last one's loss scale.
+    expected = [[], fetch, fetch, fetch] if precision == "fp16" else [[], [], [], fetch]
     for rank in range(ranks):
-        steps = read_lines(experiment / f"rank{rank}.jsonl")[first:]
-        assert [step["syncs"] for step in steps] == [["stepper.py:train"]] * (3 - first)
+        steps = read_lines(experiment / f"rank{rank}.jsonl")
+        assert [step["syncs"] for step in steps[first:]] == expected[first:]

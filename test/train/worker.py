@@ -7,7 +7,7 @@ import logging
 import os
 import signal
 import sys
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -22,13 +22,13 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from speechlm.data.examples import ExampleSet
 from speechlm.errors import UserError
-from speechlm.models.causal_lm.network import MultiStreamLM
 from speechlm.nn.network import Network
 from speechlm.signals import die_with_parent
 from speechlm.stages.common.datasets import training_data
 from speechlm.stages.s5_train.trainer import build_trainer
 from speechlm.tokenizers.token_store import UnreadableTokens
-from speechlm.train.ranks import join_ranks
+from speechlm.train import flops, tuning
+from speechlm.train.ranks import Ranks, join_ranks
 from speechlm.train.trainer import DeepSpeedTrainer
 
 
@@ -73,36 +73,75 @@ def inject(scenario, ranks, stack):
     if "has_fp16" in scenario:
         patch = mock.patch.object(type(get_accelerator()), "is_fp16_supported")
         stack.enter_context(patch).return_value = scenario["has_fp16"]
-    if scenario.get("out_of_memory"):
-        # A real refusal by the allocator.
-        greedy = mock.patch.object(MultiStreamLM, "head", lambda _, __, x: x.new_empty(2**45))
-        stack.enter_context(greedy)
+    if "memory" in scenario and (is_last or scenario["memory"].get("everywhere")):
+        stack.enter_context(scarce_memory(now, **scenario["memory"]))
+    if "gpu" in scenario:
+        stack.enter_context(mock.patch.object(tuning, "is_cpu", lambda: False))
+        stack.enter_context(mock.patch.object(flops, "device_model", lambda: scenario["gpu"]))
+        has_bf16 = "V100" not in scenario["gpu"]
+        for name in "has_bf16_units", "supports_bf16":
+            stack.enter_context(mock.patch.object(tuning, name, lambda: has_bf16))
+
+
+def scarce_memory(now, most, since=1, backward=False, everywhere=False):
+    """The allocator refuses a pass of over `most` positions, after it has done some work."""
+    real, hooks = Network.forward, []
+
+    def refuse(*_):
+        torch.empty(2**45)
+
+    def forward(self, packed):
+        while hooks:
+            hooks.pop().remove()
+        is_late = not isinstance(now["step"], int) or now["step"] >= since
+        is_refused = is_late and sum(packed.sizes) > most and (everywhere or packed.sizes[1:])
+        if is_refused and backward and torch.is_grad_enabled():
+            hooks.append(next(self.layers()[0].parameters()).register_hook(refuse))
+            return real(self, packed)  # The later layers will have got their gradients.
+        output = real(self, packed)
+        return refuse() if is_refused else output
+
+    return mock.patch.object(Network, "forward", forward)
 
 
 def observe(scenario, path, stack):
-    """Writes a line for each step: what this rank was given, and what the step cost it."""
-    real_step, graphs = DeepSpeedTrainer._take_step, []
+    """Writes a line for each step: what this rank was given, and what it cost since the last."""
+    real_step, real_sum = DeepSpeedTrainer._take_step, Ranks.sum
+    graphs, sums, waits, counting = [], [], [], stack.enter_context(ExitStack())
 
     def backend(graph, _):
         graphs.append(graph)
+        if scenario.get("no_compiler"):
+            raise RuntimeError("there is no compiler")
         return graph
 
     def take_step(self, step, *rest):
-        model = self._engine._engine.module
-        with syncs.counting(model) if scenario.get("count_syncs") else nullcontext() as waits:
-            result = real_step(self, step, *rest)
+        nonlocal waits
+        if scenario.get("count_syncs") and self._state.step == 0:
+            waits = counting.enter_context(syncs.counting(self._engine._engine.module))
+        result = real_step(self, step, *rest)
+        if self._state.step == scenario.get("signal_at"):
+            counting.close()
         line = {
             "datasets": [batch.datasets[: len(batch.ids)].tolist() for batch in step.batch],
             "positions": [sum(batch.packed.sizes) for batch in step.batch],
             "held": [name for name, one in self._engine._parameters.items() if one.numel()],
             "graphs": len(graphs),
-            "syncs": waits,
+            "syncs": list(waits),
+            "host_sums": len(sums),
         }
+        waits.clear()
+        sums.clear()
         with path.open("a") as file:
             file.write(json.dumps(line) + "\n")
         return result
 
+    def host_sum(self, values):
+        sums.append(None)
+        return real_sum(self, values)
+
     stack.enter_context(mock.patch.object(DeepSpeedTrainer, "_take_step", take_step))
+    stack.enter_context(mock.patch.object(Ranks, "sum", host_sum))
     stack.enter_context(mock.patch("torch.compile", partial(torch.compile, backend=backend)))
     stack.callback(torch.compiler.reset)
 
@@ -135,10 +174,10 @@ def main(workdir, output, scenarios):
             run = toy.make_run(workdir, *scenario.get("set", []))
             workspace = run.workspace()
             with closing_groups(), ExitStack() as stack:
-                if ranks.is_rank_0:
-                    handler = logging.FileHandler(experiment / "log")
-                    logging.getLogger("speechlm").addHandler(handler)
-                    stack.callback(logging.getLogger("speechlm").removeHandler, handler)
+                log = "log" if ranks.is_rank_0 else f"log{ranks.rank}"
+                handler = logging.FileHandler(experiment / log)
+                logging.getLogger("speechlm").addHandler(handler)
+                stack.callback(logging.getLogger("speechlm").removeHandler, handler)
                 inject(scenario, ranks, stack)
                 observe(scenario, experiment / f"rank{ranks.rank}.jsonl", stack)
                 try:

@@ -1,7 +1,7 @@
 # A small recogniser, trained from scratch, that a laptop can finish. docs/config.md lists every key.
 # With tens of hours of speech and a GPU, start from:
 #   model: {hidden_size: 512, layers: 12, heads: 8}
-#   train: {tokens_per_step: 32000, micro_batch_tokens: 16000, lr: 6e-4, precision: bf16}
+#   train: {tokens_per_step: 32000, lr: 6e-4}
 data:
   mix: [asr]
 tokenizers:

@@ -9,11 +9,9 @@ augment: {time_mask: 0.2, time_mask_frames: 10, channel_mask: 0.35}
 train:
   max_steps: 80000
   tokens_per_step: 256000
-  micro_batch_tokens: 16000
   lr: 1e-3
   warmup_steps: 4000
   clip_norm: 0.1
-  precision: bf16
   zero_stage: 1
   valid_every: 2000
   save_every: 2000

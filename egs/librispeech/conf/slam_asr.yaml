@@ -15,7 +15,6 @@ train:
   schedule: constant
   weight_decay: 0
   freeze: [backbone]
-  precision: bf16
   zero_stage: 2
   valid_every: 1000
   save_every: 1000

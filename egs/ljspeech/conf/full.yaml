@@ -6,12 +6,10 @@ model: {hidden_size: 768, layers: 12, heads: 12, dropout: 0.1}
 train:
   max_steps: 50000
   tokens_per_step: 32000
-  micro_batch_tokens: 16000
   lr: 5e-4
   warmup_steps: 2000
   weight_decay: 0.1
   stream_weights: {audio_output: [1, 0.8, 0.6, 0.5, 0.4, 0.3, 0.3, 0.3]}
-  precision: bf16
   zero_stage: 1
   valid_every: 1000
   save_every: 1000

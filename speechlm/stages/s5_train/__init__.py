@@ -1,6 +1,9 @@
 """Stage 5: start the ranks through cmd.sh, and show their log."""
 
+import logging
+import math
 import re
+import signal
 
 from speechlm.config import save_config
 from speechlm.errors import UserError
@@ -10,6 +13,9 @@ from speechlm.stages.common.jobs import run_one
 from speechlm.stages.common.record import has_begun
 from speechlm.stages.common.run import Run
 from speechlm.train import placement
+from speechlm.train.restarts import noted_tokens
+
+logger = logging.getLogger(__name__)
 
 
 def problem(run: Run) -> str | None:
@@ -60,7 +66,27 @@ def execute(run: Run) -> None:
     if run.num_nodes > 1:
         options += ["--num-nodes", str(run.num_nodes)]
     environment = {"DS_ACCELERATOR": "cpu"} if run.stays_on_cpu else {}
-    if status := run_one(launch, options, **environment):
-        raise UserError(
-            f"training failed with status {status}. Its log, shown above, is {launch.log}"
-        )
+    most_tokens = math.inf
+    while status := run_one(launch, options, **environment):
+        tokens = noted_tokens(run.experiment)
+        if tokens is None or tokens >= most_tokens:
+            failure = f"training failed with status {status}. Its log, shown above, is {launch.log}"
+            if status == 128 + signal.SIGKILL:
+                failure += f"\n{advice_after_kill(run, launch.log.read_text(errors='replace'))}"
+            raise UserError(failure)
+        most_tokens = tokens
+        logger.info(f"starting the ranks again, with micro-batches of at most {tokens} tokens")
+
+
+def advice_after_kill(run: Run, log: str) -> str:
+    """A host kills the process that takes too much of its memory. Only what can help is named."""
+    settings, remedies = run.config.train, ["ask for more (--mem in cmd.sh, on a cluster)"]
+    if run.ranks_per_node > 1:
+        remedies.append("start fewer ranks on each node")
+    if "training on cpu" in log:  # Otherwise the weights and activations are on the accelerator.
+        can_shard = settings.zero_stage < 3 and settings.pipeline_stages == 1
+        if can_shard and run.ranks_per_node * run.num_nodes > 1:
+            remedies.append("divide the model among the ranks with train.zero_stage=3")
+        if held := re.search(r"(\d+ MB) of memory before the first step", log):
+            remedies.append(f"lower train.micro_batch_tokens (a rank needs {held[1]} regardless)")
+    return f"A rank was killed. If the host's memory ran out, {', or '.join(remedies)}."

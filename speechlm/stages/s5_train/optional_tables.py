@@ -66,7 +66,8 @@ class _SetTables:
         logger.info(f"{self.dataset.name} has no {name}; identifying it with the model")
         numbers = {examples.id(n): n for n in range(len(examples))}  # One for all of its speeds.
         mine = list(numbers)[ranks.rank :: ranks.count]
-        size = max(1, self.run.config.train.micro_batch_tokens // positions)
+        most = self.run.config.train.first_micro_batch_tokens(ranks.count, on_cpu=True)
+        size = max(1, most // positions)
         share: dict[str, str] = {}
         for first in range(0, len(mine), size):
             keys = mine[first : first + size]

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 
 from speechlm.allocator import keep_freed_memory, return_freed_memory
 from speechlm.data.dataset import TrainingData
@@ -12,6 +13,7 @@ from speechlm.errors import UserError
 from speechlm.stages.common import experiment
 from speechlm.stages.common.run import Run
 from speechlm.train.checkpoints import TrainState
+from speechlm.train.restarts import RestartNeeded, take_noted_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +49,13 @@ def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
             data, config = training_data(workspace), run.located_config()
             ranks.on_leader(lambda: list_left_out(data, run.experiment))
             data, digests = with_optional_tables(run, data, ranks), workspace.tokenizer_digests()
-            state = build_trainer(config, data, digests, run.experiment, ranks).run()
+            if tokens := ranks.on_leader(lambda: take_noted_tokens(run.experiment)):
+                config = replace(config, train=replace(config.train, micro_batch_tokens=tokens))
+            try:
+                state = build_trainer(config, data, digests, run.experiment, ranks).run()
+            except RestartNeeded as restart:
+                restart.leave_note(run.experiment)
+                raise
         if not state.finished:
             logger.info(f"stopped and saved at step {state.step}; the same command resumes.")
         elif not state.best:

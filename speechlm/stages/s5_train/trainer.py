@@ -1,26 +1,30 @@
 """Part of stage 5: the trainer for an experiment's config and data."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from speechlm.config import Config
 from speechlm.data.dataset import TrainingData
 from speechlm.data.iter_factory import ShardedIterFactory
-from speechlm.nn.compiling import compiled
 from speechlm.nn.network import Network
-from speechlm.train import start
+from speechlm.train import flops, start
 from speechlm.train.checkpoints import Checkpoints
+from speechlm.train.compiling import compile_model
+from speechlm.train.deepspeed.accelerator import current_device, is_cpu
 from speechlm.train.ranks import Ranks
 from speechlm.train.shared_start import shared_start
 from speechlm.train.token_loss import TokenLoss
 from speechlm.train.trainer import DeepSpeedTrainer
+from speechlm.train.tuning import tuned
 
 
 def build_trainer(
     config: Config, data: TrainingData, digests: Mapping[str, str], directory: Path, ranks: Ranks
 ) -> DeepSpeedTrainer:
     saved = ranks.on_leader(lambda: Checkpoints(directory / "checkpoints").latest(quiet=True))
+    config = replace(config, train=tuned(config.train, saved, ranks))
 
     def build() -> tuple[Network, str]:
         model = start.starting_model(config, data, digests, resuming=saved is not None)
@@ -42,10 +46,7 @@ def _trainer(
 ) -> DeepSpeedTrainer:
     settings, place = config.train, ranks.place(config.train.pipeline_stages)
     if settings.compile:
-        for layer in model.layers():
-            # Not `layer.compile()`: hooks and recomputation must stay outside the compiled code.
-            layer.forward = compiled(layer.forward)
-        model.score = compiled(model.score)
+        compile_model(model)
     if settings.activation_checkpointing:
         model.checkpoint_activations()
 
@@ -53,12 +54,15 @@ def _trainer(
         ShardedIterFactory,
         vocabulary=data.vocabulary,
         tokens_per_step=settings.tokens_per_step,
-        micro_batch_tokens=settings.micro_batch_tokens,
+        micro_batch_tokens=int(settings.micro_batch_tokens),
         rank=place.data_rank,
         world_size=place.data_ranks,
         seed=config.seed,
         model=config.model,
+        accelerator=None if is_cpu() else current_device(),
     )
+    criterion = TokenLoss(model, data.train, settings)
+    criterion.peak_speed = flops.peak_tokens_per_second(model, settings.precision, ranks.count)
     return DeepSpeedTrainer(
         model,
         factory(data.train, augmentation=config.augment),
@@ -66,10 +70,7 @@ def _trainer(
         config=settings,
         directory=directory,
         seed=config.seed,
-        criteria=(
-            TokenLoss(model, data.train, settings, training=True),
-            TokenLoss(model, data.valid, settings, training=False),
-        ),
+        criteria=(criterion, TokenLoss(model, data.valid, settings)),
         frozen_digest=None if config.model.stores_frozen_weights else frozen_digest,
         experiment=config,
     )

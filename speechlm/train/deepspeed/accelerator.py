@@ -1,5 +1,6 @@
 """This rank's device, as DeepSpeed sees it."""
 
+import gc
 import logging
 import os
 import resource
@@ -22,6 +23,31 @@ def is_cpu() -> bool:
 
 def current_device() -> torch.device:
     return torch.device(get_accelerator().current_device_name())
+
+
+def device_model() -> str:
+    """Such as `NVIDIA H200`; empty for a CPU."""
+    module = torch.get_device_module(current_device())
+    return getattr(module, "get_device_name", str)()
+
+
+def supports_bf16() -> bool:
+    return get_accelerator().is_bf16_supported()
+
+
+def has_bf16_units() -> bool:
+    """Not on a CPU, nor on a GPU that only emulates them, slowly."""
+    try:
+        module = torch.get_device_module(current_device())
+        return module.is_bf16_supported(including_emulation=False)
+    except (AttributeError, TypeError):  # This kind of device does not tell.
+        return False
+
+
+def release_memory() -> None:
+    gc.collect()
+    if not is_cpu():
+        get_accelerator().empty_cache()
 
 
 def take_device(require_accelerator: bool) -> str:

@@ -111,7 +111,7 @@ def _check_precision(precision: str) -> None:
     accelerator = get_accelerator()
     usable = {"fp32": True, "bf16": accelerator.is_bf16_supported()}
     usable["fp16"] = accelerator.is_fp16_supported()
-    if not usable[precision]:
+    if not usable.get(precision, True):
         others = " or ".join(name for name, works in usable.items() if works)
         raise UserError(
             f"train.precision is {precision}, which this device ({accelerator.device_name()}) "

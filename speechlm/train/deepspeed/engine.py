@@ -42,7 +42,7 @@ class Engine:
         self._model, self._ranks, self.place = model, ranks, ranks.place(config.pipeline_stages)
         fit_threads()
         # Compiled code is made for one number of threads, and would be made again for the next.
-        self._fits_threads = not config.compile and is_cpu()
+        self._fits_threads = config.compile is not True and is_cpu()
         self._parameters = dict(model.named_parameters())
         start = StartingWeights(model, saved_weights)
         self._specs = {name: start.spec(name) for name in self._parameters}
@@ -59,7 +59,7 @@ class Engine:
         settings = deepspeed_json(config, sum(p.numel() for p in model.parameters()))
         self._zero_stage = settings["zero_optimization"]["stage"]
         if self._zero_stage == 3:
-            _prepare_for_zero_3(model, bool(config.compile))
+            _prepare_for_zero_3(model, config.compile is True)
         self._adam = build_optimizer(model, config)
         internals.forget_topology()
         try:
@@ -86,6 +86,9 @@ class Engine:
             if internals.ShardedUpdate.supports(engine):
                 self._update = internals.ShardedUpdate(engine, self._adam, config.clip_norm)
         engine.train()
+        self.runs_passes_alone = self._zero_stage == 0
+        """Whether ranks meet only in the update, so that each can run its passes anew."""
+        self.is_updating = False
 
     def set_training(self, training: bool) -> None:
         self._engine.train(training)
@@ -94,13 +97,15 @@ class Engine:
                 torch.distributed.broadcast(self._model.get_buffer(name), 0)
 
     def train(self, calls: Sequence[Call], lr: float) -> None:
-        self._set_rate(lr)
+        self._begin_step(lr)
         for number, (inputs, share_of_loss) in enumerate(calls, 1):
             self._engine.set_gradient_accumulation_boundary(number == len(calls))
             # DeepSpeed takes the mean over the ranks.
             loss = share_of_loss(self._engine(inputs)) * self._ranks.count
             self._engine.backward(loss, scale_wrt_gas=False)
+            self.is_updating = number == len(calls)
             self._engine.step()
+        self.is_updating = False
 
     def evaluate(self, calls: Sequence[Call]) -> None:
         for inputs, share_of_loss in calls:
@@ -114,11 +119,9 @@ class Engine:
         return torch.as_tensor(self._engine.get_global_grad_norm() if applied else math.nan)
 
     def settle(self, applied: bool) -> None:
-        """Ends a step, once the host has learnt whether its norm was finite."""
+        """Tells the loss scale whether a step's norm was finite. In fp16, the next needs that."""
         if isinstance(self._update, internals.ShardedUpdate):
             self._update.settle(applied)
-        if self._fits_threads:
-            fit_threads()
 
     def weights(self) -> dict[str, Tensor]:
         """Whole fp32 tensors on rank 0. Every rank must call it."""
@@ -168,7 +171,11 @@ class Engine:
         """Whether a checkpoint takes this rank's share of it."""
         return True
 
-    def _set_rate(self, lr: float) -> None:
+    def _begin_step(self, lr: float) -> None:
+        if self._fits_threads:
+            fit_threads()
+        if isinstance(self._update, WholeUpdate):
+            self._update.zero_grad()  # Of a try that ran out of memory.
         for group in self._adam.param_groups:
             group["lr"] = lr * group.get("lr_scale", 1.0)
 

@@ -56,7 +56,7 @@ class Pipeline(Engine):
         internals.tie_gradient_sums(self._engine)
 
     def train(self, calls: Sequence[Call], lr: float) -> None:
-        self._set_rate(lr)
+        self._begin_step(lr)
         self._engine.set_train_batch_size(len(calls) * self.place.data_ranks)
         # DeepSpeed averages over the micro-batches too.
         self._stage.begin(calls, len(calls) * self.place.data_ranks)

@@ -52,15 +52,23 @@ def test_the_token_dump_is_still_current_and_whole(stored):
         assert ours == [tokens.tolist() for _, tokens in archive]
 
 
-@WORK_FOLDERS
-def test_the_checkpoint_resumes_to_the_same_losses(stored):
+@pytest.mark.parametrize(
+    ("stored", "later", "step"),
+    [("formats_1", None, 190), ("formats_3/work", None, 20), ("formats_3/work", "formats_4", 25)],
+    indirect=["stored"],
+)
+def test_the_checkpoint_resumes_to_the_same_losses(stored, later, step):
+    """`later` holds what two ZeRO-3 ranks of a later release added to the run."""
     workdir, expected = stored
+    if later:
+        shutil.copytree(FIXTURES / later, workdir, dirs_exist_ok=True)
     pipeline.execute(toy.make_run(workdir), 2)
     experiment = workdir / "stopped"
     result = speechlm(
         "train", "--train-config", workdir / "config.yaml", "--output-dir", experiment
     )
-    assert "resuming from" in result.stderr and result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stderr
+    assert f"resuming from {experiment}/checkpoints/step_{step}" in result.stderr
     losses = [line["loss"] for line in toy.read_metrics(experiment, "train")]
     assert losses == pytest.approx(expected["losses"], rel=1e-3)
 

@@ -16,7 +16,7 @@ from speechlm.storage import discard, read_versioned, remove, staged_dir, write_
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE = "state.json"
 WEIGHTS = "model.safetensors"
 MOMENTS = "optimizer.safetensors"

@@ -85,8 +85,12 @@ def _block_mask(first: np.ndarray, last: np.ndarray, keys: int, device: torch.de
     # By queries for the forward pass, and by keys for the backward one.
     lists = [x for chosen in (partial, full, partial.T, full.T) for x in _listed(chosen, device)]
     low, high = (on_device(x.astype(np.int32), device) for x in (first, last))
-    arguments: Any = (len(first), len(starts) * BLOCK), *lists, (BLOCK, BLOCK)
-    return BlockMask(*arguments, lambda batch, head, q, k: (k >= low[q]) & (k <= high[q]))
+
+    def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key >= low[query]) & (key <= high[query])
+
+    arguments: Any = (len(first), len(starts) * BLOCK), *lists, (BLOCK, BLOCK), is_visible
+    return BlockMask(*arguments)
 
 
 def _listed(chosen: np.ndarray, device: torch.device) -> list[Tensor]:

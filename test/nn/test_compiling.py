@@ -38,7 +38,9 @@ def test_all_layers_and_lengths_share_a_graph(untrained, name, kinds, operator, 
             layer.forward = compiled(layer.forward)
         model.checkpoint_activations()
         found = results()
-    assert [operator in graph.code for graph in graphs] == [True] * kinds_of_layer
+    assert all(operator in graph.code for graph in graphs)
+    # Around FlexAttention, a global of transformers' `kernels` package makes one more.
+    assert kinds_of_layer <= len(graphs) <= kinds_of_layer + (BlockSparseAttention in kinds)
     for ours, plain in zip(found, expected, strict=True):
         assert (ours - plain).norm() < (
             1e-5 if model.dtype == torch.float32 else 0.02

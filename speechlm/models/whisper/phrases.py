@@ -23,6 +23,7 @@ def log_likelihoods(
         encoder.encode(on_device(mel, model.device)),
         both(packed_attention(lengths, model.device), listening),
     )
-    log_probs = model.logits("text", hidden[0, positions >= len(prompt) - 1]).log_softmax(dim=-1)
+    predicting = on_device(np.flatnonzero(positions >= len(prompt) - 1), model.device)
+    log_probs = model.logits("text", hidden[0, predicting]).log_softmax(dim=-1)
     chosen = log_probs[np.arange(len(log_probs)), 0, np.concatenate(texts)].cpu().numpy()
     return np.bincount(np.arange(len(texts)).repeat(list(map(len, texts))), weights=chosen)

@@ -52,7 +52,7 @@ def soak(workdir, kills, generator):
             if moment < 0.1:
                 time.sleep(generator.uniform(0, 5))
             else:
-                job.wait_until(lambda: f"/{steps_for(kills)}  loss" in job.output)
+                job.wait_until(lambda saved=saved: newest_checkpoint(experiment) > saved)
                 time.sleep(generator.uniform(0, 0.2))
             # No sleeping here: a save of this model takes a few milliseconds.
             while moment > 0.65 and not any(experiment.glob("checkpoints/.*.partial")):
@@ -69,7 +69,7 @@ def soak(workdir, kills, generator):
 
 
 def steps_for(kills):
-    return 12 * kills
+    return 16 * kills
 
 
 def main():

@@ -52,33 +52,19 @@ def files_below(
 
     `wanted` chooses files by name, and `denied` is told of each folder that may not be read.
     """
-    seen = set()
-    pending = [iter([top])]
+    seen, pending = set(), [top]
     while pending:
-        folder = next(pending[-1], None)
-        if folder is None:
-            pending.pop()
-        elif (real := os.path.realpath(folder)) not in seen:
-            seen.add(real)
-            try:
-                entries = ordered(_entries(folder, wanted))
-            except PermissionError:
-                if os.path.basename(folder) != "lost+found":
-                    denied(folder)
-                continue
-            yield from (path for path, is_folder in entries if not is_folder)
-            pending.append(path for path, is_folder in entries if is_folder and not skip(path))
-
-
-def _entries(folder: str, wanted: Callable[[str], object]) -> Iterator[tuple[str, bool]]:
-    try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if entry.name[0] != "." and (
-                    (is_folder := _is_folder(entry)) or wanted(entry.name)
-                ):
-                    yield entry.path, is_folder
-    except PermissionError:
-        raise
-    except OSError:
-        return  # It is a file, or has just been removed.
+        folder = pending.pop()
+        if (real := os.path.realpath(folder)) in seen or not os.path.isdir(folder):
+            continue
+        seen.add(real)
+        try:
+            with os.scandir(folder) as entries:
+                own = (e for e in entries if e.name[0] != "." and (wanted(e.name) or _is_folder(e)))
+                found = ordered((entry.path, _is_folder(entry)) for entry in own)
+        except PermissionError:
+            if os.path.basename(folder) != "lost+found":
+                denied(folder)
+            continue
+        yield from (path for path, is_folder in found if not is_folder)
+        pending += reversed([path for path, is_folder in found if is_folder and not skip(path)])

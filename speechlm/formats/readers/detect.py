@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 
 from speechlm.errors import UserError
@@ -21,8 +22,8 @@ from speechlm.formats.readers.sources import (
     derived_folders,
     find_sources,
     held_out_beside,
-    missing_shards,
     read_sources,
+    require_all_shards,
     shown,
 )
 
@@ -53,10 +54,16 @@ class _Reader:
         self._sets = Sets()
         self._clips_in_no_set = Corpus()
         self._left, self._not_manifests = find_sources(top, self._skip)
-        if not self._left and "text" not in self._all_clips.tables:
+        if not self._left:
             # Derived tables are a last resort. If they are our output, reading them stops.
-            self._left, self._not_manifests = find_sources(top, lambda path: "__MACOSX" in path)
-        self._incomplete = missing_shards(self._left) if top.is_dir() else {}
+            derived = find_sources(top, lambda path: "__MACOSX" in path)
+            if derived[0] and "text" not in self._all_clips.tables:
+                self._left, self._not_manifests = derived
+        require_all_shards(self._left if top.is_dir() else [])
+        # Such as a language model's, which may be far larger than the corpus.
+        texts = [one for one in self._left if one.depth and _is_text_alone(one)]
+        if texts and (any(map(_lists_audio, self._left)) or "text" in self._all_clips.tables):
+            self._pass_over(texts, "text without audio")
 
     @cached_property
     def _all_clips(self) -> Corpus:
@@ -71,8 +78,8 @@ class _Reader:
             beside = held_out_beside(self._top) if role_of(self._top.name) == "train" else []
             if not beside:
                 return self.as_one_set()
+            require_all_shards(beside)
             self._left += beside
-            self._incomplete = missing_shards(beside)
         named = {role: self._named(role) for role in ROLES}
         unnamed = [one for one in self._left if not is_mark(one.set_name) and not one.is_replaced]
         clips = {}
@@ -85,7 +92,10 @@ class _Reader:
         elif not unnamed and (not roles or (roles in (["valid"], ["test"]) and self._is_all())):
             return self.as_one_set()
         for role in roles:
-            self._take_named(role, named[role])
+            if own := named[role]:
+                logger.info(f"The corpus's own {role} set: {_names(own)}")
+                best = min(map(_priority, own))
+                self._take(role, [one for one in own if _priority(one) == best], own)
             if role in clips:
                 self._sets.join(role, clips[role], role)
         if "train" not in self._sets:
@@ -105,7 +115,7 @@ class _Reader:
         """The sources of a set, but for those that are older or perturbed forms of the others."""
         own = [one for one in self._left if one.role == role]
         if plain := [one for one in own if _PERTURBED.isdisjoint(words_of(one.set_name))]:
-            self._pass_over([one for one in own if one not in plain], "perturbed copies")
+            self._pass_over(_without(own, plain), "perturbed copies")
             own = plain
         fresh = [one for one in own if _SUPERSEDED.isdisjoint(words_of("/".join(one.below)))]
         return fresh if any(is_plain_role(one.set_name) for one in fresh) else own
@@ -147,16 +157,6 @@ class _Reader:
             self._clips_in_no_set = self._clips_outside(top, taken)
         return found
 
-    def _take_named(self, role: str, sources: list[Source]) -> None:
-        if not sources:
-            return
-        logger.info(f"The corpus's own {role} set: {_names(sources)}")
-        if role not in self._sets:
-            best = min(map(_priority, sources))
-            first = [one for one in sources if _priority(one) == best]
-            self._sets[role] = self._take(_one_format_each(first))
-        self._join(role, sources)
-
     def _take_unnamed(self, sources: list[Source]) -> None:
         """The training set, or the only one, where no name says which that is."""
         sources = [one for one in sources if not one.is_replaced]
@@ -164,7 +164,7 @@ class _Reader:
         if not near and "text" in self._all_clips.tables:
             self._sets["train"] = self._all_clips
         elif sources:
-            first = _one_format_each(near or sources)
+            first = near or sources
             if len({one.series for one in first}) > 1:
                 raise UserError(
                     f"{self._top} holds {len(first)} data sets ({_names(first)}). Name one of "
@@ -172,8 +172,7 @@ class _Reader:
                 )
             if len(first) > 1:
                 logger.info(f"Read as one set: {_names(first)}")
-            self._sets["train"] = self._take(first)
-            self._join("train", [one for one in sources if one.series == first[0].series])
+            self._take("train", first, [one for one in sources if one.series == first[0].series])
         elif self._sets:
             raise UserError(
                 f"{self._top} has {' and '.join(self._sets)} sets, but none to train on."
@@ -197,40 +196,19 @@ class _Reader:
             f"({', '.join(AUDIO_SUFFIXES[:6])})."
         )
 
-    def _take(self, sources: list[Source]) -> Corpus:
-        for source in sources:
-            if source in self._incomplete:
-                raise UserError(self._incomplete[source])
-        self._drop(sources)
-        return read_sources(sources)
-
-    def _join(self, role: str, sources: list[Source]) -> None:
-        """Take those of `sources` that are still left, for what is new in them."""
-        self._pass_over_texts(role)
-        left = set(self._left)
-        for group in _in_series(one for one in sources if one in left):
-            self._sets.join(role, self._take(group), _names(group), group[0].has_ids)
-
-    def _drop(self, sources: list[Source]) -> None:
-        gone = set(sources)
-        self._left = [one for one in self._left if one not in gone]
+    def _take(self, role: str, first: list[Source], sources: list[Source]) -> None:
+        """`first` make the set, and the rest of `sources` add what is new in them."""
+        first = _one_format_each(first)
+        for group in (first, *_in_series(_without(sources, first))):
+            self._sets.join(role, read_sources(group), _names(group), group[0].has_ids)
+        self._left = _without(self._left, sources)
 
     def _pass_over(self, sources: list[Source], what: str) -> None:
         if sources:
             logger.info(f"Not read, as they are {what}: {_names(sources)}")
-            self._drop(sources)
-
-    def _pass_over_texts(self, role: str) -> None:
-        """Such as a language model's, which may be far larger than the corpus."""
-        if "wav.scp" in self._sets[role].tables:
-            own = [one for one in self._left if (one.role or "train") == role]
-            texts = [
-                one for one in own if one.format == "kaldi" and table_names(one.path) == ["text"]
-            ]
-            self._pass_over(texts, "text without audio")
+            self._left = _without(self._left, sources)
 
     def _list_the_rest(self) -> None:
-        self._pass_over_texts("train")
         lists = [one for one in self._left if one.path.name in _COMMON_VOICE_LISTS]
         self._pass_over(lists, "Common Voice's lists beside its sets")
         inside = [
@@ -280,6 +258,18 @@ class _Reader:
 
 def _names(sources: list[Source]) -> str:
     return shown(["/".join(one.below) or "." for one in sources])
+
+
+def _without(sources: list[Source], others: list[Source]) -> list[Source]:
+    return list(filterfalse(set(others).__contains__, sources))
+
+
+def _is_text_alone(source: Source) -> bool:
+    return source.format == "kaldi" and table_names(source.path) == ["text"]
+
+
+def _lists_audio(source: Source) -> bool:
+    return source.format != "kaldi" or "wav.scp" in table_names(source.path)
 
 
 def _one_format_each(sources: list[Source]) -> list[Source]:

@@ -20,6 +20,9 @@ from speechlm.formats.readers.columns import column_tables, question_in
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.storage import digest
 
+FileIds = Callable[[], DiskTable]
+"""Gives an id for each audio file. They are made only if they are needed."""
+
 
 @dataclass
 class Entry:
@@ -48,45 +51,31 @@ class Entry:
 def corpus_of(entries: Iterable[Entry]) -> Corpus:
     """Shards count as one file, so that ids made from file names differ across all of them."""
     used: set[str] = set()  # The fields that have a value anywhere.
+    parts: dict[str, int] = {}
 
     def checked() -> Iterator[Row]:
-        for entry in entries:
+        for number, entry in enumerate(entries):
             if entry.audio and (fault := _location_fault(entry.audio.location)):
                 entry.audio, entry.fault = None, fault
             used.update(compress(vars(entry), vars(entry).values()))
-            yield entry.audio.location if entry.audio else "", entry
+            part = parts.setdefault(entry.manifest, len(parts))
+            if not (entry.id.strip() or entry.audio):
+                entry.id = f"part{part}-line{entry.position}".removeprefix("part0-")
+            yield entry.audio.location if entry.audio else "", number, entry
 
     spool = Spool(checked())
     file_ids = cache(lambda: _ids_for_files(DiskSet.of(filter(None, map(key_of, spool)))))
-    rows = ordered(_with_ids(spool, file_ids))
+    # In the order of their files, ids are made quickest.
+    rows = ordered(_with_ids(spool if "id" in used else ordered(spool), file_ids))
     if "columns" in used:
         rows = ordered(_one_id_a_question(rows))
     table, conflicts = unique_rows(rows, lambda row: row[-1].place)
     rejected = _listed(conflicts, len(table))
-
-    def kept() -> Iterator[Row]:
-        for key, (audio, text, speaker, _), _, entry in table.rows:
-            if entry.fault:
-                reason = f"{entry.fault} [{basename(entry.place)}]"
-                rejected.append(Rejection(key, basename(entry.manifest), reason))
-            # With neither audio nor text, a row is something else, such as a line of totals.
-            if text or not entry.fault:
-                yield key, audio, text, as_id(speaker) or key, entry.language, entry.columns
-
-    cells = Spool(kept())
-
-    def column(at: int) -> Iterator[Row]:
-        return ((row[0], row[at]) for row in cells if row[at] is not None)
-
-    tables = _audio_tables(Spool(column(1)), file_ids) if used & {"audio", "fault"} else {}
-    if texts := DiskTable((key, " ".join(t.replace("\0", " ").split())) for key, t in column(2)):
-        tables["text"] = texts
-    if used:
-        tables["utt2spk"] = DiskTable(column(3))
-    if "language" in used:
-        tables["utt2lang"] = DiskTable((key, as_id(language)) for key, language in column(4))
-    if "columns" in used:
-        tables |= column_tables(Spool(column(5)))
+    for key, *_, entry in table.rows if "fault" in used else ():
+        if entry.fault:
+            reason = f"{entry.fault} [{basename(entry.place)}]"
+            rejected.append(Rejection(key, basename(entry.manifest), reason))
+    tables = _tables(table.rows, used, file_ids)
     if "set" in used:  # Of every row: a repeat or a conflict may be marked too.
         tables[MARKS_TABLE] = DiskTable(
             (key, "+".join(sorted({as_id(entry.set) for *_, entry in own if entry.set})))
@@ -95,13 +84,10 @@ def corpus_of(entries: Iterable[Entry]) -> Corpus:
     return Corpus(tables, rejected)
 
 
-def _with_ids(entries: Spool, file_ids: Callable[[], DiskTable]) -> Iterator[Row]:
+def _with_ids(entries: Spool, file_ids: FileIds) -> Iterator[Row]:
     """Rows of (id, (audio, text, speaker, question), number, entry), for `unique_rows`."""
-    parts: dict[str, int] = {}
-    for number, (_, entry) in enumerate(entries):
-        part = parts.setdefault(entry.manifest, len(parts))
-        key = as_id(entry.id) or (entry.audio and _id_of(entry.audio, file_ids()))
-        key = key or f"part{part}-line{entry.position}".removeprefix("part0-")
+    for _, number, entry in entries:
+        key = as_id(entry.id) or _id_of(entry.audio, file_ids())
         audio = entry.audio and tuple(entry.audio)  # A plain tuple is stored many times faster.
         yield key, (audio, entry.text, entry.speaker, question_in(entry.columns)), number, entry
 
@@ -140,12 +126,29 @@ def _listed(conflicts: list[tuple[Row, Row]], kept: int) -> list[Rejection]:
     return rejected
 
 
-def _audio_tables(audio: Spool, file_ids: Callable[[], DiskTable]) -> dict[str, Mapping[str, str]]:
-    if all(source[1:] == (0.0, None, None) for _, source in audio):
-        return {"wav.scp": DiskTable((key, source[0]) for key, source in audio)}
-    ids, locations = file_ids(), DiskSet.of(source[0] for _, source in audio)
-    segments = DiskTable((key, format_segment(ids[source[0]], source)) for key, source in audio)
-    return {"segments": segments, "wav.scp": DiskTable((ids[at], at) for at in locations)}
+def _tables(rows: Spool, used: set[str], file_ids: FileIds) -> dict[str, Mapping[str, str]]:
+    def kept() -> Iterator[tuple[str, Entry]]:
+        # With neither audio nor text, a row is something else, such as a line of totals.
+        return ((key, entry) for key, _, _, entry in rows if entry.text or not entry.fault)
+
+    tables: dict[str, Mapping[str, str]] = {}
+    audio = Spool((key, source) for key, (source, *_), _, _ in rows if source)
+    if any(source[1:] != (0.0, None, None) for _, source in audio):
+        ids, locations = file_ids(), DiskSet.of(source[0] for _, source in audio)
+        tables["segments"] = DiskTable((key, format_segment(ids[at[0]], at)) for key, at in audio)
+        tables["wav.scp"] = DiskTable((ids[location], location) for location in locations)
+    elif audio or "fault" in used:
+        tables["wav.scp"] = DiskTable((key, source[0]) for key, source in audio)
+    texts = ((key, entry.text) for key, entry in kept() if entry.text is not None)
+    if table := DiskTable((key, " ".join(text.replace("\0", " ").split())) for key, text in texts):
+        tables["text"] = table
+    if used:
+        tables["utt2spk"] = DiskTable((key, as_id(entry.speaker) or key) for key, entry in kept())
+    if "language" in used:
+        tables["utt2lang"] = DiskTable((key, as_id(entry.language)) for key, entry in kept())
+    if "columns" in used:
+        tables |= column_tables(Spool((key, entry.columns) for key, entry in kept()))
+    return tables
 
 
 def _location_fault(location: str) -> str:

@@ -16,7 +16,7 @@ from speechlm.formats.audio.locations import (
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE, may_be_blank, parse_segment
 from speechlm.formats.datadir.tables import Rejection
-from speechlm.formats.json_records import Record, read_records
+from speechlm.formats.json_records import read_records
 from speechlm.formats.readers import lhotse, omniio
 from speechlm.formats.readers.entries import as_id, corpus_of
 from speechlm.formats.readers.fields import entries_of
@@ -30,10 +30,6 @@ _READERS = {
     "dialogue": ("dialogue", "omniio_dialogue"),
 }
 _TABLES = {"audio1": "wav.scp", "text1": "text", "speaker": "utt2spk", "dialogue": DIALOGUE_FILE}
-
-
-def is_dataset(path: Path, record: Record) -> bool:
-    return "data_entry" in record
 
 
 def read_dataset_json(path: Path) -> Corpus:

@@ -50,6 +50,7 @@ Cells = tuple[str, int, tuple[str, ...], Sequence[Any]]
 """A manifest, the position of a row in it, and that row's names and values."""
 
 
+@lru_cache(maxsize=256)
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 

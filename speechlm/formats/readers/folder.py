@@ -12,7 +12,6 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir.tables import Rejection, strict_table
-from speechlm.formats.disk_table import DiskSet
 from speechlm.formats.listing import AUDIO_SUFFIXES, files_below
 from speechlm.formats.readers.classes import are_classes
 from speechlm.formats.readers.entries import Entry, as_id, common_folder, corpus_of
@@ -65,7 +64,8 @@ def _stem(name: str) -> str:
 
 
 def _transcripts(clips: Spool, files: Spool) -> Iterator[_Transcript]:
-    stems = DiskSet.of(_stem(path) for (path,) in clips)
+    # Beside a clip called transcript.wav, transcript.txt is no list.
+    stems = {stem for (path,) in clips if f"{(stem := _stem(path))}.txt".endswith(_LISTS)}
     for (path,) in files:
         name = basename(path)
         if name.lower().endswith(_LISTS) and splitext(name)[0].casefold() not in stems:

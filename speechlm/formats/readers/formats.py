@@ -15,7 +15,7 @@ from speechlm.formats.readers.names import suffix_of
 
 
 class Format(NamedTuple):
-    recognises: Callable[[Path, Record], bool]
+    recognises: Callable[[Path, Record], object]
     """Gets the file and its first JSON object, which is empty if the file is not JSON."""
     rank: int | None
     """A manifest is usually made from those of a higher rank beside it, and replaces them.
@@ -24,6 +24,10 @@ class Format(NamedTuple):
     """Reads the rows of a manifest's shards."""
     corpus: Callable[[Path], Corpus] | None = None
     """Instead of `entries`, for a format that consists of tables by id already."""
+
+
+def _with_keys(*keys: str) -> Callable[[Path, Record], bool]:
+    return lambda _, record: record.keys() >= set(keys)
 
 
 def _is_features(path: Path, record: Record) -> bool:
@@ -50,8 +54,8 @@ def _read_rows(paths: list[Path]) -> Iterable[Entry]:
 # A file has the first format that recognises it.
 FORMATS = {
     "kaldi": Format(lambda path, _: path.is_dir(), 0, corpus=kaldi.read_kaldi_dir),
-    "espnet": Format(espnet.is_dataset, 0, corpus=espnet.read_dataset_json),
-    "dialogues": Format(kaldi.is_dialogues, 1, corpus=kaldi.read_dialogues),
+    "espnet": Format(_with_keys("data_entry"), 0, corpus=espnet.read_dataset_json),
+    "dialogues": Format(_with_keys("example_id", "messages"), 1, corpus=kaldi.read_dialogues),
     "index": Format(kaldi.is_index, 4, corpus=kaldi.read_kaldi_index),
     "features": Format(_is_features, None, corpus=_refuse_features),
     "recordings": Format(lhotse.is_recordings, 3, lhotse.read_recordings),
@@ -59,7 +63,7 @@ FORMATS = {
     "json": Format(json_manifest.is_manifest, 1, _read_rows),
     "supervisions": Format(lhotse.is_supervisions, 2, lhotse.read_supervisions),
     "other JSON": Format(lambda _, record: bool(record), None, _read_rows),
-    "spreadsheet": Format(spreadsheet.is_spreadsheet, 1, _read_rows),
+    "spreadsheet": Format(lambda path, _: spreadsheet.find_header(path), 1, _read_rows),
     "other text": Format(lambda *_: True, None, _read_rows),
     "unreadable": Format(lambda *_: False, None, _read_rows),
 }

@@ -30,10 +30,6 @@ def is_index(path: Path, record: Record) -> bool:
     return not record and suffix_of(path.name) == "scp" and is_audio
 
 
-def is_dialogues(path: Path, record: Record) -> bool:
-    return "example_id" in record and "messages" in record
-
-
 def read_table_as(name: str, path: Path, *, resolve: bool = True) -> Corpus:
     values, conflicts = scan_table(path)
     if resolve and known_modality(name) == "audio":

@@ -17,6 +17,7 @@ from speechlm.formats.readers.entries import Entry
 from speechlm.formats.readers.fields import AudioFinder, scalar, seconds
 from speechlm.formats.readers.json_manifest import first_record, is_manifest
 from speechlm.formats.readers.names import role_of, series_of
+from speechlm.formats.spool import ordered
 from speechlm.text_files import note_input
 
 _SAME_TIME_SECONDS = 0.001
@@ -55,7 +56,8 @@ def read_supervisions(paths: list[Path]) -> Iterator[Entry]:
     for path, shards in _partners(paths, "supervisions", "recordings").items():
         if not shards:
             raise UserError(f"{path} holds Lhotse supervisions. Put their recordings beside it.")
-        yield from _read(path, partial(_of_supervision, recordings_in(shards)))
+        # In the order of the recordings, which are then looked up quickest.
+        yield from _read(path, partial(_of_supervision, recordings_in(shards)), "recording_id")
 
 
 def read_whole(folder: Path) -> Iterator[Entry]:
@@ -66,10 +68,13 @@ def read_whole(folder: Path) -> Iterator[Entry]:
     return _read(folder / "recordings.jsonl.gz", _of_recording)
 
 
-def _read(path: Path, parse: Callable[[Record, Entry, AudioFinder], list]) -> Iterator[Any]:
+def _read(
+    path: Path, parse: Callable[[Record, Entry, AudioFinder], list], by: str = ""
+) -> Iterator[Any]:
     """`parse` gets each record with a blank entry. Whatever is malformed in one is reported."""
     finder = AudioFinder(path)
-    for line, record in read_records(path):
+    records = ((str(record.get(by)), line, record) for line, record in read_records(path))
+    for _, line, record in ordered(records) if by else records:
         try:
             yield from parse(record, Entry(str(path), line), finder)
         except KeyError as error:
@@ -262,20 +267,12 @@ def _tracks(recording: Record, channel: Any, finder: AudioFinder) -> list[Track]
         indices = [n for n, name in enumerate(source["channels"]) if not wanted or name in wanted]
         if not indices:
             continue
-        if source["type"] == "command":
-            raise AudioError(
-                f"commands are run only from wav.scp, not from a manifest ({source['source']})"
-            )
-        if source["type"] not in ("file", "url"):
-            raise AudioError(
-                f"the audio is not in a file (its source has the type {source['type']!r})"
-            )
-        file = finder.locate(scalar(source["source"], "source"))
-        found += (
-            [(file, None)]
-            if len(indices) == len(source["channels"])
-            else [(file, n) for n in indices]
-        )
+        if (kind := source["type"]) not in ("file", "url", "command"):
+            raise AudioError(f"the audio is not in a file (its source has the type {kind!r})")
+        name = scalar(source["source"], "source")
+        file = f"{name} |" if kind == "command" else finder.locate(name)
+        is_whole = len(indices) == len(source["channels"])
+        found += [(file, None)] if is_whole else [(file, n) for n in indices]
     if not found:
         raise AudioError(f"the recording has no such channel ({channel})")
     return [Track(file, channel=n, speed=speed, gain=gain / len(found)) for file, n in found]

@@ -17,7 +17,6 @@ ROLES = {
 HOLD_OUT = re.compile(r"h[eo]ld[ _-]?out", re.IGNORECASE)
 """It is not for training, but may be for validation or for testing."""
 _NUMBER = re.compile(r"[._-]?((part|shard|chunk)[._-]?)?(?<![v0-9])[0-9]+(-of-[0-9]+)?|\.a[a-z]$")
-_SHARD = re.compile(r"[._-]?([0-9]+-of-|(part|shard|chunk)[._-]?)[0-9]+|(\.|[_-]0)[0-9]+")
 
 
 def words_of(name: str) -> list[str]:
@@ -57,10 +56,7 @@ def series_of(name: str) -> str:
     return _NUMBER.sub("", stem_of(name))
 
 
-def without_role(stem: str) -> str:
+def shape_of(name: str, number: re.Pattern[str] = _NUMBER) -> str:
+    """What the manifests of a corpus's sets have in common: the stem without number and role."""
+    stem = number.sub("", stem_of(name))
     return re.sub("[a-z]+", lambda word: "" if role_of(word[0]) else word[0], stem)
-
-
-def without_shard(name: str) -> str:
-    """Unlike `series_of`, it keeps a number that may be a fold or a size: train_1, train_100."""
-    return _SHARD.sub("", stem_of(name))

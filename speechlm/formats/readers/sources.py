@@ -17,15 +17,7 @@ from speechlm.formats.readers.entries import Entry, corpus_of
 from speechlm.formats.readers.espnet import paths_named_by
 from speechlm.formats.readers.formats import FORMATS, format_of
 from speechlm.formats.readers.kaldi import is_kaldi_dir
-from speechlm.formats.readers.names import (
-    is_mark,
-    role_of,
-    series_of,
-    stem_of,
-    suffix_of,
-    without_role,
-    without_shard,
-)
+from speechlm.formats.readers.names import is_mark, role_of, series_of, shape_of, stem_of, suffix_of
 from speechlm.text_files import note_input
 
 logger = logging.getLogger(__name__)
@@ -34,6 +26,8 @@ Skip = Callable[[str], bool]
 
 _UNSUPPORTED = ".xlsx", ".xls", ".ods", ".parquet"
 _WORK_MARKS = ".prepared.json", ".partial"
+# Not a number that may be a fold or a size: train_1, train_100.
+_SHARD = re.compile(r"[._-]?([0-9]+-of-|(part|shard|chunk)[._-]?)[0-9]+|(\.|[_-]0)[0-9]+")
 
 
 class Source(NamedTuple):
@@ -184,21 +178,16 @@ def _damaged_beside(manifests: set[Source]) -> Callable[[Source], bool]:
     paths = [one.path for one in manifests if one.format != "kaldi" and not one.is_replaced]
     stems = {(path.parent, stem_of(path.name)) for path in paths}
     suffixes = {(path.parent, suffix_of(path.name)) for path in paths}
-    shapes = {
-        (without_role(series_of(path.name)), place)
-        for path in paths
-        for place in (path.parent, suffix_of(path.name))
-    }
+    shapes = {(shape_of(p.name), place) for p in paths for place in (p.parent, suffix_of(p.name))}
 
     def is_damaged(one: Source) -> bool:
         folder, name = one.path.parent, one.path.name
-        shape, suffix = without_role(series_of(name)), suffix_of(name)
         if one.is_replaced or (folder, stem_of(name)) in stems:
             return False
         return (
-            (one.format == "unreadable" and (folder, suffix) in suffixes)
-            or (suffix != "txt" and (shape, folder) in shapes)
-            or (one.role is not None and (shape, suffix) in shapes)
+            (one.format == "unreadable" and (folder, suffix_of(name)) in suffixes)
+            or (suffix_of(name) != "txt" and (shape_of(name), folder) in shapes)
+            or (one.role is not None and (shape_of(name), suffix_of(name)) in shapes)
         )
 
     return is_damaged
@@ -211,13 +200,10 @@ def _file_source(path: Path) -> Source:
 def held_out_beside(train: Path) -> list[Source]:
     """The validation and test manifests that are named like a training manifest."""
     note_input(train.parent)
-    shape = without_role(without_shard(train.name))
-    alike = [
-        path
-        for path in paths_in(train.parent, role_of)
-        if path != train and path.is_file() and without_role(without_shard(path.name)) == shape
-    ]
-    found = [path for path in alike if suffix_of(path.name) == suffix_of(train.name)]
+    shape, suffix = shape_of(train.name, _SHARD), suffix_of(train.name)
+    files = filter(Path.is_file, paths_in(train.parent, role_of))
+    alike = [one for one in files if shape_of(one.name, _SHARD) == shape]
+    found = [path for path in alike if suffix_of(path.name) == suffix and path != train]
     if shards := [path.name for path in found if role_of(path.name) == "train"]:
         logger.info(
             f"Only {train.name} is named, so {shown(shards)} is not read. Name the folder for all."
@@ -231,19 +217,18 @@ def held_out_beside(train: Path) -> list[Source]:
     return [_file_source(path) for path in found if role_of(path.name) != "train"]
 
 
-def missing_shards(sources: list[Source]) -> dict[Source, str]:
-    """For each source whose `-of-N` counts more shards than there are, what to say."""
+def require_all_shards(sources: list[Source]) -> None:
+    """Stop if an `-of-N` counts more shards than there are."""
     series = defaultdict(list)
-    for source in sources:
-        if match := re.search(r"[0-9]-of-([0-9]{1,6})", name := source.path.name):
-            series[source.path.parent, role_of(name), int(match[1])].append(source)
-    return {
-        source: f"{folder} has only {len(own)} of the {total} shards like {source.path.name}. "
-        "Fetch the others, or take `-of-N` out of the names to use these alone."
-        for (folder, _, total), own in series.items()
-        if len(own) < total
-        for source in own
-    }
+    for path in (source.path for source in sources):
+        if match := re.search(r"[0-9]-of-([0-9]{1,6})", path.name):
+            series[path.parent, role_of(path.name), int(match[1])].append(path.name)
+    for (folder, _, total), names in series.items():
+        if len(names) < total:
+            raise UserError(
+                f"{folder} has only {len(names)} of the {total} shards like {names[0]}. "
+                "Fetch the others, or take `-of-N` out of the names to use these alone."
+            )
 
 
 def shown(names: list[str]) -> str:

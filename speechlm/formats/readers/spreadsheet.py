@@ -7,7 +7,6 @@ from itertools import islice
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.json_records import Record
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.fields import TIMES, AudioFinder, Cells, match_fields, usual_names
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_lines, read_raw_lines
@@ -19,12 +18,8 @@ _ESCAPED = re.compile(r'"[^"]*+(""[^"]*+)++"')
 _HOW_TO_QUOTE = 'Put a cell that holds quotes in quotes and double those, as in "say ""yes""".'
 
 
-def is_spreadsheet(path: Path, record: Record) -> bool:
-    return _find_header(path) is not None
-
-
 def spreadsheet_rows(path: Path) -> Iterator[Cells]:
-    if header := _find_header(path):
+    if header := find_header(path):
         return _Sheet(path, *header).rows()
     number, line = next(read_lines(path))
     raise UserError(
@@ -39,7 +34,7 @@ def _split(line: str, delimiter: str) -> list[str]:
     return [cell.strip().strip('"') for cell in line.split(delimiter)]
 
 
-def _find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
+def find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
     """The delimiter, the names of the columns, and the header's line, which is 0 without one."""
     head = list(islice(read_raw_lines(path), MAX_TITLE_ROWS + 1))
     for number, line in head:

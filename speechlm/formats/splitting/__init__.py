@@ -2,9 +2,9 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from speechlm.formats.disk_table import DiskSet
 from speechlm.formats.prepare import is_absent, preparing, require_utterances, write_corpora
 from speechlm.formats.readers.classes import are_classes, plain_words
 from speechlm.formats.readers.detect import read_sets
+from speechlm.formats.readers.sources import shown
 from speechlm.formats.splitting.marks import follow_marks
 from speechlm.formats.splitting.twins import find_twins
 from speechlm.formats.spool import Spool, key_of, ordered
@@ -63,103 +64,61 @@ class _Draw:
     """Takes sets from a corpus: whole speakers if it can, and always whole groups of twins."""
 
     def __init__(self, corpus: Corpus, seed: int, source: Path, sets: int) -> None:
-        self._corpus, self._seed, self._sets_left = corpus, seed, sets
-        self._left = _usable(corpus, source, sets)
-        self._twins: Mapping[str, str] = find_twins(corpus, self._left)
-        copies = sum(key != first for key, first in self._twins.items())
-        if len(self._left) - copies <= sets:
-            self._twins = {}  # No split can part them. Stage 2 says what is left to train on.
+        self._rank, self._sets_left = partial(_rank, seed), sets
+        ids = _usable(corpus, source, sets)
+        twins: Mapping[str, str] = find_twins(corpus, ids)
+        copies = sum(key != first for key, first in twins.items())
+        if len(ids) - copies <= sets:
+            twins = {}  # No split can part them. Stage 2 says what is left to train on.
         elif copies:
             logger.info(f"{copies} utterance(s) repeat another's content, and go to its set.")
-        self._classes = corpus.tables.get("utt2class")
-        self._has_speakers = any(corpus.speaker(key) != key for key in self._left)
-        if self._has_speakers and self._speakers_are_words():
-            self._classes, self._has_speakers = corpus.speakers(), False
-        self._pinned = DiskSet.of(self._last_of_each_class())
+        self._left = Spool((key, twins.get(key, key), corpus.speaker(key)) for key in ids)
+        """Rows of (id, group of twins, speaker)."""
+        classes = corpus.tables.get("utt2class")
+        self._has_speakers = any(speaker != key for key, _, speaker in self._left)
+        if self._has_speakers and _speakers_are_words(corpus, ids):
+            classes, self._has_speakers = corpus.speakers(), False
+        phrases = self._one_of_each(lambda key: plain_words(corpus.text(key)))
+        self._pinned = DiskSet.of(chain(self._one_of_each(classes.get), phrases) if classes else ())
 
-    def _speakers_are_words(self) -> bool:
-        corpus, ids = self._corpus, self._left
-        return 2 * sum(len(corpus.text(key).split()) == 1 for key in ids) > len(ids) and (
-            are_classes((corpus.speaker(key), corpus.text(key)) for key in ids)
-        )
-
-    def _group(self, key: str) -> str:
-        return self._twins.get(key, key)
-
-    def _last_of_each_class(self) -> Iterator[str]:
+    def _one_of_each(self, label: Callable[[str], str | None]) -> Iterator[str]:
         """Groups that stay in training, so that it has every class and every repeated phrase."""
-        if self._classes is None:
-            return
-        for label in (self._classes.get, lambda key: plain_words(self._corpus.text(key))):
-            rows = ordered((label(key) or "", self._group(key)) for key in self._left)
-            for _, own in groupby(rows, key_of):
-                groups = (group for _, group in own)
-                first = last = next(groups)
-                is_alone = True
-                for group in groups:
-                    is_alone &= group == first
-                    last = max(last, group, key=partial(_rank, self._seed))
-                if not is_alone:
-                    yield last
+        rows = ordered((label(key) or "", group) for key, group, _ in self._left)
+        for _, own in groupby(rows, key_of):
+            if len(groups := DiskSet.of(group for _, group in own)) > 1:
+                yield max(groups, key=self._rank)
 
     def take(self) -> tuple[DiskSet, str]:
         ids, how = self._choose()
-        self._left, self._sets_left = self._left.difference(ids), self._sets_left - 1
+        self._left = Spool(row for row in self._left if row[0] not in ids)
+        self._sets_left -= 1
         return ids, how
 
     def _choose(self) -> tuple[DiskSet, str]:
         how = "speakers are unknown, so utterances are drawn"
         if self._has_speakers:
-            speaker, linked = self._corpus.speaker, self._linked_speakers()
-            units = ordered((linked.get(speaker(key), speaker(key)), key) for key in self._left)
-            if len(order := self._order(units)) > 1 and self._can_spare(units, order):
+            linked = _linked_speakers(self._left)
+            units = ordered((linked.get(name, name), key, group) for key, group, name in self._left)
+            order = self._order(units)
+            smallest = min(order, key=itemgetter(2))[1]
+            # Enough must be left for the other sets once the smallest speaker is gone.
+            rest = DiskSet.of(group for unit, _, group in units if unit != smallest)
+            if len(rest) >= self._sets_left:
                 ids = self._drawn(units, order, keep_largest=True)
-                names = sorted({speaker(key) for key in ids})
-                shown = ", ".join(name[:24] for name in names[:10]) + ", ..." * (len(names) > 10)
-                return ids, f"all of {shown}"
+                names = sorted({name[:24] for key, _, name in self._left if key in ids})
+                return ids, f"all of {shown(names)}"
             how = "there is one speaker, who is in both"
             how = "the speakers share recordings, so they are in both" if linked else how
-        units = ordered((self._group(key), key) for key in self._left)
-        free = Spool(row for row in units if row[0] not in self._pinned) if self._pinned else units
-        units = free if len(self._order(free)) > self._sets_left else units
-        return self._drawn(units, self._order(units), not self._has_speakers), how
-
-    def _can_spare(self, units: Spool, order: Spool) -> bool:
-        """Whether enough is left for the other sets once the smallest speaker is gone."""
-        smallest = min(order, key=itemgetter(2))[1]
-        rest = DiskSet.of(
-            self._group(key) for key in DiskSet.of(k for u, k in units if u != smallest)
-        )
-        return len(rest) >= self._sets_left
-
-    def _linked_speakers(self) -> dict[str, str]:
-        """Speakers who share content count as one, who has the first of their names."""
-        parents: dict[str, str] = {}
-
-        def root(name: str) -> str:
-            while (parent := parents.get(name, name)) != name:
-                parents[name] = name = parents.get(parent, parent)
-            return name
-
-        rows = ordered(
-            (first, self._corpus.speaker(key))
-            for key, first in self._twins.items()
-            if key in self._left
-        )
-        for _, own in groupby(rows, key_of):
-            one = next(own)[1]
-            for _, other in own:  # noqa: B031
-                if root(one) != root(other):
-                    low, high = sorted((root(one), root(other)))
-                    parents[high] = low
-        return {name: root(name) for name in list(parents)}
+        units = ordered((group, key) for key, group, _ in self._left)
+        free = Spool(row for row in units if row[0] not in self._pinned)
+        if len(order := self._order(free)) <= self._sets_left:
+            order = self._order(units)
+        return self._drawn(units, order, keep_largest=not self._has_speakers), how
 
     def _order(self, units: Spool) -> Spool:
         """From sorted rows of (unit, id), rows of (rank, unit, size)."""
-        return ordered(
-            (_rank(self._seed, unit), unit, sum(1 for _ in own))
-            for unit, own in groupby(units, key_of)
-        )
+        groups = groupby(units, key_of)
+        return ordered((self._rank(unit), unit, sum(1 for _ in own)) for unit, own in groups)
 
     def _drawn(self, units: Spool, order: Spool, keep_largest: bool) -> DiskSet:
         target = max(1, min(round(HELD_OUT_FRACTION * len(self._left)), MAX_HELD_OUT))
@@ -173,7 +132,27 @@ class _Draw:
                 chosen.add(unit)
                 taken += size
         chosen = chosen or {min(order, key=itemgetter(2))[1]}
-        return DiskSet.of(key for unit, key in units if unit in chosen)
+        return DiskSet.of(row[1] for row in units if row[0] in chosen)
+
+
+def _speakers_are_words(corpus: Corpus, ids: DiskSet) -> bool:
+    are_single = 2 * sum(len(corpus.text(key).split()) == 1 for key in ids) > len(ids)
+    return are_single and are_classes((corpus.speaker(key), corpus.text(key)) for key in ids)
+
+
+def _linked_speakers(rows: Spool) -> dict[str, str]:
+    """Speakers who share content count as one, who has the first of their names."""
+    parents: dict[str, str] = {}
+
+    def root(name: str) -> str:
+        while (parent := parents.get(name, name)) != name:
+            parents[name] = name = parents.get(parent, parent)
+        return name
+
+    for _, own in groupby(ordered(row[1:] for row in rows), key_of):
+        first, *others = sorted({root(speaker) for _, speaker in own})
+        parents |= dict.fromkeys(others, first)
+    return {name: root(name) for name in list(parents)}
 
 
 def _usable(corpus: Corpus, source: Path, sets: int) -> DiskSet:

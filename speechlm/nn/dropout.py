@@ -66,7 +66,9 @@ class Dropout(nn.Module):
             self._sites.append(Site(self, holder, name, number * SITE_STRIDE % (1 << PLACE_BITS)))
 
     def drop(self, rows: Tensor, shift: Tensor | int) -> Tensor:
-        return _Drop.apply(rows, self.mask, DRAWN[self._kind] + shift)
+        # The compiler recomputes by itself, and torch 2.11's would lose `_Drop`'s gradient.
+        apply = _masked if torch.compiler.is_compiling() else _Drop.apply
+        return apply(rows, self.mask, DRAWN[self._kind] + shift)
 
 
 def _masked(rows: Tensor, mask: Tensor, starts: Tensor) -> Tensor:

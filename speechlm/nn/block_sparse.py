@@ -119,5 +119,7 @@ def _compiled_attend() -> Callable[..., Tensor]:
 
 def _padded(rows: Tensor, blocks: int) -> Tensor:
     """(1, heads, tokens, head_size)."""
+    for axis in (1, 2):
+        torch._dynamo.mark_static(rows, axis)
     wider, longer = max(0, SMALLEST_HEAD - rows.shape[-1]), blocks * BLOCK - len(rows)
-    return pad(rows, (0, wider, 0, 0, 0, longer)).transpose(0, 1)[None]
+    return pad(rows[None], (0, wider, 0, 0, 0, longer)).transpose(1, 2)

@@ -3,23 +3,28 @@
 import json
 import math
 import os
+import statistics
 from functools import partial
 from pathlib import Path
 
-from machine import REPO, Failed, Skipped
+import training
+from machine import REPO, Child, Failed, Skipped
 
 LOSS_TOLERANCE = 1e-3
 # Adam hides a gradient that is wrong by a factor, so its norm is compared too.
 NORM_TOLERANCE = 1e-2
+# In half precision, many micro-batches may be this many times as far from fp32 as one is.
+MOST_GROWTH = 2
+MOST_STARTS = 5
+_SHRUNK = "smaller pieces"
 DEMO_LIMITS = {("asr/test", "wer"): 2.0, ("tts/test", "mcd"): 5.0}
 FSDD_LIMITS = {("asr/test", "wer"): 1.5}
-FEW_STRINGS = "--num_train {} --num_valid 8 --num_test 3"
 
 # The demo's model, with two tasks and several streams; and AN4's, with convolutions, dropout, CTC
 # and a prefix that is seen both ways. Both train on the demo's speech.
 MODELS = {
-    "demo": ["egs/demo/conf/default.yaml", "tokenizers.audio_output.codebook_size=32"],
-    "an4": ["egs/an4/conf/default.yaml", "augment.speeds=[1]", "tokenizers.audio.sample_rate=8000"],
+    "demo": {"tokenizers": {"audio_output": {"codebook_size": 32}}},
+    "an4": {"augment": {"speeds": [1]}, "tokenizers": {"audio": {"sample_rate": 8000}}},
 }
 
 
@@ -51,7 +56,11 @@ def _recipe(machine, name, limits, *options):
 
 
 def demo(machine):
-    few = ["--local_data_opts", FEW_STRINGS.format(40)] if machine.rehearses else []
+    few = (
+        ["--local_data_opts", "--num_train 40 --num_valid 8 --num_test 3"]
+        if machine.rehearses
+        else []
+    )
     return _recipe(machine, "demo", DEMO_LIMITS, *few)
 
 
@@ -69,73 +78,148 @@ def fsdd(machine):
     return _recipe(machine, "fsdd", FSDD_LIMITS, "--corpus", corpus)
 
 
+def speech(machine, name="speech", options=None):
+    """A data folder of the demo's digit strings."""
+    options = options or f"--num_train {40 if machine.rehearses else 400} --num_valid 8"
+    options = "--stop_stage", 1, "--local_data_opts", f"{options} --num_test 3"
+    machine.once(name, lambda: machine.recipe("demo", name, *options))
+    return machine.folder / name / "data"
+
+
+def workdir(machine, name, data, config):
+    (folder := machine.folder / name).mkdir()
+    (folder / "data").symlink_to(data)
+    (folder / "config.yaml").write_text(json.dumps(config))
+    return folder
+
+
 def _steps(machine):
     return 6 if machine.rehearses else 60
 
 
-def _arguments(machine, model):
+def _arguments(machine, model="demo"):
     """For `speechlm train`, once the speech is tokenized for that model."""
-    config, *settings = MODELS[model]
-    workdir = f"{model}_tokens"
 
     def tokenize():
-        options = ["--config", REPO / config, "--stop_stage", 4, "--nj", 1, "--ngpu", 0]
-        options += ["--local_data_opts", FEW_STRINGS.format(40 if machine.rehearses else 400)]
-        machine.recipe("demo", workdir, *options, *(f"--set={one}" for one in settings))
+        config = MODELS[model] | {"base": str(REPO / "egs" / model / "conf" / "default.yaml")}
+        folder = workdir(machine, f"{model}_tokens", speech(machine), config)
+        Child(machine, folder.name, training.prepare, folder, 4).output()
+        return folder
 
-    machine.once(workdir, tokenize)
-    steps = _steps(machine)
+    folder, steps = machine.once(f"{model}_tokens", tokenize), _steps(machine)
     train = {"max_steps": steps, "valid_every": steps // 2, "save_every": steps // 3}
     train |= {"lr": 1e-3, "warmup_steps": steps // 6, "log_every": 1, "tensorboard": False}
-    train |= {"tokens_per_step": 300 if machine.rehearses else 1000, "precision": "fp32"}
-    settings += [f"train={json.dumps(train)}", *["model.layers=2"] * machine.rehearses]
-    return ["--train-config", REPO / config, "--workdir", machine.folder / workdir, *settings]
+    train |= {"tokens_per_step": 300 if machine.rehearses else 1000}
+    train |= {"precision": "fp32", "compile": False}
+    settings = [f"train={json.dumps(train)}", *["model.layers=2"] * machine.rehearses]
+    return ["--train-config", folder / "config.yaml", "--workdir", folder, *settings]
 
 
-def _compare(machine, name, model="demo"):
-    """With one unbroken run on the CPU, in one micro-batch a step and without ZeRO."""
-    reference = f"{model}_reference"
-    machine.once(reference, lambda: machine.train(reference, "cpu", _arguments(machine, model)))
-    return gaps(*(machine.folder / one / "metrics.jsonl" for one in (name, reference)))
+def _metrics(machine, name):
+    return machine.folder / name / "metrics.jsonl"
 
 
-def gaps(path, reference):
+def _reference(machine, model="demo"):
+    """One unbroken run on the CPU in fp32, in one micro-batch a step and without ZeRO."""
+    name = f"{model}_reference"
+    machine.once(name, lambda: machine.train(name, "cpu", _arguments(machine, model)))
+    return _metrics(machine, name)
+
+
+def _differences(path, reference):
+    """For each line: itself, the gap in the loss, and the relative gap in the gradient's norm."""
     ours, theirs = (list(map(json.loads, p.read_text().splitlines())) for p in (path, reference))
     places = [[(line["step"], line["split"]) for line in lines] for lines in (ours, theirs)]
     if places[0] != places[1]:
         raise Failed(f"{path} does not have the steps of {reference}")
-    figures = {"steps": ours[-1]["step"], "loss_gap": 0.0, "norm_gap": 0.0}
     for one, other in zip(ours, theirs, strict=True):
         # What is not finite is written as null.
         loss_gap = abs((one["loss"] or math.nan) - other["loss"])
         norm_gap = abs((one.get("grad_norm", 1) or math.nan) / other.get("grad_norm", 1) - 1)
+        yield one, loss_gap, norm_gap
+
+
+def gaps(path, reference):
+    lines, loss_gaps, norm_gaps = zip(*_differences(path, reference), strict=True)
+    for line, loss_gap, norm_gap in zip(lines, loss_gaps, norm_gaps, strict=True):
         if not (loss_gap <= LOSS_TOLERANCE and norm_gap <= NORM_TOLERANCE):
             raise Failed(
-                f"at step {one['step']} the {one['split']} loss is {loss_gap:.1e} off, and the "
+                f"at step {line['step']} the {line['split']} loss is {loss_gap:.1e} off, and the "
                 f"gradient's norm {norm_gap:.2%}; see {path}"
             )
-        figures["loss_gap"] = max(figures["loss_gap"], loss_gap)
-        figures["norm_gap"] = max(figures["norm_gap"], norm_gap)
+    return {"steps": lines[-1]["step"], "loss_gap": max(loss_gaps), "norm_gap": max(norm_gaps)}
+
+
+def growth(whole, pieces, reference):
+    """The mean gaps of two runs in half precision. Single steps are too noisy to compare."""
+    figures = {}
+    for name, path in ("whole", whole), ("pieces", pieces):
+        _, loss_gaps, norm_gaps = zip(*_differences(path, reference), strict=True)
+        figures[f"loss_gap_{name}"] = statistics.fmean(loss_gaps)
+        figures[f"norm_gap_{name}"] = statistics.fmean(norm_gaps)
+    for gap, floor in ("loss_gap", LOSS_TOLERANCE), ("norm_gap", NORM_TOLERANCE):
+        one, many = figures[f"{gap}_whole"], figures[f"{gap}_pieces"]
+        if not many <= MOST_GROWTH * one + floor:
+            raise Failed(f"{gap} is {one:.1e} in one micro-batch, {many:.1e} in many; see {pieces}")
     return figures
 
 
-def same_losses(machine, name, settings=(), model="demo", deepspeed=None):
+def _train(machine, name, settings, model="demo", deepspeed=None):
     arguments = [*_arguments(machine, model), *settings]
     if deepspeed:
         (path := machine.folder / f"{name}.json").write_text(json.dumps(deepspeed))
         arguments.append(f"train.deepspeed_config={json.dumps(str(path))}")
     machine.train(name, machine.device, arguments)
-    return _compare(machine, name, model)
+    return _metrics(machine, name)
+
+
+def same_losses(machine, name, settings, model="demo", deepspeed=None):
+    return gaps(_train(machine, name, settings, model, deepspeed), _reference(machine, model))
+
+
+def half_precision(machine, name, settings, deepspeed=None):
+    whole = _train(machine, name, settings, deepspeed=deepspeed)
+    pieces = _train(machine, f"{name}_pieces", [*settings, _PIECES], deepspeed=deepspeed)
+    return growth(whole, pieces, _reference(machine))
+
+
+def memory(machine, name, after_step, zero_stage=0):
+    """Against the same run on the same device, with all its memory."""
+    arguments = [*_arguments(machine), "train.micro_batch_tokens=auto"]
+    if machine.rehearses:
+        reference = partial(_reference, machine)
+    else:
+        # Its weights and Adam's state take 0.5 GB, and a step's activations several more.
+        arguments += ["model={hidden_size: 512, layers: 8, heads: 8}"]
+        arguments += ["train={tokens_per_step: 16000, max_steps: 6, lr: 1e-4}"]
+
+        def reference():
+            machine.once("roomy", lambda: machine.train("roomy", machine.device, arguments))
+            return _metrics(machine, "roomy")
+
+    command = name, machine.device, [*arguments, f"train.zero_stage={zero_stage}"]
+    # ZeRO cannot redo a step in place, so it is started again, as stage 5 would do.
+    for starts_left in reversed(range(MOST_STARTS if zero_stage else 1)):
+        try:
+            output = machine.train(*command, short_of_memory=after_step)
+            break
+        except Failed as why:
+            if not (starts_left and _SHRUNK in str(why)):
+                raise
+    if not (retries := output.count(_SHRUNK)):
+        raise Failed(f"it never ran out of memory; see {machine.folder / name}.log")
+    return {"retries": retries} | gaps(_metrics(machine, name), reference())
 
 
 def resume(machine, name, first_on_gpu, zero_stage=0):
-    arguments, steps = _arguments(machine, "demo"), _steps(machine)
+    arguments, steps = _arguments(machine), _steps(machine)
     cpu, gpu = ("cpu", arguments), (machine.device, [*arguments, f"train.zero_stage={zero_stage}"])
     first, second = (gpu, cpu) if first_on_gpu else (cpu, gpu)
-    machine.train(name, *first, killed_at=steps // 2)
+    checkpoint = machine.folder / name / "checkpoints" / f"step_{steps // 3}"
+    machine.train(name, *first, killed_at=steps // 2, once_saved=checkpoint)
     if f"step_{steps // 3}\n" not in machine.train(name, *second).partition("resuming from")[2]:
         raise Failed(f"it did not resume at step {steps // 3}; see {machine.folder / name}.log")
-    return _compare(machine, name)
+    return gaps(_metrics(machine, name), _reference(machine))
 
 
 def _named(part, check, variants):
@@ -159,6 +243,20 @@ _PARALLELISM = {
         "deepspeed": {"zero_optimization": _OFFLOAD},
     },
 }
+_HALVES = {
+    "bf16": {"settings": ["train.precision=bf16"]},
+    "bf16_zero2": {"settings": ["train.precision=bf16", "train.zero_stage=2"]},
+    # From the default scale, the first steps would overflow and be skipped.
+    "fp16": {
+        "settings": ["train.precision=fp16"],
+        "deepspeed": {"fp16": {"initial_scale_power": 7}},
+    },
+}
+_SHORTAGES = {
+    "auto": {"after_step": 0},
+    "mid_run": {"after_step": 3},
+    "mid_run_zero2": {"after_step": 3, "zero_stage": 2},
+}
 _MOVES = {
     "gpu_to_cpu": {"first_on_gpu": True},
     "cpu_to_gpu": {"first_on_gpu": False},
@@ -169,6 +267,8 @@ _MOVES = {
 CHECKS = {
     "recipes/fsdd": fsdd,
     "recipes/demo": demo,
+    **_named("same_losses", half_precision, _HALVES),
     **_named("same_losses", same_losses, _PARALLELISM),
     **_named("resume", resume, _MOVES),
+    **_named("memory", memory, _SHORTAGES),
 }

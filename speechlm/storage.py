@@ -14,6 +14,8 @@ from typing import Any
 
 from speechlm.errors import UserError
 
+_read_only: list[Path] = []
+
 
 def digest(value: Any) -> str:
     """A short hash of anything that JSON can hold."""
@@ -64,6 +66,15 @@ def damage(folder: Path, sealed: Mapping[str, list[Any]]) -> str | None:
     return None
 
 
+def forbid_writing(*folders: Path) -> None:
+    """For the rest of this process, `staged` refuses to write there, and `locked` makes no file."""
+    _read_only.extend(folders)
+
+
+def is_read_only(path: Path) -> bool:
+    return any(map(path.is_relative_to, _read_only))
+
+
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
@@ -93,6 +104,8 @@ def staged(path: Path, *, durable: bool = False) -> Iterator[Path]:
 
     Whatever was at `path` is replaced. With `durable` the result also survives a power cut.
     """
+    if is_read_only(path):
+        raise PermissionError(f"a dry run does not write {path}")
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     remove(partial)
@@ -163,6 +176,9 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 @contextmanager
 def locked(path: Path, *, busy: str | None = None) -> Iterator[None]:
     """Hold a lock that ends with the process. Waits for it, unless `busy` gives a refusal."""
+    if is_read_only(path):
+        yield
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     # The processes of a killed run need a moment to go.
     deadline = time.monotonic() + 3

@@ -53,7 +53,7 @@ _ask() {
 template=$(cd "${template}" && pwd)
 _arguments=("$@")
 option_names=(recipe stage stop_stage corpus workdir config tag ngpu nproc num_nodes nj
-    train_set valid_set test_sets local_data_opts allow_commands set)
+    train_set valid_set test_sets local_data_opts allow_commands dry_run set)
 for name in "${option_names[@]}"; do printf -v "${name}" ""; done
 set=()
 # shellcheck source=utils/parse_options.sh
@@ -94,6 +94,7 @@ _child="" _is_stopped=false
 trap _stop INT TERM HUP USR1
 run="" up_to_date_until="" score_gpus=0
 _ask speechlm.bin.plan "${options[@]}"
+if [[ ${dry_run} == true ]]; then exit 0; fi
 # shellcheck disable=SC2034  # speechlm.sh reads it.
 if [[ ${score_gpus} == 0 ]]; then score_cmd=${local_cmd}; else score_cmd="${decode_cmd} --gpu 1"; fi
 

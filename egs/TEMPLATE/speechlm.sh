@@ -23,6 +23,7 @@ stages: 1 prepare, 2 validate, 3 train_tokenizers, 4 tokenize, 5 train, 6 export
   --nj N                      parallel jobs in stages 2, 4 and 7; default: one a core
   --train_set NAME, --valid_set NAME, --test_sets 'NAME ...'   folders under data/
   --allow_commands true       run the commands in this corpus's wav.scp
+  --dry_run true              only check, and print what each stage would do and need
   --local_data_opts '...'     passed on to local/data.sh"
 
 # The shared files are beside this folder in a checkout, and else in the installed package.

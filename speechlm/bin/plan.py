@@ -23,6 +23,7 @@ from speechlm.stages import s5_train
 from speechlm.stages.common import experiment, pipeline
 from speechlm.stages.common.pipeline import STAGES
 from speechlm.stages.common.run import Run, count_cores
+from speechlm.storage import forbid_writing
 
 logger = logging.getLogger("speechlm.plan")
 
@@ -55,7 +56,8 @@ def _parse() -> Any:
     parser.add_argument("--nproc", type=at_least(1))
     parser.add_argument("--num_nodes", type=at_least(1), default=1)
     parser.add_argument("--local_data_opts", default="")
-    parser.add_argument("--allow_commands", choices=["true", "false"])
+    for name in "allow_commands", "dry_run":
+        parser.add_argument(f"--{name}", choices=["true", "false"])
     arguments = parser.parse()
     if (stage := arguments.stage) > (stop := arguments.stop_stage):
         raise UserError(
@@ -118,7 +120,9 @@ def main() -> None:
     die_with_parent()
     arguments = _parse()
     request = _build_run(arguments)
-    first = request.first_stage
+    first, is_dry = request.first_stage, arguments.dry_run == "true"
+    if is_dry:
+        forbid_writing(*(request.workdir / name for name in ("data", "dump", "exp")))
     if request.config.data.allow_commands:
         allow_commands()
     _check(request)
@@ -130,6 +134,11 @@ def main() -> None:
             s5_train.check_pretrained(request)
     if start < first:
         logger.info(f"Stage {start} has been mended since it ran here, so the run starts there.")
+    if is_dry:
+        from speechlm.stages.dry_run import DryRun
+
+        print("\n".join(DryRun(request, start).report()))
+        return
     attempt = 1
     while (request.experiment / "log" / f"train.{attempt}.log").exists():
         attempt += 1

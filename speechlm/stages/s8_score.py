@@ -22,7 +22,7 @@ OUTPUTS = "results.json", "RESULTS.md", "report.html", "statistics.npz"
 
 
 def key(run: Run) -> str:
-    workspace, settings = run.workspace(), _settings(run)
+    workspace, settings = run.workspace(), score_settings(run)
     files = [run.experiment / name for name in ("metrics.jsonl", REJECTED_FILE)]
     files += [workspace.dump / name / REJECTED_FILE for name in workspace.sets]
     sets = []
@@ -61,7 +61,7 @@ def execute(run: Run) -> None:
     from speechlm.scoring.report.summary import About
 
     workspace, record = run.workspace(), read_record(run.experiment)
-    command, settings = provenance.Command(run), _settings(run)
+    command, settings = provenance.Command(run), score_settings(run)
     common = _training_facts(run, workspace) | {"command": command.text}
     decoded = []
     for decoding in decodings(run, workspace):
@@ -102,7 +102,7 @@ def execute(run: Run) -> None:
     write_json(run.experiment / STAMP, stamp | {"files": seal(run.experiment, OUTPUTS)})
 
 
-def _settings(run: Run) -> ScoreConfig:
+def score_settings(run: Run) -> ScoreConfig:
     """With a judge's folder looked for where the models of other settings are."""
     judge = run.config.score.judge
     bases = Path(), run.config_path and run.config_path.parent, run.recipe, run.workdir

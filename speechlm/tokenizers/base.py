@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -63,6 +63,15 @@ class TokenSpace:
             )
 
 
+class Forecast(NamedTuple):
+    """What a tokenizer is going to be."""
+
+    space: TokenSpace
+    """With its `frame_rate`, if it is for audio."""
+    parameters: int = 0
+    """Of the network that it keeps a copy of."""
+
+
 class Tokenizer(Registered, ABC):
     """Opened from a folder that `train` filled, and that holds all it needs without pickles."""
 
@@ -76,6 +85,11 @@ class Tokenizer(Registered, ABC):
 
     @abstractmethod
     def __init__(self, config: Any, directory: Path) -> None: ...
+
+    @classmethod
+    def forecast(cls, config: Any) -> Forecast | None:
+        """For a dry run, from no data and no weights. None if only training tells."""
+        return None
 
     @classmethod
     def train(cls, config: Any, data: Any, directory: Path) -> None:

@@ -89,6 +89,14 @@ def _load_tokenizer(model: str, *_statuses: bytes) -> Any:
     return AutoTokenizer.from_pretrained(model)
 
 
+def weightless_network(config: Any) -> Any:
+    import torch
+    from transformers import AutoModel
+
+    with torch.device("meta"):
+        return AutoModel.from_config(config)
+
+
 def check_kind(model: str, kind: str, kinds: Collection[str]) -> None:
     if kind not in kinds:
         raise BadSetting(

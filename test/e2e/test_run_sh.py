@@ -15,6 +15,7 @@ import psutil
 import pytest
 import soundfile
 import toy
+from safetensors.numpy import load_file
 from support import REPO
 
 from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
@@ -132,6 +133,27 @@ def test_every_test_id_gets_a_line_and_the_bad_are_listed(finished):
 def test_a_second_run_writes_nothing(recipe):
     assert recipe.written_by() == set()
     assert recipe.written_by("--stage", 3, "--nproc", 3, "--set", "train.zero_stage=2") == set()
+
+
+def test_a_dry_run_writes_nothing_and_tells_the_sizes_of_the_real_files(recipe):
+    recipe.edit("test/text", u0000="purple")
+    recipe.run("--stop_stage", 2)
+    shutil.rmtree(recipe.workdir / "dump/examples")  # A real run would write there at once.
+    (recipe.experiment / "default.tar.gz").unlink()
+    before = {path: path.stat().st_mtime_ns for path in recipe.workdir.rglob("*")}
+    said = recipe.run("--dry_run", "true").stdout
+    assert {path: path.stat().st_mtime_ns for path in recipe.workdir.rglob("*")} == before
+    assert re.findall(r"Stage (\d) .*would run", said) == ["8", "9"]
+    assert "train: 40 utterances" in said
+
+    checkpoints = list(recipe.experiment.glob("checkpoints/step_*"))
+    kept, one = re.search(r"for (\d+) checkpoints of ([\d.]+) kB", said).groups()
+    real = sum(path.stat().st_size for path in checkpoints[0].iterdir())
+    assert len(checkpoints) < int(kept) and 1000 * float(one) == pytest.approx(real, rel=0.05)
+    weights = load_file(exported := recipe.experiment / "model/model.safetensors")
+    assert f"parameters: {sum(one.size for one in weights.values()):,}," in said
+    export = float(re.search(r"disk: ([\d.]+) kB in", said)[1])
+    assert 1000 * export == pytest.approx(exported.stat().st_size, rel=0.05)
 
 
 def note_calls(recipe, *, then):

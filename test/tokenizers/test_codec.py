@@ -9,7 +9,7 @@ import transformers
 
 from speechlm.errors import UserError
 from speechlm.tokenizers.folder import load_tokenizer
-from speechlm.tokenizers.types.codec import CodecConfig
+from speechlm.tokenizers.types.codec import CodecConfig, CodecTokenizer
 
 # Every codec below has four codebooks of 16 entries, and 200 frames a second.
 RATE, HOP = 8000, 40
@@ -97,6 +97,15 @@ def test_tokens_and_sound_are_those_of_the_codecs_own_forward_pass(build, voice,
     assert decoded.dtype == np.float32
     assert wanted.std() > 1e-4
     np.testing.assert_allclose(decoded, wanted, atol=1e-6)
+
+
+def test_a_forecast_tells_what_is_stored(codec):
+    folder, model = codec
+    space, numbers = CodecTokenizer.forecast(
+        CodecConfig(type="codec", model=str(folder), streams=2)
+    )
+    assert (space.streams, space.codebook_size, space.frame_rate) == (2, 16, RATE / HOP)
+    assert numbers == sum(tensor.numel() for tensor in model.state_dict().values())
 
 
 def test_a_partial_frame_counts_and_no_frames_are_no_sound(build, voice, codec):

@@ -48,7 +48,8 @@ class MultiStreamLM(Network):
         for name, head in self._head_names.items():
             if outputs := self._head_size(name):
                 self.heads[head] = nn.Linear(self.width, outputs, bias=False)
-        self._initialise()
+        if self.sources.fetches:  # Otherwise every weight is loaded afterwards.
+            self._initialise()
 
         # The audio encoders. Stored weights have this name.
         self.listeners = nn.ModuleDict()

@@ -103,8 +103,6 @@ class PretrainedLM(MultiStreamLM):
     @torch.no_grad()
     def _initialise(self) -> None:
         """New tokens start at the size of the backbone's own; marks, as their counterparts."""
-        if not self.sources.fetches:
-            return
         super()._initialise()
         embed, vocabulary = self.backbone.get_input_embeddings(), self.vocabulary
         sample = embed(torch.linspace(0, len(embed.weight) - 1, 2000).long())

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from speechlm.config import Config
 from speechlm.config.model import family_of
 from speechlm.data.dataset import Dataset, TrainingData
 from speechlm.data.examples import ExampleSet, write_examples
@@ -13,7 +14,7 @@ from speechlm.formats.datadir.tables import REJECTED_FILE, add_rejections, commo
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.pace import fit_aligner, fit_pace
 from speechlm.sequence.task import TURNS_TABLE, Part, resolve_task
-from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.sequence.vocabulary import Pace, Vocabulary
 from speechlm.stages.common.uses import Use
 from speechlm.stages.common.workspace import Workspace
 from speechlm.storage import digest, locked, staged_dir
@@ -101,14 +102,11 @@ def training_data(workspace: Workspace) -> TrainingData:
                 f"train.stream_weights.{name} has {len(weights)} weight(s). "
                 f"Give one for each stream of a tokenizer that is predicted: {streams}."
             )
-    aligned = [name for name, task in config.tasks.items() if task.aligned]
-    native = config.native_tokenizer if config.native_tokenizer in spaces else None
-    pattern = config.model.stream_pattern
-    arguments = config.tasks, spaces, predicted, pattern, aligned, native
+    unpaced = build_vocabulary(config, spaces, predicted, {})
     paced = sorted({use.task.name for use in workspace.train if use.task.paced})
     samples = {name: _sample(name, train) for name in paced}
-    paces = {name: fit_pace(Vocabulary(*arguments), one) for name, one in samples.items()}
-    vocabulary = Vocabulary(*arguments, paces)
+    paces = {name: fit_pace(unpaced, one) for name, one in samples.items()}
+    vocabulary = build_vocabulary(config, spaces, predicted, paces)
     for name, sample in samples.items():
         if config.tasks[name].forced_alignment:
             vocabulary.aligners[name] = fit_aligner(vocabulary, name, sample)
@@ -116,6 +114,15 @@ def training_data(workspace: Workspace) -> TrainingData:
     return TrainingData(
         vocabulary, train, valid, {n: v for n, v in vectors.items() if v is not None}
     )
+
+
+def build_vocabulary(
+    config: Config, spaces: dict[str, TokenSpace], predicted: set[str], paces: dict[str, Pace]
+) -> Vocabulary:
+    aligned = [name for name, task in config.tasks.items() if task.aligned]
+    native = config.native_tokenizer if config.native_tokenizer in spaces else None
+    pattern = config.model.stream_pattern
+    return Vocabulary(config.tasks, spaces, predicted, pattern, aligned, native, paces)
 
 
 def _sample(task: str, train: list[Dataset]) -> list[list[Segment]]:

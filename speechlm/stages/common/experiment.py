@@ -10,7 +10,14 @@ from typing import Any
 from speechlm.config import save_config
 from speechlm.errors import UserError
 from speechlm.models.folder import plugin_classes
-from speechlm.stages.common.record import CONFIG, FORMAT_VERSION, RECORD, has_begun, read_record
+from speechlm.stages.common.record import (
+    CONFIG,
+    FORMAT_VERSION,
+    RECORD,
+    Begun,
+    has_begun,
+    read_record,
+)
 from speechlm.stages.common.stamps import REVISIONS
 from speechlm.stages.common.workspace import Workspace
 from speechlm.storage import locked, write_json
@@ -55,14 +62,7 @@ def check_identity(workspace: Workspace, experiment: Path) -> None:
     check_is_ours(experiment)
     if (begun := workspace.begun) is None:
         return  # Nothing was trained yet, so there is nothing to lose.
-    inputs = _inputs(workspace)
-    changes = workspace.changes or [
-        f"{kind}/{name} has changed (hash {then.get(name)}, now {inputs[kind].get(name)})"
-        for kind, then in (("data", begun.data), ("tokenizers", begun.tokenizers))
-        for name in sorted(then.keys() | inputs[kind].keys())
-        if then.get(name) != inputs[kind].get(name)
-    ]
-    if changes:
+    if changes := workspace.changes or _other_inputs(begun, _inputs(workspace)):
         more = [f"and {len(changes) - MOST_SHOWN} more"] if len(changes) > MOST_SHOWN else []
         raise UserError(
             f"{experiment} was trained on other data or settings, and is left as it is:\n  "
@@ -70,6 +70,15 @@ def check_identity(workspace: Workspace, experiment: Path) -> None:
             + f"\nTrain a new experiment with --tag {_free_tag(experiment)} (from stage 5 or "
             "earlier), or undo the change."
         )
+
+
+def _other_inputs(begun: Begun, inputs: dict[str, Any]) -> list[str]:
+    return [
+        f"{kind}/{name} has changed (hash {then.get(name)}, now {inputs[kind].get(name)})"
+        for kind, then in (("data", begun.data), ("tokenizers", begun.tokenizers))
+        for name in sorted(then.keys() | inputs[kind].keys())
+        if then.get(name) != inputs[kind].get(name)
+    ]
 
 
 def tell_of_mends(workspace: Workspace, experiment: Path) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from speechlm.storage import locked, write_json
+from speechlm.storage import is_read_only, locked, write_json
 
 STAMP = "stamp.json"
 # The stages, in order. Raise one's revision when a mend changes what it makes of the same inputs.
@@ -23,6 +23,7 @@ REVISIONS = {
 }
 # The revision of a stamp that names none, where that is not 1.
 _UNNAMED = {"decode": 2, "score": 2}
+_unwritten: dict[str, dict[str, Any]] = {}
 
 
 def read_stamp(directory: Path, name: str = STAMP) -> dict[str, Any]:
@@ -36,10 +37,13 @@ def read_stamp(directory: Path, name: str = STAMP) -> dict[str, Any]:
 
 def remembered(folder: Path, name: str, find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """What is slow to find is kept in a file, since each stage and each rank asks for it."""
-    if not (found := read_stamp(folder, name)):
-        with locked(folder / ".remembered.lock"):
-            if not (found := read_stamp(folder, name)):
-                write_json(folder / name, found := find())
+    if found := read_stamp(folder, name) or _unwritten.get(name):
+        return found
+    if is_read_only(folder):
+        return _unwritten.setdefault(name, find())
+    with locked(folder / ".remembered.lock"):
+        if not (found := read_stamp(folder, name)):
+            write_json(folder / name, found := find())
     return found
 
 

@@ -61,7 +61,7 @@ class Uses:
     def needs_no_training_set(self) -> bool:
         """A pretrained model is scored as it is, and its tokenizers have nothing to learn."""
         config = self.config
-        tokenizers = (config.tokenizers[name] for name in self._tokenizers_of_tasks())
+        tokenizers = (config.tokenizers[name] for name in self.tokenizers_of_tasks())
         return config.trains_nothing and not any(one.NEEDS_TRAINING_SET for one in tokenizers)
 
     @cached_property
@@ -72,7 +72,7 @@ class Uses:
     def training_sets(self) -> set[str]:
         return {use.set_name for use in self.train}
 
-    def _tokenizers_of_tasks(self) -> set[str]:
+    def tokenizers_of_tasks(self) -> set[str]:
         tasks = (resolve_task(name, self.config) for name in self.config.tasks)
         return {part.tokenizer for task in tasks for part in task.parts}
 

@@ -168,7 +168,7 @@ class Workspace(Uses):
         """For each tokenizer in use, the (set, table) pairs that it is trained on."""
         sources: dict[str, set[tuple[str, str]]] = {}
         if self.needs_no_training_set:
-            sources = {name: set() for name in self._tokenizers_of_tasks()}
+            sources = {name: set() for name in self.tokenizers_of_tasks()}
         for use in self.train:
             for part in filter(self.family.can_omit, use.task.parts):
                 sources.setdefault(part.tokenizer, set())

@@ -97,10 +97,14 @@ def execute(run: Run) -> None:
         )
 
 
-def _prepare(run: Run, stamp: dict[str, Any]) -> None:
-    data, corpus, options = run.workdir / "data", corpus_of(run), options_of(run)
-    if corpus is not None and not corpus.exists():
+def existing_corpus(run: Run) -> Path | None:
+    if (corpus := corpus_of(run)) is not None and not corpus.exists():
         raise UserError(f"the corpus {corpus} does not exist. Check --corpus, or db.sh.")
+    return corpus
+
+
+def _prepare(run: Run, stamp: dict[str, Any]) -> None:
+    data, corpus, options = run.workdir / "data", existing_corpus(run), options_of(run)
     before, fresh = stamp.get("files", {}), data / ".partial"
     sets = {name.partition("/")[0] for name in before}
     was = _fingerprints(run, sets) if is_outdated(run) and _has_same_corpus(run) else {}

@@ -51,6 +51,16 @@ def copy_encoder(config: Any, directory: Path, kinds: tuple[str, ...] = KINDS) -
         kept.save_pretrained(directory)
 
 
+def forecast_encoder(config: Any, kinds: tuple[str, ...] = KINDS) -> tuple[Any, float]:
+    """What `copy_encoder` would copy, without weights, and its frames a second."""
+    with pretrained.loading_source(config.model):
+        network = pretrained.weightless_network(encoder_config(config.model, config.layer, kinds))
+        extractor = AutoFeatureExtractor.from_pretrained(config.model)
+    if network.config.model_type == "whisper":
+        return network.encoder, extractor.sampling_rate / extractor.hop_length / 2
+    return network, extractor.sampling_rate / network.config.inputs_to_logits_ratio
+
+
 def receptive_field(hf_config: Any) -> int:
     """The samples behind one frame of a waveform encoder."""
     samples = 1

@@ -6,7 +6,7 @@ import numpy as np
 
 from speechlm.config.schema import BadSetting, setting
 from speechlm.config.tokenizers import AudioConfig
-from speechlm.tokenizers.base import Clips
+from speechlm.tokenizers.base import Clips, TokenSpace
 from speechlm.tokenizers.common.kmeans import sample_frames
 
 # Hiss about 45 dB below speech of the normal loudness. Anything fainter is the same silence.
@@ -31,6 +31,17 @@ class MelConfig(AudioConfig):
             raise BadSetting(
                 ("frame_rate",), f"is {self.frame_rate}; it must divide {self.sample_rate}."
             )
+
+    def space(self, codebook_size: int, streams: int | None = None) -> TokenSpace:
+        """Without `streams`, each channel of each stacked frame is one."""
+        return TokenSpace(
+            modality="audio",
+            streams=streams or self.channels * self.stack,
+            codebook_size=codebook_size,
+            channels=None if streams else self.channels,
+            frame_rate=self.frame_rate / self.stack,
+            continuous=self.CONTINUOUS,
+        )
 
 
 def stacked(frames: np.ndarray, stack: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from speechlm.config.schema import BadSetting, setting
 from speechlm.config.tokenizers import AudioConfig
 from speechlm.registry import register
 from speechlm.tokenizers import pretrained
-from speechlm.tokenizers.base import Clips, TokenSpace
+from speechlm.tokenizers.base import Clips, Forecast, TokenSpace
 from speechlm.tokenizers.common.batches import in_batches
 from speechlm.tokenizers.common.residual_codec import ResidualCodec
 
@@ -39,33 +39,20 @@ class CodecTokenizer(ResidualCodec):
         self._network = pretrained.copied_network(directory / CODEC)
         self._device, hf_config = self._network.device, self._network.config
         self._kind = hf_config.model_type
-        self.sample_rate = (
-            hf_config.sample_rate if self._kind == "xcodec" else hf_config.sampling_rate
-        )
-        if self._kind == "mimi":
-            self._frame_samples = hf_config.frame_size
-        elif self._kind == "dac":
-            # Its hop_length is a stored copy, which need not agree with the network.
-            self._frame_samples = math.prod(hf_config.downsampling_ratios)
-        else:
-            self._frame_samples = hf_config.hop_length
-        self.space = TokenSpace(
-            modality="audio", streams=config.streams, codebook_size=hf_config.codebook_size
-        )
+        self.sample_rate, self._frame_samples = _timing(hf_config)
+        self.space = _space(config, hf_config)
+
+    @classmethod
+    def forecast(cls, config: CodecConfig) -> Forecast:
+        with pretrained.loading_source(config.model):
+            network = pretrained.weightless_network(_source_config(config.model))
+        numbers = sum(tensor.numel() for tensor in network.state_dict().values())
+        return Forecast(_space(config, network.config), numbers)
 
     @classmethod
     def train(cls, config: CodecConfig, data: Clips, directory: Path) -> None:
         with pretrained.loading_source(config.model):
-            hf_config = pretrained.source_config(config.model, KINDS)
-            if hf_config.model_type == "encodec" and (
-                hf_config.audio_channels != 1 or hf_config.normalize or hf_config.chunk_length_s
-            ):
-                raise BadSetting(
-                    ("model",),
-                    f"is {config.model!r}, which codes stereo, chunked or rescaled audio; its "
-                    "tokens alone do not give the sound back. Choose a plain mono EnCodec, such "
-                    "as facebook/encodec_24khz.",
-                )
+            hf_config = _source_config(config.model)
             pretrained.source_network(config.model, hf_config).save_pretrained(directory / CODEC)
         cls(config, directory)._check_streams(config.model)
 
@@ -96,3 +83,32 @@ class CodecTokenizer(ResidualCodec):
         if self._kind == "encodec":
             return self._network.decode(codes[None], audio_scales=[None]).audio_values
         return self._network.decode(audio_codes=codes).audio_values
+
+
+def _source_config(model: str) -> Any:
+    hf_config = pretrained.source_config(model, KINDS)
+    if hf_config.model_type == "encodec" and (
+        hf_config.audio_channels != 1 or hf_config.normalize or hf_config.chunk_length_s
+    ):
+        raise BadSetting(
+            ("model",),
+            f"is {model!r}, which codes stereo, chunked or rescaled audio; its tokens alone do not "
+            "give the sound back. Choose a plain mono EnCodec, such as facebook/encodec_24khz.",
+        )
+    return hf_config
+
+
+def _timing(hf_config: Any) -> tuple[int, int]:
+    """The samples in a second, and in a frame."""
+    kind = hf_config.model_type
+    rate = hf_config.sample_rate if kind == "xcodec" else hf_config.sampling_rate
+    if kind == "dac":  # Its hop_length is a stored copy, which need not agree with the network.
+        return rate, math.prod(hf_config.downsampling_ratios)
+    return rate, hf_config.frame_size if kind == "mimi" else hf_config.hop_length
+
+
+def _space(config: CodecConfig, hf_config: Any) -> TokenSpace:
+    (rate, frame), size = _timing(hf_config), hf_config.codebook_size
+    return TokenSpace(
+        modality="audio", streams=config.streams, codebook_size=size, frame_rate=rate / frame
+    )

@@ -12,7 +12,7 @@ from speechlm.tokenizers.base import (
     TABLES,
     AudioTokenizer,
     Clips,
-    TokenSpace,
+    Forecast,
 )
 from speechlm.tokenizers.common.stacked_mel import MelConfig, StackedMel
 
@@ -31,15 +31,14 @@ class DMelTokenizer(AudioTokenizer):
 
     def __init__(self, config: DMelConfig, directory: Path) -> None:
         self.sample_rate = config.sample_rate
-        self.space = TokenSpace(
-            modality="audio",
-            streams=config.channels * config.stack,
-            codebook_size=config.levels,
-            channels=config.channels,
-        )
+        self.space = self.forecast(config).space
         self._mel = StackedMel(config)
         self._low, high = load_file(directory / TABLES)["range"]
         self._step = max(high - self._low, 1e-3) / (config.levels - 1)
+
+    @classmethod
+    def forecast(cls, config: DMelConfig) -> Forecast:
+        return Forecast(config.space(config.levels))
 
     @classmethod
     def train(cls, config: DMelConfig, data: Clips, directory: Path) -> None:

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from speechlm.config.schema import setting
 from speechlm.config.tokenizers import AudioConfig
 from speechlm.registry import register
-from speechlm.tokenizers.base import AudioTokenizer, Clips, TokenSpace
+from speechlm.tokenizers.base import AudioTokenizer, Clips, Forecast, TokenSpace
 from speechlm.tokenizers.common.stacked_mel import stacked
 
 ENCODER = "encoder"
@@ -54,23 +55,16 @@ class EncoderTokenizer(AudioTokenizer):
         self._encoder = CopiedEncoder(
             directory / ENCODER, config.layer, weights=not config.trainable, trim=config.trim
         )
-        self.sample_rate, hf_config = self._encoder.sample_rate, self._encoder.config
-        channels = max_frames = None
-        if not config.trainable:
-            width = hf_config.hidden_size
-        elif self._encoder.is_whisper:
-            channels, width = hf_config.num_mel_bins, 2 * hf_config.num_mel_bins
-            max_frames = hf_config.max_source_positions // config.stack
-        else:
-            width = math.prod(hf_config.conv_stride)
-        self.space = TokenSpace(
-            modality="audio",
-            streams=width * config.stack,
-            codebook_size=0,
-            continuous=True,
-            channels=channels,
-            max_frames=max_frames,
-        )
+        self.sample_rate = self._encoder.sample_rate
+        self.space = _space(config, self._encoder.config)
+
+    @classmethod
+    def forecast(cls, config: EncoderConfig) -> Forecast:
+        from speechlm.tokenizers.common.speech_encoders import forecast_encoder
+
+        network, rate = forecast_encoder(config)
+        space = replace(_space(config, network.config), frame_rate=rate / config.stack)
+        return Forecast(space, 0 if config.trainable else network.num_parameters())
 
     @classmethod
     def train(cls, config: EncoderConfig, data: Clips, directory: Path) -> None:
@@ -93,3 +87,22 @@ class EncoderTokenizer(AudioTokenizer):
             size = self.space.streams
             samples = np.pad(samples, (0, -len(samples) % size if len(samples) else size))
         return self._encoder.inputs(samples).astype(np.float32, copy=False)
+
+
+def _space(config: EncoderConfig, hf_config: Any) -> TokenSpace:
+    channels = max_frames = None
+    if not config.trainable:
+        width = hf_config.hidden_size
+    elif hf_config.model_type == "whisper":
+        channels, width = hf_config.num_mel_bins, 2 * hf_config.num_mel_bins
+        max_frames = hf_config.max_source_positions // config.stack
+    else:
+        width = math.prod(hf_config.conv_stride)
+    return TokenSpace(
+        modality="audio",
+        streams=width * config.stack,
+        codebook_size=0,
+        continuous=True,
+        channels=channels,
+        max_frames=max_frames,
+    )

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from speechlm.config.schema import setting
 from speechlm.config.tokenizers import AudioConfig
 from speechlm.registry import register
-from speechlm.tokenizers.base import AudioTokenizer, Clips, TokenSpace
+from speechlm.tokenizers.base import AudioTokenizer, Clips, Forecast, TokenSpace
 from speechlm.tokenizers.common.kmeans import fit_codebook, nearest, sample_frames
 
 ENCODER = "encoder"
@@ -49,6 +49,15 @@ class EncoderKMeansTokenizer(AudioTokenizer):
         self._deduplicate = config.deduplicate
         self.sample_rate = self._encoder.sample_rate
         self.space = TokenSpace(modality="audio", streams=1, codebook_size=config.codebook_size)
+
+    @classmethod
+    def forecast(cls, config: EncoderKMeansConfig) -> Forecast:
+        from speechlm.tokenizers.common import speech_encoders
+
+        network, rate = speech_encoders.forecast_encoder(config, speech_encoders.WAVEFORM_KINDS)
+        size = config.codebook_size
+        space = TokenSpace(modality="audio", streams=1, codebook_size=size, frame_rate=rate)
+        return Forecast(space, network.num_parameters())
 
     @classmethod
     def train(cls, config: EncoderKMeansConfig, data: Clips, directory: Path) -> None:

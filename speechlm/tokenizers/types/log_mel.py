@@ -8,7 +8,7 @@ import numpy as np
 from speechlm.registry import register
 from speechlm.tokenizers.base import (
     AudioTokenizer,
-    TokenSpace,
+    Forecast,
 )
 from speechlm.tokenizers.common.stacked_mel import MelConfig, StackedMel
 
@@ -31,13 +31,11 @@ class LogMelTokenizer(AudioTokenizer):
     def __init__(self, config: LogMelConfig, directory: Path) -> None:
         self.sample_rate, self._channels = config.sample_rate, config.channels
         self._mel = StackedMel(config)
-        self.space = TokenSpace(
-            modality="audio",
-            streams=config.channels * config.stack,
-            codebook_size=0,
-            channels=config.channels,
-            continuous=True,
-        )
+        self.space = self.forecast(config).space
+
+    @classmethod
+    def forecast(cls, config: LogMelConfig) -> Forecast:
+        return Forecast(config.space(codebook_size=0))
 
     def encode(self, value: np.ndarray) -> np.ndarray:
         frames = self._mel.features(value).reshape(-1, self._channels)

@@ -13,7 +13,7 @@ from speechlm.tokenizers.base import (
     TABLES,
     AudioTokenizer,
     Clips,
-    TokenSpace,
+    Forecast,
 )
 from speechlm.tokenizers.common.kmeans import fit_codebook, nearest
 from speechlm.tokenizers.common.stacked_mel import MelConfig, StackedMel
@@ -35,11 +35,13 @@ class ResidualMelTokenizer(AudioTokenizer):
 
     def __init__(self, config: ResidualMelConfig, directory: Path) -> None:
         self.sample_rate = config.sample_rate
-        self.space = TokenSpace(
-            modality="audio", streams=config.streams, codebook_size=config.codebook_size
-        )
+        self.space = self.forecast(config).space
         self._mel = StackedMel(config)
         self._codebooks = load_file(directory / TABLES)[CODEBOOKS]
+
+    @classmethod
+    def forecast(cls, config: ResidualMelConfig) -> Forecast:
+        return Forecast(config.space(config.codebook_size, config.streams))
 
     @classmethod
     def train(cls, config: ResidualMelConfig, data: Clips, directory: Path) -> None:

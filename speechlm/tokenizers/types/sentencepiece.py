@@ -12,6 +12,7 @@ from speechlm.config.schema import BadSetting, setting
 from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.registry import register
 from speechlm.tokenizers.base import (
+    Forecast,
     Texts,
     Tokenizer,
     TokenSpace,
@@ -45,6 +46,13 @@ class SentencePieceTokenizer(Tokenizer):
         self.space = TokenSpace(
             modality="text", streams=1, codebook_size=len(self._model), unknown=UNKNOWN
         )
+
+    @classmethod
+    def forecast(cls, config: SentencePieceConfig) -> Forecast | None:
+        if config.vocab_size is None and config.model_type in ("char", "word"):
+            return None
+        size = config.vocab_size or DEFAULT_SUBWORDS
+        return Forecast(TokenSpace(modality="text", streams=1, codebook_size=size))
 
     @classmethod
     def train(cls, config: SentencePieceConfig, data: Texts, directory: Path) -> None:

@@ -85,11 +85,10 @@ class AudioFinder:
         self._folder = str(folder)
 
     def find(self, name: str) -> str | None:
-        has_suffix = name.lower().endswith(AUDIO_SUFFIXES)
-        for suffix in [""] if has_suffix else [*AUDIO_SUFFIXES, ""]:
-            if (found := self._resolver.find(name + suffix)) and not os.path.isdir(found):
-                return found
-        return None
+        if name.lower().endswith(AUDIO_SUFFIXES):
+            return self._resolver.find(name)
+        found = (self._resolver.find(name + suffix) for suffix in (*AUDIO_SUFFIXES, ""))
+        return next((path for path in found if path and not os.path.isdir(path)), None)
 
     def locate(self, name: str) -> str:
         """The file's absolute path, or where it was expected. URLs and commands stay."""

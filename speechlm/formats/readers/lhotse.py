@@ -1,8 +1,8 @@
 """Lhotse's cuts, and its recordings with supervisions."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +38,9 @@ def is_supervisions(path: Path, record: Record) -> bool:
 def read_cuts(paths: list[Path]) -> Iterator[Entry]:
     """One utterance for each supervision."""
     for path in paths:
-        has_text = any(entry.text for entry in _read(path, _of_cut))
-        yield from _read(path, _of_transcribed_cut if has_text else _of_cut)
+        has_text = any(entry.text for entry in _entries(path, read_records(path)))
+        # Among transcribed cuts the others are pauses, as cutting into windows leaves them.
+        yield from _entries(path, read_records(path), needs_supervision=has_text)
 
 
 def read_recordings(paths: list[Path]) -> Iterator[Entry]:
@@ -47,7 +48,7 @@ def read_recordings(paths: list[Path]) -> Iterator[Entry]:
     partners = _partners(paths, "recordings", "supervisions")
     for path in paths:
         if not partners[path]:
-            yield from _read(path, _of_recording)
+            yield from _whole_recordings(path)
     yield from read_supervisions(sorted(set().union(*partners.values())))
 
 
@@ -56,31 +57,44 @@ def read_supervisions(paths: list[Path]) -> Iterator[Entry]:
     for path, shards in _partners(paths, "supervisions", "recordings").items():
         if not shards:
             raise UserError(f"{path} holds Lhotse supervisions. Put their recordings beside it.")
+        recordings = recordings_in(shards)
         # In the order of the recordings, which are then looked up quickest.
-        yield from _read(path, partial(_of_supervision, recordings_in(shards)), "recording_id")
+        spans = ordered((str(span.get("recording_id")), n, span) for n, span in read_records(path))
+        cuts = (
+            (line, {"id": span.get("id"), "recording": recordings.get(key), "supervisions": [span]})
+            for key, line, span in spans
+        )
+        yield from _entries(path, cuts)
 
 
 def read_whole(folder: Path) -> Iterator[Entry]:
     """One utterance for each cut, whatever its supervisions; or else for each recording."""
     note_input(folder)
-    if (cuts := folder / "cuts.jsonl.gz").exists():
-        return _read(cuts, lambda cut, *rest: _of_cut(cut | {"supervisions": []}, *rest))
-    return _read(folder / "recordings.jsonl.gz", _of_recording)
+    if (path := folder / "cuts.jsonl.gz").exists():
+        return _entries(path, ((n, cut | {"supervisions": []}) for n, cut in read_records(path)))
+    return _whole_recordings(folder / "recordings.jsonl.gz")
 
 
-def _read(
-    path: Path, parse: Callable[[Record, Entry, AudioFinder], list], by: str = ""
-) -> Iterator[Any]:
-    """`parse` gets each record with a blank entry. Whatever is malformed in one is reported."""
+def _whole_recordings(path: Path) -> Iterator[Entry]:
+    cuts = ((line, {"id": one.get("id"), "recording": one}) for line, one in read_records(path))
+    return _entries(path, cuts)
+
+
+def _entries(
+    path: Path, cuts: Iterable[tuple[int, Record]], needs_supervision: bool = False
+) -> Iterator[Entry]:
+    """From cuts with their lines. Whatever is malformed in one is reported."""
     finder = AudioFinder(path)
-    records = ((str(record.get(by)), line, record) for line, record in read_records(path))
-    for _, line, record in ordered(records) if by else records:
+    for line, cut in cuts:
         try:
-            yield from parse(record, Entry(str(path), line), finder)
+            entries = _of_cut(cut, Entry(str(path), line), finder)
         except KeyError as error:
             raise UserError(f"{path}:{line}: the Lhotse entry lacks {error}.") from error
         except (TypeError, AttributeError, IndexError, ValueError, UserError) as error:
             raise UserError(f"{path}:{line}: not an entry that Lhotse writes ({error}).") from error
+        if needs_supervision and not cut.get("supervisions") and "tracks" not in cut:
+            entries[0].audio, entries[0].fault = None, "the cut has no supervision"
+        yield from entries
 
 
 def _partners(paths: list[Path], kind: str, wanted: str) -> dict[Path, tuple[Path, ...]]:
@@ -107,35 +121,14 @@ def _partners(paths: list[Path], kind: str, wanted: str) -> dict[Path, tuple[Pat
 
 
 def _recordings_by_id(shards: tuple[Path, ...]) -> Mapping[str, Record]:
-    def rows(recording: Record, entry: Entry, finder: AudioFinder) -> list:
-        return [(scalar(recording["id"], "id"), recording, entry.position, entry.place)]
-
-    recordings, conflicts = unique_rows(row for path in shards for row in _read(path, rows))
+    recordings, conflicts = unique_rows(
+        (str(recording.get("id")), recording, line, f"{path}:{line}")
+        for path in shards
+        for line, recording in read_records(path)
+    )
     for _, (name, _, _, place) in conflicts:
         raise UserError(f"{place}: another recording has the id {name!r}. Rename one.")
     return recordings
-
-
-def _of_recording(recording: Record, entry: Entry, finder: AudioFinder) -> list[Entry]:
-    return [_fill(entry, {"id": recording["id"]}, 0.0, recording, finder)]
-
-
-def _of_supervision(
-    recordings: Mapping[str, Record], span: Record, entry: Entry, finder: AudioFinder
-) -> list[Entry]:
-    name = scalar(span["recording_id"], "recording_id")
-    _fill(entry, span, 0.0, recordings.get(name), finder)
-    if name not in recordings:
-        entry.fault = f"the recording is unknown ({name!r} is not among the recordings)"
-    return [entry]
-
-
-def _of_transcribed_cut(cut: Record, entry: Entry, finder: AudioFinder) -> list[Entry]:
-    """Among transcribed cuts the others are pauses, as cutting into windows leaves them."""
-    if cut.get("supervisions") or "tracks" in cut:
-        return _of_cut(cut, entry, finder)
-    entry.id, entry.fault = scalar(cut["id"], "id"), "the cut has no supervision"
-    return [entry]
 
 
 def _of_cut(cut: Record, blank: Entry, finder: AudioFinder) -> list[Entry]:
@@ -190,7 +183,8 @@ def _fill(
         entry.text = scalar(span["text"], "text")
     try:
         if recording is None:
-            raise AudioError("the cut has no recording (features alone cannot be used)")
+            name = span.get("recording_id", entry.id)
+            raise AudioError(f"the recording is unknown ({name!r}; features alone cannot be used)")
         tracks = _tracks(recording, span.get("channel"), finder)
     except AudioError as error:
         entry.fault = str(error)

@@ -44,7 +44,16 @@ def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
     """(id, location, the channel or else the texts, start, end)"""
     names = sorted(corpus.content_names(), key=lambda name: (name != "wav.scp", name))
     audio = next((name for name in names if known_modality(name) == "audio"), None)
-    real = lru_cache(16)(lambda at: os.path.realpath(at) if os.path.isfile(at) else at)
+    real_folder = lru_cache(1024)(os.path.realpath)
+
+    @lru_cache(16)
+    def real(location: str) -> str:
+        if not os.path.isfile(location):
+            return location
+        # Following every part of every path anew is slow.
+        path = os.path.join(real_folder(os.path.dirname(location)), os.path.basename(location))
+        return os.path.realpath(path) if os.path.islink(path) else path
+
     for key in ids:
         if "segments" in corpus.tables:
             try:

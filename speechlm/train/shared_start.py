@@ -51,7 +51,9 @@ def shared_start(
         built = ranks.on_leader(build_on_disk)
         if ranks.any(not folder.is_dir())[0]:
             raise UserError(f"not every node sees {directory}. Train on a shared file system.")
-        yield _mapped(built, empty_model(config, vocabulary, built.architectures), folder)
+        mapped = _mapped(built, empty_model(config, vocabulary, built.architectures), folder)
+        ranks.any(False)  # From here on, an error on rank 0 takes the files away.
+        yield mapped
         ranks.any(False)  # Every rank has read its share.
 
 

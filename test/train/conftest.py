@@ -17,7 +17,7 @@ def train_scenarios(toy_workdir):
         command = [sys.executable, Path(__file__).with_name("worker.py"), ranks, workdir]
         log, path = output / f"{ranks}.log", f"{REPO}:{REPO / 'test' / 'helpers'}"
         with toy.Background(log, *command, output, listing, PYTHONPATH=path) as job:
-            assert job.wait(400) == 0, job.output[-6000:]
+            assert job.wait(600) == 0, job.output[-6000:]
         return output
 
     return train

@@ -8,7 +8,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from speechlm.formats.audio import AudioSource
 from speechlm.formats.audio.loading import load_validated_at
+from speechlm.formats.datadir.overlap import CLIPS_SUFFIX
 from speechlm.formats.datadir.sorted_table import SortedAudioTable, SortedTable
 from speechlm.formats.datadir.tables import REJECTED_FILE
 from speechlm.sequence.task import Part
@@ -57,6 +59,7 @@ class _Table:
         self._entries: SortedAudioTable | SortedTable
         if part.modality == "audio":
             self._entries = SortedAudioTable(folder, part.table, workspace.root)
+            self._clips = SortedTable(folder / (part.table + CLIPS_SUFFIX))
         else:
             self._entries = SortedTable(folder / part.table)
         # Enough shards to share among jobs, each small enough that a kill loses little.
@@ -64,10 +67,22 @@ class _Table:
         self.shards = self._entries.shards(count)
 
     def rows(self, shard: int) -> Iterator[tuple[str, Any]]:
-        return self._entries.rows(self.shards[shard])
+        numbers = self.shards[shard]
+        if isinstance(self._entries, SortedTable):
+            return self._entries.rows(numbers)
+        pairs = zip(self._entries.rows(numbers), self._clips.rows(numbers), strict=True)
+        return ((key, _with_end(source, clip)) for (key, source), (_, clip) in pairs)
 
     def lacking(self, shard: int) -> list[_Store]:
         return [store for store in self.stores if not shard_dir(store.directory, shard).exists()]
+
+
+def _with_end(source: AudioSource, clip: str) -> AudioSource:
+    """Stage 2 has found where a FLAC file really ends, which costs as much as decoding it."""
+    if source.end is not None or not source.location.lower().endswith(".flac"):
+        return source
+    *_, last, rate = clip.split()
+    return source._replace(end=int(last) / int(rate))
 
 
 def _stores(workspace: Workspace) -> list[_Store]:

@@ -1,5 +1,6 @@
 """Stage 4 with faults of the run, damaged stores, a moved folder and long recordings."""
 
+import io
 import os
 import random
 import shutil
@@ -8,6 +9,7 @@ from collections import Counter
 import kaldiio
 import numpy as np
 import pytest
+import soundfile
 import toy
 from sample_data import save_wav, tone
 
@@ -17,6 +19,7 @@ from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.datadir.tables import read_table
 from speechlm.stages import s4_tokenize as tokenize
 from speechlm.stages.common import pipeline
+from speechlm.tokenizers.folder import load_tokenizer
 from speechlm.tokenizers.shuffled_clips import shuffled_clips
 from speechlm.tokenizers.token_store import TokenStore, UnreadableTokens, shard_writer
 from speechlm.tokenizers.token_store.checksums import CHECKSUMS
@@ -139,6 +142,29 @@ def test_tokens_scp_follows_a_moved_work_folder(run, tmp_path, step):
     for scp in moved.glob("dump/tokens/*/*/tokens.scp"):
         theirs, ours = kaldiio.load_scp(str(scp)).values(), TokenStore(scp.parent)
         assert [one.tolist() for one in theirs] == [ours.read(n).ravel().tolist() for n in range(8)]
+
+
+def test_flac_files_are_read_to_their_real_ends(tmp_path):
+    def flac(seconds):
+        samples = np.random.default_rng(0).uniform(-0.5, 0.5, seconds * toy.RATE)
+        soundfile.write(data := io.BytesIO(), samples, toy.RATE, format="FLAC")
+        return data.getvalue()
+
+    stated, less = (b"\xf0" + (n * toy.RATE).to_bytes(4) for n in (2, 1))
+    files = {"joined": flac(1) * 2, "plain": flac(2), "short": flac(2).replace(stated, less, 1)}
+    assert files["short"] != files["plain"]
+    for name, content in files.items():
+        (tmp_path / f"{name}.flac").write_bytes(content)
+    table = {name: str(tmp_path / f"{name}.flac") for name in files}
+    write_data_dir(tmp_path / "data/train", {"wav.scp": table, "text": dict.fromkeys(table, "red")})
+    toy.write_config(tmp_path / "config.yaml", data={"valid_set": "train", "test_sets": []})
+    toy.tokenize(tmp_path)
+    [store] = map(TokenStore, tmp_path.glob("dump/tokens/train/wav.scp-*"))
+    tokenizer = load_tokenizer(toy.make_run(tmp_path).workspace().tokenizer_dir("audio"))
+    for row, path in enumerate(table.values()):
+        samples = loading.load_audio(AudioSource(path), toy.RATE)
+        assert len(samples) == 2 * toy.RATE
+        assert np.array_equal(store.read(row), tokenizer.encode(samples))
 
 
 def test_a_network_gets_batches_that_do_not_depend_on_the_jobs(tmp_path, monkeypatch):

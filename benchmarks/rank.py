@@ -12,8 +12,9 @@ from speechlm.stages.common.datasets import training_data
 
 def first_batch(workdir, *, indexed, last_step=False):
     """What it cost, the data, and the step. Unless `indexed`, the example index is made too."""
-    if not indexed:
-        shutil.rmtree(Path(workdir, "dump", "examples"), ignore_errors=True)
+    # Beside the index lies what stage 2 found of the sets' overlap, which stays.
+    for folder in () if indexed else Path(workdir).glob("dump/examples/*/*/"):
+        shutil.rmtree(folder)
     run = harness.open_run(workdir)
     settings = run.config.train
     before, growth, watch = memory.private(), memory.ResidentGrowth(), harness.Stopwatch()

@@ -76,7 +76,7 @@ def test_the_documented_tokenizers_serve_the_stages_and_the_export(tmp_path, req
     examples = [one.examples for one in data.train]
     sequences = [layout.example(one.task.name, one.segments(0), [0]) for one in examples]
     packed = pack(sequences, data.vocabulary)
-    network.training_loss(network(packed), packed, run.config.train).loss.sum().backward()
+    network.loss(network(packed), packed, {}).loss.sum().backward()
     assert all(one.grad.isfinite().all() for one in network.parameters())
 
     monkeypatch.setattr(s7_decode, "model_digest", lambda _: "untrained")

@@ -3,7 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
-SERVE = ["fastapi>=0.115", "python-multipart>=0.0.18", "uvicorn>=0.30"]
+SERVE = ["fastapi>=0.115", "prometheus-client>=0.20", "python-multipart>=0.0.18", "uvicorn>=0.30"]
 
 
 class BuildWithRecipes(build_py):
@@ -61,12 +61,14 @@ setup(
         "whisper-normalizer>=0.1.15",
     ],
     extras_require={
+        "ctranslate2": ["ctranslate2>=4.6"],
         "espnet": ["espnet>=202611; python_version >= '3.12'", "torchaudio"],
         "omniio": ["pyarrow", "zstandard"],
         "serve": SERVE,
         "wandb": ["wandb"],
         "test": [
             *SERVE,
+            "faster-whisper",
             "jiwer",
             "markdown-it-py",
             "mypy",

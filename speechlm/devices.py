@@ -5,6 +5,7 @@ It is kept apart from torch, which a stage imports only if it needs to.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 
 Place = int | str
 """A device's name, or a job's number: jobs take the accelerators in turn, if there are any."""
@@ -24,3 +25,11 @@ def computing_on(place: Place) -> Iterator[None]:
 
 def current_place() -> Place:
     return _places[-1]
+
+
+def sees_accelerator() -> bool:
+    if metadata.version("torch").endswith("+cpu"):  # That spares importing it.
+        return False
+    import torch
+
+    return torch.accelerator.is_available()

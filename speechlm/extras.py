@@ -13,6 +13,7 @@ from speechlm.errors import UserError
 
 PURPOSES = {
     "serve": "`speechlm serve`",
+    "ctranslate2": "`speechlm export --format ctranslate2`",
     "wandb": "logging to Weights & Biases",
     "omniio": "reading omniio archives",
     "espnet": "the espnet_codec tokenizer",

@@ -1,6 +1,8 @@
 """What `SpeechLM` and its commands do at their limits, with untrained models."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -11,10 +13,14 @@ import toy
 from speechlm import SpeechLM, UserError
 from speechlm.api import CutOff
 from speechlm.bin import speak, transcribe
-from speechlm.generate.search import scored
+from speechlm.config import DecodeConfig, SearchConfig
+from speechlm.generate.hypothesis import scored
+from speechlm.generate.request import Request
 from speechlm.models.causal_lm.decoder import CausalDecoder
+from speechlm.models.causal_lm.predictor import CausalPredictor
 from speechlm.models.folder import ModelFolder
-from speechlm.models.whisper import decoder as whisper
+from speechlm.models.opening import decoder_for
+from speechlm.models.whisper.predictor import WhisperPredictor
 from speechlm.stages.common.datasets import training_data
 from speechlm.tokenizers.folder import load_tokenizer
 from speechlm.train.start import starting_model
@@ -102,25 +108,20 @@ def test_one_bad_file_never_loses_the_lines_of_the_others(talker, tmp_path, monk
     ):
         if samples:
             soundfile.write(path, *samples)
-    encode, generate = talker._decoder.tokenizer("audio").encode, talker._decoder.generate
+    encode = talker._decoder.tokenizer("audio").encode
 
     def exhaust_numpy(samples):
         assert len(samples) < len(clip(200)[0]), "it is far too long to be worth tokenizing"
         return np.empty(1 << 60, np.int8) if len(samples) == len(clip(3)[0]) else encode(samples)
 
-    def exhaust_torch(task, requests, config):
-        if any(request.segments[0].tokens.any() for request in requests):
-            torch.empty(1 << 60, dtype=torch.int8)
-        generate(task, requests, config)
-
     monkeypatch.setattr(talker._decoder.tokenizer("audio"), "encode", exhaust_numpy)
-    monkeypatch.setattr(talker._decoder, "generate", exhaust_torch)
+    monkeypatch.setattr(CausalPredictor, "add", lambda *_: torch.empty(1 << 60, dtype=torch.int8))
     *errors, text = talker.transcribe_each(paths)
     causes = "it lasts 24.0 s", "not enough memory", "absent.wav", "not enough memory"
     assert [cause in str(error) for cause, error in zip(causes, errors, strict=True)] == [True] * 4
     assert text == ""
 
-    monkeypatch.setattr(SpeechLM, "from_pretrained", lambda _: talker)
+    monkeypatch.setattr(SpeechLM, "from_pretrained", lambda _, precision: talker)
     monkeypatch.setattr(sys, "argv", ["transcribe", "any/model", *map(str, paths)])
     assert transcribe.main() == 2
     assert capsys.readouterr().out == "".join(f"{path}\t\n" for path in paths)
@@ -136,24 +137,30 @@ def test_speak_does_not_replace_an_input(tmp_path):
     speak.check_output(voice, [tmp_path / "other.wav"])
 
 
-def test_a_window_with_more_text_than_fits_is_decoded_in_parts(tiny_models, monkeypatch):
-    def a_token_for_each_frame(self, task, batch, requests, search):
-        texts = (np.random.default_rng(w.place).integers(1, 26, (len(w.mel), 1)) for w in batch)
-        return [(None, [scored(text[:20], -1, len(text) > 20, search)]) for text in texts]
+def script_whisper(monkeypatch, decode):
+    def add(self, new, running):
+        return {output: [decode(output.prompts[0], output.search)] for output in new}
 
-    monkeypatch.setattr(whisper.WhisperDecoder, "_decode", a_token_for_each_frame)
+    monkeypatch.setattr(WhisperPredictor, "add", add)
+
+
+def test_a_window_with_more_text_than_fits_is_decoded_in_parts(tiny_models, monkeypatch):
+    def a_token_for_each_frame(window, search):
+        text = np.random.default_rng(window.place).integers(1, 26, (len(window.mel), 1))
+        return scored(text[:20], -1, len(text) > 20, search)
+
+    script_whisper(monkeypatch, a_token_for_each_frame)
     text = SpeechLM.from_pretrained(tiny_models / "whisper").transcribe(clip(8))
     assert len(text) == 8 * 6 + 1
 
 
 def test_transcribe_searches_a_window_that_loops_again_with_beams(tiny_models, monkeypatch):
     def loops_below(beams):
-        def decode(self, task, batch, requests, search):
+        def decode(window, search):
             loops = search.beam_size < beams
-            found = scored(np.ones((40 if loops else 2, 1), int), -1, loops, search)
-            return [(None, [found])] * len(batch)
+            return scored(np.ones((40 if loops else 2, 1), int), -1, loops, search)
 
-        monkeypatch.setattr(whisper.WhisperDecoder, "_decode", decode)
+        script_whisper(monkeypatch, decode)
 
     model = SpeechLM.from_pretrained(tiny_models / "whisper")
     loops_below(2)
@@ -167,3 +174,46 @@ def test_a_long_recording_has_as_many_hypotheses_as_asked_for(tiny_models):
     model = SpeechLM.from_pretrained(tiny_models / "whisper")
     scores = [s for _, s in model.generate("asr", clip(14), beam_size=3, nbest=3).nbest]
     assert len(scores) == 3
+
+
+@pytest.mark.parametrize("beam_size", [1, 3])
+def test_a_stream_of_many_windows_grows_to_the_whole_text(tiny_models, beam_size):
+    model, options = SpeechLM.from_pretrained(tiny_models / "whisper"), {"max_frames": 9}
+    texts = list(model.transcribe_stream(clip(30), beam_size=beam_size, **options))
+    assert texts[-1] == model.transcribe(clip(30), beam_size=beam_size, **options)
+    assert len(texts) > (9 if beam_size == 1 else 1)
+    assert all(b.startswith(a) and a != b for a, b in pairwise(texts))
+
+
+def test_a_stream_that_is_left_frees_its_place(talker):
+    stream = talker.transcribe_stream(clip(5), max_frames=20)
+    assert len(next(stream).split()) == 1 and talker.batched == 1
+    stream.close()
+    talker.work()
+    assert talker.batched == 0
+
+
+def test_threads_get_the_answers_that_each_would_get_alone(talker):
+    def ask(number):
+        if number % 2:
+            return talker.transcribe(clip(number), beam_size=1 + number % 3, max_frames=6)
+        return talker.speak("red blue", seed=number, temperature=1, max_frames=5).samples.tolist()
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(ask, range(12), timeout=100)) == list(map(ask, range(12)))
+
+
+@pytest.mark.parametrize("name", ["llama", "log_mel", "ctc", "whisper", "bert", "frozen_whisper"])
+def test_every_kind_of_model_decodes_in_bf16_about_as_in_fp32(untrained, tmp_path, name):
+    config, data, network = untrained(name)
+    examples = data.train[0].examples
+    ratios = {examples.task.name: examples.length_ratios}
+    folder, scores = ModelFolder(tmp_path, config, data.vocabulary, ratios, {}, []), []
+    *conditions, target = examples.segments(0)
+    for precision in ("fp32", "bf16"):
+        decoder = decoder_for(folder, network, precision=precision)
+        given = decoder.test_start(examples.task, lambda: target.tokens, [0])
+        request = Request(conditions, ["text"], [0], given)
+        decoder.generate(examples.task, [request], DecodeConfig(text=SearchConfig(max_frames=1)))
+        scores.append(request.outputs[-1][0].log_prob)
+    assert network.dtype == torch.bfloat16 and scores[1] == pytest.approx(scores[0], rel=0.05)

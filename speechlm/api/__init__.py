@@ -2,77 +2,49 @@
 
 import math
 import os
-import re
+import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast, overload
+from typing import Any, NamedTuple, cast, overload
 
 import numpy as np
 from typeguard import typechecked
 
+from speechlm.api.answer import Answer, CutOff, Generation, Speech, refusing_what_does_not_fit
 from speechlm.api.inputs import make_request
-from speechlm.api.limits import longest_seconds, why_cut_off, why_unanswered
+from speechlm.api.limits import longest_seconds
 from speechlm.config import DecodeConfig
+from speechlm.config.decode import Precision
 from speechlm.errors import UserError
-from speechlm.formats.audio import write_wav
-from speechlm.generate.request import Request
 from speechlm.generate.settings import with_options
 from speechlm.generate.spelling import known_letters, known_words
 from speechlm.languages import known_code
 from speechlm.models.decoder import Decoder
 from speechlm.models.opening import open_model
 from speechlm.sequence.task import ASSISTANT, Part, Task, resolve_task
-from speechlm.tokenizers.base import AudioTokenizer, Tokenizer
+from speechlm.tokenizers.base import Tokenizer
+
+__all__ = ["Audio", "CutOff", "Generation", "Speech", "SpeechLM"]
 
 # A file, or (samples, sample rate).
 Audio = str | os.PathLike[str] | tuple[np.ndarray, int]
-Result = TypeVar("Result")
 
-# Recordings are decoded once their features take this much, however few they are.
+# Of a list, recordings are read ahead until their features take this much, however few they are.
 BATCH_BYTES = 128 << 20
-
-
-class Speech(NamedTuple):
-    samples: np.ndarray
-    """Mono float32."""
-    sample_rate: int
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        write_wav(Path(path), self.samples, self.sample_rate)
-
-
-@dataclass(frozen=True)
-class Generation:
-    outputs: tuple[str | Speech, ...]
-    """One for each target of the task."""
-    nbest: tuple[tuple[str | Speech, float], ...]
-    """The last target's hypotheses with their scores, best first."""
-    cut_off: bool
-    """Whether the length limit ended it."""
-
-    @property
-    def output(self) -> str | Speech:
-        return self.outputs[-1]
-
-
-class CutOff(UserError):
-    """The answer reached a limit before it ended."""
-
-    output: str | Speech
-    """As far as it got."""
 
 
 class _Options(NamedTuple):
     decode: DecodeConfig
     language: str | None
+    prompt: str
     may_cut: bool
-    """The caller set the limit, and so expects an answer to be cut off there."""
 
 
 class SpeechLM:
-    """Keyword options such as `beam_size` and `temperature` override the config's `decode`."""
+    """Keyword options such as `beam_size` and `temperature` override the config's `decode`.
+
+    Any number of threads may call it, and their requests share one batch.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._config = decoder, decoder.folder.config
@@ -80,13 +52,17 @@ class SpeechLM:
     @classmethod
     @typechecked
     def from_pretrained(
-        cls, directory: str | os.PathLike[str], *, device: str | None = None
+        cls,
+        directory: str | os.PathLike[str],
+        *,
+        device: str | None = None,
+        precision: Precision | None = None,
     ) -> "SpeechLM":
         """Open an exported model/ folder, stage 9's archive, or a Whisper by hub name or folder.
 
-        It runs on an accelerator if there is one.
+        It runs on an accelerator if there is one. `precision` replaces `decode.precision`.
         """
-        return cls(open_model(os.fspath(directory), device))
+        return cls(open_model(os.fspath(directory), device, precision))
 
     @property
     def tasks(self) -> list[str]:
@@ -122,6 +98,16 @@ class SpeechLM:
         """The letters that `speak` can read."""
         return "".join(map(known_letters, self._tts_tokenizers("text")))
 
+    @property
+    def takes_prompt(self) -> bool:
+        """Whether recognition has the option `prompt`."""
+        return self._decoder.takes_context
+
+    @property
+    def batched(self) -> int:
+        """The number of outputs that are being written now."""
+        return self._decoder.scheduler.running
+
     def load_tokenizers(self) -> None:
         """Now, and not each on its first use."""
         for name in self._decoder.vocabulary.spaces:
@@ -149,15 +135,41 @@ class SpeechLM:
         """For each recording its words, or why it has none: a bad one costs the others nothing."""
         task = self._task("asr")
         chosen = self._options(task, task.targets[-1], options)
-        batch: list[Request | UserError] = []
-        size = 0
-        for clip in clips:
-            batch.append(_attempt(partial(make_request, self._decoder, task, [clip])))
-            size += batch[-1].segments[0].tokens.nbytes if isinstance(batch[-1], Request) else 0
-            if len(batch) == chosen.decode.batch_size or size > BATCH_BYTES:
-                yield from self._transcribe_batch(task, batch, chosen)
-                batch, size = [], 0
-        yield from self._transcribe_batch(task, batch, chosen)
+        ahead: deque[Answer | UserError] = deque()
+        sizes: deque[int] = deque()
+        try:
+            for clip in clips:
+                try:
+                    ahead.append(answer := self._begin(task, chosen, [clip], retries_loops=True))
+                    sizes.append(answer.input_bytes)
+                except UserError as error:
+                    ahead.append(error.with_traceback(None))
+                    sizes.append(0)
+                while len(ahead) >= chosen.decode.batch_size or sum(sizes) > BATCH_BYTES:
+                    sizes.popleft()
+                    yield _text_or_error(ahead.popleft())
+            while ahead:
+                yield _text_or_error(ahead.popleft())
+        finally:
+            for one in ahead:
+                if isinstance(one, Answer):
+                    one.future.cancel()
+
+    @typechecked
+    def transcribe_stream(self, audio: Audio, **options: Any) -> Iterator[str]:
+        """The text so far, whenever it has grown. The last is what `transcribe` gives."""
+        has_grown, shown = threading.Event(), None
+        answer = self.begin_text("asr", audio, has_grown.set, **options)
+        try:
+            while not answer.future.done():
+                self._decoder.scheduler.run(lambda: has_grown.is_set() or answer.future.done())
+                has_grown.clear()
+                if (text := answer.text_so_far()) and text != shown:
+                    yield (shown := text)
+            if (text := str(answer.whole())) != shown:
+                yield text
+        finally:
+            answer.future.cancel()
 
     @typechecked
     def speak(
@@ -170,17 +182,7 @@ class SpeechLM:
         **options: Any,
     ) -> Speech:
         """Say `text` as a speaker of the training data, or in the voice of a recording."""
-        if speaker is not None and prompt is not None:
-            raise UserError("give a speaker or a voice prompt, not both.")
-        task = self._task("tts" if prompt is None else "tts_prompt")
-        conditions = task.conditions
-        if speaker is not None and not any(part.modality == "label" for part in conditions):
-            raise UserError("this model was trained without speaker names; leave the speaker out.")
-        values = {"text": text, "label": speaker, "audio": prompt}
-        inputs = [values[part.modality] for part in conditions]
-        chosen = self._options(task, task.targets[-1], options)
-        request = self._answer(task, chosen, inputs, seed=seed)
-        return cast(Speech, self._whole(task, request, chosen))
+        return cast(Speech, self.begin_speech(text, speaker, prompt, seed, **options).whole())
 
     @typechecked
     def generate(
@@ -206,8 +208,37 @@ class SpeechLM:
         if reply not in ("text", last.modality):
             raise UserError(f"only a dialogue has a choice of reply, and {task} is none.")
         chosen = self._options(resolved, last, options)
-        request = self._answer(resolved, chosen, conditions, start=start, reply=reply, seed=seed)
-        return self._generation(resolved, request)
+        answer = self._begin(resolved, chosen, conditions, start=start, reply=reply, seed=seed)
+        return answer.generation()
+
+    def begin_text(
+        self,
+        task: str,
+        audio: Audio,
+        on_progress: Callable[[], object] | None = None,
+        **options: Any,
+    ) -> Answer:
+        """For the server, like the next two: it does not wait."""
+        resolved = self._task(task)
+        chosen = self._options(resolved, resolved.targets[-1], options)
+        return self._begin(resolved, chosen, [audio], on_progress, retries_loops=True)
+
+    def begin_speech(
+        self, text: str, speaker: str | None, prompt: Audio | None, seed: int | None, **options: Any
+    ) -> Answer:
+        if speaker is not None and prompt is not None:
+            raise UserError("give a speaker or a voice prompt, not both.")
+        task = self._task("tts" if prompt is None else "tts_prompt")
+        conditions = task.conditions
+        if speaker is not None and not any(part.modality == "label" for part in conditions):
+            raise UserError("this model was trained without speaker names; leave the speaker out.")
+        values = {"text": text, "label": speaker, "audio": prompt}
+        inputs = [values[part.modality] for part in conditions]
+        return self._begin(task, self._options(task, task.targets[-1], options), inputs, seed=seed)
+
+    def work(self) -> None:
+        """Until all that has begun is done."""
+        self._decoder.scheduler.run()
 
     def _task(self, name: str) -> Task:
         if name not in self.tasks:
@@ -229,77 +260,31 @@ class SpeechLM:
             if not self.languages:
                 raise UserError("only a Whisper model takes a language; leave it out.")
             language = known_code(language, self.languages)
+        prompt = options.pop("prompt", None) or ""
+        if not isinstance(prompt, str) or (prompt and not self.takes_prompt):
+            raise UserError("only a Whisper model takes a prompt, which is text; leave it out.")
         decode = with_options(self._config, task, last.modality, options)
-        return _Options(decode, language, options.get("max_frames") is not None)
+        return _Options(decode, language, prompt, options.get("max_frames") is not None)
 
-    def _run(self, task: Task, requests: list[Request], options: _Options) -> list[Request]:
-        requests = [replace(one, language=options.language, outputs=[]) for one in requests]
-        self._decoder.generate(task, requests, options.decode)
-        return requests
-
-    def _answer(
-        self, task: Task, options: _Options, conditions: Sequence[Any], **more: Any
-    ) -> Request:
-        def work() -> Request:
+    def _begin(
+        self,
+        task: Task,
+        options: _Options,
+        conditions: Sequence[Any],
+        on_progress: Callable[[], object] | None = None,
+        retries_loops: bool = False,
+        **more: Any,
+    ) -> Answer:
+        with refusing_what_does_not_fit():
             request = make_request(self._decoder, task, conditions, **more)
-            return self._run(task, [request], options)[0]
-
-        result = _attempt(work)
-        if isinstance(result, UserError):
-            raise result
-        return result
-
-    def _transcribe_batch(
-        self, task: Task, batch: list[Request | UserError], options: _Options
-    ) -> Iterator[str | UserError]:
-        requests = [replace(one, retries_loops=True) for one in batch if isinstance(one, Request)]
-        answered = _attempt(partial(self._run, task, requests, options))
-        for one in batch:
-            if isinstance(one, UserError):
-                yield one
-            elif not isinstance(answered, UserError):
-                yield cast(str, _attempt(partial(self._whole, task, answered.pop(0), options)))
-            elif len(requests) == 1:
-                yield answered
-            else:
-                yield from self._transcribe_batch(task, [one], options)
-
-    def _generation(self, task: Task, request: Request) -> Generation:
-        if request.problem:
-            raise UserError(why_unanswered(self._decoder, task, request))
-        decoded = [
-            [(self._decode(name, found.tokens), found.score) for found in hypotheses]
-            for name, hypotheses in zip(request.targets, request.outputs, strict=True)
-        ]
-        cut_off = any(hypotheses[0].cut_off for hypotheses in request.outputs)
-        return Generation(tuple(d[0][0] for d in decoded), tuple(decoded[-1]), cut_off)
-
-    def _whole(self, task: Task, request: Request, options: _Options) -> str | Speech:
-        """The output, for a caller who does not see `cut_off`."""
-        result = self._generation(task, request)
-        if not result.cut_off or options.may_cut:
-            return result.output
-        why = why_cut_off(self._decoder, task, request, options.decode)
-        error = CutOff(f"the answer was cut off: {why}")
-        error.output = result.output
-        raise error
-
-    def _decode(self, name: str, tokens: np.ndarray) -> str | Speech:
-        tokenizer = self._decoder.tokenizer(name)
-        value = tokenizer.decode(tokens)
-        return (
-            Speech(value, tokenizer.sample_rate) if isinstance(tokenizer, AudioTokenizer) else value
-        )
+        request.language, request.context = options.language, options.prompt
+        request.retries_loops = retries_loops
+        return Answer(self._decoder, task, request, options.decode, options.may_cut, on_progress)
 
 
-def _attempt(work: Callable[[], Result]) -> Result | UserError:
+def _text_or_error(answer: Answer | UserError) -> str | UserError:
     """An error comes without its traceback, which would keep a long recording in memory."""
     try:
-        return work()
+        return answer if isinstance(answer, UserError) else str(answer.whole())
     except UserError as error:
         return error.with_traceback(None)
-    except (MemoryError, RuntimeError) as error:
-        # torch has no class of its own for a CPU's memory.
-        if isinstance(error, RuntimeError) and not re.search("memory|bad_alloc", str(error)):
-            raise
-    return UserError("there is not enough memory for it. Cut it into shorter pieces.")

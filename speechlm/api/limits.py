@@ -3,8 +3,8 @@
 import math
 
 from speechlm.config import DecodeConfig
+from speechlm.generate.hypothesis import is_loop
 from speechlm.generate.request import TOO_LONG, Request
-from speechlm.generate.search import is_loop
 from speechlm.models.decoder import Decoder
 from speechlm.sequence.task import ASSISTANT, Part, Task
 

@@ -38,6 +38,13 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(prog=f"speechlm {command}", description=description, allow_abbrev=False)
 
+    def add_precision_option(self) -> None:
+        self.add_argument(
+            "--precision",
+            choices=("auto", "fp32", "bf16", "int8"),
+            help="int8 is for a CPU; default: the model's decode.precision",
+        )
+
     def add_plugin_option(self) -> None:
         """Each plug-in is loaded as the option is parsed."""
         self.add_argument(

@@ -15,6 +15,7 @@ COMMANDS = {
     "transcribe": "print the words in audio files",
     "speak": "turn text into a WAV file",
     "serve": "serve a model to a browser and to OpenAI clients",
+    "export": "convert a Whisper for faster-whisper",
     "score": "score hypotheses against references",
     "compare": "test whether two experiments differ",
     "doctor": "check this installation, with a remedy for each fault",

@@ -29,6 +29,10 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--host", default="127.0.0.1", help="default: this machine only")
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
     parser.add_argument("--max-upload-mb", type=at_least(1), default=25, help="default: 25")
+    parser.add_argument(
+        "--max-requests", type=at_least(1), default=64, help="open at a time; default: 64"
+    )
+    parser.add_precision_option()
     keys = parser.add_mutually_exclusive_group()
     keys.add_argument(
         "--api-key", metavar="KEY", help=f"what clients must send; default: ${KEY_VARIABLE}"
@@ -120,9 +124,10 @@ def main() -> None:
     with listener:
         from speechlm import SpeechLM
 
-        model = SpeechLM.from_pretrained(arguments.model)
+        model = SpeechLM.from_pretrained(arguments.model, precision=arguments.precision)
         model.load_tokenizers()  # The folder may be exported anew while the server runs.
-        app = create_app(model, public_name(arguments.model), arguments.max_upload_mb, access)
+        name = public_name(arguments.model)
+        app = create_app(model, name, arguments.max_upload_mb, access, arguments.max_requests)
         host, port = listener.getsockname()[:2]
         print(f"http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
         logger.info("Open that address, or give it with /v1 to an OpenAI client. Ctrl-C stops.")

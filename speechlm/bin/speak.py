@@ -27,6 +27,7 @@ def main() -> None:
         "--prompt", type=Path, metavar="F.wav", help="a recording of the voice to use"
     )
     parser.add_argument("--seed", type=int)
+    parser.add_precision_option()
     parser.add_plugin_option()
     arguments = parser.parse()
     folder = ModelFolder.open(arguments.model)  # A wrong path fails before torch is loaded.
@@ -36,7 +37,7 @@ def main() -> None:
 
     from speechlm import SpeechLM
 
-    speech = SpeechLM.from_pretrained(arguments.model).speak(
+    speech = SpeechLM.from_pretrained(arguments.model, precision=arguments.precision).speak(
         arguments.text, speaker=arguments.speaker, prompt=arguments.prompt, seed=arguments.seed
     )
     speech.save(arguments.output)

@@ -18,16 +18,19 @@ def main() -> int:
     parser.add_argument("audio", nargs="+")
     parser.add_argument("--beam-size", type=int)
     parser.add_argument("--language", help="for Whisper: en, en-US or English; default: identified")
+    parser.add_argument("--prompt", help="for Whisper: text that shows how to spell names")
+    parser.add_precision_option()
     parser.add_plugin_option()
     arguments = parser.parse()
     if not is_foreign(arguments.model):
         ModelFolder.open(Path(arguments.model))  # A wrong path fails before torch is loaded.
     given = {"beam_size": arguments.beam_size, "language": arguments.language}
+    given["prompt"] = arguments.prompt
     options = {key: value for key, value in given.items() if value is not None}
 
     from speechlm.api import CutOff, SpeechLM
 
-    model, status = SpeechLM.from_pretrained(arguments.model), 0
+    model, status = SpeechLM.from_pretrained(arguments.model, precision=arguments.precision), 0
     texts = model.transcribe_each(arguments.audio, **options)
     for path, text in zip(arguments.audio, texts, strict=True):
         if isinstance(text, UserError):

@@ -1,8 +1,11 @@
 """The `decode:` section."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from speechlm.config.schema import BadSetting, KeyPath, setting
+
+Precision = Literal["auto", "fp32", "bf16", "int8"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +57,8 @@ class DecodeConfig:
     """Seeds sampling, together with each utterance's id."""
     batch_size: int = setting(64, low=1, free=True)
     """Sequences decoded at once."""
+    precision: Precision = "auto"
+    """`auto` is bf16 on a GPU that has it, and otherwise fp32. `int8` is for a CPU."""
     max_utterances: int | None = setting(None, low=1)
     """Generate speech for only a seeded sample of each set. Text is always decoded in full."""
 

@@ -1,1 +1,1 @@
-"""The searches, their requests and their settings. They know no family."""
+"""The scheduler, the searches, their requests and their settings. They know no family."""

@@ -1,11 +1,11 @@
 """One input to a decoder, and what becomes of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from speechlm.generate.search import Hypothesis
+from speechlm.generate.hypothesis import Hypothesis
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.task import ASSISTANT
 
@@ -15,7 +15,7 @@ NO_WORDS = Hypothesis(np.empty((0, 1), np.int64), 0.0, False)
 
 @dataclass(eq=False)
 class Request:
-    """`Decoder.generate` fills in `outputs`, or `problem`."""
+    """`Decoder.answer` fills in `outputs`, or `problem`."""
 
     segments: list[Segment]
     """The conditions; for a dialogue, all turns so far."""
@@ -26,13 +26,20 @@ class Request:
     """Tokens with which the last target starts, or in which the model fills gaps."""
     language: str | None = None
     """One of `Decoder.languages`."""
+    context: str = ""
+    """For a decoder that `takes_context`: text that came before, or shows how to spell."""
     retries_loops: bool = False
     """The decoder may search again, with beams, where its output loops."""
     stretch: float = 1.0
     """For paced speech: its length, as a share of the usual one."""
+    on_tokens: Callable[[np.ndarray, bool], None] | None = None
+    """As in `Output`, for the last target. After a second try, they may start otherwise."""
     outputs: list[list[Hypothesis]] = field(default_factory=list)
     """For each target, its hypotheses, best first."""
     problem: str | None = None
+    heard_language: str | None = None
+    no_speech: float | None = None
+    """The probability that the recording has none, from a model that can tell."""
 
     @property
     def is_at_last_target(self) -> bool:

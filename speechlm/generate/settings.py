@@ -46,6 +46,8 @@ def with_options(
 def used_settings(config: Config, task: Task) -> dict[str, Any]:
     """By config key. A value that is left out is at its default, or has no effect on the task."""
     used: dict[str, Any] = {}
+    if config.decode.precision != "auto":
+        used["decode.precision"] = config.decode.precision
     for section, search, idle in _searches(config, task):
         for key, value in to_plain(search).items():
             is_basic = key in ("beam_size", "temperature")

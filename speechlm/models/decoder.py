@@ -1,4 +1,4 @@
-"""From tokens to tokens, for any task, in batches: what every family's decoder does."""
+"""From tokens to tokens, for any task: what every family's decoder does."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,7 +12,9 @@ from speechlm.config import DecodeConfig
 from speechlm.data.packing import pack
 from speechlm.devices import computing_on
 from speechlm.errors import UserError
+from speechlm.generate.output import Job, Predictor
 from speechlm.generate.request import Request
+from speechlm.generate.scheduler import Scheduler
 from speechlm.generate.spelling import encode_text
 from speechlm.models.folder import ModelFolder
 from speechlm.nn.network import Network
@@ -23,7 +25,10 @@ from speechlm.tokenizers.folder import load_tokenizer
 
 
 class Decoder(ABC):
-    """A family's subclass must give `generate`."""
+    """A family's subclass must give `new_predictor` and `answer`."""
+
+    takes_context = False
+    """Whether it reads `Request.context`."""
 
     def __init__(
         self, folder: ModelFolder, model: Network, tokenizers: dict[str, Tokenizer] | None = None
@@ -32,6 +37,7 @@ class Decoder(ABC):
         self.layout = model.family.layout(folder.vocabulary)
         self.context = model.family.context_length(self.vocabulary.native_space)
         self._tokenizers = tokenizers or {}
+        self.scheduler = Scheduler(self.new_predictor)
 
     def tokenizer(self, name: str) -> Tokenizer:
         if name not in self.vocabulary.spaces:
@@ -72,7 +78,24 @@ class Decoder(ABC):
         return math.inf
 
     @abstractmethod
-    def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None: ...
+    def new_predictor(self) -> Predictor: ...
+
+    @abstractmethod
+    def answer(self, task: Task, request: Request, config: DecodeConfig) -> Job:
+        """Fills in the request's `outputs`, or its `problem`."""
+
+    def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:
+        """Answer them all. The longest go first, so that batch mates are alike and end together."""
+        ordered = sorted(requests, key=lambda one: -sum(len(part.tokens) for part in one.segments))
+        jobs = (self.answer(task, request, config) for request in ordered)
+        futures = [self.scheduler.submit(job, config.batch_size) for job in jobs]
+        try:
+            for future in futures:
+                self.scheduler.run(future.done)
+                future.result()
+        finally:
+            for future in futures:
+                future.cancel()
 
     @torch.inference_mode()
     def negative_log_likelihood(self, example: TokenSequence) -> tuple[float, int]:

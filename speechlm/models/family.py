@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from speechlm import config as settings
 from speechlm.config.schema import BadSetting
+from speechlm.errors import UserError
 from speechlm.registry import FAMILIES, Registered
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.layouts import Layout
@@ -149,6 +150,10 @@ class Family(Registered):
 
     def finish_export(self, folder: "ModelFolder") -> None:
         """Adds to a written export what other libraries need to read it."""
+
+    def convert(self, folder: "ModelFolder", runtime: str, directory: Path) -> None:
+        """`speechlm export`: fills an empty `directory` with what another runtime loads."""
+        raise UserError(f"{runtime} runs only a Whisper, and this model is a {self.name}.")
 
     def unused_search_settings(
         self, config: settings.Config, task: Task, modality: str

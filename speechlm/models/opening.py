@@ -15,6 +15,7 @@ from speechlm.errors import UserError
 from speechlm.models.decoder import Decoder
 from speechlm.models.folder import WEIGHTS, ModelFolder, is_foreign
 from speechlm.nn.network import Network, build_network
+from speechlm.nn.precision import set_precision
 from speechlm.registry import FAMILIES
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers import pretrained
@@ -22,14 +23,17 @@ from speechlm.tokenizers.base import Tokenizer
 from speechlm.tokenizers.folder import train_tokenizer
 
 
-def open_model(name: str, device: str | torch.device | None = None) -> Decoder:
+def open_model(
+    name: str, device: str | torch.device | None = None, precision: str | None = None
+) -> Decoder:
+    """With no `precision`, that of the model's `decode` settings."""
     with computing_on(current_place() if device is None else str(device)):
         if is_foreign(name):
-            return _open_published(name)
-        return open_export(ModelFolder.open(Path(name)))
+            return _open_published(name, precision)
+        return open_export(ModelFolder.open(Path(name)), precision)
 
 
-def open_export(folder: ModelFolder) -> Decoder:
+def open_export(folder: ModelFolder, precision: str | None = None) -> Decoder:
     model = build_network(folder.config, folder.vocabulary, architectures=folder.architectures)
     try:
         model.load_exported(load_file(folder.directory / WEIGHTS))
@@ -37,17 +41,22 @@ def open_export(folder: ModelFolder) -> Decoder:
         raise UserError(
             f"{folder.directory / WEIGHTS} is damaged ({error}). Copy or export it again."
         ) from None
-    return decoder_for(folder, model)
+    return decoder_for(folder, model, precision=precision)
 
 
 def decoder_for(
-    folder: ModelFolder, model: Network, tokenizers: dict[str, Tokenizer] | None = None
+    folder: ModelFolder,
+    model: Network,
+    tokenizers: dict[str, Tokenizer] | None = None,
+    precision: str | None = None,
 ) -> Decoder:
     """Tokenizers that are not given are read from the folder."""
-    return model.family.decoder_class()(folder, model.to(pretrained.compute_device()), tokenizers)
+    wanted = precision or folder.config.decode.precision
+    model.precision = set_precision(model, wanted, pretrained.compute_device())
+    return model.family.decoder_class()(folder, model, tokenizers)
 
 
-def _open_published(name: str) -> Decoder:
+def _open_published(name: str, precision: str | None) -> Decoder:
     try:
         with pretrained.loading_source(name):
             kind = AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
@@ -66,4 +75,4 @@ def _open_published(name: str) -> Decoder:
     spaces = {key: tokenizer.space for key, tokenizer in tokenizers.items()}
     vocabulary = Vocabulary(config.tasks, spaces, ["text"], "delay", native="text")
     unexported = ModelFolder(Path(name), config, vocabulary, {}, {}, [])
-    return decoder_for(unexported, build_network(config, vocabulary), tokenizers)
+    return decoder_for(unexported, build_network(config, vocabulary), tokenizers, precision)

@@ -14,7 +14,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from speechlm.nn.block_sparse import BlockSparseAttention
-from speechlm.nn.cpu.attention import ExplicitAttention
+from speechlm.nn.cpu.attention import ExplicitAttention, two_way_attention
+from speechlm.nn.cpu.linear import ONEDNN_IS_FASTER
 from speechlm.nn.grouped import GroupedAttention, grouped_attention
 from speechlm.nn.varlen import VarlenAttention
 
@@ -25,6 +26,8 @@ KERNELS: tuple[type, ...] = VarlenAttention, BlockSparseAttention
 # Explicit scores win between these: below, the calls cost more; above, they outgrow the cache.
 EXPLICIT_FROM_MEAN_LENGTH = 24
 EXPLICIT_UP_TO_KEYS_PER_QUERY = 200
+# For a shorter sequence, compiling oneDNN's kernels for its length would take what they save.
+ONEDNN_FROM_LENGTH = 1000
 
 # From the calling module, a query, a key, a value and the scale. All four tensors are
 # (tokens, heads, head_size); keys may have fewer heads.
@@ -80,7 +83,16 @@ class PackedAttention:
             return kernel(query, key, value, scale)
         if torch.compiler.is_compiling():
             return grouped_attention(query, key, value, self._flat_sizes, scale)
+        if self._uses_onednn and query.dtype == torch.float32 and query.shape == value.shape:
+            return two_way_attention(self._sizes[0].tolist(), query, key, value, scale)
         return self._plain(query, key, value, scale)
+
+    @cached_property
+    def _uses_onednn(self) -> bool:
+        is_decoding = self._device.type == "cpu" and torch.is_inference_mode_enabled()
+        is_two_way = (self._sizes == self._sizes[0]).all()
+        is_long = self._sizes.min() >= ONEDNN_FROM_LENGTH
+        return bool(ONEDNN_IS_FASTER and is_decoding and is_two_way and is_long)
 
     @cached_property
     def _plain(self) -> Callable[..., Tensor]:

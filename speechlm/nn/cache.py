@@ -1,5 +1,6 @@
-"""The keys and values of a batch of sequences that are being decoded."""
+"""The keys and values of the sequences that are being decoded."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -8,94 +9,159 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from speechlm.nn.attention import Attend, packed_attention
 from speechlm.nn.transfer import on_device
 
-GROWTH = 32
+# With `fixed_shapes`, attention reads at least this many positions.
+FEWEST_POSITIONS = 64
+
+
+def rounded_up(count: int) -> int:
+    """To the next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+    unit = 1 << max(0, (count - 1).bit_length() - 2)
+    return -(-count // unit) * unit
 
 
 class KeyValueCache:
-    """Each sequence has a slot. When some end or fork, only those that must move are copied."""
+    """Each sequence has a slot, and the slots in use come first.
 
-    def __init__(
-        self, lengths: Sequence[int], device: torch.device, prefixes: Sequence[int] | None = None
-    ) -> None:
-        self.lengths = np.array(lengths)
-        self._device, self._prefixes = device, prefixes
+    A step has two halves. The host makes a plan of arrays; the attention reads nothing else, so a
+    CUDA graph can replay it. With `fixed_shapes`, plans come in only a few sizes.
+    """
+
+    def __init__(self, device: torch.device, fixed_shapes: bool = False) -> None:
+        self._device, self._fixed_shapes = device, fixed_shapes
         self._moved = partial(on_device, device=device)
-        self._slots = np.arange(len(lengths))
-        self._contents = np.arange(len(lengths))  # Sequences of one number hold the same.
-        self._layers: dict[Any, Tensor] = {}  # (2, slots, heads, capacity, head_size)
+        self._size = 0, 0
+        self._layers: dict[Any, list[Tensor]] = {}  # Two of (slots, heads, positions, head_size).
+        self.lengths = self.slots = np.empty(0, np.int64)
+        self._contents = self.slots  # Sequences of one number hold the same.
 
-    def prefill(self, query_lengths: Sequence[int] | None = None) -> Attend:
-        """For the packed prompts. With `query_lengths`, the keys are an encoder's."""
-        lengths = self.lengths.tolist()
-        attention = packed_attention(
-            query_lengths or lengths, self._device, self._prefixes, lengths
-        )
-        owners = self._moved(self._slots.repeat(lengths))
+    def reserve(self, slots: int, positions: int) -> bool:
+        """For all that the sequences may come to. Returns whether the tensors were replaced."""
+        slots, positions = max(slots, len(self.slots)), max(positions, self._longest())
+        if slots <= self._size[0] and positions <= self._size[1]:
+            return False
+        if self._device.type == "cpu":  # A slot takes no memory there until it is used.
+            slots = 4 ** math.ceil(math.log2(slots) / 2)
+        needed = rounded_up(slots), rounded_up(max(positions, FEWEST_POSITIONS))
+        larger = max(needed[0], self._size[0]), max(needed[1], self._size[1])
+        self._size = larger if math.prod(larger) <= 4 * math.prod(needed) else needed
+        for stored in self._layers.values():
+            for number, old in enumerate(map(self._in_use, stored)):
+                stored[number] = self._allocate(old)
+                self._in_use(stored[number]).copy_(old)
+        return True
+
+    def add(
+        self,
+        lengths: Sequence[int],
+        prefixes: Sequence[int] | None = None,
+        query_lengths: Sequence[int] | None = None,
+    ) -> Attend:
+        """For the packed prompts of new sequences. With `query_lengths`, keys are an encoder's."""
+        slots = len(self.slots) + np.arange(len(lengths))
+        self._contents = np.append(self._contents, self._contents.max(initial=0) + 1 + slots)
+        self.slots, self.lengths = np.append(self.slots, slots), np.append(self.lengths, lengths)
+        attention = packed_attention(query_lengths or lengths, self._device, prefixes, lengths)
+        owners = self._moved(slots.repeat(lengths))
         places = self._moved(np.concatenate([np.arange(length) for length in lengths]))
-        capacity = max(lengths) + (0 if query_lengths else GROWTH)
 
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
-            _, heads, size = key.shape
-            stored = self._layers[module] = key.new_zeros(2, len(lengths), heads, capacity, size)
-            stored[0, owners, :, places], stored[1, owners, :, places] = key, value
+            if module not in self._layers:
+                self._layers[module] = [self._allocate(key), self._allocate(value)]
+            keys, values = self._layers[module]
+            keys[owners, :, places], values[owners, :, places] = key, value
             return attention(module, query, key, value, scale)
 
         return attend
 
-    def extend(self) -> Attend:
-        """For one more token of every sequence."""
-        slots, places = self._moved(self._slots), self._moved(self.lengths)
-        self.lengths, self._contents = self.lengths + 1, np.arange(len(self.lengths))
-        longest, read = int(self.lengths.max()), self.read()
-
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
-            stored = self._layers[module]
-            if stored.shape[3] < longest:
-                room = (0, 0, 0, max(GROWTH, longest // 4))
-                stored = self._layers[module] = pad(stored[:, : len(slots)], room)
-            stored[0, slots, :, places], stored[1, slots, :, places] = key, value
-            return read(module, query, key, value, scale)
-
-        return attend
-
-    def read(self) -> Attend:
-        """For one query of every sequence, over the stored keys alone."""
-        order = np.argsort(self._slots)
-        count, longest = len(order), int(self.lengths.max())
-        visible = self._moved(np.arange(longest) < self.lengths[order, None, None, None])
-        by_slot, slots = self._moved(order), self._moved(self._slots)
-
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
-            keys, values = self._layers[module][:, :count, :, :longest]
-            # The heads that share keys stand in for several queries.
-            queries = query.index_select(0, by_slot).unflatten(1, (keys.shape[1], -1))
-            output = scaled_dot_product_attention(queries, keys, values, visible, scale=scale)
-            return output.flatten(1, 2).index_select(0, slots)
-
-        return attend
-
     def select(self, sequences: np.ndarray) -> None:
-        """Keep these sequences, in this order; one may be named several times."""
+        """Keep these, in this order; one may be named several times. Only a few are copied."""
         count = len(sequences)
-        if np.array_equal(sequences, np.arange(len(self.lengths))):
+        if count == len(self.slots) and (sequences == np.arange(count)).all():
             return
         holders = defaultdict(list)
-        for slot, content in zip(self._slots.tolist(), self._contents.tolist(), strict=True):
+        for slot, content in zip(self.slots.tolist(), self._contents.tolist(), strict=True):
             if slot < count:
                 holders[content].append(slot)
-        sources, self._contents = self._slots[sequences], self._contents[sequences]
+        sources, self._contents = self.slots[sequences], self._contents[sequences]
         self.lengths = self.lengths[sequences]
-        self._slots = np.array([(holders[c] or [-1]).pop() for c in self._contents.tolist()])
-        if (moved := self._slots < 0).any():
-            self._slots[moved] = np.setdiff1d(np.arange(count), self._slots)
-            source, target = self._moved(sources[moved]), self._moved(self._slots[moved])
-            for module, stored in self._layers.items():
-                if stored.shape[1] < count:
-                    room = (0, 0, 0, 0, 0, 0, 0, count - stored.shape[1])
-                    stored = self._layers[module] = pad(stored, room)
-                stored.index_copy_(1, target, stored.index_select(1, source))
+        self.slots = np.array([(holders[c] or [-1]).pop() for c in self._contents.tolist()], int)
+        if (moved := self.slots < 0).any():
+            self.slots[moved] = sorted(set(range(count)) - set(self.slots.tolist()))
+            source, target = self._moved(sources[moved]), self._moved(self.slots[moved])
+            longest = self.lengths[moved].max()
+            for stored in (one[:, :, :longest] for pair in self._layers.values() for one in pair):
+                stored.index_copy_(0, target, stored.index_select(0, source))
+
+    def plan_step(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For one more token of every sequence. By slot: its sequence, place and visible keys."""
+        order, places = np.zeros((2, self._padded(len(self.slots))), np.int64)
+        order[self.slots], places[self.slots] = np.arange(len(self.slots)), self.lengths
+        self.lengths, self._contents = self.lengths + 1, self.slots
+        return order, places, self._visible(places + 1)
+
+    def extend(self, places: Tensor, visible: Tensor) -> Attend:
+        """The rows are by slot."""
+        slots = torch.arange(len(places), device=self._device)
+
+        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
+            keys, values = self._layers[module]
+            keys[slots, :, places], values[slots, :, places] = key, value
+            # The heads that share keys stand in for several queries.
+            queries = query.unflatten(1, (keys.shape[1], -1))
+            return self._attend(module, queries, 0, visible, scale).flatten(1, 2)
+
+        return attend
+
+    def plan_read(self, owners: np.ndarray, first: int = 0) -> list[np.ndarray]:
+        """For rows that each attend to the sequence `owners[row]`, in the slots from `first` on."""
+        slots = self.slots[owners] - first
+        order = np.argsort(slots, kind="stable")
+        ranks = np.empty_like(order)
+        ranks[order] = np.arange(len(order)) - np.searchsorted(slots[order], slots[order])
+        count = len(self.slots) - first if first else self._padded(len(self.slots))
+        askers = np.zeros((count, self._padded(int(ranks.max()) + 1)), np.int64)
+        askers[slots, ranks] = np.arange(len(owners))
+        lengths = np.ones(count, np.int64)
+        lengths[slots] = self.lengths[owners]
+        return [askers, slots * askers.shape[1] + ranks, self._visible(lengths)]
+
+    def read(self, askers: Tensor, cells: Tensor, visible: Tensor, first: int = 0) -> Attend:
+        """Over the stored keys alone. The rows of one sequence share one pass over them."""
+
+        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
+            queries = query.index_select(0, askers.flatten()).unflatten(0, askers.shape)
+            output = self._attend(module, queries.transpose(1, 2), first, visible, scale)
+            return output.transpose(1, 2).flatten(0, 1).index_select(0, cells)
+
+        return attend
+
+    def _attend(self, module: Any, rows: Tensor, first: int, visible: Tensor, scale: Any) -> Tensor:
+        slots, longest = slice(first, first + len(visible)), visible.shape[-1]
+        keys, values = (stored[slots, :, :longest] for stored in self._layers[module])
+        return scaled_dot_product_attention(rows, keys, values, visible, scale=scale)
+
+    def _visible(self, lengths: np.ndarray) -> np.ndarray:
+        longest = int(lengths.max())
+        longest = rounded_up(max(longest, FEWEST_POSITIONS)) if self._fixed_shapes else longest
+        return np.arange(longest) < lengths[:, None, None, None]
+
+    def _padded(self, count: int) -> int:
+        return rounded_up(count) if self._fixed_shapes else count
+
+    def _longest(self) -> int:
+        return int(self.lengths.max(initial=0))
+
+    def _in_use(self, stored: Tensor) -> Tensor:
+        return stored[: len(self.slots), :, : self._longest()]
+
+    def _allocate(self, like: Tensor) -> Tensor:
+        shape = self._size[0], like.shape[1], self._size[1], like.shape[-1]
+        if not like.is_cpu:
+            return like.new_zeros(shape)
+        # Unlike torch, NumPy leaves the zeroing to the kernel, and asks it for large pages.
+        return torch.from_numpy(np.zeros(shape, f"i{like.element_size()}")).view(like.dtype)

@@ -40,6 +40,8 @@ class Network(nn.Module):
     backbone: Any
     label_smoothing = 0.0
     """Like the family's penalty, it acts in training only."""
+    precision = "fp32"
+    """In which it decodes."""
     even_chunks = False
     """Whether the heads are called equally often for any rows, as the ranks of ZeRO-3 must."""
 

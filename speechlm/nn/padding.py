@@ -35,27 +35,25 @@ def padded(lengths: Sequence[int]) -> Padded:
 class EmbeddingHistory:
     """In place of a `KeyValueCache`: every step runs the whole sequences again."""
 
-    def __init__(self, lengths: Sequence[int]) -> None:
-        self.lengths = np.array(lengths)
+    def __init__(self) -> None:
         self._sequences: list[Tensor] = []
 
-    def prefill(self) -> Padded:
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.array([len(rows) for rows in self._sequences], np.int64)
+
+    def add(self, lengths: list[int]) -> Padded:
         def run(body: Any, inputs_embeds: Tensor) -> Tensor:
-            self._sequences = list(inputs_embeds.split(self.lengths.tolist()))
-            return padded(self.lengths.tolist())(body, inputs_embeds=inputs_embeds)
+            self._sequences += inputs_embeds.split(lengths)
+            return padded(lengths)(body, inputs_embeds=inputs_embeds)
 
         return run
 
-    def extend(self) -> Padded:
-        self.lengths = self.lengths + 1
-
-        def run(body: Any, inputs_embeds: Tensor) -> Tensor:
-            pairs = zip(self._sequences, inputs_embeds.split(1), strict=True)
-            whole = torch.cat([rows for pair in pairs for rows in pair])
-            return self.prefill()(body, whole)[torch.from_numpy(self.lengths.cumsum() - 1)]
-
-        return run
+    def extend(self, body: Any, inputs_embeds: Tensor) -> Tensor:
+        pairs = zip(self._sequences, inputs_embeds.split(1), strict=True)
+        self._sequences = list(map(torch.cat, pairs))
+        hidden = padded(self.lengths.tolist())(body, inputs_embeds=torch.cat(self._sequences))
+        return hidden[torch.from_numpy(self.lengths.cumsum() - 1)]
 
     def select(self, sequences: np.ndarray) -> None:
-        self.lengths = self.lengths[sequences]
         self._sequences = [self._sequences[number] for number in sequences]

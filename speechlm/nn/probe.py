@@ -136,9 +136,12 @@ class _Probe:
         """A recurrent layer may keep packed sequences apart, but our cache lacks its state."""
         last = np.cumsum(LENGTHS) - 1
         prompts = np.setdiff1d(np.arange(sum(LENGTHS)), last)
-        cache = KeyValueCache([length - 1 for length in LENGTHS], self._ids.device)
-        run_packed(self._body, self._rows[prompts], self._positions[prompts], cache.prefill())
-        hidden = run_packed(self._body, self._rows[last], self._positions[last], cache.extend())
+        cache = KeyValueCache(self._ids.device)
+        cache.reserve(len(LENGTHS), max(LENGTHS))
+        attend = cache.add([length - 1 for length in LENGTHS])
+        run_packed(self._body, self._rows[prompts], self._positions[prompts], attend)
+        _, places, visible = map(torch.from_numpy, cache.plan_step())
+        hidden = run_packed(self._body, self._rows[last], places, cache.extend(places, visible))
         return are_alike(head_logits(self._backbone, hidden), self._expected[last])
 
     def _own(self, ids: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class Judge:
     """Any model that has `asr` can transcribe. Languages and choices need a Whisper."""
 
     def __init__(self, model: str) -> None:
-        self._decoder: Any = open_model(model)
+        self._decoder: Any = open_model(model, precision="fp32")  # On any hardware.
         if "asr" not in (config := self._decoder.folder.config).tasks:
             raise UserError("it does not transcribe.")
         self._task, self.languages = resolve_task("asr", config), set(self._decoder.languages)

@@ -53,7 +53,7 @@ class Access:
         # An <img> or a <script> sends no Origin. Neither does a link, which may lead to the page.
         elif request.headers.get("sec-fetch-site") in ("cross-site", "same-site") and not is_page:
             raise HTTPException(403, "pages of other sites may not use this server.")
-        if not is_page and not self.has_key(request):
+        if not is_page and request.scope["path"] != "/health" and not self.has_key(request):
             raise HTTPException(
                 401,
                 "the API key is missing or wrong. Send the server's key as "

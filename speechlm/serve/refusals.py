@@ -1,6 +1,7 @@
 """Every failure answered in the shape of OpenAI's errors, and what is refused before a route."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -37,7 +38,7 @@ class Gate:
             self._access.check(request)
             self._check_size(int(request.headers.get("content-length", 0)))
         except HTTPException as error:
-            answer = _error(error.status_code, error.detail, headers=error.headers)
+            answer = error_response(error.status_code, error.detail, headers=error.headers)
         await answer(scope, receive_within_limit, send)
 
     def _check_size(self, size: int) -> None:
@@ -50,12 +51,16 @@ class Gate:
             )
 
 
-def _error(
+def error_response(
     status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
 ) -> JSONResponse:
+    return JSONResponse(error_body(status, message, param), status, headers)
+
+
+def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
     kind = "invalid_request_error" if status < 500 else "server_error"
-    error = {"message": message, "type": kind, "param": param, "code": None}
-    return JSONResponse({"error": error}, status, headers)
+    kind = "rate_limit_error" if status == 429 else kind
+    return {"error": {"message": message, "type": kind, "param": param, "code": None}}
 
 
 def add_refusals(app: FastAPI, max_upload_mb: int, access: Access) -> None:
@@ -63,7 +68,7 @@ def add_refusals(app: FastAPI, max_upload_mb: int, access: Access) -> None:
 
     @app.exception_handler(UserError)
     async def mistake(_: Request, error: UserError) -> JSONResponse:
-        return _error(400, str(error))
+        return error_response(400, str(error))
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> JSONResponse:
@@ -72,24 +77,23 @@ def add_refusals(app: FastAPI, max_upload_mb: int, access: Access) -> None:
         field = next((name for name in first["loc"][1:2] if isinstance(name, str)), None)
         if field is None:
             message = "the body must be a JSON object, with Content-Type: application/json"
-            return _error(400, f"{message} ({first['msg']}).")
+            return error_response(400, f"{message} ({first['msg']}).")
         cause = first["msg"].removeprefix("Value error, ")
-        if first["type"] == "extra_forbidden":
-            cause = "this server cannot honour it; leave this field out"
-        return _error(400, f"{field}: {cause}.", field)
+        return error_response(400, f"{field}: {cause}.", field)
 
     @app.exception_handler(HTTPException)
     async def refused(request: Request, error: HTTPException) -> JSONResponse:
         message = error.detail
-        if error.status_code in (404, 405):
+        if message in ("Not Found", "Method Not Allowed"):
             message = (
                 f"there is no {request.method} {request.url.path}. This server answers POST "
-                "/v1/audio/transcriptions, POST /v1/audio/speech and GET /v1/models."
+                "/v1/audio/transcriptions, translations and speech, and GET /v1/models, /health "
+                "and /metrics."
             )
-        return _error(error.status_code, message, headers=error.headers)
+        return error_response(error.status_code, message, headers=error.headers)
 
     @app.exception_handler(Exception)
     async def crashed(_: Request, error: Exception) -> JSONResponse:
         # uvicorn logs the traceback and drops the connection, which a client must not use again.
         message = f"the server failed ({type(error).__name__}); its log has the cause."
-        return _error(500, message, headers={"Connection": "close"})
+        return error_response(500, message, headers={"Connection": "close"})

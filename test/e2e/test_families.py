@@ -13,7 +13,7 @@ import tiny
 import torch
 import toy
 from safetensors.torch import load_file
-from support import REPO
+from support import REPO, speechlm
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from speechlm import SpeechLM, UserError
@@ -21,7 +21,7 @@ from speechlm.formats.datadir.tables import read_table, write_table
 from speechlm.models.folder import WEIGHTS
 from speechlm.stages.common import pipeline
 from speechlm.stages.s5_train import trial
-from speechlm.storage import read_json
+from speechlm.storage import read_json, write_json
 from speechlm.tokenizers.folder import load_tokenizer
 
 SENTENCES = ["red green", "green blue white", "blue red red", "white green"]
@@ -194,6 +194,25 @@ def test_whispers_export_runs_in_plain_transformers(workdir):
     mel = processor(clips, sampling_rate=16000, return_tensors="pt").input_features
     texts = processor.batch_decode(model.generate(mel, task="transcribe"), skip_special_tokens=True)
     assert [text.strip() for text in texts] == SENTENCES
+
+
+def export(model, directory):
+    return speechlm("export", model, directory, "--format", "ctranslate2")
+
+
+def test_an_export_that_would_be_wrong_or_replace_files_is_refused(workdir, tmp_path):
+    trimmed = shutil.copytree(workdir / "exp/whisper/model", tmp_path / "trimmed")
+    header = read_json(trimmed / "config.json")
+    header["config"]["model"]["whisper"]["trim"] = True
+    write_json(trimmed / "config.json", header)
+    for model, name, cause in [
+        (trimmed, "new", "model.whisper.trim: false"),
+        (workdir / "exp/bert", "new", "only a Whisper"),
+        (workdir / "exp/whisper", "trimmed", "new or empty folder"),
+    ]:
+        result = export(model, tmp_path / name)
+        assert result.returncode == 2 and cause in result.stderr
+    assert list(tmp_path.iterdir()) == [trimmed]
 
 
 def test_the_masked_lm_is_scored_on_its_masks_and_fills_in_a_users(workdir):

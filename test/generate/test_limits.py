@@ -2,38 +2,17 @@
 
 import numpy as np
 import pytest
-import torch
+from decoding import NOTHING, Scripted, scripted_output, write
 
-from speechlm.config import SearchConfig
-from speechlm.generate.search import Bounds, find
+from speechlm.generate.hypothesis import Bounds
 
-END = 5
-NOTHING = np.empty((0, 1), np.int64)
+END = Scripted.END
 SEARCHES = [{}, {"temperature": 0.05}, {"beam_size": 2}, {"beam_size": 5}]
 every_search = pytest.mark.parametrize("options", SEARCHES, ids=str)
 
 
-class Scripted:
-    """`rule(prefix)` gives the likely next tokens; the others share what is left."""
-
-    end, delays = END, np.zeros(1, np.int64)
-
-    def __init__(self, rule):
-        self.rule, self.prefixes = rule, [()]
-
-    def log_probs(self):
-        rows = []
-        for likely in map(self.rule, self.prefixes):
-            rest = (1 - sum(likely.values())) / (END + 1 - len(likely))
-            rows.append([likely.get(token, rest) for token in range(END + 1)])
-        return torch.tensor(rows).log()[:, None]
-
-    def advance(self, parents, cells):
-        self.prefixes = [(*self.prefixes[p], c[0]) for p, c in zip(parents, cells, strict=True)]
-
-
 def best(rule, limit, **options):
-    return find(Scripted(rule), [limit], SearchConfig(**options), [[0]])[0]
+    return write(Scripted, [scripted_output(rule, limit, **options)])[0]
 
 
 def spells(prefix):

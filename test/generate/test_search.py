@@ -6,13 +6,14 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from decoding import Tape, causal_output, write_causal
 from reference import PlainModel
 
 from speechlm.config import SearchConfig
-from speechlm.generate.search import Bounds, beam_search, sample
+from speechlm.generate.hypothesis import Bounds
 from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.causal_lm.network import MultiStreamLM
-from speechlm.models.causal_lm.predictor import Predictor
+from speechlm.nn import replay
 from speechlm.sequence.builder import Segment, build_example, build_prompt, hide_conditions
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers.base import TokenSpace
@@ -43,12 +44,16 @@ def conditions(frames):
     return [Segment("audio", "user", np.random.default_rng(frames).integers(30, size=(frames, 3)))]
 
 
-def start(model, name, inputs, guidance=1.0):
-    hidden = map(hide_conditions, inputs) if guidance != 1 else []
-    prompts = (
-        [build_prompt(model.vocabulary, "task", s, name) for s in x] for x in (inputs, hidden)
-    )
-    return Predictor(model, name, *prompts, guidance)
+def output(model, name, segments, limit, seed=0, **options):
+    histories = [segments, hide_conditions(segments)][: 1 + (options.get("guidance", 1) != 1)]
+    prompts = [build_prompt(model.vocabulary, "task", one, name) for one in histories]
+    return causal_output(model, name, prompts, limit, SearchConfig(**options), [seed])
+
+
+def search(model, name, inputs, limits, batch_size=4096, **options):
+    pairs = enumerate(zip(inputs, limits, strict=True))
+    outputs = [output(model, name, *pair, seed, **options) for seed, pair in pairs]
+    return write_causal(model, outputs, batch_size)
 
 
 def bounds(name, shortest, longest):
@@ -76,11 +81,11 @@ def uncached(plain, name, segments, tokens):
 def test_cached_decoding_equals_uncached(name, pattern, guidance):
     model = make_model(pattern)
     inputs, plain = [conditions(frames) for frames in (1, 40, 3, 17, 9)], PlainModel(model)
-    # Long enough for the cache to grow, and uneven, so that sequences leave the batch.
-    limits = [bounds(name, shortest, shortest + 12) for shortest in (0, 45, 2, 0, 20)]
-    found = sample(start(model, name, inputs, guidance), limits, SearchConfig(), [None] * 5)
+    # Uneven, so that sequences leave the batch and join it, and the cache grows under some.
+    limits = [bounds(name, shortest, shortest + 12) for shortest in (0, 45, 2, 99, 20)]
+    found = search(model, name, inputs, limits, batch_size=3, guidance=guidance)
     end = SPACES[name].codebook_size
-    for segments, limit, (tokens, _, cut_off, _) in zip(inputs, limits, found, strict=True):
+    for segments, limit, [(tokens, _, cut_off, _)] in zip(inputs, limits, found, strict=True):
         cells, logits = uncached(plain, name, segments, tokens)
         if guidance != 1:
             baseline = uncached(plain, name, hide_conditions(segments), tokens)[1]
@@ -100,8 +105,8 @@ def test_cached_decoding_equals_uncached(name, pattern, guidance):
 def test_an_aligned_task_decodes_from_the_rows_that_it_was_trained_on():
     model, inputs = make_model(aligned=["task"]), [conditions(frames) for frames in (7, 1, 12)]
     limits = [bounds("audio", *[len(segment.tokens)] * 2) for [segment] in inputs]
-    found = sample(start(model, "audio", inputs), limits, SearchConfig(), [None] * 3)
-    for segments, (tokens, _, _, log_prob) in zip(inputs, found, strict=True):
+    found = search(model, "audio", inputs, limits, batch_size=2)
+    for segments, [(tokens, _, _, log_prob)] in zip(inputs, found, strict=True):
         cells, logits = uncached(PlainModel(model), "audio", segments, tokens)
         chosen = logits.log_softmax(-1).gather(-1, torch.tensor(cells.clip(min=0))[..., None])
         assert log_prob == pytest.approx(chosen[cells >= 0].sum().item(), abs=1e-3)
@@ -111,8 +116,8 @@ def test_an_aligned_task_decodes_from_the_rows_that_it_was_trained_on():
 @pytest.mark.parametrize("seed", range(3))
 def test_a_wide_beam_equals_exhaustive_search(penalty, seed):
     model, inputs = make_model(seed=seed), [conditions(2), conditions(6)]
-    plain, search = PlainModel(model), SearchConfig(beam_size=81, nbest=5, length_penalty=penalty)
-    found = beam_search(start(model, "text", inputs), [bounds("text", 0, 4)] * 2, search)
+    plain, options = PlainModel(model), {"beam_size": 81, "nbest": 5, "length_penalty": penalty}
+    found = search(model, "text", inputs, [bounds("text", 0, 4)] * 2, **options)
     for segments, hypotheses in zip(inputs, found, strict=True):
         scores, willing, unended = {}, set(), {}
         for length in range(5):
@@ -134,16 +139,42 @@ def test_a_wide_beam_equals_exhaustive_search(penalty, seed):
             assert one.cut_off or one.score == pytest.approx(scores[words], abs=1e-4)
 
 
-def test_a_seeded_sample_does_not_depend_on_its_batch_mates():
-    model, search = make_model(), SearchConfig(temperature=0.9, top_k=10, top_p=0.95)
+MIXED = [
+    ("text", {}),
+    ("text", {"beam_size": 3, "nbest": 2}),
+    ("text", {"temperature": 1.5}),
+    ("audio", {"temperature": 0.9, "top_k": 10, "top_p": 0.95}),
+    ("audio", {"temperature": 0.7, "guidance": 2}),
+    ("audio", {}),
+]
 
-    def draw(frames, seed=0):
-        generators = [np.random.default_rng([seed, count]) for count in frames]
-        predictor = start(model, "audio", [conditions(count) for count in frames])
-        found = sample(predictor, [bounds("audio", 3, 9 + n) for n in frames], search, generators)
-        return [one.tokens.tolist() for one in found]
 
-    assert draw([5, 30, 2]) == draw([5]) + draw([30]) + draw([2]) != draw([5, 30, 2], seed=1)
+@pytest.mark.parametrize("replayed", [False, True])
+@pytest.mark.parametrize("aligned", [(), ["task"]])
+def test_an_answer_does_not_depend_on_what_else_is_in_the_batch(monkeypatch, replayed, aligned):
+    model = make_model(aligned=aligned)
+    kinds = [kind for kind in MIXED if not aligned or kind[0] == "audio"]
+
+    def answers(numbers, batch_size=1, seed=0):
+        outputs = []
+        for n in numbers:
+            (name, options), frames = kinds[n % len(kinds)], 1 + n * 7 % 50
+            limit = bounds(name, *([frames] * 2 if aligned else [n, n + 9]))
+            outputs.append(output(model, name, conditions(frames), limit, seed + n, **options))
+        found = write_causal(model, outputs, batch_size)
+        return [
+            (one.tokens.tolist(), pytest.approx(one.score, abs=1e-3)) for f in found for one in f
+        ]
+
+    alone = [hypothesis for number in range(24) for hypothesis in answers([number])]
+    if replayed:
+        monkeypatch.setitem(replay.RECORDERS, "cpu", Tape)
+    before = Tape.recordings, Tape.replays
+    for batch_size in (5, 64):
+        together = answers(range(24), batch_size)
+        assert [(tokens, score.expected) for tokens, score in together] == alone
+    assert not replayed or Tape.replays - before[1] > 4 * (Tape.recordings - before[0]) > 0
+    assert [one[0] for one in answers(range(24), 64, seed=1)] != [one[0] for one in alone]
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 4}, {"top_p": 0.6}, {"top_k": 6, "top_p": 0.7}])
@@ -156,13 +187,9 @@ def test_samples_follow_the_distribution_that_transformers_would_use(options):
     scores = TopKLogitsWarper(options.get("top_k", 30))(None, scores)
     expected = TopPLogitsWarper(options.get("top_p", 1.0))(None, scores)[0].softmax(-1).tolist()
 
-    found = sample(
-        start(model, "audio", [conditions(2)] * draws),
-        [bounds("audio", 1, 1)] * draws,
-        SearchConfig(temperature=0.7, **options),
-        [np.random.default_rng(n) for n in range(draws)],
-    )
-    counts = Counter(one.tokens[0, 0] for one in found)
+    inputs, limits = [conditions(2)] * draws, [bounds("audio", 1, 1)] * draws
+    found = search(model, "audio", inputs, limits, temperature=0.7, **options)
+    counts = Counter(one.tokens[0, 0] for [one] in found)
     assert all(expected[token] > 0 for token in counts)
     assert [counts[token] / draws for token in range(30)] == pytest.approx(expected, abs=0.03)
 
@@ -171,10 +198,6 @@ def test_samples_follow_the_distribution_that_transformers_would_use(options):
 def test_an_output_starts_with_what_it_is_given(name):
     model, given = make_model(), np.full((4, SPACES[name].streams), 2)
     limit = [Bounds(6, 8, given)]
-    found = sample(start(model, name, [conditions(3)]), limit, SearchConfig(), [None])
-    if name == "text":
-        found += beam_search(start(model, name, [conditions(3)]), limit, SearchConfig(beam_size=3))[
-            0
-        ]
-    for one in found:
+    for beam_size in (1, 3) if name == "text" else (1,):
+        [[one]] = search(model, name, [conditions(3)], limit, beam_size=beam_size)
         assert one.tokens[:4].tolist() == given.tolist() and 6 <= len(one.tokens) <= 8

@@ -222,6 +222,23 @@ def resume(machine, name, first_on_gpu, zero_stage=0):
     return gaps(_metrics(machine, name), _reference(machine))
 
 
+def _answers(device, folder):
+    import generating  # With torch, which the first process does without.
+
+    generating.answers(device, folder)
+
+
+def same_answers(machine):
+    Child(machine, "answers", _answers, machine.device, machine.folder / "answers").output()
+    found = json.loads((machine.folder / "answers" / "answers.json").read_text())
+    if not found["replays"]:
+        raise Failed("no step was replayed as a graph")
+    if found["fp32"] != found["cpu"]:
+        raise Failed(f"the answers in fp32 differ from a CPU's; see {machine.folder / 'answers'}")
+    alike = statistics.mean(a == b for a, b in zip(found["bf16"], found["cpu"], strict=True))
+    return {"replays": found["replays"], "alike_in_bf16": float(alike)}
+
+
 def _named(part, check, variants):
     return {f"{part}/{name}": partial(check, name=name, **one) for name, one in variants.items()}
 
@@ -269,6 +286,7 @@ CHECKS = {
     "recipes/demo": demo,
     **_named("same_losses", half_precision, _HALVES),
     **_named("same_losses", same_losses, _PARALLELISM),
+    "decoding/same_answers": same_answers,
     **_named("resume", resume, _MOVES),
     **_named("memory", memory, _SHORTAGES),
 }

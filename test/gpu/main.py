@@ -25,7 +25,7 @@ NAMES = [*TIMINGS, *CHECKS]
 SECONDS = {"gpu": 470, "cpu": 1200}
 # Of that time, this share is kept for the timings, whatever the checks before them do.
 TIMINGS_SHARE = 0.25
-FALLBACK = "(FlexAttention cannot run|training without compiling).*"
+FALLBACK = "(FlexAttention cannot run|training without compiling|this model reads values back).*"
 LOG_TAIL_BYTES = 100_000
 FIND_GPU = """
 import torch

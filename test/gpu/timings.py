@@ -13,6 +13,8 @@ TARGET_GPUS = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
 PEAK_FLOPS = 989e12
 LEAST_MFU = 0.5
 LEAST_RATIO_TO_TRAINER = 1.3
+BYTES_PER_SECOND = dict(zip(TARGET_GPUS, (3.35e12, 4.8e12), strict=True))
+LEAST_SHARE_OF_BANDWIDTH = 0.5
 # Two timings that are this close are a draw.
 NOISE = 0.05
 # Between two ways of computing in bf16, relative to the norm of an output or a gradient.
@@ -100,6 +102,22 @@ def loss(machine):
     _require(machine, figures["ours_ms"] <= figures["liger_ms"] * (1 + NOISE), "Liger's time")
 
 
+def decoding(machine):
+    width, feed_forward, layers = (32, 64, 2) if machine.rehearses else (2048, 5504, 20)
+    sizes = {"hidden_size": width, "intermediate_size": feed_forward, "num_hidden_layers": layers}
+    sizes |= {"num_attention_heads": max(1, width // 128), "vocab_size": 16 * width}
+    lengths = (4, 4) if machine.rehearses else (128, 256)
+    timing = Timing(machine, "decoding_speed", "decoding", sizes, (1, 64), *lengths)
+    yield (timing,)
+
+    yield (rates := timing.result())
+    if peak := BYTES_PER_SECOND.get(machine.name):
+        yield {"share_of_bandwidth": (share := rates["weight_bytes"] * rates["ours_1"] / peak)}
+        _require(machine, share >= LEAST_SHARE_OF_BANDWIDTH, "half the memory's bandwidth")
+    is_ahead = all(rates[f"ours_{count}"] > rates[f"peer_{count}"] for count in (1, 64))
+    _require(machine, is_ahead, "to be ahead of `generate` at both batch sizes")
+
+
 def stage_4(machine, kind):
     tokenizer, tiny = NETWORKS[kind]
     audio = {"type": tokenizer, "model": str(machine.folder / kind / "network")}
@@ -118,6 +136,7 @@ TIMINGS = {
     "training_speed/steps": steps,
     "training_speed/attention": attention,
     "training_speed/loss": loss,
+    "decoding/speed": decoding,
     "stage_4/codec": partial(stage_4, kind="encodec"),
     "stage_4/encoder": partial(stage_4, kind="hubert"),
 }

@@ -250,3 +250,9 @@ def tokenizing(turn, device, workdir, kind, sizes):
     if device != "cpu" and not torch.accelerator.max_memory_allocated():
         raise RuntimeError(f"the network did not run on {device}")
     return _now() - start
+
+
+def decoding(turn, device, *sizes):
+    import generating
+
+    return generating.speeds(partial(_wait_for, turn), _now, device, *sizes)

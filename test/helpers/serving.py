@@ -2,15 +2,17 @@
 
 import socket
 import threading
-import time
+from concurrent.futures import Future
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import av
 import numpy as np
+import openai
 import uvicorn
 
 from speechlm import UserError
+from speechlm.api.answer import Details, Speech
 from speechlm.formats.audio import load_audio_file
 from speechlm.serve.access import Access
 from speechlm.serve.app import create_app
@@ -38,30 +40,40 @@ def write_compressed(path, codec, samples, rate):
 class Tuner:
     """Has `SpeechLM`'s interface. It names the pitch that it hears, and hums the one it reads."""
 
-    example_text, alphabet = "440", "0123456789"
+    example_text, alphabet, takes_prompt, batched = "440", "0123456789", False, 0
 
     def __init__(self, speakers=("ann", "bob"), languages=(), tasks=("asr", "tts")):
         self.speakers, self.languages, self.tasks = list(speakers), list(languages), list(tasks)
         self.max_seconds, self.calls = {"tts": 6.08}, []
 
-    def transcribe(self, audio, **options):
+    def begin_text(self, task, audio, on_progress, **options):
         self.calls.append(options)
-        # Like a model's cache, this is spoilt by a second caller.
-        self._heard = pitch(load_audio_file(audio, RATE), RATE)
-        time.sleep(0.01)
-        return f"<b>{self._heard}</b> Hz"
+        text = f"<b>{pitch(load_audio_file(audio, RATE), RATE)}</b> Hz"
+        return answered(text, Details([1], -0.5, 0.0, options.get("language"), 0.0))
 
-    def speak(self, text, **options):
-        self.calls.append(options)
+    def begin_speech(self, text, speaker, prompt, seed):
+        self.calls.append({"speaker": speaker, "seed": seed})
         if text == "crash":
             raise RuntimeError("a secret")
         if not text.isdigit():
             raise UserError(f"the training text had nothing like {text}.")
-        return SimpleNamespace(samples=tone(int(text)), sample_rate=RATE)
+        return answered(Speech(tone(int(text)), RATE))
+
+    def work(self):
+        pass
 
 
-def serving(model, name="tuner", max_upload_mb=1, access=None):
-    return running(create_app(model, name, max_upload_mb, access or Access()))
+def answered(output, details=None):
+    (future := Future()).set_result(None)
+    return SimpleNamespace(future=future, whole=lambda: output, details=lambda: details)
+
+
+def serving(model, name="tuner", max_upload_mb=1, access=None, **options):
+    return running(create_app(model, name, max_upload_mb, access or Access(), **options))
+
+
+def connect(address):
+    return openai.OpenAI(base_url=f"{address}/v1", api_key="unused", max_retries=0, timeout=60)
 
 
 @contextmanager

@@ -24,7 +24,8 @@ LANGUAGE_MODELS = {
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.2},
     "bert": {"intermediate_size": 48},
 }
-WHISPER_MARKS = ["startoftranscript", "en", "de", "translate", "transcribe", "notimestamps"]
+WHISPER_MARKS = ["startoftranscript", "en", "de", "translate", "transcribe"]
+WHISPER_MARKS += ["startofprev", "nocaptions", "notimestamps"]
 WHISPER_SECONDS = 1
 
 
@@ -99,6 +100,7 @@ def save_all(folder):
     torch.manual_seed(0)
     for kind in LANGUAGE_MODELS:
         save_language_model(kind, folder / kind)
+    torch.manual_seed(1)  # With some, it writes the same for every clip.
     save_whisper(folder / "whisper")
     save_wav2vec2(folder / "wav2vec2")
     return folder

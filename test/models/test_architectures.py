@@ -7,10 +7,12 @@ from architectures import (
     build,
     gradient,
     our_losses,
+    texts,
     their_losses,
     tiny_config,
 )
-from transformers import AutoConfig
+from decoding import greedy_text
+from transformers import AutoConfig, GenerationConfig
 
 from speechlm.config import load_config
 from speechlm.config.model import LoraConfig
@@ -19,6 +21,7 @@ from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.causal_lm.pretrained import PretrainedLM
 from speechlm.models.preflight import check_model
 from speechlm.nn.sources import Sources
+from speechlm.sequence.builder import TokenSequence
 
 PACKED = {
     "plain": "llama qwen2 qwen3 olmo2 phi3 smollm3 gpt_neox",
@@ -70,6 +73,20 @@ def test_alone_together_piped_and_recomputed_the_losses_are_those_of_transformer
     ours.checkpoint_activations()
     assert_close(losses := our_losses(ours, spans=spans), expected)
     assert_close(gradient(losses, ours.backbone), gradient(expected, theirs), 2e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_greedy_search_gives_the_tokens_of_generate_as_sequences_join_and_leave(kind):
+    ours, theirs = build(tiny_config(kind, **CHANGES.get(kind, {})))
+    prompts, counts = texts(), [7, 3, 6]
+    sequences = [TokenSequence([ours.vocabulary.rows("text", text)], []) for text in prompts]
+    found = greedy_text(ours.eval(), sequences, counts, batch_size=2)
+    theirs.generation_config = GenerationConfig(pad_token_id=-1)
+    for tokens, text, count in zip(found, prompts, counts, strict=True):
+        ids = torch.from_numpy(text.T)
+        expected = theirs.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count)
+        assert tokens == expected[0, -count:].tolist()
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gemma3", "bloom", "mamba"])

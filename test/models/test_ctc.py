@@ -27,24 +27,23 @@ def all_transcripts(log_probs):
     return totals
 
 
-def test_prefix_scores_are_sums_over_all_paths():
-    generator = np.random.default_rng(0)
-    utterances = [np.log(generator.dirichlet(np.ones(3), frames)) for frames in (6, 3)]
-    totals, scorer = list(map(all_transcripts, utterances)), CtcPrefixes(utterances)
-    prefixes = [(0, ()), (1, ())]
-    for _ in range(4):
-        for (owner, prefix), scores in zip(prefixes, np.exp(scorer.scores()), strict=True):
+@pytest.mark.parametrize("frames", [6, 3])
+def test_prefix_scores_are_sums_over_all_paths(frames):
+    utterance = np.log(np.random.default_rng(0).dirichlet(np.ones(3), frames))
+    totals, scorer, prefixes = (
+        all_transcripts(utterance),
+        CtcPrefixes(utterance, np.arange(3)),
+        [()],
+    )
+    for length in range(1, 5):
+        for prefix, scores in zip(prefixes, np.exp(scorer.scores), strict=True):
             going_on = [
-                sum(
-                    p
-                    for text, p in totals[owner].items()
-                    if text[: len(prefix) + 1] == (*prefix, c)
-                )
+                sum(p for text, p in totals.items() if text[:length] == (*prefix, c))
                 for c in (0, 1)
             ]
-            assert scores == pytest.approx([*going_on, totals[owner][prefix]], abs=1e-9)
+            assert scores == pytest.approx([*going_on, totals[prefix]], abs=1e-9)
         scorer.advance(np.arange(len(prefixes)).repeat(2), np.tile([0, 1], len(prefixes)))
-        prefixes = [(owner, (*prefix, c)) for owner, prefix in prefixes for c in (0, 1)]
+        prefixes = [(*prefix, c) for prefix in prefixes for c in (0, 1)]
 
 
 @torch.no_grad()

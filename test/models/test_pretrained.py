@@ -4,13 +4,11 @@ import numpy as np
 import pytest
 import torch
 import toy
+from decoding import greedy_text
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
-from speechlm.config import SearchConfig
 from speechlm.data.packing import pack
 from speechlm.errors import UserError
-from speechlm.generate.search import Bounds, find
-from speechlm.models.causal_lm.predictor import Predictor
 from speechlm.sequence.builder import Target, TokenSequence
 
 PACKS = {"llama": True, "gpt2": True, "openai-gpt": False, "mistral": False, "gemma2": False}
@@ -61,13 +59,11 @@ def test_greedy_search_gives_the_tokens_of_generate(untrained, tiny_models, kind
     _, data, model = untrained(kind)
     theirs = AutoModelForCausalLM.from_pretrained(tiny_models / kind)
     sequences, ids = plain_text(data.vocabulary, [9, 2, 5])
-    counts, none = [3, 12, 7], np.empty((0, 1), np.int64)
-    predictor = Predictor(model.eval(), "text", sequences)
-    found = find(predictor, [Bounds(n, n, none) for n in counts], SearchConfig(), [[0]] * 3)
-    for [ours], prompt, count in zip(found, ids, counts, strict=True):
+    found = greedy_text(model.eval(), sequences, counts := [3, 12, 7])
+    for ours, prompt, count in zip(found, ids, counts, strict=True):
         options = {"max_new_tokens": count, "eos_token_id": None, "pad_token_id": -1}
         expected = theirs.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
-        assert ours.tokens[:, 0].tolist() == expected[0, -count:].tolist()
+        assert ours == expected[0, -count:].tolist()
 
 
 @pytest.mark.parametrize(

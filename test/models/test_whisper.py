@@ -1,11 +1,14 @@
 """Whisper on packed rows, against transformers' processor, loss and `generate`."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import soundfile
 import soxr
 import torch
 import toy
+from decoding import Tape
 from torch.nn.functional import cross_entropy
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
@@ -13,6 +16,7 @@ from speechlm import SpeechLM, UserError
 from speechlm.data.packing import pack
 from speechlm.formats.datadir.tables import read_table
 from speechlm.models.whisper.decoder import identify_languages, split_at_pauses
+from speechlm.nn import replay
 from speechlm.nn.loss import sum_losses
 
 RATE = 16000
@@ -87,10 +91,35 @@ def test_a_saved_whisper_transcribes_as_generate_does(tiny_models, clips, langua
     assert len(set(expected)) > 1 and model.languages == ["en", "de"]
 
 
-def test_beams_do_not_depend_on_batch_mates(tiny_models, clips):
-    model, audio = SpeechLM.from_pretrained(tiny_models / "whisper"), [(c, RATE) for c in clips[:4]]
-    options = {"beam_size": 3, "max_frames": 12}
-    assert model.transcribe(audio, **options) == [model.transcribe(one, **options) for one in audio]
+@pytest.mark.parametrize("replayed", [False, True])
+def test_answers_do_not_depend_on_batch_mates(tiny_models, clips, monkeypatch, replayed):
+    options = [{"beam_size": 3}, {}, {"temperature": 1, "prompt": "a b"}, {"language": "de"}]
+    calls = [
+        ((clip, RATE), options[n % 4] | {"max_frames": 5 + 2 * n}) for n, clip in enumerate(clips)
+    ]
+    model = SpeechLM.from_pretrained(tiny_models / "whisper")
+    alone = [model.transcribe(audio, **options) for audio, options in calls]
+    if replayed:
+        monkeypatch.setitem(replay.RECORDERS, "cpu", Tape)
+    model, before, answers = SpeechLM.from_pretrained(tiny_models / "whisper"), Tape.replays, []
+    for audio, options in calls:  # Each joins two steps after the last.
+        answers.append(model.begin_text("asr", audio, **options))
+        model._decoder.scheduler.run(iter([False, False, True]).__next__)
+    assert [answer.whole() for answer in answers] == alone
+    assert (Tape.replays > before) == replayed
+
+
+def test_a_prompt_is_read_as_generate_reads_it(tiny_models, clips):
+    plain, processor = theirs(tiny_models / "whisper")
+    model, options = SpeechLM.from_pretrained(tiny_models / "whisper"), {"language": "en"}
+    mel = processor(clips[0], sampling_rate=RATE, return_tensors="pt").input_features
+    prompt = processor.get_prompt_ids("some name", return_tensors="pt")
+    ids = plain.generate(mel, prompt_ids=prompt, task="transcribe", max_new_tokens=20, **options)
+    expected = " ".join(processor.decode(ids[0], skip_special_tokens=True).split())
+    hear = partial(model.transcribe, (clips[0], RATE), max_frames=20, **options)
+    assert hear(prompt="some name") == expected != hear()
+    with pytest.raises(UserError, match="the prompt has 31 tokens; Whisper takes 22"):
+        hear(prompt="a" * 30)
 
 
 def test_what_is_no_whisper_or_no_language_is_refused(tiny_models, clips):
@@ -129,3 +158,37 @@ def test_a_hub_name_transcribes_a_recording_longer_than_the_window(hub, corpora,
     assert result.returncode == 0, result.stderr
     tidy = load_normalizer("whisper_english")
     assert jiwer.wer(tidy(" ".join(texts)), tidy(result.stdout.split("\t")[1])) < 0.15
+
+
+def test_faster_whisper_and_int8_give_the_transcripts_of_an_export(hub, corpora, tmp_path):
+    import jiwer
+    from faster_whisper import WhisperModel
+    from support import speechlm
+
+    from speechlm.formats.datadir import write_data_dir
+    from speechlm.models.folder import ModelFolder
+
+    paths = sorted(corpora.glob("librispeech/LibriSpeech/test-clean/*/*/*.flac"))[::40][:3]
+    table = {path.stem: str(path) for path in paths}
+    write_data_dir(tmp_path / "data/test", {"wav.scp": table, "text": dict.fromkeys(table, "a")})
+    model = f"{{pretrained: {hub('openai/whisper-tiny')}, whisper: {{language: en}}}}"
+    (tmp_path / "config.yaml").write_text(
+        f"data: {{valid_set: null}}\nmodel: {model}\ntrain: {{max_steps: 0}}"
+    )
+    toy.tokenize(tmp_path)
+    _, network = toy.export_untrained(run := toy.make_run(tmp_path))
+    network.family.finish_export(ModelFolder.open(run.experiment))
+    result = speechlm("export", run.experiment, tmp_path / "ct2", "--format", "ctranslate2")
+    assert result.returncode == 0, result.stderr
+
+    expected = SpeechLM.from_pretrained(run.experiment).transcribe(paths)
+    peer = WhisperModel(str(tmp_path / "ct2"), "cpu", compute_type="float32", cpu_threads=1)
+    for path, text in zip(paths, expected, strict=True):
+        samples = soundfile.read(path, dtype="f4")[0]
+        segments, info = peer.transcribe(
+            samples, beam_size=1, temperature=0, without_timestamps=True
+        )
+        assert "".join(segment.text for segment in segments).strip() == text
+        assert info.all_language_probs == [("en", 1)]
+    coarse = SpeechLM.from_pretrained(run.experiment, precision="int8").transcribe(paths)
+    assert jiwer.wer(expected, coarse) < 0.15

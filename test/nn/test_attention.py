@@ -185,19 +185,31 @@ def test_an_accelerator_does_without_a_kernel_that_cannot_be_built(monkeypatch, 
     assert len(calls) == {"forward": 0, "backward": 1, "never": 3}[fails]
 
 
-def test_the_cache_follows_sequences_that_fork_and_end():
-    generator, lengths = np.random.default_rng(0), [5, 2, 9]
-    cache, (query, key, value) = KeyValueCache(lengths, torch.device("cpu")), random_rows(16, 16)
-    cache.prefill()("layer", query, key, value, 0.3)
-    histories = list(zip(key.split(lengths), value.split(lengths), strict=True))
-    for _ in range(60):
-        parents = generator.integers(len(histories), size=generator.integers(1, 8))
+@pytest.mark.parametrize("fixed_shapes", [False, True])
+def test_the_cache_follows_sequences_that_join_fork_and_end(fixed_shapes):
+    generator, histories = np.random.default_rng(0), []
+    cache = KeyValueCache(torch.device("cpu"), fixed_shapes)
+
+    def rows(count):
+        """The values are narrower than the keys, as in latent attention."""
+        return (torch.randn(count, heads, size) for heads, size in ((4, 16), (2, 16), (2, 8)))
+
+    for step in range(90):
+        cache.reserve(4 + step // 10, step + 10)
+        if step % 7 == 0:
+            lengths = generator.integers(1, 10, size=2).tolist()
+            cache.reserve(len(histories) + 2, step + 10)
+            query, key, value = rows(sum(lengths))
+            cache.add(lengths)("layer", query, key, value, 0.3)
+            histories += zip(key.split(lengths), value.split(lengths), strict=True)
+        parents = generator.integers(len(histories), size=generator.integers(1, 5 + step // 10))
         cache.select(parents)
-        query, key, value = (torch.randn(len(parents), heads, 16) for heads in (4, 2, 2))
+        query, key, value = rows(len(parents))
         histories = [
             (torch.cat([histories[p][0], k[None]]), torch.cat([histories[p][1], v[None]]))
             for p, k, v in zip(parents, key, value, strict=True)
         ]
         expected = [plain(q[None], *h, 999) for q, h in zip(query, histories, strict=True)]
-        output = cache.extend()("layer", query, key, value, 0.3)
-        torch.testing.assert_close(output, torch.cat(expected))
+        order, places, visible = map(torch.from_numpy, cache.plan_step())
+        output = cache.extend(places, visible)("layer", query[order], key[order], value[order], 0.3)
+        torch.testing.assert_close(output[cache.slots], torch.cat(expected))

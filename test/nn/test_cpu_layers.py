@@ -7,9 +7,13 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaModel
 
+from speechlm.nn import attention
 from speechlm.nn.attention import IMPLEMENTATION, packed_attention
 from speechlm.nn.cpu import linear as cpu_linear
+from speechlm.nn.cpu.int8 import use_int8
 from speechlm.nn.cpu.llama import use_cpu_llama
+
+needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN needs an x86 CPU")
 
 
 def output_and_gradients(module, rows, run):
@@ -19,16 +23,47 @@ def output_and_gradients(module, rows, run):
     return output, torch.autograd.grad(output, [rows, *module.parameters()], direction)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN's linear layer needs an x86 CPU")
+@needs_x86
 @pytest.mark.parametrize(("count", "outputs"), [(128, 8), (131, 40)])
 def test_onednn_gives_what_a_linear_layer_gives(monkeypatch, count, outputs):
-    monkeypatch.setattr(cpu_linear, "_IS_FASTER", True)
+    monkeypatch.setattr(cpu_linear, "ONEDNN_IS_FASTER", True)
     torch.manual_seed(0)
     plain, rows = torch.nn.Linear(24, outputs), torch.randn(1, count, 24)
     cpu_linear.use_cpu_linear(ours := copy.deepcopy(plain))
     assert type(ours) is not type(plain)
     results = [output_and_gradients(one, rows, lambda m, x: m(x)) for one in (ours, plain)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    with torch.inference_mode():
+        torch.testing.assert_close(ours(rows), results[1][0], atol=1e-4, rtol=1e-4)
+
+
+@needs_x86
+@pytest.mark.parametrize("scale", [None, 1, 0.3])
+@torch.inference_mode()
+def test_onednn_attends_as_torch_does(monkeypatch, scale):
+    monkeypatch.setattr(attention, "ONEDNN_IS_FASTER", True)
+    monkeypatch.setattr(attention.PackedAttention, "_plain", None)
+    lengths = [1000, 1013]
+    rows = torch.randn(3, sum(lengths), 2, 8, generator=torch.Generator().manual_seed(0))
+    attend = torch.nn.functional.scaled_dot_product_attention
+    expected = [attend(*one, scale=scale) for one in rows.transpose(1, 2).split(lengths, 2)]
+    output = packed_attention(lengths, rows.device, lengths)(None, *rows, scale)
+    torch.testing.assert_close(output, torch.cat(expected, 1).transpose(0, 1), atol=1e-4, rtol=0)
+
+
+@needs_x86
+@pytest.mark.parametrize("bias", [False, True])
+@torch.inference_mode()
+def test_in_int8_each_row_is_near_fp32_whatever_the_others_hold(bias):
+    torch.manual_seed(0)
+    plain, rows = torch.nn.Linear(256, 300, bias), torch.randn(1, 131, 256)
+    rows *= torch.logspace(-3, 3, 131)[:, None]
+    rows[0, 7] = 0
+    use_int8(ours := copy.deepcopy(plain))
+    output, expected = ours(rows), plain(rows)
+    assert not torch.equal(output, expected)
+    assert ((output - expected).norm(dim=-1) <= 0.02 * expected.norm(dim=-1)).all()
+    torch.testing.assert_close(ours(rows[0, :3]), output[0, :3])
 
 
 @pytest.mark.parametrize("lengths", [[1], [9, 3, 8], [90, 70]])

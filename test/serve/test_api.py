@@ -9,11 +9,7 @@ import numpy as np
 import openai
 import pytest
 import soundfile
-from serving import RATE, Tuner, pitch, serving, tone, write_compressed
-
-
-def connect(address):
-    return openai.OpenAI(base_url=f"{address}/v1", api_key="unused", max_retries=0, timeout=60)
+from serving import RATE, Tuner, connect, pitch, serving, tone, write_compressed
 
 
 def upload(samples, rate=RATE, kind="wav"):
@@ -119,6 +115,25 @@ def test_a_temperature_is_passed_on_and_fields_that_ask_for_nothing_are_taken(se
     assert server[0].calls[-3:-1] == [{"temperature": 0}, {"temperature": 0.5}]
 
 
+@pytest.mark.parametrize(
+    ("call", "options", "named"),
+    [
+        (hear, {"prompt": "", "chunking_strategy": "auto", "temperature": 0}, None),
+        (hear, {"timestamp_granularities": ["segment", "word"]}, "timestamp_granularities"),
+        (hear, {"prompt": "Kaldi", "language": "de"}, "language, prompt"),
+        (hear, {"include": ["logprobs"]}, "include[]"),
+        (hear, {"chunking_strategy": {"type": "server_vad"}}, "chunking_strategy[type]"),
+        (hear, {"extra_body": {"langauge": "de"}}, "langauge"),
+        (say, {"instructions": "Whisper it.", "speed": 2}, "speed, instructions"),
+        (say, {"extra_body": {"ü\r\nSet-Cookie: a": 1}}, "%C3%BC%0D%0ASet-Cookie%3A%20a"),
+    ],
+)
+def test_a_field_that_has_no_effect_is_named(audio, caplog, call, options, named):
+    response = call(audio.with_raw_response, **options)
+    assert response.status_code == 200 and response.headers.get("x-ignored-fields") == named
+    assert caplog.messages == [f"a request's fields had no effect: {named}"] * bool(named)
+
+
 def test_twenty_requests_at_once_each_get_their_own_answer(audio):
     pitches = range(300, 2300, 100)
     with ThreadPoolExecutor(20) as pool:
@@ -140,20 +155,13 @@ HOUR_OF_SILENCE = upload(np.zeros(3601 * 1000, np.int16), 1000, "flac")
         (hear, {"file": HOUR_OF_SILENCE}, 400, "60 minutes"),
         (hear, {"file": ("a.wav", bytes(3 << 20))}, 413, "limit of 1 MB"),
         (hear, {"response_format": "srt"}, 400, "'json', 'text' or 'verbose_json'"),
-        (hear, {"stream": True}, 400, "stream: answers are not streamed"),
-        (hear, {"timestamp_granularities": ["word"]}, 400, "words have no times"),
         (hear, {"temperature": -1}, 400, "temperature: "),
-        (hear, {"prompt": "Kaldi"}, 400, "prompt: this server cannot honour it"),
-        (hear, {"include": ["logprobs"]}, 400, "include[]: this server cannot"),
-        (hear, {"chunking_strategy": {"type": "server_vad"}}, 400, "chunking_strategy"),
-        (hear, {"extra_body": {"langauge": "de"}}, 400, "langauge: this server cannot"),
-        (say, {"instructions": "Whisper it."}, 400, "instructions: this server cannot"),
         (say, {"input": "hello"}, 400, "nothing like hello"),
         (say, {"input": ""}, 400, "input: "),
         (say, {"input": "4" * 4097}, 400, "at most 4096"),
         (say, {"voice": 3}, 400, "voice: "),
         (say, {"response_format": "aac"}, 400, "'mp3', 'opus', 'flac', 'wav' or 'pcm'"),
-        (say, {"speed": 2}, 400, "one speed"),
+        (say, {"stream_format": "sse"}, 400, "stream_format: "),
         (say, {"input": "crash"}, 500, "(RuntimeError); its log"),
     ],
 )
@@ -177,7 +185,7 @@ FORM = {"Content-Type": "multipart/form-data; boundary=b"}
         ("speech", {}, b"input=440", 400, "application/json"),
         ("transcriptions", JSON, b"{}", 400, "file: Field required"),
         ("transcriptions", FORM, b"nonsense", 400, "multipart"),
-        ("translations", JSON, b"{}", 404, "no POST /v1/audio/translations"),
+        ("summaries", JSON, b"{}", 404, "no POST /v1/audio/summaries"),
         # The body never comes, so only a refusal that does not wait for it can pass.
         ("transcriptions", FORM | {"Content-Length": str(10**10)}, None, 413, "1 MB"),
         ("speech", JSON, [b" " * 2**19] * 3, 413, "1 MB"),  # In chunks, with no length.

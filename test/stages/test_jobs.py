@@ -11,6 +11,7 @@ import toy
 from speechlm.config import Config, load_config
 from speechlm.devices import computing_on
 from speechlm.errors import UserError
+from speechlm.stages import s7_decode
 from speechlm.stages.common import jobs
 from speechlm.stages.common.run import Launch, Run
 from speechlm.tokenizers.pretrained import compute_device
@@ -63,6 +64,17 @@ run_share(lambda run, number, jobs: print(number, jobs, current_place()))
 """
     command = [sys.executable, "-c", script, run.save(), "--job", "2", *flags.split()]
     assert subprocess.check_output(command, text=True, timeout=60) == f"1 3 {place}\n"
+
+
+@pytest.mark.parametrize(("options", "ngpu"), [({}, 1), ({"ngpu": 0}, 0), ({"nproc": 2}, None)])
+def test_stage_7_takes_a_gpu_that_is_there_unless_told_not_to(tmp_path, monkeypatch, options, ngpu):
+    runs = []
+    monkeypatch.setattr(s7_decode, "sees_accelerator", lambda: True)
+    monkeypatch.setattr(Run, "workspace", lambda _: None)
+    monkeypatch.setattr(s7_decode, "decodings", lambda *_: [])
+    monkeypatch.setattr(s7_decode, "run_array", lambda run, *_, **o: runs.append((run.ngpu, o)))
+    s7_decode.execute(Run(config=Config(), workdir=tmp_path, experiment=tmp_path, **options))
+    assert runs == [(ngpu, {"accelerated": bool(ngpu)})]
 
 
 def test_jobs_take_the_gpus_in_turn(monkeypatch):

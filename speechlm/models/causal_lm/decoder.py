@@ -1,21 +1,18 @@
 """A causal LM writes a task's targets one after another, token by token."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from speechlm.config import DecodeConfig, SearchConfig
 from speechlm.errors import UserError
+from speechlm.generate.hypothesis import Bounds
+from speechlm.generate.output import Head, Job, Output
 from speechlm.generate.request import NO_WORDS, TOO_LONG, Request
-from speechlm.generate.search import Bounds, NextToken, find
 from speechlm.generate.settings import unused
-from speechlm.models.causal_lm.ctc import CtcPrefixes, JointPredictor
-from speechlm.models.causal_lm.loss import CTC
 from speechlm.models.causal_lm.network import MultiStreamLM
-from speechlm.models.causal_lm.predictor import Predictor
+from speechlm.models.causal_lm.predictor import CausalPredictor, Prompt
 from speechlm.models.causal_lm.retries import keep_best_try
 from speechlm.models.decoder import Decoder
 from speechlm.sequence.builder import Segment, aligned_frames, build_prompt, hide_conditions
@@ -31,34 +28,27 @@ SPARE_FRAMES = 4
 class CausalDecoder(Decoder):
     model: MultiStreamLM
 
-    @torch.inference_mode()
-    def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:
-        self._generate(task, requests, config)
+    def new_predictor(self) -> CausalPredictor:
+        return CausalPredictor(self.model)
+
+    def answer(self, task: Task, request: Request, config: DecodeConfig) -> Job:
+        yield from self._write_targets(task, request, config)
         modality = task.parts[-1].modality
         tries = config.search(task.name, modality, is_last=True).tries
         if tries > 1 and "tries" not in unused(self.folder.config, task, modality):
-            keep_best_try(self, self._generate, task, requests, config, tries)
+            yield from keep_best_try(self, self._write_targets, task, request, config, tries)
 
-    def _generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:
-        for request in requests:
-            if self._has_no_words(task, request):
-                request.outputs = [[NO_WORDS] for _ in request.targets]
-        while waiting := [r for r in requests if not r.problem and len(r.outputs) < len(r.targets)]:
-            groups: dict[tuple[str, SearchConfig], list] = defaultdict(list)
-            for request in waiting:
-                name = request.targets[len(request.outputs)]
-                search = self._search(task, request, name, config)
-                try:
-                    groups[name, search].append(
-                        (request, self._bounds(task, request, name, search))
-                    )
-                except UserError as error:
-                    request.problem = str(error)
-            for (name, search), group in groups.items():
-                group.sort(key=lambda pair: pair[1].max_frames)
-                size = max(1, config.batch_size // search.beam_size)
-                for first in range(0, len(group), size):
-                    self._write_target(task, name, group[first : first + size], search)
+    def _write_targets(self, task: Task, request: Request, config: DecodeConfig) -> Job:
+        if self._has_no_words(task, request):
+            request.outputs = [[NO_WORDS] for _ in request.targets]
+        for name in request.targets[len(request.outputs) :]:
+            search = self._search(task, request, name, config)
+            try:
+                bounds = self._bounds(task, request, name, search)
+            except UserError as error:
+                request.problem = str(error)
+                return
+            request.outputs += yield [self._output(task, request, name, search, bounds)]
 
     def room(self, task: Task, segments: Sequence[Segment], name: str) -> float:
         prompt = build_prompt(self.vocabulary, task.name, segments, name).length
@@ -126,32 +116,27 @@ class CausalDecoder(Decoder):
         cramped = room < longest or search.max_frames is not None
         return Bounds(shortest, max(min(longest, room), len(given)), given, cramped)
 
-    def _write_target(
-        self, task: Task, name: str, batch: list[tuple[Request, Bounds]], search: SearchConfig
-    ) -> None:
-        requests, bounds = zip(*batch, strict=True)
-        histories = [request.history() for request in requests]
-        prompts, unconditional = [], []
-        for request, history in zip(requests, histories, strict=True):
-            frames = self._paced_frames(task, request)
-            prompts.append(build_prompt(self.vocabulary, task.name, history, name, frames))
-            if search.guidance != 1:
-                hidden = hide_conditions(history)
-                unconditional.append(build_prompt(self.vocabulary, task.name, hidden, name, frames))
-        predictor = Predictor(self.model, name, prompts, unconditional, search.guidance)
+    def _output(
+        self, task: Task, request: Request, name: str, search: SearchConfig, bounds: Bounds
+    ) -> Output:
+        vocabulary, history = self.vocabulary, request.history()
+        frames = self._paced_frames(task, request)
+        prompt = build_prompt(vocabulary, task.name, history, name, frames)
         # CTC was trained on the first target alone.
-        is_first = all(segment.role != ASSISTANT for history in histories for segment in history)
-        chooser: NextToken = predictor
-        if search.ctc_weight and name == "text" and is_first and all(p.heard for p in prompts):
-            log_probs = [
-                self.model.logits(CTC, states[list(prompt.heard)]).log_softmax(dim=-1).cpu().numpy()
-                for states, prompt in zip(predictor.prompt_states, prompts, strict=True)
-            ]
-            prefixes, classes = CtcPrefixes(log_probs), self.vocabulary.ctc_classes
-            chooser = JointPredictor(predictor, prefixes, classes, search.ctc_weight)
-        seeds = [[*request.seed, len(request.outputs)] for request in requests]
-        for request, hypotheses in zip(requests, find(chooser, bounds, search, seeds), strict=True):
-            request.outputs.append(hypotheses)
+        is_first = name == "text" and all(segment.role != ASSISTANT for segment in history)
+        prompts = [Prompt(prompt, bool(search.ctc_weight and is_first and prompt.heard))]
+        if search.guidance != 1:
+            hidden = hide_conditions(history)
+            prompts.append(Prompt(build_prompt(vocabulary, task.name, hidden, name, frames)))
+        return Output(
+            prompts=prompts,
+            size=max(one.sequence.length for one in prompts),
+            head=Head(name, vocabulary.end(name), tuple(vocabulary.delays[name].tolist())),
+            bounds=bounds,
+            search=search,
+            seed=[*request.seed, len(request.outputs)],
+            on_tokens=request.on_tokens if request.is_at_last_target else None,
+        )
 
     def _paced_frames(self, task: Task, request: Request) -> int:
         """How long the speech is to be, by the pace of the training data; 0 if it is not paced."""

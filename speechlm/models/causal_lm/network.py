@@ -16,14 +16,13 @@ from speechlm.models.causal_lm.loss import CTC, with_ctc
 from speechlm.nn import backbones
 from speechlm.nn.attention import IMPLEMENTATION, packed_attention
 from speechlm.nn.audio_encoders import projected_encoder
-from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.convolutions import ConvolutionalEncoder
 from speechlm.nn.cpu.linear import ROW_MULTIPLE
 from speechlm.nn.cpu.llama import use_cpu_llama
 from speechlm.nn.dropout import layer_dropout
 from speechlm.nn.loss import StreamWeights, Sums
 from speechlm.nn.network import ByHead, Network, State, Weights
-from speechlm.nn.padding import EmbeddingHistory, padded, real_cells
+from speechlm.nn.padding import padded, real_cells
 from speechlm.nn.spans import SpanRunner
 from speechlm.nn.transfer import on_device
 from speechlm.sequence.vocabulary import Vocabulary
@@ -77,12 +76,12 @@ class MultiStreamLM(Network):
         embeddings = self.dropout(embeddings)
         attend: Any
         if self.packs:
-            attend = packed_attention(lengths, self.device, self._two_way(lengths, prefixes))
+            attend = packed_attention(lengths, self.device, self.two_way(lengths, prefixes))
         else:
             self.dropout.draw(seeds, lengths, real_cells(lengths))
             attend = padded(lengths)
         extras = self._extra_inputs(inputs.positions, lengths, prefixes)
-        whole = partial(self._transform, embeddings, inputs.positions, attend, **extras)
+        whole = partial(self.transform, embeddings, inputs.positions, attend, **extras)
         hidden = self._spans.run(span, state, whole)
         if span.stop < len(self.layers()):
             return (hidden,)
@@ -105,16 +104,6 @@ class MultiStreamLM(Network):
     def tokenizer_of(self, weight: str) -> str | None:
         module, name, *_ = weight.split(".")
         return name.removesuffix("_input") if module == "listeners" else None
-
-    def cache(self, lengths: Sequence[int], prefixes: Sequence[int]) -> Any:
-        """For decoding after prompts of these lengths."""
-        if not self.packs:
-            return EmbeddingHistory(lengths)
-        return KeyValueCache(lengths, self.device, self._two_way(lengths, prefixes))
-
-    def hidden(self, inputs: Inputs, attend: Any) -> Tensor:
-        """(rows, width). `attend` comes from the `cache`."""
-        return self._transform(self.embed(inputs), inputs.positions, attend)
 
     def embed(self, inputs: Inputs) -> Tensor:
         summed = self._embed_tokens(inputs)
@@ -176,7 +165,7 @@ class MultiStreamLM(Network):
         ids, offsets = (on_device(x, self.device) for x in (inputs.ids, inputs.offsets))
         return self.embedding(ids, offsets, on_device(inputs.scales, self.device, self.dtype))
 
-    def _two_way(self, lengths: Sequence[int], prefixes: Sequence[int]) -> Sequence[int] | None:
+    def two_way(self, lengths: Sequence[int], prefixes: Sequence[int]) -> Sequence[int] | None:
         return prefixes if self.config.bidirectional_conditions else None
 
     def _extra_inputs(
@@ -185,7 +174,7 @@ class MultiStreamLM(Network):
         """What else the backbone takes, for each row."""
         return {}
 
-    def _transform(
+    def transform(
         self, embeddings: Tensor, positions: Tensor, attend: Any, **extras: Tensor
     ) -> Tensor:
         body = backbones.body(self.backbone)

@@ -1,72 +1,110 @@
-"""Next-token probabilities for a batch of growing sequences, from a key-value cache."""
+"""A causal LM's next-token probabilities, from a key-value cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from speechlm.data.packing import pack, pack_rows
+from speechlm.generate.output import Head, Output, Predictor
+from speechlm.models.causal_lm.ctc import CtcPrefixes
+from speechlm.models.causal_lm.loss import CTC
 from speechlm.models.causal_lm.network import MultiStreamLM
+from speechlm.nn.cache import KeyValueCache
+from speechlm.nn.padding import EmbeddingHistory
+from speechlm.nn.replay import Replayed
+from speechlm.nn.transfer import on_device
 from speechlm.sequence.builder import TokenSequence
-from speechlm.threads import fit_threads
 
 
-class Predictor:
-    """All its sequences write one target in `tokenizer`, and are at the same row of it."""
+class Prompt(NamedTuple):
+    sequence: TokenSequence
+    with_ctc: bool = False
 
-    def __init__(
-        self,
-        model: MultiStreamLM,
-        tokenizer: str,
-        prompts: Sequence[TokenSequence],
-        unconditional: Sequence[TokenSequence] = (),
-        guidance: float = 1.0,
-    ) -> None:
-        self._model, self._tokenizer, self._guidance = model, tokenizer, guidance
-        self._guided = bool(unconditional)
-        self._row = 0
-        vocabulary = model.vocabulary
-        space = vocabulary.spaces[tokenizer]
-        self.end, self.delays = vocabulary.end(tokenizer), vocabulary.delays[tokenizer]
-        self._banned = torch.zeros(space.streams, self.end + 1, dtype=torch.bool)
-        self._banned[1:, self.end] = True
-        if space.unknown is not None:
-            self._banned[:, space.unknown] = True
-        self._banned = self._banned.to(model.device)
 
-        fit_threads()
-        sequences = [*prompts, *unconditional]
-        packed = pack(sequences, vocabulary)
-        self._added_ids = [one.added_ids for one in sequences if one.added_ids is not None]
-        self._cache = model.cache(packed.lengths, packed.prefixes)
-        hidden = model.hidden(packed.inputs, self._cache.prefill())
-        self._hidden = hidden[torch.from_numpy(np.cumsum(packed.lengths) - 1)]
-        self.prompt_states = hidden.split(packed.lengths)
+class CausalPredictor(Predictor):
+    def __init__(self, model: MultiStreamLM) -> None:
+        self._model, self._device = model, model.device
+        if self._device.type != "cpu":
+            self.prefill_size = 16_384
+        self._step = Replayed(self._extend, self._device)
+        self._cache = KeyValueCache(self._device, self._step.replays)
+        self._history = None if model.packs else EmbeddingHistory()
+        self._hidden = torch.empty(0, model.width, device=self._device, dtype=model.dtype)
+        self._added: list[np.ndarray | None] = []
+        """For each sequence of paced or aligned speech, the ids that its next rows also embed."""
+        self._banned: dict[Head, Tensor] = {}
 
-    def log_probs(self) -> Tensor:
-        """(sequences, streams, classes). Only this tokenizer's head is asked."""
-        scores = self._model.logits(self._tokenizer, self._hidden).log_softmax(dim=-1)
-        if self._guided:
+    def add(self, new: Sequence[Output], running: Sequence[Output]) -> dict:
+        prompts = [prompt.sequence for output in new for prompt in output.prompts]
+        packed = pack(prompts, self._model.vocabulary)
+        if self._history is not None:
+            attend = self._history.add(packed.lengths)
+        else:
+            outputs = [*running, *new]
+            slots = max(sum(one.sequences for one in outputs), len(self._added) + len(prompts))
+            longest = max(
+                one.size + one.bounds.max_frames + max(one.head.delays) for one in outputs
+            )
+            if self._cache.reserve(slots, longest):
+                self._step.forget()
+            prefixes = self._model.two_way(packed.lengths, packed.prefixes)
+            attend = self._cache.add(packed.lengths, prefixes)
+        embeddings = self._model.embed(packed.inputs)
+        hidden = self._model.transform(embeddings, packed.inputs.positions, attend)
+        last = on_device(np.cumsum(packed.lengths) - 1, self._device)
+        self._hidden = torch.cat([self._hidden, hidden.index_select(0, last)])
+        self._added += [prompt.added_ids for prompt in prompts]
+        self._start_ctc(new, iter(hidden.split(packed.lengths)))
+        return {}
+
+    def log_probs(self, head: Head, sequences: np.ndarray, guidance: float) -> Tensor:
+        hidden = self._hidden.index_select(0, on_device(sequences, self._device))
+        scores = self._model.logits(head.tokenizer, hidden).log_softmax(-1, dtype=torch.float32)
+        if guidance != 1:
             # Only among the codes: guiding the end as well makes speech far too short or long.
             conditional, plain = scores[..., :-1].chunk(2)
-            guided = (plain + self._guidance * (conditional - plain)).log_softmax(dim=-1)
+            guided = (plain + guidance * (conditional - plain)).log_softmax(dim=-1)
             going_on = conditional.logsumexp(dim=-1, keepdim=True)
             scores = torch.cat([guided + going_on, scores[: len(guided), :, -1:]], dim=-1)
-        return scores.masked_fill(self._banned, -torch.inf)
+        if head not in self._banned:
+            banned = np.zeros(scores.shape[1:], bool)
+            banned[1:, head.end] = True
+            if (unknown := self._model.vocabulary.spaces[head.tokenizer].unknown) is not None:
+                banned[:, unknown] = True
+            self._banned[head] = on_device(banned, self._device)
+        return scores.masked_fill_(self._banned[head], -torch.inf)
 
-    def advance(self, parents: np.ndarray, cells: np.ndarray) -> None:
-        """The new sequence i is the old `parents[i]`, followed by the (streams,) `cells[i]`."""
-        fit_threads()
-        if self._guided:
-            parents = np.concatenate([parents, parents + len(self._hidden) // 2])
-            cells = np.concatenate([cells, cells])
-        self._cache.select(parents)
-        rows = self._model.vocabulary.rows(self._tokenizer, cells)
-        if self._added_ids:
-            self._added_ids = [self._added_ids[parent] for parent in parents]
-            added = [ids[min(self._row, len(ids) - 1)] for ids in self._added_ids]
-            rows = np.hstack([rows, np.stack(added)])
-        inputs = pack_rows([rows], self._cache.lengths)
-        self._hidden = self._model.hidden(inputs, self._cache.extend())
-        self._row += 1
+    def advance(self, parents: np.ndarray, blocks: Sequence[tuple[Head, np.ndarray]]) -> None:
+        cache = self._cache if self._history is None else self._history
+        cache.select(parents)
+        self._added = [self._added[parent] for parent in parents.tolist()]
+        if not blocks:
+            self._hidden = self._hidden[:0]
+            return
+        rows = [self._model.vocabulary.rows(head.tokenizer, cells) for head, cells in blocks]
+        if any(ids is not None for ids in self._added):
+            pairs = zip((row for block in rows for row in block), self._added, strict=True)
+            rows = [(row if ids is None else np.append(row, ids[0]))[None] for row, ids in pairs]
+            self._added = [ids if ids is None or len(ids) == 1 else ids[1:] for ids in self._added]
+        inputs = pack_rows(rows, cache.lengths)
+        embeddings = self._model.embed(inputs)
+        if self._history is not None:
+            self._hidden = self._model.transform(embeddings, inputs.positions, self._history.extend)
+            return
+        order, *plan = self._cache.plan_step()
+        by_slot = self._step(embeddings.index_select(0, on_device(order, self._device)), *plan)
+        self._hidden = by_slot.index_select(0, on_device(self._cache.slots, self._device))
+
+    def _extend(self, embeddings: Tensor, places: Tensor, visible: Tensor) -> Tensor:
+        return self._model.transform(embeddings, places, self._cache.extend(places, visible))
+
+    def _start_ctc(self, outputs: Sequence[Output], states: Iterator[Tensor]) -> None:
+        for output in outputs:
+            for prompt, hidden in zip(output.prompts, states, strict=False):
+                if prompt.with_ctc:
+                    logits = self._model.logits(CTC, hidden[list(prompt.sequence.heard)])
+                    log_probs = logits.log_softmax(-1, dtype=torch.float32).cpu().numpy()
+                    output.rescorer = CtcPrefixes(log_probs, self._model.vocabulary.ctc_classes)

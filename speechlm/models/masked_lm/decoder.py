@@ -3,16 +3,36 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 
 from speechlm.config import DecodeConfig
 from speechlm.data.packing import pack
+from speechlm.generate.hypothesis import Bounds, Hypothesis, scored
+from speechlm.generate.output import Head, Job, Output, Predictor
 from speechlm.generate.request import TOO_LONG, Request
-from speechlm.generate.search import scored
 from speechlm.models.decoder import Decoder
 from speechlm.models.masked_lm.layout import MaskedLayout
+from speechlm.nn.network import Network
 from speechlm.sequence.task import Task
-from speechlm.threads import fit_threads
+
+
+class MaskedPredictor(Predictor):
+    def __init__(self, model: Network) -> None:
+        self._model, self._mask = model, model.vocabulary.spaces["text"].specials["mask"]
+
+    def add(
+        self, new: Sequence[Output], running: Sequence[Output]
+    ) -> dict[Output, list[Hypothesis]]:
+        packed = pack([output.prompts[0] for output in new], self._model.vocabulary)
+        log_probs = self._model.target_logits(packed)["text"].float().log_softmax(dim=-1)
+        scores, choices = (x.cpu().numpy() for x in log_probs.max(dim=-1))
+        answers, row = {}, 0
+        for output in new:
+            filled = output.bounds.given.copy()
+            masked, mine = filled == self._mask, slice(row, row + len(filled))
+            filled[masked] = choices[mine][masked]
+            answers[output] = [scored(filled, scores[mine][masked].sum(), False, output.search)]
+            row += len(filled)
+        return answers
 
 
 class MaskedDecoder(Decoder):
@@ -40,28 +60,23 @@ class MaskedDecoder(Decoder):
         filled = request.outputs[0][0].tokens if request.outputs else request.given
         return {"masked": f"{np.sum(masked & (filled == tokens))} {np.sum(masked)}"}
 
-    @torch.inference_mode()
-    def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:
-        ready, search = [], config.search(task.name, "text", is_last=True)
-        for request in requests:
-            if request.given is None:
-                request.problem = "a masked LM writes no new text; give one with masks as `start`"
-                continue
-            prompt = self.layout.prompt(task.name, request.segments, request.given)
-            if prompt.length > self.context:
-                request.problem = f"{TOO_LONG} ({prompt.length} of {self.context} positions)"
-            else:
-                ready.append((request, request.given, prompt))
-        mask = self.vocabulary.spaces["text"].specials["mask"]
-        for first in range(0, len(ready), config.batch_size):
-            batch = ready[first : first + config.batch_size]
-            fit_threads()
-            packed = pack([prompt for *_, prompt in batch], self.vocabulary)
-            logits = self.model.target_logits(packed)["text"]
-            scores, choices = (x.cpu().numpy() for x in logits.log_softmax(dim=-1).max(dim=-1))
-            row = 0
-            for request, given, _ in batch:
-                masked, mine, filled = given == mask, slice(row, row + len(given)), given.copy()
-                filled[masked] = choices[mine][masked]
-                request.outputs.append([scored(filled, scores[mine][masked].sum(), False, search)])
-                row += len(given)
+    def new_predictor(self) -> MaskedPredictor:
+        return MaskedPredictor(self.model)
+
+    def answer(self, task: Task, request: Request, config: DecodeConfig) -> Job:
+        if (given := request.given) is None:
+            request.problem = "a masked LM writes no new text; give one with masks as `start`"
+            return
+        prompt = self.layout.prompt(task.name, request.segments, given)
+        if prompt.length > self.context:
+            request.problem = f"{TOO_LONG} ({prompt.length} of {self.context} positions)"
+            return
+        output = Output(
+            prompts=[prompt],
+            size=prompt.length,
+            head=Head("text", self.vocabulary.end("text")),
+            bounds=Bounds(len(given), len(given), given),
+            search=config.search(task.name, "text", is_last=True),
+            seed=request.seed,
+        )
+        request.outputs = yield [output]

@@ -22,7 +22,7 @@ class MaskedNetwork(PretrainedLM):
     def _can_pack(self, context: int) -> bool:
         return probe.can_pack(self.backbone, True, context)
 
-    def _two_way(self, lengths: Sequence[int], prefixes: Sequence[int]) -> Sequence[int]:
+    def two_way(self, lengths: Sequence[int], prefixes: Sequence[int]) -> Sequence[int]:
         return lengths
 
     def _extra_inputs(

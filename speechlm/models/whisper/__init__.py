@@ -124,6 +124,11 @@ class Whisper(PretrainedFamily):
 
         add_transformers_files(folder, self.config.whisper)
 
+    def convert(self, folder: "ModelFolder", runtime: str, directory: Path) -> None:
+        from speechlm.models.whisper.export import write_ctranslate2
+
+        write_ctranslate2(folder, self.config, directory)
+
     def unused_search_settings(
         self, config: settings.Config, task: Task, modality: str
     ) -> dict[str, str]:

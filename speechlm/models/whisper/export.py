@@ -1,11 +1,16 @@
-"""Makes an export one that plain transformers opens as a Whisper."""
+"""A Whisper for other runtimes: plain transformers, and CTranslate2."""
 
 import shutil
+from pathlib import Path
 
+from speechlm.errors import UserError
+from speechlm.extras import needs_extra
 from speechlm.languages import whisper_code
 from speechlm.models.folder import HEADER, ModelFolder, without_places
-from speechlm.models.whisper.config import WhisperConfig
+from speechlm.models.whisper.config import WhisperConfig, WhisperModelConfig
+from speechlm.models.whisper.layout import WhisperLayout
 from speechlm.storage import read_json, write_json
+from speechlm.tokenizers.pretrained import quiet
 
 
 def add_transformers_files(folder: ModelFolder, whisper: WhisperConfig) -> None:
@@ -25,3 +30,21 @@ def add_transformers_files(folder: ModelFolder, whisper: WhisperConfig) -> None:
         if whisper.language or any(folder.steps):  # Untrained, it keeps its source's.
             generation["language"] = whisper.language and whisper_code(whisper.language)
     write_json(folder.directory / "generation_config.json", without_places(generation))
+
+
+def write_ctranslate2(folder: ModelFolder, config: WhisperModelConfig, directory: Path) -> None:
+    if config.whisper.trim:
+        raise UserError(
+            "this model was tuned on trimmed audio, and faster-whisper pads every clip to 30 s, "
+            "which would change its transcripts. Train it with model.whisper.trim: false."
+        )
+    with needs_extra("ctranslate2"):
+        from ctranslate2.converters import TransformersConverter
+
+    copied = ["tokenizer.json", "preprocessor_config.json"]
+    with quiet():
+        converter = TransformersConverter(str(folder.directory), copy_files=copied)
+        converter.convert(str(directory), force=True)
+    if (language := WhisperLayout(folder.vocabulary, config).fixed_language) is not None:
+        # So that no other can be identified.
+        write_json(directory / HEADER, read_json(directory / HEADER) | {"lang_ids": [language]})

@@ -8,8 +8,8 @@ import numpy as np
 from speechlm.data.examples import ExampleSet
 from speechlm.languages import whisper_code
 from speechlm.models.family import OptionalTables
-from speechlm.models.whisper.decoder import identify_languages
 from speechlm.models.whisper.layout import WhisperLayout
+from speechlm.models.whisper.predictor import identify_languages
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.task import ASSISTANT, LANGUAGE_TABLE
 

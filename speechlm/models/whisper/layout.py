@@ -20,6 +20,8 @@ class WhisperLayout(Layout):
         self._marks = vocabulary.spaces["text"].specials
         self.languages = {k.removeprefix("@"): v for k, v in self._marks.items() if k[0] == "@"}
         """Each code's token. Empty in a model for English alone."""
+        # Their names differ between Whispers, but not their places.
+        self.previous_mark, self.no_speech_mark = (self._marks["notimestamps"] - n for n in (2, 1))
         self.window = vocabulary.spaces["audio"].max_frames or 0
         self.least_cost = 0 if config.whisper.trim else self.window
         self.fixed_language: int | None = None

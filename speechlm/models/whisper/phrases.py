@@ -20,7 +20,7 @@ def log_likelihoods(
     listening = packed_attention([sum(lengths)], model.device, encoder.lengths, encoder.lengths)
     hidden = model.decode(
         model.embed(np.concatenate(rows), positions),
-        encoder.encode(on_device(mel, model.device)),
+        encoder.encode(on_device(mel, model.device, model.dtype)),
         both(packed_attention(lengths, model.device), listening),
     )
     predicting = on_device(np.flatnonzero(positions >= len(prompt) - 1), model.device)

@@ -11,6 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from speechlm.nn.cpu.linear import product
+
+# So many queries' scores stay in the cache.
+QUERIES_AT_ONCE = 125
+
+
+def two_way_attention(
+    lengths: list[int], query: Tensor, key: Tensor, value: Tensor, scale: float | None
+) -> Tensor:
+    """For long sequences in inference, where oneDNN is faster than the fused kernel's MKL."""
+    output, pack = torch.empty_like(value), torch.ops.mkldnn._reorder_linear_weight
+    query = query if scale == 1 else query * (query.shape[-1] ** -0.5 if scale is None else scale)
+    for sequence in zip(*(x.split(lengths) for x in (query, key, value, output)), strict=True):
+        for q, k, v, out in zip(*(x.unbind(1) for x in sequence), strict=True):
+            keys, values = (pack(x.contiguous(), QUERIES_AT_ONCE) for x in (k, v.T))
+            for some, into in zip(*(x.split(QUERIES_AT_ONCE) for x in (q, out)), strict=True):
+                into.copy_(product(product(some.contiguous(), keys).softmax(-1), values))
+    return output
+
 
 class ExplicitAttention:
     def __init__(self, lengths: np.ndarray, prefixes: np.ndarray, key_lengths: np.ndarray) -> None:

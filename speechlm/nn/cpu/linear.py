@@ -12,58 +12,71 @@ from torch import Tensor, nn
 
 # oneDNN compiles a kernel for each new shape, so rows come in multiples of this.
 ROW_MULTIPLE = 32
+# Those of whole Whisper windows come in few counts as they are.
+WHISPER_ROWS = 1500
 # Below this, its cost for each call outweighs the gain.
 FEWEST_ROWS = 128
+# In decoding it also wins for a few rows, if there are this many weights.
+MANY_WEIGHTS = 1 << 19
 
 _CPU_INFO = Path("/proc/cpuinfo")
-_IS_FASTER = (
+ONEDNN_IS_FASTER = (
     torch.backends.cpu.get_cpu_capability() == "AVX512"
     and _CPU_INFO.exists()
     and "AuthenticAMD" in _CPU_INFO.read_text()
 )
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right.T"""
-    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """left @ right.T + bias"""
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+
+
+def padded_rows(rows: Tensor) -> Tensor:
+    count = rows.shape[0]
+    if count < FEWEST_ROWS or count % WHISPER_ROWS == 0 or not (spare := -count % ROW_MULTIPLE):
+        return rows
+    return nn.functional.pad(rows, (0, 0, 0, spare))
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor) -> Tensor:
         context.save_for_backward(rows, weight)
-        return _product(rows, weight)
+        return product(rows, weight)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         rows, weight = context.saved_tensors
         gradient = gradient.contiguous()
-        of_rows = _product(gradient, weight.T) if context.needs_input_grad[0] else None
+        of_rows = product(gradient, weight.T) if context.needs_input_grad[0] else None
         if not context.needs_input_grad[1]:
             return of_rows, None
         # The left side is copied to be contiguous, so the narrower one goes there.
         if gradient.shape[1] <= rows.shape[1]:
-            return of_rows, _product(gradient.T, rows.T)
-        return of_rows, _product(rows.T, gradient.T).T.contiguous()
+            return of_rows, product(gradient.T, rows.T)
+        return of_rows, product(rows.T, gradient.T).T.contiguous()
 
 
-class _CpuLinear(nn.Linear):
+class CpuLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         count = input.shape[:-1].numel()
         # The compiler would make a graph for each branch on the count.
         is_eager_fp32 = input.dtype == torch.float32 and not torch.compiler.is_compiling()
-        if not is_eager_fp32 or not input.is_cpu or count < FEWEST_ROWS:
+        if not is_eager_fp32 or not input.is_cpu:
             return super().forward(input)
-        rows = input.reshape(count, -1)
-        if spare := -count % ROW_MULTIPLE:
-            output = _Product.apply(nn.functional.pad(rows, (0, 0, 0, spare)), self.weight)[:count]
-        else:
-            output = _Product.apply(rows, self.weight)
-        output = output.unflatten(0, input.shape[:-1])
+        is_decoding = torch.is_inference_mode_enabled()
+        if count < (1 if is_decoding and self.weight.numel() >= MANY_WEIGHTS else FEWEST_ROWS):
+            return super().forward(input)
+        rows = padded_rows(input.reshape(count, -1))
+        if is_decoding:
+            return product(rows, self.weight, self.bias)[:count].unflatten(0, input.shape[:-1])
+        output = _Product.apply(rows, self.weight)
+        output = (output if len(rows) == count else output[:count]).unflatten(0, input.shape[:-1])
         return output if self.bias is None else output + self.bias
 
 
 def use_cpu_linear(model: nn.Module) -> None:
     for module in model.modules():
-        if _IS_FASTER and type(module) is nn.Linear:
-            module.__class__ = _CpuLinear
+        if ONEDNN_IS_FASTER and type(module) is nn.Linear:
+            module.__class__ = CpuLinear

@@ -88,7 +88,7 @@ def _count_errors(run: Run, data: TrainingData, steps: list[int]) -> list[Errors
         model.load_exported(weights)
     workspace = run.workspace()
     tokenizers = {n: load_tokenizer(workspace.tokenizer_dir(n)) for n in folder.tokenizer_digests}
-    decoder = decoder_for(folder, model, tokenizers)
+    decoder = decoder_for(folder, model, tokenizers, "fp32")
     pairs = zip(workspace.valid, data.valid, strict=True)
     return [one for use, dataset in pairs for one in _decode(run, decoder, use, dataset)]
 

@@ -3,13 +3,14 @@
 import logging
 import random
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from speechlm.config.model import ONCE_SHARED, family_of
 from speechlm.config.score import reference_tables
+from speechlm.devices import sees_accelerator
 from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import (
     LISTED_FILE,
@@ -130,6 +131,8 @@ def execute(run: Run) -> None:
     shards = [path for decoding in waiting for path, _ in decoding.shards()]
     if kept := sum(path.exists() for path in shards):
         logger.info(f"{kept} of {len(shards)} shards are already decoded")
+    if run.ngpu is None and not run.stays_on_cpu and sees_accelerator():
+        run = replace(run, ngpu=1, num_nodes=1)  # As stage 5 does.
     run_array(run, job, len(shards), shards, accelerated=bool(run.ngpu))
     for decoding in waiting:
         _join(decoding)
@@ -140,8 +143,8 @@ def job(run: Run, number: int, jobs: int) -> None:
     from speechlm.stages.s7_decode.shard import ShardDecoder
 
     workspace, turn = run.workspace(), 0
-    decoder = open_export(ModelFolder.open(run.experiment / "model"))
-    logger.info(f"decoding on {decoder.model.device}")
+    decoder = open_export(ModelFolder.open(run.experiment / "model"), run.config.decode.precision)
+    logger.info(f"decoding on {decoder.model.device}, in {decoder.model.precision}")
     for decoding in decodings(run, workspace):
         if decoding.stamp().get("done"):
             continue

@@ -1,0 +1,104 @@
+"""The outputs that are being written, and the step that gives each one more token."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from speechlm.generate.beam import Beam
+from speechlm.generate.hypothesis import Hypothesis
+from speechlm.generate.output import Head, Output, Predictor
+from speechlm.generate.sampling import Sampler
+from speechlm.nn.transfer import on_device
+
+
+@dataclass
+class _Writing:
+    output: Output
+    search: Any
+    kind: int
+    """The tokens of one kind are chosen together."""
+    sequences: list[list[int]]
+    """For each prompt, the predictor's sequence of each hypothesis."""
+
+
+class Batch:
+    def __init__(self, predictor: Predictor) -> None:
+        self.predictor = predictor
+        self._writings: dict[Output, _Writing] = {}
+        self._sequences = 0
+
+    @property
+    def outputs(self) -> list[Output]:
+        return list(self._writings)
+
+    def add(self, outputs: Sequence[Output]) -> Mapping[Output, list[Hypothesis]]:
+        """Returns those that need no step."""
+        if answered := self.predictor.add(outputs, self.outputs):
+            return answered
+        kinds = {_kind(one.output): one.kind for one in self._writings.values()}
+        for output in outputs:
+            search = (Beam if output.search.beam_size > 1 else Sampler)(output)
+            kind = kinds.setdefault(_kind(output), max(kinds.values(), default=0) + 1)
+            sequences = [[self._sequences + number] for number in range(len(output.prompts))]
+            self._writings[output] = _Writing(output, search, kind, sequences)
+            self._sequences += len(sequences)
+        return {}
+
+    def drop(self, output: Output) -> None:
+        """Its sequences go with the next step."""
+        self._writings.pop(output, None)
+
+    def step(self) -> dict[Output, list[Hypothesis]]:
+        """Returns those that have ended."""
+        groups: dict[int, list[_Writing]] = defaultdict(list)
+        for writing in self._writings.values():
+            groups[writing.kind].append(writing)
+        parents: list[int] = []
+        blocks: list[tuple[Head, np.ndarray]] = []
+        ended = {}
+        for group in groups.values():
+            grown = group[0].search.step([one.search for one in group], self._log_probs(group))
+            for writing, (kept, cells) in zip(group, grown, strict=True):
+                output = writing.output
+                if not kept:
+                    found = ended[output] = self._writings.pop(output).search.results()
+                    if output.on_tokens:
+                        output.on_tokens(found[0].tokens, not found[0].cut_off)
+                    continue
+                if output.rescorer:
+                    output.rescorer.advance(np.array(kept), np.array(cells)[:, 0])
+                if output.on_tokens:
+                    output.on_tokens(writing.search.certain(), False)
+            if rows := [row for _, cells in grown for row in cells]:
+                for prompt in range(len(group[0].sequences)):
+                    blocks.append((group[0].output.head, np.array(rows)))
+                    places = count(len(parents))
+                    for writing, (kept, _) in zip(group, grown, strict=True):
+                        parents += [writing.sequences[prompt][number] for number in kept]
+                        writing.sequences[prompt] = list(islice(places, len(kept)))
+        if self._sequences:
+            self.predictor.advance(np.array(parents, np.int64), blocks)
+        self._sequences = len(parents)
+        return ended
+
+    def _log_probs(self, group: list[_Writing]) -> Tensor:
+        first = group[0].output
+        by_prompt = zip(*(one.sequences for one in group), strict=True)
+        sequences = np.array([number for prompt in by_prompt for own in prompt for number in own])
+        log_probs = self.predictor.log_probs(first.head, sequences, first.search.guidance)
+        if first.rescorer is None:
+            return log_probs
+        others = [one.output.rescorer.log_probs() for one in group if one.output.rescorer]
+        other = on_device(np.concatenate(others)[:, None], log_probs.device)
+        joint = (1 - first.search.ctc_weight) * log_probs + first.search.ctc_weight * other
+        return joint.masked_fill(log_probs.isinf(), -torch.inf)
+
+
+def _kind(output: Output) -> tuple:
+    return output.head, output.search, output.rescorer is None

@@ -1,0 +1,100 @@
+"""Greedy search and sampling, over one stream or several."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from speechlm.config import SearchConfig
+from speechlm.generate.hypothesis import Hypothesis, scored
+from speechlm.generate.output import Output
+from speechlm.nn.transfer import on_device
+from speechlm.sequence.delay import EMPTY, extra_rows, undo_delay
+
+
+class Sampler:
+    """One output's only hypothesis. It has its own generator, so batch mates do not matter."""
+
+    def __init__(self, output: Output) -> None:
+        self._output, self._bounds = output, output.bounds
+        self._delays = np.array(output.head.delays)
+        self._extra_rows = extra_rows(self._delays)
+        self._generator = np.random.default_rng(output.seed) if output.search.temperature else None
+        self._rows: list[list[int]] = []
+        self._frames, self._log_prob, self._cut_off = output.bounds.max_frames, 0.0, False
+
+    @staticmethod
+    def step(samplers: Sequence["Sampler"], log_probs: Tensor) -> list[tuple[list[int], list]]:
+        """For each, the parents and the cells of the hypotheses that go on: one or none."""
+        output, allowed = samplers[0]._output, log_probs
+        if early := [number for number, one in enumerate(samplers) if not one._may_end()]:
+            allowed = log_probs.clone()
+            allowed[on_device(np.array(early), allowed.device), 0, output.head.end] = -torch.inf
+        if output.search.temperature:
+            uniform = on_device(np.stack([one._draw() for one in samplers]), allowed.device)
+            choices = _sample(allowed, output.search, uniform.float())
+            scores = allowed.gather(-1, choices[..., None])[..., 0]
+        else:
+            scores, choices = allowed.max(dim=-1)
+        # The step's one wait for the device.
+        read = zip(*torch.stack([choices.double(), scores.double()]).tolist(), strict=True)
+        return [
+            one._grow(list(map(int, chosen)), values, log_probs, number)
+            for number, (one, (chosen, values)) in enumerate(zip(samplers, read, strict=True))
+        ]
+
+    def certain(self) -> np.ndarray:
+        return self._tokens(min(self._frames, max(0, len(self._rows) - self._delays.max())))
+
+    def results(self) -> list[Hypothesis]:
+        tokens = self._tokens(self._frames)
+        return [scored(tokens, self._log_prob, self._cut_off, self._output.search)]
+
+    def _may_end(self) -> bool:
+        return len(self._rows) >= max(self._bounds.min_frames, len(self._bounds.given))
+
+    def _draw(self) -> np.ndarray:
+        assert self._generator is not None
+        return self._generator.uniform(1e-7, 1, len(self._delays))
+
+    def _tokens(self, frames: int) -> np.ndarray:
+        return undo_delay(np.array(self._rows, np.int64), self._delays, frames)
+
+    def _grow(
+        self, choices: list[int], scores: list[float], log_probs: Tensor, number: int
+    ) -> tuple[list[int], list]:
+        bounds, (_, end, delays), row = self._bounds, self._output.head, len(self._rows)
+        if row >= bounds.loop_frames and bounds.stops(np.array(self._rows)):
+            self._frames = min(self._frames, row)
+        if choices[0] == end:
+            self._frames = min(self._frames, row)
+        elif row == self._frames:
+            self._cut_off = bounds.min_frames < bounds.max_frames
+
+        cells = []
+        for stream, (delay, choice, score) in enumerate(zip(delays, choices, scores, strict=True)):
+            if (frame := row - delay) == self._frames and stream == 0:
+                cell = end
+            elif not 0 <= frame < self._frames:
+                cell = EMPTY
+            else:
+                cell = int(bounds.given[frame, stream]) if frame < len(bounds.given) else choice
+            if cell != EMPTY:
+                self._log_prob += (
+                    score if cell == choice else log_probs[number, stream, cell].item()
+                )
+            cells.append(cell)
+        self._rows.append(cells)
+        return ([0], [cells]) if row + 1 < self._frames + self._extra_rows else ([], [])
+
+
+def _sample(log_probs: Tensor, search: SearchConfig, uniform: Tensor) -> Tensor:
+    probs = (log_probs / search.temperature).softmax(dim=-1)
+    if search.top_k is not None or search.top_p < 1:
+        likeliest = probs.topk(min(search.top_k or probs.shape[-1], probs.shape[-1])).values
+        ahead = likeliest.cumsum(dim=-1) - likeliest
+        kept = (ahead < search.top_p * likeliest.sum(dim=-1, keepdim=True)).sum(-1, keepdim=True)
+        probs = probs * (probs >= likeliest.gather(-1, kept - 1))
+    cumulative = probs.cumsum(dim=-1)
+    return (cumulative < uniform[..., None] * cumulative[..., -1:]).sum(dim=-1)

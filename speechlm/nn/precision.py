@@ -1,0 +1,25 @@
+"""The precision in which a model decodes."""
+
+import torch
+from torch import nn
+
+from speechlm.errors import UserError
+from speechlm.nn.cpu.int8 import use_int8
+
+
+def set_precision(model: nn.Module, precision: str, device: torch.device) -> str:
+    """Also moves the model to the device. Returns the precision, with `auto` settled."""
+    if precision == "auto":
+        has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        precision = "bf16" if has_bf16 else "fp32"
+    if precision == "int8":
+        if device.type != "cpu":
+            raise UserError(f"int8 is for a CPU, and this runs on {device}. Choose bf16 or auto.")
+        use_int8(model)
+    elif precision == "bf16":
+        # Not the buffers: rotary positions need their frequencies in fp32.
+        for parameter in model.parameters():
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.bfloat16()
+    model.to(device)
+    return precision

@@ -1,0 +1,81 @@
+"""A decoding step as a CUDA graph: launching its many small kernels takes longer than they run."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from speechlm.nn.transfer import on_device
+
+logger = logging.getLogger(__name__)
+
+# Takes a step's work, and returns its output with a function that redoes it in the same memory.
+Record = Callable[[Callable[[], Tensor]], tuple[Tensor, Callable[[], object]] | None]
+
+
+class CudaGraphs:
+    """They share one pool of memory, since only one runs at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+
+    def __call__(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], object]] | None:
+        with torch.cuda.device(self._device):
+            work()  # Libraries set themselves up on first use, which cannot be recorded.
+            if _waits_for_device(work):
+                return None
+            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            # The server's other threads may be using the device meanwhile.
+            with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+                return work(), graph.replay
+
+
+def _waits_for_device(work: Callable[[], Tensor]) -> bool:
+    """As a mixture of experts may. Asked beforehand: a failed recording spoils the stream."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return any("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+RECORDERS: dict[str, Callable[[torch.device], Record]] = {"cuda": CudaGraphs}
+
+
+class Replayed:
+    """Calls `step`, which must be free to run twice, with one recording for each set of shapes."""
+
+    def __init__(self, step: Callable[..., Tensor], device: torch.device) -> None:
+        self._step, self._device = step, device
+        self.replays = device.type in RECORDERS
+        self.forget()
+
+    def forget(self) -> None:
+        """For when a tensor that the step uses has been replaced."""
+        self._record = RECORDERS[self._device.type](self._device) if self.replays else None
+        self._recordings: dict[tuple, Any] = {}
+
+    def __call__(self, *given: Tensor | np.ndarray) -> Tensor:
+        """The next call may overwrite the result."""
+        tensors = [on_device(one, self._device) for one in given]
+        if self._record is None:
+            return self._step(*tensors)
+        if (shapes := tuple(one.shape for one in tensors)) not in self._recordings:
+            inputs = [one.clone() for one in tensors]
+            if (recording := self._record(lambda: self._step(*inputs))) is None:
+                logger.info("this model reads values back in each step, so none is a CUDA graph")
+                self.replays, self._record = False, None
+                return self._step(*tensors)
+            self._recordings[shapes] = inputs, *recording
+        inputs, output, replay = self._recordings[shapes]
+        torch._foreach_copy_(inputs, tensors)
+        replay()
+        return output

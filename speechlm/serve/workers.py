@@ -1,0 +1,56 @@
+"""The threads behind the routes: one takes the model's steps, and a few read and write audio."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from queue import LifoQueue
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
+
+from speechlm.serve.uploads import UploadDecoder
+
+if TYPE_CHECKING:
+    from speechlm import SpeechLM
+    from speechlm.api.answer import Answer
+
+Result = TypeVar("Result")
+
+AUDIO_THREADS = 4
+
+
+class Workers:
+    def __init__(self, model: "SpeechLM") -> None:
+        self._model = model
+        self._steps, self._audio = ThreadPoolExecutor(1), ThreadPoolExecutor(AUDIO_THREADS)
+        self._uploads: LifoQueue[UploadDecoder] = LifoQueue()
+        for _ in range(AUDIO_THREADS):
+            self._uploads.put(UploadDecoder())
+
+    @contextmanager
+    def as_wav(self, upload: BinaryIO, name: str) -> Iterator[tuple[str, float]]:
+        decoder = self._uploads.get()
+        try:
+            with decoder.as_wav(upload, name) as decoded:
+                yield decoded
+        finally:
+            self._uploads.put(decoder)
+
+    async def begin(self, submit: Callable[[], "Answer"]) -> "Answer":
+        """Whoever gets the answer must await or cancel its future."""
+        submitted = self._audio.submit(submit)
+        submitted.add_done_callback(lambda _: self._steps.submit(self._model.work))
+        try:
+            return await asyncio.wrap_future(submitted)
+        except asyncio.CancelledError:
+            submitted.add_done_callback(_drop)  # A thread cannot be stopped midway.
+            raise
+
+    async def finish(self, answer: "Answer", read: Callable[[], Result]) -> Result:
+        ended = asyncio.wrap_future(answer.future)
+        await asyncio.gather(ended, return_exceptions=True)  # `read` raises what went wrong.
+        return await asyncio.wrap_future(self._audio.submit(read))
+
+
+def _drop(submitted: "Future[Answer]") -> None:
+    if not submitted.cancelled() and submitted.exception() is None:
+        submitted.result().future.cancel()

@@ -96,7 +96,10 @@ def _listen(arguments: argparse.Namespace) -> tuple[socket.socket, "Access"]:
     try:
         address = socket.getaddrinfo(host or None, port, family, flags=socket.AI_PASSIVE)[0][4]
         access = access_for(arguments, str(address[0]))
-        return socket.create_server(address, family=family), access
+        listener = socket.create_server(address, family=family)
+        # Or an answer's body waits 40 ms for the client to acknowledge its headers.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener, access
     except (OSError, UnicodeError) as error:
         raise UserError(
             f"cannot listen on {host}, port {port}: {error}. Choose another --host or --port."

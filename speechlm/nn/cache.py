@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from speechlm.nn.attention import Attend, packed_attention
+from speechlm.nn.cpu.attention import EXPLICIT_UP_TO_KEYS, few_queries_attention
 from speechlm.nn.transfer import on_device
 
 # With `fixed_shapes`, attention reads at least this many positions.
@@ -143,6 +144,8 @@ class KeyValueCache:
     def _attend(self, module: Any, rows: Tensor, first: int, visible: Tensor, scale: Any) -> Tensor:
         slots, longest = slice(first, first + len(visible)), visible.shape[-1]
         keys, values = (stored[slots, :, :longest] for stored in self._layers[module])
+        if rows.is_cpu and rows.dtype == torch.float32 and longest <= EXPLICIT_UP_TO_KEYS:
+            return few_queries_attention(rows, keys, values, visible, scale)
         return scaled_dot_product_attention(rows, keys, values, visible, scale=scale)
 
     def _visible(self, lengths: np.ndarray) -> np.ndarray:

@@ -183,6 +183,12 @@ class MultiStreamLM(Network):
         positions = on_device(positions, self.device)
         return backbones.run_packed(body, embeddings, positions, attend, **extras)
 
+    def transform_rows(
+        self, embeddings: Tensor, positions: Tensor, attend: Any, rows: Tensor
+    ) -> Tensor:
+        """Those rows of what `transform` gives, for less work."""
+        return self.transform(embeddings, positions, attend, wanted_rows=rows)
+
     @torch.no_grad()
     def _initialise(self) -> None:
         """Tokens that sound alike start alike, which a small corpus would be slow to teach."""

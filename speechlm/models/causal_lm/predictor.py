@@ -1,6 +1,6 @@
 """A causal LM's next-token probabilities, from a key-value cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,8 +38,8 @@ class CausalPredictor(Predictor):
         self._banned: dict[Head, Tensor] = {}
 
     def add(self, new: Sequence[Output], running: Sequence[Output]) -> dict:
-        prompts = [prompt.sequence for output in new for prompt in output.prompts]
-        packed = pack(prompts, self._model.vocabulary)
+        prompts = [prompt for output in new for prompt in output.prompts]
+        packed = pack([one.sequence for one in prompts], self._model.vocabulary)
         if self._history is not None:
             attend = self._history.add(packed.lengths)
         else:
@@ -52,12 +52,24 @@ class CausalPredictor(Predictor):
                 self._step.forget()
             prefixes = self._model.two_way(packed.lengths, packed.prefixes)
             attend = self._cache.add(packed.lengths, prefixes)
+        # CTC reads the rows that are heard, and the first token follows from the last row.
+        heard = [one.sequence.heard if one.with_ctc else range(0) for one in prompts]
+        ends = np.cumsum(packed.lengths)
+        rows = [
+            end - n + np.array(own, int)
+            for end, n, own in zip(ends, packed.lengths, heard, strict=True)
+        ]
+        wanted = on_device(np.concatenate([ends - 1, *rows]), self._device)
         embeddings = self._model.embed(packed.inputs)
-        hidden = self._model.transform(embeddings, packed.inputs.positions, attend)
-        last = on_device(np.cumsum(packed.lengths) - 1, self._device)
-        self._hidden = torch.cat([self._hidden, hidden.index_select(0, last)])
-        self._added += [prompt.added_ids for prompt in prompts]
-        self._start_ctc(new, iter(hidden.split(packed.lengths)))
+        hidden = self._model.transform_rows(embeddings, packed.inputs.positions, attend, wanted)
+        last, *states = hidden.split([len(prompts), *map(len, heard)])
+        self._hidden = torch.cat([self._hidden, last])
+        self._added += [one.sequence.added_ids for one in prompts]
+        for output, own in zip((one for one in new for _ in one.prompts), states, strict=True):
+            if len(own):
+                log_probs = self._model.logits(CTC, own).log_softmax(-1, dtype=torch.float32)
+                classes = self._model.vocabulary.ctc_classes
+                output.rescorer = CtcPrefixes(log_probs.cpu().numpy(), classes)
         return {}
 
     def log_probs(self, head: Head, sequences: np.ndarray, guidance: float) -> Tensor:
@@ -100,11 +112,3 @@ class CausalPredictor(Predictor):
 
     def _extend(self, embeddings: Tensor, places: Tensor, visible: Tensor) -> Tensor:
         return self._model.transform(embeddings, places, self._cache.extend(places, visible))
-
-    def _start_ctc(self, outputs: Sequence[Output], states: Iterator[Tensor]) -> None:
-        for output in outputs:
-            for prompt, hidden in zip(output.prompts, states, strict=False):
-                if prompt.with_ctc:
-                    logits = self._model.logits(CTC, hidden[list(prompt.sequence.heard)])
-                    log_probs = logits.log_softmax(-1, dtype=torch.float32).cpu().numpy()
-                    output.rescorer = CtcPrefixes(log_probs, self._model.vocabulary.ctc_classes)

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,11 @@ class PretrainedLM(MultiStreamLM):
         if (head := self._head_names[name]) in self.heads:
             parts.append(self.heads[head](hidden))
         return [part[:, None] for part in parts]
+
+    def transform_rows(
+        self, embeddings: Tensor, positions: Tensor, attend: Any, rows: Tensor
+    ) -> Tensor:
+        return self.transform(embeddings, positions, attend).index_select(0, rows)
 
     def _build_backbone(self) -> None:
         vocabulary = self.vocabulary

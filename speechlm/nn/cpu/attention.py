@@ -15,6 +15,17 @@ from speechlm.nn.cpu.linear import product
 
 # So many queries' scores stay in the cache.
 QUERIES_AT_ONCE = 125
+# Beyond this, a decoding step waits for memory under either kernel.
+EXPLICIT_UP_TO_KEYS = 512
+
+
+def few_queries_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float | None
+) -> Tensor:
+    """For a decoding step, in which the fused kernel spends most of its time setting up."""
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = torch.add(torch.where(visible, 0.0, -torch.inf), query @ key.mT, alpha=scale)
+    return scores.softmax(-1) @ value
 
 
 def two_way_attention(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaRMSNorm
 
 
 def _is_cpu_fp32(hidden: Tensor) -> bool:
@@ -76,8 +76,20 @@ class _Attention(LlamaAttention):
         return self.o_proj(attended.flatten(1))[None], None
 
 
+class _Layer(LlamaDecoderLayer):
+    def forward(self, hidden_states: Tensor, *given: Any, **options: Any) -> Tensor:  # type: ignore[override]
+        """Of a prompt, only the `wanted_rows` need the last layer's feed-forward part."""
+        rows, attention = options.get("wanted_rows"), self.self_attn
+        if rows is None or attention.layer_idx + 1 < attention.config.num_hidden_layers:
+            return super().forward(hidden_states, *given, **options)
+        attended, _ = attention(hidden_states=self.input_layernorm(hidden_states), **options)
+        hidden = hidden_states[:, rows[0]] + attended[:, rows[0]]
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+
 def use_cpu_llama(backbone: nn.Module) -> None:
     """For a Llama that is given one packed row and an `Attend`."""
     leaner: dict[type, type] = {LlamaRMSNorm: _Norm, LlamaAttention: _Attention}
+    leaner[LlamaDecoderLayer] = _Layer
     for module in backbone.modules():
         module.__class__ = leaner.get(type(module), type(module))

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -6,6 +7,8 @@ from support import REPO
 
 # The models are tiny and the ranks many: idle threads would only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# With torch imported, a full collection takes a third of a second.
+gc.set_threshold(*gc.get_threshold()[:2], 200)
 # Under nohup or in the background, the processes of the tests would inherit these as ignored.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)

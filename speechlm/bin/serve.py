@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from speechlm.errors import UserError
 from speechlm.extras import needs_extra
 
 if TYPE_CHECKING:
+    from speechlm import SpeechLM
     from speechlm.serve.access import Access
 
 logger = logging.getLogger("speechlm.serve")
@@ -113,6 +115,14 @@ def public_name(model: str) -> str:
     return (path.parent if is_tagged else path).name.removesuffix(".tar.gz")
 
 
+def _load(arguments: argparse.Namespace) -> "SpeechLM":
+    from speechlm import SpeechLM
+
+    model = SpeechLM.from_pretrained(arguments.model, precision=arguments.precision)
+    model.load_tokenizers()  # The folder may be exported anew while the server runs.
+    return model
+
+
 def main() -> None:
     arguments = parse()
     with needs_extra("serve"):
@@ -125,10 +135,9 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     listener, access = _listen(arguments)
     with listener:
-        from speechlm import SpeechLM
-
-        model = SpeechLM.from_pretrained(arguments.model, precision=arguments.precision)
-        model.load_tokenizers()  # The folder may be exported anew while the server runs.
+        # A thread that has computed keeps OpenMP workers, and a second set slows every step.
+        with ThreadPoolExecutor(1) as loader:
+            model = loader.submit(_load, arguments).result()
         name = public_name(arguments.model)
         app = create_app(model, name, arguments.max_upload_mb, access, arguments.max_requests)
         host, port = listener.getsockname()[:2]

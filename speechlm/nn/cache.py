@@ -73,8 +73,11 @@ class KeyValueCache:
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
             if module not in self._layers:
                 self._layers[module] = [self._allocate(key), self._allocate(value)]
-            keys, values = self._layers[module]
-            keys[owners, :, places], values[owners, :, places] = key, value
+            for stored, rows in zip(self._layers[module], (key, value), strict=True):
+                if len(slots) == 1:  # A Whisper's window on a CPU, where indexing is slow.
+                    stored[slots[0], :, : lengths[0]] = rows.transpose(0, 1)
+                else:
+                    stored[owners, :, places] = rows
             return attention(module, query, key, value, scale)
 
         return attend

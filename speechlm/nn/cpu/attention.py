@@ -13,8 +13,8 @@ from torch import Tensor
 
 from speechlm.nn.cpu.linear import product
 
-# So many queries' scores stay in the cache.
-QUERIES_AT_ONCE = 125
+# So many queries' scores stay near the cores.
+QUERIES_AT_ONCE = 375
 # Beyond this, a decoding step waits for memory under either kernel.
 EXPLICIT_UP_TO_KEYS = 512
 

@@ -1,6 +1,8 @@
 """What `SpeechLM` and its commands do at their limits, with untrained models."""
 
+import gc
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -135,6 +137,18 @@ def test_speak_does_not_replace_an_input(tmp_path):
     with pytest.raises(UserError, match="no plain file"):
         speak.check_output(tmp_path, [])
     speak.check_output(voice, [tmp_path / "other.wav"])
+
+
+def test_a_dropped_model_frees_its_caches_at_once(tiny_models):
+    model = SpeechLM.from_pretrained(tiny_models / "whisper")
+    model.transcribe(clip(1), max_frames=3)
+    predictor = weakref.ref(model._decoder.scheduler._batch.predictor)
+    gc.disable()
+    try:
+        del model
+        assert predictor() is None
+    finally:
+        gc.enable()
 
 
 def script_whisper(monkeypatch, decode):

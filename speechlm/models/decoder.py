@@ -3,7 +3,9 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -25,8 +27,10 @@ from speechlm.tokenizers.folder import load_tokenizer
 
 
 class Decoder(ABC):
-    """A family's subclass must give `new_predictor` and `answer`."""
+    """A family's subclass must give `predictor_class` and `answer`."""
 
+    predictor_class: ClassVar[Callable[..., Predictor]]
+    """Called with the network."""
     takes_context = False
     """Whether it reads `Request.context`."""
 
@@ -37,7 +41,8 @@ class Decoder(ABC):
         self.layout = model.family.layout(folder.vocabulary)
         self.context = model.family.context_length(self.vocabulary.native_space)
         self._tokenizers = tokenizers or {}
-        self.scheduler = Scheduler(self.new_predictor)
+        # With no way back to the decoder, so that dropping it frees the device's memory at once.
+        self.scheduler = Scheduler(partial(type(self).predictor_class, self.model))
 
     def tokenizer(self, name: str) -> Tokenizer:
         if name not in self.vocabulary.spaces:
@@ -76,9 +81,6 @@ class Decoder(ABC):
     def room(self, task: Task, segments: Sequence[Segment], name: str) -> float:
         """The frames that fit after `segments` for an answer in the tokenizer `name`."""
         return math.inf
-
-    @abstractmethod
-    def new_predictor(self) -> Predictor: ...
 
     @abstractmethod
     def answer(self, task: Task, request: Request, config: DecodeConfig) -> Job:

@@ -51,10 +51,10 @@ RECORDERS: dict[str, Callable[[torch.device], Record]] = {"cuda": CudaGraphs}
 
 
 class Replayed:
-    """Calls `step`, which must be free to run twice, with one recording for each set of shapes."""
+    """Calls one step, which must be free to run twice, with a recording for each set of shapes."""
 
-    def __init__(self, step: Callable[..., Tensor], device: torch.device) -> None:
-        self._step, self._device = step, device
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self.replays = device.type in RECORDERS
         self.forget()
 
@@ -63,17 +63,17 @@ class Replayed:
         self._record = RECORDERS[self._device.type](self._device) if self.replays else None
         self._recordings: dict[tuple, Any] = {}
 
-    def __call__(self, *given: Tensor | np.ndarray) -> Tensor:
-        """The next call may overwrite the result."""
+    def __call__(self, step: Callable[..., Tensor], *given: Tensor | np.ndarray) -> Tensor:
+        """The next call may overwrite the result. Keeping `step` would keep its owner's caches."""
         tensors = [on_device(one, self._device) for one in given]
         if self._record is None:
-            return self._step(*tensors)
+            return step(*tensors)
         if (shapes := tuple(one.shape for one in tensors)) not in self._recordings:
             inputs = [one.clone() for one in tensors]
-            if (recording := self._record(lambda: self._step(*inputs))) is None:
+            if (recording := self._record(lambda: step(*inputs))) is None:
                 logger.info("this model reads values back in each step, so none is a CUDA graph")
                 self.replays, self._record = False, None
-                return self._step(*tensors)
+                return step(*tensors)
             self._recordings[shapes] = inputs, *recording
         inputs, output, replay = self._recordings[shapes]
         torch._foreach_copy_(inputs, tensors)

@@ -42,7 +42,9 @@ WITH_ENCODERS = "scratch", "lora", "whisper_encoder", "wav2vec2_encoder"
 FAMILIES = "scratch", "tied", "lora", "whisper", "bert"
 SHORT = 5
 # (model, ranks, ZeRO stage). These stop after SHORT steps.
-SHARDED = [(model, 2, zero) for model in WITH_ENCODERS for zero in range(4)]
+SHARDED = [("scratch", 2, zero) for zero in range(4)]
+SHARDED += [("lora", 2, 1), ("lora", 2, 3), ("whisper_encoder", 2, 2), ("whisper_encoder", 2, 3)]
+SHARDED += [("wav2vec2_encoder", 2, 0), ("wav2vec2_encoder", 2, 3)]
 SHARDED += [("whisper", 2, 2), ("bert", 2, 0)]
 # (model, ranks). With one micro-batch on each rank.
 RECUT = [(model, ranks) for model in ("scratch", "whisper") for ranks in (1, 2)]

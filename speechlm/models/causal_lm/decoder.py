@@ -27,9 +27,7 @@ SPARE_FRAMES = 4
 
 class CausalDecoder(Decoder):
     model: MultiStreamLM
-
-    def new_predictor(self) -> CausalPredictor:
-        return CausalPredictor(self.model)
+    predictor_class = CausalPredictor
 
     def answer(self, task: Task, request: Request, config: DecodeConfig) -> Job:
         yield from self._write_targets(task, request, config)

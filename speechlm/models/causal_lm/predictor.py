@@ -29,7 +29,7 @@ class CausalPredictor(Predictor):
         self._model, self._device = model, model.device
         if self._device.type != "cpu":
             self.prefill_size = 16_384
-        self._step = Replayed(self._extend, self._device)
+        self._step = Replayed(self._device)
         self._cache = KeyValueCache(self._device, self._step.replays)
         self._history = None if model.packs else EmbeddingHistory()
         self._hidden = torch.empty(0, model.width, device=self._device, dtype=model.dtype)
@@ -107,7 +107,8 @@ class CausalPredictor(Predictor):
             self._hidden = self._model.transform(embeddings, inputs.positions, self._history.extend)
             return
         order, *plan = self._cache.plan_step()
-        by_slot = self._step(embeddings.index_select(0, on_device(order, self._device)), *plan)
+        ordered = embeddings.index_select(0, on_device(order, self._device))
+        by_slot = self._step(self._extend, ordered, *plan)
         self._hidden = by_slot.index_select(0, on_device(self._cache.slots, self._device))
 
     def _extend(self, embeddings: Tensor, places: Tensor, visible: Tensor) -> Tensor:

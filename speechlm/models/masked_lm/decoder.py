@@ -37,6 +37,7 @@ class MaskedPredictor(Predictor):
 
 class MaskedDecoder(Decoder):
     layout: MaskedLayout
+    predictor_class = MaskedPredictor
 
     def encode_start(self, text: str, name: str) -> np.ndarray:
         """The whole text, with [MASK] for each token to fill in."""
@@ -59,9 +60,6 @@ class MaskedDecoder(Decoder):
         masked = request.given != tokens
         filled = request.outputs[0][0].tokens if request.outputs else request.given
         return {"masked": f"{np.sum(masked & (filled == tokens))} {np.sum(masked)}"}
-
-    def new_predictor(self) -> MaskedPredictor:
-        return MaskedPredictor(self.model)
 
     def answer(self, task: Task, request: Request, config: DecodeConfig) -> Job:
         if (given := request.given) is None:

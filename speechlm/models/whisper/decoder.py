@@ -47,6 +47,7 @@ def split_at_pauses(mel: np.ndarray, window: int) -> list[np.ndarray]:
 class WhisperDecoder(Decoder):
     model: WhisperNetwork
     layout: WhisperLayout
+    predictor_class = WhisperPredictor
     takes_context = True
 
     @property
@@ -78,9 +79,6 @@ class WhisperDecoder(Decoder):
         tokens = [[*tokenizer.inner.encode(text, add_special_tokens=False), end] for text in texts]
         prompt = self.layout.prompt("asr", self.layout.languages.get(language))[:, 0].tolist()
         return log_likelihoods(self.model, mel[: self.layout.window], prompt, tokens)
-
-    def new_predictor(self) -> WhisperPredictor:
-        return WhisperPredictor(self.layout, self.model)
 
     def answer(self, task: Task, request: Request, config: DecodeConfig) -> Job:
         search, language = config.search(task.name, "text", is_last=True), self._language(request)

@@ -36,13 +36,14 @@ class Window:
 
 
 class WhisperPredictor(Predictor):
-    def __init__(self, layout: WhisperLayout, model: WhisperNetwork) -> None:
-        self._layout, self._model, self._device = layout, model, model.device
+    def __init__(self, model: WhisperNetwork) -> None:
+        self._model, self._device = model, model.device
+        self._layout = WhisperLayout(model.vocabulary, model.config)
         self._marks = model.vocabulary.spaces["text"].specials
         is_cpu = self._device.type == "cpu"
         self._most_frames = BATCH_FRAMES if is_cpu else ACCELERATOR_BATCH_FRAMES
         self.prefill_size = 1500 if is_cpu else BATCH_FRAMES
-        self._step = Replayed(self._extend, self._device)
+        self._step = Replayed(self._device)
         self._text, self._audio = (KeyValueCache(self._device, self._step.replays) for _ in "ta")
         width = model.backbone.config.d_model
         self._hidden = torch.empty(0, width, device=self._device, dtype=model.dtype)
@@ -115,7 +116,8 @@ class WhisperPredictor(Predictor):
         order, places, visible = self._text.plan_step()
         askers, cells, heard = self._audio.plan_read(self._windows[order[: len(parents)]])
         tokens = np.concatenate([block[:, 0] for _, block in blocks])[order]
-        by_slot = self._step(tokens, places, visible, askers, np.resize(cells, len(order)), heard)
+        cells = np.resize(cells, len(order))
+        by_slot = self._step(self._extend, tokens, places, visible, askers, cells, heard)
         self._hidden = by_slot.index_select(0, on_device(self._text.slots, self._device))
 
     def _extend(self, tokens: Tensor, places: Tensor, visible: Tensor, *audio_plan: Any) -> Tensor:
@@ -131,5 +133,5 @@ def identify_languages(
     fit_threads()
     codes: dict[int | None, str] = {token: code for code, token in layout.languages.items()}
     windows = [Window(mel[: layout.window], 0, "asr", None) for mel in recordings]
-    WhisperPredictor(layout, model).listen(windows)
+    WhisperPredictor(model).listen(windows)
     return [codes[window.language] for window in windows]

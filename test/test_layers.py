@@ -108,10 +108,10 @@ def test_deepspeed_and_kaldiio_stay_in_their_places():
     assert importers("kaldiio") == {"tokenizers.token_store"}
 
 
-def test_no_source_names_one_vendors_devices():
+def test_only_the_recorder_of_graphs_names_one_vendors_devices():
     # cuda_cmd is ESPnet's name for a runner.
     texts = {path: path.read_text().lower().replace("cuda_cmd", "") for path in SOURCES}
-    assert [path for path, text in texts.items() if "cuda" in text] == []
+    assert [path.name for path, text in texts.items() if "cuda" in text] == ["replay.py"]
 
 
 def test_commands_that_need_no_model_start_without_torch():

@@ -29,7 +29,7 @@ class KeyValueCache:
     """Each sequence has a slot, and the slots in use come first.
 
     A step has two halves. The host makes a plan of arrays; the attention reads nothing else, so a
-    CUDA graph can replay it. With `fixed_shapes`, plans come in only a few sizes.
+    recorded graph can replay it. With `fixed_shapes`, plans come in only a few sizes.
     """
 
     def __init__(self, device: torch.device, fixed_shapes: bool = False) -> None:

@@ -7,11 +7,18 @@ from speechlm.errors import UserError
 from speechlm.nn.cpu.int8 import use_int8
 
 
+def has_bf16_units(device: torch.device) -> bool:
+    """Not a CPU, nor a GPU that only emulates them, slowly."""
+    try:
+        return torch.get_device_module(device).is_bf16_supported(including_emulation=False)
+    except (AttributeError, TypeError):  # This kind of device does not tell.
+        return False
+
+
 def set_precision(model: nn.Module, precision: str, device: torch.device) -> str:
     """Also moves the model to the device. Returns the precision, with `auto` settled."""
     if precision == "auto":
-        has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-        precision = "bf16" if has_bf16 else "fp32"
+        precision = "bf16" if has_bf16_units(device) else "fp32"
     if precision == "int8":
         if device.type != "cpu":
             raise UserError(f"int8 is for a CPU, and this runs on {device}. Choose bf16 or auto.")

@@ -5,8 +5,9 @@ from typing import Any
 
 from speechlm.config import TrainConfig
 from speechlm.errors import UserError
+from speechlm.nn.precision import has_bf16_units
 from speechlm.train.checkpoints import TrainState
-from speechlm.train.deepspeed.accelerator import has_bf16_units, is_cpu, supports_bf16
+from speechlm.train.deepspeed.accelerator import current_device, is_cpu, supports_bf16
 from speechlm.train.ranks import Ranks
 
 
@@ -23,7 +24,7 @@ def tuned(config: TrainConfig, saved: TrainState | None, ranks: Ranks) -> TrainC
 def _precision(saved: TrainState | None, ranks: Ranks) -> Any:
     """It changes the result, so a resumed run keeps its own."""
     if saved is None:
-        return "bf16" if all(ranks.gather(has_bf16_units())) else "fp32"
+        return "bf16" if all(ranks.gather(has_bf16_units(current_device()))) else "fp32"
     if saved.precision == "bf16" and not supports_bf16():
         raise UserError(
             "this experiment began in bf16, which this device does not support, and another "

@@ -83,9 +83,10 @@ def _limit_memory():
 def _refuse_long_rows():
     """A host would kill the process, so a rehearsal raises what a GPU's allocator does."""
     import torch
+    from transformers.modeling_layers import GradientCheckpointingLayer as Layer
 
     def refuse(module, inputs):
-        if type(module).__name__.endswith("DecoderLayer") and inputs[0].shape[-2] > 200:
+        if isinstance(module, Layer) and inputs[0].shape[-2] > 200:
             raise torch.OutOfMemoryError("out of memory, for the rehearsal")
 
     torch.nn.modules.module.register_module_forward_pre_hook(refuse)

@@ -28,6 +28,7 @@ PACKED = {
     "learnt positions": "gpt2 opt gpt_bigcode",
     "scaled embeddings or logits": "gemma granite cohere ctrl",
     "experts": "mixtral qwen3_moe phimoe olmoe",
+    "latent attention": "deepseek_v3",
 }
 PADDED = {
     "windows": "mistral gemma3_text olmo3 cohere2 exaone4 gpt_neo",
@@ -37,7 +38,7 @@ PADDED = {
     "chunks, and a scale by position": "llama4_text",
     "ALiBi": "bloom mpt",
     "attention that cannot be replaced": "falcon xglm",
-    "latent or sparse attention": "deepseek_v3 deepseek_v32",
+    "sparse attention": "deepseek_v32",
     "recurrent": "mamba mamba2 rwkv",
     "hybrid": "qwen3_5_text falcon_h1 lfm2 recurrent_gemma",
 }

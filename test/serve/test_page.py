@@ -111,8 +111,8 @@ def test_text_is_spoken_in_the_chosen_voice_and_speak_keeps_the_focus(browser, m
     assert find(browser, "h1").get_property("textContent") == MARKUP
     Select(find(browser, "[name=voice]")).select_by_index(1)
     find(browser, "#text").send_keys(find(browser, "#example").text.strip("“”"))
-    speak, may_answer = model.speak, threading.Event()
-    model.speak = lambda *inputs, **options: may_answer.wait(60) and speak(*inputs, **options)
+    speak, may_answer = model.begin_speech, threading.Event()
+    model.begin_speech = lambda *inputs: may_answer.wait(60) and speak(*inputs)
     find(browser, "#speak button").send_keys(Keys.ENTER)
     wait_for_text(browser, "#speak", "Working", "busy")
     press_enter(browser)  # Impatience sends nothing more.

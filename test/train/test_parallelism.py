@@ -52,7 +52,7 @@ RECUT = [(model, ranks) for model in ("scratch", "whisper") for ranks in (1, 2)]
 PIPED = [(model, 2, 0, 2) for model in (*FAMILIES, "decoder_only")]
 PIPED += [(model, 4, 1, 2) for model in FAMILIES[:4]]
 PIPED += [("whisper", 4, 0, 4)]
-# Their layers differ in kind. Piped and recomputed, they stop after SHORT steps.
+# Their layers differ in kind. They stop after 3 steps: each step multiplies Qwen's rounding by 10.
 LAYERED = "gemma3", "olmo3", "qwen3_5_text"
 BF16 = [(model, 2, zero, 1) for model, zero in zip(FAMILIES, (1, 0, 1, 2, 0), strict=True)]
 BF16 += [("wav2vec2_encoder", 2, 0, 1), ("tied", 2, 0, 2), ("whisper", 2, 1, 2)]
@@ -97,8 +97,8 @@ def runs(tmp_path_factory, train_scenarios, plain_workdir, settings, partition_e
     for layout in PIPED:
         add(*layout, *[RECOMPUTE] * (layout[1] == 4))
     for model in LAYERED:
-        add(model, signal_at=SHORT)
-        add(model, 2, 0, 2, RECOMPUTE, signal_at=SHORT)
+        add(model, signal_at=3)
+        add(model, 2, 0, 2, RECOMPUTE, signal_at=3)
     for layout in BF16:
         add(*layout, "train.precision=bf16", kind="bf16", signal_at=3)
     add("scratch", 1, 0, 1, "train.compile=true", RECOMPUTE, name="compiled")
@@ -157,7 +157,7 @@ def test_a_pipeline_gives_the_losses_and_norms_of_one_stage(runs, layout):
 
 @pytest.mark.parametrize("model", LAYERED)
 def test_so_does_one_whose_layers_differ_in_kind(runs, model):
-    assert_alike(runs / name_of(model, 2, 0, 2), runs / name_of(model), SHORT)
+    assert_alike(runs / name_of(model, 2, 0, 2), runs / name_of(model), 3)
 
 
 @pytest.mark.parametrize("layout", [("tied", 4, 1, 2), ("lora", 2, 0, 2), ("whisper", 4, 0, 4)])

@@ -80,7 +80,7 @@ def inject(scenario, ranks, stack):
         stack.enter_context(mock.patch.object(flops, "device_model", lambda: scenario["gpu"]))
         has_bf16 = "V100" not in scenario["gpu"]
         for name in "has_bf16_units", "supports_bf16":
-            stack.enter_context(mock.patch.object(tuning, name, lambda: has_bf16))
+            stack.enter_context(mock.patch.object(tuning, name, lambda *_: has_bf16))
 
 
 def scarce_memory(now, most, since=1, backward=False, everywhere=False):

@@ -84,7 +84,7 @@ class WhisperDecoder(Decoder):
         search, language = config.search(task.name, "text", is_last=True), self._language(request)
         mel = without_silence(request.segments[0].tokens)
         whole = Window(mel, 0, task.name, language, self._context(request.context))
-        pending = [(one, search) for one in _split(whole, self.layout.window) if len(mel)]
+        pending = [(one, search) for one in _split(whole, self.layout.window)] if len(mel) else []
         transcript, settled = _Transcript(request), {}
         while pending:
             found = yield [self._output(request, *pair, transcript) for pair in pending]

@@ -35,15 +35,6 @@ def supports_bf16() -> bool:
     return get_accelerator().is_bf16_supported()
 
 
-def has_bf16_units() -> bool:
-    """Not on a CPU, nor on a GPU that only emulates them, slowly."""
-    try:
-        module = torch.get_device_module(current_device())
-        return module.is_bf16_supported(including_emulation=False)
-    except (AttributeError, TypeError):  # This kind of device does not tell.
-        return False
-
-
 def release_memory() -> None:
     gc.collect()
     if not is_cpu():

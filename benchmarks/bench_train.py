@@ -37,8 +37,9 @@ CONFIG = {
         "tensorboard": False,
     },
 }
-# Forward and backward, in the layers' linear maps alone.
-FLOPS_PER_TOKEN = 6 * LAYERS * (4 * WIDTH**2 + 3 * WIDTH * FEED_FORWARD)
+# Forward and backward, in the layers' linear maps alone. Of the last layer, only keys and values
+# count: we spare the rest for rows without a loss, which are most.
+FLOPS_PER_TOKEN = 6 * ((LAYERS - 1) * (4 * WIDTH**2 + 3 * WIDTH * FEED_FORWARD) + 2 * WIDTH**2)
 
 
 def ours(folder):

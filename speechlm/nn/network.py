@@ -42,6 +42,7 @@ class Network(nn.Module):
     """Like the family's penalty, it acts in training only."""
     precision = "fp32"
     """In which it decodes."""
+    is_compiled = False
     even_chunks = False
     """Whether the heads are called equally often for any rows, as the ranks of ZeRO-3 must."""
 

@@ -18,7 +18,7 @@ def compile_model(model: Network) -> None:
     for layer in model.layers():
         # Not `layer.compile()`: hooks and recomputation must stay outside the compiled code.
         layer.forward = _Forward(layer.forward, failures)
-    model.score = _Forward(model.score, failures)
+    model.score, model.is_compiled = _Forward(model.score, failures), True
 
 
 class _Forward:

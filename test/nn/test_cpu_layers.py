@@ -66,8 +66,11 @@ def test_in_int8_each_row_is_near_fp32_whatever_the_others_hold(bias):
     torch.testing.assert_close(ours(rows[0, :3]), output[0, :3])
 
 
-@pytest.mark.parametrize("lengths", [[1], [9, 3, 8], [90, 70]])
-def test_a_packed_llama_gives_what_transformers_gives_for_each_sequence(lengths):
+@pytest.mark.parametrize(
+    ("lengths", "wanted"),
+    [([1], None), ([9, 3, 8], None), ([90, 70], None), ([9, 3, 8], [0, 7, 8, 19])],
+)
+def test_a_packed_llama_gives_what_transformers_gives_for_each_sequence(lengths, wanted):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
     plain = LlamaModel(LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes))
@@ -80,10 +83,12 @@ def test_a_packed_llama_gives_what_transformers_gives_for_each_sequence(lengths)
     def packed(model, rows):
         positions = torch.cat([torch.arange(length) for length in lengths])[None]
         attend = packed_attention(lengths, rows.device)
-        return model(inputs_embeds=rows, position_ids=positions, attend=attend)[0]
+        only = {"wanted_rows": torch.tensor([wanted])} if wanted else {}
+        return model(inputs_embeds=rows, position_ids=positions, attend=attend, **only)[0]
 
     def alone(model, rows):
-        return torch.cat([model(inputs_embeds=one)[0] for one in rows.split(lengths, 1)], 1)
+        whole = torch.cat([model(inputs_embeds=one)[0] for one in rows.split(lengths, 1)], 1)
+        return whole[:, wanted] if wanted else whole
 
     # Off centre, which tells this norm from one that subtracts the mean.
     rows = torch.randn(1, sum(lengths), 32) + 0.5

@@ -81,13 +81,16 @@ class MultiStreamLM(Network):
             self.dropout.draw(seeds, lengths, real_cells(lengths))
             attend = padded(lengths)
         extras = self._extra_inputs(inputs.positions, lengths, prefixes)
+        rows = {name: labels.rows for name, labels in packed.labels.items()}
+        if self.ctc_head is not None:
+            rows[CTC] = packed.transcripts.rows
+        if self._skips_rows() and 0 < sum(map(len, rows.values())) < len(embeddings) / 2:
+            extras["wanted_rows"], places = torch.cat([*rows.values()]).unique(return_inverse=True)
+            rows = dict(zip(rows, places.split([*map(len, rows.values())]), strict=True))
         whole = partial(self.transform, embeddings, inputs.positions, attend, **extras)
         hidden = self._spans.run(span, state, whole)
         if span.stop < len(self.layers()):
             return (hidden,)
-        rows = {name: labels.rows for name, labels in packed.labels.items()}
-        if self.ctc_head is not None:
-            rows[CTC] = packed.transcripts.rows
         return {name: hidden.index_select(0, on_device(x, self.device)) for name, x in rows.items()}
 
     def loss(self, scores: ByHead, packed: Packed, stream_weights: StreamWeights) -> Sums:
@@ -141,6 +144,12 @@ class MultiStreamLM(Network):
         )
         self.backbone.embed_tokens = None  # ZeRO cannot hold a parameter that is never used.
         use_cpu_llama(self.backbone)
+
+    def _skips_rows(self) -> bool:
+        """Whether the last layer may leave out the rows that no head reads."""
+        # It would be compiled apart from the other layers, and dropout's masks are for all rows.
+        is_plain = not (self.config.pretrained or self.is_compiled or self.dropout.is_on)
+        return is_plain and self.device.type == "cpu"
 
     def _head_size(self, tokenizer: str) -> int:
         return self.vocabulary.spaces[tokenizer].streams * self.vocabulary.classes(tokenizer)

@@ -63,27 +63,34 @@ class _Norm(LlamaRMSNorm):
 
 class _Attention(LlamaAttention):
     def forward(self, hidden_states: Tensor, *given: Any, **options: Any) -> Any:  # type: ignore[override]
+        wanted = options.pop("only_rows", None)
         if not _is_cpu_fp32(hidden_states):
-            return super().forward(hidden_states, *given, **options)
+            output, _ = super().forward(hidden_states, *given, **options)
+            return output if wanted is None else output.index_select(1, wanted), None
         rows = hidden_states.squeeze(0)
+        query = self.q_proj(rows if wanted is None else rows.index_select(0, wanted))
+        if wanted is not None:
+            query = query.new_zeros(len(rows), query.shape[1]).index_copy_(0, wanted, query)
         query, key, value = (
-            project(rows).unflatten(1, (-1, self.head_dim))
-            for project in (self.q_proj, self.k_proj, self.v_proj)
+            x.unflatten(1, (-1, self.head_dim))
+            for x in (query, self.k_proj(rows), self.v_proj(rows))
         )
         cos, sin = (table.transpose(0, 1) for table in options["position_embeddings"])
         query, key = (_Rotate.apply(x, cos, sin[..., : self.head_dim // 2]) for x in (query, key))
         attended = options["attend"](self, query, key, value, self.scaling)
+        if wanted is not None:
+            attended = attended.index_select(0, wanted)
         return self.o_proj(attended.flatten(1))[None], None
 
 
 class _Layer(LlamaDecoderLayer):
     def forward(self, hidden_states: Tensor, *given: Any, **options: Any) -> Tensor:  # type: ignore[override]
-        """Of a prompt, only the `wanted_rows` need the last layer's feed-forward part."""
+        """The last layer gives only the `wanted_rows`, and just keys and values of the rest."""
         rows, attention = options.get("wanted_rows"), self.self_attn
         if rows is None or attention.layer_idx + 1 < attention.config.num_hidden_layers:
             return super().forward(hidden_states, *given, **options)
-        attended, _ = attention(hidden_states=self.input_layernorm(hidden_states), **options)
-        hidden = hidden_states[:, rows[0]] + attended[:, rows[0]]
+        attended, _ = attention(self.input_layernorm(hidden_states), only_rows=rows[0], **options)
+        hidden = hidden_states.index_select(1, rows[0]) + attended
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
 

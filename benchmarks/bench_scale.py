@@ -28,13 +28,15 @@ train: {tokens_per_step: 8000, micro_batch_tokens: 8000}
 
 def write_corpus(size, workdir):
     """Stages 2 to 4 on clips of noise, 2 to 16 s long; then each store's index is enlarged."""
-    generator, tables = np.random.default_rng(0), {"wav.scp": {}, "text": {}}
-    for number, seconds in enumerate(generator.uniform(2, 16, CLIPS)):
-        path = tables["wav.scp"][f"u{number}"] = str(workdir / "audio" / f"{number}.wav")
-        write_wav(workdir / path, generator.normal(0, 0.1, int(16000 * seconds)), 16000)
-        words = generator.integers(500, size=int(3 * seconds))
-        tables["text"][f"u{number}"] = " ".join(map(str, words))
-    for name in ("train", "valid"):
+    generator = np.random.default_rng(0)
+    for name, count in ("train", CLIPS), ("valid", 5):
+        tables = {"wav.scp": {}, "text": {}}
+        for number, seconds in enumerate(generator.uniform(2, 16, count)):
+            key = f"{name}{number}"
+            path = tables["wav.scp"][key] = str(workdir / "audio" / f"{key}.wav")
+            write_wav(workdir / path, generator.normal(0, 0.1, int(16000 * seconds)), 16000)
+            words = generator.integers(500, size=int(3 * seconds))
+            tables["text"][key] = " ".join(map(str, words))
         write_data_dir(workdir / "data" / name, tables)
     (workdir / "config.yaml").write_text(CONFIG)
     harness.run_stages(workdir, 2, 4)

@@ -136,17 +136,13 @@ class SpeechLM:
         task = self._task("asr")
         chosen = self._options(task, task.targets[-1], options)
         ahead: deque[Answer | UserError] = deque()
-        sizes: deque[int] = deque()
         try:
             for clip in clips:
                 try:
-                    ahead.append(answer := self._begin(task, chosen, [clip], retries_loops=True))
-                    sizes.append(answer.input_bytes)
+                    ahead.append(self._begin(task, chosen, [clip], retries_loops=True))
                 except UserError as error:
                     ahead.append(error.with_traceback(None))
-                    sizes.append(0)
-                while len(ahead) >= chosen.decode.batch_size or sum(sizes) > BATCH_BYTES:
-                    sizes.popleft()
+                while len(ahead) >= chosen.decode.batch_size or _input_bytes(ahead) > BATCH_BYTES:
                     yield _text_or_error(ahead.popleft())
             while ahead:
                 yield _text_or_error(ahead.popleft())
@@ -280,6 +276,10 @@ class SpeechLM:
         request.language, request.context = options.language, options.prompt
         request.retries_loops = retries_loops
         return Answer(self._decoder, task, request, options.decode, options.may_cut, on_progress)
+
+
+def _input_bytes(answers: Iterable[Answer | UserError]) -> int:
+    return sum(one.input_bytes for one in answers if isinstance(one, Answer))
 
 
 def _text_or_error(answer: Answer | UserError) -> str | UserError:

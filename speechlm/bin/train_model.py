@@ -35,7 +35,7 @@ def main() -> int:
     program += ["--output-dir", str(request.experiment)]
     if request.ngpu:
         program += ["--require-accelerator"]
-    if request.ranks_per_node * request.num_nodes == 1:
+    if request.world_size == 1:
         os.execv(sys.executable, [sys.executable, *program])
     return _torchrun(request.ranks_per_node, request.num_nodes, program)
 

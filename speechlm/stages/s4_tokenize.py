@@ -86,12 +86,10 @@ def _with_end(source: AudioSource, clip: str) -> AudioSource:
 
 
 def _stores(workspace: Workspace) -> list[_Store]:
-    uses = [(use, False) for use in workspace.train + workspace.valid]
     stores = {}
-    for use, testing in uses + [(use, True) for use in workspace.test]:
-        for part, speed in itertools.product(workspace.parts(use, testing=testing), use.speeds):
-            directory = workspace.tokens_dir(use.set_name, part, speed, testing=testing)
-            stores[directory] = _Store(directory, use.set_name, part, speed, testing)
+    for set_name, part, speed, testing in workspace.to_tokenize():
+        directory = workspace.tokens_dir(set_name, part, speed, testing=testing)
+        stores[directory] = _Store(directory, set_name, part, speed, testing)
     return list(stores.values())
 
 

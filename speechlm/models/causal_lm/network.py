@@ -37,6 +37,8 @@ class MultiStreamLM(Network):
     VOCABULARY_WEIGHTS = "embedding.", "heads.", "ctc_head."
     packs = True
     """Whether the backbone keeps packed sequences apart. Otherwise they are padded."""
+    takes_wanted_rows = True
+    """Whether the backbone's last layer can leave out the other rows."""
 
     def build(self) -> None:
         config, vocabulary = self.config, self.vocabulary
@@ -148,8 +150,8 @@ class MultiStreamLM(Network):
     def _skips_rows(self) -> bool:
         """Whether the last layer may leave out the rows that no head reads."""
         # It would be compiled apart from the other layers, and dropout's masks are for all rows.
-        is_plain = not (self.config.pretrained or self.is_compiled or self.dropout.is_on)
-        return is_plain and self.device.type == "cpu"
+        is_plain = not (self.is_compiled or self.dropout.is_on)
+        return self.takes_wanted_rows and is_plain and self.device.type == "cpu"
 
     def _head_size(self, tokenizer: str) -> int:
         return self.vocabulary.spaces[tokenizer].streams * self.vocabulary.classes(tokenizer)
@@ -195,8 +197,10 @@ class MultiStreamLM(Network):
     def transform_rows(
         self, embeddings: Tensor, positions: Tensor, attend: Any, rows: Tensor
     ) -> Tensor:
-        """Those rows of what `transform` gives, for less work."""
-        return self.transform(embeddings, positions, attend, wanted_rows=rows)
+        """Those rows of what `transform` gives, for less work where the backbone allows."""
+        if self.takes_wanted_rows:
+            return self.transform(embeddings, positions, attend, wanted_rows=rows)
+        return self.transform(embeddings, positions, attend).index_select(0, rows)
 
     @torch.no_grad()
     def _initialise(self) -> None:

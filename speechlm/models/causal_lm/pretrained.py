@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +21,8 @@ logger = logging.getLogger(__name__)
 class PretrainedLM(MultiStreamLM):
     """`embedding` and `heads` hold only the tokens that are new to the backbone."""
 
+    takes_wanted_rows = False
+
     def head(self, name: str, hidden: Tensor) -> list[Tensor]:
         if name != self.vocabulary.native:
             return super().head(name, hidden)
@@ -29,11 +30,6 @@ class PretrainedLM(MultiStreamLM):
         if (head := self._head_names[name]) in self.heads:
             parts.append(self.heads[head](hidden))
         return [part[:, None] for part in parts]
-
-    def transform_rows(
-        self, embeddings: Tensor, positions: Tensor, attend: Any, rows: Tensor
-    ) -> Tensor:
-        return self.transform(embeddings, positions, attend).index_select(0, rows)
 
     def _build_backbone(self) -> None:
         vocabulary = self.vocabulary

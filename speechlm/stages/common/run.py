@@ -78,6 +78,10 @@ class Run:
         return self.ngpu == 0 or bool(self.nproc)
 
     @property
+    def world_size(self) -> int:
+        return self.ranks_per_node * self.num_nodes
+
+    @property
     def ranks_per_node(self) -> int:
         return self.ngpu or self.nproc or 1
 

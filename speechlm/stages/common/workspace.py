@@ -1,6 +1,6 @@
 """Where things lie in a work folder. What is in dump/ is named by a hash of what made it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -162,6 +162,13 @@ class Workspace(Uses):
         if testing and not task.prompt_share and not reference_tables(task.metrics):
             return list(task.conditions)
         return parts
+
+    def to_tokenize(self) -> Iterator[tuple[str, Part, float, bool]]:
+        """(set, part, speed, testing) for each use. Several may share a token store."""
+        for uses, testing in (self.train + self.valid, False), (self.test, True):
+            for use in uses:
+                for part in self.parts(use, testing=testing):
+                    yield from ((use.set_name, part, speed, testing) for speed in use.speeds)
 
     @cached_property
     def tokenizer_sources(self) -> dict[str, list[tuple[str, str]]]:

@@ -124,7 +124,7 @@ class DryRun:
             checkpoints = Checkpoints(run.experiment / "checkpoints")
             with suppress(IndexError, UserError, OSError):  # It has no whole checkpoint.
                 precision = checkpoints.read_state(checkpoints.steps()[-1]).precision
-        tokens = train.first_micro_batch_tokens(run.ranks_per_node * run.num_nodes, on_cpu)
+        tokens = train.first_micro_batch_tokens(run.world_size, on_cpu)
         return replace(train, precision=precision, micro_batch_tokens=tokens)
 
     def train(self) -> Lines:
@@ -135,7 +135,7 @@ class DryRun:
         limits = {"steps": train.max_steps, "epochs": last_epoch(train)}
         length = " or ".join(f"{n:,} {unit}" for unit, n in limits.items() if n is not None)
         yield f"length: at most {length}, with {train.tokens_per_step:,} positions a step"
-        ranks = run.ranks_per_node * run.num_nodes
+        ranks = run.world_size
         yield (
             f"ranks: {ranks}, with {train.precision}, ZeRO-{train.zero_stage} and "
             f"{train.pipeline_stages} pipeline stage(s)"

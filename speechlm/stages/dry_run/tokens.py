@@ -39,11 +39,10 @@ class Tokens:
         """The stages up to `done` are up to date."""
         self._workspace, self._config = workspace, workspace.config
         self.has_data, self._has_tokenizers = done >= 2, done >= 3
+        self._seconds: dict[Path, float] = {}
 
-    def _parts(self, use: Use, *, testing: bool = False) -> list[Part]:
-        if self.has_data:
-            return self._workspace.parts(use, testing=testing)
-        return list(use.task.parts)
+    def _parts(self, use: Use) -> list[Part]:
+        return self._workspace.parts(use) if self.has_data else list(use.task.parts)
 
     @cached_property
     def forecasts(self) -> dict[str, Forecast | None]:
@@ -94,19 +93,17 @@ class Tokens:
         return build_vocabulary(config, self.spaces, predicted, paces)
 
     def seconds(self, set_name: str, table: str) -> float:
-        path = self._workspace.dump / set_name / (table + CLIPS_SUFFIX)
-        clips = (line.split()[-3:] for _, line in read_lines(path)) if path.is_file() else ()
-        return sum((int(end) - int(first)) / int(rate) for first, end, rate in clips)
+        if (path := self._workspace.dump / set_name / (table + CLIPS_SUFFIX)) not in self._seconds:
+            clips = (line.split()[-3:] for _, line in read_lines(path)) if path.is_file() else ()
+            lengths = ((int(end) - int(first)) / int(rate) for first, end, rate in clips)
+            self._seconds[path] = sum(lengths)
+        return self._seconds[path]
 
     def store_bytes(self) -> float:
-        """Of all token stores."""
-        workspace = self._workspace
-        uses = [(use, False) for use in workspace.train + workspace.valid]
+        """Of all token stores. It needs `has_data`."""
         stores = {
-            (use.set_name, part.table, part.tokenizer, speed if part.modality == "audio" else 1)
-            for use, testing in uses + [(use, True) for use in workspace.test]
-            for part in self._parts(use, testing=testing)
-            for speed in use.speeds
+            (set_name, part.table, part.tokenizer, speed if part.modality == "audio" else 1)
+            for set_name, part, speed, _ in self._workspace.to_tokenize()
         }
         return sum(self._store_bytes(*store) for store in stores)
 

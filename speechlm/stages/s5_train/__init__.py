@@ -26,7 +26,7 @@ def problem(run: Run) -> str | None:
 def check_pipeline(run: Run) -> None:
     """Refuses what the ranks would, before they wait in a queue."""
     model, stages = run.config.model, run.config.train.pipeline_stages
-    placement.check_ranks(run.ranks_per_node * run.num_nodes, stages)
+    placement.check_ranks(run.world_size, stages)
     if model.pretrained is None:
         cut_layers(model.layers, stages)
 
@@ -85,7 +85,7 @@ def advice_after_kill(run: Run, log: str) -> str:
         remedies.append("start fewer ranks on each node")
     if "training on cpu" in log:  # Otherwise the weights and activations are on the accelerator.
         can_shard = settings.zero_stage < 3 and settings.pipeline_stages == 1
-        if can_shard and run.ranks_per_node * run.num_nodes > 1:
+        if can_shard and run.world_size > 1:
             remedies.append("divide the model among the ranks with train.zero_stage=3")
         if held := re.search(r"(\d+ MB) of memory before the first step", log):
             remedies.append(f"lower train.micro_batch_tokens (a rank needs {held[1]} regardless)")

@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 
 import pytest
 from support import REPO
@@ -31,6 +32,19 @@ SLOWEST = (
 def pytest_collection_modifyitems(items):
     places = {f"test_{name}": place for place, name in enumerate(SLOWEST)}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forget_plugins():
+    """Test files share a process, in any order, and several load plug-ins of the same name."""
+    from speechlm.registry import FAMILIES, METRICS, TOKENIZERS
+
+    yield
+    for known in (FAMILIES.registered, METRICS.registered, TOKENIZERS.registered):
+        for name in [name for name, one in known.items() if one.plugin]:
+            del known[name]
+    for name in [name for name in sys.modules if name.startswith("_speechlm_plugin_")]:
+        del sys.modules[name]
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,6 @@ from serving import serving
 from support import REPO, speechlm
 
 from speechlm import SpeechLM
-from speechlm.registry import FAMILIES, METRICS, TOKENIZERS
 from speechlm.stages.common import pipeline
 
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md")), *sorted(REPO.glob("egs/*/*.md"))]
@@ -47,15 +46,6 @@ def checkout(tmp_path_factory):
     for stage in range(6, 10):
         pipeline.execute(toy.make_run(work, *BRIEF, experiment=experiment), stage)
     return root
-
-
-@pytest.fixture(autouse=True)
-def forget_what_examples_register():
-    """Other tests load the same examples as plug-ins, and need their names free."""
-    yield
-    for known in (FAMILIES.registered, METRICS.registered, TOKENIZERS.registered):
-        for name in [name for name, one in known.items() if one.__module__ == "builtins"]:
-            del known[name]
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)

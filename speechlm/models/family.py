@@ -101,6 +101,10 @@ class Family(Registered):
         """Its own defaults for `train:`, given these two sections as written, and unchecked."""
         return {}
 
+    def tokenizer_settings(self) -> dict[str, Any]:
+        """What follows from the `model:` section, for each tokenizer that has such a setting."""
+        return {}
+
     def check_config(self, config: settings.Config) -> None:
         """Raises `BadSetting` if another section does not fit the model."""
 

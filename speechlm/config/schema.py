@@ -34,14 +34,17 @@ def setting(
     low: float | None = None,
     high: float | None = None,
     free: bool = False,
+    sparse: bool = False,
     was: Any = dataclasses.MISSING,
 ) -> Any:
     """A field with inclusive bounds. A `free` one is no part of an experiment's identity.
 
     `was` is the value that held in an earlier release, as its default or because it had no such
     key. A stored config that lacks the key is read with it.
+
+    A `sparse` one is stored and hashed only when set, so what was made without it keeps its name.
     """
-    metadata = {"low": low, "high": high, "free": free}
+    metadata = {"low": low, "high": high, "free": free, "sparse": sparse}
     metadata |= {} if was is dataclasses.MISSING else {"was": was}
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -89,8 +92,12 @@ def _registered_section(base: Any, value: dict, path: KeyPath) -> Any:
 def to_plain(value: Any, keep: Callable[[dataclasses.Field], bool] = lambda _: True) -> Any:
     """Dicts, lists and scalars, for YAML or JSON."""
     if dataclasses.is_dataclass(value):
-        fields = filter(keep, dataclasses.fields(value))
-        return {field.name: to_plain(getattr(value, field.name), keep) for field in fields}
+        pairs = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {
+            field.name: to_plain(item, keep)
+            for field, item in pairs
+            if keep(field) and not (field.metadata.get("sparse") and item in (field.default, {}))
+        }
     if isinstance(value, dict):
         return {key: to_plain(item, keep) for key, item in value.items()}
     if isinstance(value, tuple):

@@ -25,6 +25,7 @@ from speechlm.config.schema import (
 )
 from speechlm.config.score import check_scoring
 from speechlm.config.sections import Config
+from speechlm.config.shared import with_shared_settings
 from speechlm.config.yaml_files import parse_yaml_value, read_yaml
 from speechlm.errors import UserError, suggest
 from speechlm.registry import load_plugin
@@ -92,6 +93,7 @@ def build_config(
 
     def resolved(defaults: dict[str, Any]) -> Config:
         config = with_listening_defaults(_keep_used_tasks(from_plain(Config, over(defaults))))
+        config = with_shared_settings(config, written)
         if old is not None and config.train.precision == "auto":  # It keeps what it began with.
             config = replace(config, train=replace(config.train, precision=old.train.precision))
         overridden = _keys_of({}, overrides)

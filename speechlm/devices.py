@@ -12,6 +12,9 @@ Place = int | str
 
 _places: list[Place] = [0]
 
+# The host's allocators, a GPU's driver and its matrix library tell it only in words.
+_NO_MEMORY = "can't allocate memory", "bad_alloc", "out of memory", "ALLOC_FAILED"
+
 
 @contextmanager
 def computing_on(place: Place) -> Iterator[None]:
@@ -33,3 +36,10 @@ def sees_accelerator() -> bool:
     import torch
 
     return torch.accelerator.is_available()
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    import torch
+
+    by_words = isinstance(error, RuntimeError) and any(one in str(error) for one in _NO_MEMORY)
+    return by_words or isinstance(error, torch.OutOfMemoryError | MemoryError)

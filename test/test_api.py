@@ -62,6 +62,15 @@ def test_an_answer_that_is_cut_off_is_an_error_unless_asked_for(talker, beam_siz
     assert len(talker.transcribe(clip(2), beam_size=beam_size, max_frames=2).split()) == 2
 
 
+def test_a_fault_that_only_mentions_memory_is_not_blamed_on_the_recording(talker, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("an illegal memory access was encountered")
+
+    monkeypatch.setattr(CausalPredictor, "add", fail)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        talker.transcribe(clip(2))
+
+
 @pytest.mark.parametrize("beam_size", [None, "4"])
 def test_a_beam_size_that_is_no_number_is_refused(talker, beam_size):
     with pytest.raises(UserError, match=r"beam_size is .*must be a whole number"):

@@ -1,7 +1,6 @@
 """A request on its way through the scheduler, and what a caller gets from it."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import numpy as np
 
 from speechlm.api.limits import why_cut_off, why_unanswered
 from speechlm.config import DecodeConfig
+from speechlm.devices import is_out_of_memory
 from speechlm.errors import UserError
 from speechlm.formats.audio import write_wav
 from speechlm.generate.request import Request
@@ -139,9 +139,8 @@ class Answer:
 def refusing_what_does_not_fit() -> Iterator[None]:
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        # torch has no class of its own for a CPU's memory.
-        if isinstance(error, RuntimeError) and not re.search("memory|bad_alloc", str(error)):
+    except Exception as error:
+        if not is_out_of_memory(error):
             raise
         error.__traceback__ = None  # It would keep a long recording in memory.
         raise UserError("there is not enough memory for it. Cut it into shorter pieces.") from None

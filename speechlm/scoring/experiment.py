@@ -28,23 +28,28 @@ def score_experiment(
     *,
     data_dirs: Mapping[str, Path],
     about: About,
+    output: Path | None = None,
+    model: Path | None = None,
 ) -> dict[str, dict[str, Any]]:
     """Write results.json, RESULTS.md, report.html and statistics.npz, and return the first.
 
     Args:
         data_dirs: Each set's validated directory, whose rejected data the report lists.
+        output: Where to write, if not into the experiment's folder.
+        model: The export that decoded the sets, if not the experiment's.
     """
+    output, model = output or experiment, model or experiment / "model"
     # The sets share each metric, and so what it has loaded.
     metric_named = cache(lambda name: METRICS[name](settings))
-    scored_sets = [ScoredSet(one, experiment / "model", about.redact) for one in decoded]
+    scored_sets = [ScoredSet(one, model, about.redact) for one in decoded]
     for scored in scored_sets:
         _score_set(scored, metric_named)
     results = {scored.decoded.name: _summarize(scored) for scored in scored_sets}
     page = render_report(experiment, scored_sets, results, data_dirs, about)
-    save_statistics(experiment, {scored.decoded.name: scored.scores for scored in scored_sets})
-    write_text(experiment / "report.html", page)
-    write_text(experiment / "RESULTS.md", results_markdown(results, about))
-    write_json(experiment / "results.json", results)
+    save_statistics(output, {scored.decoded.name: scored.scores for scored in scored_sets})
+    write_text(output / "report.html", page)
+    write_text(output / "RESULTS.md", results_markdown(results, about))
+    write_json(output / "results.json", results)
     return results
 
 

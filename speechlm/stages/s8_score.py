@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from speechlm.config import ScoreConfig, to_plain
 from speechlm.formats.datadir.tables import REJECTED_FILE, read_table, write_table
@@ -16,6 +16,9 @@ from speechlm.stages.common.stamps import REVISIONS, is_of_earlier_revision, rea
 from speechlm.stages.common.workspace import Workspace
 from speechlm.stages.s7_decode import Decoding, decodings
 from speechlm.storage import damage, digest, file_digest, file_status, seal, write_json
+
+if TYPE_CHECKING:
+    from speechlm.scoring.decoded_set import DecodedSet
 
 STAMP = ".scored.json"
 OUTPUTS = "results.json", "RESULTS.md", "report.html", "statistics.npz"
@@ -56,35 +59,16 @@ def problem(run: Run) -> str | None:
 
 
 def execute(run: Run) -> None:
-    from speechlm.scoring.decoded_set import DecodedSet
     from speechlm.scoring.experiment import score_experiment
     from speechlm.scoring.report.summary import About
 
     workspace, record = run.workspace(), read_record(run.experiment)
     command, settings = provenance.Command(run), score_settings(run)
     common = _training_facts(run, workspace) | {"command": command.text}
-    decoded = []
-    for decoding in decodings(run, workspace):
-        task, target = decoding.use.task, decoding.use.task.targets[-1]
-        inputs = {part.modality: part.table for part in task.conditions if not task.is_dialogue}
-        references = workspace.dump / decoding.use.set_name
-        if task.is_dialogue:
-            references = _write_last_turns(workspace, decoding)
-        decoded.append(
-            DecodedSet(
-                task=task.name,
-                set_name=decoding.use.set_name,
-                metrics=task.metrics,
-                directory=decoding.directory,
-                references=references,
-                target_file="text" if task.is_dialogue else target.table,
-                input_audio_file=inputs.get("audio"),
-                input_text_file=inputs.get("text"),
-                sample_rate=_sample_rate(decoding),
-                facts=_set_facts(workspace, decoding) | common,
-                root=workspace.root,
-            )
-        )
+    decoded = [
+        decoded_set(one, set_facts(one, workspace.leaks(one.use)) | common, workspace.root)
+        for one in decodings(run, workspace)
+    ]
     about = About(
         title=provenance.title(run),
         facts={
@@ -111,16 +95,37 @@ def score_settings(run: Run) -> ScoreConfig:
     return replace(run.config.score, judge=found)
 
 
-def _set_facts(workspace: Workspace, decoding: Decoding) -> dict[str, Any]:
-    use, name = decoding.use, decoding.use.set_name
-    digests = workspace.table_digests(name)
-    tables = {part.table for part in use.task.parts} & digests.keys()
+def decoded_set(
+    decoding: Decoding, facts: dict[str, Any], root: Path | None = None
+) -> "DecodedSet":
+    from speechlm.scoring.decoded_set import DecodedSet
+
+    task = decoding.use.task
+    inputs = {part.modality: part.table for part in task.conditions if not task.is_dialogue}
+    return DecodedSet(
+        task=task.name,
+        set_name=decoding.use.set_name,
+        metrics=task.metrics,
+        directory=decoding.directory,
+        references=_write_last_turns(decoding) if task.is_dialogue else decoding.checked,
+        target_file="text" if task.is_dialogue else task.targets[-1].table,
+        input_audio_file=inputs.get("audio"),
+        input_text_file=inputs.get("text"),
+        sample_rate=_sample_rate(decoding),
+        facts=facts,
+        root=root,
+    )
+
+
+def set_facts(decoding: Decoding, leaks: dict[str, int]) -> dict[str, Any]:
+    use, stamp = decoding.use, read_stamp(decoding.checked)
+    tables = {part.table for part in use.task.parts} & stamp["digests"].keys()
     return {
-        "set_utterances": workspace.set_stamp(name)["ids"],
-        **workspace.leaks(use),
+        "set_utterances": stamp["ids"],
+        **leaks,
         "edited_by_hand": decoding.is_edited(),
         "settings": decoding.settings,
-        "data": {f"{name}/{table}": digests[table] for table in sorted(tables)},
+        "data": {f"{use.set_name}/{table}": stamp["digests"][table] for table in sorted(tables)},
     }
 
 
@@ -147,9 +152,9 @@ def _sample_rate(decoding: Decoding) -> int | None:
     return next((soundfile.info(path).samplerate for path in clips), None)
 
 
-def _write_last_turns(workspace: Workspace, decoding: Decoding) -> Path:
+def _write_last_turns(decoding: Decoding) -> Path:
     """A dialogue's reference is the assistant's last turn, if that is text."""
-    source, folder = workspace.dump / decoding.use.set_name, decoding.directory / "references"
+    source, folder = decoding.checked, decoding.directory / "references"
     texts, turn_lists = read_table(source / "dialogue_text"), read_table(source / TURNS_TABLE)
     references = {}
     for dialogue in decoding.ids:

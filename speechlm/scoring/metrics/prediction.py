@@ -61,8 +61,9 @@ class Perplexity(_PerToken):
     def score(self, scored: ScoredSet) -> Score | None:
         if (score := super().score(scored)) is None:
             return None
-        unigram = self.value(score.rows[:, [2, 1]])
-        return replace(score, rows=score.rows[:, :2], extras={"unigram_perplexity": unigram})
+        unigram = self.value(score.rows[:, [2, 1]])  # None without the training data.
+        extras = {} if unigram is None else {"unigram_perplexity": unigram}
+        return replace(score, rows=score.rows[:, :2], extras=extras)
 
     @classmethod
     def formula(cls, sums: np.ndarray) -> float:

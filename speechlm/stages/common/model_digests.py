@@ -21,7 +21,9 @@ def model_digests(config: Config, workdir: Path) -> dict[str, str]:
     """By setting. A model on the hub is known by its name alone, and one that is gone has none."""
     named = {f"tokenizers.{n}.model": getattr(t, "model", "") for n, t in config.tokenizers.items()}
     named["model.pretrained"] = config.model.pretrained or ""
-    files = {key: _files(Path(name)) for key, name in named.items() if Path(name).is_absolute()}
+    files = {
+        key: model_files(Path(name)) for key, name in named.items() if Path(name).is_absolute()
+    }
     if source := init_source(config, workdir):
         # Not the header, which follows the source's decoding settings.
         weights = source / "model" / "model.safetensors", source / "model.safetensors", source
@@ -29,7 +31,7 @@ def model_digests(config: Config, workdir: Path) -> dict[str, str]:
     return {key: _content(paths, workdir / "dump") for key, paths in files.items() if paths}
 
 
-def _files(model: Path) -> list[Path]:
+def model_files(model: Path) -> list[Path]:
     paths = sorted(model.glob("[!.]*")) if model.is_dir() else [model]
     return [p for p in paths if p.is_file() and (p == model or p.suffix in _SUFFIXES)]
 

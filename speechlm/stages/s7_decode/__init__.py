@@ -1,26 +1,26 @@
 """Stage 7: decode the test sets, in shards that depend on the data and not on --nj."""
 
 import logging
+import math
 import random
-from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from speechlm.config import Config
 from speechlm.config.model import ONCE_SHARED, family_of
 from speechlm.config.score import reference_tables
 from speechlm.devices import sees_accelerator
 from speechlm.errors import UserError
-from speechlm.formats.datadir.tables import (
-    LISTED_FILE,
-    Rejection,
-    read_table,
-    write_rejections,
-    write_table,
-)
+from speechlm.formats.datadir.sorted_table import SortedTable
+from speechlm.formats.datadir.tables import LISTED_FILE, Rejection, write_rejections, write_rows
+from speechlm.formats.disk_table import DiskTable
+from speechlm.formats.spool import Row, Spool
 from speechlm.generate.settings import check_settings, used_settings
 from speechlm.models.folder import HEADER, ModelFolder
+from speechlm.progress import Progress
 from speechlm.stages.common.jobs import run_array
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import REVISIONS, STAMP, is_of_earlier_revision, read_stamp
@@ -37,18 +37,20 @@ SHARD_UTTERANCES = 64
 
 @dataclass
 class Decoding:
-    run: Run
-    workspace: Workspace
+    config: Config
     use: Use
-
-    @property
-    def directory(self) -> Path:
-        return self.run.experiment / "decode" / self.use.name
+    checked: Path
+    """The set, as stage 2 leaves it."""
+    directory: Path
+    sources: Callable[[], list]
+    """Gives hashes of the model and of the tables that it reads."""
+    shard_seconds: float = math.inf
+    """A shard ends early once it holds this much audio."""
 
     @cached_property
     def ids(self) -> list[str]:
-        ids = sorted(read_table(self.workspace.dump / self.use.set_name / "ids"))
-        most = self.run.config.decode.max_utterances
+        ids = [key for key, _ in SortedTable(self.checked / "ids").rows()]
+        most = self.config.decode.max_utterances
         if most and self.use.task.speaks and len(ids) > most:
             return sorted(random.Random(0).sample(ids, most))
         return ids
@@ -56,33 +58,34 @@ class Decoding:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """Those of `decode` that have a say in it, by config key."""
-        used = used_settings(self.run.config, self.use.task)
-        if self.use.task.speaks and (most := self.run.config.decode.max_utterances):
+        used = used_settings(self.config, self.use.task)
+        if self.use.task.speaks and (most := self.config.decode.max_utterances):
             used["decode.max_utterances"] = most
         return used
 
     @cached_property
     def key(self) -> str:
         """A hash of all that its output depends on."""
-        use, task, config = self.use, self.use.task, self.run.config
-        tables = self.workspace.table_digests(use.set_name)
-        inputs: list = list(self.workspace.input_digests(use, testing=True).values())
-        if task.speaks:  # The reference is resynthesised.
-            inputs.append(tables[task.targets[-1].table])
-        inputs += [tables.get(name) for name in family_of(config.model).optional_tables]
+        task = self.use.task
         settings = {k: v for k, v in self.settings.items() if k != "decode.max_utterances"}
         how = task.parts, task.prompt_share, sorted(reference_tables(task.metrics))
-        return digest([REVISIONS["decode"], _export(self.run), inputs, self.ids, settings, how])
+        return digest([REVISIONS["decode"], *self.sources(), self.ids, settings, how])
 
     def stamp(self) -> dict[str, Any]:
         return read_stamp(self.directory)
 
     def shards(self) -> list[tuple[Path, list[str]]]:
-        starts = enumerate(range(0, len(self.ids), SHARD_UTTERANCES))
-        return [
-            (self.directory / "shards" / f"{n}.json", self.ids[first : first + SHARD_UTTERANCES])
-            for n, first in starts
-        ]
+        is_limited = self.shard_seconds < math.inf
+        durations = DiskTable(SortedTable(self.checked / "utt2dur").rows() if is_limited else ())
+        shards: list[list[str]] = []
+        seconds = 0.0
+        for key in self.ids:
+            if not shards or len(shards[-1]) == SHARD_UTTERANCES or seconds >= self.shard_seconds:
+                shards.append([])
+                seconds = 0.0
+            shards[-1].append(key)
+            seconds += float(durations.get(key, 0))
+        return [(self.directory / "shards" / f"{n}.json", ids) for n, ids in enumerate(shards)]
 
     def problem(self) -> str | None:
         stamp = self.stamp()
@@ -95,14 +98,13 @@ class Decoding:
         return decoded_files.is_edited(self.directory, self.stamp(), self.ids)
 
 
-def _export(run: Run) -> list:
-    """All of the exported model but its default settings, which the run's own replace."""
-    folder = run.experiment / "model"
+def export_key(folder: Path, weights_digest: str) -> list:
+    """All of an exported model but its default settings, which a decoding's own replace."""
     header = read_json(folder / HEADER)
     header["config"] = ONCE_SHARED | header["config"]["model"]
     files = sorted(path for path in folder.glob("tokenizers/**/*") if path.is_file())
     tokenizers = [_content(path, file_status(str(path))) for path in files]
-    return [model_digest(run), header, tokenizers]
+    return [weights_digest, header, tokenizers]
 
 
 @cache
@@ -110,9 +112,27 @@ def _content(path: Path, _status: bytes) -> str:
     return file_digest(path)
 
 
+def _sources(run: Run, workspace: Workspace, use: Use) -> list:
+    tables = workspace.table_digests(use.set_name)
+    inputs: list = list(workspace.input_digests(use, testing=True).values())
+    if use.task.speaks:  # The reference is resynthesised.
+        inputs.append(tables[use.task.targets[-1].table])
+    inputs += [tables.get(name) for name in family_of(run.config.model).optional_tables]
+    return [export_key(run.experiment / "model", model_digest(run)), inputs]
+
+
 def decodings(run: Run, workspace: Workspace) -> list[Decoding]:
     check_settings(run.config)
-    return [Decoding(run, workspace, use) for use in workspace.test]
+    return [
+        Decoding(
+            run.config,
+            use,
+            workspace.dump / use.set_name,
+            run.experiment / "decode" / use.name,
+            partial(_sources, run, workspace, use),
+        )
+        for use in workspace.test
+    ]
 
 
 def is_outdated(run: Run) -> bool:
@@ -135,11 +155,12 @@ def execute(run: Run) -> None:
         run = replace(run, ngpu=1, num_nodes=1)  # As stage 5 does.
     run_array(run, job, len(shards), shards, accelerated=bool(run.ngpu))
     for decoding in waiting:
-        _join(decoding)
+        _tell(decoding, _join(decoding))
 
 
 def job(run: Run, number: int, jobs: int) -> None:
     from speechlm.models.opening import open_export
+    from speechlm.stages.s7_decode.inputs import StoredInputs
     from speechlm.stages.s7_decode.shard import ShardDecoder
 
     workspace, turn = run.workspace(), 0
@@ -148,11 +169,30 @@ def job(run: Run, number: int, jobs: int) -> None:
     for decoding in decodings(run, workspace):
         if decoding.stamp().get("done"):
             continue
-        worker = ShardDecoder(decoder, workspace, decoding.use, decoding.directory)
+        task, inputs = decoding.use.task, StoredInputs(workspace, decoding.use)
+        worker = ShardDecoder(decoder, task, run.config.decode, inputs, decoding.directory)
         for path, ids in decoding.shards():
             if turn % jobs == number and not path.exists():
                 decoded_files.write_shard(decoding.directory, path, worker.decode(ids))
             turn += 1
+
+
+def decode_here(
+    decoding: Decoding, decode: Callable[[list[str]], decoded_files.Tables], *, quiet: bool = False
+) -> None:
+    """Do what is left of one decoding in this process, with a `ShardDecoder.decode`."""
+    _begin(decoding)
+    waiting = [(path, ids) for path, ids in decoding.shards() if not path.exists()]
+    total = len(decoding.ids)
+    if done := total - sum(len(ids) for _, ids in waiting):
+        logger.info(f"{decoding.use.name}: {done} of {total} utterances are already decoded")
+    with Progress(decoding.use.name, total, "utterances", done) as progress:
+        for path, ids in waiting:
+            decoded_files.write_shard(decoding.directory, path, decode(ids))
+            progress.advance(len(ids))
+    listed = _join(decoding)
+    if not quiet:
+        _tell(decoding, listed)
 
 
 def _begin(decoding: Decoding) -> None:
@@ -167,33 +207,46 @@ def _begin(decoding: Decoding) -> None:
         logger.info(f"{decoding.problem()}, so {decoding.use.name} is decoded again")
     backups = stamp.get("backups", {}) | decoded_files.clear(directory, stamp, decoding.ids)
     write_json(directory / STAMP, {"key": decoding.key, "done": False, "backups": backups})
-    write_table(directory / "ids", dict.fromkeys(decoding.ids, ""))
+    write_rows(directory / "ids", ((key, "") for key in decoding.ids))
 
 
-def _join(decoding: Decoding) -> None:
-    directory = decoding.directory
-    tables: decoded_files.Tables = defaultdict(dict)
-    for path, _ in decoding.shards():
-        if (shard := decoded_files.read_shard(directory, path)) is None:
-            raise UserError(f"{path} is missing or damaged. Run the same command again.")
-        for name, table in shard.items():
-            tables[name].update(table)
-    target = decoding.use.task.targets[-1].table
-    listed = [Rejection(key, target, why) for key, why in tables.pop(LISTED_FILE, {}).items()]
-    write_rejections(directory / LISTED_FILE, listed)
-    tables["ids"] = dict.fromkeys(decoding.ids, "")
-    if decoding.use.task.speaks:
-        tables.setdefault("wav.scp", {})
-    else:
-        tables["text"] = tables["ids"] | tables["text"]
-    for name, values in tables.items():
-        write_table(directory / name, values)
+def _join(decoding: Decoding) -> int:
+    """Returns how many utterances are listed."""
+    directory, task = decoding.directory, decoding.use.task
+    main = "wav.scp" if task.speaks else "text"
+    names = {main}
+
+    def lines() -> Iterator[Row]:
+        for path, ids in decoding.shards():
+            if (shard := decoded_files.read_shard(directory, path)) is None:
+                raise UserError(f"{path} is missing or damaged. Run the same command again.")
+            shard["ids"] = dict.fromkeys(ids, "")
+            if not task.speaks:
+                shard[main] = shard["ids"] | shard.get(main, {})
+            names.update(shard)
+            yield from ((key, line, name) for name in shard for key, line in shard[name].items())
+
+    spool = Spool(lines())
+
+    def table(wanted: str) -> DiskTable:
+        return DiskTable((key, line) for key, line, name in spool if name == wanted)
+
+    listed, target = table(LISTED_FILE), task.targets[-1].table
+    reasons = (Rejection(key, target, why) for key, why in listed.items())
+    write_rejections(directory / LISTED_FILE, reasons)
+    for name in names - {LISTED_FILE}:
+        write_rows(directory / name, table(name).items())
     decoded_files.review_backups(directory, decoding.stamp().get("backups", {}))
-    files = [LISTED_FILE, *tables, *decoded_files.audio_files(tables)]
+    recordings = (line for _, line, name in spool if name.endswith(".scp"))
+    files = [*names | {LISTED_FILE}, *recordings]
     stamp = {"key": decoding.key, "done": True, "settings": decoding.settings}
     stamp["revision"] = REVISIONS["decode"]
     write_json(directory / STAMP, stamp | decoded_files.record(directory, files))
     discard(directory / "shards")
-    logger.info(f"{decoding.use.name}: {len(decoding.ids)} utterances in {directory}")
+    return len(listed)
+
+
+def _tell(decoding: Decoding, listed: int) -> None:
+    logger.info(f"{decoding.use.name}: {len(decoding.ids)} utterances in {decoding.directory}")
     if listed:
-        logger.warning(f"{len(listed)} of them are listed in {directory / LISTED_FILE}")
+        logger.warning(f"{listed} of them are listed in {decoding.directory / LISTED_FILE}")

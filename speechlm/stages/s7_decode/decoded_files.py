@@ -3,7 +3,7 @@
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,9 @@ def audio_name(utterance: str) -> str:
     return f"{utterance if is_plain else digest(utterance)}.wav"
 
 
-def audio_files(tables: Tables) -> list[str]:
-    return [path for name in tables if name.endswith(".scp") for path in tables[name].values()]
-
-
 def write_shard(directory: Path, path: Path, tables: Tables) -> None:
-    files = seal(directory, audio_files(tables))
+    recordings = [one for name in tables if name.endswith(".scp") for one in tables[name].values()]
+    files = seal(directory, recordings)
     write_json(path, {"tables": tables, "digest": digest(tables), "files": files})
 
 
@@ -102,14 +99,14 @@ def review_backups(directory: Path, backups: dict[str, str]) -> None:
             logger.warning(f"the earlier {new} may hold your edits, and is kept as {old}")
 
 
-def _in_the_way(directory: Path, sealed: Iterable[str], ids: list[str]) -> Iterator[Path]:
+def _in_the_way(directory: Path, sealed: Collection[str], ids: list[str]) -> Iterator[Path]:
     """Stage 7's tables, and its recordings of the ids that it had or will have."""
     listing = directory / "ids"
     earlier = listing.read_text("utf-8", "replace").split() if listing.is_file() else []
     names = {audio_name(utterance) for utterance in (*earlier, *ids)}
     names |= {Path(name).name for name in sealed}
     for path in directory.glob("*"):
-        if re.fullmatch(_TABLES, path.name):
+        if re.fullmatch(_TABLES, path.name) or path.name in sealed:
             yield path
         elif re.fullmatch(_AUDIO, path.name):
             yield from (clip for clip in path.glob("*.wav") if clip.name in names)

@@ -1,0 +1,86 @@
+"""Run a model on a corpus, write its outputs by id, and score them if there are references."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from speechlm.bin.cli import Parser, at_least, run
+from speechlm.formats.audio.commands import allow_commands
+from speechlm.models.folder import ModelFolder, is_foreign
+
+if TYPE_CHECKING:
+    from speechlm.stages.standalone.model import NamedModel
+
+
+def add_model_options(parser: Parser) -> None:
+    """MODEL and DATA, and what `open_named` reads."""
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="exp/<tag>/model, its archive, or a Whisper such as openai/whisper-base",
+    )
+    parser.add_argument("data", metavar="DATA", type=Path, help="anything that `prepare` reads")
+    parser.add_argument(
+        "--split",
+        nargs="?",
+        const="test",
+        choices=("train", "valid", "test"),
+        help="read only this one of the corpus's own sets (alone: test)",
+    )
+    parser.add_argument("--beam-size", type=at_least(1), help="for text; default: the model's")
+    parser.add_argument(
+        "--language", help="for Whisper: en, en-US or English; default: utt2lang, or identified"
+    )
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change a setting of decode or score, or a task's metrics; may be repeated",
+    )
+    parser.add_argument(
+        "--allow-commands", action="store_true", help="run the commands in the data's wav.scp"
+    )
+    parser.add_precision_option()
+    parser.add_plugin_option()
+
+
+def open_named(arguments: Any) -> "NamedModel":
+    if not is_foreign(arguments.model):
+        ModelFolder.open(Path(arguments.model))  # A wrong path fails before torch is loaded.
+    if arguments.allow_commands:
+        allow_commands()
+
+    from speechlm.stages.standalone.model import NamedModel
+
+    precision = [f"decode.precision={arguments.precision}"] if arguments.precision else []
+    overrides = [*arguments.set, *precision]
+    return NamedModel.open(arguments.model, overrides, arguments.language, arguments.beam_size)
+
+
+def main() -> None:
+    parser = Parser("evaluate", __doc__)
+    add_model_options(parser)
+    parser.add_argument(
+        "--output",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="gets the outputs, results.json and report.html; the same command resumes there",
+    )
+    parser.add_argument(
+        "--task",
+        action="append",
+        default=[],
+        help="may be repeated; default: each task of the model whose inputs the data has",
+    )
+    arguments = parser.parse()
+    model = open_named(arguments)
+
+    from speechlm.stages.standalone.evaluate import evaluate
+
+    lines = evaluate(model, arguments.data, arguments.output, arguments.task, arguments.split)
+    print("\n".join(lines))
+
+
+if __name__ == "__main__":
+    run(main)

@@ -8,6 +8,7 @@ from speechlm.config.schema import BadSetting, section
 from speechlm.config.sections import Config
 from speechlm.config.sources import default_family, source_settings
 from speechlm.config.tokenizers import AudioConfig
+from speechlm.config.train import LIMITS
 from speechlm.registry import FAMILIES
 
 DEFAULT_TOKENIZERS = {
@@ -19,6 +20,8 @@ PRETRAINED_LR = 1e-5
 LORA_LR = 2e-4
 ADAPTING_LR = 3e-4
 NEW_LR = 1e-3
+# Of a fine-tuning that holds its rate, which is to be the same however long the run gets.
+HELD_WARMUP_STEPS = 20
 
 
 def implied_defaults(written: dict[str, Any]) -> dict[str, Any]:
@@ -35,6 +38,17 @@ def implied_defaults(written: dict[str, Any]) -> dict[str, Any]:
     model = implied["model"] | own
     of_family = _family(model.get("family")).default_training(model, train)
     return implied | {"train": _training(implied, written) | of_family}
+
+
+def kept_defaults(begun: Config, written: dict[str, Any]) -> dict[str, Any]:
+    """Those of an experiment that has begun. If the user has changed a limit, the others follow."""
+    kept, train = begun.identity(), section(written, "train")
+    if any(train[name] != kept["train"][name] for name in LIMITS if name in train) or any(
+        f"train.{name}" in (begun.written or ()) for name in LIMITS if name not in train
+    ):
+        usual = _family(begun.model.family).default_training(kept["model"], train)
+        kept["train"] |= {name: usual.get(name) for name in LIMITS}
+    return kept
 
 
 def with_listening_defaults(config: Config) -> Config:
@@ -101,7 +115,8 @@ def _training(implied: dict[str, Any], written: dict[str, Any]) -> dict[str, Any
     trains_encoder = any(section(tokenizers, name).get("trainable") for name in tokenizers)
     defaults: dict[str, Any] = {}
     if starts_trained:
-        defaults = {"warmup_steps": None, "valid_every": None}
+        holds = train.get("schedule") in ("constant", "wsd")
+        defaults = {"warmup_steps": HELD_WARMUP_STEPS if holds else None, "valid_every": None}
         defaults["keep_start"] = "if_better" if "lr" in train else "unless_beaten"
     if "lr" in train or not (starts_trained or trains_encoder):
         return defaults

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from speechlm.config.defaults import implied_defaults, with_listening_defaults
+from speechlm.config.defaults import implied_defaults, kept_defaults, with_listening_defaults
 from speechlm.config.schema import (
     BadSetting,
     KeyPath,
@@ -26,12 +26,14 @@ from speechlm.config.schema import (
 from speechlm.config.score import check_scoring
 from speechlm.config.sections import Config
 from speechlm.config.shared import with_shared_settings
+from speechlm.config.train import LIMITS, limits_of
 from speechlm.config.yaml_files import parse_yaml_value, read_yaml
 from speechlm.errors import UserError, suggest
 from speechlm.registry import load_plugin
 from speechlm.storage import write_text
 
 BUILT_IN_TASKS = Path(__file__).with_name("tasks.yaml")
+_LENGTH_KEYS = {f"train.{name}" for name in (*LIMITS, "extensions")}
 
 # Gives the config of an experiment that has begun, which cannot be read before the plug-ins are.
 Begun = Callable[[], Config | None]
@@ -115,9 +117,9 @@ def build_config(
         _load_plugins(over({}))
         if (old := begun()) is not None:
             with suppress(BadSetting):
-                kept = resolved(old.identity())
-                withdrawn = set(old.written or ()) - written
-                if kept.identity() == old.identity() and _still_hold(withdrawn, old, fresh):
+                kept = resolved(kept_defaults(old, over({})))
+                withdrawn = set(old.written or ()) - written - _LENGTH_KEYS
+                if _is_same_but_for_length(kept, old) and _still_hold(withdrawn, old, fresh):
                     return kept
         return fresh()
     except BadSetting as error:
@@ -148,6 +150,11 @@ def _keys_of(plain: dict[str, Any], overrides: Sequence[str]) -> set[str]:
     for key, _, text in (override.partition("=") for override in overrides):
         found.update(keys(parse_yaml_value(text), tuple(key.strip().split("."))))
     return found
+
+
+def _is_same_but_for_length(config: Config, begun: Config) -> bool:
+    train = replace(config.train, extensions=begun.train.extensions, **limits_of(begun.train))
+    return replace(config, train=train).identity() == begun.identity()
 
 
 def _still_hold(withdrawn: set[str], begun: Config, fresh: Callable[[], Config]) -> bool:

@@ -1,9 +1,22 @@
 """The `train:` section."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from speechlm.config.schema import BadSetting, setting
+
+# What ends a run. These may be raised once it has begun.
+LIMITS = "max_steps", "max_epochs", "patience"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extension:
+    """The step from which a run went on under higher limits, and its limits until then."""
+
+    step: int = setting(0, low=0)
+    max_steps: int | None = setting(None, low=0)
+    max_epochs: int | None = setting(None, low=0)
+    patience: int | None = setting(None, low=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,9 +24,11 @@ class TrainConfig:
     """Optimisation, checkpoints and logging."""
 
     max_steps: int | None = setting(None, low=0)
-    """Stop after this many steps, or at `max_epochs` if that comes first."""
+    """Stop after this many steps, or at `max_epochs` if that comes first. Raise it to train on."""
     max_epochs: int | None = setting(None, low=0)
     """With neither limit set, 10; for Whisper and a masked LM, 3."""
+    extensions: tuple[Extension, ...] = setting((), sparse=True)
+    """Filled in for you: the earlier limits of [an extended run](training.md#training-longer)."""
     tokens_per_step: int = setting(4000, low=1)
     """Average positions in one update, over all ranks. Changing it changes the result."""
     micro_batch_tokens: int | Literal["auto"] = setting("auto", low=1, free=True, was=4000)
@@ -28,12 +43,14 @@ class TrainConfig:
     """How the rate rises; `log` is DeepSpeed's default."""
     warmup_start_ratio: float = setting(0.0, low=0, high=1)
     """Where the warm-up starts, as a share of `lr`."""
-    schedule: Literal["cosine", "linear", "inverse_sqrt", "constant"] = "cosine"
-    """Decay after the warm-up."""
+    schedule: Literal["cosine", "linear", "inverse_sqrt", "constant", "wsd"] = "cosine"
+    """Decay after the warm-up. `wsd` (warm-up, stable, decay) holds `lr`, then decays linearly."""
+    decay_steps: int | None = setting(None, low=1, sparse=True)
+    """Steps of `wsd`'s decay. Unset: a fifth of the run."""
     final_lr_ratio: float = setting(0.02, low=0, high=1)
-    """Where cosine and linear decay end, as a share of `lr`."""
+    """Where cosine, linear and wsd decay end, as a share of `lr`."""
     decay_end_step: int | None = setting(None, low=1)
-    """Where cosine and linear decay end; the rate then stays. Unset: the last step."""
+    """Where cosine, linear and wsd decay end; the rate then stays. Unset: the last step."""
     betas: tuple[float, ...] = (0.9, 0.98)
     """AdamW's two decay rates."""
     eps: float = setting(1e-8, low=1e-30)
@@ -98,6 +115,8 @@ class TrainConfig:
             raise BadSetting(("betas",), "must be two numbers from 0 to below 1: [0.9, 0.98].")
         if self.new_lr and not self.lr:
             raise BadSetting(("lr",), "is 0. To train only the new parts, use train.freeze.")
+        if self.decay_steps and self.schedule != "wsd":
+            raise BadSetting(("decay_steps",), "is for `schedule: wsd`. Set that, or remove this.")
         if self.pipeline_stages > 1 and self.zero_stage > 1:
             raise BadSetting(
                 ("pipeline_stages",),
@@ -120,3 +139,20 @@ class TrainConfig:
             return most
         # With four micro-batches for each stage, the stages are idle less than a fifth of the time.
         return min(most, max(1000, self.tokens_per_step // (4 * ranks)))
+
+
+def limits_of(settings: TrainConfig | Extension) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in LIMITS}
+
+
+def before_extension(config: TrainConfig, number: int) -> TrainConfig:
+    """The settings as they were before `config.extensions[number]`."""
+    earlier = limits_of(config.extensions[number])
+    return replace(config, extensions=config.extensions[:number], **earlier)
+
+
+def lengthened(begun: TrainConfig, now: TrainConfig) -> TrainConfig:
+    """`begun` with the limits of `now`, if that is an extension of it."""
+    if not now.extensions or now.extensions[:-1] != begun.extensions:
+        return begun
+    return replace(begun, extensions=now.extensions, **limits_of(now))

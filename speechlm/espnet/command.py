@@ -17,6 +17,7 @@ from speechlm.formats.audio.commands import allow_commands
 from speechlm.formats.prepare import prepare
 from speechlm.models.folder import ModelFolder
 from speechlm.stages.common import experiment, pipeline
+from speechlm.stages.common.extension import with_extension
 from speechlm.stages.common.record import CONFIG, begun_config
 from speechlm.stages.common.run import Run, count_cores
 from speechlm.stages.s5_train import check_pretrained
@@ -83,7 +84,8 @@ def espnet_run(args: Namespace, overrides: list[str]) -> Run:
 
     def build(plain: dict[str, Any], places: dict[KeyPath, str]) -> Config:
         plain = merge(merge({"tasks": TASK_CHANGES}, plain), {"data": data})
-        return build_config(plain, places, overrides, path, begun=lambda: begun_config(output))
+        config = build_config(plain, places, overrides, path, begun=lambda: begun_config(output))
+        return with_extension(config, output)
 
     if is_espnet_config(path):
         translation = _translate(path, output)

@@ -16,7 +16,7 @@ from speechlm.storage import discard, read_versioned, remove, staged_dir, write_
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 STATE = "state.json"
 WEIGHTS = "model.safetensors"
 MOMENTS = "optimizer.safetensors"
@@ -34,6 +34,13 @@ class Position(NamedTuple):
     """Of the ids in those steps."""
 
 
+class Ranking(NamedTuple):
+    """The fields of `TrainState` that a validation changes."""
+
+    best: list[tuple[float, int]]
+    validations_since_best: int
+
+
 @dataclass
 class TrainState:
     """With the tensors, all that a resumed run needs."""
@@ -45,6 +52,8 @@ class TrainState:
     best: list[tuple[float, int]] = field(default_factory=list)
     """(cost, step) of the best checkpoints, best first. None that is worse follows step 0."""
     validations_since_best: int = 0
+    before_end: Ranking | None = None
+    """Without a last validation that came only because the run ended. A longer run takes it up."""
     unlogged_sums: list[list[float]] = field(default_factory=list)
     loss_scaler: dict[str, float] = field(default_factory=dict)
     finished: bool = False
@@ -60,6 +69,11 @@ class TrainState:
         """Those to average: the untrained model stands alone or not at all."""
         steps = [step for _, step in self.best]
         return [step for step in steps if step] or steps
+
+    def reopen(self) -> None:
+        """Back to what a longer run would have at this step."""
+        if self.before_end is not None:
+            (self.best, self.validations_since_best), self.before_end = self.before_end, None
 
 
 class Checkpoints:
@@ -97,6 +111,10 @@ class Checkpoints:
             remove(leftover)
         for leftover in self.directory.glob(".step_*.discarded"):
             remove(leftover)
+        return self.resumable(quiet=quiet)
+
+    def resumable(self, *, quiet: bool = True) -> TrainState | None:
+        """The same, but it clears nothing away, so another process may be training."""
         steps = self.steps()
         for step in reversed(steps):
             if name := self._unreadable(step):
@@ -105,7 +123,8 @@ class Checkpoints:
                 reason = f"{damaged} is cut short, and is among its best"
             else:
                 # Later steps have pruned some, and will beat them again.
-                state.best = [b for b in state.best if (self.path(b[1]) / WEIGHTS).exists()]
+                for best in state.best, state.before_end.best if state.before_end else []:
+                    best[:] = [one for one in best if (self.path(one[1]) / WEIGHTS).exists()]
                 return state
             if not quiet:
                 logger.warning(f"passing over {self.path(step)}: {reason}.")
@@ -124,6 +143,7 @@ class Checkpoints:
         """Delete what is neither recent, nor among the best, nor the start that they must beat."""
         complete = [s for s in self.steps() if 0 < s <= state.step and not self._unreadable(s)]
         keep = {*complete[-keep_last:], *state.best_steps}
+        keep.update(step for _, step in (state.before_end.best if state.before_end else ()))
         for path in map(self.path, set(complete) - keep):
             if {file.name for file in path.iterdir()} == set(FILES):
                 discard(path)
@@ -144,6 +164,9 @@ class Checkpoints:
         plain = read_versioned(self.path(step) / STATE, FORMAT_VERSION)
         del plain["format_version"]
         plain["best"] = [tuple(entry) for entry in plain["best"]]
+        if "before_end" in plain:
+            best, since = plain["before_end"]
+            plain["before_end"] = Ranking([tuple(entry) for entry in best], since)
         if "position" in plain:
             plain["position"] = Position(*plain["position"])
         return TrainState(**plain)

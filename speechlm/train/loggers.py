@@ -4,12 +4,14 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from speechlm.config import Config, TrainConfig, to_plain
+from speechlm.config.train import before_extension
 from speechlm.errors import UserError
 from speechlm.extras import needs_extra
 from speechlm.storage import digest, write_text
@@ -19,12 +21,12 @@ logger = logging.getLogger(__name__)
 Record = dict[str, Any]
 
 
-def _cut_back(path: Path, step: int) -> None:
-    """Lines past the checkpoint are about to be written again, and the last may be cut short."""
+def _keep_only(path: Path, is_kept: Callable[[Record], bool]) -> None:
+    """A last line that a kill has cut short goes too."""
     kept = []
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError):
-            if json.loads(line)["step"] <= step:
+            if is_kept(json.loads(line)):
                 kept.append(line.decode() + "\n")
     write_text(path, "".join(kept))
 
@@ -49,6 +51,9 @@ class Wandb:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         with needs_extra("wandb"):
             import wandb
+        begun = experiment
+        if experiment and config.extensions:  # It stays the same run.
+            begun = replace(experiment, train=before_extension(config, 0))
         self._run = wandb.init(
             mode=config.wandb_mode,
             project=config.wandb_project,
@@ -56,7 +61,7 @@ class Wandb:
             tags=config.wandb_tags,
             dir=directory,
             config=to_plain(experiment or config),
-            id=digest([str(directory.resolve()), experiment and experiment.identity()]),
+            id=digest([str(directory.resolve()), begun and begun.identity()]),
             resume="allow" if config.wandb_mode == "online" else None,
         )
 
@@ -77,7 +82,8 @@ class Loggers:
     ) -> None:
         self._path = directory / "metrics.jsonl"
         directory.mkdir(parents=True, exist_ok=True)
-        _cut_back(self._path, resumed_step)
+        # Lines past the checkpoint are about to be written again.
+        _keep_only(self._path, lambda record: record["step"] <= resumed_step)
         self._others: dict[str, TensorBoard | Wandb] = {}
         if config.tensorboard:
             with self._dropping("TensorBoard"):
@@ -98,6 +104,10 @@ class Loggers:
         for name, other in list(self._others.items()):
             with self._dropping(name):
                 other.write(scalars, record["step"])
+
+    def withdraw(self, step: int, split: str) -> None:
+        """From metrics.jsonl alone, since the others cannot."""
+        _keep_only(self._path, lambda record: (record["step"], record["split"]) != (step, split))
 
     def close(self) -> None:
         for name, other in list(self._others.items()):

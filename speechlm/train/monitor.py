@@ -70,8 +70,14 @@ class Monitor:
             + time_left(elapsed, step - self._first_step, max(0, self._last_step - step)),
         )
 
-    def log_valid(self, record: Record) -> None:
-        self._write(record, f"valid {record['step']}", f"{record['examples']} examples")
+    def log_valid(self, record: Record, further: dict[str, float]) -> None:
+        shown = "".join(f"{name} {value:.4g}  " for name, value in further.items())
+        tail = f"{shown}{record['examples']} examples"
+        self._write(record | further, f"valid {record['step']}", tail)
+
+    def withdraw(self, step: int, split: str) -> None:
+        if self._loggers is not None:
+            self._loggers.withdraw(step, split)
 
     def _write(self, record: Record, head: str, tail: str) -> None:
         if self._loggers is None:

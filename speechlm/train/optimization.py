@@ -21,8 +21,20 @@ def last_epoch(config: TrainConfig) -> int | None:
     return config.max_epochs
 
 
+def planned_steps(config: TrainConfig, steps_per_epoch: int) -> int:
+    epochs = last_epoch(config)
+    limits = config.max_steps, None if epochs is None else epochs * steps_per_epoch
+    return min(limit for limit in limits if limit is not None)
+
+
 def valid_interval(config: TrainConfig, last_step: int) -> int:
     return config.valid_every or min(LONGEST_VALID_INTERVAL, _tenth(last_step))
+
+
+def warmup_steps(config: TrainConfig, last_step: int) -> int:
+    if config.warmup_steps is None:
+        return min(LONGEST_WARMUP, _tenth(last_step))
+    return config.warmup_steps
 
 
 def _tenth(steps: int) -> int:
@@ -30,22 +42,23 @@ def _tenth(steps: int) -> int:
 
 
 def learning_rate(config: TrainConfig, step: int, last_step: int) -> float:
-    """Steps count from 1."""
-    warmup = config.warmup_steps
-    if warmup is None:
-        warmup = min(LONGEST_WARMUP, _tenth(last_step))
+    """Of a run that was planned so long from its start. Steps count from 1."""
+    warmup, end = warmup_steps(config, last_step), config.decay_end_step or last_step
     if step <= warmup:
         if config.warmup_shape == "log" and warmup > 1:
             risen = config.lr * math.log(step) / math.log(warmup)
         else:
             risen = config.lr * step / warmup
         return risen + (config.lr - risen) * config.warmup_start_ratio
-    if config.schedule == "constant":
-        return config.lr
     if config.schedule == "inverse_sqrt":
         return config.lr * math.sqrt(max(warmup, 1) / step)
-    done = min(1, (step - warmup) / max(1, (config.decay_end_step or last_step) - warmup))
-    left = 1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    start = warmup
+    if config.schedule == "wsd":
+        start = max(warmup, end - (config.decay_steps or math.ceil(end / 5)))
+    if config.schedule == "constant" or step <= start:
+        return config.lr
+    done = min(1, (step - start) / max(1, end - start))
+    left = (1 + math.cos(math.pi * done)) / 2 if config.schedule == "cosine" else 1 - done
     return config.lr * (config.final_lr_ratio + (1 - config.final_lr_ratio) * left)
 
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 _JOINS = itertools.count()
+# If rank 0 dies meanwhile, its connections close, and that ends the wait.
+_LEADERS_TIME = timedelta(days=14)
 
 
 class Ranks:
@@ -76,17 +79,29 @@ class Ranks:
         return values[0]
 
     def on_leader(self, action: Callable[[], Result]) -> Result:
-        """Rank 0 acts; every rank gets the result, or stops if it was a user's error."""
+        """Rank 0 acts; every rank gets the result, or stops if it was a user's error.
+
+        It may take longer than the group's time-out, as decoding a validation set can.
+        """
         succeeded = False
         result: Any = None
         try:
             if self.is_rank_0:
                 succeeded, result = True, action()
         finally:
+            self._wait_for_leader()
             succeeded, result = self.broadcast((succeeded, result), 0)
         if not succeeded:
             raise UserError("rank 0 has stopped; see its message.")
         return result
+
+    def _wait_for_leader(self) -> None:
+        """Not in a collective, whose time-out is the group's."""
+        if self.is_rank_0:
+            for rank in range(1, self.count):
+                dist.send(torch.zeros(1), rank, group=self._group)
+        elif waiting := dist.irecv(torch.zeros(1), 0, group=self._group):
+            waiting.wait(_LEADERS_TIME)
 
 
 def current_ranks(require_accelerator: bool = False) -> Ranks:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from speechlm.devices import is_out_of_memory
 from speechlm.errors import UserError
 from speechlm.nn.transfer import on_device
 from speechlm.train.contract import Criterion, Pass, Tally
@@ -21,8 +22,6 @@ from speechlm.train.restarts import RestartNeeded
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.WARNING)  # On every rank, since no other knows what this one has redone.
 
-# The host's allocator, a GPU's driver and its matrix library tell it only in words.
-_NO_MEMORY = "can't allocate memory", "out of memory", "ALLOC_FAILED"
 STATE_DOES_NOT_FIT = (
     "the weights, their gradients and the optimizer's state do not fit in memory, whatever the "
     "size of a batch. Raise train.zero_stage and use more ranks, offload the optimizer "
@@ -146,8 +145,3 @@ class Stepper:
         share = total / step_weight
         # A loss that is not finite must show in the gradient, where every rank will see it.
         return share * torch.where(share.detach().isfinite(), 1.0, math.nan)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    by_type = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return by_type or any(words in str(error) for words in _NO_MEMORY)

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from speechlm.config import Config, TrainConfig, from_plain, to_plain
 from speechlm.data.iter_factory import ShardedIterFactory
+from speechlm.devices import is_out_of_memory
 from speechlm.errors import UserError
 from speechlm.nn.network import Network
 from speechlm.signals import StopRequest
 from speechlm.train import optimization, validation
-from speechlm.train.checkpoints import MOMENTS, WEIGHTS, Checkpoints, TrainState
+from speechlm.train.checkpoints import MOMENTS, WEIGHTS, Checkpoints, Ranking, TrainState
 from speechlm.train.contract import Criterion, IterFactory
 from speechlm.train.deepspeed.accelerator import seed_torch
 from speechlm.train.deepspeed.engine import Engine
@@ -29,7 +30,8 @@ from speechlm.train.model_loss import ModelLoss
 from speechlm.train.monitor import Monitor
 from speechlm.train.ranks import current_ranks
 from speechlm.train.saving import Saver
-from speechlm.train.stepper import STATE_DOES_NOT_FIT, Result, Stepper, is_out_of_memory
+from speechlm.train.schedule import Schedule
+from speechlm.train.stepper import STATE_DOES_NOT_FIT, Result, Stepper
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ class DeepSpeedTrainer:
         directory: str | Path,
         seed: int = 0,
         evaluate: Callable[[dict[str, Tensor]], dict[str, float]] | None = None,
+        higher_is_better: bool | None = None,
         criteria: tuple[Criterion, Criterion] | None = None,
         frozen_digest: str | None = None,
         experiment: Config | None = None,
@@ -58,6 +61,7 @@ class DeepSpeedTrainer:
             seed: Of torch's generators, which are seeded anew for each epoch and step.
             evaluate: Rank 0 calls it in each validation, with a copy of the weights that a
                 checkpoint holds. The figures that it returns join those of the validation.
+            higher_is_better: Of `config.best_metric`. Unset: if it ends in `accuracy` or `step`.
             criteria: For training and for validation.
             frozen_digest: Identifies frozen weights that are kept elsewhere. Given it,
                 checkpoints hold only what trains.
@@ -68,13 +72,14 @@ class DeepSpeedTrainer:
             config = replace(config, precision="fp32")
         self._config, self._directory, self._seed = config, Path(directory), seed
         self._evaluate, self._experiment = evaluate, experiment
+        self._higher_is_better = higher_is_better
         self._ranks = ranks = current_ranks()
         both: tuple[Criterion, Criterion] = criteria or (ModelLoss(config), ModelLoss(config))
         self._train_criterion, self._valid_criterion = both
         self._train = Feed(train, "training", ranks, seed)
         self._valid = None if valid is None else Feed(valid, "validation", ranks, seed)
         self._check_validation()
-        self._last_step = self._planned_steps()
+        self._schedule = Schedule(config, self._epoch_length())
 
         self._checkpoints = Checkpoints(self._directory / "checkpoints")
         self._saver = Saver(self._checkpoints, config.keep_last)
@@ -102,11 +107,12 @@ class DeepSpeedTrainer:
     def run(self) -> TrainState:
         """Train to the end, or until a signal asks for a stop."""
         state, config = self._state, self._config
-        valid_every = optimization.valid_interval(config, self._last_step)
         with closing(self._open_monitor()) as monitor, StopRequest() as stop, self._saver:
             self._train.flags = lambda: (stop.requested, self._is_save_overdue())
             steps = monitor.timed(self._remaining_steps())
             step, stopping = next(steps, None), False
+            if state.finished and step is not None:
+                self._reopen(monitor)
             state.finished = step is None or validation.is_out_of_patience(state, config)
             if self._is_fresh and (state.finished or config.keep_start != "never"):
                 self._validate(monitor)
@@ -116,15 +122,19 @@ class DeepSpeedTrainer:
                 step = next(steps, None)
                 state.finished = step is None
                 stopping, overdue = (False, False) if step is None else step.flags
-                logs = state.finished or state.step % config.log_every == 0
-                validates = state.finished or state.step % valid_every == 0
+                logs = state.step % config.log_every == 0
+                validates = state.step % self._schedule.valid_every == 0
                 saves = stopping or overdue or state.step % config.save_every == 0
                 # Otherwise the host runs ahead. fp16's loss scale follows from the last step.
-                if logs or validates or saves or config.precision == "fp16":
+                if logs or validates or saves or state.finished or config.precision == "fp16":
                     progress |= self._settle(monitor)
-                if logs:
+                if logs or state.finished:
                     self._log(progress, monitor)
-                is_best = validates and self._validate(monitor)
+                if logs:  # Not for the end alone: a longer run's next line covers these steps too.
+                    self._unlogged.zero_()
+                if state.finished and not validates and self._valid is not None:
+                    state.before_end = Ranking(state.best, state.validations_since_best)
+                is_best = (validates or state.finished) and self._validate(monitor)
                 if saves or is_best or state.finished:
                     self._save()
         return state
@@ -141,16 +151,24 @@ class DeepSpeedTrainer:
             figures = self._valid_criterion.summarise(self._valid_criterion.no_sums() + 1)
             validation.check_best_metric(self._config.best_metric, ["step", *figures])
 
-    def _planned_steps(self) -> int:
-        """For the schedule. A factory that tells no length is expected to keep that of epoch 1."""
-        max_steps, epochs = self._config.max_steps, optimization.last_epoch(self._config)
-        if epochs is None:
-            assert max_steps is not None
-            return max_steps
-        length = self._train.steps_per_epoch or 0
-        if epochs and not length:
-            length = sum(1 for _ in itertools.islice(self._train.epoch(1), max_steps))
-        return epochs * length if max_steps is None else min(epochs * length, max_steps)
+    def _epoch_length(self) -> int:
+        """For the schedule. A factory that tells none is expected to keep that of epoch 1."""
+        config = self._config
+        if length := self._train.steps_per_epoch:
+            return length
+        if not (optimization.last_epoch(config) or config.extensions):
+            return 0  # No limit asks for it.
+        return sum(1 for _ in itertools.islice(self._train.epoch(1), config.max_steps))
+
+    def _reopen(self, monitor: Monitor) -> None:
+        """Takes back what only the end brought about, to go on as a longer run would."""
+        state = self._state
+        if self._unlogged.any():
+            monitor.withdraw(state.step, "train")
+        if state.before_end is not None:
+            logger.info(f"step {state.step} was validated only as the last, and no longer counts")
+            monitor.withdraw(state.step, "valid")
+        state.reopen()
 
     def _announce(self, model: nn.Module) -> None:
         config, length = self._config, self._train.steps_per_epoch
@@ -162,7 +180,7 @@ class DeepSpeedTrainer:
         epoch = "" if length is None else f", {length} an epoch"
         stages = f" in {config.pipeline_stages} stages" if config.pipeline_stages > 1 else ""
         logger.info(
-            f"{parameters:,} parameters{share}; {self._last_step} steps{epoch}; "
+            f"{parameters:,} parameters{share}; {self._schedule.last_step} steps{epoch}; "
             f"{self._ranks.count} rank(s){stages}, ZeRO-{config.zero_stage}, {config.precision}"
         )
 
@@ -178,6 +196,8 @@ class DeepSpeedTrainer:
     def _resume(self, saved: TrainState) -> None:
         path = self._checkpoints.path(saved.step)
         logger.info(f"resuming from {path}")
+        if saved.step == self._schedule.extended_at:
+            logger.info(self._schedule.describe_extension())
         self._engine.restore(path / MOMENTS, saved.updates, saved.loss_scaler)
         sums = torch.tensor(saved.unlogged_sums, dtype=torch.float64)
         # An earlier release kept fewer columns.
@@ -188,7 +208,7 @@ class DeepSpeedTrainer:
         if self._ranks.is_rank_0:
             logged_step = -1 if self._is_fresh else self._state.step
             loggers = Loggers(self._directory, self._config, logged_step, self._experiment)
-        return Monitor(loggers, self._state.step, self._last_step, self._train_criterion)
+        return Monitor(loggers, self._state.step, self._schedule.last_step, self._train_criterion)
 
     def _remaining_steps(self) -> Iterator[Step]:
         state, limit = self._state, self._config.max_steps
@@ -200,7 +220,7 @@ class DeepSpeedTrainer:
         state = self._state
         state.step += 1
         state.position = None if self._train.can_seek else step.position
-        lr = optimization.learning_rate(self._config, state.step, self._last_step)
+        lr = self._schedule.rate(state.step)
         with monitor.working():
             seed_torch(self._seed, state.step, self._ranks.rank + 1)
             self._stepper.train(self._train_criterion, step, lr)
@@ -243,7 +263,6 @@ class DeepSpeedTrainer:
     def _log(self, progress: Record, monitor: Monitor) -> None:
         figures = self._train_criterion.summarise(self._unlogged)
         monitor.log_train({"step": self._state.step, "split": "train"} | figures | progress)
-        self._unlogged.zero_()
 
     def _validate(self, monitor: Monitor) -> bool:
         """Returns whether this step is among the best."""
@@ -258,13 +277,16 @@ class DeepSpeedTrainer:
         total = self._ranks.sum(torch.stack(sums).sum(dim=0))
         self._engine.set_training(True)
         record = {"step": state.step} | criterion.summarise(total)
+        further = {}
         if evaluate := self._evaluate:
             weights = self._engine.weights()
-            further = self._ranks.on_leader(lambda: evaluate(weights))
-            record |= {name: float(value) for name, value in further.items()}
-            validation.check_best_metric(config.best_metric, record)
-        monitor.log_valid({"step": state.step, "split": "valid"} | record)
-        is_best = validation.rank_validation(state, record, config)
+            found = self._ranks.on_leader(lambda: evaluate(weights))
+            further = {name: float(value) for name, value in found.items()}
+            validation.check_best_metric(config.best_metric, record | further)
+        monitor.log_valid({"step": state.step, "split": "valid"} | record, further)
+        is_best = validation.rank_validation(
+            state, record | further, config, self._higher_is_better
+        )
         if validation.is_out_of_patience(state, config):
             logger.info(f"stopping early: no new best in {config.patience} validation(s).")
             state.finished = True

@@ -16,10 +16,14 @@ def check_best_metric(name: str, known: Collection[str]) -> None:
         raise UserError(f"train.best_metric is {name!r}. {suggest(name, known)}")
 
 
-def rank_validation(state: TrainState, record: dict[str, float], config: TrainConfig) -> bool:
+def rank_validation(
+    state: TrainState, record: dict[str, float], config: TrainConfig, higher_is_better: bool | None
+) -> bool:
     """Enters this step in `state.best`, and returns whether it has a place there."""
     value = record.get(config.best_metric, math.nan)
-    cost = -value if config.best_metric.endswith(("accuracy", "step")) else value
+    if higher_is_better is None:
+        higher_is_better = config.best_metric.endswith(("accuracy", "step"))
+    cost = -value if higher_is_better else value
     state.validations_since_best += 1
     if not (math.isfinite(cost) and math.isfinite(record["loss"])):
         logger.warning(f"validation at step {state.step} is not finite; it cannot be the best.")

@@ -6,7 +6,9 @@ import re
 import signal
 import sys
 import threading
+import time
 from contextlib import chdir, contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +25,7 @@ from speechlm.signals import die_with_parent
 from speechlm.train import DeepSpeedTrainer, join_ranks
 from speechlm.train.checkpoints import Checkpoints
 from speechlm.train.deepspeed.engine import Engine
+from speechlm.train.ranks import Ranks
 from speechlm.train.stepper import Stepper
 from speechlm.train.tensor_file import Layout
 
@@ -169,6 +172,21 @@ def on_two_ranks():
 
         options = {"zero_stage": 3, "valid_every": 3, "keep_best": 9, "best_metric": "largest"}
         train("evaluated", Model(), uneven, valid, evaluate=largest, **options)
+
+        # Steps 5 and 7 end a run, and would be its best.
+        options = {"max_epochs": None, "schedule": "constant", "zero_stage": 2, "log_every": 3}
+        options |= {"valid_every": 2, "keep_best": 1, "keep_last": 1, "best_metric": "rank"}
+        endless = sized(lambda epoch: UNEVEN[1][ranks.rank])
+        for name, limits in ("long", [9]), ("lengthened", [5, 7, 9]):
+            ranking = iter([5, 1, 4, 3, 6] if name == "long" else [5, 1, 0, 4, 0, 3, 6])
+            for limit in limits:
+                options |= {"max_steps": limit, "evaluate": lambda _, r=ranking: {"rank": next(r)}}
+                train(name, Model(), endless, valid, **options)
+
+        ranks = Ranks(own_group=True)
+        ranks.any(False)
+        ranks._group.set_timeout(timedelta(seconds=3))
+        Path(f"waited{ranks.rank}").write_text(ranks.on_leader(lambda: time.sleep(4) or "done"))
 
 
 def on_one_rank():

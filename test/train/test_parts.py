@@ -10,10 +10,12 @@ import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from speechlm.config import TrainConfig
+from speechlm.config.train import Extension
 from speechlm.errors import UserError
 from speechlm.train import loggers, optimization, start
 from speechlm.train.checkpoints import FILES, Checkpoints, TrainState
 from speechlm.train.deepspeed.config import deepspeed_json
+from speechlm.train.schedule import Schedule
 
 
 @pytest.mark.parametrize(
@@ -23,6 +25,11 @@ from speechlm.train.deepspeed.config import deepspeed_json
         ("linear", "polynomial", {"lr_end": 0.2, "power": 1}),
         ("inverse_sqrt", "inverse_sqrt", {}),
         ("constant", "constant_with_warmup", {}),
+        (
+            "wsd",
+            "warmup_stable_decay",
+            {"num_decay_steps": 22, "decay_type": "linear", "min_lr_ratio": 0.1},
+        ),
     ],
 )
 def test_a_schedule_gives_transformers_rate_at_every_step(schedule, theirs, options):
@@ -34,7 +41,41 @@ def test_a_schedule_gives_transformers_rate_at_every_step(schedule, theirs, opti
         expected += scheduler.get_last_lr()
     config = TrainConfig(lr=2.0, warmup_steps=10, schedule=schedule, final_lr_ratio=0.1)
     rates = [optimization.learning_rate(config, step, 110) for step in range(1, 111)]
+    if schedule == "wsd":  # Theirs also warms up from the final rate.
+        expected[:10] = [0.2 * step for step in range(1, 11)]
     assert rates == pytest.approx(expected)
+
+
+def rates_of(*extensions, **settings):
+    """Of 100 steps. Each extension is its step, and the length that was planned until then."""
+    earlier = tuple(Extension(step=step, max_steps=planned) for step, planned in extensions)
+    settings = {"lr": 1.0, "max_steps": 100, "warmup_steps": 4, "final_lr_ratio": 0.0} | settings
+    schedule = Schedule(TrainConfig(extensions=earlier, **settings), steps_per_epoch=10)
+    return [schedule.rate(step) for step in range(1, schedule.last_step + 1)]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "step"), [("constant", 50), ("inverse_sqrt", 50), ("wsd", 40), ("cosine", 3)]
+)
+def test_an_extension_before_any_decay_gives_the_longer_runs_rates(schedule, step):
+    assert rates_of((step, 50), schedule=schedule) == rates_of(schedule=schedule)
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "linear", "wsd"])
+def test_after_a_decay_the_rate_climbs_to_the_longer_runs_without_a_jump(schedule):
+    short, middle, long = (rates_of(schedule=schedule, max_steps=n) for n in (50, 70, 100))
+    rates = rates_of((50, 50), (60, 70), schedule=schedule)
+    assert rates[:50] == short and rates[53:60] == middle[53:60] and rates[63:] == long[63:]
+    assert rates[50:53] == pytest.approx([middle[49 + n] * n / 4 for n in (1, 2, 3)])
+    assert middle[59] < rates[60] < rates[61] < rates[62] < long[62]
+
+
+def test_what_followed_from_the_first_length_stays():
+    earlier = (Extension(step=20, max_epochs=2),)
+    unset = {"warmup_steps": None, "valid_every": None, "schedule": "constant"}
+    schedule = Schedule(TrainConfig(max_steps=90, extensions=earlier, **unset), steps_per_epoch=10)
+    assert (schedule.valid_every, schedule.rate(1), schedule.rate(2)) == (2, 5e-4, 1e-3)
+    assert "the 2 steps of warm-up that it began with, not 9" in schedule.describe_extension()
 
 
 def merged(tmp_path, own, **settings):

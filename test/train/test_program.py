@@ -157,6 +157,18 @@ def test_a_finished_run_goes_on_under_a_higher_limit(runs):
     assert seen == [(1, 2), (1, 3), (1, 4), (2, 2), (2, 3), (2, 4), (3, 2)]
 
 
+def test_the_last_line_and_validation_of_a_shorter_run_leave_no_trace(runs):
+    assert [one["best"] for one in outcomes(runs / "lengthened")] == [[5], [7], [4]]
+    assert outcomes(runs / "long")[0]["best"] == [4]
+    for step in (4, 9):
+        assert_same_bits(runs / "lengthened", runs / "long", step)
+    assert {path.name for path in runs.glob("lengthened/checkpoints/*")} == {"step_4", "step_9"}
+
+
+def test_ranks_wait_for_rank_0_beyond_their_groups_time_out(runs):
+    assert (runs / "waited1").read_text() == "done"
+
+
 def test_a_callback_gets_whole_weights_and_can_choose_the_best(runs):
     run = runs / "evaluated"
     largest = {step: weights(run, step)["layers.0.weight"].max().item() for step in (3, 6, 9)}

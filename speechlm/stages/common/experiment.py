@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from speechlm.config import save_config
+from speechlm.config import save_config, to_plain
 from speechlm.errors import UserError
 from speechlm.models.folder import plugin_classes
+from speechlm.stages.common import extension
 from speechlm.stages.common.record import (
     CONFIG,
     FORMAT_VERSION,
@@ -70,6 +71,8 @@ def check_identity(workspace: Workspace, experiment: Path) -> None:
             + f"\nTrain a new experiment with --tag {_free_tag(experiment)} (from stage 5 or "
             "earlier), or undo the change."
         )
+    if extension.is_asked_for(workspace):
+        extension.check(workspace, experiment)
 
 
 def _other_inputs(begun: Begun, inputs: dict[str, Any]) -> list[str]:
@@ -112,7 +115,7 @@ def tell_of_mends(workspace: Workspace, experiment: Path) -> None:
 def begin(workspace: Workspace, experiment: Path) -> None:
     """Call with the lock held."""
     check_identity(workspace, experiment)
-    if not is_finished(experiment):
+    if extension.is_asked_for(workspace) or not is_finished(experiment):
         write_json(experiment / RECORD, _inputs(workspace))
         data = replace(workspace.config.data, allow_commands=False)  # Consent never travels.
         save_config(replace(workspace.config, data=data), experiment / CONFIG)
@@ -140,8 +143,11 @@ def _inputs(workspace: Workspace) -> dict[str, Any]:
         if table in digests and (kept is None or key in kept.data):
             data[key] = digests[table]
     code = {name: one.code_digest() for name, one in plugin_classes(workspace.config).items()}
+    # So that stages 6 to 9 tell of the longer run, even if its best steps are the same.
+    extensions = to_plain(workspace.config.train.extensions)
     return {
         "format_version": FORMAT_VERSION,
+        **({"extensions": extensions} if extensions else {}),
         "data": data,
         "tokenizers": workspace.tokenizer_digests(),
         "models": (kept.models if kept else {}) | workspace.model_digests | code,

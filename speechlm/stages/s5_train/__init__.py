@@ -8,7 +8,7 @@ import signal
 from speechlm.config import save_config
 from speechlm.errors import UserError
 from speechlm.nn.cuts import cut_layers
-from speechlm.stages.common import experiment
+from speechlm.stages.common import experiment, extension
 from speechlm.stages.common.jobs import run_one
 from speechlm.stages.common.record import has_begun
 from speechlm.stages.common.run import Run
@@ -19,7 +19,9 @@ logger = logging.getLogger(__name__)
 
 
 def problem(run: Run) -> str | None:
-    experiment.check_identity(run.workspace(), run.experiment)
+    experiment.check_identity(workspace := run.workspace(), run.experiment)
+    if extension.is_asked_for(workspace):
+        return f"{run.experiment} is not yet trained to its raised limits"
     return None if experiment.is_finished(run.experiment) else f"{run.experiment} is not trained"
 
 

@@ -115,25 +115,29 @@ _NAMES = {name: codes.split()[0] for codes, names in _ROWS for name in names.spl
 _CODES = {code: codes.split()[0] for codes, _ in _ROWS for code in codes.split()} | _NAMES
 
 
-def whisper_code(language: str) -> str | None:
-    """`fr` for `FR`, `fra`, `fr-CA`, `fr_FR.UTF-8` and `French`; None if no Whisper has it."""
+def whisper_code(language: str, added: Collection[str] = ()) -> str | None:
+    """`fr` for `FR`, `fra`, `fr-CA`, `fr_FR.UTF-8` and `French`; None if no Whisper has it.
+
+    The codes `added` are also known, as to a model that has been given tokens for them.
+    """
     text = language.strip().strip("<|>[]").lower()
     if whole := _CODES.get(" ".join(re.split(r"[\s_-]+", text))):
         return whole
-    first, *rest = (_CODES.get(tag.strip(" )")) for tag in re.split(r"[-_.@(,]", text))
+    tags = (tag.strip(" )") for tag in re.split(r"[-_.@(,]", text))
+    first, *rest = (_CODES.get(tag, tag if tag in added else None) for tag in tags)
     # What follows a language is a script or a region, except in `zh-yue` and `no-nynorsk`.
     narrower = {"zh": "yue", "no": "nn"}.get(first or "")
     return narrower if narrower and narrower in rest else first
 
 
 def language_name(code: str) -> str:
-    """The English name for one of Whisper's codes."""
-    return next(name for name, own in _NAMES.items() if own == code).title()
+    """The English name for one of Whisper's codes. An added language has only its code."""
+    return next((name.title() for name, own in _NAMES.items() if own == code), code)
 
 
 def known_code(language: str, known: Collection[str] = frozenset(_CODES.values())) -> str:
     """`whisper_code`, or a refusal if that is not among the `known` codes of one model."""
-    if (code := whisper_code(language)) is not None and code in known:
+    if (code := whisper_code(language, known)) is not None and code in known:
         return code
     if list(known) == ["en"]:
         raise UserError(f"this Whisper knows only English, not {language!r}.")

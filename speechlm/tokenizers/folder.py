@@ -77,11 +77,12 @@ def _check_same(config: TokenizerConfig, old: TokenizerConfig, adjustable: tuple
     for key, value in to_plain(config).items():  # The type comes first.
         # An export knows a model's folder by its name alone.
         same_model = key == "model" and Path(str(value)).name == Path(str(was[key])).name
-        if value != was[key] and not same_model and key not in adjustable:
+        if value != was.get(key) and not same_model and key not in adjustable:
             raise BadSetting(
                 (key,),
-                f"is {value!r}, but the model in train.init_from was trained with {was[key]!r}, "
-                "and would not understand other tokens. Remove the setting, or train.init_from.",
+                f"is {value!r}, but the model in train.init_from was trained with "
+                f"{was.get(key)!r}, and would not understand other tokens. Remove the setting, "
+                "or train.init_from.",
             )
 
 

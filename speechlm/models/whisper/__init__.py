@@ -70,6 +70,9 @@ class Whisper(PretrainedFamily):
             defaults["lr"] = TRIMMED_LR
         return defaults
 
+    def tokenizer_settings(self) -> dict[str, Any]:
+        return {"new_languages": self.config.whisper.new_languages}
+
     def check_config(self, config: settings.Config) -> None:
         super().check_config(config)
         audio = config.tokenizers.get("audio")
@@ -94,11 +97,12 @@ class Whisper(PretrainedFamily):
             return
         examples = {language: key for key, language in SortedTable(table).rows()}
         for language, key in examples.items():
-            if language and whisper_code(language) is None:
+            if language and whisper_code(language, self.config.whisper.new_languages) is None:
                 raise UserError(
                     f"{source} gives {key} the language {language!r}, which Whisper does not "
-                    "know. Correct it, or train under a language that Whisper knows: "
-                    "--set model.whisper.language=CODE"
+                    "know. Correct it; or give it a token that starts from a language which "
+                    "Whisper knows: --set model.whisper.new_languages.CODE=NEIGHBOUR; or train "
+                    "under that one's token: --set model.whisper.language=CODE"
                 )
 
     def context_length(self, native: TokenSpace | None) -> int:
@@ -114,7 +118,15 @@ class Whisper(PretrainedFamily):
     ) -> "ExampleSet":
         from speechlm.models.whisper.languages import with_languages
 
-        return with_languages(examples, WhisperLayout(vocabulary, self.config), tables)
+        layout, new = WhisperLayout(vocabulary, self.config), self.config.whisper.new_languages
+        is_told = any(part.modality == "label" for part in examples.task.parts)
+        if new and not is_told and layout.fixed_language is None:
+            raise UserError(
+                f"a set of the task {examples.task.name} has no {LANGUAGE_TABLE}, and Whisper "
+                f"cannot identify the new language {min(new)} yet. Add that table, or give its "
+                "corpus a `language`, or set model.whisper.language."
+            )
+        return with_languages(examples, layout, tables)
 
     def auxiliary_metrics(self, main_loss: float, loss: float, accuracy: float) -> dict[str, float]:
         return {"language_loss": loss, "recognition_loss": main_loss, "language_accuracy": accuracy}

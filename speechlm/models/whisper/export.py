@@ -10,6 +10,7 @@ from speechlm.models.folder import HEADER, ModelFolder, without_places
 from speechlm.models.whisper.config import WhisperConfig, WhisperModelConfig
 from speechlm.models.whisper.layout import WhisperLayout
 from speechlm.storage import read_json, write_json
+from speechlm.tokenizers.common.whisper_marks import marked_languages
 from speechlm.tokenizers.pretrained import quiet
 
 
@@ -28,8 +29,15 @@ def add_transformers_files(folder: ModelFolder, whisper: WhisperConfig) -> None:
         generation["task"] = "translate" if translates else "transcribe"
         generation["forced_decoder_ids"] = None
         if whisper.language or any(folder.steps):  # Untrained, it keeps its source's.
-            generation["language"] = whisper.language and whisper_code(whisper.language)
+            code = whisper.language and whisper_code(whisper.language, _added_languages(folder))
+            # transformers takes a language that is not on its own list only as a token.
+            generation["language"] = f"<|{code}|>" if code in _added_languages(folder) else code
     write_json(folder.directory / "generation_config.json", without_places(generation))
+
+
+def _added_languages(folder: ModelFolder) -> list[str]:
+    codes = marked_languages(folder.vocabulary.spaces["text"].specials)
+    return [code for code in codes if whisper_code(code) is None]
 
 
 def write_ctranslate2(folder: ModelFolder, config: WhisperModelConfig, directory: Path) -> None:
@@ -37,6 +45,12 @@ def write_ctranslate2(folder: ModelFolder, config: WhisperModelConfig, directory
         raise UserError(
             "this model was tuned on trimmed audio, and faster-whisper pads every clip to 30 s, "
             "which would change its transcripts. Train it with model.whisper.trim: false."
+        )
+    if added := [*config.whisper.new_languages, *_added_languages(folder)]:
+        raise UserError(
+            f"this model has the new language {added[0]}, and faster-whisper takes only those of "
+            "the published models. Use it with transformers; or train it under a neighbour's "
+            "token, with model.whisper.language in place of new_languages."
         )
     with needs_extra("ctranslate2"):
         from ctranslate2.converters import TransformersConverter

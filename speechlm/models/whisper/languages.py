@@ -26,7 +26,8 @@ def with_languages(
         names = tables.read(LANGUAGE_TABLE) or {}
     if not names:
         return examples
-    tokens = {name: layout.languages.get(whisper_code(name) or "") for name in set(names.values())}
+    known = layout.languages
+    tokens = {name: known.get(whisper_code(name, known) or "") for name in set(names.values())}
     ids = map(examples.id, range(len(examples)))
     own = [tokens.get(names.get(key, "")) or layout.fixed_language for key in ids]
     return _InLanguages(examples, np.array(own, np.int32))

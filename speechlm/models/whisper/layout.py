@@ -10,6 +10,7 @@ from speechlm.sequence.builder import Features, Segment, Target, TokenSequence
 from speechlm.sequence.layouts import Layout
 from speechlm.sequence.task import ASSISTANT, USER
 from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.tokenizers.common.whisper_marks import marked_languages
 
 
 class WhisperLayout(Layout):
@@ -18,7 +19,7 @@ class WhisperLayout(Layout):
     def __init__(self, vocabulary: Vocabulary, config: WhisperModelConfig) -> None:
         super().__init__(vocabulary, config)
         self._marks = vocabulary.spaces["text"].specials
-        self.languages = {k.removeprefix("@"): v for k, v in self._marks.items() if k[0] == "@"}
+        self.languages = marked_languages(self._marks)
         """Each code's token. Empty in a model for English alone."""
         # Their names differ between Whispers, but not their places.
         self.previous_mark, self.no_speech_mark = (self._marks["notimestamps"] - n for n in (2, 1))

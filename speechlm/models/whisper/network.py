@@ -1,16 +1,22 @@
 """transformers' Whisper, run on packed rows so that each utterance has only its own length."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from speechlm.config.model import LoraConfig
 from speechlm.data.packing import Packed
+from speechlm.models.whisper.new_languages import source_rows, with_moved_ids
 from speechlm.nn.attention import IMPLEMENTATION, Attend, packed_attention
 from speechlm.nn.dropout import layer_dropout
-from speechlm.nn.network import ByHead, Network, State
+from speechlm.nn.network import ByHead, Network, State, Weights
 from speechlm.nn.transfer import on_device
+from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.tokenizers.common.whisper_marks import marked_languages
 from speechlm.tokenizers.whisper_encoder import PackedWhisperEncoder
 
 
@@ -21,18 +27,70 @@ def both(own: Attend, audio: Attend) -> Attend:
 
 class WhisperNetwork(Network):
     EXPORTED_PREFIX = "backbone."  # So that plain transformers reads the export.
+    VOCABULARY_WEIGHTS = "model.decoder.embed_tokens.weight", "proj_out.weight"
 
     def build(self) -> None:
         config = self.config
         self.backbone = self.sources.backbone(config)
         if self.sources.fetches:
             self.architectures["generation"] = self.backbone.generation_config.to_diff_dict()
+        if config.whisper.new_languages:
+            self._grow()
+        self.language_offsets: nn.Embedding | None = None
+        """Under LoRA, what the new languages' frozen embeddings have learnt."""
         self.generation = GenerationConfig.from_dict(dict(self.architectures["generation"]))
         self.backbone.set_attn_implementation(IMPLEMENTATION)
         self.backbone.model.encoder.embed_positions.requires_grad_(False)
         halves, width = self.backbone.model, self.backbone.config.d_model
         self.audio_dropout = layer_dropout(config.dropout, halves.encoder.layers, width, "encoder")
         self.text_dropout = layer_dropout(config.dropout, halves.decoder.layers, width, "decoder")
+
+    def _grow(self) -> None:
+        """Gives each new language a copy of its neighbour's embedding, unless it has one."""
+        backbone, space = self.backbone, self.vocabulary.spaces["text"]
+        if not (count := space.codebook_size - backbone.config.vocab_size):
+            return
+        languages = sorted(marked_languages(space.specials).items(), key=lambda pair: pair[1])
+        before, added = dict(languages[:-count]), dict(languages[-count:])
+        rows = source_rows(space, before, self.config.whisper.new_languages).tolist()
+        embedding, head = backbone.get_input_embeddings(), backbone.proj_out
+        is_tied = head.weight is embedding.weight
+        embedding.weight = nn.Parameter(embedding.weight.detach()[rows])
+        head.weight = embedding.weight if is_tied else nn.Parameter(head.weight.detach()[rows])
+        embedding.num_embeddings = head.out_features = backbone.config.vocab_size = len(rows)
+        for part in "backbone", "generation":
+            settings = self.architectures[part]
+            self.architectures[part] = settings | with_moved_ids(settings, added)
+
+    def copy_vocabulary(self, was: Vocabulary, kept: set[str], old: Weights, new: Weights) -> None:
+        rows: Any = slice(None)
+        if neighbours := self.config.whisper.new_languages:
+            before = marked_languages(was.spaces["text"].specials)
+            rows = source_rows(self.vocabulary.spaces["text"], before, neighbours)
+        for name in new.keys() & self.VOCABULARY_WEIGHTS:
+            new[name].copy_(old[name][rows])
+
+    def add_lora(self, config: LoraConfig) -> None:
+        """The new languages' tokens train too, or each would stay equal to its neighbour's."""
+        super().add_lora(config)
+        if count := len(self.config.whisper.new_languages):
+            zeros = torch.zeros(count, self.backbone.config.d_model)
+            self.language_offsets = nn.Embedding.from_pretrained(zeros, freeze=False)
+
+    def _offsets(self) -> tuple[Tensor, Tensor]:
+        """The new languages' tokens, and what is added to their embeddings."""
+        assert self.language_offsets is not None
+        marks, codes = self.vocabulary.spaces["text"].specials, self.config.whisper.new_languages
+        tokens = on_device(np.array([marks[f"@{code}"] for code in sorted(codes)]), self.device)
+        return tokens, self.language_offsets(torch.arange(len(tokens), device=self.device))
+
+    @torch.no_grad()
+    def exported_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in super().exported_tensors():
+            if self.language_offsets is not None and name in self.VOCABULARY_WEIGHTS:
+                yield name, tensor.index_add(0, *self._offsets())
+            elif not name.startswith("language_offsets"):
+                yield name, tensor
 
     def layers(self) -> list[nn.Module]:
         return [*self.backbone.model.encoder.layers, *self.backbone.model.decoder.layers]
@@ -77,7 +135,11 @@ class WhisperNetwork(Network):
     def embed(self, ids: Tensor | np.ndarray, positions: Tensor | np.ndarray) -> Tensor:
         decoder = self.backbone.model.decoder
         ids, positions = (on_device(tensor, self.device)[None] for tensor in (ids, positions))
-        return decoder.embed_tokens(ids) + decoder.embed_positions(ids, position_ids=positions)
+        text = decoder.embed_tokens(ids) + decoder.embed_positions(ids, position_ids=positions)
+        if self.language_offsets is not None:
+            tokens, offsets = self._offsets()
+            text = text + (ids[..., None] == tokens).to(offsets.dtype) @ offsets
+        return text
 
     def decode(self, text: Tensor, audio: Tensor, attend: Attend, layers: Any = None) -> Tensor:
         for layer in self.backbone.model.decoder.layers if layers is None else layers:
@@ -85,4 +147,9 @@ class WhisperNetwork(Network):
         return text
 
     def head(self, name: str, hidden: Tensor) -> list[Tensor]:
-        return [self.backbone.proj_out(self.backbone.model.decoder.layer_norm(hidden))[:, None]]
+        hidden = self.backbone.model.decoder.layer_norm(hidden)
+        logits = self.backbone.proj_out(hidden)
+        if self.language_offsets is not None:
+            tokens, offsets = self._offsets()
+            logits = logits.index_add(1, tokens, hidden @ offsets.T)
+        return [logits[:, None]]

@@ -1,7 +1,7 @@
 """A pretrained model's own text tokenizer."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,12 @@ from speechlm.registry import register
 from speechlm.storage import read_json, write_json
 from speechlm.tokenizers import pretrained
 from speechlm.tokenizers.base import HEADER, Texts, Tokenizer, TokenSpace
+from speechlm.tokenizers.common import whisper_marks
 from speechlm.tokenizers.common.texts import one_stream, sample_texts
 
 COPY = "transformers"
 FACTS = "facts.json"
 WHISPER_PROMPT_TOKENS = 4
-# Whisper's models for English alone have language tokens too, but never use them.
-ENGLISH_ONLY_VOCABULARY = 51864
 # A few stray signs are usual. More means that the tokenizer does not know the script.
 MOST_UNKNOWN_SHARE = 0.05
 
@@ -35,6 +34,8 @@ class PretrainedTextConfig(TokenizerConfig):
     """Lower the text first: capitals take many more tokens."""
     lower_capitals: bool = setting(False, was=False)
     """Lower a text that is all in capitals, as LibriSpeech's are. On by default for Whisper."""
+    new_languages: dict[str, str] = field(default_factory=dict, metadata={"sparse": True})
+    """Filled in for you, from `model.whisper.new_languages`."""
 
     @property
     def vocabulary_of(self) -> str:
@@ -44,7 +45,7 @@ class PretrainedTextConfig(TokenizerConfig):
 @register("pretrained")
 class PretrainedTextTokenizer(Tokenizer):
     Config = PretrainedTextConfig
-    ADJUSTABLE = "model", "lowercase", "lower_capitals"
+    ADJUSTABLE = "model", "lowercase", "lower_capitals", "new_languages"
 
     def __init__(self, config: PretrainedTextConfig, directory: Path) -> None:
         from transformers import AutoTokenizer
@@ -62,33 +63,40 @@ class PretrainedTextTokenizer(Tokenizer):
             network = AutoConfig.from_pretrained(config.model).get_text_config()
             inner = pretrained.source_tokenizer(config.model)
             inner.save_pretrained(directory / COPY)
-        context = getattr(network, "max_position_embeddings", None)
+        context, added = getattr(network, "max_position_embeddings", None), {}
         if network.model_type == "whisper":
-            specials = _whisper_marks(inner, network)
+            specials = whisper_marks.whisper_marks(inner, network)
+            known = whisper_marks.marked_languages(specials)
+            if added := whisper_marks.added_ids(known, config.new_languages):
+                inner = whisper_marks.insert_languages(directory / COPY, added)
+                specials = whisper_marks.whisper_marks(inner, network)
             context = network.max_target_positions - WHISPER_PROMPT_TOKENS
         else:
             specials = _marks(inner)
             context = context and min(context, inner.model_max_length)
         seen = _seen_ids(inner, data, config, specials)
-        facts = {"codebook_size": max(len(inner), network.vocab_size), "max_frames": context}
+        size = max(len(inner), network.vocab_size + len(added))
+        facts = {"codebook_size": size, "max_frames": context}
         write_json(directory / FACTS, facts | {"specials": specials, "seen": sorted(seen)})
 
     @classmethod
     def extend(
         cls, config: PretrainedTextConfig, data: Texts, source: Path, directory: Path
     ) -> None:
-        super().extend(config, data, source, directory)
-        old, name = cls(config, source), read_json(source / HEADER)["config"]["model"]
-        if Path(config.model).name != Path(name).name:
-            with pretrained.loading_source(config.model):
-                if pretrained.source_tokenizer(config.model).get_vocab() != old.inner.get_vocab():
-                    raise BadSetting(
-                        ("model",),
-                        f"is {config.model!r}, but the model in train.init_from has the tokens "
-                        f"of {name!r}. Remove the setting, or train.init_from.",
-                    )
+        old, was = cls(config, source), read_json(source / HEADER)["config"]
+        is_renamed = Path(config.model).name != Path(was["model"]).name
+        if is_renamed and not _has_same_tokens(config.model, old.inner, was.get("new_languages")):
+            raise BadSetting(
+                ("model",),
+                f"is {config.model!r}, but the model in train.init_from has the tokens "
+                f"of {was['model']!r}. Remove the setting, or train.init_from.",
+            )
+        if config.new_languages.keys() == was.get("new_languages", {}).keys():
+            super().extend(config, data, source, directory)
+        else:  # The text's tokens come before the languages, and so keep their ids.
+            cls.train(config, (), directory)
         seen = _seen_ids(old.inner, data, config, old.space.specials).union(old.space.seen or ())
-        write_json(directory / FACTS, read_json(source / FACTS) | {"seen": sorted(seen)})
+        write_json(directory / FACTS, read_json(directory / FACTS) | {"seen": sorted(seen)})
 
     def encode(self, value: str) -> np.ndarray:
         return one_stream(_ids(self.inner, value, self._config, self.space.specials))
@@ -97,6 +105,13 @@ class PretrainedTextTokenizer(Tokenizer):
         ids = [token for token in tokens[:, 0].tolist() if token < len(self.inner)]
         with pretrained.quiet():  # It warns of a setting in Whisper's own files.
             return " ".join(self.inner.decode(ids, skip_special_tokens=True).split())
+
+
+def _has_same_tokens(model: str, inner: Any, new_languages: dict[str, str] | None) -> bool:
+    with pretrained.loading_source(model):
+        theirs, ours = pretrained.source_tokenizer(model).get_vocab(), inner.get_vocab()
+    added = {f"<|{code}|>" for code in new_languages or ()} - theirs.keys()
+    return sorted(theirs, key=theirs.get) == sorted(ours.keys() - added, key=ours.get)
 
 
 def _ids(inner: Any, text: str, config: PretrainedTextConfig, marks: dict[str, int]) -> list[int]:
@@ -140,14 +155,3 @@ def _marks(inner: Any) -> dict[str, int]:
             if token is not None:
                 marks.setdefault(mark, token)
     return marks
-
-
-def _whisper_marks(inner: Any, network: Any) -> dict[str, int]:
-    from transformers.models.whisper.tokenization_whisper import LANGUAGES
-
-    ids = inner.get_vocab()
-    names = {"start": "startoftranscript", "end": "endoftext"}
-    names |= {name: name for name in ("transcribe", "translate", "notimestamps")}
-    if network.vocab_size != ENGLISH_ONLY_VOCABULARY:
-        names |= {f"@{code}": code for code in LANGUAGES}
-    return {mark: ids[f"<|{name}|>"] for mark, name in names.items() if f"<|{name}|>" in ids}

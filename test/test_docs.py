@@ -43,6 +43,7 @@ def checkout(tmp_path_factory):
     toy.tokenize(work, *BRIEF)
     trained = speechlm("train", "--train-config", config, "--output-dir", experiment, *BRIEF)
     assert trained.returncode == 0, trained.stderr
+    assert speechlm("tokens", work / "dump/tokens/train").returncode == 0
     for stage in range(6, 10):
         pipeline.execute(toy.make_run(work, *BRIEF, experiment=experiment), stage)
     return root

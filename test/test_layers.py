@@ -105,7 +105,7 @@ def test_deepspeed_and_kaldiio_stay_in_their_places():
     assert {tuple(name.split(".")[:2]) for name in importers("deepspeed")} == {
         ("train", "deepspeed")
     }
-    assert importers("kaldiio") == {"tokenizers.token_store"}
+    assert importers("kaldiio") == {"tokenizers.token_store.kaldi"}
 
 
 def test_only_the_recorder_of_graphs_names_one_vendors_devices():

@@ -99,6 +99,18 @@ def test_the_masked_lm_still_fills_in():
     assert model.generate("mlm", "rot grün", start="red [MASK]").output == "red green"
 
 
+@pytest.mark.parametrize("codes", [16, 256, 1024, 70000, 0])
+def test_packed_tokens_are_whole(codes):
+    """Each store counts down from its highest code; the one without codes holds floats."""
+    store = TokenStore(FIXTURES / "formats_5" / "tokens" / str(codes))
+    assert store.ids.tolist() == [b"a", b"b"]
+    expected = (codes - 1 - np.arange(15)).reshape(5, 3)
+    assert [store.read(row).tolist() for row in (1, 0)] == [
+        expected[:3].tolist(),
+        expected[3:].tolist(),
+    ]
+
+
 def test_stored_features_are_whole():
     store = TokenStore(VERSION_2 / "features")
     archive = list(kaldiio.load_ark(str(VERSION_2 / "features/shards/0/tokens.ark")))

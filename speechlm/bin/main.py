@@ -11,6 +11,7 @@ COMMANDS = {
     "init": "copy a recipe out of the package, ready to run",
     "prepare": "turn a manifest, a Kaldi directory or a folder into a clean Kaldi directory",
     "validate": "check a Kaldi directory and list what cannot be used",
+    "tokens": "write stage 4's tokens as Kaldi archives",
     "train": "train a model on tokenized data",
     "transcribe": "print the words in audio files",
     "speak": "turn text into a WAV file",

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,9 +23,7 @@ from speechlm.tokenizers.folder import load_tokenizer, read_space
 from speechlm.tokenizers.token_store import (
     HEADER,
     TokenFormat,
-    UnreadableTokens,
     join_shards,
-    mend_scp,
     read_index,
     shard_dir,
     shard_writer,
@@ -101,19 +99,11 @@ def _tables(workspace: Workspace, stores: Iterable[_Store]) -> list[_Table]:
 
 
 def _token_format(workspace: Workspace, store: _Store) -> TokenFormat:
-    space = read_space(workspace.tokenizer_dir(store.part.tokenizer))
-    return TokenFormat(space.streams, space.codebook_size, space.continuous)
+    return TokenFormat.of(read_space(workspace.tokenizer_dir(store.part.tokenizer)))
 
 
 def _is_finished(store: _Store) -> bool:
     return (store.directory / HEADER).is_file()
-
-
-def _follow_move(workspace: Workspace) -> None:
-    for header in workspace.dump.glob(f"tokens/*/*/{HEADER}"):
-        # Only other tools read tokens.scp, so it is no reason to stop on a read-only disk.
-        with suppress(UnreadableTokens, OSError):
-            mend_scp(header.parent)
 
 
 def problem(run: Run, *, thorough: bool = False) -> str | None:
@@ -124,7 +114,6 @@ def problem(run: Run, *, thorough: bool = False) -> str | None:
         token_format = _token_format(workspace, store)
         if fault := store_problem(store.directory, token_format, thorough=thorough):
             return fault
-    _follow_move(workspace)  # Also for a run that starts at a later stage.
     return None
 
 
@@ -144,7 +133,6 @@ def execute(run: Run) -> None:
         stores.append(store)
     if stores:
         _make(run, workspace, _tables(workspace, stores))
-    _follow_move(workspace)
     logger.info(f"{len(stores)} table(s) tokenized into {workspace.dump / 'tokens'}")
 
 
@@ -216,7 +204,12 @@ def _write_shard(
     batches: Iterable[_Batch], shard: int, stores: list[_Store], tokenizers: list[Tokenizer]
 ) -> None:
     with ExitStack() as stack:
-        writers = [stack.enter_context(shard_writer(store.directory, shard)) for store in stores]
+        writers = [
+            stack.enter_context(
+                shard_writer(store.directory, shard, TokenFormat.of(tokenizer.space))
+            )
+            for store, tokenizer in zip(stores, tokenizers, strict=True)
+        ]
         for batch in batches:
             columns = zip(*batch.values(), strict=True)
             for add, tokenizer, values, store in zip(

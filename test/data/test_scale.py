@@ -89,7 +89,7 @@ def test_stage_4_holds_a_shard_at_a_time_and_redoes_only_the_missing(tmp_path):
 
     [store] = (tmp_path / "dump" / "tokens" / "train").iterdir()
     whole = contents(store)
-    times = {path: path.stat().st_mtime_ns for path in store.glob("shards/*/tokens.ark")}
+    times = {path: path.stat().st_mtime_ns for path in store.glob("shards/*/tokens.bin")}
     (store / "tokens.json").unlink()
     shutil.rmtree(store / "shards" / "3")
     pipeline.execute(run, 4)

@@ -26,7 +26,7 @@ def test_a_recipe_from_the_wheel_runs_outside_the_checkout(tmp_path):
     small = "--num_train 60 --num_valid 3 --num_test 3"
     command = ["my demo/home/run.sh", "--stop_stage", "4", "--local_data_opts", small]
     subprocess.run(command, check=True, timeout=300, **options)
-    assert list((tmp_path / "my demo/home").glob("dump/tokens/test/wav.scp-*/tokens.scp"))
+    assert list((tmp_path / "my demo/home").glob("dump/tokens/test/wav.scp-*/tokens.json"))
     # The copy also finds the package when it is started without run.sh.
     options["env"]["SPEECHLM_BIN"] = os.path.dirname(sys.executable)
     command = ["my demo/home/speechlm.sh", "--recipe", "my demo/home", "--stage", "2.5"]

@@ -284,7 +284,7 @@ def test_a_changed_transcript_redoes_its_tokens_and_leaves_the_experiment(recipe
     recipe.edit("train/text", u0000="purple")
     written = recipe.written_by(status=2)
     assert {
-        Path(name).parts[-2].split("-")[0] for name in written if name.endswith("tokens.scp")
+        Path(name).parts[-2].split("-")[0] for name in written if name.endswith("tokens.json")
     } == {"text"}
     assert not any(name.startswith(("exp/", "dump/tokenizers/audio")) for name in written)
     error = recipe.run("--stage", 7, status=2).stderr
@@ -346,8 +346,8 @@ def test_a_smaller_corpus_leaves_no_old_id_and_loses_nothing_of_the_users(recipe
         write_table(recipe.corpus / "train" / name, dict(list(table.items())[:30]))
     assert "--stage 1" in recipe.run("--stage", 3, status=2).stderr
     written = recipe.written_by("--stop_stage", 4, "--nj", 2)
-    for name in (name for name in written if name.endswith("tokens.scp") and "/train/" in name):
-        assert len(read_table(recipe.workdir / name)) == 30
+    for name in (name for name in written if name.endswith("tokens.json") and "/train/" in name):
+        assert json.loads((recipe.workdir / name).read_text())["utterances"] == 30
     assert (data / "train" / "notes").read_text() == "mine"
     assert read_table(data / "valid" / "text")["u0001"] == "blue blue"
     [backup] = data.glob(".backup-*/train/text")

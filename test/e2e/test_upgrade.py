@@ -97,7 +97,8 @@ def test_a_new_experiment_beside_it_gets_the_mended_data(work):
     work.run("new", "--stop_stage", 4)
     left_out = read_rejections(work.dir / "dump/train/rejected.tsv")
     assert len(left_out) == 2 and all("equals a validation or test" in r.reason for r in left_out)
-    assert 40 in {len(read_table(p)) for p in work.dir.glob("dump/tokens/train/wav*/tokens.scp")}
+    headers = work.dir.glob("dump/tokens/train/wav*/tokens.json")
+    assert 40 in {json.loads(path.read_text())["utterances"] for path in headers}
 
 
 def test_a_change_by_the_user_is_not_taken_for_a_mend(work):

@@ -129,7 +129,7 @@ def test_a_users_edits_and_files_are_never_lost(experiment):
 def test_what_stage_2_could_read_stops_the_run_and_is_never_listed(experiment):
     before = experiment.files()
     clip = experiment.workdir / "data" / "audio" / "test" / "u0002 wav.wav"
-    archive = next(experiment.workdir.glob("dump/tokens/test/wav.scp-*/shards/0/tokens.ark"))
+    archive = next(experiment.workdir.glob("dump/tokens/test/wav.scp-*/shards/0/tokens.bin"))
     for path in (clip, archive):
         shutil.rmtree(experiment.folder / "decode")
         away = path.rename(path.with_name("away"))

@@ -6,7 +6,6 @@ import random
 import shutil
 from collections import Counter
 
-import kaldiio
 import numpy as np
 import pytest
 import soundfile
@@ -75,7 +74,7 @@ def assert_made_again(run, store, whole):
 @pytest.mark.parametrize("has_checksums", [True, False])
 def test_a_short_or_missing_file_is_made_again(run, store, has_checksums):
     whole = contents(store)
-    names = "tokens.json ids.npy index.npy shards/0/tokens.ark shards/0/ids.npy shards/0/index.npy"
+    names = "tokens.json ids.npy index.npy shards/0/tokens.bin shards/0/ids.npy shards/0/index.npy"
     for name in names.split():
         for size in None, 0, len(whole[store / name]) - 3:
             if not has_checksums:
@@ -87,13 +86,12 @@ def test_a_short_or_missing_file_is_made_again(run, store, has_checksums):
 
 
 def test_one_changed_token_is_noticed(run, store):
-    whole, archive = contents(store), store / "shards/0/tokens.ark"
-    overwrite(archive, -4, bytes([whole[archive][-4] ^ 1]))
-    TokenStore(store).read(7)  # It is still a valid token.
+    whole, archive = contents(store), store / "shards/0/tokens.bin"
+    overwrite(archive, -9, bytes([whole[archive][-9] ^ 1]))
     assert_made_again(run, store, whole)
 
 
-@pytest.mark.parametrize(("name", "offset"), [("shards/0/tokens.ark", -900), ("index.npy", -40)])
+@pytest.mark.parametrize(("name", "offset"), [("shards/0/tokens.bin", -90), ("index.npy", -40)])
 def test_damage_inside_a_store_without_checksums(run, store, name, offset):
     whole = contents(store)
     without_checksums(store)
@@ -107,7 +105,7 @@ def test_damage_inside_a_store_without_checksums(run, store, name, offset):
 def test_a_store_that_was_finished_without_some_audio_is_made_again(run, store):
     whole, tokens = contents(store), TokenStore(store)
     kept = [(tokens.ids[row].decode(), tokens.read(row)) for row in range(5)]
-    with shard_writer(store, 0) as add:
+    with shard_writer(store, 0, tokens.token_format) as add:
         for item in kept:
             add(*item)
     for name in "ids.npy", "index.npy":
@@ -133,15 +131,6 @@ def test_audio_that_stage_2_read_is_tried_again_and_then_stops_the_run(run, stor
         if (clips / "away").exists():
             os.rename(clips / "away", clip)
     assert contents(store) == whole
-
-
-@pytest.mark.parametrize("step", [tokenize.problem, tokenize.execute])
-def test_tokens_scp_follows_a_moved_work_folder(run, tmp_path, step):
-    moved = run.workdir.rename(tmp_path / "moved")
-    assert step(toy.make_run(moved)) is None
-    for scp in moved.glob("dump/tokens/*/*/tokens.scp"):
-        theirs, ours = kaldiio.load_scp(str(scp)).values(), TokenStore(scp.parent)
-        assert [one.tolist() for one in theirs] == [ours.read(n).ravel().tolist() for n in range(8)]
 
 
 def test_flac_files_are_read_to_their_real_ends(tmp_path):

@@ -15,14 +15,16 @@ from speechlm.stages.common.workspace import Workspace
 from speechlm.text_files import read_lines
 from speechlm.tokenizers.base import Forecast, TokenSpace
 from speechlm.tokenizers.folder import read_space, train_tokenizer
+from speechlm.tokenizers.token_store import TokenFormat
 
 CHARACTERS_A_TOKEN = 4
-# In a store, an utterance has a header, rows in two indexes, and a line of tokens.scp.
-BYTES_AN_UTTERANCE = 250
+# In a store, an utterance has a checksum, and its id and place in two indexes.
+BYTES_AN_UTTERANCE = 80
+BYTES_OF_HEADERS = 1000
 
 
-def _frame_bytes(space: TokenSpace) -> int:
-    return space.streams * (4 if space.continuous else 5)
+def _frame_bytes(space: TokenSpace) -> float:
+    return space.streams * TokenFormat.of(space).bits / 8
 
 
 def hour_bytes(space: TokenSpace) -> float:
@@ -114,4 +116,4 @@ class Tokens:
             frames = self.seconds(set_name, table) / speed * (space.frame_rate or 0)
         elif space.modality == "text":
             frames = (self._workspace.dump / set_name / table).stat().st_size / CHARACTERS_A_TOKEN
-        return frames * _frame_bytes(space) + utterances * BYTES_AN_UTTERANCE
+        return frames * _frame_bytes(space) + utterances * BYTES_AN_UTTERANCE + BYTES_OF_HEADERS

@@ -1,62 +1,31 @@
-"""One table's tokens: Kaldi archives in shards, with a memory-mapped index over them.
-
-Each utterance is a Kaldi int32 vector that holds its (frames, streams) tokens row by row, or a
-Kaldi float matrix if the store holds continuous features. Reading goes by the index and checks the
-bytes that it finds, so no other kind of payload is ever loaded.
-"""
+"""One table's tokens: packed in shards, with a memory-mapped index over them."""
 
 import json
 import os
-import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tokenize import TokenError
-from typing import NamedTuple
 
 import numpy as np
 
 from speechlm.errors import UserError
-from speechlm.storage import locked, read_versioned, staged, staged_dir, write_json
+from speechlm.storage import read_versioned, staged_dir, write_json
 from speechlm.tokenizers.token_store.array_file import array_file
 from speechlm.tokenizers.token_store.checksums import write_checksums
+from speechlm.tokenizers.token_store.entries import TokenFormat, pack, unpack
+from speechlm.tokenizers.token_store.kaldi import ARCHIVE, read_object
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HEADER = "tokens.json"
 STORE_FILES = "ids.npy", "index.npy", HEADER
-SHARD_FILES = "ids.npy", "index.npy", "tokens.ark"
+TOKENS = "tokens.bin"
 
-_SCP_ROWS = 10_000
 _INDEX = np.dtype([("shard", "<i4"), ("offset", "<i8"), ("frames", "<i4")])
-# Kaldi writes each integer's size in bytes before it.
-_ELEMENT = np.dtype([("size", "u1"), ("value", "<i4")])
-_FEATURE: np.dtype = np.dtype("<f4")
 
 
 class UnreadableTokens(UserError):
     """A fault of the run, which stops it."""
-
-
-class TokenFormat(NamedTuple):
-    streams: int
-    codebook_size: int
-    continuous: bool = False
-
-
-def _entry_header(frames: int, streams: int, continuous: bool) -> bytes:
-    if continuous:
-        return b"\0BFM " + struct.pack("<bibi", 4, frames, 4, streams)
-    # A damaged index can ask for more than a header holds.
-    return b"\0B\4" + struct.pack("<i", size if 0 <= (size := frames * streams) < 1 << 31 else -1)
-
-
-def _serialize(tokens: np.ndarray) -> bytes:
-    if continuous := tokens.dtype.kind == "f":
-        cells = tokens.astype(_FEATURE, copy=False)
-    else:
-        cells = np.empty(tokens.shape, _ELEMENT)
-        cells["size"], cells["value"] = 4, tokens
-    return _entry_header(len(tokens), tokens.shape[1], continuous) + cells.tobytes()
 
 
 def shard_dir(directory: Path, shard: int) -> Path:
@@ -67,49 +36,38 @@ def encode_ids(ids: Iterable[str]) -> np.ndarray:
     return np.array([utterance.encode() for utterance in ids], dtype=np.bytes_)
 
 
+def tokens_file(folder: Path) -> Path:
+    """Of a shard. One from before version 3 has a Kaldi archive, and may lie among later ones."""
+    return folder / (ARCHIVE if (folder / ARCHIVE).exists() else TOKENS)
+
+
+def shard_files(folder: Path) -> tuple[str, ...]:
+    return "ids.npy", "index.npy", tokens_file(folder).name
+
+
 @contextmanager
-def shard_writer(directory: Path, shard: int) -> Iterator[Callable[[str, np.ndarray], None]]:
-    """Yield a function that adds an utterance's tokens."""
+def shard_writer(
+    directory: Path, shard: int, token_format: TokenFormat
+) -> Iterator[Callable[[str, np.ndarray], None]]:
+    """Yield a function that adds an utterance's tokens. They may come in any order."""
     ids: list[str] = []
     index: list[tuple[int, int, int]] = []
-    shortest: tuple[int, np.ndarray] | None = None  # kaldiio reads one token at a time.
 
     def add(utterance: str, tokens: np.ndarray) -> None:
-        nonlocal shortest
-        archive.write(utterance.encode() + b" ")
         ids.append(utterance)
-        index.append((shard, archive.tell(), len(tokens)))
-        if shortest is None or not len(shortest[1]) or 0 < len(tokens) < len(shortest[1]):
-            shortest = archive.tell(), tokens
-        archive.write(_serialize(tokens))
+        index.append((shard, file.tell(), len(tokens)))
+        file.write(pack(tokens, token_format))
 
     with staged_dir(folder := shard_dir(directory, shard)) as partial:
-        with (partial / "tokens.ark").open("wb") as archive:
+        with (partial / TOKENS).open("wb") as file:
             yield add
-        if shortest:
-            _read_back(partial / "tokens.ark", *shortest)
         np.save(partial / "ids.npy", encode_ids(ids))
         np.save(partial / "index.npy", np.array(index, _INDEX))
-    write_checksums(folder, SHARD_FILES)
-
-
-def _read_back(path: Path, offset: int, expected: np.ndarray) -> None:
-    """Users open these archives with kaldiio, whose own writer is too slow for many streams."""
-    # Unlike its `load_*`, these never unpickle.
-    from kaldiio.matio import read_int32vector, read_matrix_or_vector
-
-    if expected.dtype.kind == "f":
-        read, expected = read_matrix_or_vector, expected.astype(np.float32)
-    else:
-        read, expected = read_int32vector, expected.ravel()
-    with path.open("rb") as archive:
-        archive.seek(offset)
-        if not np.array_equal(read(archive), expected, equal_nan=True):
-            raise UserError(f"{path} does not hold what was just written to it. Check the disk.")
+    write_checksums(folder, shard_files(folder))
 
 
 def join_shards(directory: Path, shards: int, token_format: TokenFormat) -> None:
-    """Write the index and tokens.scp over finished shards; the header marks the store complete."""
+    """Write the index over finished shards; the header marks the store complete."""
     folders = [shard_dir(directory, shard) for shard in range(shards)]
     width = max((read_index(folder)[0].itemsize for folder in folders), default=1)
     with (
@@ -120,44 +78,16 @@ def join_shards(directory: Path, shards: int, token_format: TokenFormat) -> None
             add_ids(ids)
             add_index(index)
     ids, index = read_index(directory)
-    if (ids[:-1] > ids[1:]).any():  # The shards follow recordings.
+    if (ids[:-1] > ids[1:]).any():  # Shards follow the order in which the audio lies.
         order = np.argsort(ids)
         ids, index = ids[order], index[order]
         np.save(directory / "ids.npy", ids)
         np.save(directory / "index.npy", index)
-    _write_scp(directory, ids, index)
     header = {"streams": token_format.streams, "codebook_size": token_format.codebook_size}
     header |= {"utterances": len(ids), "shards": shards}
     header |= {"continuous": True} if token_format.continuous else {}
     write_json(directory / HEADER, {"format_version": FORMAT_VERSION, **header})
     write_checksums(directory, STORE_FILES)
-
-
-def _scp_lines(directory: Path, ids: np.ndarray, index: np.ndarray) -> bytes:
-    folder = bytes(directory.resolve())
-    return b"".join(
-        b"%s %s/shards/%d/tokens.ark:%d\n" % (key, folder, shard, offset)
-        for key, (shard, offset, _) in zip(ids.tolist(), index.tolist(), strict=True)
-    )
-
-
-def _write_scp(directory: Path, ids: np.ndarray, index: np.ndarray) -> None:
-    with staged(directory / "tokens.scp") as partial, partial.open("wb") as scp:
-        for first in range(0, len(ids), _SCP_ROWS):
-            rows = slice(first, first + _SCP_ROWS)
-            scp.write(_scp_lines(directory, ids[rows], index[rows]))
-
-
-def mend_scp(directory: Path) -> None:
-    """tokens.scp holds absolute paths, so it is written again once the store has been moved."""
-    ids, index = read_index(directory)
-    last = _scp_lines(directory, ids[-1:], index[-1:])
-    with suppress(FileNotFoundError), (directory / "tokens.scp").open("rb") as scp:
-        scp.seek(max(0, scp.seek(0, os.SEEK_END) - len(last)))
-        if scp.read() == last:
-            return
-    with locked(directory.parents[1] / ".lock"):
-        _write_scp(directory, ids, index)
 
 
 def read_index(folder: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -172,22 +102,14 @@ def read_index(folder: Path) -> tuple[np.ndarray, np.ndarray]:
 
 def read_entry(path: str, offset: int, frames: int, token_format: TokenFormat) -> np.ndarray:
     """(frames, streams) tokens: int64, or float32 if the store is continuous."""
-    streams, codebook_size, continuous = token_format
-    header = _entry_header(frames, streams, continuous)
+    read = read_object if path.endswith(ARCHIVE) else unpack
     try:
-        with open(path, "rb") as archive:
-            archive.seek(offset)
-            if whole := archive.read(len(header)) == header:
-                cells = np.empty((frames, streams), _FEATURE if continuous else _ELEMENT)
-                whole = archive.readinto(cells.ravel().view("u1").data) == cells.nbytes
+        with open(path, "rb") as file:
+            file.seek(offset)
+            if (tokens := read(file, frames, token_format)) is not None:
+                return tokens
     except OSError as error:
         raise _unreadable(f"{path} cannot be read ({error.strerror})") from None
-    if whole and continuous and np.isfinite(cells).all():
-        return cells
-    if whole and not continuous:
-        tokens = cells["value"].astype(np.int64)
-        if ((tokens >= 0) & (tokens < codebook_size) & (cells["size"] == 4)).all():
-            return tokens
     # A failing disk changes no time, and stage 4 reads only what has been touched.
     for name in path, Path(path).parents[2] / "index.npy":
         with suppress(OSError):
@@ -214,6 +136,7 @@ class TokenStore:
         self.streams, self.codebook_size, self.continuous = self.token_format
         self.ids, self.index = read_index(directory)
         self.frames = self.index["frames"]
+        self._paths: dict[int, str] = {}
 
     def find(self, ids: np.ndarray) -> np.ndarray:
         """The row of each id from `encode_ids`, or -1."""
@@ -231,5 +154,6 @@ class TokenStore:
     def read(self, row: int) -> np.ndarray:
         """(frames, streams) tokens: int64, or float32 if the store is continuous."""
         shard, offset, frames = self.index[row].item()
-        path = f"{self.directory}/shards/{shard}/tokens.ark"
-        return read_entry(path, offset, frames, self.token_format)
+        if shard not in self._paths:
+            self._paths[shard] = str(tokens_file(shard_dir(self.directory, shard)))
+        return read_entry(self._paths[shard], offset, frames, self.token_format)

@@ -10,7 +10,6 @@ import numpy as np
 
 from speechlm.formats.datadir.tables import REJECTED_FILE
 from speechlm.tokenizers.token_store import (
-    SHARD_FILES,
     STORE_FILES,
     TokenFormat,
     TokenStore,
@@ -18,6 +17,8 @@ from speechlm.tokenizers.token_store import (
     read_entry,
     read_index,
     shard_dir,
+    shard_files,
+    tokens_file,
 )
 from speechlm.tokenizers.token_store.checksums import matches_checksums, write_checksums
 
@@ -57,16 +58,17 @@ def store_problem(
 def is_sound_shard(folder: Path, token_format: TokenFormat, *, thorough: bool) -> bool:
     if (matches := matches_checksums(folder, update=thorough)) is not None:
         return matches
-    if _has_rejections(folder) or not all((folder / name).is_file() for name in SHARD_FILES):
+    names = shard_files(folder)
+    if _has_rejections(folder) or not all((folder / name).is_file() for name in names):
         return False
     try:
         _, index = read_index(folder)
         for _, offset, frames in (index if thorough else index[-1:]).tolist():
-            read_entry(f"{folder}/tokens.ark", offset, frames, token_format)
+            read_entry(str(tokens_file(folder)), offset, frames, token_format)
     except UnreadableTokens:
         return False
     if thorough:
-        write_checksums(folder, SHARD_FILES)
+        write_checksums(folder, names)
     return True
 
 

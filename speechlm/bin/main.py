@@ -18,7 +18,8 @@ COMMANDS = {
     "serve": "serve a model to a browser and to OpenAI clients",
     "export": "convert a Whisper for faster-whisper",
     "score": "score hypotheses against references",
-    "compare": "test whether two experiments differ",
+    "evaluate": "run a model on any corpus, and score it",
+    "compare": "set experiments side by side, and test their differences",
     "doctor": "check this installation, with a remedy for each fault",
 }
 

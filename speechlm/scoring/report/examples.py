@@ -36,11 +36,30 @@ class Example(NamedTuple):
     alignment: Sequence[Pair] = ()
 
 
+class Clips:
+    """Audio for a page, until it has used up the budget."""
+
+    def __init__(self, budget_bytes: int) -> None:
+        self._bytes_left = budget_bytes
+
+    def embed(self, samples: np.ndarray, rate: int) -> tuple[str, str]:
+        """A data URL, or an empty one; and a remark."""
+        kept = samples[: MAX_CLIP_SECONDS * rate]
+        # Lossless, so that every fault that the listener hears is the model's.
+        file = io.BytesIO()
+        soundfile.write(file, np.clip(kept, -1, 1), rate, format="FLAC", subtype="PCM_16")
+        url = "data:audio/flac;base64," + base64.b64encode(file.getvalue()).decode()
+        if len(url) > self._bytes_left:
+            return "", "left out to keep this page small"
+        self._bytes_left -= len(url)
+        return url, f"first {MAX_CLIP_SECONDS} s" if len(kept) < len(samples) else ""
+
+
 class Examples:
-    """Of one set. Their audio is embedded until it has used up the budget."""
+    """Of one set."""
 
     def __init__(self, scored: ScoredSet, audio_budget_bytes: int) -> None:
-        self._scored, self._bytes_left = scored, audio_budget_bytes
+        self._scored, self._budget = scored, Clips(audio_budget_bytes)
         self.worst: list[Example] = []
         self.confusions: dict[str, list[tuple[Pair, int]]] = {}
         self.spoken: list[Example] = []
@@ -89,12 +108,4 @@ class Examples:
         [samples] = self._scored.load(kind, [utt_id], rate)
         if len(samples) == 0:
             return "", "unreadable" if utt_id in self._scored.decoded.audio[kind] else "none"
-        kept = samples[: MAX_CLIP_SECONDS * rate]
-        # Lossless, so that every fault that the listener hears is the model's.
-        file = io.BytesIO()
-        soundfile.write(file, np.clip(kept, -1, 1), rate, format="FLAC", subtype="PCM_16")
-        url = "data:audio/flac;base64," + base64.b64encode(file.getvalue()).decode()
-        if len(url) > self._bytes_left:
-            return "", "left out to keep this page small"
-        self._bytes_left -= len(url)
-        return url, f"first {MAX_CLIP_SECONDS} s" if len(kept) < len(samples) else ""
+        return self._budget.embed(samples, rate)

@@ -8,6 +8,7 @@ import jinja2
 from speechlm.formats.datadir.tables import REJECTED_FILE, Rejection, read_rejections
 from speechlm.scoring.decoded_set import ScoredSet
 from speechlm.scoring.metrics.base import Result
+from speechlm.scoring.privacy import Redactor
 from speechlm.scoring.report import summary
 from speechlm.scoring.report.examples import Examples
 from speechlm.scoring.report.loss_chart import draw, read_curves
@@ -29,6 +30,20 @@ def _rejected(
     ]
 
 
+def environment(redact: Redactor) -> jinja2.Environment:
+    """For any page in templates/."""
+    made = jinja2.Environment(
+        loader=jinja2.PackageLoader("speechlm.scoring.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    made.filters.update(redact=redact, redact_name=redact.name)
+    made.globals["summary"] = summary
+    return made
+
+
 def render_report(
     experiment: Path,
     scored_sets: Sequence[ScoredSet],
@@ -36,15 +51,6 @@ def render_report(
     data_dirs: Mapping[str, Path],
     about: summary.About,
 ) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("speechlm.scoring.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(redact=about.redact, redact_name=about.redact.name)
-    environment.globals["summary"] = summary
     sets = [
         {
             "name": scored.decoded.name,
@@ -59,7 +65,8 @@ def render_report(
         {"task": task, "curves": curves, "svg": draw(curves, about.best_steps)}
         for task, curves in read_curves(experiment / "metrics.jsonl").items()
     ]
-    return environment.get_template("report.html.j2").render(
+    template = environment(about.redact).get_template("report.html.j2")
+    return template.render(
         about=about,
         notes=summary.run_notes(results),
         sets=sets,

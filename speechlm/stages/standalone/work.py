@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,10 +56,13 @@ class WorkFolder:
     directory: Path
     source: Path
 
-    def check(self, *, held_out: bool, split: str | None = None) -> CheckedSet:
+    def check(
+        self, *, held_out: bool, split: str | None = None, without: Collection[str] = ()
+    ) -> CheckedSet:
         """The audio is read again only if it has changed. See `validate_dir` for `held_out`.
 
         `split` names one of the corpus's own sets. Without it, the corpus is one set.
+        The tables `without` are not read.
         """
         name = split or _set_name(self.source)
         prepared, folder = self.directory / "data" / name, self.directory / "dump" / name
@@ -67,6 +70,8 @@ class WorkFolder:
             sets = read_sets(self.source) if split else {name: read_corpus(self.source)}
             if name not in sets:
                 raise UserError(f"{self.source} has no {name} set. {suggest(name, sets)}")
+            for table in without:
+                sets[name].tables.pop(table, None)
             require_utterances(sets[name], self.source)
             write_corpus(sets[name], prepared)
         with spilling_near(self.directory):

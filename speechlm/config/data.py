@@ -46,6 +46,8 @@ class TaskConfig:
     """The target audio says the text condition, and each frame is told how far into it it is."""
     forced_alignment: bool = setting(False, was=False)
     """If `paced`: in training, find where each token is said, in place of estimating it."""
+    verbatim: bool | None = setting(None, sparse=True)
+    """The audio says the text, so stage 2 checks that it could. Unset: as `metrics` suggests."""
     prompt_share: float = setting(0.0, low=0, high=1, free=True)
     """In stage 7, the share of the reference that is given for the model to continue."""
 

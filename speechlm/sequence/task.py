@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from speechlm.config import Config, SegmentConfig
+from speechlm.config import Config, SegmentConfig, TaskConfig
 from speechlm.config.model import family_of
 from speechlm.config.score import reference_tables
 from speechlm.errors import UserError, suggest
@@ -37,6 +37,8 @@ class Task:
     aligned: bool
     prompt_share: float
     paced: bool = False
+    verbatim: bool = False
+    """Its last audio says its last text."""
 
     @property
     def conditions(self) -> tuple[Part, ...]:
@@ -87,9 +89,8 @@ def resolve_task(name: str, config: Config) -> Task:
         parts = family_of(config.model).task_parts(parts, task.metrics)
         has_text = any(part.tokenizer == "text" for part in parts[:-1]) and not is_dialogue
         is_paced = task.paced and has_text and parts[-1].modality == "audio" and not task.aligned
-        resolved = Task(
-            name, parts, is_dialogue, task.metrics, task.aligned, task.prompt_share, is_paced
-        )
+        kind = task.aligned, task.prompt_share, is_paced, not is_dialogue and _verbatim(task, parts)
+        resolved = Task(name, parts, is_dialogue, task.metrics, *kind)
         ends = [(part.role, part.modality) for part in parts[-2:]]
         if task.aligned and (is_dialogue or ends != [(USER, "audio"), (ASSISTANT, "audio")]):
             raise UserError("aligned needs audio as the last condition and as the only target.")
@@ -104,6 +105,17 @@ def resolve_task(name: str, config: Config) -> Task:
     except UserError as error:
         raise UserError(f"tasks.{name}: {error}") from None
     return resolved
+
+
+def _verbatim(task: TaskConfig, parts: tuple[Part, ...]) -> bool:
+    """Translation and captioning have the tables of recognition, but not its metrics."""
+    if task.verbatim is not None:
+        return task.verbatim
+    metrics = set(task.metrics)
+    if parts[-1].modality == "audio":
+        return task.paced or "intelligibility" in metrics
+    is_written = parts[-1].modality == "text"
+    return is_written and bool(metrics & {"wer", "cer"}) and not metrics & {"bleu", "chrf"}
 
 
 def _check_metrics(metrics: tuple[str, ...], family: str) -> None:

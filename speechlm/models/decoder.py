@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from speechlm.config import DecodeConfig
-from speechlm.data.packing import pack
+from speechlm.data.packing import Packed, pack
 from speechlm.devices import computing_on
 from speechlm.errors import UserError
 from speechlm.generate.output import Job, Predictor
@@ -19,7 +19,7 @@ from speechlm.generate.request import Request
 from speechlm.generate.scheduler import Scheduler
 from speechlm.generate.spelling import encode_text
 from speechlm.models.folder import ModelFolder
-from speechlm.nn.network import Network
+from speechlm.nn.network import ByHead, Network
 from speechlm.sequence.builder import Segment, TokenSequence
 from speechlm.sequence.task import Task
 from speechlm.tokenizers.base import Tokenizer
@@ -105,3 +105,24 @@ class Decoder(ABC):
         packed = pack([example], self.vocabulary)
         sums = self.model.loss(self.model(packed), packed, {})
         return sums.nll.item(), round(sums.tokens.item())
+
+    @torch.inference_mode()
+    def token_losses(self, task: Task, request: Request, text: Segment) -> np.ndarray | None:
+        """Nats for each token of `text`, then for its end, in place of the request's last output.
+
+        None if the model cannot take them together.
+        """
+        if (example := self._example(task, request, text)) is None:
+            return None
+        packed = pack([example], self.vocabulary)
+        return self._losses(self.model.target_logits(packed), packed, text)
+
+    def _example(self, task: Task, request: Request, text: Segment) -> TokenSequence | None:
+        example = self.layout.example(task.name, [*request.history()[:-1], text], request.seed)
+        return example if example.length <= self.context else None
+
+    def _losses(self, logits: ByHead, packed: Packed, text: Segment) -> np.ndarray:
+        labels = packed.labels[text.tokenizer]
+        rows = np.flatnonzero(~labels.auxiliary)[-len(text.tokens) - 1 :]
+        log_probs = logits[text.tokenizer][rows, 0].log_softmax(-1, dtype=torch.float32)
+        return -log_probs[np.arange(len(rows)), labels.cells[rows, 0].numpy()].cpu().numpy()

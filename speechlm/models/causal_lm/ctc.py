@@ -35,6 +35,14 @@ class CtcPrefixes:
         self._last, self._so_far = classes, self.scores[parents, classes]
         self.scores = self._next_scores()
 
+    def follow(self, tokens: np.ndarray) -> np.ndarray:
+        """The log-probability of each token after those before it, and then that of the end."""
+        found = []
+        for token in tokens:
+            found.append(self.log_probs()[0, token])
+            self.advance(np.zeros(1, int), np.array([token]))
+        return np.array([*found, self.log_probs()[0, -1]])
+
     def _next_scores(self) -> np.ndarray:
         peak = np.maximum(self._either.max(axis=1, keepdims=True), -1e30)
         either = np.exp(self._either - peak)

@@ -4,17 +4,22 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from speechlm.config import DecodeConfig, SearchConfig
+from speechlm.data.packing import Packed
 from speechlm.errors import UserError
 from speechlm.generate.hypothesis import Bounds
 from speechlm.generate.output import Head, Job, Output
 from speechlm.generate.request import NO_WORDS, TOO_LONG, Request
 from speechlm.generate.settings import unused
+from speechlm.models.causal_lm.ctc import CtcPrefixes
+from speechlm.models.causal_lm.loss import CTC
 from speechlm.models.causal_lm.network import MultiStreamLM
 from speechlm.models.causal_lm.predictor import CausalPredictor, Prompt
 from speechlm.models.causal_lm.retries import keep_best_try
 from speechlm.models.decoder import Decoder
+from speechlm.nn.network import ByHead
 from speechlm.sequence.builder import Segment, aligned_frames, build_prompt, hide_conditions
 from speechlm.sequence.delay import extra_rows
 from speechlm.sequence.pace import expected_frames
@@ -51,6 +56,16 @@ class CausalDecoder(Decoder):
     def room(self, task: Task, segments: Sequence[Segment], name: str) -> float:
         prompt = build_prompt(self.vocabulary, task.name, segments, name).length
         return self.context - prompt - extra_rows(self.vocabulary.delays[name]) + 1
+
+    def _losses(self, logits: ByHead, packed: Packed, text: Segment) -> np.ndarray:
+        """With CTC's share, as in training, if it has a transcript and that is this text."""
+        losses, classes = super()._losses(logits, packed, text), self.vocabulary.ctc_classes
+        ctc, tokens = packed.transcripts, text.tokens[:, 0]
+        if not ctc.weight or not np.array_equal(ctc.classes, classes[tokens]):
+            return losses
+        log_probs = logits[CTC].log_softmax(-1, dtype=torch.float32).cpu().numpy()
+        heard = CtcPrefixes(log_probs, classes).follow(tokens)
+        return (1 - ctc.weight) * losses - ctc.weight * heard
 
     def _has_no_words(self, task: Task, request: Request) -> bool:
         """Text is asked for a clip alone, and no mel channel of it leaves zero."""

@@ -23,7 +23,8 @@ from speechlm.models.whisper.network import WhisperNetwork
 from speechlm.models.whisper.phrases import log_likelihoods
 from speechlm.models.whisper.predictor import WhisperPredictor, Window, identify_languages
 from speechlm.models.whisper.silence import without_silence
-from speechlm.sequence.task import LANGUAGE_TABLE, Task
+from speechlm.sequence.builder import Segment, TokenSequence
+from speechlm.sequence.task import ASSISTANT, LANGUAGE_TABLE, Task
 from speechlm.threads import fit_threads
 
 # A long recording is cut at the quietest stretch of this many frames in a window's last half.
@@ -104,6 +105,16 @@ class WhisperDecoder(Decoder):
             tokens = NO_WORDS.tokens if language is None else np.array([[language]])
             request.outputs.append([NO_WORDS._replace(tokens=tokens)])
         request.outputs.append(_joined([settled[one.place][1] for one in windows], search))
+
+    def _example(self, task: Task, request: Request, text: Segment) -> TokenSequence | None:
+        """Of one window: nothing tells which words of a longer recording belong to which."""
+        audio = request.segments[0]._replace(tokens=without_silence(request.segments[0].tokens))
+        room = self.vocabulary.spaces["text"].max_frames or 0
+        if not 0 < len(audio.tokens) <= self.layout.window or len(text.tokens) >= room:
+            return None
+        token = self.layout.languages.get(request.heard_language or "", 0)
+        language = Segment("label", ASSISTANT, np.array([[token]]))
+        return self.layout.example(task.name, [audio, language, text], request.seed)
 
     def _second_try(
         self, request: Request, window: Window, search: SearchConfig, best: Hypothesis

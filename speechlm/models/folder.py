@@ -89,6 +89,7 @@ class ModelFolder:
         for section, kind in (("data", DataConfig), ("train", TrainConfig)):
             config[section] |= {key: to_plain(getattr(kind, key)) for key in _PRIVATE[section]}
         config.pop("written", None)
+        config["data"].pop("corpora", None)  # They tell where the maker's files lie.
         needed = (one.plugin for one in plugin_classes(self.config).values())
         config["plugins"] = sorted({path.name for path in needed if path})
         header: dict[str, Any] = {

@@ -63,7 +63,7 @@ class WhisperDecoder(Decoder):
         if is_asked or is_given or not (directory / LANGUAGE_TABLE).is_file():
             return {}
         table, known = read_table(directory / LANGUAGE_TABLE), self.languages
-        codes = {name: whisper_code(name) for name in set(table.values())}
+        codes = {name: whisper_code(name, known) for name in set(table.values())}
         return {key: str(codes[name]) for key, name in table.items() if codes[name] in known}
 
     def identify(self, mel: np.ndarray) -> str:
@@ -172,7 +172,7 @@ class WhisperDecoder(Decoder):
         published = getattr(self.model.generation, "language", None)
         if self.layout.fixed_language or any(self.folder.steps) or not isinstance(published, str):
             return self.layout.fixed_language
-        return self.layout.languages.get(whisper_code(published) or "")
+        return self.layout.languages.get(whisper_code(published, self.languages) or "")
 
 
 class _Transcript:

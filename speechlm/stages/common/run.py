@@ -13,6 +13,7 @@ from speechlm.config.schema import from_plain
 from speechlm.errors import UserError
 from speechlm.formats.audio.commands import allow_commands
 from speechlm.registry import load_plugin
+from speechlm.stages.common.extension import with_extension
 from speechlm.stages.common.model_digests import init_source
 from speechlm.stages.common.record import begun_config, read_begun
 from speechlm.stages.common.workspace import Workspace
@@ -70,6 +71,7 @@ class Run:
     ) -> "Run":
         local = f"data.workdir={json.dumps(str(workdir), ensure_ascii=False)}"
         config = load_config(path, [*overrides, local], begun=lambda: begun_config(experiment))
+        config = with_extension(config, experiment)
         given = {"config_path": path, "overrides": tuple(overrides), **options}
         return cls(config=config, workdir=workdir, experiment=experiment, **given)
 

@@ -1,6 +1,7 @@
 """Where things lie in a work folder. What is in dump/ is named by a hash of what made it."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from speechlm.config.model import family_of
 from speechlm.config.schema import changed_keys, flattened, from_plain
 from speechlm.config.score import reference_tables
 from speechlm.config.tokenizers import TokenizerConfig
+from speechlm.config.train import lengthened
 from speechlm.errors import UserError, suggest
 from speechlm.models.folder import ModelFolder, plugin_classes
 from speechlm.registry import TOKENIZERS
@@ -60,7 +62,8 @@ class Workspace(Uses):
         """What the user has changed since the experiment began: settings, models, code, data."""
         if (begun := self.begun) is None:
             return []
-        old, new = flattened(begun.config.identity()), flattened(self.config.identity())
+        was = replace(begun.config, train=lengthened(begun.config.train, self.config.train))
+        old, new = flattened(was.identity()), flattened(self.config.identity())
         changes = []
         for key in sorted(old.keys() | new.keys()):
             if key in begun.models and key in self.model_digests:  # It may have been moved.

@@ -33,6 +33,7 @@ from speechlm.tokenizers.token_store.checksums import CHECKSUMS
 
 logger = logging.getLogger(__name__)
 
+SHARD_UTTERANCES = 250
 BATCH_SECONDS = 600
 """The audio that a network is handed at once. It sorts that by length, and cuts it to fit."""
 _Batch = dict[str, list[Any]]
@@ -61,7 +62,7 @@ class _Table:
         else:
             self._entries = SortedTable(folder / part.table)
         # Enough shards to share among jobs, each small enough that a kill loses little.
-        count = max(min(-(-self.size // 250), 64), -(-self.size // 5000))
+        count = max(min(-(-self.size // SHARD_UTTERANCES), 64), -(-self.size // 5000))
         self.shards = self._entries.shards(count)
 
     def rows(self, shard: int) -> Iterator[tuple[str, Any]]:
@@ -76,8 +77,8 @@ class _Table:
 
 
 def _with_end(source: AudioSource, clip: str) -> AudioSource:
-    """Stage 2 has found where a FLAC file really ends, which costs as much as decoding it."""
-    if source.end is not None or not source.location.lower().endswith(".flac"):
+    """Stage 2 has found where a file really ends, which can cost as much as decoding it."""
+    if source.end is not None:
         return source
     *_, last, rate = clip.split()
     return source._replace(end=int(last) / int(rate))

@@ -1,4 +1,4 @@
-"""The samples of what wav.scp names: files, archives, commands and mixtures."""
+"""The samples of what wav.scp names: files, archives, shards, commands and mixtures."""
 
 import hashlib
 import io
@@ -22,9 +22,12 @@ from speechlm.formats.audio.locations import (
     is_command,
     is_mixture,
     is_url,
+    shard_of,
     split_archive,
+    stream_of,
 )
 from speechlm.formats.audio.mixing import render
+from speechlm.formats.audio.shards import forget_shard, read_from_shard
 
 RETRY_AFTER_SECONDS = 1, 4
 
@@ -53,6 +56,8 @@ def _open_location(location: str) -> IO[bytes]:
     path, offset, size = split_archive(location)
     if offset is None or os.path.exists(location):
         return open_bytes(location)
+    if shard_of(location):
+        return io.BytesIO(read_from_shard(path, offset, size or 0))
     with open_bytes(path) as archive:
         return io.BytesIO(_embedded_audio(archive, offset, size))
 
@@ -121,28 +126,40 @@ def _cut(sources: Sequence[AudioSource], rates: Sequence[int]) -> Iterator[Loade
             yield error
 
 
-def _load_each(items: Sequence[Item], rates: Sequence[int]) -> Iterator[Loaded]:
-    """In their order. No recording is decoded twice: its later clips wait on disk."""
+def _load_as_they_lie(items: Sequence[Item], rates: Sequence[int]) -> Iterator[tuple[int, Loaded]]:
+    """With their numbers. No recording is decoded twice, and no shard is read backwards."""
     uncut: dict[str, dict[int, AudioSource]] = defaultdict(dict)
+    firsts: dict[str, int] = {}
+    order = []
     for number, (_, source) in enumerate(items):
         uncut[source.location][number] = source
+        stream = stream_of(source.location)
+        order.append(
+            (firsts.setdefault(stream, number) if stream else number, source.location, number)
+        )
+    for _, location, number in sorted(order):
+        if number in (own := uncut[location]):
+            for clips, done in zip(_cut(list(own.values()), rates), list(own), strict=False):
+                del own[done]
+                yield done, clips
+
+
+def _load_each(items: Sequence[Item], rates: Sequence[int]) -> Iterator[Loaded]:
+    """In their order. Clips that are read before their turn wait on disk."""
     waiting: dict[int, int] = {}
+    turn = 0
     with tempfile.TemporaryFile() as scratch:
-        for number, (_, source) in enumerate(items):
-            if number in waiting:
-                scratch.seek(waiting.pop(number))
+        for number, clips in _load_as_they_lie(items, rates):
+            if number != turn:
+                waiting[number] = scratch.seek(0, os.SEEK_END)
+                pickle.dump(clips, scratch)
+                continue
+            yield clips
+            while (turn := turn + 1) in waiting:
+                scratch.seek(waiting.pop(turn))
                 yield pickle.load(scratch)
                 if not waiting:
                     scratch.truncate(0)
-                continue
-            own = uncut[source.location]
-            cut = _cut(list(own.values()), rates)
-            del own[number]
-            first = next(cut)
-            for clips, later in zip(cut, own, strict=False):
-                waiting[later] = scratch.seek(0, os.SEEK_END)
-                pickle.dump(clips, scratch)
-            yield first
 
 
 def load_many(
@@ -174,5 +191,6 @@ def load_validated_at(
                     "Restore it, and run the same command again."
                 ) from clips
             time.sleep(pauses.pop(0))
+            forget_shard()
             loaded = _load_each(items[number:], rates)
         yield key, clips

@@ -14,6 +14,7 @@ from speechlm.errors import UserError
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _ARCHIVE = re.compile(r"(.+):([0-9]{1,18})(?:\+([0-9]{1,18}))?")
 _MIXTURE = "mix:"
+PARQUET, TARS = ".parquet", (".tar", ".tar.gz", ".tgz")
 
 
 class AudioError(UserError):
@@ -92,6 +93,29 @@ def split_archive(location: str) -> tuple[str, int | None, int | None]:
     if location[-1:].isdigit() and (match := _ARCHIVE.fullmatch(location)):
         return match[1], int(match[2]), int(match[3]) if match[3] else None
     return location, None, None
+
+
+def is_shard(path: str) -> bool:
+    return path.lower().endswith((PARQUET, *TARS))
+
+
+def in_shard(shard: Path, place: int, size: int) -> str:
+    """A byte range of an unpacked tar; or a row and a column of a Parquet file, counted from 0.
+
+    The zeros make locations sort in the order in which they lie.
+    """
+    return f"{os.path.abspath(shard)}:{place:012}+{size}"
+
+
+def shard_of(location: str) -> str | None:
+    path, _, size = split_archive(location)
+    return path if size is not None and is_shard(path) else None
+
+
+def stream_of(location: str) -> str | None:
+    """Its shard, if that is quick to read only from front to back."""
+    shard = shard_of(location)
+    return shard if shard and not shard.lower().endswith(".tar") else None
 
 
 def files_named(location: str) -> list[str]:

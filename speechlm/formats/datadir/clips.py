@@ -1,19 +1,20 @@
 """Checking that clips can be decoded and fit their recordings."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import nullcontext
-from multiprocessing.pool import ThreadPool
+from itertools import groupby
+from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 
 from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.cutting import frame_range
 from speechlm.formats.audio.loading import inspect_audio
-from speechlm.formats.audio.locations import AudioSource, started_from
+from speechlm.formats.audio.locations import AudioSource, started_from, stream_of
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import Row, Spool, batched
 from speechlm.progress import Progress
 
-_CHUNKS_PER_JOB = 100
+_RUNS_PER_JOB = 4
 
 Reject = Callable[[str, int, str], None]
 """Is told the id, the line and the fault of a clip that cannot be used."""
@@ -47,19 +48,36 @@ def _inspect_all(
     locations: Collection[str], label: str, jobs: int, root: Path | None
 ) -> Iterator[Row]:
     """Each location with its `AudioInfo`, or the reason why it has none."""
+    progress = Progress(label, len(locations), "files")
 
     def inspect(location: str) -> Row:
         try:
             return location, tuple(inspect_audio(started_from(root, location)))
         except AudioError as error:
             return location, str(error)
+        finally:
+            progress.advance()
 
-    chunk = min(32, 1 + len(locations) // 1000)
-    # Threads are enough: decoding, hashing and commands all run outside the interpreter lock.
-    threads = ThreadPool(jobs) if jobs > 1 else nullcontext()
-    with threads as pool, Progress(label, len(locations), "files") as progress:
-        # A batch at a time, since `imap` queues all that it is given.
-        for batch in batched(locations, _CHUNKS_PER_JOB * chunk * max(jobs, 1)):
-            for row in pool.imap(inspect, batch, chunk) if pool else map(inspect, batch):
-                yield row
-                progress.advance()
+    def inspect_all(run: list[str]) -> list[Row]:
+        return list(map(inspect, run))
+
+    def runs() -> Iterator[list[str]]:
+        """What one thread takes on: a few files, or a shard that must be read from its start."""
+        for stream, own in groupby(locations, stream_of):
+            yield from batched(
+                own, len(locations) if stream else min(32, 1 + len(locations) // 1000)
+            )
+
+    with progress:
+        if jobs < 2:
+            yield from map(inspect, locations)
+            return
+        # Threads are enough: decoding, hashing and commands all run outside the interpreter lock.
+        with ThreadPool(jobs) as pool:
+            begun: deque[AsyncResult[list[Row]]] = deque()  # `imap` would queue all at once.
+            for run in runs():
+                begun.append(pool.apply_async(inspect_all, [run]))
+                if len(begun) > _RUNS_PER_JOB * jobs:
+                    yield from begun.popleft().get()
+            for result in begun:
+                yield from result.get()

@@ -9,7 +9,13 @@ import numpy as np
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.commands import check_commands
-from speechlm.formats.audio.locations import Resolver, started_from
+from speechlm.formats.audio.locations import (
+    Resolver,
+    shard_of,
+    split_archive,
+    started_from,
+    stream_of,
+)
 from speechlm.formats.datadir import has_segments, parse_segment, recording_of
 from speechlm.formats.disk_table import DiskTable
 
@@ -86,20 +92,35 @@ class SortedAudioTable:
         return started_from(self._root, self._resolver.resolve(location))
 
     def shards(self, count: int) -> list[Iterable[int]]:
-        """About equal parts. Segments of a recording that cannot be read in parts stay together."""
-        recordings = self._recordings.items() if self._recordings else ()
-        whole = {name: path for name, path in recordings if not path.lower().endswith(_SEEKABLE)}
-        if not whole:
+        """About equal parts, each of which reads its audio in the order in which that lies.
+
+        A recording or a shard that cannot be read in parts stays together.
+        """
+        if self._recordings:
+            is_plain = all(path.lower().endswith(_SEEKABLE) for path in self._recordings.values())
+        else:  # A sample will do, since only speed depends on it.
+            sample = self.index.rows(range(0, len(self), 1 + len(self) // 100))
+            is_plain = not any(shard_of(location) for _, location in sample)
+        if is_plain:
             return self.index.shards(count)
+        places = np.fromiter(self._places(), [("group", "i4"), ("at", "i8"), ("may_cut", "?")])
+        order = np.lexsort((places["at"], places["group"]))
+        edges, groups = len(order) * np.arange(1, count) // count, places["group"][order]
+        starts = np.searchsorted(groups, groups[edges])
+        return list(np.split(order, np.where(places["may_cut"][order[edges]], edges, starts)))
+
+    def _places(self) -> Iterator[tuple[int, int, bool]]:
+        """For each row: the first row in the same file, its place there, and if that can seek."""
         firsts: dict[str, int] = {}
-        locations = (whole.get(recording_of(value)) for _, value in self.index.rows())
-        groups = np.fromiter(
-            (firsts.setdefault(one, row) if one else row for row, one in enumerate(locations)), int
-        )
-        order = np.argsort(groups, kind="stable")
-        groups = groups[order]
-        edges = np.searchsorted(groups, groups[len(groups) * np.arange(1, count) // count])
-        return list(np.split(order, edges))
+        for row, (_, value) in enumerate(self.index.rows()):
+            location = self._recordings.get(recording_of(value), "") if self._recordings else value
+            if shard := shard_of(location):
+                place = split_archive(location)[1] or 0
+                yield firsts.setdefault(shard, row), place, not stream_of(location)
+            elif self._recordings and not location.lower().endswith(_SEEKABLE):
+                yield firsts.setdefault(location, row), 0, False
+            else:
+                yield row, 0, True
 
 
 def _damaged(path: Path, cause: str) -> UserError:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from speechlm.formats.audio.locations import shard_of
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import MARKS_TABLE, known_modality, may_be_blank
 from speechlm.formats.disk_table import DiskTable
@@ -96,7 +97,7 @@ def _table_name(word: str, table: Mapping[str, str]) -> str:
     if _holds_audio(table) and word != "wav" and known_modality(f"{word}.scp"):
         return f"{word}.scp"
     is_text = _TEXT.fullmatch(word) or (
-        not _LABEL.fullmatch(word) and any(map(_is_prose, table.values()))
+        not _LABEL.fullmatch(word) and any(map(is_prose, table.values()))
     )
     kind, prefix = ("text", "text.") if is_text else ("label", "utt2")
     name = prefix + word
@@ -107,12 +108,14 @@ def _table_name(word: str, table: Mapping[str, str]) -> str:
 def _holds_audio(table: Mapping[str, str]) -> bool:
     """A file's name may be a mere note of where a clip came from."""
     paths = table.values()
+    if all(map(shard_of, paths)):
+        return True
     return all(path.lower().endswith(AUDIO_SUFFIXES) for path in paths) and (
         2 * sum(os.path.isabs(path) and os.path.isfile(path) for path in paths) > len(table)
     )
 
 
-def _is_prose(value: str) -> bool:
+def is_prose(value: str) -> bool:
     return len(value.split(None, 2)) > 2 or (len(value) > 10 and not value.isascii())
 
 

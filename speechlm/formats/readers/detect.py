@@ -9,11 +9,13 @@ from itertools import filterfalse
 from pathlib import Path
 
 from speechlm.errors import UserError
+from speechlm.formats.audio.locations import TARS, is_shard
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import table_names
 from speechlm.formats.listing import AUDIO_SUFFIXES, files_below, folders_in
 from speechlm.formats.readers.columns import name_alike
 from speechlm.formats.readers.folder import read_folders
+from speechlm.formats.readers.formats import FORMATS
 from speechlm.formats.readers.kaldi import is_kaldi_dir
 from speechlm.formats.readers.names import ROLES, is_mark, is_plain_role, role_of, stem_of, words_of
 from speechlm.formats.readers.sets import Sets
@@ -59,11 +61,28 @@ class _Reader:
             derived = find_sources(top, lambda path: "__MACOSX" in path)
             if derived[0] and "text" not in self._all_clips.tables:
                 self._left, self._not_manifests = derived
-        require_all_shards(self._left if top.is_dir() else [])
+        if top.is_dir():
+            self._weigh_against_clips()
+            require_all_shards(self._left)
         # Such as a language model's, which may be far larger than the corpus.
         texts = [one for one in self._left if one.depth and _is_text_alone(one)]
         if texts and (any(map(_lists_audio, self._left)) or "text" in self._all_clips.tables):
             self._pass_over(texts, "text without audio")
+
+    def _weigh_against_clips(self) -> None:
+        """Tars may be a backup of the clips, and a table of labels a note about them."""
+        if self._left:
+            are_tars = all(one.path.name.lower().endswith(TARS) for one in self._left)
+            if are_tars and "text" in self._all_clips.tables:
+                self._pass_over(self._left, "archives beside clips with transcripts")
+        elif "text" not in self._all_clips.tables:
+            self._left = [
+                one
+                for one in self._not_manifests
+                if FORMATS[one.format].is_last_resort
+                and not (self._all_clips.tables and is_shard(one.path.name))
+            ]
+            self._not_manifests = _without(self._not_manifests, self._left)
 
     @cached_property
     def _all_clips(self) -> Corpus:
@@ -185,7 +204,9 @@ class _Reader:
     def _without_transcripts(self) -> Corpus:
         # A table that was passed over probably holds the transcripts: say what is wrong with it.
         for one in self._not_manifests:
-            if one.format != "other JSON" and not one.depth and one.path.suffix != ".txt":
+            is_backup = is_shard(one.path.name) and self._all_clips.tables
+            is_table = one.format != "other JSON" and one.path.suffix != ".txt" and not is_backup
+            if is_table and not one.depth:
                 return read_sources([one])
         if self._all_clips.tables:
             return self._all_clips
@@ -247,10 +268,9 @@ class _Reader:
         self._list_the_rest()
         if self._top.is_dir() and "wav.scp" in self._sets["train"].tables:
             self._name_unused_folders()
-        if self._not_manifests:
-            logger.info(
-                f"Not read, as they are no manifests of a known kind: {_names(self._not_manifests)}"
-            )
+        # A tar of audio alone is read through the manifest that points into it.
+        if others := [one for one in self._not_manifests if one.format != "audio"]:
+            logger.info(f"Not read, as they are no manifests of a known kind: {_names(others)}")
         self._sets["train"].rejected += self._sets.listed
         name_alike(list(self._sets.values()))
         return dict(self._sets)

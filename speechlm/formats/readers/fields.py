@@ -12,7 +12,7 @@ from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
-from speechlm.formats.audio.locations import Resolver, is_command, is_url
+from speechlm.formats.audio.locations import Resolver, is_command, is_url, shard_of
 from speechlm.formats.datadir import MARKS_TABLE
 from speechlm.formats.disk_table import DiskSet
 from speechlm.formats.listing import AUDIO_SUFFIXES
@@ -20,12 +20,14 @@ from speechlm.formats.readers.channels import counted_from_zero, names_no_channe
 from speechlm.formats.readers.columns import as_text, cells_of, log_fates
 from speechlm.formats.readers.entries import Entry
 from speechlm.formats.spool import Spool, key_of
+from speechlm.text_files import MAX_LINE_CHARACTERS, read_text
 
 # Compared without case, spaces and punctuation. Where several occur, the earliest here wins.
 _NAMES = {
     "audio": "audio_filepath audio_path audio_file audio_filename wav_filename wav_path wav_file "
     "wav audio path file_path file_name file source clip recording",
     "text": "text sentence transcript transcription target normalized_text raw_text txt wrd words",
+    "text_file": "text_filepath",
     "id": "utt_id utterance_id id key uid utt segment_id",
     "speaker": "speaker speaker_id spk spk_id client_id speaker_name",
     "language": "lang language locale",
@@ -38,6 +40,7 @@ _NAMES = {
 _FATES = {
     "audio": "wav.scp",
     "text": "text",
+    "text_file": "text",
     "id": "the ids",
     "speaker": "utt2spk",
     "language": "utt2lang",
@@ -90,9 +93,15 @@ class AudioFinder:
         found = (self._resolver.find(name + suffix) for suffix in (*AUDIO_SUFFIXES, ""))
         return next((path for path in found if path and not os.path.isdir(path)), None)
 
+    def read(self, name: str) -> str:
+        """A text file that the manifest names."""
+        if not ((path := self._resolver.find(name)) and os.path.isfile(path)):
+            raise UserError(f"the transcript's file does not exist ({name})")
+        return read_text(Path(path), MAX_LINE_CHARACTERS)
+
     def locate(self, name: str) -> str:
         """The file's absolute path, or where it was expected. URLs and commands stay."""
-        if is_command(name):
+        if is_command(name) or (name.startswith("/") and shard_of(name)):
             return name
         # SpeechBrain's manifests start their paths with this placeholder.
         name = re.sub(r"^(\{data_root\}|\$data_root)/", "", name)
@@ -117,6 +126,8 @@ def seconds(value: Any, name: str) -> float | None:
 
 
 def scalar(value: Any, name: str) -> str:
+    if isinstance(value, UserError):  # A shard's reader says why there is none.
+        raise value
     if isinstance(value, dict | list | bool):
         raise UserError(f"a value is not a string ({name} is {str(value)[:40]})")
     return "" if value is None else str(value).strip()
@@ -137,8 +148,8 @@ class _Row:
                 if at in others and others.pop(at) != self.values[field]:
                     place = f"{self.manifest}:{self.position}"
                     raise UserError(f"{place}: {names[at]!r} is given twice. Rename one.")
-        if isinstance(audio := self.values.get("audio"), dict):  # As Hugging Face exports it.
-            self.values["audio"] = audio.get("path")
+        if isinstance(audio := self.values.get("audio"), dict):
+            self.values["audio"] = audio.get("path")  # As Hugging Face exports it.
         self.columns: dict[str, str] = {}
         for at, value in others.items():
             if names[at] and names.index(names[at]) == at:
@@ -147,7 +158,8 @@ class _Row:
                 self.columns |= cells_of(f"{names[at]} {at + 1}", value)
 
     def cell(self, field: str) -> str:
-        return as_text(self.values[field]) if field in self.values else ""
+        value = self.values.get(field)
+        return "" if isinstance(value, UserError) else as_text(value)
 
     def word(self, field: str) -> str:
         return scalar(self.values[field], self.names[field]) if field in self.values else ""
@@ -187,6 +199,8 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
             entry.id = row.word("id")
             entry.text = None if row.values.get("text") is None else row.word("text")
             entry.speaker, entry.language = row.word("speaker"), row.word("language")
+            if not entry.text and (name := row.word("text_file")):
+                entry.text = finder.read(name)
             entry.audio = _audio(row, finder, divided) if "audio" in fields else None
         except UserError as error:
             entry.fault = str(error)

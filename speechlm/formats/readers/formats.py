@@ -3,15 +3,28 @@
 from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 from speechlm.errors import UserError
+from speechlm.formats.audio.locations import PARQUET, is_shard
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.json_records import Record
-from speechlm.formats.readers import espnet, json_manifest, kaldi, lhotse, spreadsheet
+from speechlm.formats.readers import (
+    espnet,
+    json_manifest,
+    kaldi,
+    lhotse,
+    parquet,
+    spreadsheet,
+    tars,
+)
+from speechlm.formats.readers.embedded import rows_of
 from speechlm.formats.readers.entries import Entry
 from speechlm.formats.readers.fields import Cells, entries_of
 from speechlm.formats.readers.names import suffix_of
+from speechlm.formats.readers.nemo_tars import in_tars
+from speechlm.formats.readers.speechbrain import in_seconds
 
 
 class Format(NamedTuple):
@@ -24,6 +37,8 @@ class Format(NamedTuple):
     """Reads the rows of a manifest's shards."""
     corpus: Callable[[Path], Corpus] | None = None
     """Instead of `entries`, for a format that consists of tables by id already."""
+    is_last_resort: bool = False
+    """It has no transcripts and no rank, and is a manifest only if nothing else is."""
 
 
 def _with_keys(*keys: str) -> Callable[[Path, Record], bool]:
@@ -45,10 +60,24 @@ def _read_rows(paths: list[Path]) -> Iterable[Entry]:
 
     def rows(path: Path) -> Iterable[Cells]:
         format_of(path)  # It says what is wrong with a file that is unreadable.
-        is_json = json_manifest.first_record(path)
-        return json_manifest.json_rows(path) if is_json else spreadsheet.spreadsheet_rows(path)
+        if not (record := json_manifest.first_record(path)):
+            return spreadsheet.spreadsheet_rows(path)
+        found = json_manifest.json_rows(path)
+        return in_tars(path, found) if "shard_id" in record else found
 
-    return entries_of(chain.from_iterable(map(rows, paths)))
+    return entries_of(in_seconds(chain.from_iterable(map(rows, paths))))
+
+
+def _shard_reader(path: Path) -> ModuleType:
+    return parquet if path.name.lower().endswith(PARQUET) else tars
+
+
+def _read_shards(paths: list[Path]) -> Iterable[Entry]:
+    return entries_of(rows_of(one for path in paths for one in _shard_reader(path).samples(path)))
+
+
+def _never(*_: object) -> bool:
+    return False
 
 
 # A file has the first format that recognises it.
@@ -64,12 +93,19 @@ FORMATS = {
     "supervisions": Format(lhotse.is_supervisions, 2, lhotse.read_supervisions),
     "other JSON": Format(lambda _, record: bool(record), None, _read_rows),
     "spreadsheet": Format(lambda path, _: spreadsheet.find_header(path), 1, _read_rows),
+    "labels": Format(spreadsheet.has_labels_alone, None, _read_rows, is_last_resort=True),
     "other text": Format(lambda *_: True, None, _read_rows),
-    "unreadable": Format(lambda *_: False, None, _read_rows),
+    "unreadable": Format(_never, None, _read_rows),
+    # What `kind_of` says of a shard.
+    "samples": Format(_never, 5, _read_shards),
+    "audio": Format(_never, None, _read_shards, is_last_resort=True),
+    "damaged": Format(_never, None, _read_shards, is_last_resort=True),
+    "archive": Format(_never, None, _read_shards),
 }
 _REFUSED = {
     (b"PK\3\4", b"\xd0\xcf\x11\xe0"): "a workbook or a zip archive. Save it as CSV, or unpack it",
-    (b"PAR1",): "a Parquet file. Export it as CSV or JSON lines, with paths to audio files",
+    (b"PAR1",): "a Parquet file. End its name with .parquet",
+    (b"\xff\xff\xff\xff", b"ARROW1"): "an Arrow file. Write it as Parquet, with `to_parquet`",
     (b"RIFF", b"fLaC", b"OggS", b"ID3\3", b"ID3\4", b"NIST_1A"): "one recording. Name its folder",
     (b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "compressed, but not with gzip. Unpack it",
 }
@@ -81,12 +117,16 @@ def format_of(path: Path) -> str | None:
         raise UserError(f"{path} is not a regular file. Save the manifest to a file.")
     try:
         with path.open("rb") as file:
-            head = file.read(8)
+            head = file.read(262)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+    if is_shard(path.name):
+        return _shard_reader(path).kind_of(path)
     for magic, what in _REFUSED.items():
         if head.startswith(magic):
             raise UserError(f"{path} is {what}.")
+    if head[257:] == b"ustar":
+        raise UserError(f"{path} is a tar archive. End its name with .tar.")
     record = json_manifest.first_record(path)
     if record is None:
         return None

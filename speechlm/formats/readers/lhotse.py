@@ -1,6 +1,8 @@
-"""Lhotse's cuts, and its recordings with supervisions."""
+"""Lhotse's cuts, also as Shar, and its recordings with supervisions."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from copy import copy
 from functools import lru_cache
 from pathlib import Path
@@ -17,6 +19,7 @@ from speechlm.formats.readers.entries import Entry
 from speechlm.formats.readers.fields import AudioFinder, scalar, seconds
 from speechlm.formats.readers.json_manifest import first_record, is_manifest
 from speechlm.formats.readers.names import role_of, series_of
+from speechlm.formats.readers.tars import audio_by_name
 from speechlm.formats.spool import ordered
 from speechlm.text_files import note_input
 
@@ -40,7 +43,23 @@ def read_cuts(paths: list[Path]) -> Iterator[Entry]:
     for path in paths:
         has_text = any(entry.text for entry in _entries(path, read_records(path)))
         # Among transcribed cuts the others are pauses, as cutting into windows leaves them.
-        yield from _entries(path, read_records(path), needs_supervision=has_text)
+        yield from _entries(path, _with_shar_audio(path), needs_supervision=has_text)
+
+
+def _with_shar_audio(path: Path) -> Iterator[tuple[int, Record]]:
+    """In Shar, `cuts.N.jsonl.gz` has the samples of each cut in `recording.N.tar`."""
+    tar = path.with_name(re.sub(r"^cuts(.*)\.jsonl(\.gz)?$", r"recording\1.tar", path.name))
+    note_input(tar)
+    clips, fault = audio_by_name(tar) if tar != path and tar.is_file() else ({}, None)
+    for line, cut in read_records(path):
+        with suppress(KeyError, TypeError, ValueError):  # `_entries` reports what is malformed.
+            (source,) = cut["recording"]["sources"]
+            if source["type"] == "shar":
+                found = clips.get(str(cut["id"]))
+                absent = fault or AudioError(f"its shard does not hold it ({tar})")
+                source |= {"type": "file", "source": found or absent}
+                cut["start"] = 0
+        yield line, cut
 
 
 def read_recordings(paths: list[Path]) -> Iterator[Entry]:

@@ -51,8 +51,9 @@ def read_dialogue_index(path: Path) -> Corpus:
 
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet
+
     with needs_extra("omniio"):
-        import pyarrow.parquet
         import zstandard  # noqa: F401
 
     note_input(path)

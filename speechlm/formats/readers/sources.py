@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from speechlm.errors import UserError
+from speechlm.formats.audio.locations import is_shard
 from speechlm.formats.corpus import Corpus, combine
 from speechlm.formats.datadir.output_dir import RECORD
 from speechlm.formats.listing import MANIFEST_NAME, files_below, paths_in
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 Skip = Callable[[str], bool]
 
-_UNSUPPORTED = ".xlsx", ".xls", ".ods", ".parquet"
+_UNSUPPORTED = ".xlsx", ".xls", ".ods", ".arrow"
 _WORK_MARKS = ".prepared.json", ".partial"
 # Not a number that may be a fold or a size: train_1, train_100.
 _SHARD = re.compile(r"[._-]?([0-9]+-of-|(part|shard|chunk)[._-]?)[0-9]+|(\.|[_-]0)[0-9]+")
@@ -81,7 +82,7 @@ def read_sources(sources: list[Source]) -> Corpus:
 
 
 def derived_folders(outputs: Collection[Path]) -> Skip:
-    """A test for folders that hold what was made from a corpus, by us, ESPnet or Kaldi."""
+    """A test for folders that hold what was made from a corpus, by us or another toolkit."""
     written = {os.path.realpath(path) for path in outputs if (path / RECORD).exists()}
 
     def skip(folder: str) -> bool:
@@ -93,6 +94,8 @@ def derived_folders(outputs: Collection[Path]) -> Skip:
             if name in ("dump", "exp") and any(map(is_kaldi_dir, paths_in(data, role_of))):
                 return True
         if re.fullmatch(r"split[0-9]+(utt)?", name) and is_kaldi_dir(Path(parent)):
+            return True
+        if name == "sharded_manifests" and Path(parent, "tarred_audio_manifest.json").is_file():
             return True
         return name.startswith("__MACOSX") or os.path.realpath(folder) in written
 
@@ -184,6 +187,10 @@ def _damaged_beside(manifests: set[Source]) -> Callable[[Source], bool]:
         folder, name = one.path.parent, one.path.name
         if one.is_replaced or (folder, stem_of(name)) in stems:
             return False
+        if is_shard(name):  # An archive of the corpus may be named like its manifests.
+            beside = {folder} if one.role is None else {place for place, _ in suffixes}
+            is_among_shards = any((place, suffix_of(name)) in suffixes for place in beside)
+            return is_among_shards and one.format != "archive"
         return (
             (one.format == "unreadable" and (folder, suffix_of(name)) in suffixes)
             or (suffix_of(name) != "txt" and (shape_of(name), folder) in shapes)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.formats.listing import AUDIO_SUFFIXES
+from speechlm.formats.readers.columns import is_prose
 from speechlm.formats.readers.fields import TIMES, AudioFinder, Cells, match_fields, usual_names
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_lines, read_raw_lines
 
@@ -19,7 +20,7 @@ _HOW_TO_QUOTE = 'Put a cell that holds quotes in quotes and double those, as in 
 
 
 def spreadsheet_rows(path: Path) -> Iterator[Cells]:
-    if header := find_header(path):
+    if header := find_header(path) or _header_of_labels(path):
         return _Sheet(path, *header).rows()
     number, line = next(read_lines(path))
     raise UserError(
@@ -40,7 +41,8 @@ def find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
     for number, line in head:
         for delimiter in _DELIMITERS:
             names = tuple(_split(line[:10_000], delimiter))
-            if {"audio", "text"} <= match_fields(names).keys():
+            fields = match_fields(names)
+            if "audio" in fields and ("text" in fields or "text_file" in fields):
                 return delimiter, names, number
     line = next((line for _, line in head if line.strip()), "")
     for delimiter in _DELIMITERS:
@@ -52,6 +54,22 @@ def find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
             if len(rest) == 1 or (delimiter in ",;" and f'{delimiter}"' in line):
                 return delimiter, ("audio", "text"), 0
     return None
+
+
+def _header_of_labels(path: Path) -> tuple[str, tuple[str, ...], int] | None:
+    """Of a table without transcripts. One with sentences has probably misnamed their column."""
+    (number, header), *rows = islice(read_lines(path), MAX_TITLE_ROWS)
+    for delimiter in _DELIMITERS:
+        names = tuple(_split(header[:10_000], delimiter))
+        if len(names) > 1 and (at := match_fields(names).get("audio")):
+            split = (_split(line, delimiter) for _, line in rows)
+            if not any(is_prose(c) for cells in split for n, c in enumerate(cells) if n not in at):
+                return delimiter, names, number
+    return None
+
+
+def has_labels_alone(path: Path, _: object) -> bool:
+    return _header_of_labels(path) is not None
 
 
 class _Sheet:

@@ -1,0 +1,64 @@
+"""From the samples of shards that hold their own audio to the rows of a manifest."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from speechlm.errors import UserError
+from speechlm.formats.audio import AudioError
+from speechlm.formats.readers.columns import as_text
+from speechlm.formats.readers.entries import as_id
+from speechlm.formats.readers.fields import Cells, match_fields
+from speechlm.formats.spool import Spool, ordered
+
+# The audio in a shard has been cut already: these say where it came from.
+_OF_THE_SOURCE = "start", "end", "channel"
+
+
+class Sample(NamedTuple):
+    shard: str
+    position: int
+    audio: str | UserError
+    """Its location, or why it has none."""
+    cells: dict[str, Any]
+    names: tuple[str, ...]
+    """What could be its id, if no column is."""
+    is_cut: bool = True
+    """False if it names a recording, of which its times choose a part."""
+
+
+def lost(shard: Path, cost: str) -> AudioError:
+    return AudioError(f"the shard is damaged or cut off ({shard}; lost: {cost}; fetch it again)")
+
+
+def rows_of(samples: Iterable[Sample]) -> Iterator[Cells]:
+    """The ids are the first choice that tells all samples apart, or else are their places."""
+    spool = Spool((sample.shard, _id_choices(sample), tuple(sample)) for sample in samples)
+
+    def tells_apart(choice: int) -> bool:
+        ids = ordered((own[choice],) for _, own, (_, position, *_) in spool if position)
+        return ids.strictly_in_order and all(key for (key,) in ids)
+
+    choice = next(filter(tells_apart, range(3)), None)
+    for _, choices, (shard, position, audio, cells, names, is_cut) in spool:
+        key = names[0] if isinstance(audio, UserError) or not audio else ""
+        key = key if choice is None else choices[choice] or key
+        own_id = _name_of("id", cells) if choice == 0 else None
+        row = {"utt_id": key, "audio_filepath": audio}
+        for name, value in cells.items():
+            fields = match_fields((name,))
+            is_taken = is_cut and any(field in fields for field in _OF_THE_SOURCE)
+            if name != own_id:
+                is_taken = is_taken or "id" in fields or "audio" in fields
+                row[f"original_{name}" if is_taken else name] = value
+        yield shard, position, tuple(row), list(row.values())
+
+
+def _name_of(field: str, cells: dict[str, Any]) -> str | None:
+    names = tuple(cells)
+    return names[at[0]] if (at := match_fields(names).get(field)) else None
+
+
+def _id_choices(sample: Sample) -> tuple[str, ...]:
+    column = as_text(sample.cells.get(_name_of("id", sample.cells) or ""))
+    return tuple(map(as_id, (column, sample.names[0], sample.names[-1])))

@@ -1,0 +1,47 @@
+"""NeMo's tarred sets: a row's `shard_id` says which `audio_N.tar` holds its file."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+from posixpath import splitext
+
+from speechlm.formats.audio import AudioError
+from speechlm.formats.listing import paths_in
+from speechlm.formats.readers.fields import Cells, match_fields
+from speechlm.formats.readers.tars import audio_by_name
+from speechlm.formats.spool import key_of, ordered
+from speechlm.text_files import note_input
+
+_TAR = re.compile(r"[^.].*[_-]([0-9]{1,9})\.tar")
+# Several rows of one file are told apart like this.
+_REPEAT = re.compile(r"-sub[0-9]+$")
+
+
+def in_tars(manifest: Path, rows: Iterable[Cells]) -> Iterator[Cells]:
+    """The tars lie beside the manifest, or beside its folder `sharded_manifests`."""
+    folder = manifest.absolute().parent
+    folder = folder.parent if folder.name == "sharded_manifests" else folder
+    note_input(folder)
+    tars = {
+        str(int(match[1])): path
+        for path in paths_in(folder, _TAR.fullmatch)
+        if (match := _TAR.fullmatch(path.name))
+    }
+    if not tars:  # They have been unpacked.
+        yield from rows
+        return
+    by_shard = ordered((str(dict(zip(*row[2:], strict=True)).get("shard_id")), row) for row in rows)
+    for shard, own in groupby(by_shard, key_of):
+        clips, fault = audio_by_name(tars[shard]) if shard in tars else ({}, None)
+        for _, (place, position, names, values) in own:
+            row, fields = dict(zip(names, values, strict=True)), match_fields(names)
+            row.pop("shard_id", None)
+            if "audio" in fields:
+                name = str(row[column := names[fields["audio"][0]]])
+                stem = splitext(name)[0]
+                absent = AudioError(f"its shard does not hold it ({name!r}, shard {shard[:20]})")
+                found = clips.get(stem) or clips.get(_REPEAT.sub("", stem))
+                row[column] = found or fault or absent
+                row |= {} if "id" in fields else {"id": stem}
+            yield place, position, tuple(row), list(row.values())

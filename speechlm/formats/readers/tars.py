@@ -1,0 +1,185 @@
+"""Tar shards: WebDataset's samples, and the audio that NeMo's and Lhotse's manifests point into.
+
+Nothing is unpacked, so a member's name is only ever an id or a column.
+"""
+
+import json
+import logging
+import re
+import tarfile
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import groupby, islice
+from pathlib import Path
+from posixpath import basename, dirname, splitext
+from typing import Any, Literal, NamedTuple, Self
+
+from speechlm.errors import UserError
+from speechlm.formats.audio import AudioError
+from speechlm.formats.audio.locations import in_shard
+from speechlm.formats.audio.shards import BAD_GZIP, open_tar
+from speechlm.formats.disk_table import DiskTable
+from speechlm.formats.listing import AUDIO_SUFFIXES
+from speechlm.formats.readers.embedded import Sample, lost
+from speechlm.formats.spool import key_of, ordered
+from speechlm.text_files import MAX_LINE_CHARACTERS, note_input, parse_json
+
+logger = logging.getLogger(__name__)
+
+_MEMBERS_TO_TELL_BY = 200
+_TRANSCRIPTS = "txt", "text", "lab"
+_SIDECAR = re.compile(r"(?<!\.trans)\.(txt|text|lab|json|cls|transcript)$", re.IGNORECASE)
+_SHAR = re.compile(r"\w+(\.[0-9]+)?\.tar")
+
+
+class Member(NamedTuple):
+    name: str
+    location: str
+    content: bytes | None
+    """Of a file that is small, and no audio."""
+
+    @property
+    def is_audio(self) -> bool:
+        return self.name.lower().endswith(AUDIO_SUFFIXES)
+
+
+def members(path: Path) -> Iterator[Member | AudioError]:
+    """Its files, and last what is wrong with it, if anything. It reads on past a damaged part."""
+    skipped, is_ended, count = 0, False, 0
+
+    class Header(tarfile.TarInfo):
+        @classmethod
+        def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+            """tarfile passes over all of these in silence."""
+            nonlocal skipped, is_ended
+            try:
+                found, is_ended = super().fromtarfile(tar), False
+            except tarfile.HeaderError as error:
+                kind = type(error).__name__
+                skipped += tarfile.BLOCKSIZE * (kind == "InvalidHeaderError")
+                is_ended = kind == "EOFHeaderError" or (is_ended and kind == "EmptyHeaderError")
+                raise
+            if found.size < 0:
+                raise tarfile.ReadError
+            return found
+
+    note_input(path)
+    try:
+        with (
+            open_tar(path) as file,
+            tarfile.TarFile(fileobj=file, tarinfo=Header, ignore_zeros=True) as tar,
+        ):
+            while header := tar.next():
+                tar.members.clear()  # type: ignore[attr-defined]
+                if not header.isdir() and not basename(header.name).startswith("."):
+                    # A link has no bytes of its own, and stage 2 lists it as empty.
+                    size = header.size if header.isreg() and not header.issparse() else 0
+                    member = Member(header.name, in_shard(path, header.offset_data, size), None)
+                    if not member.is_audio and size <= MAX_LINE_CHARACTERS:
+                        if len(content := file.read(size)) < size:
+                            raise EOFError
+                        member = member._replace(content=content)
+                    count += 1
+                    yield member
+    except (tarfile.TarError, ValueError, OverflowError, MemoryError, RecursionError, *BAD_GZIP):
+        is_ended = False
+    if not is_ended:
+        yield lost(path, f"whatever followed its first {count} file(s)")
+    elif skipped:
+        yield lost(path, f"the files in {skipped:,} bytes of it; {count} others were read")
+
+
+def kind_of(path: Path) -> Literal["samples", "audio", "archive", "damaged"]:
+    """`samples` have text or JSON beside each clip; an `archive` holds a corpus of its own."""
+    with closing(members(path)) as found:  # type: ignore[type-var]
+        head = [one for one in islice(found, _MEMBERS_TO_TELL_BY) if isinstance(one, Member)]
+    clips = [one for one in head if one.is_audio]
+    if not head:
+        return "damaged"
+    if len(clips) == len(head) or _shar_cuts(path):
+        return "audio"
+    folders = {dirname(one.name) for one in clips}
+    beside = [one for one in head if _SIDECAR.search(one.name) and dirname(one.name) in folders]
+    return "samples" if clips and 3 * len(beside) >= len(clips) else "archive"
+
+
+def _shar_cuts(path: Path) -> bool:
+    match = _SHAR.fullmatch(path.name)
+    return match is not None and path.with_name(f"cuts{match[1] or ''}.jsonl.gz").is_file()
+
+
+def audio_by_name(path: Path) -> tuple[DiskTable, AudioError | None]:
+    """The location of each clip, by its name without the suffix; and what the shard has lost."""
+    faults: list[AudioError] = []
+
+    def rows() -> Iterator[tuple[str, str]]:
+        for one in members(path):
+            if isinstance(one, AudioError):
+                faults.append(one)
+            elif one.is_audio:
+                yield splitext(one.name)[0].removeprefix("./"), one.location
+
+    return DiskTable(rows()), next(iter(faults), None)
+
+
+def samples(path: Path) -> Iterator[Sample]:
+    """One for each clip, with the files that share its name up to the first dot."""
+    if kind_of(path) == "archive":
+        raise UserError(
+            f"{path} is a tar archive, but no shard: its clips have no text or JSON files of the "
+            "same name beside them. Unpack it, and name the folder."
+        )
+    faults: list[AudioError] = []
+    unread: set[str] = set()
+
+    def keyed() -> Iterator[tuple[str, int, Member]]:
+        for number, one in enumerate(members(path), 1):
+            if isinstance(one, AudioError):
+                faults.append(one)
+            else:
+                yield one.name.removesuffix(_suffixes(one.name)), number, one
+
+    # Sorted, since plain tar does not keep a sample's files together.
+    for _, group in groupby(ordered(keyed()), key_of):
+        own = [(number, one) for _, number, one in group]
+        clips = [(number, one) for number, one in own if one.is_audio]
+        stems = {splitext(one.name)[0] for _, one in clips}
+        others = [one for _, one in own if not one.is_audio]
+        for number, clip in clips or [(own[0][0], own[0][1]._replace(location=""))]:
+            stem = splitext(clip.name)[0]
+            mine = [one for one in others if splitext(one.name)[0] not in stems - {stem}]
+            audio: str | UserError = clip.location
+            try:
+                cells = _cells(mine, stem, unread)
+            except UserError as error:
+                audio, cells = error, {}
+            names = basename(stem), stem.removeprefix("./").replace("/", "-")
+            yield Sample(str(path), number, audio, cells, names)
+    if unread:
+        logger.info(f"{path.name}: not kept, as they are no text: {', '.join(sorted(unread)[:8])}")
+    yield from (Sample(str(path), 0, fault, {}, (path.name,)) for fault in faults)
+
+
+def _suffixes(name: str) -> str:
+    return "".join(basename(name).partition(".")[1:])
+
+
+def _cells(files: list[Member], stem: str, unread: set[str]) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    for file in files:
+        rest = file.name.removeprefix(stem) if file.name.startswith(f"{stem}.") else ""
+        name = (rest or _suffixes(file.name))[1:].lower()
+        try:
+            content = b"\0" if file.content is None else file.content
+            text = content.decode(json.detect_encoding(content)).strip()
+        except UnicodeError:
+            text = "\0"
+        if "\0" in text and _SIDECAR.search(file.name):
+            raise UserError(f"a file of the sample is not UTF-8 text, or too long ({file.name!r})")
+        if "\0" in text:
+            unread.add(f"*.{name}")
+        elif name.endswith("json") and isinstance(value := parse_json(text, file.name), dict):
+            cells = value | cells
+        else:
+            cells["text" if name in _TRANSCRIPTS else name.removesuffix(".txt")] = text
+    return cells

@@ -1,0 +1,328 @@
+"""Shards that pyarrow, webdataset and lhotse write, read where they lie."""
+
+import gzip
+import io
+import json
+import random
+import tarfile
+
+import numpy as np
+import pyarrow as arrow
+import pyarrow.parquet as parquet
+import pytest
+import soundfile
+import toy
+from sample_data import json_lines, save_wav, snapshot, table, write_files
+
+from speechlm.errors import UserError
+from speechlm.formats.audio import shards
+from speechlm.formats.audio.loading import load_many
+from speechlm.formats.datadir.sorted_table import SortedAudioTable
+from speechlm.formats.datadir.tables import read_rejections
+from speechlm.formats.datadir.validation import validate_dir
+from speechlm.formats.prepare import prepare
+from speechlm.formats.splitting import prepare_sets
+from speechlm.stages import s4_tokenize
+from speechlm.stages.common import pipeline
+from speechlm.tokenizers.token_store import TokenStore
+
+RATE = 8000
+# In no order, as in real shards.
+KEYS = [f"u{number * 7 % 12:02}" for number in range(12)]
+SAMPLES = {
+    key: np.random.default_rng(number).integers(-9000, 9000, 800 + 80 * number) / 32768
+    for number, key in enumerate(KEYS)
+}
+TEXTS = {key: f"café {key}" for key in KEYS}
+
+
+def flac(key):
+    soundfile.write(file := io.BytesIO(), SAMPLES[key], RATE, format="FLAC")
+    return file.getvalue()
+
+
+def write_parquet(path, keys, **columns):
+    audio = [{"bytes": flac(key), "path": f"/elsewhere/{key}.flac"} for key in keys]
+    rows = arrow.table({"audio": audio, "sentence": [TEXTS[key] for key in keys]} | columns)
+    labels = {"mood": {"names": ["calm", "cross"], "_type": "ClassLabel"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": labels}})}
+    parquet.write_table(rows.replace_schema_metadata(metadata), path, row_group_size=4)
+    return path
+
+
+def write_tar(path, files):
+    with tarfile.open(path, "w") as tar:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return path
+
+
+def as_parquet(folder, name, keys, number):
+    write_parquet(folder / f"{name}-{number:05}-of-00002-{number}fe.parquet", keys)
+
+
+def as_webdataset(folder, name, keys, number, suffix=".tar"):
+    import webdataset
+
+    with webdataset.TarWriter(str(folder / f"{name}-{number:06}{suffix}")) as tar:
+        for key in keys:
+            tar.write({"__key__": key, "flac": flac(key), "txt": TEXTS[key], "json": {"start": 9}})
+
+
+def as_gzipped_webdataset(folder, name, keys, number):
+    as_webdataset(folder, name, keys, number, ".tar.gz")
+
+
+def as_nemo(folder, name, keys, number):
+    rows = json_lines(
+        {"audio_filepath": f"{key}.flac", "duration": 1, "text": TEXTS[key], "shard_id": number}
+        for key in keys
+    )
+    write_files(folder / name, {f"sharded_manifests/manifest_{number}.json": rows})
+    with (folder / name / "tarred_audio_manifest.json").open("a", encoding="utf-8") as file:
+        file.write(rows)
+    write_tar(folder / name / f"audio_{number}.tar", {f"{key}.flac": flac(key) for key in keys})
+
+
+def as_shar(folder, name, keys, number):
+    from lhotse import Recording, SupervisionSegment
+    from lhotse.shar import SharWriter
+
+    (folder / name).mkdir(exist_ok=True)
+    options = {"shard_size": None, "shard_suffix": f".{number:06}"}
+    with SharWriter(folder / name, {"recording": "flac"}, **options) as writer:
+        for key in keys:  # Each is cut from a longer recording.
+            path = save_wav(folder.with_name("long") / "a.wav", np.r_[np.zeros(RATE), SAMPLES[key]])
+            cut = Recording.from_file(path).to_cut().truncate(offset=1.0)
+            spoken = SupervisionSegment(f"s{key}", "a", 0, cut.duration, text=TEXTS[key])
+            cut.id, cut.supervisions = key, [spoken]
+            writer.write(cut)
+
+
+WRITERS = as_parquet, as_webdataset, as_gzipped_webdataset, as_nemo, as_shar
+EVERY_KIND = pytest.mark.parametrize("write", WRITERS, ids=lambda write: write.__name__)
+PARTS = {"train": (KEYS[:4], KEYS[4:8]), "test": (KEYS[8:10], KEYS[10:])}
+
+
+def corpus_of(write, folder, parts=PARTS):
+    folder.mkdir()
+    for name, own in parts.items():
+        for number, keys in enumerate(own):
+            write(folder, name, keys, number)
+    return folder
+
+
+def heard(folder):
+    return dict(load_many(SortedAudioTable(folder, "wav.scp").rows(), RATE))
+
+
+def assert_holds(folder, keys):
+    assert table(folder / "text") == {key: TEXTS[key] for key in keys}
+    np.testing.assert_equal(heard(folder), {key: SAMPLES[key] for key in keys})
+
+
+@EVERY_KIND
+def test_every_sample_is_read_in_place_and_in_its_set(tmp_path, write):
+    corpus, out = corpus_of(write, tmp_path / "corpus"), tmp_path / "out"
+    before = snapshot(corpus)
+    prepare_sets(corpus, out)
+    assert_holds(out / "test", KEYS[8:])
+    drawn = list(table(out / "valid" / "text"))
+    assert_holds(out / "train", set(KEYS[:8]) - set(drawn))
+    assert drawn and not list(out.rglob("rejected.tsv")) and snapshot(corpus) == before
+    assert sum(map(len, snapshot(out).values())) < sum(len(flac(key)) for key in KEYS) / 4
+
+
+@EVERY_KIND
+@pytest.mark.parametrize("share", [0, 0.3, 0.6])
+def test_a_shard_that_is_cut_off_is_listed_and_the_others_are_used(tmp_path, write, share):
+    corpus = corpus_of(write, tmp_path / "corpus", {"train": (KEYS[:6], KEYS[6:])})
+    shard = max(path for path in corpus.rglob("*") if {".tar", ".parquet"} & set(path.suffixes))
+    content = shard.read_bytes().rstrip(b"\0")
+    shard.write_bytes(content[: int(share * len(content))])
+    prepare(corpus, tmp_path / "out")
+    report = validate_dir(tmp_path / "out", tmp_path / "dump", jobs=2)
+    sound = heard(tmp_path / "dump")
+    assert set(KEYS[:6]) <= set(sound) < set(KEYS)
+    np.testing.assert_equal(sound, {key: SAMPLES[key] for key in sound})
+    assert any(shard.name in row.reason and "lost:" in row.reason for row in report.rejected)
+
+
+def test_a_tar_is_read_on_after_damage_and_after_the_end_of_another(tmp_path):
+    parts = [
+        write_tar(
+            tmp_path / "part", {f"{key}.flac": flac(key), f"{key}.txt": TEXTS[key].encode()}
+        ).read_bytes()
+        for key in KEYS[:3]
+    ]
+    (tmp_path / "a.tar").write_bytes(parts[0] + b"x" * len(parts[1]) + parts[2])
+    prepare(tmp_path / "a.tar", tmp_path / "out")
+    assert_holds(tmp_path / "out", [KEYS[0], KEYS[2]])
+    (row,) = read_rejections(tmp_path / "out" / "rejected.tsv")
+    assert f"{len(parts[1]):,} bytes" in row.reason
+
+
+def test_a_damaged_row_group_costs_only_its_rows(tmp_path):
+    path = write_parquet(tmp_path / "a.parquet", KEYS)
+    start = parquet.read_metadata(path).row_group(1).column(0).dictionary_page_offset
+    content = path.read_bytes()
+    path.write_bytes(content[:start] + b"\xff" * 64 + content[start + 64 :])
+    prepare(path, tmp_path / "out")
+    report = validate_dir(tmp_path / "out")
+    assert report.utterances == 8 and {row.id for row in report.rejected} == set(KEYS[4:8])
+
+
+@pytest.mark.parametrize("write", [as_parquet, as_gzipped_webdataset])
+def test_stages_2_and_4_read_each_shard_once_from_front_to_back(tmp_path, write, monkeypatch):
+    prepare(corpus_of(write, tmp_path / "corpus", {"a": (KEYS[:6], KEYS[6:])}), tmp_path / "data/a")
+    sets = {"train_set": "a", "valid_set": "a", "test_sets": []}
+    toy.write_config(tmp_path / "config.yaml", data=sets, augment={"speeds": [0.9, 1.0]})
+    reads = []
+
+    for kind in shards._Tar, shards._Parquet:
+
+        def read(self, place, size, read=kind.read):
+            reads.append((self._path, place))
+            return read(self, place, size)
+
+        monkeypatch.setattr(kind, "read", read)
+    monkeypatch.setattr(s4_tokenize, "SHARD_UTTERANCES", 3)
+    run = toy.make_run(tmp_path)
+    for stage in 2, 3, 4:
+        reads.clear()
+        pipeline.execute(run, stage)
+        if stage != 3:
+            by_shard = sorted(reads, key=lambda read: read[0] != reads[0][0])
+            assert len(set(reads)) == 12 and reads == by_shard
+            assert reads[:6] == sorted(reads[:6]) and reads[6:] == sorted(reads[6:])
+
+    loose = tmp_path / "loose"
+    write_files(loose / "clips", {f"{key}.flac": flac(key) for key in KEYS})
+    write_files(loose / "clips", {f"{key}.txt": TEXTS[key] for key in KEYS})
+    prepare(loose / "clips", loose / "data/a")
+    toy.write_config(loose / "config.yaml", data=sets, augment={"speeds": [0.9, 1.0]})
+    toy.tokenize(loose)
+    stores = list(tmp_path.glob("dump/tokens/a/wav*"))
+    assert len(stores) == 2
+    for path in stores:
+        ours, theirs = TokenStore(path), TokenStore(loose / path.relative_to(tmp_path))
+        np.testing.assert_equal(*([one.read(row) for row in range(12)] for one in (ours, theirs)))
+
+
+def test_parquet_columns_become_tables(tmp_path):
+    keys = KEYS[:3]
+    save_wav(tmp_path / "beside.wav", SAMPLES[keys[2]])
+    noisy = [{"bytes": flac(key), "path": None} for key in reversed(keys)]
+    audio = [{"bytes": flac(key), "path": f"{key}.flac"} for key in keys[:2]]
+    path = write_parquet(
+        tmp_path / "a.parquet",
+        keys,
+        audio=[*audio, {"bytes": None, "path": "beside.wav"}],
+        id=[5, 5, 6],  # As in FLEURS, where it numbers the sentences.
+        mood=[1, 0, -1],
+        begin_time=[100.0] * 3,
+        embedding=[[0.5]] * 3,
+        noisy=noisy,
+    )
+    prepare(path, out := tmp_path / "out")
+    ids = [*keys[:2], "beside"]
+    np.testing.assert_equal(
+        heard(out), {key: SAMPLES[own] for key, own in zip(ids, keys, strict=True)}
+    )
+    assert table(out / "utt2mood") == dict(zip(ids, ["cross", "calm", ""], strict=True))
+    assert table(out / "utt2original_id") == dict(zip(ids, "556", strict=True))
+    clips = dict(load_many(SortedAudioTable(out, "noisy.scp").rows(), RATE))
+    np.testing.assert_equal(clips["beside"], SAMPLES[keys[0]])
+    assert not (out / "segments").exists() and not list(out.glob("*embedding*"))
+
+
+def test_parquet_of_decoded_audio_without_names(tmp_path):
+    audio = [{"array": SAMPLES[key], "sampling_rate": RATE} for key in KEYS]
+    parquet.write_table(arrow.table({"speech": audio}), tmp_path / "a.parquet")
+    prepare(tmp_path / "a.parquet", tmp_path / "out")
+    np.testing.assert_equal(
+        heard(tmp_path / "out"), {f"a-{n}": SAMPLES[k] for n, k in enumerate(KEYS)}
+    )
+
+
+def test_a_plain_tar_of_a_folder_writes_nothing_by_its_members_names(tmp_path):
+    names = dict(
+        zip(KEYS, ["../../up", "/tmp/abs", "a/same", "b/same", "v.1", "v.2"], strict=False)
+    )
+    files = [(f"{name}.flac", flac(key)) for key, name in names.items()]
+    files += [(f"{name}.txt", TEXTS[key].encode("utf-16")) for key, name in names.items()]
+    random.Random(0).shuffle(files)
+    write_tar(tmp_path / "a.tar", dict(files) | {"a/._same.flac": b"Apple's", "a/alone.txt": b"x"})
+    prepare(tmp_path / "a.tar", out := tmp_path / "deep" / "out")
+    texts = table(out / "text")
+    assert texts.pop("a-alone") == "x" and len(texts) == 6
+    by_text = {texts[key]: samples for key, samples in heard(out).items()}
+    np.testing.assert_equal(by_text, {TEXTS[key]: SAMPLES[key] for key in names})
+    assert [row.id for row in read_rejections(out / "rejected.tsv")] == ["a-alone"]
+    assert {path.parent for path in tmp_path.rglob("*") if path.is_file()} == {tmp_path, out}
+
+
+@pytest.mark.parametrize("manifest", [{}, {"train.csv": "path,text\nclips/a.wav,yes\n"}])
+def test_an_archive_beside_a_corpus_changes_nothing(tmp_path, manifest):
+    corpus = write_files(tmp_path / "corpus", {"clips/a.txt": "yes"} | manifest)
+    save_wav(corpus / "clips" / "a.wav", SAMPLES["u00"])
+    prepare(corpus, tmp_path / "before")
+    write_tar(corpus / "train.tar", snapshot(corpus / "clips"))
+    (corpus / "test.tar.gz").write_bytes(gzip.compress(b"no tar"))
+    prepare(corpus, tmp_path / "after")
+    assert snapshot(tmp_path / "before") == snapshot(tmp_path / "after")
+
+
+def test_shards_of_audio_alone_are_a_corpus_without_text(tmp_path):
+    (tmp_path / "corpus").mkdir()
+    for number, keys in enumerate(PARTS["train"]):
+        write_tar(tmp_path / f"corpus/a{number}.tar", {f"{key}.flac": flac(key) for key in keys})
+    prepare(tmp_path / "corpus", tmp_path / "out")
+    assert list(heard(tmp_path / "out")) == sorted(KEYS[:8])
+
+
+def test_what_is_no_shard_gets_the_right_advice(tmp_path):
+    write_tar(tmp_path / "a.tar", {"wav/a.flac": flac("u00"), "txt/a.txt": b"yes"})
+    write_tar(tmp_path / "a.bin", {"a.flac": flac("u00")})
+    parquet.write_table(arrow.table({"words": ["yes"]}), tmp_path / "a.parquet")
+    for name, advice in {"a.tar": "Unpack it", "a.bin": "with .tar", "a.parquet": "Call"}.items():
+        with pytest.raises(UserError, match=advice):
+            prepare(tmp_path / name, tmp_path / "out")
+
+
+def test_nemos_transcripts_may_lie_in_files(tmp_path):
+    rows = [{"audio_filepath": f"{key}.wav", "text_filepath": f"words/{key}"} for key in KEYS[:2]]
+    write_files(tmp_path, {"a.json": json_lines(rows), "words/u00": "\ufeffcafé\r\nu00\r\n"})
+    save_wav(tmp_path / "u00.wav", SAMPLES["u00"])
+    prepare(tmp_path / "a.json", tmp_path / "out")
+    assert_holds(tmp_path / "out", ["u00"])
+    (row,) = read_rejections(tmp_path / "out" / "rejected.tsv")
+    assert "the transcript's file does not exist (words/u07)" in row.reason
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "ID,duration,wav,start,stop,spk_id\n"
+        "part,0.21,$data_root/a.wav,101,1203,ann\nwhole,0.21,$data_root/a.wav,0,0,ann\n",
+        json.dumps(
+            {
+                "part": {"wav": {"file": "{data_root}/a.wav", "start": 101, "stop": 1203}},
+                "whole": {"wav": {"file": "{data_root}/a.wav"}},
+            }
+        ),
+    ],
+    ids=["csv", "json"],
+)
+def test_speechbrain_counts_samples(tmp_path, content):
+    save_wav(tmp_path / "a.wav", samples := SAMPLES[KEYS[-1]])
+    prepare(write_files(tmp_path, {"manifest": content}) / "manifest", tmp_path / "out")
+    np.testing.assert_equal(heard(tmp_path / "out"), {"part": samples[101:1203], "whole": samples})
+
+
+def test_whole_seconds_under_speechbrains_names_stay_seconds(tmp_path):
+    write_files(tmp_path, {"a.csv": "ID,duration,wav,start,stop,wrd\nu,30,a.wav,100,130,yes\n"})
+    prepare(tmp_path / "a.csv", tmp_path / "out")
+    assert table(tmp_path / "out" / "segments") == {"u": "a 100.0 130.0"}

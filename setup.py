@@ -35,6 +35,7 @@ setup(
     install_requires=[
         "av>=14",
         "deepspeed>=0.20.3,<0.21",
+        "fsspec>=2024.6",
         "jinja2>=3.1",
         "kaldiio>=2.18",
         "matplotlib>=3.8",
@@ -65,6 +66,7 @@ setup(
         "ctranslate2": ["ctranslate2>=4.6"],
         "espnet": ["espnet>=202611; python_version >= '3.12'", "torchaudio"],
         "omniio": ["zstandard"],
+        "remote": ["gcsfs", "s3fs"],
         "serve": SERVE,
         "wandb": ["wandb"],
         "test": [

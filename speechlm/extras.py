@@ -15,6 +15,7 @@ PURPOSES = {
     "serve": "`speechlm serve`",
     "ctranslate2": "`speechlm export --format ctranslate2`",
     "wandb": "logging to Weights & Biases",
+    "remote": "reading from an object store",
     "omniio": "reading omniio archives",
     "espnet": "the espnet_codec tokenizer",
 }

@@ -1,16 +1,17 @@
-"""Turn a manifest, a Kaldi directory or a folder of recordings into a clean Kaldi directory."""
+"""Turn a manifest, shards, a Kaldi directory or a folder of clips into a clean Kaldi directory."""
 
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
 from speechlm.formats.audio.commands import allow_commands
 from speechlm.formats.prepare import prepare
+from speechlm.formats.remote import located
 from speechlm.formats.splitting import prepare_sets
 
 
 def main() -> None:
     parser = Parser("prepare", __doc__)
-    parser.add_argument("source", type=Path, metavar="SOURCE", help="a file or a folder")
+    parser.add_argument("source", metavar="SOURCE", help="a file, a folder or a URL")
     parser.add_argument("output", type=Path, metavar="DIR", help="the folder to write")
     parser.add_argument(
         "--split",
@@ -23,13 +24,21 @@ def main() -> None:
         action="store_true",
         help="do not point out the commands in a wav.scp; they are copied, never run",
     )
+    parser.add_argument(
+        "--fetch-urls", action="store_true", help="download the audio that a manifest's URLs name"
+    )
+    parser.add_argument(
+        "--downloads", type=Path, metavar="STORE", help="default: downloads/, beside DIR"
+    )
     args = parser.parse()
+    store = args.downloads or args.output.absolute().parent / "downloads"
+    source, fetch_to = located(args.source, store), store if args.fetch_urls else None
     if args.allow_commands:
         allow_commands()
     if args.split:
-        prepare_sets(args.source, args.output, args.seed)
+        prepare_sets(source, args.output, args.seed, fetch_to)
     else:
-        prepare(args.source, args.output)
+        prepare(source, args.output, fetch_to)
 
 
 if __name__ == "__main__":

@@ -1,24 +1,20 @@
 """Fetching a corpus: download an archive, check it, and unpack it once."""
 
 import hashlib
-import http.client
 import logging
 import lzma
 import tarfile
-import urllib.request
 import zlib
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from speechlm.errors import UserError
-from speechlm.progress import Progress
-from speechlm.storage import locked, staged, staged_dir
+from speechlm.formats.transfer import DownloadError, download
+from speechlm.storage import locked, staged_dir
 
 logger = logging.getLogger(__name__)
 
-TIMEOUT_SECONDS = 60
 BAD_ARCHIVE = tarfile.TarError, ValueError, EOFError, zlib.error, lzma.LZMAError
-_MEGABYTE = 1 << 20
 _AR_MAGIC = b"!<arch>\n"
 
 
@@ -46,7 +42,7 @@ def fetch(archive: Archive, store: Path) -> Path:
         if folder.is_dir():
             return folder
         if not file.exists():
-            _download(archive.url, file)
+            _download(archive, file)
         algorithm = archive.checksum.partition(":")[0]
         if archive.checked_files is None:
             with file.open("rb") as opened:
@@ -75,25 +71,16 @@ def _check(archive: Archive, file: Path, found: str) -> None:
         )
 
 
-def _download(url: str, file: Path) -> None:
-    logger.info(f"Downloading {url} to {file.parent}")
+def _download(archive: Archive, file: Path) -> None:
+    logger.info(f"Downloading {archive.url} to {file.parent}")
+    # An archive that is made on request may differ from one run to the next.
+    version = "" if archive.checked_files else archive.checksum
     try:
-        with (
-            urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response,
-            staged(file) as partial,
-            partial.open("wb") as output,
-        ):
-            size = int(response.headers.get("Content-Length", 0))
-            with Progress(file.name, -(-size // _MEGABYTE), "MB") as progress:
-                while block := response.read(_MEGABYTE):
-                    output.write(block)
-                    progress.advance(1 if size else 0)
-            if output.tell() < size:
-                raise OSError(f"the connection ended after {output.tell()} of {size} bytes")
-    except (OSError, http.client.HTTPException) as error:
+        download(archive.url, file, version)
+    except DownloadError as error:
         raise UserError(
-            f"{url} could not be downloaded ({error}). Try again, or fetch it another way and "
-            f"save it as {file}, or give an unpacked copy with --corpus."
+            f"{error}. Run the same command to try again, or fetch it another way and save it as "
+            f"{file}, or give an unpacked copy with --corpus."
         ) from error
 
 

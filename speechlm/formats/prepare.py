@@ -15,16 +15,19 @@ from speechlm.formats.datadir.output_dir import apart_from_sources, guarded_outp
 from speechlm.formats.datadir.tables import REJECTED_FILE, commonest_reason
 from speechlm.formats.disk_table import DiskSet
 from speechlm.formats.readers.detect import read_corpus
+from speechlm.formats.remote import fetch_audio
 from speechlm.formats.spool import Spool, spilling_near
 
 logger = logging.getLogger(__name__)
 
 
-def prepare(source: Path, output: Path) -> None:
-    """Write `source` as the Kaldi directory `output`. No audio is decoded or copied."""
+def prepare(source: Path, output: Path, fetch_to: Path | None = None) -> None:
+    """Write `source` as the Kaldi directory `output`. Audio at URLs is copied to `fetch_to`."""
     with preparing(source, output, [output]):
         corpus = read_corpus(source, [output])
         require_utterances(corpus, source)
+        if fetch_to:
+            fetch_audio(corpus, fetch_to)
         write_corpus(corpus, output)
 
 
@@ -87,7 +90,7 @@ def _describe(corpus: Corpus, label: str) -> None:
         )
     if absent := Spool((location,) for location in locations if is_absent(location)):
         (example,) = min(absent)
-        advice = " URLs are not fetched: download the files first." if is_url(example) else ""
+        advice = " URLs are fetched only with --fetch-urls." if is_url(example) else ""
         logger.warning(
             f"{label}: {len(absent)} audio file(s) do not exist, such as {example}.{advice}"
         )

@@ -2,12 +2,20 @@ import hashlib
 import io
 import tarfile
 import threading
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
+import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from sample_data import snapshot, table
 
 from speechlm.errors import UserError
+from speechlm.formats import remote, transfer
+from speechlm.formats.datadir.tables import read_rejections
 from speechlm.formats.download import Archive, fetch, unpack
+from speechlm.formats.prepare import prepare
 
 
 def tarball(files, compression="gz"):
@@ -32,14 +40,18 @@ def server(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             server.requests += 1
-            self.send_response(server.status)
-            self.send_header("Content-Length", len(BODY))
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1]) * server.has_ranges
+            self.send_response(206 if start else server.status)
+            self.send_header("Content-Length", len(BODY) - start)
             self.end_headers()
-            self.wfile.write(server.body)
+            server.sent += len(body := server.body[start:][: server.most])
+            self.wfile.write(body)
 
+    monkeypatch.setattr(transfer, "RETRY_AFTER_SECONDS", (0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.status, server.body = 0, 200, BODY
+        server.sent, server.most, server.has_ranges = 0, None, True
         url = f"http://127.0.0.1:{server.server_port}/corpus-1.1.tar.bz2"
         server.archive = Archive(url, f"sha256:{sha256(BODY)}")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -70,6 +82,98 @@ def test_a_failed_download_leaves_nothing_and_can_be_retried(
     assert not list(tmp_path.glob("[!.]*"))
     server.status, server.body = 200, BODY
     assert (fetch(server.archive, tmp_path) / "corpus").is_dir()
+
+
+def test_a_download_goes_on_where_its_connection_broke(server, tmp_path):
+    server.most = 30
+    assert (fetch(server.archive, tmp_path) / "corpus/wavs/b.wav").read_bytes() == b"B"
+    assert server.sent == len(BODY) and server.requests > 3
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_later_run_goes_on_with_it_if_the_server_can(server, tmp_path, has_ranges):
+    server.body = BODY[:20]
+    with pytest.raises(UserError, match="ended after 20"):
+        fetch(server.archive, tmp_path)
+    server.body, server.sent, server.has_ranges = BODY, 0, has_ranges
+    assert (fetch(server.archive, tmp_path) / "corpus/wavs/b.wav").read_bytes() == b"B"
+    assert server.sent == len(BODY) - 20 * has_ranges
+
+
+@pytest.mark.parametrize(("status", "requests"), [(503, 3), (403, 1)])
+def test_only_a_fault_that_may_pass_is_tried_again(server, tmp_path, status, requests):
+    server.status = status
+    with pytest.raises(UserError, match=str(status)):
+        fetch(server.archive, tmp_path)
+    assert server.requests == requests
+
+
+def test_a_manifests_urls_are_fetched_only_on_request(server, tmp_path):
+    url = server.archive.url.replace("corpus-1.1.tar.bz2", "..%2F..%2Fa.wav?key=1")
+    (tmp_path / "a.csv").write_text(f"id,path,text\na,{url},yes\nb,memory://absent.wav,no\n")
+    prepare(tmp_path / "a.csv", tmp_path / "out")
+    assert server.requests == 0 and table(tmp_path / "out/wav.scp")["a"] == url
+    for _ in range(2):
+        prepare(tmp_path / "a.csv", tmp_path / "out", fetch_to=tmp_path / "store")
+    copy = Path(table(tmp_path / "out/wav.scp")["a"])
+    assert server.requests == 1 and copy.read_bytes() == BODY
+    assert copy.resolve().is_relative_to(tmp_path / "store")
+    (row,) = read_rejections(tmp_path / "out/rejected.tsv")
+    assert row.id == "b" and "the download failed" in row.reason
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    monkeypatch.setattr(MemoryFileSystem, "store", {})
+    system = fsspec.filesystem("memory")
+    system.pipe({"/b/c/train.csv": b"1", "/b/c/wav/a.wav": b"A", "/b/c2/other.csv": b"2"})
+    return system
+
+
+def test_a_copy_holds_what_the_url_names_and_follows_its_changes(bucket, tmp_path):
+    copy = remote.located("memory://b/c", tmp_path)
+    assert snapshot(copy) == {"train.csv": b"1", "wav/a.wav": b"A"}
+    written = (copy / "wav/a.wav").stat().st_mtime_ns
+    bucket.pipe({"/b/c/train.csv": b"3", "/b/c/test.csv": b"4"})
+    assert remote.located("memory://b/c/", tmp_path) == copy
+    assert snapshot(copy) == {"train.csv": b"3", "test.csv": b"4", "wav/a.wav": b"A"}
+    assert (copy / "wav/a.wav").stat().st_mtime_ns == written
+    bucket.rm("/b/c/train.csv")
+    assert set(snapshot(remote.located("memory://b/c", tmp_path))) == {"test.csv", "wav/a.wav"}
+
+    assert remote.located("memory://b/c/test.csv", tmp_path).read_bytes() == b"4"
+    chosen = snapshot(remote.located("memory://b/*/*.csv", tmp_path))
+    assert chosen == {"c/test.csv": b"4", "c2/other.csv": b"2"}
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [("memory://b/d", "names no file"), ("s4://b", "how it begins"), ("memory://up", "outside")],
+)
+def test_a_wrong_url_is_explained(bucket, tmp_path, url, message):
+    bucket.pipe("/up/../../escaped", b"x")
+    with pytest.raises(UserError, match=message):
+        remote.located(url, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("stated", "is_kept"),
+    [
+        ({"lfs": {"sha256": sha256(b"1")}}, True),
+        ({"lfs": {"sha256": sha256(b"2")}}, False),
+        ({"md5Hash": "xMpCOKC5I4INzFCab3WEmw=="}, True),
+        ({"md5Hash": "AAAAAAAAAAAAAAAAAAAAAA=="}, False),
+        ({"ETag": 32 * "0"}, True),  # Two downloads agree, so this tag is no MD5.
+        ({"size": 2}, False),
+    ],
+)
+def test_a_stores_checksum_guards_the_copy(bucket, tmp_path, monkeypatch, stated, is_kept):
+    url = "memory://b/c/train.csv"
+    listing = {"/b/c/train.csv": {"type": "file", "size": 1} | stated}
+    monkeypatch.setattr(MemoryFileSystem, "find", lambda *_, **__: listing)
+    with nullcontext() if is_kept else pytest.raises(UserError, match=r"checksum|bytes"):
+        remote.located(url, tmp_path)
+    assert remote.place_of(url, tmp_path).exists() == is_kept
 
 
 @pytest.mark.parametrize("checked_files", [None, "*/wavs/a.wav", "*/wavs/*.wav"])

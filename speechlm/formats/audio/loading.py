@@ -50,7 +50,9 @@ def _open_location(location: str) -> IO[bytes]:
     if is_command(location):
         return run_command(location)
     if is_url(location):
-        raise AudioError(f"the audio is a URL, and none is fetched ({location}; download it first)")
+        raise AudioError(
+            f"the audio is a URL, and none is fetched ({location}; prepare with --fetch-urls)"
+        )
     if is_mixture(location):
         return render(location)
     path, offset, size = split_archive(location)

@@ -15,6 +15,7 @@ from speechlm.formats.prepare import is_absent, preparing, require_utterances, w
 from speechlm.formats.readers.classes import are_classes, plain_words
 from speechlm.formats.readers.detect import read_sets
 from speechlm.formats.readers.sources import shown
+from speechlm.formats.remote import fetch_audio
 from speechlm.formats.splitting.marks import follow_marks
 from speechlm.formats.splitting.twins import find_twins
 from speechlm.formats.spool import Spool, key_of, ordered
@@ -27,11 +28,15 @@ MAX_HELD_OUT = 2000
 """More utterances than this would cost decoding time and barely narrow the interval."""
 
 
-def prepare_sets(source: Path, output: Path, seed: int = 0) -> None:
+def prepare_sets(source: Path, output: Path, seed: int = 0, fetch_to: Path | None = None) -> None:
     """Write `output`/train, valid and test, keeping whatever split the corpus has."""
     folders = [output / role for role in SETS]
     with preparing(source, output, folders):
-        write_sets(read_sets(source, folders), source, output, seed)
+        sets = read_sets(source, folders)
+        if fetch_to:
+            for corpus in sets.values():
+                fetch_audio(corpus, fetch_to)
+        write_sets(sets, source, output, seed)
 
 
 def write_sets(given: dict[str, Corpus], source: Path, output: Path, seed: int = 0) -> None:

@@ -115,13 +115,14 @@ def read_from_shard(path: str, place: int, size: int) -> bytes:
     with open_bytes(path) as file:
         status = os.fstat(file.fileno())
     is_parquet = path.lower().endswith(PARQUET)
+    unreadable = parquet_errors() if is_parquet else (OSError,)
     try:
         # A forked process would share the file's position.
         if getattr(_last, "key", None) != (key := (path, status.st_ctime_ns, os.getpid())):
             forget_shard()
             _last.shard, _last.key = (_Parquet if is_parquet else _Tar)(path), key
         return _last.shard.read(place, size)
-    except parquet_errors() if is_parquet else () as error:  # noqa: B030
+    except unreadable as error:
         raise AudioError(f"the shard is damaged or cut off ({path}: {error})") from error
 
 

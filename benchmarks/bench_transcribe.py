@@ -66,7 +66,7 @@ def compare(name, converted, references, rounds):
     from faster_whisper import WhisperModel
 
     from speechlm import SpeechLM
-    from speechlm.scoring.normalizers import load_normalizer
+    from speechlm.normalizers import load_normalizer
 
     harness.options.rounds, paths, tidy = (
         rounds,

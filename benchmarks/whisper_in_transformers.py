@@ -10,7 +10,7 @@ import jiwer
 import soundfile
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-from speechlm.scoring.normalizers import load_normalizer
+from speechlm.normalizers import load_normalizer
 
 BATCH_SIZE = 8
 

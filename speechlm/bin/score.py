@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, at_least, run
+from speechlm.normalizers import NORMALIZERS
 from speechlm.scoring.alignment import format_alignment
 from speechlm.scoring.files import score_files, text_metrics
-from speechlm.scoring.normalizers import NORMALIZERS
 from speechlm.scoring.report.summary import detailed_lines
 from speechlm.scoring.transcripts import FORMATS
 

@@ -1,10 +1,20 @@
 """The `data:`, `tasks:` and `augment:` sections."""
 
 import re
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
 
 from speechlm.config.schema import BadSetting, KeyPath, setting
+
+Normalizer = Literal["none", "lower", "basic", "whisper_basic", "whisper_english"]
+"""Each hides more differences than the one before it."""
+# Three shares of 0.33 are meant to be all.
+SHARE_TOLERANCE = 0.011
+
+
+def set_prefix(corpus: str) -> str:
+    """What the folders of a corpus in `data.corpora` begin with."""
+    return f"{corpus}_"
 
 
 def _check_name(name: str, path: KeyPath) -> None:
@@ -12,7 +22,7 @@ def _check_name(name: str, path: KeyPath) -> None:
         raise BadSetting(path, f"is {name!r}; it names a folder, so use letters, digits, _ and -.")
 
 
-def _check_set_names(section: "MixEntry | DataConfig") -> None:
+def _check_set_names(section: "MixEntry | CorpusConfig | DataConfig") -> None:
     names = [("train_set", section.train_set), ("valid_set", section.valid_set)]
     for key, name in names + [("test_sets", name) for name in section.test_sets or ()]:
         if name is not None:
@@ -82,11 +92,44 @@ class MixEntry:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CorpusConfig:
+    """One of [several corpora](corpora.md). Its sets become data/NAME_train and so on."""
+
+    path: str | None = setting(None, free=True)
+    """What --corpus takes. Unset: --corpus; for another recipe, its db.sh variable or download."""
+    recipe: str | None = setting(None, free=True)
+    """Whose local/data.sh reads it: a name such as `an4`, or a folder. Unset: this recipe's."""
+    options: str = setting("", free=True)
+    """For that script, as with --local_data_opts."""
+    language: str | None = None
+    """Written to its utt2lang."""
+    share: float | None = setting(None, low=0, high=1)
+    """Of what is trained on; 0: only evaluate. Unset: a part of the rest, by `temperature`."""
+    train_set: str = "train"
+    """As that script names it."""
+    valid_set: str | None = "valid"
+    """As that script names it. Unset: the corpus is not validated on."""
+    test_sets: tuple[str, ...] = setting(("test",), free=True)
+    """As that script names them."""
+
+    def __post_init__(self) -> None:
+        _check_set_names(self)
+
+
+@dataclass(frozen=True, kw_only=True)
 class DataConfig:
     """Which tasks are trained on which sets."""
 
     mix: tuple[MixEntry, ...] = (MixEntry(task="asr"),)
     """The tasks, each with its weight and, if they differ from those below, its sets."""
+    corpora: dict[str, CorpusConfig] = field(default_factory=dict, metadata={"sparse": True})
+    """By name. The sets `train`, `valid` and `test` then stand for those of each corpus."""
+    temperature: float = setting(1.0, low=0.1, sparse=True)
+    """A corpus's share follows its size to the power of 1 / this. Higher is more even."""
+    share_of: Literal["examples", "positions"] = setting("examples", sparse=True)
+    """What the shares and sizes of corpora count. Positions follow the audio's length."""
+    normalizer: Normalizer | None = setting(None, sparse=True)  # noqa: RUF009
+    """Applied to all text before any tokenizer. Unset: `none`, or that of `train.init_from`."""
     train_set: str = "train"
     """A folder under data/."""
     valid_set: str | None = "valid"
@@ -104,6 +147,18 @@ class DataConfig:
         if not any(entry.weight > 0 for entry in self.mix):
             raise BadSetting(("mix",), "needs at least one task with a weight above 0.")
         _check_set_names(self)
+        for name in self.corpora:
+            if not re.fullmatch(r"\w+", name):
+                raise BadSetting(("corpora", name), "must be named by letters, digits and _.")
+            if shorter := [one for one in self.corpora if name.startswith(set_prefix(one))]:
+                raise BadSetting(
+                    ("corpora", name), f"could be taken for a set of {shorter[0]}. Rename it."
+                )
+        shares = [one.share for one in self.corpora.values() if one.share is not None]
+        if len(shares) < len(self.corpora) and round(sum(shares), 9) >= 1:
+            raise BadSetting(("corpora",), "leaves nothing for those with no `share`. Lower one.")
+        if 0 < len(shares) == len(self.corpora) and abs(sum(shares) - 1) > SHARE_TOLERANCE:
+            raise BadSetting(("corpora",), f"has shares that add up to {sum(shares):g}; make it 1.")
 
 
 @dataclass(frozen=True, kw_only=True)

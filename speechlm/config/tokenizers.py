@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from speechlm.config.data import Normalizer
 from speechlm.config.schema import setting
 from speechlm.registry import TOKENIZERS
 
@@ -22,6 +23,8 @@ class TokenizerConfig:
     """False if it comes whole from a pretrained model."""
 
     type: str
+    text_normalizer: Normalizer | None = setting(None, sparse=True)  # noqa: RUF009
+    """Filled in for you, from `data.normalizer`."""
 
     @property
     def keeps_time(self) -> bool:

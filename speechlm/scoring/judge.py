@@ -12,7 +12,7 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import to_mono_at
 from speechlm.generate.request import Request
 from speechlm.models.opening import open_model
-from speechlm.scoring.normalizers import load_normalizer
+from speechlm.normalizers import load_normalizer
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.task import resolve_task
 

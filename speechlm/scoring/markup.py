@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from speechlm.normalizers import load_normalizer, restore_small_letters
 from speechlm.scoring.alignment import Alignment, splitter
-from speechlm.scoring.normalizers import load_normalizer, restore_small_letters
 from speechlm.scoring.text_pairs import TextPairs
 
 _MARKUP = re.compile(r"[{}]|(?<!\S)(\([^\s()]+\)|@)(?!\S)|\\;|;\S")

@@ -30,7 +30,7 @@ class TextPairs:
         hypotheses: Iterable[str],
         normalizer: str,
     ) -> "TextPairs":
-        from speechlm.scoring.normalizers import load_normalizer, restore_small_letters
+        from speechlm.normalizers import load_normalizer, restore_small_letters
 
         normalize = load_normalizer(normalizer)
         upper, lower = [], []

@@ -14,6 +14,7 @@ from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.formats.datadir.tables import (
     REJECTED_FILE,
     Rejection,
+    commonest_reason,
     read_rejections,
     write_rejections,
 )
@@ -21,8 +22,10 @@ from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.spool import spilling_near
 from speechlm.sequence.task import TURNS_TABLE
 from speechlm.stages import s1_prepare
+from speechlm.stages.common import unsayable
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import REVISIONS, STAMP, is_of_earlier_revision, read_stamp
+from speechlm.stages.common.uses import Use
 from speechlm.stages.common.workspace import EARLIER, Workspace
 from speechlm.storage import damage, digest, seal, staged, staged_dir, write_json
 
@@ -91,35 +94,65 @@ def _check_against_config(workspace: Workspace) -> None:
             for part in workspace.parts(use):
                 table = Path(use.set_name, part.table)
                 workspace.family.check_table(part, workspace.dump / table, workspace.data / table)
-    _list_leaks(workspace)
+    for name in workspace.sets:
+        _list_unfit(workspace, name)
 
 
-def _list_leaks(workspace: Workspace) -> None:
-    """In each training set's rejected.tsv, what equals an item that is now held out."""
-    for name in sorted(workspace.training_sets):
-        found: dict[str, Rejection] = {}
-        for use in (use for use in workspace.train if use.set_name == name):
-            twins = workspace.equal_to_held_out(use)
-            for key in sorted(workspace.left_out(use) & twins.keys()):
-                reason = f"{_LEAK} ({twins[key]})"
-                found.setdefault(key, Rejection(key, use.task.parts[0].table, reason))
-            if len(workspace.left_out(use)) == workspace.set_stamp(name)["ids"]:
-                raise UserError(
-                    f"every utterance of {workspace.data / name} equals a validation or test item, "
-                    f"such as {min(twins.values())}, so {use.task.name} has nothing to train on. "
-                    f"Give other sets. To score on training data, name it: --valid_set {name} "
-                    f"--test_sets {name}"
-                )
-        listed = read_rejections(path := workspace.dump / name / REJECTED_FILE)
-        others = [one for one in listed if not one.reason.startswith(_LEAK)]
-        added = found.keys() - {one.id for one in others}
-        if (wanted := sorted([*others, *map(found.__getitem__, added)])) != sorted(listed):
-            write_rejections(path, wanted)
-            if added:
-                logger.info(
-                    f"{name}: {len(added)} utterance(s) equal a validation or test item, and are "
-                    f"left out of training; see {path}"
-                )
+def _unfit(workspace: Workspace, name: str) -> dict[str, Rejection]:
+    """What is wrong in a set only for the config's tasks, or beside its other sets."""
+    found: dict[str, Rejection] = {}
+    for use in (use for use in workspace.train if use.set_name == name):
+        twins, left_out = workspace.equal_to_held_out(use), workspace.left_out(use)
+        table = use.task.parts[0].table
+        own = {key: Rejection(key, table, f"{_LEAK} ({twin})") for key, twin in twins.items()}
+        own = _unsayable(workspace, use, testing=False) | own
+        found = {key: own[key] for key in left_out & own.keys()} | found
+        if len(left_out) == workspace.set_stamp(name)["ids"]:
+            raise _nothing_left(workspace, use, twins, found)
+    if name not in workspace.training_sets:  # A score is that of the whole set, so these stay.
+        for use in (use for use in workspace.valid + workspace.test if use.set_name == name):
+            found |= _unsayable(workspace, use, testing=True)
+    return found
+
+
+def _unsayable(workspace: Workspace, use: Use, *, testing: bool) -> dict[str, Rejection]:
+    reasons = workspace.unsayable(use, testing=testing).items()
+    text, _ = unsayable.spoken_tables(use.task) or ("", "")
+    return {key: Rejection(key, text, reason) for key, reason in reasons}
+
+
+def _nothing_left(
+    workspace: Workspace, use: Use, twins: dict[str, str], found: dict[str, Rejection]
+) -> UserError:
+    name, task = use.set_name, use.task.name
+    if len(twins) < len(found):
+        return UserError(
+            f"{workspace.data / name} leaves {task} nothing to train on. "
+            f"{commonest_reason(list(found.values()))} Check its segments and transcripts; if the "
+            f"audio is not meant to say the text, set tasks.{task}.verbatim: false."
+        )
+    return UserError(
+        f"every utterance of {workspace.data / name} equals a validation or test item, "
+        f"such as {min(twins.values())}, so {task} has nothing to train on. "
+        f"Give other sets. To score on training data, name it: --valid_set {name} "
+        f"--test_sets {name}"
+    )
+
+
+def _list_unfit(workspace: Workspace, name: str) -> None:
+    """In the set's rejected.tsv, in place of what an earlier config found."""
+    found, is_training = _unfit(workspace, name), name in workspace.training_sets
+    kinds = {unsayable.REASON: "have a transcript that nobody could say in their time"}
+    kinds |= {_LEAK: "equal a validation or test item"} if is_training else {}
+    listed = read_rejections(path := workspace.dump / name / REJECTED_FILE)
+    others = [one for one in listed if not one.reason.startswith(tuple(kinds))]
+    added = [found[key] for key in found.keys() - {one.id for one in others}]
+    if (wanted := sorted([*others, *added])) != sorted(listed):
+        write_rejections(path, wanted)
+        fate = "left out of training" if is_training else "still scored"
+        for reason, words in kinds.items():
+            if count := sum(one.reason.startswith(reason) for one in added):
+                logger.info(f"{name}: {count} utterance(s) {words}, and are {fate}; see {path}")
 
 
 def _validate(run: Run, workspace: Workspace, name: str, inputs: dict[str, Any]) -> None:

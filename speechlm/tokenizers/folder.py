@@ -21,7 +21,12 @@ from speechlm.tokenizers.base import (
     Tokenizer,
     TokenSpace,
 )
-from speechlm.tokenizers.preprocessing import PreprocessingTokenizer, preprocessed_clips
+from speechlm.tokenizers.preprocessing import (
+    NormalizingTokenizer,
+    PreprocessingTokenizer,
+    normalized,
+    preprocessed_clips,
+)
 from speechlm.tokenizers.pretrained import cause
 
 FORMAT_VERSION = 3
@@ -32,6 +37,8 @@ def _open(config: TokenizerConfig, directory: Path) -> Tokenizer:
     if isinstance(config, AudioConfig) and (config.trim_silence or config.normalize_loudness):
         assert isinstance(tokenizer, AudioTokenizer)
         return PreprocessingTokenizer(config, tokenizer)
+    if config.MODALITY == "text" and config.text_normalizer:
+        return NormalizingTokenizer(config.text_normalizer, tokenizer)
     return tokenizer
 
 
@@ -49,6 +56,8 @@ def train_tokenizer(
     kind = TOKENIZERS[config.type]
     if isinstance(config, AudioConfig) and callable(data):
         data = preprocessed_clips(data, config)
+    elif (normalizer := config.text_normalizer) and not callable(data):
+        data = filter(None, (normalized(text, normalizer) for text in data))
     try:
         if source is None:
             kind.train(config, data, directory)
@@ -71,7 +80,7 @@ def train_tokenizer(
 
 
 def _check_same(config: TokenizerConfig, old: TokenizerConfig, adjustable: tuple[str, ...]) -> None:
-    was = to_plain(old)
+    was, adjustable = to_plain(old), (*adjustable, "text_normalizer")
     if old.trains_encoder:  # Its weights come with the source's.
         adjustable += ("model",)
     for key, value in to_plain(config).items():  # The type comes first.

@@ -1,12 +1,13 @@
-"""What is done to a clip before an audio tokenizer of any kind hears it."""
+"""What is done to a clip or a text before a tokenizer of any kind gets it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from speechlm.config.tokenizers import AudioConfig
 from speechlm.formats.audio.pauses import without_pauses
-from speechlm.tokenizers.base import AudioTokenizer, Clips
+from speechlm.tokenizers.base import AudioTokenizer, Clips, Tokenizer
 
 NORMAL_RMS = 0.05  # -26 dB, which leaves room for the peaks of speech.
 
@@ -37,3 +38,28 @@ class PreprocessingTokenizer(AudioTokenizer):
 
     def decode(self, tokens: np.ndarray) -> np.ndarray:
         return self._inner.decode(tokens)
+
+
+def normalized(text: str, normalizer: str) -> str:
+    from speechlm.normalizers import load_normalizer
+
+    return " ".join(load_normalizer(normalizer)(text).split())
+
+
+class NormalizingTokenizer(Tokenizer):
+    def __init__(self, normalizer: str, tokenizer: Tokenizer) -> None:
+        self._normalizer, self._tokenizer = normalizer, tokenizer
+        self.space, self.labels = tokenizer.space, tokenizer.labels
+
+    def __getattr__(self, name: str) -> Any:
+        """What its type offers beyond every tokenizer's interface."""
+        return getattr(object.__getattribute__(self, "_tokenizer"), name)
+
+    def encode(self, value: str) -> np.ndarray:
+        return self._tokenizer.encode(normalized(value, self._normalizer))
+
+    def encode_batch(self, values: Sequence[str]) -> list[np.ndarray]:
+        return self._tokenizer.encode_batch([normalized(one, self._normalizer) for one in values])
+
+    def decode(self, tokens: np.ndarray) -> Any:
+        return self._tokenizer.decode(tokens)

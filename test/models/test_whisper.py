@@ -145,7 +145,7 @@ def test_a_hub_name_transcribes_a_recording_longer_than_the_window(hub, corpora,
     import jiwer
     from support import speechlm
 
-    from speechlm.scoring.normalizers import load_normalizer
+    from speechlm.normalizers import load_normalizer
 
     texts, samples = [], []
     for listing in sorted(corpora.glob("librispeech/LibriSpeech/test-clean/*/*/*.trans.txt")):

@@ -7,9 +7,9 @@ import pytest
 import sacrebleu
 
 from speechlm.config import ScoreConfig
+from speechlm.normalizers import load_normalizer
 from speechlm.registry import METRICS
 from speechlm.scoring.alignment import align, format_alignment
-from speechlm.scoring.normalizers import load_normalizer
 from speechlm.scoring.text_pairs import TextPairs
 
 

@@ -11,13 +11,14 @@ import toy
 from support import REPO
 
 import speechlm.registry
+from speechlm.bin import validate
 from speechlm.config import load_config
 from speechlm.errors import UserError
 from speechlm.formats.audio.commands import CONSENT_VARIABLE
 from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
 from speechlm.stages import s2_validate
-from speechlm.stages.common import experiment, pipeline
+from speechlm.stages.common import experiment, pipeline, unsayable
 from speechlm.stages.common.datasets import open_examples
 from speechlm.stages.common.record import begun_config
 from speechlm.stages.common.stamps import REVISIONS
@@ -193,6 +194,18 @@ def test_tables_made_by_hand_are_not_replaced_from_another_corpus(workdir):
     assert list(read_table(workdir / "data/train/text").values()) == SETS["train"]
 
 
+def test_a_complete_data_folder_needs_no_corpus(workdir):
+    run = from_corpus(workdir, None)
+    assert pipeline.up_to_date_until(run, 1) == 1
+    shutil.move(workdir / "data/valid", workdir / "valid")
+    with pytest.raises(UserError, match="failed with status 2"):
+        pipeline.execute(run, 1)
+    shutil.move(workdir / "valid", workdir / "data/valid")
+    assert pipeline.execute(run, 1) == 0
+    (workdir / "data/.partial").mkdir()  # A run was killed while it moved the tables in.
+    assert pipeline.up_to_date_until(run, 1) == 0
+
+
 def test_the_tables_beside_a_wav_scp_are_inputs_of_stage_1(tmp_path):
     toy.write_set(source := tmp_path / "corpus/all", toy.random_sentences(30, seed=0))
     toy.write_config(tmp_path / "work/config.yaml")
@@ -321,6 +334,80 @@ def test_audio_that_is_also_held_out_is_listed_and_not_trained_on(workdir):
     assert b"secret" not in (workspace.tokenizer_dir("text") / "sentencepiece.model").read_bytes()
     counts = workspace.leaks(workspace.test[0])
     assert counts == {"is_training_set": False, "left_out_of_training": 1, "seen_in_training": 0}
+
+
+def spoil(workdir, name, key):
+    text = workdir / "data" / name / "text"
+    write_table(text, read_table(text) | {key: "red " * 20})
+
+
+def listed(workdir, name):
+    return [row.id for row in read_rejections(workdir / "dump" / name / "rejected.tsv")]
+
+
+@pytest.mark.parametrize(
+    ("task", "is_checked"),
+    [
+        ("{conditions: [wav.scp], targets: [text], metrics: [cer]}", True),
+        ("{conditions: [text], targets: [wav.scp], paced: true}", True),
+        ("{conditions: [wav.scp], targets: [text], verbatim: true}", True),
+        ("{conditions: [wav.scp], targets: [text], metrics: [bleu, wer]}", False),
+        ("{conditions: [wav.scp], targets: [text]}", False),
+        ("{conditions: [text], targets: [wav.scp], metrics: [mcd]}", False),
+        ("{conditions: [wav.scp], targets: [text], metrics: [wer], verbatim: false}", False),
+    ],
+)
+def test_an_unsayable_transcript_is_listed_where_the_audio_should_say_it(workdir, task, is_checked):
+    spoil(workdir, "train", "u0004")
+    spoil(workdir, "test", "u0001")
+    pipeline.execute(toy.make_run(workdir), 2)  # What recognition has listed does not stay.
+    toy.tokenize(workdir, *(settings := (f"tasks.own={task}", "data.mix=[own]")))
+    assert listed(workdir, "train") + listed(workdir, "test") == ["u0004", "u0001"] * is_checked
+    assert len(trained_on(workdir, *settings)) == 6 - is_checked
+    assert len(read_table(workdir / "dump/test/text")) == 2
+
+
+def test_validate_checks_transcripts_against_their_time_when_asked(workdir, monkeypatch, capsys):
+    spoil(workdir, "train", "u0004")
+    for options, ids in ([], []), (["--verbatim"], ["u0004"]):
+        monkeypatch.setattr(
+            "sys.argv", ["validate", str(workdir / "data/train"), "--json", *options]
+        )
+        validate.main()
+        report = json.loads(capsys.readouterr().out)
+        assert [row["id"] for row in report["rejected"]] == ids
+        assert report["utterances"] == 6 - len(ids)
+
+
+def test_a_begun_experiment_keeps_the_unsayable_transcript_that_it_began_with(workdir, monkeypatch):
+    spoil(workdir, "train", "u0004")
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(unsayable, "MOST_LETTERS_A_SECOND", 1e9)
+        run = begin(workdir)
+    toy.tokenize(workdir)
+    experiment.check_identity(run.workspace(), run.experiment)
+    assert "u0004" in trained_on(workdir) and listed(workdir, "train") == []
+    shutil.rmtree(run.experiment)
+    toy.tokenize(workdir)
+    assert "u0004" not in trained_on(workdir)
+
+
+@pytest.mark.parametrize(
+    ("sentence", "seconds"),
+    [  # Each in the time of a very fast speaker.
+        ("the quick brown fox jumps over the lazy dog ", 1.3),
+        ("A B C D E F G H I J ", 1.2),
+        ("今天天气很好我们去公园散步", 1.3),
+        ("今 天 天 气 很 好 我 们 去 公 园 散 步 ", 1.3),
+        ("きょうはいいてんきですね", 0.9),
+        ("오늘 날씨가 정말 좋네요 ", 1.0),
+        ("วันนี้อากาศดีมากเราไปเดินเล่นกัน", 1.1),
+        ("आज मौसम बहुत अच्छा है ", 0.8),
+        ("<unk> [background noise] yes!!!!!!!!!!!! ", 0.15),
+    ],
+)
+def test_the_limit_is_far_from_speech_in_any_script(sentence, seconds):
+    assert 10 * seconds / 4 < unsayable.least_seconds(10 * sentence) < 10 * seconds
 
 
 def test_a_training_set_named_for_testing_is_trained_on_and_counted(workdir):

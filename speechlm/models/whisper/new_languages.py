@@ -27,7 +27,8 @@ def with_moved_ids(settings: dict[str, Any], added: Mapping[str, int]) -> dict[s
     """The keys of a model's config, or of its generation config, that the `added` tokens change."""
     first = min(added.values())
 
-    def moved(token: int | None) -> int | None:
+    def moved(token: Any) -> int:
+        """A forced language may be None."""
         return token and token + len(added) * (token >= first)
 
     changes = {

@@ -146,7 +146,7 @@ class Intelligibility(SpeechMetric):
 
     def _choices(self, references: Sequence[str]) -> tuple[str, ...]:
         """Empty if they lack a reference, since the judge could not hear that one."""
-        from speechlm.scoring.normalizers import load_normalizer
+        from speechlm.normalizers import load_normalizer
 
         normalize, choices = load_normalizer("basic"), tuple(self.settings.judge_choices)
         known = [normalize(choice).split() for choice in choices]

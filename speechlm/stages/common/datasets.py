@@ -4,10 +4,13 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from speechlm.config import Config
 from speechlm.config.model import family_of
 from speechlm.data.dataset import Dataset, TrainingData
 from speechlm.data.examples import ExampleSet, write_examples
+from speechlm.data.mixing import passes
 from speechlm.errors import UserError
 from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.formats.datadir.tables import REJECTED_FILE, add_rejections, commonest_reason
@@ -72,15 +75,10 @@ def _index(
 
 def training_data(workspace: Workspace) -> TrainingData:
     config = workspace.config
+    sets = {use: open_examples(workspace, use) for use in workspace.train}
     train = [
-        Dataset(
-            u.name,
-            open_examples(workspace, u),
-            u.entry.weight,
-            u.entry.loss_weight,
-            u.entry.augment,
-        )
-        for u in workspace.train
+        Dataset(u.name, examples, _weight(u, sets, config), u.entry.loss_weight, u.entry.augment)
+        for u, examples in sets.items()
     ]
     valid = [
         Dataset(use.name, open_examples(workspace, use), loss_weight=use.entry.loss_weight)
@@ -116,6 +114,20 @@ def training_data(workspace: Workspace) -> TrainingData:
     )
 
 
+def _weight(use: Use, sets: dict[Use, ExampleSet], config: Config) -> float:
+    """The corpora share each entry of the mix among them."""
+    if use.corpus is None:
+        return use.entry.weight
+    data, by_examples = config.data, config.data.share_of == "examples"
+    sizes = {
+        other.corpus: len(examples) if by_examples else int(examples.lengths.sum(dtype=np.int64))
+        for other, examples in sets.items()
+        if other.corpus and other.entry is use.entry
+    }
+    shares = {name: corpus.share for name, corpus in data.corpora.items()}
+    return use.entry.weight * passes(sizes, shares, data.temperature)[use.corpus]
+
+
 def build_vocabulary(
     config: Config, spaces: dict[str, TokenSpace], predicted: set[str], paces: dict[str, Pace]
 ) -> Vocabulary:
@@ -129,6 +141,19 @@ def _sample(task: str, train: list[Dataset]) -> list[list[Segment]]:
     sets = [one.examples for one in train if one.examples.task.name == task]
     strides = ((one, -(-len(one) // PACE_EXAMPLES)) for one in sets)
     return [one.segments(n) for one, stride in strides for n in range(0, len(one), stride)]
+
+
+def tell_of_mix(data: TrainingData) -> None:
+    if len(data.train) < 2:
+        return
+    examples = np.array([one.weight * len(one.examples) for one in data.train])
+    positions = examples * [one.examples.lengths.mean() for one in data.train]
+    shares = examples / examples.sum(), positions / positions.sum()
+    for one, of_examples, of_positions in zip(data.train, *shares, strict=True):
+        logger.info(
+            f"{one.name}: {one.weight:.3g} pass(es) an epoch, {of_examples:.1%} of the examples "
+            f"and {of_positions:.1%} of the positions"
+        )
 
 
 def list_left_out(data: TrainingData, experiment: Path) -> None:

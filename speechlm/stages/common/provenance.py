@@ -19,9 +19,9 @@ from speechlm.config.schema import dotted, flattened, leaves
 from speechlm.config.yaml_files import parse_yaml_value
 from speechlm.errors import UserError
 from speechlm.scoring.privacy import Redactor
-from speechlm.stages import RECIPES, s1_prepare
+from speechlm.stages import RECIPES
 from speechlm.stages.common.run import Run
-from speechlm.stages.common.stamps import read_stamp
+from speechlm.stages.s1_prepare.sources import own_source, sources_of
 
 _PACKAGES = "speechlm", "torch", "deepspeed", "transformers", "sentencepiece", "numpy"
 _MAY_BE_RELATIVE = "train.init_from", "score.judge"
@@ -40,7 +40,7 @@ def title(run: Run) -> str:
 
 
 def redactor(run: Run) -> Redactor:
-    folders = {"WORKDIR": run.workdir, "CORPUS": s1_prepare.corpus_of(run), "RECIPE": run.recipe}
+    folders = {"WORKDIR": run.workdir, "CORPUS": own_source(run).corpus, "RECIPE": run.recipe}
     return Redactor({name: folder for name, folder in folders.items() if folder})
 
 
@@ -129,14 +129,15 @@ class Command:
         return self._variable("RECIPE", meaning) + "/run.sh"
 
     def _data(self) -> Iterator[str]:
-        stamp = read_stamp(self._run.workdir / "data", s1_prepare.STAMP)
+        sources = sources_of(self._run)
+        stamp = any(source.stamp for source in sources)
         meaning = "a work folder" if stamp else "a work folder that holds data/"
         yield f"--workdir {self._variable('WORKDIR', meaning)}"
         if not stamp:
             yield "--stage 2"
-        if s1_prepare.corpus_of(self._run):
+        if any(source.corpus for source in sources if source.takes_corpus_option):
             yield f"--corpus {self._variable('CORPUS', 'the corpus')}"
-        words = shlex.split(s1_prepare.options_of(self._run))
+        words = [word for one in sources if not one.name for word in shlex.split(one.options)]
         words = [word for word in words if word != "--allow-commands"]
         shown = ["PATH" if "/" in w and os.path.exists(w) else _PATH.sub("PATH", w) for w in words]
         if shown != words:

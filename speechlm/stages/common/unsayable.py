@@ -51,10 +51,11 @@ def find_unsayable(
         return {}
     rule = MOST_LETTERS_A_SECOND, SYLLABLE_LETTERS, SPARE_SECONDS
     name = f"unsayable-{digest([rule, [digests[table] for table in tables]])}.json"
-    return remembered(cache, name, lambda: {"ids": dict(_unsayable(folder, *tables))})["ids"]
+    return remembered(cache, name, lambda: {"ids": dict(unsayable_in(folder, *tables))})["ids"]
 
 
-def _unsayable(folder: Path, text_table: str, audio_table: str) -> Iterator[tuple[str, str]]:
+def unsayable_in(folder: Path, text_table: str, audio_table: str) -> Iterator[tuple[str, str]]:
+    """Each id with its reason."""
     clips = SortedTable(folder / (audio_table + CLIPS_SUFFIX)).rows()
     clip = next(clips, None)
     for key, text in SortedTable(folder / text_table).rows():

@@ -20,6 +20,7 @@ from speechlm.stages.common.model_digests import init_source, model_digests
 from speechlm.stages.common.overlap import Shared, Side, find_shared
 from speechlm.stages.common.record import Begun
 from speechlm.stages.common.stamps import REVISIONS, read_stamp
+from speechlm.stages.common.unsayable import find_unsayable
 from speechlm.stages.common.uses import Use, Uses
 from speechlm.storage import digest
 from speechlm.tokenizers.base import HEADER
@@ -126,10 +127,17 @@ class Workspace(Uses):
             for key, twin in self._shared(use, other).of_training.items()
         }
 
+    def unsayable(self, use: Use, *, testing: bool = False) -> dict[str, str]:
+        """The reason for each id whose transcript nobody could say in its clip's time."""
+        folder, kept_in = self.set_dir(use.set_name, testing=testing), self.dump / "examples"
+        digests = self._stamp(folder)["digests"]
+        return find_unsayable(use.task, folder, digests, kept_in / use.set_name)
+
     def _left_out(self, use: Use) -> set[str]:
         """The ids that a task is not trained on."""
-        kept = self.kept
-        return set(kept.left_out.get(use.name, ()) if kept else self.equal_to_held_out(use))
+        if kept := self.kept:
+            return set(kept.left_out.get(use.name, ()))
+        return self.equal_to_held_out(use).keys() | self.unsayable(use).keys()
 
     def leaks(self, held_out: Use) -> dict[str, int]:
         """Training utterances left out for equalling its items, and its items trained on."""

@@ -20,6 +20,7 @@ from speechlm.stages.common.pipeline import STAGES, TRAIN
 from speechlm.stages.common.run import Run
 from speechlm.stages.dry_run import model
 from speechlm.stages.dry_run.tokens import Tokens, hour_bytes
+from speechlm.stages.s1_prepare.sources import sources_of
 from speechlm.tokenizers import pretrained
 from speechlm.train.checkpoints import Checkpoints
 from speechlm.train.optimization import last_epoch
@@ -80,9 +81,10 @@ class DryRun:
         return model.weightless_network(self._run.config, self._tokens.vocabulary())
 
     def prepare(self) -> Lines:
-        if self._done < 1:
-            corpus = s1_prepare.existing_corpus(self._run)
-            yield f"local/data.sh reads {corpus or 'its own corpus, which it may download'}"
+        for source in sources_of(self._run) if self._done < 1 else ():
+            if not s1_prepare.is_current(source):
+                corpus = source.existing_corpus() or "its own corpus, which it may download"
+                yield f"{source.name}: local/data.sh reads {corpus}".removeprefix(": ")
 
     def validate(self) -> Lines:
         for name in self._workspace.sets:

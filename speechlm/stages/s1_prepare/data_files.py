@@ -39,17 +39,20 @@ def check_apart(
         )
 
 
-def install(fresh: Path, data: Path, made: dict[str, str], before: dict[str, str]) -> None:
+def check_is_ours(data: Path, made: dict[str, str], before: dict[str, str]) -> None:
     """`made` and `before` hold the hash of each file that this run, and the last, wrote."""
-    present = {
-        n: file_digest(data / n) for n in made.keys() | before.keys() if (data / n).is_file()
-    }
-    for name in sorted(present.keys() - before.keys()):
-        if present[name] != made[name]:
+    for name in sorted(made.keys() - before.keys()):
+        if (data / name).is_file() and file_digest(data / name) != made[name]:
             raise UserError(
                 f"{data / name} was not written by stage 1, and would be replaced. Move it away, "
                 "or choose another --workdir. To use data/ as it is, pass --stage 2."
             )
+
+
+def install(fresh: Path, data: Path, made: dict[str, str], before: dict[str, str]) -> None:
+    present = {
+        n: file_digest(data / n) for n in made.keys() | before.keys() if (data / n).is_file()
+    }
     backup = None
     for name in sorted(made.keys() | before.keys()):
         path = data / name

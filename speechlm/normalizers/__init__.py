@@ -1,4 +1,4 @@
-"""Named text normalisers. References and hypotheses always pass through the same one."""
+"""Named text normalisers, for training and for scoring."""
 
 import unicodedata
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from functools import cache
 
 import regex
 
-from speechlm.scoring.lookalikes import unify
+from speechlm.normalizers.lookalikes import unify
 
 NORMALIZERS = "none", "lower", "basic", "whisper_basic", "whisper_english"
 

@@ -5,13 +5,14 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, cast, overload
 
 import numpy as np
 from typeguard import typechecked
 
 from speechlm.api.answer import Answer, CutOff, Generation, Speech, refusing_what_does_not_fit
-from speechlm.api.inputs import make_request
+from speechlm.api.inputs import clips_of_corpus, make_request
 from speechlm.api.limits import longest_seconds
 from speechlm.config import DecodeConfig
 from speechlm.config.decode import Precision
@@ -22,7 +23,7 @@ from speechlm.languages import known_code
 from speechlm.models.decoder import Decoder
 from speechlm.models.opening import open_model
 from speechlm.sequence.task import ASSISTANT, Part, Task, resolve_task
-from speechlm.tokenizers.base import Tokenizer
+from speechlm.tokenizers.base import AudioTokenizer, Tokenizer
 
 __all__ = ["Audio", "CutOff", "Generation", "Speech", "SpeechLM"]
 
@@ -133,12 +134,28 @@ class SpeechLM:
 
     def transcribe_each(self, clips: Iterable[Audio], **options: Any) -> Iterator[str | UserError]:
         """For each recording its words, or why it has none: a bad one costs the others nothing."""
+        return self._transcribe_each(clips, options)
+
+    def transcribe_corpus(
+        self, corpus: str | os.PathLike[str], **options: Any
+    ) -> Iterator[tuple[str, str | UserError]]:
+        """`transcribe_each` with ids, for a data directory or anything that `prepare` reads."""
+        listener = self._decoder.tokenizer(self._task("asr").conditions[0].tokenizer)
+        assert isinstance(listener, AudioTokenizer)
+        ids, clips = clips_of_corpus(Path(corpus), listener.sample_rate)
+        return zip(ids, self._transcribe_each(clips, options), strict=True)
+
+    def _transcribe_each(
+        self, clips: Iterable[Audio | UserError], options: dict[str, Any]
+    ) -> Iterator[str | UserError]:
         task = self._task("asr")
         chosen = self._options(task, task.targets[-1], options)
         ahead: deque[Answer | UserError] = deque()
         try:
             for clip in clips:
                 try:
+                    if isinstance(clip, UserError):
+                        raise clip
                     ahead.append(self._begin(task, chosen, [clip], retries_loops=True))
                 except UserError as error:
                     ahead.append(error.with_traceback(None))

@@ -1,13 +1,19 @@
 """From a user's texts, labels and recordings to a request."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from speechlm.api.limits import longest_seconds, too_long
 from speechlm.errors import UserError, suggest
-from speechlm.formats.audio import load_audio_file, to_mono_at
+from speechlm.formats.audio import AudioError, AudioSource, load_audio_file, to_mono_at
+from speechlm.formats.audio.loading import load_many
+from speechlm.formats.datadir import parse_segment
+from speechlm.formats.prepare import require_utterances
+from speechlm.formats.readers.detect import read_corpus
+from speechlm.formats.spool import batched
 from speechlm.generate.request import Request
 from speechlm.generate.spelling import encode_text
 from speechlm.languages import known_code
@@ -19,6 +25,8 @@ from speechlm.tokenizers.base import AudioTokenizer
 # One this many times too long is refused before an encoder sees it. A tokenizer that merges
 # repeats has only a rough frame rate.
 FAR_TOO_LONG = 4
+# Among this many segments, a recording is decoded only once.
+LOADED_TOGETHER = 256
 
 
 def make_request(
@@ -86,3 +94,35 @@ def _from_array(samples: np.ndarray, rate: int, *, wanted_rate: int) -> np.ndarr
     if rate <= 0:
         raise UserError(f"the sample rate is {rate}; give that of the samples, such as 16000.")
     return to_mono_at(samples, rate, wanted_rate)
+
+
+def clips_of_corpus(
+    path: Path, rate: int
+) -> tuple[Iterable[str], Iterator[tuple[np.ndarray, int] | AudioError]]:
+    """Every id, in order; and as they are asked for, the samples of each or why it has none."""
+    corpus = read_corpus(path)
+    require_utterances(corpus, path)
+    if "wav.scp" not in corpus.tables:
+        raise UserError(f"{path} has no audio. Add a wav.scp, or a column that names the files.")
+    rejected = {row.id: row.reason for row in corpus.rejected}
+    ids = corpus.ids().union(rejected)
+
+    def source(key: str) -> AudioSource | AudioError:
+        if not corpus.location(key):
+            return AudioError(rejected.get(key, "wav.scp has no recording for it"))
+        if "segments" not in corpus.tables:
+            return AudioSource(corpus.location(key))
+        try:
+            return parse_segment(corpus.tables["segments"][key], corpus.tables["wav.scp"])
+        except AudioError as error:
+            return error
+
+    def clips() -> Iterator[tuple[np.ndarray, int] | AudioError]:
+        for keys in batched(ids, LOADED_TOGETHER):
+            sources = list(map(source, keys))
+            loaded = load_many((("", one) for one in sources if isinstance(one, AudioSource)), rate)
+            for one in sources:
+                clip = next(loaded)[1] if isinstance(one, AudioSource) else one
+                yield clip if isinstance(clip, AudioError) else (clip, rate)
+
+    return ids, clips()

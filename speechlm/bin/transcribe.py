@@ -1,13 +1,33 @@
-"""Print one line for each audio file: its path, a tab, and its words."""
+"""Print each audio file's path, or each id of a data directory, then a tab and its words."""
 
 import logging
+from collections.abc import Iterator
+from itertools import groupby
+from os.path import isdir
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from speechlm.bin.cli import Parser, run
 from speechlm.errors import UserError
+from speechlm.formats.audio.commands import allow_commands
 from speechlm.models.folder import ModelFolder, is_foreign
 
+if TYPE_CHECKING:
+    from speechlm.api import SpeechLM
+
 logger = logging.getLogger("speechlm.transcribe")
+
+
+def _transcripts(
+    model: "SpeechLM", names: list[str], options: dict[str, Any]
+) -> Iterator[tuple[str, str | UserError]]:
+    for are_folders, group in groupby(names, isdir):
+        if are_folders:
+            for folder in group:
+                yield from model.transcribe_corpus(folder, **options)
+        else:
+            paths = list(group)
+            yield from zip(paths, model.transcribe_each(paths, **options), strict=True)
 
 
 def main() -> int:
@@ -15,15 +35,20 @@ def main() -> int:
     parser.add_argument(
         "model", help="exp/<tag>/model, its archive, or a Whisper such as openai/whisper-base"
     )
-    parser.add_argument("audio", nargs="+")
+    parser.add_argument("audio", nargs="+", help="a file, or a folder that `prepare` reads")
     parser.add_argument("--beam-size", type=int)
     parser.add_argument("--language", help="for Whisper: en, en-US or English; default: identified")
     parser.add_argument("--prompt", help="for Whisper: text that shows how to spell names")
+    parser.add_argument(
+        "--allow-commands", action="store_true", help="run the commands in a directory's wav.scp"
+    )
     parser.add_precision_option()
     parser.add_plugin_option()
     arguments = parser.parse()
     if not is_foreign(arguments.model):
         ModelFolder.open(Path(arguments.model))  # A wrong path fails before torch is loaded.
+    if arguments.allow_commands:
+        allow_commands()
     given = {"beam_size": arguments.beam_size, "language": arguments.language}
     given["prompt"] = arguments.prompt
     options = {key: value for key, value in given.items() if value is not None}
@@ -31,14 +56,13 @@ def main() -> int:
     from speechlm.api import CutOff, SpeechLM
 
     model, status = SpeechLM.from_pretrained(arguments.model, precision=arguments.precision), 0
-    texts = model.transcribe_each(arguments.audio, **options)
-    for path, text in zip(arguments.audio, texts, strict=True):
+    for name, text in _transcripts(model, arguments.audio, options):
         if isinstance(text, UserError):
-            logger.error(f"{path}: {text}")
+            logger.error(f"{name}: {text}")
             # Whisper is cut off in one window, and an hour of other windows is worth keeping.
             text = str(text.output) if isinstance(text, CutOff) and model.languages else ""
             status = 2
-        print(f"{path}\t{text}", flush=True)
+        print(f"{name}\t{text}", flush=True)
     return status
 
 

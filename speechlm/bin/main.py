@@ -13,13 +13,15 @@ COMMANDS = {
     "validate": "check a Kaldi directory and list what cannot be used",
     "tokens": "write stage 4's tokens as Kaldi archives",
     "train": "train a model on tokenized data",
-    "transcribe": "print the words in audio files",
+    "transcribe": "print the words in audio files, or in a data directory",
     "speak": "turn text into a WAV file",
     "serve": "serve a model to a browser and to OpenAI clients",
     "export": "convert a Whisper for faster-whisper",
     "score": "score hypotheses against references",
     "evaluate": "run a model on any corpus, and score it",
     "compare": "set experiments side by side, and test their differences",
+    "audit": "rank a corpus's transcripts by doubt",
+    "label": "transcribe a corpus into a data directory, with confidences",
     "doctor": "check this installation, with a remedy for each fault",
 }
 

@@ -90,11 +90,12 @@ class _Parquet:
         return content
 
     def _cells_of(self, group: int, column: int) -> Iterator[Any]:
+        unreadable = IndexError, *parquet_errors()
         try:
             names = [self._file.schema_arrow.names[column]]
             for batch in self._file.iter_batches(_ROWS_AT_ONCE, [group], names, use_threads=False):
                 yield from batch.column(0)
-        except (IndexError, *parquet_errors()):
+        except unreadable:
             return
 
 

@@ -44,7 +44,7 @@ def rows_of(samples: Iterable[Sample]) -> Iterator[Cells]:
         key = names[0] if isinstance(audio, UserError) or not audio else ""
         key = key if choice is None else choices[choice] or key
         own_id = _name_of("id", cells) if choice == 0 else None
-        row = {"utt_id": key, "audio_filepath": audio}
+        row = {"id": key, "audio": audio}
         for name, value in cells.items():
             fields = match_fields((name,))
             is_taken = is_cut and any(field in fields for field in _OF_THE_SOURCE)

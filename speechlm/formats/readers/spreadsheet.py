@@ -22,7 +22,9 @@ _HOW_TO_QUOTE = 'Put a cell that holds quotes in quotes and double those, as in 
 def spreadsheet_rows(path: Path) -> Iterator[Cells]:
     if header := find_header(path) or _header_of_labels(path):
         return _Sheet(path, *header).rows()
-    number, line = next(read_lines(path))
+    if (first := next(read_lines(path), None)) is None:
+        return iter(())
+    number, line = first
     raise UserError(
         f"{path}:{number}: not a known manifest ({line[:80]!r}). A CSV or TSV file needs "
         f"a header row with an audio column ({usual_names('audio')}) and a text column "
@@ -58,7 +60,7 @@ def find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
 
 def _header_of_labels(path: Path) -> tuple[str, tuple[str, ...], int] | None:
     """Of a table without transcripts. One with sentences has probably misnamed their column."""
-    (number, header), *rows = islice(read_lines(path), MAX_TITLE_ROWS)
+    (number, header), *rows = list(islice(read_lines(path), MAX_TITLE_ROWS)) or [(0, "")]
     for delimiter in _DELIMITERS:
         names = tuple(_split(header[:10_000], delimiter))
         if len(names) > 1 and (at := match_fields(names).get("audio")):

@@ -292,6 +292,25 @@ def test_what_is_no_shard_gets_the_right_advice(tmp_path):
             prepare(tmp_path / name, tmp_path / "out")
 
 
+@pytest.mark.parametrize("name", ["a.json", "a.csv", "a.tar", "a.parquet"])
+def test_an_empty_file_gets_a_message(tmp_path, name):
+    with pytest.raises(UserError, match=r"is empty|no usable utterance"):
+        prepare(write_files(tmp_path, {name: ""}) / name, tmp_path / "out")
+
+
+def test_a_table_of_labels_needs_no_transcripts(tmp_path):
+    for key in KEYS[:4]:
+        save_wav(tmp_path / "corpus" / f"{key}.wav", SAMPLES[key])
+    rows = [f"{key}.wav;{mood}\r\n" for key, mood in zip(KEYS, "abab", strict=False)]
+    files = {"train.csv": rows[:2], "dev.csv": rows[2:3], "test.csv": rows[3:]}
+    write_files(
+        tmp_path / "corpus", {n: "Path;Mood\r\n" + "".join(own) for n, own in files.items()}
+    )
+    prepare_sets(tmp_path / "corpus", tmp_path / "out")
+    assert table(tmp_path / "out/train/utt2mood") == {KEYS[0]: "a", KEYS[1]: "b"}
+    assert table(tmp_path / "out/test/utt2mood") == {KEYS[3]: "b"}
+
+
 def test_nemos_transcripts_may_lie_in_files(tmp_path):
     rows = [{"audio_filepath": f"{key}.wav", "text_filepath": f"words/{key}"} for key in KEYS[:2]]
     write_files(tmp_path, {"a.json": json_lines(rows), "words/u00": "\ufeffcafé\r\nu00\r\n"})

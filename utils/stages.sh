@@ -52,8 +52,8 @@ _ask() {
 
 template=$(cd "${template}" && pwd)
 _arguments=("$@")
-option_names=(recipe stage stop_stage corpus workdir config tag ngpu nproc num_nodes nj
-    train_set valid_set test_sets local_data_opts allow_commands dry_run set)
+option_names=(recipe stage stop_stage corpus workdir config tag decode_tag ngpu nproc num_nodes
+    nj train_set valid_set test_sets local_data_opts allow_commands dry_run set)
 for name in "${option_names[@]}"; do printf -v "${name}" ""; done
 set=()
 # shellcheck source=utils/parse_options.sh

@@ -18,6 +18,7 @@ stages: 1 prepare, 2 validate, 3 train_tokenizers, 4 tokenize, 5 train, 6 export
   --config FILE               the experiment; default: conf/default.yaml
   --set KEY=VALUE             change one of its settings; may be repeated
   --tag NAME                  the folder under exp/; default: the config's name
+  --decode_tag NAME           stages 7 and 8 write to exp/<tag>/decode_NAME/
   --ngpu N, --nproc N         accelerators, or CPU ranks, on each node
   --num_nodes N               nodes to train on
   --nj N                      parallel jobs in stages 2, 4 and 7; default: one a core
@@ -33,7 +34,8 @@ if [[ ! -f ${template}/../../utils/stages.sh ]]; then
 fi
 
 # Reads the options and cmd.sh, and checks the request before any work. It sets ${nj}, ${dumpdir},
-# ${expdir} and ${run}, a file that holds the options and the config as they are now.
+# ${expdir}, ${resultdir} (the same, but for --decode_tag) and ${run}, a file that holds the options
+# and the config as they are now.
 # shellcheck source=utils/stages.sh
 . "${template}/../../utils/stages.sh"
 
@@ -80,14 +82,14 @@ fi
 if stage_selected 7; then
     log "Stage 7: decode"
     # Fewer jobs start if there is less work. With --ngpu, each gets --gpu 1.
-    run_stage 7 "${decode_cmd}" JOB=1:"${nj}" "${expdir}/log/decode.JOB.log" \
+    run_stage 7 "${decode_cmd}" JOB=1:"${nj}" "${resultdir}/log/decode.JOB.log" \
         python3 -m speechlm.bin.decode_data "${run}" --job JOB
 fi
 
 if stage_selected 8; then
     log "Stage 8: score"
     # This is local_cmd. With --ngpu, speech is judged through decode_cmd, with --gpu 1.
-    run_stage 8 "${score_cmd}" "${expdir}/log/score.job.log" \
+    run_stage 8 "${score_cmd}" "${resultdir}/log/score.job.log" \
         python3 -m speechlm.bin.score_outputs "${run}"
 fi
 

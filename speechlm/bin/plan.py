@@ -9,6 +9,7 @@ import math
 import re
 import shlex
 from argparse import ArgumentTypeError
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,16 @@ from speechlm.formats.audio.commands import allow_commands
 from speechlm.generate.settings import check_settings
 from speechlm.signals import die_with_parent
 from speechlm.stages import s5_train
-from speechlm.stages.common import experiment, pipeline
+from speechlm.stages.common import experiment, pipeline, recall
 from speechlm.stages.common.pipeline import STAGES
+from speechlm.stages.common.record import has_begun
 from speechlm.stages.common.run import Run, count_cores
 from speechlm.storage import forbid_writing
 
 logger = logging.getLogger("speechlm.plan")
 
 _SHELL_DESCRIPTOR = 3
+_BEFORE_PACKING = 8.999
 _KEPT_AS_GIVEN = "recipe", "corpus", "local_data_opts", "nj", "ngpu", "nproc", "num_nodes"
 
 
@@ -42,7 +45,7 @@ def _parse() -> Any:
     """utils/stages.sh has checked the options' names, and passes on those that were given."""
     parser = Parser("plan", __doc__)
     parser.prog, parser.usage = "run.sh", "run.sh [options]; see --help"
-    for name in "config", "tag", "train_set", "valid_set":
+    for name in "config", "tag", "decode_tag", "train_set", "valid_set":
         parser.add_argument(f"--{name}")
     for name in "recipe", "workdir", "corpus":
         parser.add_argument(f"--{name}", type=resolved)
@@ -65,6 +68,15 @@ def _parse() -> Any:
         )
     if arguments.ngpu and arguments.nproc:
         raise UserError("give --ngpu for ranks on accelerators or --nproc for CPU ranks, not both.")
+    if arguments.decode_tag is not None:
+        if not re.fullmatch(r"\w[\w.+=@,-]{0,99}", arguments.decode_tag):
+            raise UserError(
+                f"--decode_tag {arguments.decode_tag!r} names a folder, so use letters, digits, "
+                "_, - and ., as in beam4."
+            )
+        if stage >= _BEFORE_PACKING:
+            raise UserError("stage 9 packs the experiment's own results. Leave --decode_tag out.")
+        arguments.stop_stage = min(stop, _BEFORE_PACKING)
     return arguments
 
 
@@ -88,22 +100,43 @@ def _find(name: str, *folders: Path) -> Path:
 
 def _build_run(arguments: Any) -> Run:
     recipe, workdir = arguments.recipe, arguments.workdir or arguments.recipe
-    path = _find(arguments.config, recipe) if arguments.config else recipe / "conf/default.yaml"
+    given, usual = (
+        arguments.config and _find(arguments.config, recipe),
+        recipe / "conf/default.yaml",
+    )
     sets = {name: getattr(arguments, name) for name in ("train_set", "valid_set", "test_sets")}
     overrides = [f"data.{name}={value!r}" for name, value in sets.items() if value]
     overrides += arguments.set + ["data.allow_commands=true"] * (arguments.allow_commands == "true")
-    tag = arguments.tag or path.stem
+    tag = arguments.tag or (given or usual).stem
     if "/" in tag or tag.startswith("."):
         raise UserError(f"--tag {tag!r} names a folder under exp/: no slash, and no leading dot.")
     options = {name: getattr(arguments, name) for name in _KEPT_AS_GIVEN}
     options["first_stage"] = max(math.ceil(arguments.stage), 1)
     options["last_stage"] = min(math.floor(arguments.stop_stage), len(STAGES))
-    request = Run.from_config(path, overrides, workdir, workdir / "exp" / tag, **options)
+    options["decode_tag"], folder = arguments.decode_tag, workdir / "exp" / tag
+
+    def build(path: Path, earlier: Sequence[str]) -> Run:
+        return Run.from_config(path, [*earlier, *overrides], workdir, folder, **options)
+
+    if (arguments.stage > pipeline.TRAIN or arguments.decode_tag) and has_begun(folder):
+        experiment.check_is_ours(folder)
+        request = recall.recalled(build, workdir, folder, given, usual)
+    else:
+        request = build(given or usual, [])
+    is_told = given or any(one.strip().startswith("decode") for one in arguments.set)
+    if request.decode_tag and not is_told and (again := recall.tag_overrides(request)):
+        assert request.config_path is not None
+        earlier = request.overrides[: len(request.overrides) - len(overrides)]
+        request = build(request.config_path, [*earlier, *again])
     if name := request.config.train.deepspeed_config:
-        found = _find(name, path.parent, recipe)
+        found = _find(name, (request.config_path or usual).parent, recipe)
         train = replace(request.config.train, deepspeed_config=str(found))
         return replace(request, config=replace(request.config, train=train))
     return request
+
+
+def _trains(request: Run) -> bool:
+    return request.first_stage <= pipeline.TRAIN <= request.last_stage
 
 
 def _check(request: Run) -> None:
@@ -111,8 +144,9 @@ def _check(request: Run) -> None:
     check_settings(request.config)
     if request.last_stage >= pipeline.TRAIN:
         experiment.check_is_ours(request.experiment)
-    trains = request.first_stage <= pipeline.TRAIN <= request.last_stage
-    if trains and not experiment.is_finished(request.experiment):
+    if request.decode_tag:
+        recall.check_tag_is_ours(request)
+    if _trains(request) and not experiment.is_finished(request.experiment):
         s5_train.check_pipeline(request)
 
 
@@ -139,6 +173,8 @@ def main() -> None:
 
         print("\n".join(DryRun(request, start).report()))
         return
+    if _trains(request):
+        recall.remember(request)
     attempt = 1
     while (request.experiment / "log" / f"train.{attempt}.log").exists():
         attempt += 1
@@ -151,6 +187,7 @@ def main() -> None:
         workdir=request.workdir,
         dumpdir=request.workdir / "dump",
         expdir=request.experiment,
+        resultdir=request.results,
         nj=request.nj,
         attempt=attempt,
         score_gpus=int(bool(request.ngpu) and speaks),

@@ -24,7 +24,8 @@ logger = logging.getLogger("speechlm.stage")
 
 def _launch(run: Run, number: int) -> int:
     name = pipeline.STAGES[number - 1]
-    folder = run.workdir / "dump" if number < pipeline.TRAIN else run.experiment
+    folder = run.experiment if number < pipeline.DECODE else run.results
+    folder = run.workdir / "dump" if number < pipeline.TRAIN else folder
     log = folder / "log" / f"stage{number}_{name}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a", encoding="utf-8") as file:

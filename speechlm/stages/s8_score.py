@@ -48,14 +48,14 @@ def key(run: Run) -> str:
 
 
 def is_outdated(run: Run) -> bool:
-    return is_of_earlier_revision(read_stamp(run.experiment, STAMP), "score")
+    return is_of_earlier_revision(read_stamp(run.results, STAMP), "score")
 
 
 def problem(run: Run) -> str | None:
-    stamp = read_stamp(run.experiment, STAMP)
+    stamp = read_stamp(run.results, STAMP)
     if stamp.get("key") != key(run):
-        return f"{run.experiment} has no scores for the current hypotheses and references"
-    return damage(run.experiment, stamp["files"])
+        return f"{run.results} has no scores for the current hypotheses and references"
+    return damage(run.results, stamp["files"])
 
 
 def execute(run: Run) -> None:
@@ -81,9 +81,11 @@ def execute(run: Run) -> None:
         redact=provenance.redactor(run),
     )
     data_dirs = {name: workspace.dump / name for name in workspace.sets}
-    score_experiment(run.experiment, decoded, settings, data_dirs=data_dirs, about=about)
+    score_experiment(
+        run.experiment, decoded, settings, data_dirs=data_dirs, about=about, output=run.results
+    )
     stamp = {"revision": REVISIONS["score"], "key": key(run)}
-    write_json(run.experiment / STAMP, stamp | {"files": seal(run.experiment, OUTPUTS)})
+    write_json(run.results / STAMP, stamp | {"files": seal(run.results, OUTPUTS)})
 
 
 def score_settings(run: Run) -> ScoreConfig:

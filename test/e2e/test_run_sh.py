@@ -272,6 +272,21 @@ def test_an_output_that_does_not_end_is_cut_off_listed_and_scored(recipe):
     }
 
 
+def test_a_decode_tag_writes_only_to_its_own_folder(recipe):
+    (recipe.script.parent / "conf/default.yaml").rename(recipe.root / "away.yaml")
+    try:
+        written = recipe.written_by("--decode_tag", "b2", "--set", "decode.text.beam_size=2")
+        assert recipe.written_by("--tag", "default", "--stage", 7, "--decode_tag", "b2") == set()
+    finally:
+        (recipe.root / "away.yaml").rename(recipe.script.parent / "conf/default.yaml")
+    assert all(name.startswith("exp/default/decode_b2/") for name in written)
+    own = {name.removeprefix("exp/default/decode_b2/") for name in written}
+    assert {"asr/test/text", "results.json", "report.html"} <= own
+    result = json.loads((recipe.experiment / "decode_b2/results.json").read_text())["asr/test"]
+    assert result["settings"]["decode.text.beam_size"] == 2
+    assert "--decode_tag b2" in result["command"]
+
+
 def test_a_changed_reference_is_only_scored_again(recipe):
     recipe.edit("test/text", u0000="purple")
     assert "--stage 2" in recipe.run("--stage", 8, status=2).stderr

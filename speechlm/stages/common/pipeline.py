@@ -14,7 +14,7 @@ from types import ModuleType
 
 from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import read_table
-from speechlm.stages.common import experiment, jobs
+from speechlm.stages.common import experiment, jobs, recall
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import REVISIONS, read_stamp
 from speechlm.storage import locked, read_json
@@ -22,7 +22,7 @@ from speechlm.storage import locked, read_json
 logger = logging.getLogger(__name__)
 
 STAGES = tuple(REVISIONS)
-TRAIN = STAGES.index("train") + 1
+TRAIN, EXPORT, DECODE, SCORE = (STAGES.index(n) + 1 for n in ("train", "export", "decode", "score"))
 # These prepare for their jobs, start them, and gather the results. The others are one job.
 _START_THEIR_OWN_JOBS = "tokenize", "train", "decode"
 
@@ -34,12 +34,12 @@ def module(number: int) -> ModuleType:
 def with_earlier_tests(run: Run) -> Run:
     """A set that was scored before stays among the results, while it needs no decoding again."""
     asked = {use.set_name for use in run.workspace().test}
-    earlier = {name.partition("/")[2] for name in read_stamp(run.experiment, "results.json")}
+    earlier = {name.partition("/")[2] for name in read_stamp(run.results, "results.json")}
     for name in sorted(earlier - asked):
         data = replace(run.config.data, more_test_sets=(*run.config.data.more_test_sets, name))
         wider = replace(run, config=replace(run.config, data=data))
         with suppress(UserError, OSError, KeyError):  # Its data, tokens or model are gone.
-            decodings = module(STAGES.index("decode") + 1).decodings(wider, wider.workspace())
+            decodings = module(DECODE).decodings(wider, wider.workspace())
             is_current = not any(one.problem() for one in decodings if one.use.set_name == name)
             run = wider if is_current and (run.workdir / "data" / name).is_dir() else run
     return run
@@ -69,6 +69,8 @@ def _lock(run: Run, number: int) -> AbstractContextManager[None]:
 
 def _is_up_to_date(run: Run, number: int) -> bool:
     stage = module(number)
+    if run.decode_tag and number == EXPORT:  # The export keeps its own decoding settings.
+        return not stage.problem(run)
     return stage.is_up_to_date(run) if hasattr(stage, "is_up_to_date") else not stage.problem(run)
 
 
@@ -89,7 +91,10 @@ def execute(run: Run, number: int) -> int:
     with _lock(run, number):
         if _is_up_to_date(run, number):
             logger.info("up to date")
-        elif run.launch is None or STAGES[number - 1] in _START_THEIR_OWN_JOBS:
+            return 0
+        if run.decode_tag and number >= DECODE:
+            recall.remember_tag(run)
+        if run.launch is None or STAGES[number - 1] in _START_THEIR_OWN_JOBS:
             module(number).execute(run)
         else:
             return jobs.run_one(run.launch)
@@ -98,18 +103,18 @@ def execute(run: Run, number: int) -> int:
 
 def summary(run: Run) -> Iterator[str]:
     """The lines with which a run ends."""
-    if run.last_stage >= STAGES.index("score") + 1:
+    if run.last_stage >= SCORE:
         from speechlm.scoring.report.summary import summary_lines
 
         for use in run.workspace().test:
-            folder = run.experiment / "decode" / use.name
+            folder = run.decoded / use.name
             if use.task.name == "tts" and (folder / "wav.scp").is_file():
                 texts = read_table(
                     run.workdir / "dump" / use.set_name / use.task.conditions[-1].table
                 )
                 for key, path in list(read_table(folder / "wav.scp").items())[:1]:
                     yield f'Play this to hear it say "{texts.get(key, key)}": {folder / path}'
-        yield f"Report: {run.experiment / 'report.html'}"
-        yield from summary_lines(read_json(run.experiment / "results.json"))
+        yield f"Report: {run.results / 'report.html'}"
+        yield from summary_lines(read_json(run.results / "results.json"))
     if run.last_stage > TRAIN:
         yield f"Model: {run.experiment / 'model'}"

@@ -36,7 +36,8 @@ def recipe_name(run: Run) -> str | None:
 
 
 def title(run: Run) -> str:
-    return "/".join(filter(None, [recipe_name(run), run.experiment.name]))
+    decoding = run.decode_tag and run.results.name
+    return "/".join(filter(None, [recipe_name(run), run.experiment.name, decoding]))
 
 
 def redactor(run: Run) -> Redactor:
@@ -157,6 +158,8 @@ class Command:
             yield f"--config {self._variable('CONFIG', 'the config file')}"
         if name.stem != run.experiment.name:
             yield f"--tag {shlex.quote(run.experiment.name)}"
+        if run.decode_tag:
+            yield f"--decode_tag {shlex.quote(run.decode_tag)}"
         resolved = flattened(to_plain(run.config))
         for key, value in _settings(run):
             if _is_local(run, key, value) or _is_local(run, key, resolved.get(key)):

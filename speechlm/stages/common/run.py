@@ -49,6 +49,7 @@ class Run:
     config: Config
     workdir: Path
     experiment: Path
+    decode_tag: str | None = None
     recipe: Path | None = None
     corpus: Path | None = None
     local_data_opts: str = ""
@@ -74,6 +75,16 @@ class Run:
         config = with_extension(config, experiment)
         given = {"config_path": path, "overrides": tuple(overrides), **options}
         return cls(config=config, workdir=workdir, experiment=experiment, **given)
+
+    @property
+    def results(self) -> Path:
+        """The folder of results.json and the report."""
+        return self.decoded if self.decode_tag else self.experiment
+
+    @property
+    def decoded(self) -> Path:
+        """It holds a folder <task>/<set> for each decoding."""
+        return self.experiment / "_".join(filter(None, ["decode", self.decode_tag]))
 
     @property
     def stays_on_cpu(self) -> bool:

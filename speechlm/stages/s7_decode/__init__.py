@@ -128,7 +128,7 @@ def decodings(run: Run, workspace: Workspace) -> list[Decoding]:
             run.config,
             use,
             workspace.dump / use.set_name,
-            run.experiment / "decode" / use.name,
+            run.decoded / use.name,
             partial(_sources, run, workspace, use),
         )
         for use in workspace.test

@@ -1,49 +1,69 @@
-"""Test whether two scored experiments differ, by a paired permutation test on each metric."""
+"""Set experiments side by side: the settings that differ, the scores, and which gaps are real."""
 
-import json
+import os
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, at_least, run
-from speechlm.registry import METRICS
-from speechlm.scoring.comparison import Comparison, compare
-from speechlm.scoring.report.summary import columns
+from speechlm.errors import UserError, suggest
+from speechlm.scoring.comparison import compare
+from speechlm.scoring.entries import find_entries
+from speechlm.scoring.report.comparison import CSV_START, PAGE_START, Table
+from speechlm.storage import write_text
 
 
-def _row(one: Comparison) -> list[str]:
-    metric = METRICS[one.metric]
-    verdict = "no significant difference" if one.is_testable else "too few utterances to tell"
-    return [
-        one.set_name,
-        metric.title(),
-        metric.show(one.first),
-        metric.show(one.second),
-        f"{one.difference:+.{metric.decimals}f} ({metric.show_interval(one.ci95)})",
-        f"{one.p_value:.4f}" if one.is_testable else "n/a",
-        f"{one.better} is better" if one.better else verdict,
-    ]
+def _check_output(path: Path | None, start: str) -> None:
+    """In `--csv exp/*`, the shell would make one of the user's files the output."""
+    if path is None or not os.path.lexists(path):
+        return
+    if path.is_file() and not path.is_symlink():
+        with path.open("rb") as file:
+            if file.read(len(start)) in (b"", start.encode()):
+                return
+    raise UserError(
+        f"{path} was not written by `speechlm compare`, and is not overwritten. Name another file."
+    )
 
 
 def main() -> None:
     parser = Parser("compare", __doc__)
-    parser.add_argument("first", type=Path, help="an experiment folder, exp/<tag>")
-    parser.add_argument("second", type=Path, help="another, scored on the same test sets")
-    parser.add_argument("--seed", type=at_least(0), default=0, help="for resampling (default: 0)")
+    parser.add_argument(
+        "folders",
+        type=Path,
+        nargs="+",
+        metavar="DIR",
+        help="exp/<tag> with all its decodings, exp/<tag>/decode_NAME, or an output of evaluate",
+    )
+    parser.add_argument(
+        "--baseline",
+        type=Path,
+        metavar="DIR",
+        help="test every score against this one's; default: the first of two, or else the best",
+    )
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="also write the table as CSV")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page, with curves")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--seed", type=at_least(0), default=0, help="for resampling (default: 0)")
     parser.add_plugin_option()
     args = parser.parse()
+    _check_output(args.csv, CSV_START)
+    _check_output(args.html, PAGE_START)
 
-    comparisons = compare(args.first, args.second, args.seed)
-    if args.json:
-        fields = ("first", "second", "difference", "ci95", "p_value", "better")
-        by_set: dict[str, dict[str, object]] = {}
-        for one in comparisons:
-            entry = {field: getattr(one, field) for field in fields}
-            by_set.setdefault(one.set_name, {})[METRICS[one.metric].key()] = entry
-        print(json.dumps(by_set, ensure_ascii=False))
-        return
-    header = ["task/set", "metric", "first", "second", "difference (95% CI)", "p", "verdict"]
-    print(f"first:  {args.first}\nsecond: {args.second}\n")
-    print("\n".join(columns([header, *map(_row, comparisons)])))
+    folders = args.folders
+    entries = find_entries(folders)
+    named = [entry for entry in entries if entry.folder in folders]
+    pair = named if len(named) == len(folders) == 2 and not args.baseline else []
+    baseline = entries[0] if len(entries) == 2 else pair[0] if pair and args.json else None
+    if args.baseline:
+        baseline = next((e for e in entries if e.folder.resolve() == args.baseline.resolve()), None)
+        if baseline is None:
+            choices = suggest(str(args.baseline), (str(entry.folder) for entry in entries))
+            raise UserError(f"--baseline {args.baseline} is not among those compared. {choices}")
+    table = Table(entries, compare(entries, baseline, args.seed))
+    if args.csv:
+        write_text(args.csv, table.csv())
+    if args.html:
+        write_text(args.html, table.page())
+    print(table.json(pair) if args.json else "\n".join(table.lines()))
 
 
 if __name__ == "__main__":

@@ -1,118 +1,181 @@
-"""Whether two experiments differ, from the per-utterance statistics that scoring leaves."""
+"""Which gaps between scores are significant, from the per-utterance statistics of scoring."""
 
-import json
 import logging
-import zipfile
-import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from speechlm.errors import UserError
+from speechlm.progress import Progress
 from speechlm.registry import METRICS
-from speechlm.scoring.resampling import FEWEST_TO_TEST, difference_interval, paired_p_value
+from speechlm.scoring.entries import Entry
+from speechlm.scoring.metrics.base import Metric
+from speechlm.scoring.resampling import (
+    FEWEST_TO_TEST,
+    PERMUTATIONS,
+    difference_interval,
+    holm,
+    interval,
+    paired_p_value,
+)
 from speechlm.scoring.score import Score
-from speechlm.storage import staged
 
 logger = logging.getLogger(__name__)
 
-_FILE = "statistics.npz"
-_FORMAT_VERSION = 1
+LEVEL = 0.05
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(eq=False)
+class Standing:
+    """One entry's score, and its gap to that of its group's reference."""
+
+    entry: Entry
     set_name: str
-    metric: str
-    first: float
-    second: float
-    ci95: list[float] | None
-    """Of the difference."""
-    p_value: float
-    is_testable: bool
-    """Whether there are utterances enough for any difference to be significant."""
+    score: Score
+    value: float
+    ci95: list[float] | None = None
+    difference: float | None = None
+    """None for the reference."""
+    difference_ci95: list[float] | None = None
+    p_value: float | None = None
+    adjusted_p: float | None = None
 
     @property
-    def difference(self) -> float:
-        return self.second - self.first
+    def result(self) -> dict[str, Any]:
+        return self.entry.results.get(self.set_name, {})
 
     @property
-    def better(self) -> str | None:
-        """`first` or `second`; None unless the difference is significant at the 5% level."""
-        if self.p_value >= 0.05:
-            return None
-        second_is_higher = self.difference > 0
-        return "second" if second_is_higher == METRICS[self.metric].higher_is_better else "first"
+    def is_significant(self) -> bool:
+        return self.adjusted_p is not None and self.adjusted_p < LEVEL
 
 
-def save_statistics(experiment: Path, scores: Mapping[str, Mapping[str, Score]]) -> None:
-    """Keep what `compare` needs, so that it works without the data and on a moved folder."""
-    flat = [(name, *item) for name, by_metric in scores.items() for item in by_metric.items()]
-    plugins = {metric: METRICS[metric].plugin for _, metric, _ in flat}
-    header = {
-        "format_version": _FORMAT_VERSION,
-        "scores": [[name, metric, dict(score.basis)] for name, metric, score in flat],
-        "plugins": {metric: plugin.name for metric, plugin in plugins.items() if plugin},
-    }
-    with staged(experiment / _FILE) as partial, partial.open("wb") as file:
-        np.savez_compressed(file, *(score.rows for *_, score in flat), header=json.dumps(header))
+@dataclass
+class Group:
+    """Scores by one metric on the same utterances."""
+
+    label: str
+    metric: type[Metric]
+    standings: list[Standing] = field(default_factory=list)
+    against_best: bool = False
+
+    @property
+    def reference(self) -> Standing:
+        return next(one for one in self.standings if one.difference is None)
+
+    @property
+    def is_testable(self) -> bool:
+        """Whether there are utterances enough for any difference to be significant."""
+        return 2.0 ** (1 - min(len(self.standings[0].score.rows), 99)) * self.tests < LEVEL
+
+    @property
+    def tests(self) -> int:
+        """The scores choose the best, so a gap to it is one of those between all pairs."""
+        count = len(self.standings)
+        return max(1, count * (count - 1) // 2 if self.against_best else count - 1)
+
+    def is_better(self, one: Standing) -> bool:
+        return (one.value > self.reference.value) == self.metric.higher_is_better
 
 
-def _load_statistics(experiment: Path) -> tuple[dict[tuple[str, str], Score], dict[str, str]]:
-    """The scores by set and metric, and the plug-in of each metric that has one."""
-    path = experiment / _FILE
-    if not path.is_file():
+def compare(entries: Sequence[Entry], baseline: Entry | None = None, seed: int = 0) -> list[Group]:
+    """Each score against the baseline's; or, where that has none, against the best."""
+    groups, skipped = _grouped(entries)
+    if not groups or (len(entries) == 2 and all(len(one.standings) < 2 for one in groups)):
         raise UserError(
-            f"{experiment} is not a scored experiment: it has no {_FILE}. Give a folder "
-            "exp/<tag> in which the score stage has run."
-        )
-    try:
-        with np.load(path) as archive:
-            header = json.loads(archive["header"].item())
-            if header["format_version"] > _FORMAT_VERSION:
-                raise UserError(f"{path} was written by a newer release. Upgrade speechlm.")
-            scores = {
-                (name, metric): Score(archive[f"arr_{index}"], None, basis=basis)
-                for index, (name, metric, basis) in enumerate(header["scores"])
-            }
-            return scores, header.get("plugins", {})
-    except (ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"{path} is damaged. Run the score stage again.") from error
-
-
-def compare(first: Path, second: Path, seed: int = 0) -> list[Comparison]:
-    """Test every score that both experiments have on the same utterances."""
-    first_scores, plugins = _load_statistics(first)
-    second_scores, _ = _load_statistics(second)
-    comparisons, skipped = [], []
-    for name, metric in first_scores | second_scores:
-        one, other = first_scores.get((name, metric)), second_scores.get((name, metric))
-        if one is None or other is None:
-            skipped.append(f"{name} {metric}: only {first if other is None else second} has it")
-        elif (kind := METRICS.get(metric)) is None:
-            plugin = plugins.get(metric, "FILE")
-            skipped.append(f"{name} {metric}: its plug-in is not loaded; add --plugin {plugin}")
-        elif unlike := [key for key, own in one.basis.items() if other.basis.get(key, own) != own]:
-            skipped.append(f"{name} {metric}: the two differ in their {unlike[0]}")
-        elif one.rows.shape != other.rows.shape:
-            skipped.append(f"{name} {metric}: the two differ in their statistics")
-        elif None in (values := [kind.value(one.rows), kind.value(other.rows)]):
-            skipped.append(f"{name} {metric}: the score is undefined")
-        else:
-            paired = (one.rows, other.rows, kind.formula, seed)
-            is_testable = len(one.rows) >= FEWEST_TO_TEST
-            ci95 = difference_interval(*paired) if is_testable else None
-            p_value = paired_p_value(*paired)
-            comparisons.append(
-                Comparison(name, metric, values[0], values[1], ci95, p_value, is_testable)
-            )
-    if not comparisons:
-        raise UserError(
-            f"{first} and {second} have no score to compare ({'; '.join(skipped) or 'no scores'}). "
-            "Decode the same test set in both, and score it with the same settings."
+            f"{' and '.join(str(one.folder) for one in entries)} have no score to compare "
+            f"({'; '.join(skipped) or 'no scores'}). Decode the same test set in each, and score "
+            "it with the same settings."
         )
     for reason in skipped:
         logger.warning(f"not compared: {reason}.")
-    return comparisons
+    with Progress("comparing", sum(len(one.standings) for one in groups), "scores") as progress:
+        for group in groups:
+            _test(group, baseline, seed, progress)
+    return groups
+
+
+def _grouped(entries: Sequence[Entry]) -> tuple[list[Group], list[str]]:
+    groups: list[Group] = []
+    skipped = []
+    for entry in entries:
+        for (name, metric), score in entry.scores.items():
+            if (kind := METRICS.get(metric)) is None:
+                plugin = entry.plugins.get(metric, "FILE")
+                skipped.append(f"{name} {metric}: its plug-in is not loaded; add --plugin {plugin}")
+            elif (value := kind.value(score.rows)) is None:
+                skipped.append(f"{name} {metric}: the score of {entry.name} is undefined")
+            else:
+                skipped += _place(Standing(entry, name, score, value), kind, groups)
+    names = Counter((group.standings[0].set_name, group.metric) for group in groups)
+    for group in groups if len(entries) > 1 else ():
+        first = group.standings[0]
+        if len(group.standings) == names[first.set_name, group.metric] == 1:
+            skipped.append(f"{first.set_name} {group.metric.name}: only {first.entry.name} has it")
+    order = list(dict.fromkeys(group.label for group in groups))
+    groups.sort(key=lambda group: order.index(group.label))
+    return groups, list(dict.fromkeys(skipped))
+
+
+def _place(new: Standing, metric: type[Metric], groups: list[Group]) -> list[str]:
+    """Into the group that it can be compared with, or a new one. Returns why that was needed."""
+    rivals = [group for group in groups if group.metric is metric]
+    namesakes = [group for group in rivals if group.standings[0].set_name == new.set_name]
+    # `evaluate` names a set after its file, so the same data may go by another name.
+    aliases = [group for group in rivals if _is_same_data(group.standings[0], new)]
+    for group in namesakes + aliases:
+        first = group.standings[0]
+        if not _unlike(first.score, new.score) and group.standings[-1].entry is not new.entry:
+            group.standings.append(new)
+            return []
+    label = f"{new.set_name} ({len(namesakes) + 1})" if namesakes else new.set_name
+    groups.append(Group(label, metric, [new]))
+    return [
+        f"{new.set_name} {metric.name}: {first.entry.name} and {new.entry.name} differ in their "
+        f"{_unlike(first.score, new.score)}"
+        for first in (group.standings[0] for group in namesakes)
+    ]
+
+
+def _unlike(one: Score, other: Score) -> str | None:
+    unlike = [key for key, own in one.basis.items() if other.basis.get(key, own) != own]
+    return next(iter(unlike), "statistics" if one.rows.shape != other.rows.shape else None)
+
+
+def other_tables(one: Standing, other: Standing) -> list[str] | None:
+    """The tables of the set that both read, and whose content differs. None if that is unknown."""
+    ours, theirs = (
+        {key.partition("/")[2]: value for key, value in side.result.get("data", {}).items()}
+        for side in (one, other)
+    )
+    shared = sorted(ours.keys() & theirs.keys())
+    return [name for name in shared if ours[name] != theirs[name]] if shared else None
+
+
+def _is_same_data(one: Standing, other: Standing) -> bool:
+    tasks = {side.set_name.partition("/")[0] for side in (one, other)}
+    return len(tasks) == 1 and other_tables(one, other) == []
+
+
+def _test(group: Group, baseline: Entry | None, seed: int, progress: Progress) -> None:
+    formula, sign = group.metric.formula, -1 if group.metric.higher_is_better else 1
+    reference = next((one for one in group.standings if one.entry is baseline), None)
+    if reference is None:
+        reference, group.against_best = min(group.standings, key=lambda one: sign * one.value), True
+    # The least p-value that the draws can give must stay significant once it is adjusted.
+    draws = max(PERMUTATIONS, round(2 * group.tests / LEVEL))
+    others = [one for one in group.standings if one is not reference]
+    for one in group.standings:
+        one.ci95 = interval(one.score.rows, formula, seed)
+        if one is not reference:
+            paired = reference.score.rows, one.score.rows, formula, seed
+            one.difference = one.value - reference.value
+            one.p_value = paired_p_value(*paired, draws)
+            if len(one.score.rows) >= FEWEST_TO_TEST:
+                one.difference_ci95 = difference_interval(*paired)
+        progress.advance()
+    adjusted = holm(np.array([one.p_value for one in others], float), group.tests)
+    for one, p_value in zip(others, adjusted.tolist(), strict=True):
+        one.adjusted_p = p_value

@@ -11,8 +11,8 @@ from speechlm.config import ScoreConfig, to_plain
 from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import LISTED_FILE, read_rejections
 from speechlm.registry import METRICS
-from speechlm.scoring.comparison import save_statistics
 from speechlm.scoring.decoded_set import DecodedSet, ScoredSet
+from speechlm.scoring.entries import save_statistics
 from speechlm.scoring.metrics import Metric
 from speechlm.scoring.report.page import render_report
 from speechlm.scoring.report.summary import About, results_markdown
@@ -46,7 +46,8 @@ def score_experiment(
         _score_set(scored, metric_named)
     results = {scored.decoded.name: _summarize(scored) for scored in scored_sets}
     page = render_report(experiment, scored_sets, results, data_dirs, about)
-    save_statistics(output, {scored.decoded.name: scored.scores for scored in scored_sets})
+    scores = {scored.decoded.name: scored.scores for scored in scored_sets}
+    save_statistics(output, scores, about.config)
     write_text(output / "report.html", page)
     write_text(output / "RESULTS.md", results_markdown(results, about))
     write_json(output / "results.json", results)

@@ -55,7 +55,13 @@ def difference_interval(
     )
 
 
-def paired_p_value(first: np.ndarray, second: np.ndarray, formula: Formula, seed: int = 0) -> float:
+def paired_p_value(
+    first: np.ndarray,
+    second: np.ndarray,
+    formula: Formula,
+    seed: int = 0,
+    draws: int = PERMUTATIONS,
+) -> float:
     """Two-sided paired permutation test.
 
     The chance of a gap at least as wide as the observed one, if a coin had decided for each
@@ -67,7 +73,14 @@ def paired_p_value(first: np.ndarray, second: np.ndarray, formula: Formula, seed
     changes, counts = _distinct(second - first)
     random = np.random.default_rng(seed)
     as_wide = 0
-    for _ in range(PERMUTATIONS):
+    for _ in range(draws):
         moved = random.binomial(counts, 0.5) @ changes
         as_wide += abs(formula(second_sums - moved) - formula(first_sums + moved)) >= observed
-    return float(as_wide + 1) / (PERMUTATIONS + 1)
+    return float(as_wide + 1) / (draws + 1)
+
+
+def holm(p_values: np.ndarray, tests: int) -> np.ndarray:
+    """Adjusted for being some of `tests` tests. Those that were not made count as failed."""
+    order = np.argsort(p_values)
+    stepped = np.maximum.accumulate(p_values[order] * (tests - np.arange(len(order))))
+    return np.minimum(stepped, 1)[np.argsort(order)]

@@ -52,8 +52,8 @@ def _is_local(run: Run, key: str, value: Any) -> bool:
     return is_there or value.startswith(("/", "~", "./", "../"))
 
 
-def shown_config(run: Run) -> str:
-    redact, idle = redactor(run), _idle_keys(run.config)
+def shown_config(run: Run, without: Iterable[str] = ()) -> str:
+    redact, idle = redactor(run), _idle_keys(run.config).union(without)
 
     def shown(value: Any, key: str) -> Any:
         if isinstance(value, dict):

@@ -9,6 +9,7 @@ from speechlm.config.score import check_scoring, reference_tables
 from speechlm.errors import UserError
 from speechlm.formats.datadir import DIALOGUE_FILE
 from speechlm.formats.datadir.output_dir import guarded_outputs
+from speechlm.models.folder import is_foreign
 from speechlm.scoring.experiment import score_experiment
 from speechlm.scoring.report.summary import About, summary_lines
 from speechlm.sequence.task import TURNS_TABLE, Task
@@ -21,6 +22,9 @@ from speechlm.stages.standalone.work import CheckedSet, WorkFolder, work_folder
 from speechlm.storage import read_json
 
 logger = logging.getLogger(__name__)
+
+# A published model has these sections only at their defaults, which say nothing about it.
+_OF_TRAINING = "seed", "data", "tasks", "tokenizers", "model", "augment", "train"
 
 
 def evaluate(
@@ -114,10 +118,11 @@ def _score(
     about = About(
         title=f"{model.label} on {data.name}",
         facts=facts | {"$CORPUS": "the data", "$WORKDIR": "a new folder"} | provenance.software(),
-        config=provenance.shown_config(run),
+        config=provenance.shown_config(run, _OF_TRAINING if is_foreign(model.name) else ()),
         redact=redact,
     )
     common = {"model": model.label, "command": command}
+    common |= {"language": model.language} if model.language else {}
     decoded = [s8_score.decoded_set(one, s8_score.set_facts(one, {}) | common) for one in decodings]
     score_experiment(
         folder,

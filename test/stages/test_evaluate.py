@@ -112,9 +112,9 @@ def test_a_published_whisper_reads_a_manifest_and_says_what_its_class_does(
 
 def test_data_without_references_gets_outputs_and_no_stale_score(recipe, model, data, tmp_path):
     run(model, data, output := tmp_path / "out", "asr")
-    for name in "text", "dialogue.jsonl":
+    for name in "text", "dialogue.jsonl", "utt2spk", "spk2utt":
         (data / name).unlink()
-    assert "no score" in run(model, data, output, "asr")
+    assert run(model, data, output, "asr", "who").count("no score") == 2
     decoded = "decode/asr/test/text"
     assert read_table(output / decoded) == read_table(recipe.experiment / decoded)
     assert not (output / "results.json").exists()

@@ -9,6 +9,7 @@ from speechlm.config.score import check_scoring, reference_tables
 from speechlm.errors import UserError
 from speechlm.formats.datadir import DIALOGUE_FILE
 from speechlm.formats.datadir.output_dir import guarded_outputs
+from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.models.folder import is_foreign
 from speechlm.scoring.experiment import score_experiment
 from speechlm.scoring.report.summary import About, summary_lines
@@ -60,7 +61,10 @@ def evaluate(
 
 
 def _has_references(task: Task, data: CheckedSet) -> bool:
-    return task.is_dialogue or task.targets[-1].table in data.digests
+    table = task.targets[-1].table
+    if table == "utt2spk":  # Without speakers, `prepare` makes each utterance its own.
+        return any(key != speaker for key, speaker in SortedTable(data.folder / table).rows())
+    return task.is_dialogue or table in data.digests
 
 
 def _lacking(model: NamedModel, task: Task, data: CheckedSet) -> list[str]:

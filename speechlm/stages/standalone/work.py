@@ -7,18 +7,18 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from speechlm.config import MixEntry
 from speechlm.config.model import family_of
 from speechlm.config.score import reference_tables
 from speechlm.errors import UserError, suggest
 from speechlm.formats.datadir.fingerprint import fingerprint
-from speechlm.formats.datadir.output_dir import RECORD
+from speechlm.formats.datadir.output_dir import RECORD, guarded_outputs
 from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.formats.datadir.tables import REJECTED_FILE
 from speechlm.formats.datadir.validation import validate_dir
-from speechlm.formats.prepare import preparing, require_utterances, write_corpus
+from speechlm.formats.prepare import preparing, require_utterances
 from speechlm.formats.readers.detect import read_corpus, read_sets
 from speechlm.formats.readers.names import stem_of
 from speechlm.formats.spool import spilling_near
@@ -73,23 +73,18 @@ class WorkFolder:
             for table in without:
                 sets[name].tables.pop(table, None)
             require_utterances(sets[name], self.source)
-            write_corpus(sets[name], prepared)
+            with guarded_outputs([prepared]) as [fresh]:
+                sets[name].write(fresh)
         with spilling_near(self.directory):
             inputs = [REVISIONS["validate"], fingerprint(prepared), held_out]
         stamp = read_stamp(folder)
         if stamp.get("inputs") != inputs or damage(folder, stamp["files"]):
-            if foreign := {*folder.glob("*")} - {
-                folder / n for n in (STAMP, *stamp.get("files", ()))
-            }:
-                raise UserError(
-                    f"{min(foreign)} is not known as speechlm's, and its folder must be made "
-                    "again. Move it away, or name another output folder."
-                )
-            with staged_dir(folder) as output:
-                report = validate_dir(prepared, output, held_out=held_out, jobs=count_cores())
-                stamp = {"inputs": inputs, "digests": report.digests, "files": seal(output)}
-                stamp |= {"ids": len(SortedTable(output / "ids")), "listed": len(report.rejected)}
-                write_json(output / STAMP, stamp)
+            try:
+                stamp = _validate(prepared, folder, held_out, inputs)
+            except UserError as error:
+                if str(prepared) not in str(error):
+                    raise
+                raise UserError(f"{error}\n{prepared} is made from {self.source}.") from None
         if stamp["listed"]:
             logger.warning(f"{stamp['listed']} utterance(s) are listed in {folder / REJECTED_FILE}")
         return CheckedSet(name, prepared, folder, stamp["digests"], stamp["ids"])
@@ -113,11 +108,29 @@ class WorkFolder:
         decoding = Decoding(model.config, use, data.folder, directory, sources.copy, SHARD_SECONDS)
         if decoding.problem():
             if decoding.stamp().get("key", decoding.key) != decoding.key:
-                logger.info(f"{directory} is of another model, data or settings, and is replaced")
+                logger.warning(
+                    f"{directory} is of another model, data or settings, and is replaced"
+                )
             inputs = Inputs(data.folder, language=model.language)
             settings = model.config.decode
             decode_here(decoding, worker(model.decoder, task, settings, inputs, directory).decode)
         return decoding
+
+
+def _validate(prepared: Path, folder: Path, held_out: bool, inputs: list) -> dict[str, Any]:
+    """Returns the stamp."""
+    ours = {folder / name for name in (STAMP, *read_stamp(folder).get("files", ()))}
+    if foreign := set(folder.glob("*")) - ours:
+        raise UserError(
+            f"{min(foreign)} is not known as speechlm's, and its folder must be made again. "
+            "Move it away, or name another output folder."
+        )
+    with staged_dir(folder) as output:
+        report = validate_dir(prepared, output, held_out=held_out, jobs=count_cores())
+        stamp = {"inputs": inputs, "digests": report.digests, "files": seal(output)}
+        stamp |= {"ids": len(SortedTable(output / "ids")), "listed": len(report.rejected)}
+        write_json(output / STAMP, stamp)
+    return stamp
 
 
 def _set_name(source: Path) -> str:

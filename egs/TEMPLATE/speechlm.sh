@@ -13,7 +13,7 @@ stages: 1 prepare, 2 validate, 3 train_tokenizers, 4 tokenize, 5 train, 6 export
         8 score, 9 pack
 
   --stage N, --stop_stage N   first and last stage, by number or name
-  --corpus DIR                the raw corpus; else its variable in db.sh; else a download
+  --corpus DIR                the raw corpus, or its URL; else its variable in db.sh; else a download
   --workdir DIR               where data/, dump/ and exp/ go; default: the recipe's folder
   --config FILE               the experiment; default: conf/default.yaml
   --set KEY=VALUE             change one of its settings; may be repeated

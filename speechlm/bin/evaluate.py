@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from speechlm.bin.cli import Parser, at_least, run
 from speechlm.formats.audio.commands import allow_commands
+from speechlm.formats.audio.locations import is_url
 from speechlm.models.folder import ModelFolder, is_foreign
 
 if TYPE_CHECKING:
@@ -18,7 +19,12 @@ def add_model_options(parser: Parser) -> None:
         metavar="MODEL",
         help="exp/<tag>/model, its archive, or a Whisper such as openai/whisper-base",
     )
-    parser.add_argument("data", metavar="DATA", type=Path, help="anything that `prepare` reads")
+    parser.add_argument(
+        "data",
+        metavar="DATA",
+        type=lambda name: name if is_url(name) else Path(name),
+        help="anything that `prepare` reads",
+    )
     parser.add_argument(
         "--split",
         nargs="?",

@@ -18,6 +18,7 @@ from speechlm.bin.cli import Parser, at_least, resolved, run
 from speechlm.devices import computing_on
 from speechlm.errors import UserError, suggest
 from speechlm.formats.audio.commands import allow_commands
+from speechlm.formats.audio.locations import is_url
 from speechlm.generate.settings import check_settings
 from speechlm.signals import die_with_parent
 from speechlm.stages import s5_train
@@ -31,7 +32,7 @@ logger = logging.getLogger("speechlm.plan")
 
 _SHELL_DESCRIPTOR = 3
 _BEFORE_PACKING = 8.999
-_KEPT_AS_GIVEN = "recipe", "corpus", "local_data_opts", "nj", "ngpu", "nproc", "num_nodes"
+_KEPT_AS_GIVEN = "recipe", "local_data_opts", "nj", "ngpu", "nproc", "num_nodes"
 
 
 def tell_shell(**variables: object) -> None:
@@ -45,9 +46,9 @@ def _parse() -> Any:
     """utils/stages.sh has checked the options' names, and passes on those that were given."""
     parser = Parser("plan", __doc__)
     parser.prog, parser.usage = "run.sh", "run.sh [options]; see --help"
-    for name in "config", "tag", "decode_tag", "train_set", "valid_set":
+    for name in "corpus", "config", "tag", "decode_tag", "train_set", "valid_set":
         parser.add_argument(f"--{name}")
-    for name in "recipe", "workdir", "corpus":
+    for name in "recipe", "workdir":
         parser.add_argument(f"--{name}", type=resolved)
     # The defaults leave room for a user's stages before the first and after the last.
     parser.add_argument("--stage", type=_stage_number, default=0)
@@ -98,12 +99,20 @@ def _find(name: str, *folders: Path) -> Path:
     return next((path for path in options if path.exists()), options[-1]).absolute()
 
 
+def _corpus(arguments: Any, workdir: Path) -> Path | None:
+    """For a URL, the place of its copy, which only a run of stage 1 brings up to date."""
+    if not (name := arguments.corpus) or not is_url(name):
+        return name and resolved(name)
+    from speechlm.formats.remote import located, place_of
+
+    fetches = arguments.stage <= 1 <= arguments.stop_stage and arguments.dry_run != "true"
+    return (located if fetches else place_of)(name, workdir / "downloads")
+
+
 def _build_run(arguments: Any) -> Run:
     recipe, workdir = arguments.recipe, arguments.workdir or arguments.recipe
-    given, usual = (
-        arguments.config and _find(arguments.config, recipe),
-        recipe / "conf/default.yaml",
-    )
+    given = arguments.config and _find(arguments.config, recipe)
+    usual = recipe / "conf/default.yaml"
     sets = {name: getattr(arguments, name) for name in ("train_set", "valid_set", "test_sets")}
     overrides = [f"data.{name}={value!r}" for name, value in sets.items() if value]
     overrides += arguments.set + ["data.allow_commands=true"] * (arguments.allow_commands == "true")
@@ -113,6 +122,7 @@ def _build_run(arguments: Any) -> Run:
     options = {name: getattr(arguments, name) for name in _KEPT_AS_GIVEN}
     options["first_stage"] = max(math.ceil(arguments.stage), 1)
     options["last_stage"] = min(math.floor(arguments.stop_stage), len(STAGES))
+    options["corpus"] = _corpus(arguments, workdir)
     options["decode_tag"], folder = arguments.decode_tag, workdir / "exp" / tag
 
     def build(path: Path, earlier: Sequence[str]) -> Run:

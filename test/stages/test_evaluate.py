@@ -122,6 +122,11 @@ def test_data_without_references_gets_outputs_and_no_stale_score(recipe, model, 
         run(model, data, output, "tts")
 
 
+def test_the_data_may_be_a_url(recipe, model, data, tmp_path):
+    run(model, f"file://{data}", tmp_path / "out", "asr")
+    assert files(tmp_path / "out/decode/asr") == files(recipe.experiment / "decode/asr")
+
+
 def test_it_resumes_and_decodes_again_only_what_has_changed(model, data, tmp_path, monkeypatch):
     run(model, data, tmp_path / "whole", "asr")
     decode, seen, output = ShardDecoder.decode, [], tmp_path / "out"

@@ -26,7 +26,7 @@ def ask(tmp_path, monkeypatch):
         return plan._build_run(plan._parse())
 
     typed = "--config", "conf/mine.yaml", "--test_sets", "valid", "--set", "train.lr=0.5"
-    run = ask(*typed, "--allow_commands", "true")
+    run = ask(*typed, "--set", "data={allow_commands: true}")
     recall.remember(run)
     for stage in (2, 3):
         pipeline.execute(run, stage)
@@ -58,6 +58,14 @@ def test_the_settings_outlive_the_command_and_the_config_file(ask, tmp_path):
     [change] = ask("--stage", "7", "--set", "train.lr=0.1").workspace().changes
     assert "train.lr was 0.5" in change
     assert ask("--stage", "5").workspace().changes  # Training is told everything.
+
+
+def test_only_stage_1_fetches_a_corpus(ask, tmp_path):
+    url = "--corpus", f"file://{tmp_path}/data/test"
+    place = ask(*url, "--stage", "2").corpus
+    assert ask(*url, "--dry_run", "true").corpus == place and not place.exists()
+    assert ask(*url).corpus == place
+    assert (place / "text").read_text() == (tmp_path / "data/test/text").read_text()
 
 
 def test_a_plugin_that_only_the_experiment_names_is_not_run(ask, tmp_path):

@@ -10,6 +10,7 @@ from speechlm.scoring.decoded_set import ScoredSet
 from speechlm.scoring.metrics.base import Result
 from speechlm.scoring.privacy import Redactor
 from speechlm.scoring.report import summary
+from speechlm.scoring.report.confusion import confusion_matrix
 from speechlm.scoring.report.examples import Examples
 from speechlm.scoring.report.loss_chart import draw, read_curves
 
@@ -57,6 +58,7 @@ def render_report(
             "result": results[scored.decoded.name],
             "figures": summary.figures(results[scored.decoded.name]),
             "examples": Examples(scored, AUDIO_BUDGET_BYTES // len(scored_sets)),
+            "matrix": confusion_matrix(scored),
             "listed": list(scored.listed.values()),
         }
         for scored in scored_sets

@@ -86,6 +86,12 @@ def _override(key: str, value: Any) -> str:
     return f"{key}={json.dumps(value, ensure_ascii=False)}"
 
 
+def lasting_overrides(run: Run) -> list[str]:
+    """One for each key that was typed, but not those for this run's training alone, or consent."""
+    idle = _idle_keys(run.config) - {"decode.batch_size"}
+    return [_override(*pair) for pair in _assignments(run.overrides) if pair[0] not in idle]
+
+
 def _settings(run: Run) -> list[tuple[str, Any]]:
     """What a fresh work folder must be told, beside the config file, to get these settings.
 

@@ -10,7 +10,7 @@ from speechlm.config import to_plain
 from speechlm.config.schema import flattened
 from speechlm.config.yaml_files import read_yaml
 from speechlm.errors import UserError
-from speechlm.stages.common import extension
+from speechlm.stages.common import extension, provenance
 from speechlm.stages.common.record import CONFIG
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import read_stamp
@@ -40,9 +40,8 @@ def remember(run: Run) -> None:
     is_recalled = run.config_path == run.experiment / CONFIG or (run.decode_tag and path.exists())
     if is_recalled or run.workspace().changes:
         return
-    # Consent holds for one run, and a tag's settings for that tag.
-    passing = ("data.allow_commands", *(("decode", "score") if run.decode_tag else ()))
-    overrides = [one for one in run.overrides if not one.strip().startswith(passing)]
+    of_tag = ("decode.", "score.") if run.decode_tag else ()
+    overrides = [one for one in provenance.lasting_overrides(run) if not one.startswith(of_tag)]
     note = {
         "config": str(run.config_path),
         "overrides": overrides,

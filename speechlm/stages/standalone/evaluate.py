@@ -30,7 +30,7 @@ _OF_TRAINING = "seed", "data", "tasks", "tokenizers", "model", "augment", "train
 
 def evaluate(
     model: NamedModel,
-    source: Path,
+    source: Path | str,
     output: Path,
     task_names: Sequence[str] = (),
     split: str | None = None,
@@ -79,7 +79,7 @@ def _lacking(model: NamedModel, task: Task, data: CheckedSet) -> list[str]:
     return [part.table for part in parts if part.table not in data.digests]
 
 
-def _possible_tasks(model: NamedModel, source: Path, data: CheckedSet) -> list[Task]:
+def _possible_tasks(model: NamedModel, source: Path | str, data: CheckedSet) -> list[Task]:
     mix = model.config.data.mix
     tested = [entry.task for entry in mix if entry.test_sets != ()] or [one.task for one in mix]
     every = list(map(model.task, dict.fromkeys(tested)))
@@ -96,7 +96,7 @@ def _possible_tasks(model: NamedModel, source: Path, data: CheckedSet) -> list[T
     return chosen
 
 
-def _refusal(source: Path, data: CheckedSet, lacking: dict[str, list[str]]) -> str:
+def _refusal(source: Path | str, data: CheckedSet, lacking: dict[str, list[str]]) -> str:
     needs = "; ".join(f"{task} needs {' and '.join(tables)}" for task, tables in lacking.items())
     return (
         f"{source} lacks what the model reads: {needs}. It has {', '.join(data.digests)}. "

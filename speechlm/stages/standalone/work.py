@@ -21,6 +21,7 @@ from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import preparing, require_utterances
 from speechlm.formats.readers.detect import read_corpus, read_sets
 from speechlm.formats.readers.names import stem_of
+from speechlm.formats.remote import located
 from speechlm.formats.spool import spilling_near
 from speechlm.sequence.task import TURNS_TABLE, Task
 from speechlm.stages.common.run import count_cores
@@ -139,18 +140,25 @@ def _set_name(source: Path) -> str:
     return name.strip("_.+@-")[:60] or "test"
 
 
-def check_folder(directory: Path, source: Path, command: str, outputs: Sequence[str] = ()) -> None:
-    """Stops unless the command can work there without harm to the corpus or to a user's files."""
+def _check_apart(directory: Path, source: Path) -> None:
     if not source.exists():
         raise UserError(f"{source} does not exist. Name a manifest or a folder.")
-    if directory.exists() and not directory.is_dir():
-        raise UserError(f"{directory} is a file. Name a folder for the output.")
     read, written = source.resolve(), directory.resolve()
     if written.is_relative_to(read) or any(read.is_relative_to(written / n) for n in _FOLDERS):
         raise UserError(
             f"the output {directory} overlaps the data {source}, which is only read. "
             "Name a folder elsewhere."
         )
+
+
+def check_folder(
+    directory: Path, source: Path | str, command: str, outputs: Sequence[str] = ()
+) -> None:
+    """Stops unless the command can work there without harm to the corpus or to a user's files."""
+    if isinstance(source, Path):
+        _check_apart(directory, source)
+    if directory.exists() and not directory.is_dir():
+        raise UserError(f"{directory} is a file. Name a folder for the output.")
     if (owner := read_stamp(directory, MARK).get("command")) == command:
         return
     if owner:
@@ -165,12 +173,12 @@ def check_folder(directory: Path, source: Path, command: str, outputs: Sequence[
 
 @contextmanager
 def work_folder(
-    directory: Path, source: Path, command: str, outputs: Sequence[str] = ()
+    directory: Path, source: Path | str, command: str, outputs: Sequence[str] = ()
 ) -> Iterator[WorkFolder]:
-    """Locked, for reading the corpus `source`. `outputs` are what else the command writes there."""
+    """Locked, for reading a corpus's path or URL. `outputs` are what else is written there."""
     check_folder(directory, source, command, outputs)
     busy = f"another command is writing to {directory}. Wait for it, or name another folder."
     with locked(directory / ".lock", busy=busy):
         if not read_stamp(directory, MARK):
             write_json(directory / MARK, {"command": command})
-        yield WorkFolder(directory, source)
+        yield WorkFolder(directory, located(str(source), directory / "downloads"))

@@ -146,7 +146,8 @@ def _settings(folder: Path, scored_with: Any, results: Mapping[str, Any]) -> dic
         whole = config.identity() | {"decode": to_plain(config.decode)}
         whole["score"] = to_plain(config.score)
         plain = {section: value for section, value in whole.items() if section in plain}
-    redact, settings = Redactor({}), {}
+    redact = Redactor({})
+    settings: dict[str, Any] = {}
     for result in results.values():
         settings |= {key: result[key] for key in ("model", "language") if key in result}
         if "training_data" in result:

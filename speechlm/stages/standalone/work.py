@@ -128,8 +128,13 @@ def _validate(prepared: Path, folder: Path, held_out: bool, inputs: list) -> dic
         )
     with staged_dir(folder) as output:
         report = validate_dir(prepared, output, held_out=held_out, jobs=count_cores())
-        stamp = {"inputs": inputs, "digests": report.digests, "files": seal(output)}
-        stamp |= {"ids": len(SortedTable(output / "ids")), "listed": len(report.rejected)}
+        stamp = {
+            "inputs": inputs,
+            "digests": report.digests,
+            "ids": len(SortedTable(output / "ids")),
+            "listed": len(report.rejected),
+            "files": seal(output),
+        }
         write_json(output / STAMP, stamp)
     return stamp
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from speechlm.config.best_metric import check_best_metric, decoded_metric, validation_defaults
 from speechlm.config.defaults import implied_defaults, kept_defaults, with_listening_defaults
 from speechlm.config.schema import (
     BadSetting,
@@ -110,7 +111,10 @@ def build_config(
         return replace(config, written=tuple(sorted(recorded)))
 
     def fresh() -> Config:
-        return resolved(implied_defaults(over({})))
+        config = resolved(defaults := implied_defaults(over({})))
+        if decoded_metric(config):
+            return resolved(merge(defaults, validation_defaults(config)))
+        return config
 
     written = _keys_of(plain, overrides)
     try:
@@ -120,8 +124,10 @@ def build_config(
                 kept = resolved(kept_defaults(old, over({})))
                 withdrawn = set(old.written or ()) - written - _LENGTH_KEYS
                 if _is_same_but_for_length(kept, old) and _still_hold(withdrawn, old, fresh):
+                    check_best_metric(kept)
                     return kept
-        return fresh()
+        check_best_metric(config := fresh())
+        return config
     except BadSetting as error:
         nearest_first = (error.path[:depth] for depth in range(len(error.path), 0, -1))
         place = next((places[key] for key in nearest_first if key in places), str(source))
@@ -194,6 +200,7 @@ def _with_paths_located(whole: Any, source: Path) -> Any:
     bases = [Path(), folder, recipe, Path(str(workdir or "."))]
     tokenizers = section(whole, "tokenizers")
     named = [(section(tokenizers, name), "model") for name in tokenizers]
+    named.append((section(section(whole, "train"), "valid_score"), "judge"))
 
     def located(name: str) -> str:
         paths = (base / os.path.expanduser(name) for base in bases)

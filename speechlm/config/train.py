@@ -84,7 +84,11 @@ class TrainConfig:
     valid_every: int | None = setting(500, low=1)
     """Steps between validations. Unset, as in fine-tuning: a tenth of the run, at most 500."""
     best_metric: str = "loss"
-    """A key of the validation lines of metrics.jsonl, such as `asr/valid/accuracy` or `step`."""
+    """A key of the validation lines, or [a decoded one](checkpoints.md) like `asr/valid/wer`."""
+    valid_decode: dict[str, Any] = field(default_factory=dict, metadata={"sparse": True})
+    """Keys of `decode` for a decoded `best_metric`. The others are as when training began."""
+    valid_score: dict[str, Any] = field(default_factory=dict, metadata={"sparse": True})
+    """The same for `score`."""
     keep_best: int = setting(3, low=1)
     """How many of the best checkpoints are kept, and averaged in stage 6."""
     patience: int | None = setting(None, low=1)

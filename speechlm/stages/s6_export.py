@@ -21,6 +21,8 @@ from speechlm.storage import damage, digest, file_digest, remove, seal, staged_d
 from speechlm.train.checkpoints import Checkpoints
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from speechlm.train.tensor_file import TensorFile
 
 logger = logging.getLogger(__name__)
@@ -70,11 +72,14 @@ def exported_files(run: Run) -> list[str]:
 
 @contextmanager
 def assembled(
-    run: Run, data: TrainingData, steps: list[int]
+    run: Run, data: TrainingData, steps: list[int], weights: "dict[str, Tensor] | None" = None
 ) -> "Iterator[tuple[ModelFolder, TensorFile]]":
-    """The description of the mean of the checkpoints `steps`, and that in a temporary file."""
+    """The description of the mean of the checkpoints `steps`, and that in a temporary file.
+
+    `weights` that are not yet saved take the place of the checkpoints.
+    """
     from speechlm.train.on_disk import scratch_folder
-    from speechlm.train.start import averaged_model
+    from speechlm.train.start import averaged_model, exported_mean
 
     sets = [dataset.examples for dataset in data.train or data.valid]
     ratios = {
@@ -90,7 +95,11 @@ def assembled(
     checkpoints = Checkpoints(run.experiment / "checkpoints")
     config = run.located_config()
     with scratch_folder(run.experiment / ".export.scratch") as scratch:
-        mean, architectures = averaged_model(config, data, digests, checkpoints, steps, scratch)
+        mean, architectures = (
+            averaged_model(config, data, digests, checkpoints, steps, scratch)
+            if weights is None
+            else exported_mean(config, data, digests, [weights], scratch)
+        )
         folder = ModelFolder(model, run.config, data.vocabulary, ratios, digests, steps)
         yield replace(folder, architectures=architectures), mean
 

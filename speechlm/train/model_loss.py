@@ -25,6 +25,8 @@ STAGE_5_ONLY = {
     "stream_weights": "Put them into the model's loss",
     "freeze": "Set requires_grad on the parameters",
     "init_from": "Load the weights into the model",
+    "valid_decode": "Decode in `evaluate`",
+    "valid_score": "Score in `evaluate`",
     "new_lr": "All parameters take `lr`",
     "pipeline_stages": "Use `zero_stage`",
     "activation_checkpointing": "Use torch.utils.checkpoint in the model",

@@ -1,11 +1,33 @@
-"""How a rank that has run out of memory tells the next start to use smaller micro-batches."""
+"""What the ranks note about memory, for the launcher and for the next start."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from speechlm.errors import UserError
-from speechlm.storage import write_text
+from speechlm.storage import read_json, write_json, write_text
 
 _NOTES = "log/micro_batch_tokens.{rank}.txt"
+_START = "log/start.json"
+
+
+class Start(NamedTuple):
+    """As rank 0 saw it. A rank that is killed can tell nothing afterwards."""
+
+    on_cpu: bool = False
+    memory_mb: int | None = None
+    """Before the first step, if it got so far."""
+
+
+def note_start(experiment: Path, start: Start) -> None:
+    write_json(experiment / _START, start._asdict())
+
+
+def take_noted_start(experiment: Path) -> Start:
+    if not (path := experiment / _START).is_file():
+        return Start()
+    start = Start(**read_json(path))
+    path.unlink()
+    return start
 
 
 class RestartNeeded(UserError):

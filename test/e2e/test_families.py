@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import soundfile
 import soxr
@@ -19,6 +20,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from speechlm import SpeechLM, UserError
 from speechlm.formats.datadir.tables import read_table, write_table
 from speechlm.models.folder import WEIGHTS
+from speechlm.registry import METRICS
 from speechlm.stages.common import pipeline
 from speechlm.stages.s5_train import trial
 from speechlm.storage import read_json, write_json
@@ -166,9 +168,26 @@ def test_training_that_does_no_good_leaves_the_starting_model(workdir, name):
     ],
 )
 def test_who_wins_with_so_many_errors_in_ten_words(before, after, winners):
-    counts = [[trial.Errors(errors, 10) for errors in side] for side in (before, after)]
-    wins = (trial.start_wins(rule, *counts) for rule in ("unless_beaten", "if_better"))
-    assert tuple("start" if won else "trained" for won in wins) == winners
+    assert who_wins("wer", before, after) == winners
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "winners"),
+    [
+        ([1] * 8, [2] * 8, ("trained", "trained")),
+        ([1] * 8, [1] * 7 + [9], ("start", "trained")),
+        ([2] * 8, [2] * 8, ("start", "trained")),
+        ([2] * 8, [1] * 8, ("start", "start")),
+    ],
+)
+def test_who_wins_by_a_metric_that_is_better_when_higher(before, after, winners):
+    assert who_wins("accuracy", before, after) == winners
+
+
+def who_wins(metric, before, after):
+    rows = [np.array([(count, 10) for count in side]) for side in (before, after)]
+    wins = (trial.start_wins(r, METRICS[metric], *rows) for r in ("unless_beaten", "if_better"))
+    return tuple("start" if won else "trained" for won in wins)
 
 
 def test_adapting_to_new_words_forgets_nothing(workdir):

@@ -25,6 +25,7 @@ from speechlm.errors import UserError
 from speechlm.stages import s5_train
 from speechlm.stages.common.run import Launch
 from speechlm.train import interface
+from speechlm.train.restarts import Start, note_start
 
 STEPS = 60
 SETTINGS = [f"train.max_steps={STEPS}", "train.save_every=4", "train.valid_every=20"]
@@ -117,19 +118,20 @@ def test_under_zero_the_ranks_start_again_when_one_runs_out_of_memory(
 
 
 @pytest.mark.parametrize(
-    ("log", "zero_stage", "named"),
+    ("start", "zero_stage", "named"),
     [
-        ("training on cpu\n", 3, []),
-        ("training on cpu\n", 1, ["zero_stage"]),
-        ("training on cpu\n812 MB of memory before the first step", 3, ["micro_batch_tokens"]),
-        ("training on cuda:0\n812 MB of memory before the first step", 1, []),
+        (Start(True), 3, []),
+        (Start(True), 1, ["zero_stage"]),
+        (Start(True, 812), 3, ["micro_batch_tokens"]),
+        (Start(False, 812), 1, []),
     ],
 )
 def test_a_killed_rank_gets_only_advice_that_can_help(
-    tmp_path, toy_workdir, log, zero_stage, named
+    tmp_path, toy_workdir, start, zero_stage, named
 ):
     run = toy.make_run(toy_workdir, f"train.zero_stage={zero_stage}", experiment=tmp_path)
-    program = ["bash", "-c", 'echo "$0"; kill -KILL $$', log]
+    note_start(tmp_path / "rank", start)
+    program = ["bash", "-c", 'cp "$0"/rank/log/* "$0"/log; kill -KILL $$', str(tmp_path)]
     launch = Launch([str(REPO / "utils/run.py")], 1, tmp_path / "log/train.log", program)
     with pytest.raises(UserError, match="host's memory") as failure:
         s5_train.execute(replace(run, nproc=2, launch=launch))

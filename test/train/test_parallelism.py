@@ -27,9 +27,10 @@ COMMON = ["train.max_steps=10", "train.valid_every=5", f"train.clip_norm={CLIP}"
 COMMON += ["model.dropout=0.1"]
 MIXED = ["data.mix=[asr, textlm]", "train.tokens_per_step=45", "train.micro_batch_tokens=24"]
 WHISPER = ["train.tokens_per_step=110", "train.micro_batch_tokens=60"]
+DECODED = "asr/valid/decoded_perplexity"
 # By name, one of `tiny.settings` and what is added to it.
 MODELS = {
-    "scratch": ["log_mel", *MIXED],
+    "scratch": ["log_mel", *MIXED, f"train.best_metric={DECODED}", "decode.text.max_frames=3"],
     "tied": ["llama", *MIXED],
     "lora": ["frozen_whisper", *MIXED, "model.lora={rank: 2}"],
     "whisper_encoder": ["trainable_whisper", *MIXED],
@@ -242,6 +243,14 @@ def test_two_ranks_give_the_figures_of_one(runs, layout):
         steps = zip(*(read_lines(experiment / f"rank{n}.jsonl") for n in (0, 1)), strict=True)
         tasks = [[set().union(*line["datasets"]) for line in lines] for lines in steps]
         assert any({1} in pair and 0 in set.union(*pair) for pair in tasks), "none had only text"
+
+
+@pytest.mark.parametrize("layout", [one for one in SHARDED + PIPED if "scratch" in one], ids=str)
+def test_the_copy_that_decodes_has_the_weights_that_the_ranks_share(runs, layout):
+    """Stage 8's perplexity, on rank 0's copy, against the one that the ranks count together."""
+    experiment = runs / name_of(*layout)
+    counted = figures(experiment, "asr/valid/perplexity", "valid")
+    assert counted and figures(experiment, DECODED, "valid") == pytest.approx(counted, rel=1e-5)
 
 
 @pytest.mark.parametrize("layout", RECUT, ids=str)

@@ -25,6 +25,7 @@ from speechlm.errors import UserError
 from speechlm.nn.network import Network
 from speechlm.signals import die_with_parent
 from speechlm.stages.common.datasets import training_data
+from speechlm.stages.s5_train.decoding import BestMetric
 from speechlm.stages.s5_train.trainer import build_trainer
 from speechlm.tokenizers.token_store import UnreadableTokens
 from speechlm.train import flops, tuning
@@ -171,7 +172,7 @@ def main(workdir, output, scenarios):
         for scenario in scenarios:
             experiment = output / scenario["name"]
             experiment.mkdir(exist_ok=True)
-            run = toy.make_run(workdir, *scenario.get("set", []))
+            run = toy.make_run(workdir, *scenario.get("set", []), experiment=experiment)
             workspace = run.workspace()
             with closing_groups(), ExitStack() as stack:
                 log = "log" if ranks.is_rank_0 else f"log{ranks.rank}"
@@ -182,7 +183,8 @@ def main(workdir, output, scenarios):
                 observe(scenario, experiment / f"rank{ranks.rank}.jsonl", stack)
                 try:
                     data, digests = training_data(workspace), workspace.tokenizer_digests()
-                    state = build_trainer(run.config, data, digests, experiment, ranks).run()
+                    given = run.config, data, digests, experiment, ranks, BestMetric.of(run, data)
+                    state = build_trainer(*given).run()
                     outcome = dataclasses.asdict(state)
                 except UserError as error:
                     outcome = {"error": str(error)}

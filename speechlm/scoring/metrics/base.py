@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from speechlm import config as sections
 from speechlm.config.score import MetricConfig, ScoreConfig
 from speechlm.errors import UserError
 from speechlm.registry import METRICS, Registered
@@ -52,6 +53,11 @@ class Metric(Registered):
     def is_implied(cls, scored: ScoredSet) -> bool:
         """Whether a set gets it although its task does not name it."""
         return False
+
+    @classmethod
+    def why_unavailable(cls, config: sections.Config) -> str | None:
+        """If this experiment can never get it, the cause and the remedy: "needs ..."."""
+        return None
 
     @classmethod
     def formula(cls, sums: np.ndarray) -> float:

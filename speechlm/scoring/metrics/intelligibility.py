@@ -6,6 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from speechlm import config as sections
 from speechlm.config.score import JudgeConfig, ScoreConfig
 from speechlm.errors import UserError
 from speechlm.languages import known_code, whisper_code
@@ -32,8 +33,11 @@ def _can_listen(model: Path) -> bool:
     if not (model / HEADER).is_file():
         return False
     folder = ModelFolder.open(model)
-    asr = folder.config.tasks.get("asr")
-    return asr is not None and "asr" in folder.vocabulary.tasks and len(asr.conditions) == 1
+    return _has_recognition(folder.config) and "asr" in folder.vocabulary.tasks
+
+
+def _has_recognition(config: sections.Config) -> bool:
+    return "asr" in config.tasks and len(config.tasks["asr"].conditions) == 1
 
 
 def _load_judge(whisper: str | None, own_model: Path) -> "Judge":
@@ -69,6 +73,12 @@ class Intelligibility(SpeechMetric):
     def is_implied(cls, scored: ScoredSet) -> bool:
         """No other score of spoken text tells if the words are right."""
         return scored.decoded.is_speech and scored.decoded.input_text_file == "text"
+
+    @classmethod
+    def why_unavailable(cls, config: sections.Config) -> str | None:
+        if config.score.judge is None and not _has_recognition(config):
+            return "needs a listener. Set score.judge to a Whisper model, or also train asr."
+        return None
 
     @classmethod
     def title(cls, result: Result | None = None) -> str:

@@ -13,7 +13,7 @@ from speechlm.stages.common.jobs import run_one
 from speechlm.stages.common.record import has_begun
 from speechlm.stages.common.run import Run
 from speechlm.train import placement
-from speechlm.train.restarts import noted_tokens
+from speechlm.train.restarts import Start, noted_tokens, take_noted_start
 
 logger = logging.getLogger(__name__)
 
@@ -69,26 +69,27 @@ def execute(run: Run) -> None:
         options += ["--num-nodes", str(run.num_nodes)]
     environment = {"DS_ACCELERATOR": "cpu"} if run.stays_on_cpu else {}
     most_tokens = math.inf
+    take_noted_start(run.experiment)  # An earlier run's.
     while status := run_one(launch, options, **environment):
-        tokens = noted_tokens(run.experiment)
+        tokens, start = noted_tokens(run.experiment), take_noted_start(run.experiment)
         if tokens is None or tokens >= most_tokens:
             failure = f"training failed with status {status}. Its log, shown above, is {launch.log}"
             if status == 128 + signal.SIGKILL:
-                failure += f"\n{advice_after_kill(run, launch.log.read_text(errors='replace'))}"
+                failure += f"\n{advice_after_kill(run, start)}"
             raise UserError(failure)
         most_tokens = tokens
         logger.info(f"starting the ranks again, with micro-batches of at most {tokens} tokens")
 
 
-def advice_after_kill(run: Run, log: str) -> str:
+def advice_after_kill(run: Run, start: Start) -> str:
     """A host kills the process that takes too much of its memory. Only what can help is named."""
     settings, remedies = run.config.train, ["ask for more (--mem in cmd.sh, on a cluster)"]
     if run.ranks_per_node > 1:
         remedies.append("start fewer ranks on each node")
-    if "training on cpu" in log:  # Otherwise the weights and activations are on the accelerator.
+    if start.on_cpu:  # Otherwise the weights and activations are on the accelerator.
         can_shard = settings.zero_stage < 3 and settings.pipeline_stages == 1
         if can_shard and run.world_size > 1:
             remedies.append("divide the model among the ranks with train.zero_stage=3")
-        if held := re.search(r"(\d+ MB) of memory before the first step", log):
-            remedies.append(f"lower train.micro_batch_tokens (a rank needs {held[1]} regardless)")
+        if held := start.memory_mb:
+            remedies.append(f"lower train.micro_batch_tokens (a rank needs {held} MB regardless)")
     return f"A rank was killed. If the host's memory ran out, {', or '.join(remedies)}."

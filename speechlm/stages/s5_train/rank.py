@@ -13,7 +13,7 @@ from speechlm.errors import UserError
 from speechlm.stages.common import experiment
 from speechlm.stages.common.run import Run
 from speechlm.train.checkpoints import TrainState
-from speechlm.train.restarts import RestartNeeded, take_noted_tokens
+from speechlm.train.restarts import RestartNeeded, Start, note_start, take_noted_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +31,10 @@ def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
             experiment.begin(workspace, run.experiment)
 
         from speechlm.stages.common.datasets import list_left_out, training_data
+        from speechlm.stages.s5_train.decoding import BestMetric
         from speechlm.stages.s5_train.optional_tables import with_optional_tables
         from speechlm.stages.s5_train.trainer import build_trainer
-        from speechlm.train.deepspeed.accelerator import current_device, is_cpu
+        from speechlm.train.deepspeed.accelerator import current_device, is_cpu, peak_memory_bytes
         from speechlm.train.ranks import join_ranks
 
         if is_cpu() and run.config.train.zero_stage == 3:
@@ -46,13 +47,20 @@ def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
             if ranks.on_leader(lambda: experiment.is_finished(run.experiment)):
                 logger.info(f"{run.experiment} is already trained.")
                 return True
+            if ranks.is_rank_0:
+                note_start(run.experiment, Start(is_cpu()))
             data, config = training_data(workspace), run.located_config()
             ranks.on_leader(lambda: list_left_out(data, run.experiment))
             data, digests = with_optional_tables(run, data, ranks), workspace.tokenizer_digests()
             if tokens := ranks.on_leader(lambda: take_noted_tokens(run.experiment)):
                 config = replace(config, train=replace(config.train, micro_batch_tokens=tokens))
             try:
-                state = build_trainer(config, data, digests, run.experiment, ranks).run()
+                metric = BestMetric.of(run, data)
+                trainer = build_trainer(config, data, digests, run.experiment, ranks, metric)
+                if ranks.is_rank_0:
+                    note_start(run.experiment, Start(is_cpu(), peak_memory_bytes() >> 20))
+                state = trainer.run()
+                del trainer
             except RestartNeeded as restart:
                 restart.leave_note(run.experiment)
                 raise

@@ -9,6 +9,7 @@ from speechlm.config import Config
 from speechlm.data.dataset import TrainingData
 from speechlm.data.iter_factory import ShardedIterFactory
 from speechlm.nn.network import Network
+from speechlm.stages.s5_train.decoding import BestMetric
 from speechlm.train import flops, start
 from speechlm.train.checkpoints import Checkpoints
 from speechlm.train.compiling import compile_model
@@ -21,7 +22,12 @@ from speechlm.train.tuning import tuned
 
 
 def build_trainer(
-    config: Config, data: TrainingData, digests: Mapping[str, str], directory: Path, ranks: Ranks
+    config: Config,
+    data: TrainingData,
+    digests: Mapping[str, str],
+    directory: Path,
+    ranks: Ranks,
+    metric: BestMetric | None = None,
 ) -> DeepSpeedTrainer:
     saved = ranks.on_leader(lambda: Checkpoints(directory / "checkpoints").latest(quiet=True))
     config = replace(config, train=tuned(config.train, saved, ranks))
@@ -33,7 +39,7 @@ def build_trainer(
         return model, saved.frozen_digest if saved else start.frozen_digest(model, config)
 
     with shared_start(build, config, data.vocabulary, directory, ranks) as (model, frozen_digest):
-        return _trainer(model, frozen_digest, config, data, directory, ranks)
+        return _trainer(model, frozen_digest, config, data, directory, ranks, metric)
 
 
 def _trainer(
@@ -43,6 +49,7 @@ def _trainer(
     data: TrainingData,
     directory: Path,
     ranks: Ranks,
+    metric: BestMetric | None,
 ) -> DeepSpeedTrainer:
     settings, place = config.train, ranks.place(config.train.pipeline_stages)
     if settings.compile:
@@ -70,6 +77,8 @@ def _trainer(
         config=settings,
         directory=directory,
         seed=config.seed,
+        evaluate=metric,
+        higher_is_better=metric.higher_is_better if metric else None,
         criteria=(criterion, TokenLoss(model, data.valid, settings)),
         frozen_digest=None if config.model.stores_frozen_weights else frozen_digest,
         experiment=config,

@@ -1,0 +1,192 @@
+"""Stage 5 chooses checkpoints by a decoded metric, and trains on under raised limits."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import toy
+from support import REPO
+
+from speechlm.errors import UserError
+from speechlm.stages import s5_train
+from speechlm.stages.common import pipeline
+from speechlm.stages.common.run import Run
+from speechlm.storage import read_json
+
+PLUGIN = """
+import speechlm
+from speechlm.scoring.metrics import TextMetric
+
+@speechlm.register("first_word")
+class FirstWord(TextMetric):
+    higher_is_better = True
+
+    def statistics(self, reference, hypothesis):
+        return reference.split()[:1] == hypothesis.split()[:1], 1
+"""
+WER, OWN = "asr/valid/wer", "asr/valid/first_word"
+BY_WER = [f"train.best_metric={WER}", "decode.text.beam_size=2"]
+BY_OWN = [f"train.best_metric={OWN}", "plugins=[first_word.py]", "train.schedule=cosine"]
+IMPATIENT = ["train={lr: 0, valid_every: 1, max_steps: 9}", f"train.best_metric={WER}"]
+# By experiment, the settings of one command after another.
+COMMANDS = {
+    "plain": [["train.max_steps=80"]],
+    "by_wer": [
+        [*BY_WER, "train.max_steps=7"],
+        # Later decoding settings must not reach the validations.
+        [BY_WER[0], "train.max_steps=80", "decode.text.max_frames=1"],
+        [*BY_WER, "train.max_steps=80"],
+    ],
+    "by_own": [[*BY_OWN, "train.max_epochs=4"], [*BY_OWN, "train.max_epochs=12"]],
+    "impatient": [[*IMPATIENT, "train.patience=1"], [*IMPATIENT, "train.patience=2"]],
+}
+
+# One start-up for all of them; stage 5 would launch a process for each.
+TRAIN = """
+import contextlib, json, logging, pathlib, shutil, sys
+from speechlm.stages import s5_train
+from speechlm.stages.common import pipeline
+from speechlm.stages.common.run import Run
+from speechlm.stages.s5_train.rank import train_rank
+from speechlm.train import ranks
+
+def command(config, name, overrides):
+    run = Run.from_config(config, overrides, workdir, workdir / "exp" / name)
+    logging.getLogger("speechlm").handlers = [logging.FileHandler(workdir / f"{name}.log")]
+    if s5_train.problem(run):
+        train_rank(run)
+    for stage in (6, 7, 8, 9) if name == "by_wer" else ():
+        pipeline.execute(run, stage)
+
+workdir = pathlib.Path(sys.argv[1])
+logging.getLogger("speechlm").setLevel(logging.INFO)
+with ranks.join_ranks() as joined:
+    ranks.join_ranks = lambda _: contextlib.nullcontext(joined)
+    for name, commands in json.loads(sys.argv[2]).items():
+        for overrides in commands:
+            command(workdir / "config.yaml", name, overrides)
+    command(workdir / "exp/by_own/config.yaml", "repeated", [])
+"""
+
+
+@pytest.fixture(scope="module")
+def tokenized(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("longer")
+    for seed, (name, count) in enumerate([("train", 40), ("valid", 8)]):
+        toy.write_set(folder / "data" / name, toy.random_sentences(count, seed))
+    train = {"max_steps": None, "schedule": "constant", "tokens_per_step": 120, "lr": 0.01}
+    train |= {"valid_every": 20, "log_every": 2, "keep_best": 1}
+    sections = {"data": {"test_sets": ["valid"]}, "model": {"dropout": 0.1}, "train": train}
+    toy.write_config(folder / "config.yaml", **sections)
+    (folder / "first_word.py").write_text(PLUGIN)
+    toy.tokenize(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def workdir(tokenized):
+    command = [sys.executable, "-c", TRAIN, tokenized, json.dumps(COMMANDS)]
+    subprocess.run(command, cwd=REPO, timeout=600, check=True)
+    return tokenized
+
+
+def make_run(workdir, name, *overrides):
+    return Run.from_config(workdir / "config.yaml", overrides, workdir, workdir / "exp" / name)
+
+
+def figures(workdir, name, split, key):
+    return {line["step"]: line[key] for line in toy.read_metrics(workdir / "exp" / name, split)}
+
+
+def best_steps(workdir, name):
+    return read_json(workdir / "exp" / name / "experiment.json")["best_steps"]
+
+
+@pytest.mark.parametrize("split", ["train", "valid"])
+def test_neither_decoding_nor_an_extension_changes_a_loss(workdir, split):
+    assert figures(workdir, "by_wer", split, "loss") == figures(workdir, "plain", split, "loss")
+
+
+def test_the_logged_wer_is_that_of_stages_7_and_8_and_is_plotted(workdir):
+    rates, experiment = figures(workdir, "by_wer", "valid", WER), workdir / "exp/by_wer"
+    [best] = best_steps(workdir, "by_wer")
+    assert 0 < rates[best] == min(rates.values()) < max(rates.values())
+    assert read_json(experiment / "results.json")["asr/valid"]["wer"] == rates[best]
+    assert "asr, WER (%)" in (experiment / "report.html").read_text()
+    assert not list(experiment.glob(".*scratch"))
+
+
+def test_stages_6_to_9_follow_an_extension(workdir):
+    run = make_run(workdir, "by_wer", *COMMANDS["by_wer"][-1])
+    header = read_json(run.experiment / "model/config.json")
+    assert header["steps"] == best_steps(workdir, "by_wer") and header["steps"][0] > 7
+    assert header["config"]["train"]["max_steps"] == 80
+    assert pipeline.up_to_date_until(run, 5) == 9
+    assert "train.extensions=" in read_json(run.experiment / "results.json")["asr/valid"]["command"]
+
+
+def test_a_plugins_metric_can_be_better_when_higher(workdir):
+    shares, [best] = figures(workdir, "by_own", "valid", OWN), best_steps(workdir, "by_own")
+    assert shares[best] == max(shares.values()) > min(shares.values())
+
+
+def test_a_decayed_rate_rises_again_as_told_and_the_record_repeats_it(workdir):
+    rates = figures(workdir, "by_own", "train", "lr")
+    [extension] = read_json(workdir / "exp/by_own/experiment.json")["extensions"]
+    old_end = extension["step"]
+    assert max(rates) == 3 * old_end and rates[old_end] == rates[max(rates)] == pytest.approx(2e-4)
+    assert rates[old_end + 4] > 20 * rates[old_end]
+    assert "The rate had decayed" in (workdir / "by_own.log").read_text()
+    for split, key in ("train", "lr"), ("train", "loss"), ("valid", OWN):
+        assert figures(workdir, "repeated", split, key) == figures(workdir, "by_own", split, key)
+
+
+def test_a_decoded_metric_stops_a_run_early_and_more_patience_takes_it_on(workdir):
+    assert list(figures(workdir, "impatient", "valid", WER)) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "message"),
+    [
+        ("plain", ["train.max_steps=79"], "was 80, now 79.*not lowered.*--set train.max_steps=80"),
+        ("plain", [], "was 80, now unset.*not lowered"),
+        ("plain", ["train={max_steps: 90, patience: 9}"], "not lowered.*train.patience=null"),
+        ("plain", ["train={max_steps: 90, lr: 1}"], r"left as it is:\n  train.lr was .*\nTrain a"),
+        ("by_own", [*BY_OWN, "train={max_epochs: 12, max_steps: 999}"], "max_epochs still ends"),
+        (
+            "impatient",
+            [*IMPATIENT, "train={patience: 2, max_steps: 99}"],
+            "stopped early at step 3",
+        ),
+    ],
+)
+def test_limits_that_would_train_no_further_are_refused(workdir, name, overrides, message):
+    with pytest.raises(UserError, match=message):
+        s5_train.problem(make_run(workdir, name, *overrides))
+
+
+def test_without_checkpoints_there_is_nothing_to_go_on_from(workdir):
+    skipped = shutil.ignore_patterns("checkpoints")
+    shutil.copytree(workdir / "exp/plain", workdir / "exp/pruned", ignore=skipped)
+    with pytest.raises(UserError, match=r"no checkpoint left.*train.init_from"):
+        s5_train.problem(make_run(workdir, "pruned", "train.max_steps=90"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["train.best_metric=WER"], "asr/valid/wer"),
+        (["train.best_metric=asr/test/wer"], "'asr/valid/wer'"),
+        (["train.best_metric=asr/valid/bleu4"], "'asr/valid/bleu'"),
+        (["train.best_metric=asr/valid/mcd"], "cannot score the text that asr produces"),
+        (["train.best_metric=asr/valid/masked_accuracy"], "not measured on a causal_lm"),
+        (["data.mix=[tts]", "train.best_metric=tts/valid/judge_wer"], "Set score.judge"),
+        ([BY_WER[0], "train.valid_decode.text.beam=2"], "valid_decode.text.beam .*'beam_size'"),
+        (["train.valid_score.normalizer=none"], "has no effect"),
+    ],
+)
+def test_a_wrong_metric_is_refused_as_the_config_is_read(tokenized, overrides, message):
+    with pytest.raises(UserError, match=f"^{overrides[-1]}: train.*{message}"):
+        make_run(tokenized, "new", *overrides)

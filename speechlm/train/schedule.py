@@ -19,7 +19,7 @@ class Schedule:
             first_plan = optimization.planned_steps(before_extension(config, 0), steps_per_epoch)
         self._as_written = config
         # What follows from the length stays as the run began with it.
-        self.valid_every = optimization.valid_interval(config, first_plan)
+        self._valid_every = optimization.valid_interval(config, first_plan)
         self._warmup = optimization.warmup_steps(config, first_plan)
         self._config = replace(config, warmup_steps=self._warmup)
 
@@ -34,13 +34,21 @@ class Schedule:
             return self._planned(step)
         return left_at + (self._planned(step) - left_at) * since / self._warmup
 
+    def validates(self, step: int) -> bool:
+        """Apart from the last step. An earlier end counts if the rate had decayed towards it."""
+        earlier = self._earlier
+        if earlier is None or self.extended_at is None or step > self.extended_at:
+            return step % self._valid_every == 0
+        is_decayed_end = 0 < step == earlier.last_step and self.rate(step) != self._planned(step)
+        return is_decayed_end or earlier.validates(step)
+
     def describe_extension(self) -> str:
         """What the latest one does to the rate."""
         assert self._earlier is not None and self.extended_at is not None
         start, end = self.extended_at, self.last_step
         text = f"training goes on from step {start} to {end}"
-        if end != self._earlier.last_step:
-            text += f", and not {self._earlier.last_step} as planned"
+        if self._earlier.last_step not in (start, end):
+            text += f", in place of {self._earlier.last_step}"
         # Rates only fall short of a longer run's, and most just before an extension.
         reached = (one.step for one in self._config.extensions if one.step)
         if all(self.rate(step) == self._planned(step) for step in reached):

@@ -123,7 +123,7 @@ class DeepSpeedTrainer:
                 state.finished = step is None
                 stopping, overdue = (False, False) if step is None else step.flags
                 logs = state.step % config.log_every == 0
-                validates = state.step % self._schedule.valid_every == 0
+                validates = self._schedule.validates(state.step)
                 saves = stopping or overdue or state.step % config.save_every == 0
                 # Otherwise the host runs ahead. fp16's loss scale follows from the last step.
                 if logs or validates or saves or state.finished or config.precision == "fp16":
@@ -165,7 +165,9 @@ class DeepSpeedTrainer:
         state = self._state
         if self._unlogged.any():
             monitor.withdraw(state.step, "train")
-        if state.before_end is not None:
+        if self._schedule.validates(state.step):
+            state.before_end = None
+        elif state.before_end is not None:
             logger.info(f"step {state.step} was validated only as the last, and no longer counts")
             monitor.withdraw(state.step, "valid")
         state.reopen()

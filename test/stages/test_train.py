@@ -29,6 +29,7 @@ class FirstWord(TextMetric):
 WER, OWN = "asr/valid/wer", "asr/valid/first_word"
 BY_WER = [f"train.best_metric={WER}", "decode.text.beam_size=2"]
 BY_OWN = [f"train.best_metric={OWN}", "plugins=[first_word.py]", "train.schedule=cosine"]
+BY_OWN += ["train.log_every=1"]
 IMPATIENT = ["train={lr: 0, valid_every: 1, max_steps: 9}", f"train.best_metric={WER}"]
 # By experiment, the settings of one command after another.
 COMMANDS = {
@@ -39,7 +40,7 @@ COMMANDS = {
         [BY_WER[0], "train.max_steps=80", "decode.text.max_frames=1"],
         [*BY_WER, "train.max_steps=80"],
     ],
-    "by_own": [[*BY_OWN, "train.max_epochs=4"], [*BY_OWN, "train.max_epochs=12"]],
+    "by_own": [[*BY_OWN, "train.max_epochs=3"], [*BY_OWN, "train.max_epochs=12"]],
     "impatient": [[*IMPATIENT, "train.patience=1"], [*IMPATIENT, "train.patience=2"]],
 }
 
@@ -136,7 +137,8 @@ def test_a_decayed_rate_rises_again_as_told_and_the_record_repeats_it(workdir):
     rates = figures(workdir, "by_own", "train", "lr")
     [extension] = read_json(workdir / "exp/by_own/experiment.json")["extensions"]
     old_end = extension["step"]
-    assert max(rates) == 3 * old_end and rates[old_end] == rates[max(rates)] == pytest.approx(2e-4)
+    assert max(rates) == 4 * old_end and rates[old_end] == rates[max(rates)] == pytest.approx(2e-4)
+    assert list(figures(workdir, "by_own", "valid", OWN)) == [old_end, 20, 40, 60]
     assert rates[old_end + 4] > 20 * rates[old_end]
     assert "The rate had decayed" in (workdir / "by_own.log").read_text()
     for split, key in ("train", "lr"), ("train", "loss"), ("valid", OWN):

@@ -74,7 +74,8 @@ def test_what_followed_from_the_first_length_stays():
     earlier = (Extension(step=20, max_epochs=2),)
     unset = {"warmup_steps": None, "valid_every": None, "schedule": "constant"}
     schedule = Schedule(TrainConfig(max_steps=90, extensions=earlier, **unset), steps_per_epoch=10)
-    assert (schedule.valid_every, schedule.rate(1), schedule.rate(2)) == (2, 5e-4, 1e-3)
+    assert (schedule.rate(1), schedule.rate(2)) == (5e-4, 1e-3)
+    assert list(filter(schedule.validates, range(1, 91))) == list(range(2, 91, 2))
     assert "the 2 steps of warm-up that it began with, not 9" in schedule.describe_extension()
 
 

@@ -16,7 +16,9 @@ class Schedule:
         if config.extensions:
             self._earlier = Schedule(before_extension(config, -1), steps_per_epoch)
             self.extended_at = config.extensions[-1].step
-            first_plan = optimization.planned_steps(before_extension(config, 0), steps_per_epoch)
+        if trained := [number for number, one in enumerate(config.extensions) if one.step]:
+            began_as = before_extension(config, trained[0])
+            first_plan = optimization.planned_steps(began_as, steps_per_epoch)
         self._as_written = config
         # What follows from the length stays as the run began with it.
         self._valid_every = optimization.valid_interval(config, first_plan)

@@ -115,6 +115,8 @@ class DeepSpeedTrainer:
                 self._reopen(monitor)
             state.finished = step is None or validation.is_out_of_patience(state, config)
             if self._is_fresh and (state.finished or config.keep_start != "never"):
+                if config.keep_start == "never":
+                    state.before_end = Ranking([], 0)
                 self._validate(monitor)
                 self._save()
             while step is not None and not (state.finished or stopping):
@@ -165,7 +167,7 @@ class DeepSpeedTrainer:
         state = self._state
         if self._unlogged.any():
             monitor.withdraw(state.step, "train")
-        if self._schedule.validates(state.step):
+        if state.step and self._schedule.validates(state.step):
             state.before_end = None
         elif state.before_end is not None:
             logger.info(f"step {state.step} was validated only as the last, and no longer counts")

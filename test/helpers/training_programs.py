@@ -173,12 +173,12 @@ def on_two_ranks():
         options = {"zero_stage": 3, "valid_every": 3, "keep_best": 9, "best_metric": "largest"}
         train("evaluated", Model(), uneven, valid, evaluate=largest, **options)
 
-        # Steps 5 and 7 end a run, and would be its best.
+        # Steps 0, 5 and 7 end a run, and would be its best.
         options = {"max_epochs": None, "schedule": "constant", "zero_stage": 2, "log_every": 3}
         options |= {"valid_every": 2, "keep_best": 1, "keep_last": 1, "best_metric": "rank"}
         endless = sized(lambda epoch: UNEVEN[1][ranks.rank])
-        for name, limits in ("long", [9]), ("lengthened", [5, 7, 9]):
-            ranking = iter([5, 1, 4, 3, 6] if name == "long" else [5, 1, 0, 4, 0, 3, 6])
+        for name, limits in ("long", [9]), ("lengthened", [0, 5, 7, 9]):
+            ranking = iter([5, 1, 4, 3, 6] if name == "long" else [0, 5, 1, 0, 4, 0, 3, 6])
             for limit in limits:
                 options |= {"max_steps": limit, "evaluate": lambda _, r=ranking: {"rank": next(r)}}
                 train(name, Model(), endless, valid, **options)

@@ -71,7 +71,7 @@ def test_after_a_decay_the_rate_climbs_to_the_longer_runs_without_a_jump(schedul
 
 
 def test_what_followed_from_the_first_length_stays():
-    earlier = (Extension(step=20, max_epochs=2),)
+    earlier = Extension(step=0, max_steps=0), Extension(step=20, max_epochs=2)
     unset = {"warmup_steps": None, "valid_every": None, "schedule": "constant"}
     schedule = Schedule(TrainConfig(max_steps=90, extensions=earlier, **unset), steps_per_epoch=10)
     assert (schedule.rate(1), schedule.rate(2)) == (5e-4, 1e-3)

@@ -158,11 +158,12 @@ def test_a_finished_run_goes_on_under_a_higher_limit(runs):
 
 
 def test_the_last_line_and_validation_of_a_shorter_run_leave_no_trace(runs):
-    assert [one["best"] for one in outcomes(runs / "lengthened")] == [[5], [7], [4]]
+    assert [one["best"] for one in outcomes(runs / "lengthened")] == [[0], [5], [7], [4]]
     assert outcomes(runs / "long")[0]["best"] == [4]
     for step in (4, 9):
         assert_same_bits(runs / "lengthened", runs / "long", step)
-    assert {path.name for path in runs.glob("lengthened/checkpoints/*")} == {"step_4", "step_9"}
+    kept = {path.name for path in runs.glob("lengthened/checkpoints/*")}
+    assert kept == {"step_0", "step_4", "step_9"}
 
 
 def test_ranks_wait_for_rank_0_beyond_their_groups_time_out(runs):

@@ -111,6 +111,17 @@ def test_packed_tokens_are_whole(codes):
     ]
 
 
+def test_an_extended_run_keeps_its_earlier_limits_and_ranking():
+    experiment = FIXTURES / "formats_5" / "extended"
+    train = begun_config(experiment).train
+    assert [(one.step, one.max_steps) for one in train.extensions] == [(20, 20)]
+    assert (train.max_steps, train.valid_decode["text"]["beam_size"]) == (25, 1)
+    state = Checkpoints(experiment / "checkpoints").read_state(25)
+    assert (state.best_steps, state.validations_since_best) == ([15, 25], 1)
+    state.reopen()
+    assert (state.best_steps, state.validations_since_best) == ([15], 0)
+
+
 def test_stored_features_are_whole():
     store = TokenStore(VERSION_2 / "features")
     archive = list(kaldiio.load_ark(str(VERSION_2 / "features/shards/0/tokens.ark")))

@@ -105,6 +105,12 @@ def tell_of_mends(workspace: Workspace, experiment: Path) -> None:
         for use in workspace.train
         if (ids := workspace.equal_to_held_out(use).keys() - workspace.left_out(use))
     ]
+    mends += [
+        f"stage 2 would now leave out {len(ids)} utterance(s) of {use.name}, whose transcripts "
+        "nobody could say in their time"
+        for use in workspace.train
+        if (ids := workspace.unsayable(use).keys() - workspace.left_out(use))
+    ]
     if mends:
         logger.warning(
             f"{experiment} goes on with the tokens that it began with, but {'; and '.join(mends)}. "

@@ -30,7 +30,7 @@ def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
             stack.enter_context(experiment.lock(run.experiment))
             experiment.begin(workspace, run.experiment)
 
-        from speechlm.stages.common.datasets import list_left_out, training_data
+        from speechlm.stages.common.datasets import list_left_out, tell_of_mix, training_data
         from speechlm.stages.s5_train.decoding import BestMetric
         from speechlm.stages.s5_train.optional_tables import with_optional_tables
         from speechlm.stages.s5_train.trainer import build_trainer
@@ -51,6 +51,7 @@ def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
                 note_start(run.experiment, Start(is_cpu()))
             data, config = training_data(workspace), run.located_config()
             ranks.on_leader(lambda: list_left_out(data, run.experiment))
+            ranks.on_leader(lambda: tell_of_mix(data))
             data, digests = with_optional_tables(run, data, ranks), workspace.tokenizer_digests()
             if tokens := ranks.on_leader(lambda: take_noted_tokens(run.experiment)):
                 config = replace(config, train=replace(config.train, micro_batch_tokens=tokens))

@@ -65,7 +65,7 @@ def main():
     spoiling, counting = commands.add_parser("spoil"), commands.add_parser("count")
     spoiling.add_argument("source", type=Path, help="with absolute paths in its wav.scp")
     spoiling.add_argument("copy", type=Path)
-    spoiling.add_argument("--seed", type=int, default=0)
+    spoiling.add_argument("--seed", type=int, default=1)
     spoiling.set_defaults(call=write_spoilt)
     counting.add_argument("copy", type=Path)
     counting.add_argument("audit", type=Path, help="what `speechlm audit` printed")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,8 @@ class Request:
     """For a decoder that `takes_context`: text that came before, or shows how to spell."""
     retries_loops: bool = False
     """The decoder may search again, with beams, where its output loops."""
+    keeps_encoding: bool = False
+    """The decoder may leave in `encoding` what spares `token_losses` hearing the audio again."""
     stretch: float = 1.0
     """For paced speech: its length, as a share of the usual one."""
     on_tokens: Callable[[np.ndarray, bool], None] | None = None
@@ -37,6 +40,7 @@ class Request:
     outputs: list[list[Hypothesis]] = field(default_factory=list)
     """For each target, its hypotheses, best first."""
     problem: str | None = None
+    encoding: Any = None
     heard_language: str | None = None
     no_speech: float | None = None
     """The probability that the recording has none, from a model that can tell."""

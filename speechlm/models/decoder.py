@@ -115,11 +115,14 @@ class Decoder(ABC):
         if (example := self._example(task, request, text)) is None:
             return None
         packed = pack([example], self.vocabulary)
-        return self._losses(self.model.target_logits(packed), packed, text)
+        return self._losses(self._logits(request, packed), packed, text)
 
     def _example(self, task: Task, request: Request, text: Segment) -> TokenSequence | None:
         example = self.layout.example(task.name, [*request.history()[:-1], text], request.seed)
         return example if example.length <= self.context else None
+
+    def _logits(self, request: Request, packed: Packed) -> ByHead:
+        return self.model.target_logits(packed)
 
     def _losses(self, logits: ByHead, packed: Packed, text: Segment) -> np.ndarray:
         labels = packed.labels[text.tokenizer]

@@ -10,8 +10,8 @@ from speechlm.scoring.text_pairs import TextPairs
 
 # In nats. A token that the model rules out, such as a word that it lacks, costs no more.
 MOST_LOSS = 20
-# Beside the mean loss, which in a long text hides one wrong word or a missing end.
-WORST_WEIGHT, END_WEIGHT = 0.1, 0.25
+# Beside the mean loss, which in a long text hides one wrong word.
+WORST_WEIGHT = 0.1
 # Where there are no losses, this gives another clip's transcript about its usual score.
 LONE_DISTANCE_WEIGHT = 8
 UNLIKELY_LOSS = 3
@@ -38,7 +38,8 @@ def doubt(
     losses = np.clip(losses, 0, MOST_LOSS)
     tokens, end = losses[:-1], losses[-1]
     worst = tokens.max(initial=0)
-    score = float(losses.mean() + WORST_WEIGHT * worst + END_WEIGHT * end + distance)
+    # A model that has learnt a cut text minds its end a little. Whisper minds any without a stop.
+    score = float(losses.mean() + WORST_WEIGHT * worst + np.log1p(end) + distance)
     if not distance or not len(tokens):
         return Doubt(score, hears)
     if distance > 0.5 and np.median(tokens) > UNLIKELY_LOSS and len(transcript.split()) > 1:

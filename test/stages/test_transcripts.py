@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from speechlm import SpeechLM, UserError
 from speechlm.api.inputs import make_request
 from speechlm.bin import audit, label, score, transcribe
+from speechlm.config import DecodeConfig, SearchConfig
 from speechlm.data.packing import pack
 from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
 from speechlm.formats.datadir.validation import validate_dir
@@ -106,15 +107,17 @@ def test_token_losses_add_up_to_the_loss_in_training(model, data):
     assert (len(losses), losses.sum()) == (4, pytest.approx(expected, rel=1e-4))
 
 
-def test_whispers_token_losses_are_those_of_transformers(tiny_models):
+@pytest.mark.parametrize("keeps_encoding", [False, True])
+def test_whispers_token_losses_are_those_of_transformers(tiny_models, keeps_encoding):
     decoder = open_model(name := str(tiny_models / "whisper"))
     task, tokenizer = resolve_task("asr", decoder.folder.config), decoder.tokenizer("text")
     text = Segment("text", ASSISTANT, tokenizer.encode("red blue"))
     samples = toy.say(["red", "blue"] * 2, "ann")
     clips = (samples, 16000), (np.tile(samples, 9), 16000)
     short, long = requests = [make_request(decoder, task, [clip]) for clip in clips]
-    short.language = "de"
-    decoder.generate(task, requests, decoder.folder.config.decode)
+    short.language, short.keeps_encoding = "de", keeps_encoding
+    decoder.generate(task, requests, DecodeConfig(text=SearchConfig(max_frames=2)))
+    assert (short.encoding is not None) == keeps_encoding
     assert decoder.token_losses(task, long, text) is None
 
     extractor = transformers.WhisperFeatureExtractor.from_pretrained(name)

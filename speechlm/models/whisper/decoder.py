@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from speechlm.config import DecodeConfig, SearchConfig
+from speechlm.data.packing import Packed
 from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import read_table
 from speechlm.generate.hypothesis import Bounds, Hypothesis, is_loop, scored
@@ -23,6 +24,7 @@ from speechlm.models.whisper.network import WhisperNetwork
 from speechlm.models.whisper.phrases import log_likelihoods
 from speechlm.models.whisper.predictor import WhisperPredictor, Window, identify_languages
 from speechlm.models.whisper.silence import without_silence
+from speechlm.nn.network import ByHead
 from speechlm.sequence.builder import Segment, TokenSequence
 from speechlm.sequence.task import ASSISTANT, LANGUAGE_TABLE, Task
 from speechlm.threads import fit_threads
@@ -85,6 +87,7 @@ class WhisperDecoder(Decoder):
         search, language = config.search(task.name, "text", is_last=True), self._language(request)
         mel = without_silence(request.segments[0].tokens)
         whole = Window(mel, 0, task.name, language, self._context(request.context))
+        whole.keeps_encoding = request.keeps_encoding and len(mel) <= self.layout.window
         pending = [(one, search) for one in _split(whole, self.layout.window)] if len(mel) else []
         transcript, settled = _Transcript(request), {}
         while pending:
@@ -98,6 +101,7 @@ class WhisperDecoder(Decoder):
         language = windows[0].language if windows else language
         codes = {token: code for code, token in self.layout.languages.items()}
         request.heard_language = codes.get(language or 0) if codes else "en"
+        request.encoding = windows[0].encoding if len(windows) == 1 else None
         request.no_speech = min((window.no_speech for window in windows), default=1)
         if "label" in request.targets:
             if not codes:  # English's token, which such a model never uses.
@@ -115,6 +119,14 @@ class WhisperDecoder(Decoder):
         token = self.layout.languages.get(request.heard_language or "", 0)
         language = Segment("label", ASSISTANT, np.array([[token]]))
         return self.layout.example(task.name, [audio, language, text], request.seed)
+
+    def _logits(self, request: Request, packed: Packed) -> ByHead:
+        if request.encoding is None:
+            return super()._logits(request, packed)
+        span = range(len(self.model.backbone.model.encoder.layers), len(self.model.layers()))
+        hidden = self.model.run_layers(packed, span, (request.encoding,))
+        assert isinstance(hidden, dict)
+        return {"text": self.model.logits("text", hidden["text"])}
 
     def _second_try(
         self, request: Request, window: Window, search: SearchConfig, best: Hypothesis

@@ -33,6 +33,8 @@ class Window:
     language: int | None
     context: Sequence[int] = ()
     no_speech: float = 0.0
+    keeps_encoding: bool = False
+    encoding: Tensor | None = None
 
 
 class WhisperPredictor(Predictor):
@@ -94,7 +96,8 @@ class WhisperPredictor(Predictor):
         languages = list(self._layout.languages.values())
         log_probs = model.logits("text", hidden[0])[:, 0].log_softmax(-1, dtype=torch.float32)
         rows = log_probs[:, [*languages, self._layout.no_speech_mark]].cpu().numpy()
-        for window, row in zip(windows, rows, strict=True):
+        for window, row, own in zip(windows, rows, audio.split(encoder.lengths, 1), strict=True):
+            window.encoding = own if window.keeps_encoding else None
             window.no_speech = float(np.exp(row[-1]))
             if window.language is None and languages:
                 window.language = languages[row[:-1].argmax()]

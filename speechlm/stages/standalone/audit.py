@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from speechlm.generate.request import Request
 from speechlm.scoring.doubt import doubt
 from speechlm.scoring.report.audit_page import WORST_UTTERANCES, Suspect, render_audit
 from speechlm.stages.s7_decode import Decoding
+from speechlm.stages.s7_decode.decoded_files import Tables
 from speechlm.stages.s7_decode.inputs import Inputs
 from speechlm.stages.s7_decode.shard import ShardDecoder
 from speechlm.stages.standalone.model import NamedModel
@@ -27,7 +29,11 @@ DOUBT_TABLE = "doubt"
 
 
 class Auditor(ShardDecoder):
+    REVISION = 2
     reads_references = True
+
+    def request(self, utterance: str, tables: Tables) -> Request:
+        return replace(super().request(utterance, tables), keeps_encoding=True)
 
     def measure(self, utterance: str, request: Request) -> dict[str, str]:
         text = self.segments(utterance)[-1]

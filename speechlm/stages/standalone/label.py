@@ -1,6 +1,7 @@
 """`speechlm label`: a data directory with a model's transcripts, and a confidence for each."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -37,9 +38,7 @@ FEWEST_TO_CALIBRATE = 20
 
 class Labeller(ShardDecoder):
     def request(self, utterance: str, tables: Tables) -> Request:
-        request = super().request(utterance, tables)
-        request.retries_loops = True
-        return request
+        return replace(super().request(utterance, tables), retries_loops=True)
 
     def measure(self, utterance: str, request: Request) -> dict[str, str]:
         return {} if request.problem else {RAW_TABLE: f"{raw_confidence(request.outputs[-1][0]):g}"}

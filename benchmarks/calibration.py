@@ -7,7 +7,7 @@ import jiwer
 import numpy as np
 
 from speechlm.formats.datadir.tables import read_table
-from speechlm.scoring.normalizers import load_normalizer
+from speechlm.normalizers import load_normalizer
 
 BINS = 5
 

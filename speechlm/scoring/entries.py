@@ -50,10 +50,13 @@ class Entry:
         return _experiment_of(self.folder)
 
 
-def _experiment_of(folder: Path) -> Path:
+def _is_decoding(folder: Path) -> bool:
     folder = Path(os.path.abspath(folder))
-    is_decoding = folder.name.startswith(_DECODING) and (folder.parent / "config.yaml").is_file()
-    return folder.parent if is_decoding else folder
+    return folder.name.startswith(_DECODING) and (folder.parent / "config.yaml").is_file()
+
+
+def _experiment_of(folder: Path) -> Path:
+    return Path(os.path.abspath(folder / ".." if _is_decoding(folder) else folder))
 
 
 def save_statistics(folder: Path, scores: Mapping[str, Mapping[str, Score]], config: str) -> None:
@@ -77,7 +80,7 @@ def find_entries(paths: Sequence[Path]) -> list[Entry]:
     for path in paths:
         if not os.path.lexists(path):
             raise UserError(f"{path} does not exist. Name a folder exp/<tag>.")
-    picked_from = {_experiment_of(path) for path in paths if path.name.startswith(_DECODING)}
+    picked_from = {_experiment_of(path) for path in paths if _is_decoding(path)}
     folders = []
     for path in paths:
         is_whole = path.is_dir() and _experiment_of(path) not in picked_from

@@ -19,7 +19,7 @@ PAGE_START = "<!doctype html>\n<!-- speechlm compare -->"
 COLOURS = 8
 """As many as the page defines. Further experiments get them again, dashed."""
 _CELL_WIDTH = 40
-_SETTINGS_WIDTH = 80
+_SETTINGS_WIDTH = 70
 """Settings that would widen the table by more stand below it."""
 
 

@@ -98,6 +98,7 @@ if __name__ == "__main__":
     section("Top level", config.Config)
     section("`data`", config.DataConfig)
     section("An entry of `data.mix`", config.MixEntry)
+    section("An entry of `data.corpora`", config.data.CorpusConfig)
     section("An entry of `tasks`", config.TaskConfig)
     section("A condition or target", config.SegmentConfig)
     section("Every tokenizer of audio", AudioConfig)

@@ -99,7 +99,7 @@ class CorpusConfig:
     """What --corpus takes. Unset: --corpus; for another recipe, its db.sh variable or download."""
     recipe: str | None = setting(None, free=True)
     """Whose local/data.sh reads it: a name such as `an4`, or a folder. Unset: this recipe's."""
-    options: str = setting("", free=True)
+    options: str | None = setting(None, free=True)
     """For that script, as with --local_data_opts."""
     language: str | None = None
     """Written to its utt2lang."""

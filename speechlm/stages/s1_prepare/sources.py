@@ -98,7 +98,7 @@ def _named(run: Run, name: str, settings: CorpusConfig, sets: list[str]) -> Sour
         corpus = _located(run, variable) if variable else None
     own = [one for one in sets if one.startswith(set_prefix(name))]
     facts = own, name, settings.language, takes_option
-    return Source(run.workdir, recipe, corpus, settings.options, *facts)
+    return Source(run.workdir, recipe, corpus, settings.options or "", *facts)
 
 
 def _located(run: Run, name: str) -> Path:

@@ -160,6 +160,18 @@ class DataConfig:
         if 0 < len(shares) == len(self.corpora) and abs(sum(shares) - 1) > SHARE_TOLERANCE:
             raise BadSetting(("corpora",), f"has shares that add up to {sum(shares):g}; make it 1.")
 
+    def folders(self, *names: str | None) -> dict[str, str | None]:
+        """Each with its corpus, where `train`, `valid` or `test` stands for those of all."""
+        corpora, folders = sorted(self.corpora.items()), dict[str, str | None]()
+        for name in filter(None, names):
+            if not corpora or name not in ("train", "valid", "test"):
+                folders[name] = None
+            for corpus, own in corpora:
+                train = [] if own.share == 0 else [own.train_set]
+                roles: dict = {"train": train, "valid": [own.valid_set], "test": own.test_sets}
+                folders |= {set_prefix(corpus) + one: corpus for one in roles.get(name, ()) if one}
+        return folders
+
 
 @dataclass(frozen=True, kw_only=True)
 class AugmentConfig:

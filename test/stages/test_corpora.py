@@ -154,6 +154,14 @@ def test_wrong_settings_are_refused(root, setting, message):
         pipeline.execute(run_of(root, setting), 1)
 
 
+def test_a_corpus_at_a_url_is_copied_and_followed(root):
+    shutil.copytree(root / "small", root / "far")
+    for word in "one", "three":
+        write_table(root / "far/train/text", {"u0000": word})
+        pipeline.execute(run_of(root, f"data.corpora.far.path=file://{root}/far"), 1)
+        assert read_table(root / "work/data/far_train/text") == {"far-u0000": word}
+
+
 def test_the_corpus_option_goes_to_a_corpus_without_a_path_or_is_refused(root):
     with pytest.raises(UserError, match="would not be read"):
         pipeline.execute(run_of(root, corpus=root / "other"), 1)

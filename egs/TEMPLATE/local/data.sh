@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Stage 1: local/data.sh CORPUS OUT STORE [--seed N]
+# Stage 1: local/data.sh CORPUS OUT STORE [--seed N] [--fetch-urls]
 #
 # Writes the Kaldi directories OUT/train, OUT/valid and OUT/test from anything that
 # `speechlm prepare` reads (docs/data.md). For another layout, replace the last line. OUT is
@@ -12,4 +12,4 @@ if [ $# -lt 3 ] || [ -z "$1" ]; then
     exit 2
 fi
 
-exec python3 -m speechlm.bin.prepare --split "$1" "$2" "${@:4}"
+exec python3 -m speechlm.bin.prepare --split "$1" "$2" --downloads "$3" "${@:4}"

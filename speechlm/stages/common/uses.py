@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from speechlm.config import Config, MixEntry
-from speechlm.config.data import set_prefix
 from speechlm.errors import UserError
 from speechlm.formats.datadir import DIALOGUE_FILE
 from speechlm.sequence.task import LANGUAGE_TABLE, Task, resolve_task
@@ -35,12 +34,12 @@ class Uses:
             Use(task, name, entry, config.augment.speeds, corpus)
             for task, entry in pairs
             if entry.weight and not self.needs_no_training_set
-            for name, corpus in self._folders(entry.train_set or data.train_set).items()
+            for name, corpus in data.folders(entry.train_set or data.train_set).items()
         ]
         valid = [
             Use(task, name, entry)
             for task, entry in pairs
-            for name in self._folders(entry.valid_set or data.valid_set)
+            for name in data.folders(entry.valid_set or data.valid_set)
         ]
         if data.corpora and self.train and not (valid or config.trains_nothing):
             raise UserError("none of data.corpora has a valid_set. Give one of them its own back.")
@@ -50,12 +49,12 @@ class Uses:
         test = [
             Use(task, name, entry)
             for task, entry in pairs
-            for name in self._folders(
+            for name in data.folders(
                 *(data.test_sets if entry.test_sets is None else entry.test_sets)
             )
         ]
-        named = {name for _, entry in pairs for name in self._folders(*entry.test_sets or ())}
-        for name in (name for name in self._folders(*data.more_test_sets) if name not in named):
+        named = {name for _, entry in pairs for name in data.folders(*entry.test_sets or ())}
+        for name in (name for name in data.folders(*data.more_test_sets) if name not in named):
             every = [Use(task, name, entry) for task, entry in pairs if entry.test_sets != ()]
             # With none, stage 2 says what the set lacks.
             test += list(filter(self._has_tables, every)) or [Use(pairs[0][0], name, pairs[0][1])]
@@ -86,18 +85,6 @@ class Uses:
     def tokenizers_of_tasks(self) -> set[str]:
         tasks = (resolve_task(name, self.config) for name in self.config.tasks)
         return {part.tokenizer for task in tasks for part in task.parts}
-
-    def _folders(self, *names: str | None) -> dict[str, str | None]:
-        """Each with its corpus, where `train`, `valid` or `test` stands for those of all."""
-        corpora, folders = sorted(self.config.data.corpora.items()), dict[str, str | None]()
-        for name in filter(None, names):
-            if not corpora or name not in ("train", "valid", "test"):
-                folders[name] = None
-            for corpus, own in corpora:
-                train = [] if own.share == 0 else [own.train_set]
-                roles: dict = {"train": train, "valid": [own.valid_set], "test": own.test_sets}
-                folders |= {set_prefix(corpus) + one: corpus for one in roles.get(name, ()) if one}
-        return folders
 
     def _has_tables(self, use: Use) -> bool:
         tables = {DIALOGUE_FILE} if use.task.is_dialogue else {p.table for p in use.task.parts}

@@ -12,6 +12,7 @@ from speechlm.formats.audio.locations import is_url
 from speechlm.stages import RECIPES
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import read_stamp
+from speechlm.storage import is_read_only
 
 STAMP = ".prepared.json"
 
@@ -30,6 +31,8 @@ class Source:
     """Its key in `data.corpora`, if it has one."""
     language: str | None = None
     takes_corpus_option: bool = True
+    path: str | None = None
+    """As the config has it."""
 
     @property
     def data(self) -> Path:
@@ -53,11 +56,19 @@ class Source:
     def options(self) -> str:
         return self.given_options or ("" if self.name else self.stamp.get("options", ""))
 
+    def fetch(self) -> None:
+        """Brings the copy of a remote corpus up to date, except in a dry run."""
+        if self.path and is_url(self.path) and not is_read_only(self.data):
+            from speechlm.formats.remote import located
+
+            located(self.path, self.workdir / "downloads")
+
     def absent_sets(self) -> list[str]:
         return [name for name in self.sets if not (self.data / name).is_dir()]
 
     def existing_corpus(self) -> Path | None:
-        if (corpus := self.corpus) is not None and not corpus.exists():
+        corpus, is_remote = self.corpus, is_url(self.path or "")
+        if corpus is not None and not (is_remote or corpus.exists()):
             where = f"data.corpora.{self.name}.path" if self.name else "--corpus"
             raise UserError(f"the corpus {corpus} does not exist. Check {where}, or db.sh.")
         return corpus
@@ -89,7 +100,9 @@ def _named(run: Run, name: str, settings: CorpusConfig, sets: list[str]) -> Sour
     if takes_option := (not settings.path and recipe == run.recipe):
         corpus = run.corpus
     elif settings.path and is_url(settings.path):
-        raise UserError(f"data.corpora.{name}.path is a URL. Download it, and name the copy.")
+        from speechlm.formats.remote import place_of
+
+        corpus = place_of(settings.path, run.workdir / "downloads")
     elif settings.path:
         corpus = _located(run, settings.path)
     else:  # db.sh has a variable for each recipe that comes with speechlm.
@@ -97,7 +110,7 @@ def _named(run: Run, name: str, settings: CorpusConfig, sets: list[str]) -> Sour
         variable = os.environ.get(recipe.name.upper()) if recipe and is_ours else None
         corpus = _located(run, variable) if variable else None
     own = [one for one in sets if one.startswith(set_prefix(name))]
-    facts = own, name, settings.language, takes_option
+    facts = own, name, settings.language, takes_option, settings.path
     return Source(run.workdir, recipe, corpus, settings.options or "", *facts)
 
 

@@ -33,11 +33,12 @@ def decoded_figures() -> dict[str, str]:
     }
 
 
-def decoded_metric(config: Config) -> Decoded | None:
-    """What `train.best_metric` names, if validations have to decode for it."""
+def decoded_sets(config: Config) -> list[Decoded]:
+    """What validations must decode for `train.best_metric`: nothing, one set, or each corpus's."""
     *use, figure = config.train.best_metric.split("/")
-    metric = decoded_figures().get(figure)
-    return Decoded(use[0], use[1], metric) if metric and len(use) == 2 else None
+    if len(use) != 2 or not (metric := decoded_figures().get(figure)):
+        return []
+    return [Decoded(use[0], name, metric) for name in config.data.folders(use[1])]
 
 
 def validation_defaults(config: Config) -> dict[str, Any]:
@@ -48,7 +49,7 @@ def validation_defaults(config: Config) -> dict[str, Any]:
 
 def validation_config(config: Config) -> Config:
     """With the `decode` and `score` of its validations."""
-    if not decoded_metric(config):
+    if not decoded_sets(config):
         return config
     train = config.train
     try:
@@ -65,16 +66,18 @@ def validation_config(config: Config) -> Config:
 def check_best_metric(config: Config) -> None:
     """Refuses now what would otherwise stop the first validation."""
     data, name = config.data, config.train.best_metric
-    uses = [f"{e.task}/{one}" for e in data.mix if (one := e.valid_set or data.valid_set)]
+    named = [(e.task, one) for e in data.mix if (one := e.valid_set or data.valid_set)]
+    uses = [f"{task}/{folder}" for task, one in named for folder in data.folders(one)]
     counted = [*TOKEN_FIGURES, *family_of(config.model).auxiliary_metrics(1, 1, 1)]
     known = ["step", *counted]
     known += [f"{use}/{figure}" for use in uses for figure in (*counted, *decoded_figures())]
+    known += [f"{task}/{one}/{figure}" for task, one in named for figure in decoded_figures()]
     if uses and name not in known:
         ending = f"/{name.rpartition('/')[2].lower()}"
         alike = [key for key in known if key.endswith(ending)]
         raise BadSetting(_KEY, f"is {name!r}. {suggest(name, alike or known)}")
-    if uses and (decoded := decoded_metric(config)):
-        _check_decoded(validation_config(config), decoded)
+    if uses and (decoded := decoded_sets(config)):
+        _check_decoded(validation_config(config), decoded[0])
     elif uses and (config.train.valid_decode or config.train.valid_score):
         raise BadSetting(
             ("train", "valid_decode" if config.train.valid_decode else "valid_score"),

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from speechlm.config.best_metric import check_best_metric, decoded_metric, validation_defaults
+from speechlm.config.best_metric import check_best_metric, decoded_sets, validation_defaults
 from speechlm.config.defaults import implied_defaults, kept_defaults, with_listening_defaults
 from speechlm.config.schema import (
     BadSetting,
@@ -112,7 +112,7 @@ def build_config(
 
     def fresh() -> Config:
         config = resolved(defaults := implied_defaults(over({})))
-        if decoded_metric(config):
+        if decoded_sets(config):
             return resolved(merge(defaults, validation_defaults(config)))
         return config
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import toy
 from support import REPO
@@ -31,6 +32,10 @@ BY_WER = [f"train.best_metric={WER}", "decode.text.beam_size=2"]
 BY_OWN = [f"train.best_metric={OWN}", "plugins=[first_word.py]", "train.schedule=cosine"]
 BY_OWN += ["train.log_every=1"]
 IMPATIENT = ["train={lr: 0, valid_every: 1, max_steps: 9}", f"train.best_metric={WER}"]
+CORPORA = "data={corpora: {a: {test_sets: []}, b: {test_sets: []}}, test_sets: [a_valid]}"
+# The number of sentences, and their seed.
+SETS = {"train": (40, 0), "valid": (8, 1), "a_train": (6, 2), "b_train": (6, 3)}
+SETS |= {"a_valid": (2, 4), "b_valid": (3, 5)}
 # By experiment, the settings of one command after another.
 COMMANDS = {
     "plain": [["train.max_steps=80"]],
@@ -41,6 +46,7 @@ COMMANDS = {
         [*BY_WER, "train.max_steps=80"],
     ],
     "by_own": [[*BY_OWN, "train.max_epochs=3"], [*BY_OWN, "train.max_epochs=12"]],
+    "pooled": [[CORPORA, BY_WER[0], "train.max_steps=3"]],
     "impatient": [[*IMPATIENT, "train.patience=1"], [*IMPATIENT, "train.patience=2"]],
 }
 
@@ -75,7 +81,7 @@ with ranks.join_ranks() as joined:
 @pytest.fixture(scope="module")
 def tokenized(tmp_path_factory):
     folder = tmp_path_factory.mktemp("longer")
-    for seed, (name, count) in enumerate([("train", 40), ("valid", 8)]):
+    for name, (count, seed) in SETS.items():
         toy.write_set(folder / "data" / name, toy.random_sentences(count, seed))
     train = {"max_steps": None, "schedule": "constant", "tokens_per_step": 120, "lr": 0.01}
     train |= {"valid_every": 20, "log_every": 2, "keep_best": 1}
@@ -83,6 +89,7 @@ def tokenized(tmp_path_factory):
     toy.write_config(folder / "config.yaml", **sections)
     (folder / "first_word.py").write_text(PLUGIN)
     toy.tokenize(folder)
+    toy.tokenize(folder, CORPORA)
     return folder
 
 
@@ -117,6 +124,13 @@ def test_the_logged_wer_is_that_of_stages_7_and_8_and_is_plotted(workdir):
     assert read_json(experiment / "results.json")["asr/valid"]["wer"] == rates[best]
     assert "asr, WER (%)" in (experiment / "report.html").read_text()
     assert not list(experiment.glob(".*scratch"))
+
+
+def test_with_several_corpora_it_is_that_of_all_their_words(workdir):
+    [line] = toy.read_metrics(workdir / "exp/pooled", "valid")
+    rates = [line[f"asr/{name}_valid/wer"] for name in "ab"]
+    words = [len(" ".join(toy.random_sentences(*SETS[f"{name}_valid"])).split()) for name in "ab"]
+    assert rates[0] != rates[1] and line[WER] == pytest.approx(np.average(rates, weights=words))
 
 
 def test_stages_6_to_9_follow_an_extension(workdir):

@@ -2,13 +2,14 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
 from torch import Tensor
 
-from speechlm.config.best_metric import Decoded, decoded_metric, validation_config
+from speechlm.config.best_metric import Decoded, decoded_sets, validation_config
 from speechlm.data.dataset import TrainingData
 from speechlm.devices import is_out_of_memory
 from speechlm.errors import UserError
@@ -34,20 +35,22 @@ logger = logging.getLogger(__name__)
 class BestMetric:
     """The trainer's `evaluate`, for a `train.best_metric` that needs decoding."""
 
-    def __init__(self, run: Run, data: TrainingData, decoded: Decoded) -> None:
-        self._run, self._data, self._decoded = run, data, decoded
-        self.higher_is_better = METRICS[decoded.metric].higher_is_better
+    def __init__(self, run: Run, data: TrainingData, sets: list[Decoded]) -> None:
+        self._run, self._data, self._sets = run, data, sets
+        self._metric = METRICS[sets[0].metric]
+        self.higher_is_better = self._metric.higher_is_better
 
     @classmethod
     def of(cls, run: Run, data: TrainingData) -> "BestMetric | None":
-        decoded = decoded_metric(run.config)
-        return cls(run, data, decoded) if decoded and data.valid else None
+        sets = decoded_sets(run.config)
+        return cls(run, data, sets) if sets and data.valid else None
 
     def __call__(self, weights: dict[str, Tensor]) -> dict[str, float]:
+        """Of several corpora, the figure of each, and under the key that of all together."""
         release_memory()
         try:
             with scratch_export(self._run, self._data, [], weights) as decoder:
-                score = score_set(self._run, decoder, self._decoded)
+                scores = {one: score_set(self._run, decoder, one) for one in self._sets}
                 del decoder
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -58,8 +61,17 @@ class BestMetric:
                 "train.zero_stage and use more ranks; the same command then resumes."
             ) from None
         release_memory()
-        value = None if score is None else METRICS[self._decoded.metric].value(score.rows)
-        return {self._run.config.train.best_metric: math.nan if value is None else value}
+        key = self._run.config.train.best_metric
+        figures = {
+            f"{one.task}/{one.set_name}/{key.rpartition('/')[2]}": self._value([score])
+            for one, score in scores.items()
+        }
+        return figures | {key: self._value(scores.values())}
+
+    def _value(self, scores: Iterable[Score | None]) -> float:
+        rows = [score.rows for score in scores if score is not None]
+        value = self._metric.value(np.vstack(rows)) if rows else None
+        return math.nan if value is None else value
 
 
 @contextmanager

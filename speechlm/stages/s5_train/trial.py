@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from speechlm.config import Config
-from speechlm.config.best_metric import Decoded, decoded_metric
+from speechlm.config.best_metric import Decoded, decoded_sets
 from speechlm.config.model import family_of
 from speechlm.data.dataset import TrainingData
 from speechlm.data.examples import ExampleSet
@@ -83,8 +83,8 @@ def _trial(config: Config, data: TrainingData) -> Trial:
     """Empty if there is no telling which model is the better."""
     if not (family_of(config.model).published_tasks or config.train.init_from):
         return {}
-    if data.valid and (decoded := decoded_metric(config)):
-        return {decoded: None}
+    if data.valid and (sets := decoded_sets(config)):
+        return dict.fromkeys(sets)
     if config.train.best_metric == "step" or not _only_recognises(data):
         return {}
     trial: Trial = {}

@@ -57,7 +57,7 @@ def _owners(tokenizer: Tokenizer, text: str) -> list[str]:
 
 
 def audit(
-    model: NamedModel, source: Path, output: Path, split: str | None = None
+    model: NamedModel, source: Path | str, output: Path, split: str | None = None
 ) -> Iterator[tuple[str, float, str]]:
     """Each id, its score and the reason. One that cannot be judged has an infinite score."""
     task = model.task("asr")

@@ -46,7 +46,7 @@ class Labeller(ShardDecoder):
 
 def label(
     model: NamedModel,
-    source: Path,
+    source: Path | str,
     output: Path,
     split: str | None = None,
     labelled: Path | None = None,
@@ -69,7 +69,7 @@ def label(
         _write(work.decode(model, data, task, Labeller), data, scale, min_confidence, output)
 
 
-def _require(table: str, source: Path, data: CheckedSet) -> None:
+def _require(table: str, source: Path | str, data: CheckedSet) -> None:
     if table not in data.digests:
         raise UserError(f"{source} has no {table}. Add the table, or a column for it.")
 

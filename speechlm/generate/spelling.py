@@ -12,7 +12,7 @@ from speechlm.tokenizers.base import Tokenizer
 SENTENCE_MARKS = ".,;:!?¿¡…\"'“”„‘«»()[]-–—。、，！？"
 
 
-def encode_text(tokenizer: Tokenizer, text: str) -> np.ndarray:
+def respelt(tokenizer: Tokenizer, text: str) -> str:
     """Most corpora are in one letter case and unpunctuated, which a user need not know."""
     unknown = tokenizer.space.unknown
     typed = unicodedata.normalize("NFC", text).replace("\u2019", "'")
@@ -23,7 +23,11 @@ def encode_text(tokenizer: Tokenizer, text: str) -> np.ndarray:
         for spelling in (form, form.lower(), form.upper())
         if spelling.strip()
     ]
-    best = min(spellings, key=lambda one: (tokenizer.encode(one) == unknown).sum(), default="")
+    return min(spellings, key=lambda one: (tokenizer.encode(one) == unknown).sum(), default="")
+
+
+def encode_text(tokenizer: Tokenizer, text: str) -> np.ndarray:
+    best, unknown = respelt(tokenizer, text), tokenizer.space.unknown
     tokens = tokenizer.encode(best)
     if len(tokens) == 0:
         raise UserError("the text is empty.")

@@ -134,7 +134,7 @@ def test_whispers_token_losses_are_those_of_transformers(tiny_models, keeps_enco
 def test_an_audit_puts_the_spoilt_first_and_loses_no_utterance(model, data, command):
     reasons = spoil(data)
     blank, absent = [key for key in read_table(data / "text") if key not in reasons][:2]
-    change(data / "text", **{blank: ""})
+    change(data / "text", **{blank: ""}, u0023=f"{SENTENCES[23].upper()}.")
     change(data / "wav.scp", **{absent: "absent.wav"})
     ids, scores, why = zip(*command(audit, model, data), strict=True)
     assert sorted(ids) == list(read_table(data / "text"))
@@ -143,7 +143,7 @@ def test_an_audit_puts_the_spoilt_first_and_loses_no_utterance(model, data, comm
     assert "transcript is empty" in why[0] and "absent.wav" in why[1]
     assert set(ids[2:5]) == set(reasons)
     assert all(reasons[key] in reason for key, reason in zip(ids[2:5], why[2:], strict=False))
-    assert set(why[5:]) == {"the model hears the same words"}
+    assert set(why[5:]) == {"the model hears the same words"} and float(scores[5]) < 0.5
 
     with open_browser() as browser:
         browser.get(Path("audit-train/audit.html").absolute().as_uri())

@@ -11,6 +11,7 @@ from speechlm.errors import UserError
 from speechlm.formats.datadir.output_dir import guarded_outputs
 from speechlm.formats.spool import Row, Spool, ordered, spilling_near
 from speechlm.generate.request import Request
+from speechlm.generate.spelling import respelt
 from speechlm.scoring.doubt import doubt
 from speechlm.scoring.report.audit_page import WORST_UTTERANCES, Suspect, render_audit
 from speechlm.stages.s7_decode import Decoding
@@ -29,18 +30,19 @@ DOUBT_TABLE = "doubt"
 
 
 class Auditor(ShardDecoder):
-    REVISION = 2
+    REVISION = 3
     reads_references = True
 
     def request(self, utterance: str, tables: Tables) -> Request:
         return replace(super().request(utterance, tables), keeps_encoding=True)
 
     def measure(self, utterance: str, request: Request) -> dict[str, str]:
-        text = self.segments(utterance)[-1]
+        written = self.segments(utterance)[-1]
         if request.problem:
             return {}
-        tokenizer = self.decoder.tokenizer(text.tokenizer)
-        transcript = self.inputs.table(self.task.targets[-1].table)[utterance]
+        tokenizer = self.decoder.tokenizer(written.tokenizer)
+        transcript = respelt(tokenizer, self.inputs.table(self.task.targets[-1].table)[utterance])
+        text = written._replace(tokens=tokenizer.encode(transcript))
         hypothesis = tokenizer.decode(request.outputs[-1][0].tokens)
         losses = self.decoder.token_losses(self.task, request, text)
         owners = [] if losses is None else _owners(tokenizer, transcript)

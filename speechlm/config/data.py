@@ -6,7 +6,9 @@ from typing import ClassVar, Literal
 
 from speechlm.config.schema import BadSetting, KeyPath, setting
 
-Normalizer = Literal["none", "lower", "basic", "whisper_basic", "whisper_english"]
+# Not Whisper's: a second pass changes its English ("o five", "05", "5"), so scoring would fault
+# a model for writing just what it was taught.
+Normalizer = Literal["none", "lower", "basic"]
 """Each hides more differences than the one before it."""
 # Three shares of 0.33 are meant to be all.
 SHARE_TOLERANCE = 0.011

@@ -12,8 +12,6 @@ from speechlm.config.sections import Config
 from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.registry import METRICS
 
-_STRENGTH = get_args(Normalizer).index
-
 
 def with_shared_settings(config: Config, written: Collection[str]) -> Config:
     """`written` are the dotted keys that the user gave."""
@@ -42,16 +40,21 @@ def _tokenizer(own: TokenizerConfig, config: Config) -> TokenizerConfig:
     return replace(own, **shared)
 
 
+def _strength(normalizer: str) -> int:
+    """Those that only scoring has hide the most."""
+    return (*get_args(Normalizer), normalizer).index(normalizer)
+
+
 def _score(config: Config) -> ScoreConfig:
     """A model is never scored on differences that its training hid."""
     names: list[Normalizer] = [one.text_normalizer or "none" for one in config.tokenizers.values()]
-    trained, score = max(names, key=_STRENGTH), config.score
+    trained, score = max(names, key=_strength), config.score
     if score.normalizer is None:
         metrics = (METRICS[m] for t in config.tasks.values() for m in t.metrics if m in METRICS)
         usual = (getattr(metric, "usual_normalizer", trained) for metric in metrics)
-        is_enough = all(_STRENGTH(name) >= _STRENGTH(trained) for name in usual)
+        is_enough = all(_strength(name) >= _strength(trained) for name in usual)
         return score if is_enough else replace(score, normalizer=trained)
-    if _STRENGTH(score.normalizer) < _STRENGTH(trained):
+    if _strength(score.normalizer) < _strength(trained):
         raise BadSetting(
             ("score", "normalizer"),
             f"is {score.normalizer}, but the model learns text after data.normalizer: {trained}, "

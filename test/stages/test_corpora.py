@@ -129,12 +129,14 @@ def test_without_a_normaliser_a_word_has_two_tokens_and_the_folders_their_old_na
     [
         ("lower", "asr", None),
         ("lower", "st", "lower"),
-        ("whisper_english", "asr", "whisper_english"),
+        ("basic", "st", "basic"),
     ],
 )
 def test_scoring_hides_what_training_hid(root, normalizer, task, scored):
     config = run_of(root, f"data.normalizer={normalizer}", f"data.mix=[{task}]").config
     assert config.score.normalizer == scored
+    stronger = run_of(root, f"data.normalizer={normalizer}", "score.normalizer=whisper_english")
+    assert stronger.config.score.normalizer == "whisper_english"
 
 
 @pytest.mark.parametrize(

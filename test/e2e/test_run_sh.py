@@ -377,7 +377,7 @@ def test_the_number_of_jobs_changes_no_output(tmp_path):
         recipe.workdir = tmp_path / str(jobs)
         recipe.run("--corpus", recipe.corpus, "--stop-stage=tokenize", "--nj", jobs)
         assert len(list(recipe.workdir.glob("dump/log/tokenize.*.log"))) == min(jobs, 3)
-        paths = recipe.workdir.rglob("*.ark")
+        paths = recipe.workdir.rglob("tokens.bin")
         archives.append({path.relative_to(recipe.workdir): path.read_bytes() for path in paths})
     assert archives[0] == archives[1] != {}
 

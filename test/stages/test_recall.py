@@ -8,7 +8,7 @@ import toy
 
 from speechlm import UserError
 from speechlm.bin import plan
-from speechlm.stages.common import experiment, pipeline, recall
+from speechlm.stages.common import experiment, pipeline, provenance, recall
 
 BEAM = "--set", "decode.text.beam_size=4"
 
@@ -66,6 +66,12 @@ def test_only_stage_1_fetches_a_corpus(ask, tmp_path):
     assert ask(*url, "--dry_run", "true").corpus == place and not place.exists()
     assert ask(*url).corpus == place
     assert (place / "text").read_text() == (tmp_path / "data/test/text").read_text()
+
+
+def test_a_signed_url_is_not_shown(ask):
+    run = ask("--set", "data.corpora.mine.path=https://secret.example/a.tar?key=secret")
+    shown = provenance.shown_config(run) + provenance.Command(run).text
+    assert ".../a.tar" in shown and "secret" not in shown
 
 
 def test_a_plugin_that_only_the_experiment_names_is_not_run(ask, tmp_path):

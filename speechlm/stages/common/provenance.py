@@ -18,6 +18,7 @@ from speechlm.config import Config, load_config, to_plain
 from speechlm.config.schema import dotted, flattened, leaves
 from speechlm.config.yaml_files import parse_yaml_value
 from speechlm.errors import UserError
+from speechlm.formats.audio.locations import is_url
 from speechlm.scoring.privacy import Redactor
 from speechlm.stages import RECIPES
 from speechlm.stages.common.run import Run
@@ -49,7 +50,7 @@ def _is_local(run: Run, key: str, value: Any) -> bool:
     if not isinstance(value, str) or not value:
         return False
     is_there = key in _MAY_BE_RELATIVE and (os.path.exists(value) or (run.workdir / value).exists())
-    return is_there or value.startswith(("/", "~", "./", "../"))
+    return is_there or is_url(value) or value.startswith(("/", "~", "./", "../"))
 
 
 def shown_config(run: Run, without: Iterable[str] = ()) -> str:
@@ -59,7 +60,9 @@ def shown_config(run: Run, without: Iterable[str] = ()) -> str:
         if isinstance(value, dict):
             keys = {name: f"{key}.{name}".lstrip(".") for name in value}
             return {n: shown(value[n], k) for n, k in keys.items() if k not in idle}
-        return redact(os.path.join("/", value)) if _is_local(run, key, value) else value
+        if not _is_local(run, key, value):
+            return value
+        return redact(os.path.join("/", value.partition("?")[0]))  # A URL may be signed.
 
     return yaml.safe_dump(shown(to_plain(run.config), ""), sort_keys=False, allow_unicode=True)
 

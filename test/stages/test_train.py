@@ -194,6 +194,7 @@ def test_without_checkpoints_there_is_nothing_to_go_on_from(workdir):
     ("overrides", "message"),
     [
         (["train.best_metric=WER"], "asr/valid/wer"),
+        (["train.best_metric=asr/valid/acuracy"], "'asr/valid/accuracy'"),
         (["train.best_metric=asr/test/wer"], "'asr/valid/wer'"),
         (["train.best_metric=asr/valid/bleu4"], "'asr/valid/bleu'"),
         (["train.best_metric=asr/valid/mcd"], "cannot score the text that asr produces"),

@@ -73,7 +73,6 @@ def runs(tmp_path_factory, train_scenarios, partition_everything):
     for number, metric in enumerate(METRICS):
         settings = [*choosing, f"train.best_metric={metric}"]
         scenarios.append({"name": f"metric{number}", "set": settings})
-    scenarios.append({"name": "no_metric", "set": ["train.best_metric=asr/valid/acuracy"]})
     short = ["train.max_steps=10", "train.log_every=4"]
     roomy = [*NOISY, "train.micro_batch_tokens=auto"]
     for name, (precision, memory) in SCARCE.items():
@@ -169,11 +168,6 @@ def test_each_best_metric_picks_its_own_step(runs):
         assert kept == {f"step_{expected}", "step_20"}
         picked.append(expected)
     assert set(picked[1:]) != {picked[0]}, "every metric agrees with the loss"
-
-
-def test_a_misspelt_best_metric_is_refused_before_training(runs):
-    assert "'asr/valid/accuracy'" in outcomes(runs / "no_metric")[0]["error"]
-    assert not (runs / "no_metric" / "metrics.jsonl").exists()
 
 
 def test_early_stopping_counts_validations_since_the_best(runs):

@@ -283,7 +283,7 @@ def test_a_plugin_is_known_by_its_code(workdir, monkeypatch, registry, base, key
 def audio_tokens(workdir):
     toy.tokenize(workdir)
     [folder] = workdir.glob("dump/tokens/train/wav.scp-*")
-    return folder.name, [path.read_bytes() for path in sorted(folder.rglob("*.ark"))]
+    return folder.name, [path.read_bytes() for path in sorted(folder.rglob("tokens.bin"))]
 
 
 def test_relative_audio_starts_at_the_work_folder_wherever_that_is(tmp_path, monkeypatch):

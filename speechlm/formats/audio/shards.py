@@ -42,7 +42,7 @@ def open_parquet(path: Path | str) -> Any:
 def parquet_errors() -> tuple[type[Exception], ...]:
     import pyarrow
 
-    return pyarrow.ArrowException, OSError, ValueError, OverflowError
+    return pyarrow.ArrowException, OSError, ValueError, OverflowError, IndexError
 
 
 class _Tar:
@@ -90,7 +90,7 @@ class _Parquet:
         return content
 
     def _cells_of(self, group: int, column: int) -> Iterator[Any]:
-        unreadable = IndexError, *parquet_errors()
+        unreadable = parquet_errors()  # Not later: nothing can be imported as Python exits.
         try:
             names = [self._file.schema_arrow.names[column]]
             for batch in self._file.iter_batches(_ROWS_AT_ONCE, [group], names, use_threads=False):

@@ -4,9 +4,14 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
+from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.decoding import open_recording
-from speechlm.formats.readers.fields import AudioFinder, Cells
+from speechlm.formats.readers.fields import AudioFinder, Cells, seconds
+
+_NAMES = "wav", "start", "stop", "duration"
+_USUAL_SECONDS = 30
+"""Stands for a duration that is missing."""
 
 
 def in_seconds(rows: Iterable[Cells]) -> Iterator[Cells]:
@@ -19,7 +24,8 @@ def in_seconds(rows: Iterable[Cells]) -> Iterator[Cells]:
             return recording.rate
 
     for manifest, position, names, values in rows:
-        row = dict(zip(names, values, strict=False)) if "wav" in names else {}
+        spelt = _spelt(names)
+        row = dict(zip(spelt, values, strict=False)) if "wav" in spelt else {}
         is_nested = isinstance(row.get("wav"), dict) and "file" in row["wav"]
         if is_nested:
             row |= {"start": 0, "stop": 0} | row["wav"]
@@ -28,7 +34,7 @@ def in_seconds(rows: Iterable[Cells]) -> Iterator[Cells]:
             yield manifest, position, names, values
             continue
         try:
-            start, stop = (int(str(row[name] or 0)) for name in ("start", "stop"))
+            start, stop = (_whole(row[name] or 0) for name in ("start", "stop"))
             rate = rate_of(manifest, str(row["wav"])) if start or stop else 1
             # As in SpeechBrain, an empty range runs to the end.
             row |= {"start": start / rate, "stop": -1 if stop in (0, start) else stop / rate}
@@ -39,14 +45,25 @@ def in_seconds(rows: Iterable[Cells]) -> Iterator[Cells]:
         yield manifest, position, tuple(row), list(row.values())
 
 
+@lru_cache(256)
+def _spelt(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name.lower() if name.lower() in _NAMES else name for name in names)
+
+
+def _whole(value: Any) -> int:
+    if not (number := float(str(value))).is_integer():
+        raise ValueError
+    return int(number)
+
+
 def _counts_samples(row: dict[str, Any]) -> bool:
     """Its `duration` is in seconds, and too short for the range to be."""
     try:
-        start, stop, duration = (
-            int(str(row["start"])),
-            int(str(row["stop"])),
-            float(row["duration"]),
-        )
-    except (KeyError, ValueError, TypeError):
+        length, stated = _whole(row["stop"]) - _whole(row["start"]), row["duration"]
+    except (KeyError, ValueError):
         return False
-    return stop == start or stop - start > 10 * max(duration, 1)
+    try:
+        duration = seconds(stated, "duration") or _USUAL_SECONDS
+    except UserError:
+        duration = _USUAL_SECONDS
+    return length == 0 or length > 10 * max(duration, 1)

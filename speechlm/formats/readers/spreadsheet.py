@@ -8,7 +8,6 @@ from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.formats.listing import AUDIO_SUFFIXES
-from speechlm.formats.readers.columns import is_prose
 from speechlm.formats.readers.fields import TIMES, AudioFinder, Cells, match_fields, usual_names
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_lines, read_raw_lines
 
@@ -28,7 +27,8 @@ def spreadsheet_rows(path: Path) -> Iterator[Cells]:
     raise UserError(
         f"{path}:{number}: not a known manifest ({line[:80]!r}). A CSV or TSV file needs "
         f"a header row with an audio column ({usual_names('audio')}) and a text column "
-        f"({usual_names('text')}), separated by commas, semicolons, tabs or |."
+        f"({usual_names('text')}), separated by commas, semicolons, tabs or |. Only a table of "
+        "short labels can do without the text."
     )
 
 
@@ -60,13 +60,15 @@ def find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
 
 def _header_of_labels(path: Path) -> tuple[str, tuple[str, ...], int] | None:
     """Of a table without transcripts. One with sentences has probably misnamed their column."""
-    (number, header), *rows = list(islice(read_lines(path), MAX_TITLE_ROWS)) or [(0, "")]
-    for delimiter in _DELIMITERS:
-        names = tuple(_split(header[:10_000], delimiter))
-        if len(names) > 1 and (at := match_fields(names).get("audio")):
-            split = (_split(line, delimiter) for _, line in rows)
-            if not any(is_prose(c) for cells in split for n, c in enumerate(cells) if n not in at):
-                return delimiter, names, number
+    head = list(islice(read_lines(path), 2 * MAX_TITLE_ROWS))
+    for place, (number, header) in enumerate(head[: MAX_TITLE_ROWS + 1]):
+        for delimiter in _DELIMITERS:
+            names = tuple(_split(header[:10_000], delimiter))
+            if len(names) > 1 and (at := match_fields(names).get("audio")):
+                rows = [_split(line, delimiter) for _, line in head[place + 1 :]]
+                others = ([cell for n, cell in enumerate(row) if n not in at] for row in rows)
+                sentences = sum(any(len(cell.split()) > 2 for cell in row) for row in others)
+                return (delimiter, names, number) if 2 * sentences <= len(rows) else None
     return None
 
 

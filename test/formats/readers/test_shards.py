@@ -304,7 +304,8 @@ def test_a_table_of_labels_needs_no_transcripts(tmp_path):
     rows = [f"{key}.wav;{mood}\r\n" for key, mood in zip(KEYS, "abab", strict=False)]
     files = {"train.csv": rows[:2], "dev.csv": rows[2:3], "test.csv": rows[3:]}
     write_files(
-        tmp_path / "corpus", {n: "Path;Mood\r\n" + "".join(own) for n, own in files.items()}
+        tmp_path / "corpus",
+        {n: "Moods;\r\nPath;Mood\r\n" + "".join(own) for n, own in files.items()},
     )
     prepare_sets(tmp_path / "corpus", tmp_path / "out")
     assert table(tmp_path / "out/train/utt2mood") == {KEYS[0]: "a", KEYS[1]: "b"}
@@ -326,6 +327,7 @@ def test_nemos_transcripts_may_lie_in_files(tmp_path):
     [
         "ID,duration,wav,start,stop,spk_id\n"
         "part,0.21,$data_root/a.wav,101,1203,ann\nwhole,0.21,$data_root/a.wav,0,0,ann\n",
+        "id;Duration;WAV;Start;Stop\npart;n/a;a.wav;101.0;1203.0\nwhole;0,21;a.wav;0;0\n",
         json.dumps(
             {
                 "part": {"wav": {"file": "{data_root}/a.wav", "start": 101, "stop": 1203}},
@@ -333,7 +335,7 @@ def test_nemos_transcripts_may_lie_in_files(tmp_path):
             }
         ),
     ],
-    ids=["csv", "json"],
+    ids=["csv", "resaved", "json"],
 )
 def test_speechbrain_counts_samples(tmp_path, content):
     save_wav(tmp_path / "a.wav", samples := SAMPLES[KEYS[-1]])

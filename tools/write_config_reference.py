@@ -24,7 +24,8 @@ A config is YAML. `base: other.yaml` inherits from a file named relative to it, 
 merged and lists are replaced. An unknown key or a wrong type is an error.
 
 Keys marked *free*, and all of `decode` and `score`, may change between runs of one experiment. A
-change to any other needs a new `--tag`.
+change to any other needs a new `--tag`, but `train.max_steps`, `max_epochs` and `patience` may be
+[raised](training.md#training-longer).
 """
 
 

@@ -63,6 +63,6 @@ def test_the_week(tmp_path):
     with (tmp_path / "week.csv").open(encoding="utf-8-sig") as file:
         compared = [float(row["score"]) for row in csv.DictReader(file) if row["metric"] == "wer"]
     assert len(scores) == 5 and sorted(compared) == sorted(scores)
-    assert len((tmp_path / "doubts.tsv").read_text().splitlines()) == 20
+    assert len((tmp_path / "doubts.tsv").read_text().splitlines()) == 40
     assert (tmp_path / "audit/audit.html").is_file()
     assert list(read_table(tmp_path / "data/new/utt2confidence")) == unlabelled

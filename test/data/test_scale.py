@@ -118,7 +118,7 @@ def test_the_example_index_is_the_same_in_blocks_of_any_size(task, tmp_path, mon
     whole = contents(folder)
     shutil.rmtree(folder)
     monkeypatch.setattr(examples, "_EXAMPLES_AT_ONCE", 4)
-    training_data(workspace)
+    training_data(toy.make_run(tmp_path).workspace())
     assert contents(folder) == whole
 
 

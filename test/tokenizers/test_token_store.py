@@ -129,3 +129,21 @@ def test_continuous_features_are_kaldi_matrices(features, stored, in_kaldiio):
         np.testing.assert_array_equal(theirs[key], matrix, strict=True)
         np.testing.assert_array_equal(ours.read(row), matrix, strict=True)
         assert ours.read(row).flags.writeable
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:20],
+        lambda data: data.replace(b"FM ", b"DM ", 1),
+        lambda data: data[:15] + np.float32("nan").tobytes() + data[19:],
+        lambda data: data[:15] + np.float32("-inf").tobytes() + data[19:],
+    ],
+)
+def test_damaged_features_are_refused_in_a_kaldi_archive(tmp_path, damage):
+    store = TokenStore(shutil.copytree(REPO / "test/fixtures/formats_2/features", tmp_path / "old"))
+    start, archive = store.index["offset"][0], store.directory / "shards/0/tokens.ark"
+    content = archive.read_bytes()
+    archive.write_bytes(content[:start] + damage(content[start:]))
+    with pytest.raises(UnreadableTokens, match=f"damaged at byte {start}"):
+        store.read(0)

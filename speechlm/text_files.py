@@ -18,6 +18,7 @@ from speechlm.errors import UserError
 MAX_LINE_CHARACTERS = 16_000_000
 MAX_TEXT_CHARACTERS = 1_000_000_000
 MAX_NESTING = 100
+BAD_GZIP = EOFError, zlib.error, gzip.BadGzipFile
 
 READ_LOG_VARIABLE = "SPEECHLM_READ_LOG"
 """Names a file that gets the absolute path of each input, followed by a NUL."""
@@ -88,7 +89,7 @@ def read_raw_lines(path: Path, limit: int = MAX_LINE_CHARACTERS) -> Iterator[tup
                 yield number, line.lstrip("\ufeff")
     except UnicodeError as error:
         raise UserError(f"{path}: the text is damaged ({error}). Save it as UTF-8.") from error
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+    except BAD_GZIP as error:
         raise UserError(f"{path}: the gzip data is damaged ({error}). Copy it again.") from error
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error

@@ -15,6 +15,7 @@ from speechlm.scoring.entries import Entry
 from speechlm.scoring.metrics.base import Metric
 from speechlm.scoring.resampling import (
     FEWEST_TO_TEST,
+    LEVEL,
     PERMUTATIONS,
     difference_interval,
     holm,
@@ -24,8 +25,6 @@ from speechlm.scoring.resampling import (
 from speechlm.scoring.score import Score
 
 logger = logging.getLogger(__name__)
-
-LEVEL = 0.05
 
 
 @dataclass(eq=False)

@@ -15,6 +15,8 @@ Formula = Callable[[np.ndarray], float]
 
 BOOTSTRAP_DRAWS = 1000
 PERMUTATIONS = 10_000
+LEVEL = 0.05
+"""A p-value under this is significant."""
 FEWEST_TO_TEST = 6
 """With fewer rows, not even a win on every one has a two-sided p under 0.05."""
 

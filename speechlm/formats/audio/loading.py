@@ -21,8 +21,8 @@ from speechlm.formats.audio.locations import (
     files_named,
     is_command,
     is_mixture,
+    is_shard,
     is_url,
-    shard_of,
     split_archive,
     stream_of,
 )
@@ -58,8 +58,8 @@ def _open_location(location: str) -> IO[bytes]:
     path, offset, size = split_archive(location)
     if offset is None or os.path.exists(location):
         return open_bytes(location)
-    if shard_of(location):
-        return io.BytesIO(read_from_shard(path, offset, size or 0))
+    if size is not None and is_shard(path):
+        return io.BytesIO(read_from_shard(path, offset, size))
     with open_bytes(path) as archive:
         return io.BytesIO(_embedded_audio(archive, offset, size))
 

@@ -7,7 +7,6 @@ import gzip
 import io
 import os
 import threading
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, cast
@@ -17,8 +16,8 @@ import soundfile
 
 from speechlm.formats.audio.decoding import open_bytes
 from speechlm.formats.audio.locations import PARQUET, AudioError
+from speechlm.text_files import BAD_GZIP
 
-BAD_GZIP = EOFError, zlib.error, gzip.BadGzipFile
 _BUFFER_BYTES = 1 << 20
 _ROWS_AT_ONCE = 8
 

@@ -148,8 +148,8 @@ class _Row:
                 if at in others and others.pop(at) != self.values[field]:
                     place = f"{self.manifest}:{self.position}"
                     raise UserError(f"{place}: {names[at]!r} is given twice. Rename one.")
-        if isinstance(audio := self.values.get("audio"), dict):
-            self.values["audio"] = audio.get("path")  # As Hugging Face exports it.
+        if isinstance(audio := self.values.get("audio"), dict):  # As Hugging Face exports it.
+            self.values["audio"] = audio.get("path")
         self.columns: dict[str, str] = {}
         for at, value in others.items():
             if names[at] and names.index(names[at]) == at:

@@ -8,6 +8,7 @@ from speechlm.errors import UserError
 from speechlm.extras import needs_extra
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.audio.locations import Resolver
+from speechlm.formats.audio.shards import open_parquet, parquet_errors
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE
 from speechlm.formats.datadir.dialogues import Turn, parse_turns
@@ -51,19 +52,17 @@ def read_dialogue_index(path: Path) -> Corpus:
 
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
-    import pyarrow.parquet
-
     with needs_extra("omniio"):
         import zstandard  # noqa: F401
 
     note_input(path)
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with open_parquet(path) as file:
             present = file.schema_arrow.names
             wanted = [name for name in (*COLUMNS, "start_time", "end_time") if name in present]
             for batch in file.iter_batches(512, columns=wanted or None):
                 yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
+    except parquet_errors() as error:
         raise UserError(f"{path} is not a readable Parquet file ({error}).") from None
 
 

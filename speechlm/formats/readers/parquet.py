@@ -122,7 +122,7 @@ class _Reader:
         cells = json.loads(json.dumps(record, default=str))
         for column, labels in self._labels.items():
             if isinstance(cells.get(column), int):
-                cells[column] = dict(enumerate(labels)).get(cells[column], "")
+                cells[column] = labels.get(cells[column], "")
         audio = str(cells.pop(self._audio[0]) or "")
         stem = splitext(name if self._embedded else audio)[0]
         return Sample(
@@ -130,12 +130,12 @@ class _Reader:
         )
 
 
-def _class_labels(schema: Any) -> dict[str, list[str]]:
+def _class_labels(schema: Any) -> dict[str, dict[int, str]]:
     """Such a column holds numbers, and the file's metadata their names."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return {
-            column: list(feature["names"])
+            column: dict(enumerate(feature["names"]))
             for column, feature in features.items()
             if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
         }

@@ -17,12 +17,12 @@ from typing import Any, Literal, NamedTuple, Self
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.locations import in_shard
-from speechlm.formats.audio.shards import BAD_GZIP, open_tar
+from speechlm.formats.audio.shards import open_tar
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.embedded import Sample, lost
 from speechlm.formats.spool import key_of, ordered
-from speechlm.text_files import MAX_LINE_CHARACTERS, note_input, parse_json
+from speechlm.text_files import BAD_GZIP, MAX_LINE_CHARACTERS, note_input, parse_json
 
 logger = logging.getLogger(__name__)
 

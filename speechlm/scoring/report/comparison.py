@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from speechlm.scoring.comparison import LEVEL, Group, Standing, other_tables
+from speechlm.scoring.comparison import Group, Standing, other_tables
 from speechlm.scoring.entries import Entry, differing_settings
 from speechlm.scoring.privacy import Redactor
 from speechlm.scoring.report import summary
 from speechlm.scoring.report.loss_chart import Line, draw_lines, read_curves
 from speechlm.scoring.report.page import environment
+from speechlm.scoring.resampling import LEVEL
 
 CSV_START = "task/set,metric,experiment,"
 PAGE_START = "<!doctype html>\n<!-- speechlm compare -->"

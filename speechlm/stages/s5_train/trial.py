@@ -18,7 +18,7 @@ from speechlm.data.examples import ExampleSet
 from speechlm.registry import METRICS
 from speechlm.scoring.metrics.base import Metric
 from speechlm.scoring.metrics.error_rates import ErrorRate
-from speechlm.scoring.resampling import paired_p_value
+from speechlm.scoring.resampling import LEVEL, paired_p_value
 from speechlm.scoring.score import Score
 from speechlm.stages.common.run import Run
 from speechlm.stages.s5_train.decoding import score_set, scratch_export
@@ -26,7 +26,6 @@ from speechlm.stages.s5_train.decoding import score_set, scratch_export
 logger = logging.getLogger(__name__)
 
 MOST_UTTERANCES = 500
-SIGNIFICANCE = 0.05
 
 Trial = dict[Decoded, list[str] | None]
 """What is scored, with the ids of a sample where it is not the whole set."""
@@ -76,7 +75,7 @@ def start_wins(rule: str, metric: type[Metric], before: np.ndarray, after: np.nd
     gain = now - was if metric.higher_is_better else was - now
     if rule == "if_better":
         return gain < 0
-    return gain <= 0 or paired_p_value(before, after, metric.formula) >= SIGNIFICANCE
+    return gain <= 0 or paired_p_value(before, after, metric.formula) >= LEVEL
 
 
 def _trial(config: Config, data: TrainingData) -> Trial:

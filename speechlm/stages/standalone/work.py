@@ -49,7 +49,6 @@ class CheckedSet(NamedTuple):
     """What is usable of it, as stage 2 leaves a set."""
     digests: dict[str, str]
     """Of each table."""
-    size: int
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ class WorkFolder:
                 raise UserError(f"{error}\n{prepared} is made from {self.source}.") from None
         if stamp["listed"]:
             logger.warning(f"{stamp['listed']} utterance(s) are listed in {folder / REJECTED_FILE}")
-        return CheckedSet(name, prepared, folder, stamp["digests"], stamp["ids"])
+        return CheckedSet(name, prepared, folder, stamp["digests"])
 
     def decode(
         self,

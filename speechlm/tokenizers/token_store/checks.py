@@ -63,8 +63,9 @@ def is_sound_shard(folder: Path, token_format: TokenFormat, *, thorough: bool) -
         return False
     try:
         _, index = read_index(folder)
+        path = str(tokens_file(folder))
         for _, offset, frames in (index if thorough else index[-1:]).tolist():
-            read_entry(str(tokens_file(folder)), offset, frames, token_format)
+            read_entry(path, offset, frames, token_format)
     except UnreadableTokens:
         return False
     if thorough:

@@ -22,6 +22,7 @@ def main() -> None:
     )
     parser.add_argument("--format", choices=FORMATS, help="of both files (default: by content)")
     parser.add_argument("--utt2spk", type=Path, help="adds the score of each speaker")
+    parser.add_argument("--utt2kind", type=Path, help="adds the score of each kind of question")
     parser.add_argument("--alignments", action="store_true", help="adds every alignment")
     parser.add_argument("--seed", type=at_least(0), default=0, help="for resampling (default: 0)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -36,6 +37,7 @@ def main() -> None:
         normalizer=args.normalizer,
         file_format=args.format,
         utt2spk=args.utt2spk,
+        utt2kind=args.utt2kind,
         seed=args.seed,
     )
     units = text_metrics()[metric].units

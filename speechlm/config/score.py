@@ -13,8 +13,8 @@ from speechlm.registry import METRICS
 
 # What results.json holds beside the metrics, and so no metric may be called.
 _RESULT_KEYS = """
-characters ci95 command data deletions insertions judge judge_wer listed normalizer notes settings
-speakers substitutions tokens unit units utterances validation words
+characters ci95 command data deletions insertions judge judge_wer kinds listed normalizer notes
+settings speakers substitutions tokens unit units utterances validation words
 """.split()  # noqa: SIM905
 
 

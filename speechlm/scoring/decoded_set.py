@@ -2,9 +2,9 @@
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,17 +13,24 @@ from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import Rejection, read_table
 from speechlm.scoring.score import Score
-from speechlm.scoring.text_pairs import PairsFor, TextPairs
+from speechlm.scoring.text_pairs import PairsFor, TextPairs, of_kinds
 from speechlm.text_files import read_lines
 
 if TYPE_CHECKING:
     from speechlm.scoring.privacy import Redactor
 
+KINDS_TABLE = "utt2kind"
 _DECODED_AUDIO = {
     "generated": "wav.scp",
     "resynthesized": "resynthesized.scp",
     "input_resynthesized": "resynthesized_input.scp",
 }
+
+
+class Turn(NamedTuple):
+    role: str
+    content: str | AudioSource | None
+    """None for a clip that stage 2 could not read."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,8 @@ class DecodedSet:
     """What stands beside its scores in results.json: settings, data, command and so on."""
     root: Path | None = None
     """Where the relative audio paths of the references start."""
+    turns: Mapping[str, Sequence[Turn]] = field(default_factory=dict)
+    """By conversation, all that comes before the answer."""
 
     @property
     def name(self) -> str:
@@ -70,6 +79,10 @@ class DecodedSet:
         if name is None or not (self.references / name).is_file():
             return {}
         return read_table(self.references / name)
+
+    @cached_property
+    def kinds(self) -> dict[str, str]:
+        return self.reference_table(KINDS_TABLE)
 
     @cached_property
     def audio(self) -> dict[str, Mapping[str, AudioSource]]:
@@ -123,7 +136,7 @@ class ScoredSet:
         hypotheses = read_table(self.decoded.directory / "text")
         self.list_absent(hypotheses, "text")
         texts = [references[key] for key in ids], [hypotheses.get(key, "") for key in ids]
-        return cache(partial(TextPairs.normalized, ids, *texts))
+        return of_kinds(partial(TextPairs.normalized, ids, *texts), self.decoded.kinds)
 
     def load(self, kind: str, ids: Sequence[str], rate: int) -> Iterator[np.ndarray]:
         """Each utterance's samples; none at all for a clip that is absent or unreadable."""

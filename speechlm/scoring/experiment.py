@@ -13,6 +13,7 @@ from speechlm.formats.datadir.tables import LISTED_FILE, read_rejections
 from speechlm.registry import METRICS
 from speechlm.scoring.decoded_set import DecodedSet, ScoredSet
 from speechlm.scoring.entries import save_statistics
+from speechlm.scoring.groups import by_kind, by_speaker
 from speechlm.scoring.metrics import Metric
 from speechlm.scoring.report.page import render_report
 from speechlm.scoring.report.summary import About, results_markdown
@@ -102,6 +103,8 @@ def _summarize(scored: ScoredSet) -> dict[str, Any]:
         result["notes"] = scored.notes
     result |= scored.decoded.facts
     utt2spk = scored.decoded.reference_table("utt2spk")
-    if main and (speakers := METRICS[main].by_speaker(scored.scores[main], utt2spk)):
+    if main and (speakers := by_speaker(main, scored.scores[main], utt2spk)):
         result["speakers"] = speakers
+    if kinds := by_kind(scored.scores, scored.decoded.kinds):
+        result["kinds"] = kinds
     return result

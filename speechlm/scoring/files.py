@@ -11,10 +11,11 @@ from speechlm.config import ScoreConfig, from_plain
 from speechlm.errors import UserError, suggest
 from speechlm.formats.datadir.tables import read_table
 from speechlm.registry import METRICS
+from speechlm.scoring.groups import by_kind, by_speaker
 from speechlm.scoring.markup import choose_paths
 from speechlm.scoring.metrics import TextMetric
 from speechlm.scoring.scripts import lacks_spaces
-from speechlm.scoring.text_pairs import PairsFor, TextPairs
+from speechlm.scoring.text_pairs import PairsFor, TextPairs, of_kinds
 from speechlm.scoring.transcripts import Transcripts, read_transcripts
 
 logger = logging.getLogger(__name__)
@@ -55,6 +56,13 @@ def _pairs_for(references: Transcripts, hypotheses: Transcripts, units: str) -> 
     return cache(partial(TextPairs.normalized, ids, *texts))
 
 
+def _labels(path: Path, ids: Collection[str], ignores_case: bool, name: str) -> dict[str, str]:
+    labels = _respelt(read_table(path), ids) if ignores_case else read_table(path)
+    if labels.keys().isdisjoint(ids):
+        raise UserError(f"no id of {path} is among the references. Give that set's {name}.")
+    return labels
+
+
 def score_files(
     reference_file: Path,
     hypothesis_file: Path,
@@ -63,6 +71,7 @@ def score_files(
     normalizer: str = "none",
     file_format: str | None = None,
     utt2spk: Path | None = None,
+    utt2kind: Path | None = None,
     seed: int = 0,
 ) -> tuple[dict[str, Any], TextPairs]:
     """Return what `speechlm score --json` prints, and the texts as they were compared."""
@@ -85,14 +94,12 @@ def score_files(
             f"no id of {first} is in {second}. Check that both files are of the same set, and "
             "that each line is `id words` or `words (id)`."
         )
-    speakers = read_table(utt2spk) if utt2spk else references.speakers()
-    if utt2spk and ignores_case:
-        speakers = _respelt(speakers, references.texts)
-    if utt2spk and speakers.keys().isdisjoint(references.texts):
-        raise UserError(f"no id of {utt2spk} is in {reference_file}. Give that set's utt2spk.")
+    ids = references.texts
+    speakers = _labels(utt2spk, ids, ignores_case, "utt2spk") if utt2spk else references.speakers()
+    questions = _labels(utt2kind, ids, ignores_case, "utt2kind") if utt2kind else {}
     listed = _unmatched(references, hypotheses)
 
-    pairs_for = _pairs_for(references, hypotheses, main.path_units)
+    pairs_for = of_kinds(_pairs_for(references, hypotheses, main.path_units), questions)
     pairs, score = pairs_for(normalizer), main.score_texts(pairs_for)
     if main.value(score.rows) is None:
         logger.warning(f"There is no {main.title()}: {main.why_undefined}.")
@@ -102,6 +109,8 @@ def score_files(
         beside = cer.score_texts(_pairs_for(references, hypotheses, cer.path_units))
         result |= cer.summary(beside, main=False, seed=seed)
     result |= {"utterances": len(pairs.ids), "listed": listed}
-    if by_speaker := main.by_speaker(score, speakers):
-        result["speakers"] = by_speaker
-    return result, pairs
+    parts = {
+        "speakers": by_speaker(metric, score, speakers),
+        "kinds": by_kind({metric: score}, questions, seed),
+    }
+    return result | {key: part for key, part in parts.items() if part}, pairs

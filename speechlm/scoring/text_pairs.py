@@ -3,8 +3,9 @@
 Reading a config imports this, so aligning and normalising are imported only when they are needed.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import TYPE_CHECKING
 
 from speechlm.scoring.score import basis_digest
@@ -21,6 +22,8 @@ class TextPairs:
     references: Sequence[str]
     hypotheses: Sequence[str]
     normalizer: str
+    kinds: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """By id, the kind of question."""
 
     @classmethod
     def normalized(
@@ -63,3 +66,7 @@ class TextPairs:
 
 PairsFor = Callable[[str], TextPairs]
 """The same texts after the normaliser of that name."""
+
+
+def of_kinds(pairs_for: PairsFor, kinds: Mapping[str, str]) -> PairsFor:
+    return cache(lambda normalizer: replace(pairs_for(normalizer), kinds=kinds))

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from speechlm.config import ScoreConfig, to_plain
+from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import REJECTED_FILE, read_table, write_table
 from speechlm.registry import METRICS
-from speechlm.sequence.task import TURNS_TABLE
+from speechlm.sequence.task import TURN_TABLES, TURNS_TABLE
 from speechlm.stages.common import provenance
 from speechlm.stages.common.record import read_record
 from speechlm.stages.common.run import Run
@@ -18,7 +19,7 @@ from speechlm.stages.s7_decode import Decoding, decodings
 from speechlm.storage import damage, digest, file_digest, file_status, seal, write_json
 
 if TYPE_CHECKING:
-    from speechlm.scoring.decoded_set import DecodedSet
+    from speechlm.scoring.decoded_set import DecodedSet, Turn
 
 STAMP = ".scored.json"
 OUTPUTS = "results.json", "RESULTS.md", "report.html", "statistics.npz"
@@ -104,18 +105,20 @@ def decoded_set(
 
     task = decoding.use.task
     inputs = {part.modality: part.table for part in task.conditions if not task.is_dialogue}
+    folder, turns = _conversations(decoding, root) if task.is_dialogue else (decoding.checked, {})
     return DecodedSet(
         task=task.name,
         set_name=decoding.use.set_name,
         metrics=task.metrics,
         directory=decoding.directory,
-        references=_write_last_turns(decoding) if task.is_dialogue else decoding.checked,
+        references=folder,
         target_file="text" if task.is_dialogue else task.targets[-1].table,
         input_audio_file=inputs.get("audio"),
         input_text_file=inputs.get("text"),
         sample_rate=_sample_rate(decoding),
         facts=facts,
         root=root,
+        turns=turns,
     )
 
 
@@ -154,13 +157,19 @@ def _sample_rate(decoding: Decoding) -> int | None:
     return next((soundfile.info(path).samplerate for path in clips), None)
 
 
-def _write_last_turns(decoding: Decoding) -> Path:
-    """A dialogue's reference is the assistant's last turn, if that is text."""
+def _conversations(decoding: Decoding, root: Path | None) -> tuple[Path, dict[str, list["Turn"]]]:
+    """A folder whose `text` is the assistant's last turns, and what comes before each."""
+    from speechlm.scoring.decoded_set import KINDS_TABLE, Turn
+
     source, folder = decoding.checked, decoding.directory / "references"
-    texts, turn_lists = read_table(source / "dialogue_text"), read_table(source / TURNS_TABLE)
-    references = {}
+    texts, turn_lists = read_table(source / TURN_TABLES["text"]), read_table(source / TURNS_TABLE)
+    contents = texts | dict(SortedAudioTable(source, TURN_TABLES["audio"], root).rows())
+    references, before = {}, {}
     for dialogue in decoding.ids:
         turns = decoding.use.task.turns(dialogue, turn_lists.get(dialogue, ""))
         references[dialogue] = texts.get(turns[-1][1], "") if turns else ""
+        before[dialogue] = [Turn(part.role, contents.get(key)) for part, key in turns[:-1]]
     write_table(folder / "text", references)
-    return folder
+    for name in "utt2spk", KINDS_TABLE:
+        write_table(folder / name, read_table(source / name) if (source / name).is_file() else {})
+    return folder, before

@@ -31,7 +31,7 @@ class Workdir:
             DecodedSet(
                 task, set_name, metrics, directory, self.dump / set_name, target,
                 fields.get("input_audio_file"), fields.get("input_text_file"), rate,
-                fields.get("facts", {}),
+                fields.get("facts", {}), turns=fields.get("turns", {}),
             )
         )  # fmt: skip
         return directory

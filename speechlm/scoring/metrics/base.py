@@ -1,7 +1,6 @@
 """What every metric says of itself, and what follows from that."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -121,20 +120,4 @@ class Metric(Registered):
             cls.key(): cls.value(score.rows),
             **{prefix + key: value for key, value in own.items()},
             **score.extras,
-        }
-
-    @classmethod
-    def by_speaker(cls, score: Score, speakers: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-        """The score of each speaker. Empty unless some speaker has several utterances."""
-        names = [speakers.get(utt_id, "(unknown)") for utt_id in score.ids or ()]
-        sizes = Counter(names)
-        # Kaldi's convention for unknown speakers is to make each utterance its own.
-        if not speakers or len(sizes) == len(names):
-            return {}
-        position = {name: index for index, name in enumerate(sorted(sizes))}
-        sums = np.zeros((len(position), score.rows.shape[1]))
-        np.add.at(sums, [position[name] for name in names], score.rows.astype(np.float64))
-        return {
-            name: {cls.key(): cls.value(sums[index, None]), "utterances": sizes[name]}
-            for name, index in position.items()
         }

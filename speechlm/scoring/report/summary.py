@@ -68,6 +68,23 @@ def main_figure(result: Result) -> Figure:
     return next(one for one in figures(result) if one.is_main)
 
 
+def kind_table(result: Result) -> list[list[str]]:
+    """A header, and a row for each kind of question. Empty if the set has no kinds."""
+    if not (kinds := result.get("kinds")):
+        return []
+    keys = {key for entry in kinds.values() for key in entry}
+    shown = [one for one in figures(result) if one.metric.key() in keys]
+
+    def cell(entry: Result, metric: type[Metric]) -> str:
+        value, bounds = entry.get(metric.key()), entry.get(f"{metric.key()}_ci95")
+        return metric.show(value) + (f" ({metric.show_interval(bounds)})" if bounds else "")
+
+    return [["kind", "utterances", *(one.label for one in shown)]] + [
+        [kind, str(entry["utterances"]), *(cell(entry, one.metric) for one in shown)]
+        for kind, entry in kinds.items()
+    ]
+
+
 def warnings(result: Result) -> list[str]:
     return [warning for metric in METRICS.values() if (warning := metric.warning(result))]
 
@@ -129,7 +146,7 @@ def set_record(result: Result) -> dict[str, str]:
 
 
 def summary_lines(results: Mapping[str, Result]) -> list[str]:
-    """What holds for all sets, then one line for each."""
+    """What holds for all sets, then one line for each, and its kinds of question."""
     width = max(map(len, results), default=0)
     lines = run_notes(results)
     for name, result in results.items():
@@ -138,6 +155,7 @@ def summary_lines(results: Mapping[str, Result]) -> list[str]:
         remarks = [f"{result['listed']} listed"] if result["listed"] else []
         extent = ", ".join([f"{coverage(result)} utterances", *remarks, *marks(result)])
         lines.append(f"{name:<{width}}  {scores} on {extent}")
+        lines += [f"  {line}" for line in columns(kind_table(result))]
     return lines
 
 
@@ -147,7 +165,7 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def detailed_lines(result: Result) -> list[str]:
-    """Each speaker's score, then each metric and what it is made of."""
+    """The score of each speaker and kind, then each metric and what it is made of."""
     metric = main_figure(result).metric
     lines = []
     if "speakers" in result:
@@ -156,6 +174,8 @@ def detailed_lines(result: Result) -> list[str]:
             for name, entry in result["speakers"].items()
         ]
         lines = [*columns([["speaker", "utterances", metric.title()], *rows]), ""]
+    if kinds := kind_table(result):
+        lines += [*columns(kinds), ""]
     for figure in figures(result):
         lines += [f"{figure} on {result['utterances']} utterances", figure.details]
     return lines
@@ -166,6 +186,10 @@ def as_markdown(text: object) -> str:
     # An underscore inside a word, as in test_clean, has no meaning there and needs no backslash.
     special = r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])"
     return re.sub(special, r"\\\g<0>", " ".join(str(text).split()))
+
+
+def _markdown_row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(map(as_markdown, cells))} |"
 
 
 def results_markdown(results: Mapping[str, Result], about: About) -> str:
@@ -182,7 +206,7 @@ def results_markdown(results: Mapping[str, Result], about: About) -> str:
             metric = figure.metric
             cells = [label, coverage(result, figure), figure.label, metric.show(figure.value)]
             cells += [metric.show_interval(figure.interval), figure.beside, figure.details]
-            lines.append(f"| {' | '.join(map(as_markdown, cells))} |")
+            lines.append(_markdown_row(cells))
         remarks = set_notes(result)
         if result["listed"]:
             remarks.append(f"{result['listed']} utterance(s) are listed in report.html.")
@@ -191,6 +215,10 @@ def results_markdown(results: Mapping[str, Result], about: About) -> str:
             facts[key if key == "training data" else f"{key} of {name}"] = text
     if notes:
         lines += ["", *(f"- {as_markdown(note)}" for note in notes)]
+    for name, result in results.items():
+        if kinds := list(map(_markdown_row, kind_table(result))):
+            rule = "|---" * len(kind_table(result)[0]) + "|"
+            lines += ["", f"## {as_markdown(name)} by kind", "", kinds[0], rule, *kinds[1:]]
     if facts:
         lines += ["", "## To reproduce", ""]
         # Indented as code, which no content can break out of.

@@ -51,6 +51,8 @@ class ModelConfig:
     """The context, in positions. Longer examples are listed and left out of training."""
     stream_pattern: Literal["delay", "parallel"] = "delay"
     """`delay` predicts stream n of a frame n positions after stream 0; `parallel`, all at once."""
+    projector: Literal["relu", "voxtral"] = setting("relu", sparse=True)
+    """`relu`: a norm, then two layers. `voxtral`: two with GELU and no bias, as Voxtral has."""
     projector_size: int | None = setting(None, low=1)
     """Inner width of the projector for a tokenizer such as `encoder`. Unset: the model's width."""
     convolution_blocks: int = setting(3, low=0)

@@ -24,18 +24,20 @@ from speechlm.tokenizers.whisper_encoder import PackedWhisperEncoder
 class _WhisperClips(nn.Module):
     """Holds the weights and the dropout for `PackedWhisperEncoder`."""
 
-    def __init__(self, network: Any, trim: bool, dropout: float) -> None:
+    def __init__(self, network: Any, config: EncoderConfig, dropout: float) -> None:
         super().__init__()
-        self.network, self._trim = network, trim
+        self.network, self._trim, self._chunk = network, config.trim, config.chunk_frames
         network.set_attn_implementation(IMPLEMENTATION)
         network.embed_positions.requires_grad_(False)
         self.dropout = layer_dropout(dropout, network.layers, network.config.d_model, "encoder")
 
     def forward(self, values: Tensor, frames: list[int], seeds: list[int]) -> Tensor:
-        packed = PackedWhisperEncoder(
-            self.network, frames, self._trim, values.device, packed_attention
-        )
-        self.dropout.draw(seeds, packed.lengths)
+        pieces, trim = frames, self._trim
+        if size := self._chunk:
+            pieces = [min(size, own - first) for own in frames for first in range(0, own, size)]
+            trim = True
+        packed = PackedWhisperEncoder(self.network, pieces, trim, values.device, packed_attention)
+        self.dropout.draw(seeds, frames if trim else packed.lengths)
         return packed.without_padding(packed.encode(values.reshape(sum(frames), -1), self.dropout))
 
 
@@ -65,30 +67,34 @@ class WaveformEncoder(nn.Module):
 
 class ProjectedEncoder(nn.Module):
     def __init__(
-        self, encoder: nn.Module | None, stack: int, width: int, inner: int, output: int
+        self, encoder: nn.Module | None, stack: int, width: int, output: int, model: ModelConfig
     ) -> None:
         super().__init__()
         self.encoder, self._stack, self._width = encoder, stack, width
-        self.projector = nn.Sequential(nn.Linear(width, inner), nn.ReLU(), nn.Linear(inner, output))
+        inner, self._is_ours = model.projector_size or output, model.projector != "voxtral"
+        self.projector = nn.Sequential(
+            nn.Linear(width, inner, bias=self._is_ours),
+            nn.ReLU() if self._is_ours else nn.GELU(),
+            nn.Linear(inner, output, bias=self._is_ours),
+        )
 
     def forward(self, values: Tensor, lengths: list[int], seeds: list[int]) -> Tensor:
         if self.encoder is not None:
             frames = [length * self._stack for length in lengths]
             values = self.encoder(values, frames, seeds).reshape(-1, self._width)
         # Encoders differ widely in the size of their output.
-        return self.projector(layer_norm(values, (self._width,)))
+        return self.projector(layer_norm(values, (self._width,)) if self._is_ours else values)
 
 
 def projected_encoder(
     name: str, tokenizer: Any, features: int, output: int, model: ModelConfig, sources: Sources
 ) -> ProjectedEncoder:
     """From the frames of the continuous tokenizer `name`, of that many `features`, to `output`."""
-    inner = model.projector_size or output
     if not tokenizer.trains_encoder:
-        return ProjectedEncoder(None, 1, features, inner, output)
+        return ProjectedEncoder(None, 1, features, output, model)
     encoder = _trainable_encoder(name, tokenizer, sources, model.dropout)
     width = encoder.network.config.hidden_size * tokenizer.stack
-    return ProjectedEncoder(encoder, tokenizer.stack, width, inner, output)
+    return ProjectedEncoder(encoder, tokenizer.stack, width, output, model)
 
 
 def _trainable_encoder(name: str, config: EncoderConfig, sources: Sources, dropout: float) -> Any:
@@ -101,7 +107,7 @@ def _trainable_encoder(name: str, config: EncoderConfig, sources: Sources, dropo
     else:
         network = sources.stored(part, AutoModel)
     if network.config.model_type == "whisper":
-        return _WhisperClips(network.encoder, config.trim, dropout)
+        return _WhisperClips(network.encoder, config, dropout)
     if config.layer is not None:
         remove_last_norm(network)
     return WaveformEncoder(network, dropout)

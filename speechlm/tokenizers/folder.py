@@ -65,10 +65,10 @@ def train_tokenizer(
             _check_same(config, _read_config(source), kind.ADJUSTABLE)
             load_tokenizer(source)  # It stops if that is damaged.
             kind.extend(config, data, source, directory)
+        tokenizer = _open(config, directory)
     except BadSetting as error:
         raise BadSetting(("tokenizers", name, *error.path), error.problem) from None
-    tokenizer = _open(config, directory)
-    space = replace(tokenizer.space, frame_rate=_frame_rate(tokenizer))
+    space = replace(tokenizer.space, frame_rate=_frame_rate(config, tokenizer))
     if (space.modality, space.continuous) != (config.MODALITY, config.CONTINUOUS):
         raise UserError(
             f"{kind.plugin}: the Config of {kind.__name__} must agree with its space. Give it "
@@ -95,9 +95,11 @@ def _check_same(config: TokenizerConfig, old: TokenizerConfig, adjustable: tuple
             )
 
 
-def _frame_rate(tokenizer: Tokenizer) -> float | None:
+def _frame_rate(config: TokenizerConfig, tokenizer: Tokenizer) -> float | None:
     if not isinstance(tokenizer, AudioTokenizer):
         return None
+    if tokenizer.space.frame_rate and not config.NEEDS_TRAINING_SET:
+        return tokenizer.space.frame_rate  # It may pad to whole chunks, and so mislead a trial.
     # Two lengths, so that what a tokenizer adds or loses at the edges cancels.
     noise = np.random.default_rng(0).normal(0, 0.1, 7 * tokenizer.sample_rate).astype(np.float32)
     long, short = (len(tokenizer.encode(clip)) for clip in (noise, noise[: tokenizer.sample_rate]))

@@ -32,6 +32,15 @@ def whisper_mel(extractor: Any, samples: np.ndarray) -> np.ndarray:
     return np.maximum(mel, mel.max() - MEL_RANGE, out=mel)  # A block knew only its own peak.
 
 
+def chunked_mel(extractor: Any, samples: np.ndarray, seconds: int) -> np.ndarray:
+    """Like `whisper_mel`, but of each chunk by itself. Silence fills the last."""
+    size = seconds * extractor.sampling_rate
+    chunks = [samples[first : first + size] for first in range(0, max(len(samples), 1), size)]
+    options = {"max_length": size, "sampling_rate": extractor.sampling_rate, "return_tensors": "np"}
+    mel = np.concatenate([extractor(chunk, **options)["input_features"][0].T for chunk in chunks])
+    return mel.reshape(-1, 2 * extractor.feature_size)
+
+
 def pad_with_silence(mel: Tensor, frames: int) -> Tensor:
     """What `whisper_mel` would have given if silence had followed."""
     silence = (mel.max() - MEL_RANGE).clamp(min=MEL_OF_SILENCE)

@@ -16,7 +16,7 @@ from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from speechlm.config.schema import BadSetting
 from speechlm.tokenizers import pretrained
 from speechlm.tokenizers.common.batches import in_batches
-from speechlm.tokenizers.whisper_encoder import PackedWhisperEncoder, whisper_mel
+from speechlm.tokenizers.whisper_encoder import PackedWhisperEncoder, chunked_mel, whisper_mel
 
 WAVEFORM_KINDS = ("wav2vec2", "hubert", "wavlm")
 KINDS = ("whisper", *WAVEFORM_KINDS)
@@ -81,13 +81,20 @@ class CopiedEncoder:
     """What `copy_encoder` wrote. Its methods take samples, and give (frames, width) floats."""
 
     def __init__(
-        self, directory: Path, layer: int | None, *, weights: bool = True, trim: bool = False
+        self,
+        directory: Path,
+        layer: int | None,
+        *,
+        weights: bool = True,
+        trim: bool = False,
+        chunk_seconds: int | None = None,
     ) -> None:
         with pretrained.quiet():
             self._extractor = AutoFeatureExtractor.from_pretrained(directory, local_files_only=True)
             self.config = AutoConfig.from_pretrained(directory, local_files_only=True)
         self.sample_rate: int = self._extractor.sampling_rate
-        self.is_whisper, self._trim = self.config.model_type == "whisper", trim
+        self.is_whisper = self.config.model_type == "whisper"
+        self._trim, self._chunk_seconds = trim or bool(chunk_seconds), chunk_seconds
         if weights and self.is_whisper:
             self._network = pretrained.copied_network(directory, WhisperEncoder)
         elif weights:
@@ -97,6 +104,8 @@ class CopiedEncoder:
 
     def inputs(self, samples: np.ndarray) -> np.ndarray:
         """What the network reads. A waveform encoder's frame is one sample."""
+        if self._chunk_seconds:
+            return chunked_mel(self._extractor, samples, self._chunk_seconds)
         if self.is_whisper:
             return whisper_mel(self._extractor, samples)
         return self._extractor(samples, sampling_rate=self.sample_rate)["input_values"][0][:, None]
@@ -110,6 +119,8 @@ class CopiedEncoder:
             padded_from = np.inf if getattr(self.config, "conv_pos_batch_norm", False) else 0
             return in_batches(self._waveform_features, clips, seconds, device, padded_from)
         size, full = self.config.max_source_positions, self._extractor.chunk_length
+        if self._chunk_seconds:
+            size, full = size * self._chunk_seconds // full, self._chunk_seconds
         by_clip = [torch.from_numpy(self.inputs(clip)).split(size) for clip in clips]
         windows = [window for own in by_clip for window in own]
         seconds = [full * len(window) / size if self._trim else full for window in windows]

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from speechlm.config.schema import setting
+from speechlm.config.schema import BadSetting, setting
 from speechlm.config.tokenizers import AudioConfig
 from speechlm.registry import register
 from speechlm.tokenizers.base import AudioTokenizer, Clips, Forecast, TokenSpace
 from speechlm.tokenizers.common.stacked_mel import stacked
 
 ENCODER = "encoder"
+WHISPER_FRAME_RATE = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,21 @@ class EncoderConfig(AudioConfig):
     """Train it with the model. Otherwise stage 4 stores its features, once."""
     trim: bool = False
     """Do not pad Whisper's input to 30 s. The family `whisper` has `model.whisper.trim` instead."""
+    chunk_seconds: int | None = setting(None, low=1, high=30, sparse=True)
+    """Whisper encodes chunks of this length, and the last one's padding is kept, as in Voxtral."""
+
+    def __post_init__(self) -> None:
+        if self.chunk_seconds and self.trim:
+            raise BadSetting(("trim",), "contradicts chunk_seconds. Remove one of the two.")
+        if self.chunk_frames % self.stack:
+            raise BadSetting(
+                ("chunk_seconds",),
+                f"gives {self.chunk_frames} frames, which `stack` ({self.stack}) must divide.",
+            )
+
+    @property
+    def chunk_frames(self) -> int:
+        return WHISPER_FRAME_RATE * (self.chunk_seconds or 0)
 
     @property
     def runs_network(self) -> bool:
@@ -53,7 +69,11 @@ class EncoderTokenizer(AudioTokenizer):
 
         self._config = config
         self._encoder = CopiedEncoder(
-            directory / ENCODER, config.layer, weights=not config.trainable, trim=config.trim
+            directory / ENCODER,
+            config.layer,
+            weights=not config.trainable,
+            trim=config.trim,
+            chunk_seconds=config.chunk_seconds,
         )
         self.sample_rate = self._encoder.sample_rate
         self.space = _space(config, self._encoder.config)
@@ -91,11 +111,17 @@ class EncoderTokenizer(AudioTokenizer):
 
 def _space(config: EncoderConfig, hf_config: Any) -> TokenSpace:
     channels = max_frames = None
+    if config.chunk_frames > getattr(hf_config, "max_source_positions", 0):
+        raise BadSetting(
+            ("chunk_seconds",), "is only for a Whisper, and at most its window. Remove it."
+        )
     if not config.trainable:
         width = hf_config.hidden_size
     elif hf_config.model_type == "whisper":
         channels, width = hf_config.num_mel_bins, 2 * hf_config.num_mel_bins
-        max_frames = hf_config.max_source_positions // config.stack
+        max_frames = (
+            None if config.chunk_seconds else hf_config.max_source_positions // config.stack
+        )
     else:
         width = math.prod(hf_config.conv_stride)
     return TokenSpace(
@@ -105,4 +131,5 @@ def _space(config: EncoderConfig, hf_config: Any) -> TokenSpace:
         continuous=True,
         channels=channels,
         max_frames=max_frames,
+        frame_rate=WHISPER_FRAME_RATE / config.stack if config.chunk_seconds else None,
     )

@@ -51,19 +51,20 @@ class _Tar:
         self._sound_until: float = float("inf")
 
     def read(self, offset: int, size: int) -> bytes:
-        content = bytearray()
+        blocks, left = [], size
         if offset < self._sound_until:
             try:
                 self._file.seek(offset)
                 # In blocks, since a damaged header may state any size.
-                while block := self._file.read(min(size - len(content), _BUFFER_BYTES)):
-                    content += block
+                while block := self._file.read(min(left, _BUFFER_BYTES)):
+                    blocks.append(block)
+                    left -= len(block)
             except BAD_GZIP:
                 self._sound_until = offset
                 self._file.seek(0)
-        if len(content) < size:
+        if left:
             raise AudioError(f"the shard is damaged or cut off ({self._path}, at byte {offset})")
-        return bytes(content)
+        return b"".join(blocks)
 
 
 class _Parquet:
@@ -112,17 +113,16 @@ def _file_in(cell: Any) -> bytes | None:
 
 def read_from_shard(path: str, place: int, size: int) -> bytes:
     """See `in_shard`."""
-    with open_bytes(path) as file:
-        status = os.fstat(file.fileno())
     is_parquet = path.lower().endswith(PARQUET)
     unreadable = parquet_errors() if is_parquet else (OSError,)
     try:
         # A forked process would share the file's position.
-        if getattr(_last, "key", None) != (key := (path, status.st_ctime_ns, os.getpid())):
+        if getattr(_last, "key", None) != (key := (path, os.stat(path).st_ctime_ns, os.getpid())):
             forget_shard()
             _last.shard, _last.key = (_Parquet if is_parquet else _Tar)(path), key
         return _last.shard.read(place, size)
     except unreadable as error:
+        open_bytes(path).close()  # It names the cause if that is not in the content.
         raise AudioError(f"the shard is damaged or cut off ({path}: {error})") from error
 
 

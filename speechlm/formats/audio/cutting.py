@@ -4,6 +4,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import soxr
@@ -14,6 +15,8 @@ from speechlm.formats.audio.locations import AudioError, AudioSource
 MAX_CLIP_SECONDS = 4 * 3600
 SEGMENT_TOLERANCE_SECONDS = 0.5
 """A segment that ends up to this much after its recording is cut at the real end."""
+
+_Store = TypeVar("_Store")
 
 
 def frame_range(source: AudioSource, frames: int, rate: int, channels: int) -> tuple[int, int]:
@@ -105,12 +108,24 @@ def mono_at_rates(
     target_rates: Sequence[float],
 ) -> list[np.ndarray]:
     """One channel, or the mix, at each rate. Only the results are ever held whole."""
+    results = mixed_down(blocks, channel, rate, target_rates, bytearray)
+    return [np.frombuffer(result, np.float32) for result in results]
+
+
+def mixed_down(
+    blocks: Callable[[], Iterable[np.ndarray]],
+    channel: int | None,
+    rate: int,
+    target_rates: Sequence[float],
+    new_store: Callable[[], _Store],
+) -> list[_Store]:
+    """`mono_at_rates`, into anything that has a bytearray's `extend`."""
     resamplers = [None if to == rate else soxr.ResampleStream(rate, to, 1) for to in target_rates]
-    results = [bytearray() for _ in target_rates]
+    results: list[Any] = [new_store() for _ in target_rates]
 
     def add(mono: np.ndarray, *, last: bool = False) -> None:
         for result, resampler in zip(results, resamplers, strict=True):
-            result += (resampler.resample_chunk(mono, last) if resampler else mono).data
+            result.extend((resampler.resample_chunk(mono, last) if resampler else mono).data)
 
     energies, energy_of_mix = np.zeros(1), 0.0
     for block in blocks():
@@ -125,5 +140,5 @@ def mono_at_rates(
     # Channels wired in opposite phase cancel out; then the loudest one is all that is needed.
     if energy_of_mix < 0.05 * energies.max() / len(energies) ** 2:
         results.clear()
-        return mono_at_rates(blocks, int(energies.argmax()), rate, target_rates)
-    return [np.frombuffer(result, np.float32) for result in results]
+        return mixed_down(blocks, int(energies.argmax()), rate, target_rates, new_store)
+    return results

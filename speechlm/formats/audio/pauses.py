@@ -14,11 +14,20 @@ LONGEST_PAUSE_FRAMES = 25
 
 def without_pauses(samples: np.ndarray, rate: int) -> np.ndarray:
     """Without silence or steady noise at its ends, and with no pause inside over half a second."""
-    if len(heard := np.flatnonzero(samples)):
-        samples = samples[heard[0] : heard[-1] + 1]
-    size = round(FRAME_SECONDS * rate)
+    return samples[unpaused(samples, rate)]
+
+
+def unpaused(samples: np.ndarray, rate: int) -> np.ndarray:
+    """For each sample, whether `without_pauses` keeps it."""
+    heard, kept = np.flatnonzero(samples), np.zeros(len(samples), bool)
+    inner = slice(heard[0], heard[-1] + 1) if len(heard) else slice(None)
+    kept[inner] = _unpaused(samples[inner], round(FRAME_SECONDS * rate))
+    return kept
+
+
+def _unpaused(samples: np.ndarray, size: int) -> np.ndarray:
     if (count := len(samples) // size) < 2:
-        return samples
+        return np.ones(len(samples), bool)
     power = samples[: count * size].reshape(count, size).var(axis=1, dtype=np.float64)
     levels = 10 * np.log10((power + 1e-20) / (power.max() + 1e-20))
     (first, noise), (trailing, other) = _lead_in(levels), _lead_in(levels[::-1])
@@ -28,7 +37,7 @@ def without_pauses(samples: np.ndarray, rate: int) -> np.ndarray:
     half = LONGEST_PAUSE_FRAMES // 2
     for gap in np.flatnonzero(np.diff(sounds) > LONGEST_PAUSE_FRAMES):
         kept[sounds[gap] + 1 + half : sounds[gap + 1] - half] = False
-    return samples[np.append(kept.repeat(size), [kept[-1]] * (len(samples) % size)).astype(bool)]
+    return np.append(kept.repeat(size), [kept[-1]] * (len(samples) % size)).astype(bool)
 
 
 def _lead_in(levels: np.ndarray) -> tuple[int, float]:

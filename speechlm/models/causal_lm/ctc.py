@@ -59,3 +59,26 @@ def _stay(entering: np.ndarray, sums: np.ndarray) -> np.ndarray:
     stayed = np.full_like(entering, -np.inf)
     stayed[:, 1:] = sums[..., 1:] + np.logaddexp.accumulate((entering - sums)[:, :-1], axis=1)
     return stayed
+
+
+def forced_frames(log_probs: np.ndarray, classes: np.ndarray) -> np.ndarray | None:
+    """(tokens, 2): on the best path that spells `classes`, where each begins and has ended.
+
+    `log_probs` is (frames, classes), with the blank last. None if the frames are too few.
+    """
+    states = np.full(2 * len(classes) + 1, -1)
+    states[1::2] = classes
+    cannot_skip = states[2:] == states[:-2]  # To a blank, or to the same class again.
+    steps = np.zeros((len(log_probs), len(states)), np.int8)
+    choices = np.full((3, len(states)), -np.inf)
+    best = np.where(np.arange(len(states)) == 0, 0, -np.inf)
+    for frame, row in enumerate(np.maximum(log_probs[:, states], FLOOR)):
+        choices[0], choices[1, 1:] = best, best[:-1]
+        choices[2, 2:] = np.where(cannot_skip, -np.inf, best[:-2])
+        steps[frame], best = choices.argmax(axis=0), choices.max(axis=0) + row
+    if best[state := len(states) - 1 - int(best[-2] > best[-1])] == -np.inf:
+        return None
+    path = np.empty(len(log_probs), np.int64)
+    for frame in reversed(range(len(log_probs))):
+        path[frame], state = state, state - int(steps[frame, state])
+    return np.searchsorted(path, np.arange(1, len(states))).reshape(-1, 2)

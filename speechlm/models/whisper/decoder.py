@@ -13,6 +13,7 @@ import torch
 from speechlm.config import DecodeConfig, SearchConfig
 from speechlm.data.packing import Packed
 from speechlm.errors import UserError
+from speechlm.formats.audio.activity import quiet_cuts
 from speechlm.formats.datadir.tables import read_table
 from speechlm.generate.hypothesis import Bounds, Hypothesis, is_loop, scored
 from speechlm.generate.output import Head, Job, Output
@@ -20,17 +21,18 @@ from speechlm.generate.request import NO_WORDS, Request
 from speechlm.languages import whisper_code
 from speechlm.models.decoder import Decoder
 from speechlm.models.whisper.layout import WhisperLayout
-from speechlm.models.whisper.network import WhisperNetwork
+from speechlm.models.whisper.network import WhisperNetwork, both
 from speechlm.models.whisper.phrases import log_likelihoods
 from speechlm.models.whisper.predictor import WhisperPredictor, Window, identify_languages
 from speechlm.models.whisper.silence import without_silence
+from speechlm.models.whisper.token_times import token_frames
+from speechlm.nn.attention import packed_attention
 from speechlm.nn.network import ByHead
+from speechlm.nn.transfer import on_device
 from speechlm.sequence.builder import Segment, TokenSequence
 from speechlm.sequence.task import ASSISTANT, LANGUAGE_TABLE, Task
 from speechlm.threads import fit_threads
 
-# A long recording is cut at the quietest stretch of this many frames in a window's last half.
-PAUSE_FRAMES = 15
 # A loop is cut off at 12 tokens a second, and a few more. Other text may go on: some scripts
 # take three tokens a letter.
 LOOP_TOKENS_PER_FRAME, SPARE_TOKENS = 12 / 50, 24
@@ -38,13 +40,7 @@ RETRY_BEAMS = 5
 
 
 def split_at_pauses(mel: np.ndarray, window: int) -> list[np.ndarray]:
-    loudness = np.convolve(mel.mean(axis=1), np.ones(PAUSE_FRAMES), "same")
-    cuts = [0]
-    while (left := len(mel) - cuts[-1]) > window:
-        # Whisper makes words up for a scrap of audio, so the last piece is no scrap.
-        first, last = cuts[-1] + window // 2, cuts[-1] + min(window, left - window // 6)
-        cuts.append(first + int(loudness[first:last].argmin()))
-    return np.split(mel, cuts[1:])
+    return np.split(mel, quiet_cuts(mel.mean(axis=1), window))
 
 
 class WhisperDecoder(Decoder):
@@ -109,6 +105,37 @@ class WhisperDecoder(Decoder):
             tokens = NO_WORDS.tokens if language is None else np.array([[language]])
             request.outputs.append([NO_WORDS._replace(tokens=tokens)])
         request.outputs.append(_joined([settled[one.place][1] for one in windows], search))
+
+    @property
+    def times_tokens(self) -> bool:
+        return True
+
+    def clip_seconds(self, task: Task) -> Sequence[float] | None:
+        return super().clip_seconds(task) if self.model.config.whisper.trim else None
+
+    @torch.inference_mode()
+    def token_frames(self, task: Task, request: Request, tokens: np.ndarray) -> np.ndarray | None:
+        fit_threads()
+        mel, model, audio = request.segments[0].tokens, self.model, request.encoding
+        room = self.vocabulary.spaces["text"].max_frames or 0
+        if len(mel) > self.layout.window or len(tokens) > room:
+            return None
+        if audio is None or len(without_silence(mel)) < len(mel):
+            audio = model.encoder([len(mel)]).encode(on_device(mel, model.device, model.dtype))
+        language = self.layout.languages.get(request.heard_language or "") or self._language(
+            request
+        )
+        prompt = self.layout.prompt(task.name, language or self._identified(audio))
+        return token_frames(model, audio, len(mel), prompt[:, 0].tolist(), tokens[:, 0].tolist())
+
+    def _identified(self, audio: torch.Tensor) -> int | None:
+        """The token of the language in one encoded window."""
+        model, tokens = self.model, list(self.layout.languages.values())
+        own = packed_attention([1], model.device)
+        listening = packed_attention([1], model.device, [audio.shape[1]], [audio.shape[1]])
+        start = model.embed(self.layout.prompt("asr", 0)[0], np.zeros(1, np.int64))
+        logits = model.logits("text", model.decode(start, audio, both(own, listening))[0])
+        return tokens[int(logits[0, 0, tokens].argmax())] if tokens else None
 
     def _example(self, task: Task, request: Request, text: Segment) -> TokenSequence | None:
         """Of one window: nothing tells which words of a longer recording belong to which."""

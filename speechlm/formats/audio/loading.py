@@ -1,7 +1,6 @@
 """The samples of what wav.scp names: files, archives, shards, commands and mixtures."""
 
 import hashlib
-import io
 import os
 import pickle
 import tempfile
@@ -59,9 +58,17 @@ def _open_location(location: str) -> IO[bytes]:
     if offset is None or os.path.exists(location):
         return open_bytes(location)
     if size is not None and is_shard(path):
-        return io.BytesIO(read_from_shard(path, offset, size))
+        return _in_memory(read_from_shard(path, offset, size))
     with open_bytes(path) as archive:
-        return io.BytesIO(_embedded_audio(archive, offset, size))
+        return _in_memory(_embedded_audio(archive, offset, size))
+
+
+def _in_memory(content: bytes) -> IO[bytes]:
+    """libsndfile would read a BytesIO through Python, taking the interpreter lock every few kB."""
+    file = open(os.memfd_create("audio"), "r+b", buffering=0)  # noqa: SIM115
+    file.write(content)
+    file.seek(0)
+    return file
 
 
 def _embedded_audio(file: IO[bytes], offset: int, size: int | None) -> bytes:

@@ -78,6 +78,19 @@ class Decoder(ABC):
         """By table, lines that stage 7 writes for an answered request beside its outputs."""
         return {}
 
+    @property
+    def times_tokens(self) -> bool:
+        """Whether it has `token_frames`."""
+        return False
+
+    def token_frames(self, task: Task, request: Request, tokens: np.ndarray) -> np.ndarray | None:
+        """(tokens, 2): where in the request's audio, in its frames, each begins and has ended."""
+        return None
+
+    def clip_seconds(self, task: Task) -> Sequence[float] | None:
+        """The usual and the longest clip that it learnt from, if it cannot take others as well."""
+        return self.folder.clip_seconds.get(task.name)
+
     def room(self, task: Task, segments: Sequence[Segment], name: str) -> float:
         """The frames that fit after `segments` for an answer in the tokenizer `name`."""
         return math.inf

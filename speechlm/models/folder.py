@@ -49,6 +49,8 @@ class ModelFolder:
     """The checkpoints that were averaged."""
     architectures: dict[str, Any] = field(default_factory=dict)
     """`Network.architectures`."""
+    clip_seconds: dict[str, list[float]] = field(default_factory=dict)
+    """By task that listens: the median and the longest clip of its training data."""
 
     @classmethod
     def open(cls, directory: Path) -> "ModelFolder":
@@ -71,6 +73,7 @@ class ModelFolder:
             header["tokenizer_digests"],
             header["steps"],
             header.get("architectures", {}),
+            header.get("clip_seconds", {}),
         )
 
     def tokenizer_dir(self, name: str) -> Path:
@@ -97,6 +100,7 @@ class ModelFolder:
             "config": without_places(config),
             "vocabulary": self.vocabulary.to_plain(),
             "length_ratios": self.length_ratios,
+            "clip_seconds": self.clip_seconds,
             "tokenizer_digests": self.tokenizer_digests,
             "steps": self.steps,
             "architectures": without_places(self.architectures),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from speechlm.config.model import family_of
-from speechlm.data.dataset import TrainingData
+from speechlm.data.dataset import TrainingData, clip_seconds
 from speechlm.data.examples import largest_ratios
 from speechlm.errors import UserError
 from speechlm.models.folder import HEADER, WEIGHTS, ModelFolder
@@ -101,7 +101,8 @@ def assembled(
             else exported_mean(config, data, digests, [weights], scratch)
         )
         folder = ModelFolder(model, run.config, data.vocabulary, ratios, digests, steps)
-        yield replace(folder, architectures=architectures), mean
+        clips = clip_seconds(data) if steps != [0] else {}
+        yield replace(folder, architectures=architectures, clip_seconds=clips), mean
 
 
 def _source_ratios(run: Run) -> dict[str, dict[str, float]]:

@@ -111,6 +111,11 @@ class Answer:
         error.output = result.output
         raise error
 
+    def lengths(self) -> tuple[int, int]:
+        """Of a finished one: the tokens or frames of its inputs, and of its output."""
+        read = sum(len(segment.tokens) for segment in self._request.segments)
+        return read, len(self._request.outputs[-1][0].tokens)
+
     def details(self) -> Details:
         """Of a finished text."""
         request, best = self._request, self._request.outputs[-1][0]

@@ -11,7 +11,9 @@ from speechlm.sequence.task import ASSISTANT, Part, Task
 
 def longest_seconds(decoder: Decoder, task: Task, part: Part) -> float:
     """The seconds of `part` that fit the context beside a usual rest of the example."""
-    space, last = decoder.vocabulary.spaces[part.tokenizer], task.targets[-1].tokenizer
+    space, learnt = decoder.vocabulary.spaces[part.tokenizer], decoder.vocabulary.predicted
+    # A dialogue's targets are all that the assistant could say, whether or not it ever did.
+    last = next(one.tokenizer for one in task.targets[::-1] if one.tokenizer in learnt)
     if not space.frame_rate or (frames := decoder.room(task, [], last)) == math.inf:
         return math.inf
     ratio = decoder.folder.length_ratios.get(task.name, {}).get(last) or 1
@@ -56,7 +58,8 @@ def why_unanswered(decoder: Decoder, task: Task, request: Request) -> str:
 
 
 def why_cut_off(decoder: Decoder, task: Task, request: Request, decode: DecodeConfig) -> str:
-    last, tokens = task.targets[-1], request.outputs[-1][0].tokens
+    last = next(one for one in task.targets[::-1] if one.tokenizer == request.targets[-1])
+    tokens = request.outputs[-1][0].tokens
     if len(tokens) >= decoder.room(task, request.history()[:-1], last.tokenizer):
         return _less_input(decoder, task, request) or "the model's context is full."
     if limit := decode.search(task.name, last.modality, is_last=True).max_frames:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from speechlm.formats.transcript import Word
 from speechlm.generate.hypothesis import Hypothesis
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.task import ASSISTANT
@@ -31,6 +32,8 @@ class Request:
     """For a decoder that `takes_context`: text that came before, or shows how to spell."""
     retries_loops: bool = False
     """The decoder may search again, with beams, where its output loops."""
+    spells_numbers: bool = False
+    """The decoder may avoid digits, as the text that its output is compared with does."""
     keeps_encoding: bool = False
     """The decoder may leave in `encoding` what spares `token_losses` hearing the audio again."""
     stretch: float = 1.0
@@ -44,6 +47,8 @@ class Request:
     heard_language: str | None = None
     no_speech: float | None = None
     """The probability that the recording has none, from a model that can tell."""
+    words: Sequence[Word] | None = None
+    """With their times in the clip, from a decoder that learns them as it writes."""
 
     @property
     def is_at_last_target(self) -> bool:

@@ -7,5 +7,5 @@ tools/install.sh test
 . egs/TEMPLATE/path.sh
 # Hundreds of processes start, and each would compile the sources again.
 unset PYTHONDONTWRITEBYTECODE
-# Two workers: most tests wait on one process of their own. A file's tests share their fixtures.
-exec python3 -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder "$@"
+# Three workers keep two cores busy, since many tests wait. A file's tests share their fixtures.
+exec python3 -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder "$@"

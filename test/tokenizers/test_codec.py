@@ -1,3 +1,4 @@
+import json
 import shutil
 from dataclasses import replace
 from unittest.mock import create_autospec
@@ -6,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from pystoi import stoi
 
 from speechlm.errors import UserError
+from speechlm.formats.audio import load_audio_file
 from speechlm.tokenizers.folder import load_tokenizer
 from speechlm.tokenizers.types.codec import CodecConfig, CodecTokenizer
 
@@ -160,6 +163,30 @@ def test_a_pickled_source_is_copied_as_safetensors_and_not_needed_again(build, v
     shutil.rmtree(source)
     assert {path.suffix for path in kept.rglob("*.*")} == {".json", ".safetensors"}
     assert load_tokenizer(kept).encode(voice(RATE)).tolist() == before.tolist()
+
+
+def test_published_mimi_named_by_its_commit(build, hub, corpora, tmp_path, monkeypatch):
+    config = CodecConfig(type="codec", model=hub("kyutai/mimi"), copy_weights=False)
+    tokenizer = build(config, into=(kept := tmp_path / "kept"))
+    assert sum(path.stat().st_size for path in kept.rglob("*")) < 2000
+    whole = load_audio_file(corpora / "ljspeech/LJSpeech-1.1/wavs/LJ001-0002.wav", 24000)
+    clips = [whole[: 20 * 1920], whole[1920 : 17 * 1920]]
+    model = transformers.MimiModel.from_pretrained(config.model)
+    with torch.no_grad():
+        codes = [model.encode(torch.tensor(clip)[None, None]).audio_codes[0] for clip in clips]
+    tokens = tokenizer.encode_batch(clips)
+    assert [one.T.tolist() for one in tokens] == [one[:8].tolist() for one in codes]
+    assert stoi(clips[0], tokenizer.decode(tokens[0]), 24000) > 0.85
+
+    (kept / "revision.json").write_text(json.dumps({"commit": "0" * 40}))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match=f"needs kyutai/mimi at the commit {'0' * 40}"):
+        load_tokenizer(kept)
+
+
+def test_a_folder_has_no_commit_to_be_named_by(tmp_path):
+    with pytest.raises(UserError, match="needs `model` to be a hub name"):
+        CodecConfig(type="codec", model=str(tmp_path), copy_weights=False)
 
 
 def test_a_damaged_copy_is_named(build, tmp_path):

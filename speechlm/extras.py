@@ -17,6 +17,7 @@ PURPOSES = {
     "wandb": "logging to Weights & Biases",
     "remote": "reading from an object store",
     "omniio": "reading omniio archives",
+    "voxtral": "a published Voxtral",
     "espnet": "the espnet_codec tokenizer",
 }
 _ESPNET_NOTE = " It needs Python 3.12, and a torchaudio built for the same device as torch."

@@ -70,4 +70,8 @@ DS_BUILD_OPS=0 step "speechlm and its dependencies" \
 if ! "${venv}/bin/python" -m pip show --quiet espnet 2> /dev/null; then
     step "ESPnet's base class" "${pip[@]}" --no-deps espnet==202511
 fi
+# The tests stay with the usual numpy, which its pin would replace. The extra has what else it needs.
+if [[ ,${extras}, == *,test,* ]]; then
+    step "Voxtral's tokenizer" "${pip[@]}" --constraint tools/constraints.txt --no-deps mistral-common
+fi
 for extra in base "$@"; do echo "${wanted}" > "${venv}/.installed-${extra}"; done

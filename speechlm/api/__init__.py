@@ -2,9 +2,8 @@
 
 import math
 import os
-import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast, overload
 
@@ -12,8 +11,10 @@ import numpy as np
 from typeguard import typechecked
 
 from speechlm.api.answer import Answer, CutOff, Generation, Speech, refusing_what_does_not_fit
+from speechlm.api.chat import Message, turns_of
 from speechlm.api.inputs import clips_of_corpus, make_request
 from speechlm.api.limits import longest_seconds
+from speechlm.api.waiting import each_text, growing_text
 from speechlm.config import DecodeConfig
 from speechlm.config.decode import Precision
 from speechlm.errors import UserError
@@ -29,9 +30,6 @@ __all__ = ["Audio", "CutOff", "Generation", "Speech", "SpeechLM"]
 
 # A file, or (samples, sample rate).
 Audio = str | os.PathLike[str] | tuple[np.ndarray, int]
-
-# Of a list, recordings are read ahead until their features take this much, however few they are.
-BATCH_BYTES = 128 << 20
 
 
 class _Options(NamedTuple):
@@ -105,6 +103,11 @@ class SpeechLM:
         return self._decoder.takes_context
 
     @property
+    def chat_tasks(self) -> list[str]:
+        """Those that are dialogues. `chat` runs the first."""
+        return [name for name in self.tasks if self._task(name).is_dialogue]
+
+    @property
     def batched(self) -> int:
         """The number of outputs that are being written now."""
         return self._decoder.scheduler.running
@@ -150,39 +153,35 @@ class SpeechLM:
     ) -> Iterator[str | UserError]:
         task = self._task("asr")
         chosen = self._options(task, task.targets[-1], options)
-        ahead: deque[Answer | UserError] = deque()
-        try:
-            for clip in clips:
-                try:
-                    if isinstance(clip, UserError):
-                        raise clip
-                    ahead.append(self._begin(task, chosen, [clip], retries_loops=True))
-                except UserError as error:
-                    ahead.append(error.with_traceback(None))
-                while len(ahead) >= chosen.decode.batch_size or _input_bytes(ahead) > BATCH_BYTES:
-                    yield _text_or_error(ahead.popleft())
-            while ahead:
-                yield _text_or_error(ahead.popleft())
-        finally:
-            for one in ahead:
-                if isinstance(one, Answer):
-                    one.future.cancel()
+        return each_text(
+            clips,
+            lambda clip: self._begin(task, chosen, [clip], retries_loops=True),
+            chosen.decode.batch_size,
+        )
 
     @typechecked
     def transcribe_stream(self, audio: Audio, **options: Any) -> Iterator[str]:
         """The text so far, whenever it has grown. The last is what `transcribe` gives."""
-        has_grown, shown = threading.Event(), None
-        answer = self.begin_text("asr", audio, has_grown.set, **options)
-        try:
-            while not answer.future.done():
-                self._decoder.scheduler.run(lambda: has_grown.is_set() or answer.future.done())
-                has_grown.clear()
-                if (text := answer.text_so_far()) and text != shown:
-                    yield (shown := text)
-            if (text := str(answer.whole())) != shown:
-                yield text
-        finally:
-            answer.future.cancel()
+        begin = partial(self.begin_text, "asr", audio, **options)
+        return growing_text(begin, self._decoder.scheduler)
+
+    @typechecked
+    def chat(self, messages: Sequence[Message], **options: Any) -> str:
+        """The assistant's next turn. The messages are OpenAI's, and may hold audio."""
+        return str(self.begin_chat(messages, **options).whole())
+
+    def chat_each(
+        self, conversations: Iterable[Sequence[Message]], **options: Any
+    ) -> Iterator[str | UserError]:
+        """For each conversation its answer, or why it has none. They are decoded in batches."""
+        self._dialogue_task()
+        begin = partial(self.begin_chat, **options)
+        return each_text(conversations, begin, self._config.decode.batch_size)
+
+    @typechecked
+    def chat_stream(self, messages: Sequence[Message], **options: Any) -> Iterator[str]:
+        """The answer so far, whenever it has grown. The last is what `chat` gives."""
+        return growing_text(partial(self.begin_chat, messages, **options), self._decoder.scheduler)
 
     @typechecked
     def speak(
@@ -231,10 +230,22 @@ class SpeechLM:
         on_progress: Callable[[], object] | None = None,
         **options: Any,
     ) -> Answer:
-        """For the server, like the next two: it does not wait."""
+        """For the server, like the next three: it does not wait."""
         resolved = self._task(task)
         chosen = self._options(resolved, resolved.targets[-1], options)
         return self._begin(resolved, chosen, [audio], on_progress, retries_loops=True)
+
+    def begin_chat(
+        self,
+        messages: Sequence[Message],
+        on_progress: Callable[[], object] | None = None,
+        seed: int | None = None,
+        **options: Any,
+    ) -> Answer:
+        task = self._dialogue_task()
+        chosen = self._options(task, task.turn(ASSISTANT, "text"), options)
+        with turns_of(messages) as turns:
+            return self._begin(task, chosen, [turns], on_progress, seed=seed)
 
     def begin_speech(
         self, text: str, speaker: str | None, prompt: Audio | None, seed: int | None, **options: Any
@@ -260,6 +271,9 @@ class SpeechLM:
                 "Add the task to data.mix and train again."
             )
         return resolve_task(name, self._config)
+
+    def _dialogue_task(self) -> Task:
+        return self._task(next(iter(self.chat_tasks), "dialogue"))
 
     def _tts_tokenizers(self, modality: str) -> list[Tokenizer]:
         """Of the first such condition of `tts`, if there is one."""
@@ -293,15 +307,3 @@ class SpeechLM:
         request.language, request.context = options.language, options.prompt
         request.retries_loops = retries_loops
         return Answer(self._decoder, task, request, options.decode, options.may_cut, on_progress)
-
-
-def _input_bytes(answers: Iterable[Answer | UserError]) -> int:
-    return sum(one.input_bytes for one in answers if isinstance(one, Answer))
-
-
-def _text_or_error(answer: Answer | UserError) -> str | UserError:
-    """An error comes without its traceback, which would keep a long recording in memory."""
-    try:
-        return answer if isinstance(answer, UserError) else str(answer.whole())
-    except UserError as error:
-        return error.with_traceback(None)

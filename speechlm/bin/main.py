@@ -14,6 +14,7 @@ COMMANDS = {
     "tokens": "write stage 4's tokens as Kaldi archives",
     "train": "train a model on tokenized data",
     "transcribe": "print the words in audio files, or in a data directory",
+    "ask": "answer a question about audio files",
     "speak": "turn text into a WAV file",
     "serve": "serve a model to a browser and to OpenAI clients",
     "export": "convert a Whisper for faster-whisper",

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import HTTPConnection
 
+SUBPROTOCOL = "speechlm"
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::(\d{1,5}))?", re.ASCII)
 _REMEDY = "If it is yours, start the server with --allow-host and its name."
 
@@ -39,13 +40,13 @@ class Access:
     allowed: Sequence[Authority] = ()
     """Trusted as a `Host` and as an `Origin`; on any port, unless one is given."""
 
-    def check(self, request: Request) -> None:
+    def check(self, request: HTTPConnection) -> None:
         """Raises an HTTPException, from the headers alone."""
         asked_for = request.headers.get("host", "")
         host = Authority.parse(asked_for)
         if host is None or not (self._is_own(host.name) or self._is_allowed(host)):
             raise HTTPException(403, f"this server is not called {asked_for!r}. {_REMEDY}")
-        is_page = request.method == "GET" and request.scope["path"] == "/"
+        is_page = request.scope.get("method") == "GET" and request.scope["path"] == "/"
         if (origin := request.headers.get("origin")) is not None:
             site = Authority.parse(origin.partition("://")[2])
             if site is None or not (site == host or self._is_allowed(site)):
@@ -61,8 +62,13 @@ class Access:
                 {"WWW-Authenticate": "Bearer"},
             )
 
-    def has_key(self, request: Request) -> bool:
+    def has_key(self, request: HTTPConnection) -> bool:
         if self.key is None:
+            return True
+        # A browser cannot give a WebSocket headers, and an address would show the key in logs.
+        offer = f"bearer.{self.key.encode().hex()}".encode()
+        offers = request.scope.get("subprotocols", ())
+        if any(hmac.compare_digest(one.encode(), offer) for one in offers):
             return True
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         matches = hmac.compare_digest(key.strip().encode(), self.key.encode())

@@ -7,6 +7,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from speechlm.errors import UserError
@@ -22,7 +23,7 @@ class Gate:
         self._app, self._access, self._megabytes = app, access, megabytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         received = 0
 
@@ -33,7 +34,7 @@ class Gate:
             self._check_size(received)
             return message
 
-        answer, request = self._app, Request(scope)
+        answer, request = self._app, HTTPConnection(scope)
         try:
             self._access.check(request)
             self._check_size(int(request.headers.get("content-length", 0)))
@@ -79,7 +80,12 @@ def add_refusals(app: FastAPI, max_upload_mb: int, access: Access) -> None:
             message = "the body must be a JSON object, with Content-Type: application/json"
             return error_response(400, f"{message} ({first['msg']}).")
         cause = first["msg"].removeprefix("Value error, ")
-        return error_response(400, f"{field}: {cause}.", field)
+        # Below a field, a place also holds the names of types.
+        indexed = "".join(
+            f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"][2:5]
+        )
+        place = field + indexed * (field == "messages")
+        return error_response(400, f"{place}: {cause[:500]}.", field)
 
     @app.exception_handler(HTTPException)
     async def refused(request: Request, error: HTTPException) -> JSONResponse:
@@ -87,8 +93,8 @@ def add_refusals(app: FastAPI, max_upload_mb: int, access: Access) -> None:
         if message in ("Not Found", "Method Not Allowed"):
             message = (
                 f"there is no {request.method} {request.url.path}. This server answers POST "
-                "/v1/audio/transcriptions, translations and speech, and GET /v1/models, /health "
-                "and /metrics."
+                "/v1/audio/transcriptions, translations and speech, POST /v1/chat/completions, "
+                "GET /v1/models, /health and /metrics, and a WebSocket at /v1/audio/live."
             )
         return error_response(error.status_code, message, headers=error.headers)
 

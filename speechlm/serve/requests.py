@@ -1,18 +1,20 @@
-"""The fields of OpenAI's audio requests, and which of them the server cannot honour."""
+"""What OpenAI's requests have in common, and naming the fields that the server cannot honour."""
 
-from typing import Annotated, Any, Literal
+import logging
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import quote
 
-from fastapi import UploadFile
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from fastapi import Response
+from pydantic import BaseModel, model_validator
 
+logger = logging.getLogger(__name__)
+
+IGNORED_HEADER = "X-Ignored-Fields"
 MAX_INPUT_CHARACTERS = 4096
 
 
-def _voice_name(voice: Any) -> Any:
-    return voice.get("id", voice) if isinstance(voice, dict) else voice
-
-
-class _Request(BaseModel, extra="allow"):
+class ApiRequest(BaseModel, extra="allow"):
     model: str | None = None
     """Clients must name one, and many know only OpenAI's. It stands for the server's."""
     user: str | None = None
@@ -31,33 +33,9 @@ class _Request(BaseModel, extra="allow"):
         return [*(name for name, value in is_ignored.items() if value), *(self.model_extra or ())]
 
 
-class TranslationRequest(_Request):
-    file: UploadFile
-    language: str | None = None
-    prompt: str = Field("", max_length=MAX_INPUT_CHARACTERS)
-    response_format: Literal["json", "text", "verbose_json"] = "json"
-    temperature: float | None = Field(None, ge=0, allow_inf_nan=False)
-    stream: bool = False
-
-
-class TranscriptionRequest(TranslationRequest):
-    chunking_strategy: str = "auto"
-    granularities: list[str] = Field([], alias="timestamp_granularities[]")
-
-    def ignored(self, **is_ignored: object) -> list[str]:
-        return super().ignored(
-            **is_ignored,
-            chunking_strategy=self.chunking_strategy != "auto",
-            timestamp_granularities=set(self.granularities) - {"segment"},
-        )
-
-
-class SpeechRequest(_Request):
-    input: str = Field(max_length=MAX_INPUT_CHARACTERS)
-    voice: Annotated[str | None, BeforeValidator(_voice_name)] = None
-    response_format: Literal["mp3", "opus", "flac", "wav", "pcm"] = "mp3"
-    speed: float = 1
-    stream: bool = False
-    stream_format: Literal["audio"] = "audio"
-    """A client that asks for events could not read anything else."""
-    seed: int | None = Field(None, ge=0)
+def naming(ignored: Iterable[str], response: Response) -> Response:
+    """The names are the client's, so they are quoted, and their length is limited."""
+    if names := ", ".join(quote(name, "[]", errors="replace") for name in ignored)[:1000]:
+        logger.warning(f"a request's fields had no effect: {names}")
+        response.headers[IGNORED_HEADER] = names
+    return response

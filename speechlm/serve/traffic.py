@@ -6,11 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from speechlm.serve.refusals import error_response
 
 ROUTES = {f"/v1/audio/{name}" for name in ("transcriptions", "translations", "speech")}
+ROUTES.add("/v1/chat/completions")
 RETRY_SECONDS = 1
 CLIENT_HAS_GONE = 499  # As nginx logs it.
 SECONDS = 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300
@@ -30,9 +32,17 @@ class Metrics:
             registry=registry,
             buckets=SECONDS,
         )
-        self.audio = Counter("speechlm_audio_seconds", "Of uploads.", registry=registry)
+        self.audio = Counter("speechlm_audio_seconds", "Received.", registry=registry)
         self.open = Gauge("speechlm_open_requests", "Waiting or running.", registry=registry)
+        self.streams = Gauge("speechlm_open_streams", "Live ones.", registry=registry)
         Gauge("speechlm_batched_outputs", "Being written.", registry=registry).set_function(batched)
+
+
+def busy(most: int, what: str) -> Response:
+    message = (
+        f"the server is busy with {most} {what}. Try again, or start it with a higher --max-{what}."
+    )
+    return error_response(429, message, headers={"Retry-After": str(RETRY_SECONDS)})
 
 
 class Traffic:
@@ -45,12 +55,7 @@ class Traffic:
             return await self._app(scope, receive, send)
         if self._open >= self._most:
             self._metrics.requests.labels(route, 429).inc()
-            message = (
-                f"the server is busy with {self._most} requests. Try again, or start it with a "
-                "higher --max-requests."
-            )
-            refusal = error_response(429, message, headers={"Retry-After": str(RETRY_SECONDS)})
-            return await refusal(scope, receive, send)
+            return await busy(self._most, "requests")(scope, receive, send)
 
         self._open, status, start = self._open + 1, 500, time.monotonic()
         try:

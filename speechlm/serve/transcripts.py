@@ -1,23 +1,79 @@
-"""A transcript in the forms that OpenAI's client reads."""
+"""Transcriptions and translations, in the forms that OpenAI's client reads."""
 
-import asyncio
-import json
 import zlib
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
-from fastapi.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
-from rapidfuzz.distance import Prefix
-from starlette.types import Receive, Scope, Send
+from fastapi import UploadFile
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from pydantic import Field
 
-from speechlm.errors import UserError
-from speechlm.serve.refusals import error_body
+from speechlm.languages import known_code
+from speechlm.serve.events import Event, EventStream, Growth
+from speechlm.serve.requests import MAX_INPUT_CHARACTERS, ApiRequest, naming
+from speechlm.serve.workers import Workers
 
 if TYPE_CHECKING:
     from speechlm.api.answer import Answer
 
+TASKS = {"transcribe": "asr", "translate": "st"}
 
-def transcript_response(answer: "Answer", form: str, action: str, seconds: float) -> Response:
+
+class TranslationRequest(ApiRequest):
+    file: UploadFile
+    language: str | None = None
+    prompt: str = Field("", max_length=MAX_INPUT_CHARACTERS)
+    response_format: Literal["json", "text", "verbose_json"] = "json"
+    temperature: float | None = Field(None, ge=0, allow_inf_nan=False)
+    stream: bool = False
+
+
+class TranscriptionRequest(TranslationRequest):
+    chunking_strategy: str = "auto"
+    granularities: list[str] = Field([], alias="timestamp_granularities[]")
+
+    def ignored(self, **is_ignored: object) -> list[str]:
+        return super().ignored(
+            **is_ignored,
+            chunking_strategy=self.chunking_strategy != "auto",
+            timestamp_granularities=set(self.granularities) - {"segment"},
+        )
+
+
+async def transcribe(workers: Workers, request: TranslationRequest, action: str) -> Response:
+    model = workers.model
+    options: dict[str, Any] = {}
+    if request.language and model.languages:
+        options["language"] = known_code(request.language, model.languages)
+    if request.prompt and model.takes_prompt:
+        options["prompt"] = request.prompt
+    if request.temperature is not None:
+        options["temperature"] = request.temperature
+    ignored = request.ignored(
+        language=request.language and not model.languages,
+        prompt=request.prompt and not model.takes_prompt,
+        response_format=request.stream and request.response_format == "verbose_json",
+    )
+    growth, seconds = Growth() if request.stream else None, 0.0
+
+    def begin() -> "Answer":
+        nonlocal seconds
+        with workers.uploads() as uploads:
+            path = uploads.as_wav(request.file.file, request.file.filename or "the upload")
+            seconds = uploads.seconds
+            return model.begin_text(TASKS[action], path, growth, **options)
+
+    answer = await workers.begin(begin)
+    if growth:
+        if answer.future.done():
+            answer.whole()  # A refusal can still have its own status.
+        return naming(ignored, EventStream(answer, _events(answer, growth)))
+    respond = partial(_response, answer, request.response_format, action, seconds)
+    return naming(ignored, await workers.finish(answer, respond))
+
+
+def _response(answer: "Answer", form: str, action: str, seconds: float) -> Response:
     text = str(answer.whole())
     if form == "text":
         return PlainTextResponse(f"{text}\n")
@@ -42,40 +98,7 @@ def transcript_response(answer: "Answer", form: str, action: str, seconds: float
     return JSONResponse({"text": text, **about, "segments": [segment]})
 
 
-class TranscriptStream(StreamingResponse):
-    """Server-sent events. `has_grown` is set as the answer's text grows."""
-
-    def __init__(self, answer: "Answer", has_grown: asyncio.Event) -> None:
-        # The second header keeps nginx from holding the events back.
-        headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-        super().__init__(_events(answer, has_grown), 200, headers, "text/event-stream")
-        self._answer = answer
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self.stream_response(send)
-        finally:
-            self._answer.future.cancel()
-
-
-async def _events(answer: "Answer", has_grown: asyncio.Event) -> AsyncIterator[str]:
-    loop, sent, is_done = asyncio.get_running_loop(), "", False
-    answer.future.add_done_callback(lambda _: loop.call_soon_threadsafe(has_grown.set))
-    while not is_done:
-        await has_grown.wait()
-        has_grown.clear()
-        try:
-            text = (
-                str(answer.whole()) if (is_done := answer.future.done()) else answer.text_so_far()
-            )
-        except UserError as error:
-            yield _event(error_body(400, str(error)))
-            return
-        if delta := text[Prefix.similarity(sent, text) :]:
-            yield _event({"type": "transcript.text.delta", "delta": delta})
-            sent = text
-    yield _event({"type": "transcript.text.done", "text": text})
-
-
-def _event(data: dict[str, Any]) -> str:
-    return f"data: {json.dumps(data)}\n\n"
+async def _events(answer: "Answer", growth: Growth) -> AsyncIterator[Event]:
+    async for delta in growth.deltas(answer, answer.whole):
+        yield {"type": "transcript.text.delta", "delta": delta}
+    yield {"type": "transcript.text.done", "text": answer.whole()}

@@ -12,8 +12,6 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -34,19 +32,8 @@ class UploadDecoder:
 
     _process: "subprocess.Popen[str] | None" = None
 
-    @contextmanager
-    def as_wav(self, upload: BinaryIO, name: str) -> Iterator[tuple[str, float]]:
-        """A plain WAV's path, and its seconds. Messages call the file `name`, as the client did."""
-        with tempfile.TemporaryDirectory(prefix="speechlm-upload-") as folder:
-            source, target = f"{folder}/sent", f"{folder}/decoded"
-            with open(source, "wb") as file:
-                shutil.copyfileobj(upload, file)
-            try:
-                yield target, self._decode(source, target)
-            except UserError as error:
-                raise UserError(str(error).replace(source, name).replace(target, name)) from None
-
-    def _decode(self, source: str, target: str) -> float:
+    def decode(self, source: str, target: str, share: float) -> tuple[float, float]:
+        """Given the share of the limit on length that is left, its seconds and its own share."""
         if self._process is None or self._process.poll() is not None:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", __name__],
@@ -59,14 +46,47 @@ class UploadDecoder:
             )
             weakref.finalize(self, _end, self._process)
         assert self._process.stdout is not None
-        print(json.dumps([source, target]), file=self._process.stdin, flush=True)
+        print(json.dumps([source, target, share]), file=self._process.stdin, flush=True)
         if not (line := self._process.stdout.readline()):
             if self._process.wait() >= 0:
                 raise RuntimeError("the process that decodes uploads failed")
             raise UserError(_TOO_COSTLY.format(source))
         if isinstance(answer := json.loads(line), str):
             raise UserError(answer)
-        return float(answer)
+        return answer[0], answer[1]
+
+
+class Uploads:
+    """Those of one request, which share the limit on length. They go when the context ends."""
+
+    def __init__(self, decoder: UploadDecoder) -> None:
+        self._decoder, self._share_left, self.seconds = decoder, 1.0, 0.0
+        self._folder = tempfile.TemporaryDirectory(prefix="speechlm-upload-")
+        self._names: dict[str, str] = {}
+
+    def __enter__(self) -> "Uploads":
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._folder.cleanup()
+        if isinstance(error, UserError):
+            message = str(error)
+            for path, name in self._names.items():
+                message = message.replace(path, name)
+            raise UserError(message) from None
+
+    def as_wav(self, upload: BinaryIO, name: str) -> str:
+        """A plain WAV's path. Messages call the file `name`, as the client did."""
+        source, target = (
+            f"{self._folder.name}/{len(self._names)}.{end}" for end in ("sent", "wav")
+        )
+        self._names |= {source: name, target: name}
+        with open(source, "wb") as file:
+            shutil.copyfileobj(upload, file)
+        seconds, share = self._decoder.decode(source, target, self._share_left)
+        self.seconds += seconds
+        self._share_left -= share
+        return target
 
 
 def _end(process: "subprocess.Popen[str]") -> None:
@@ -74,30 +94,30 @@ def _end(process: "subprocess.Popen[str]") -> None:
         process.kill()
 
 
-def _write_wav(source: str, target: str) -> float:
+def _write_wav(source: str, target: str, share: float) -> tuple[float, float]:
     with open_recording(source) as recording, open(target, "wb") as file:
         rate, frames = recording.rate, 0
         max_frames = min(MAX_SECONDS * rate, MAX_SAMPLES // recording.channels)
         with soundfile.SoundFile(file, "w", rate, recording.channels, "FLOAT", format="WAV") as wav:
             for block in recording.blocks():
-                if (frames := frames + len(block)) > max_frames:
+                if (frames := frames + len(block)) > share * max_frames:
                     raise UserError(
                         f"the recording is longer than the limit ({source}; "
-                        f"{max_frames / rate / 60:.3g} minutes at its rate and channels). "
-                        "Send it in parts."
+                        f"{max_frames / rate / 60:.3g} minutes at its rate and channels, for all "
+                        "of a request). Send it in parts."
                     )
                 wav.write(block)
-    return frames / rate
+    return frames / rate, frames / max_frames
 
 
 def _answer_requests() -> None:
-    """Each line names a source and a target, and gets the seconds or the reason for a refusal."""
+    """Each line has the arguments of `decode`, and gets its result or the reason for a refusal."""
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     for line in sys.stdin:
-        source, target = json.loads(line)
+        source, target, share = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)  # Its signal ends the process.
         try:
-            answer: float | str = _write_wav(source, target)
+            answer: object = _write_wav(source, target, share)
         except UserError as error:
             answer = str(error)
         except MemoryError:

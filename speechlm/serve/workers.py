@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import LifoQueue
-from typing import TYPE_CHECKING, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from speechlm.serve.uploads import UploadDecoder
+from speechlm.serve.traffic import Metrics
+from speechlm.serve.uploads import UploadDecoder, Uploads
 
 if TYPE_CHECKING:
     from speechlm import SpeechLM
@@ -19,26 +20,27 @@ AUDIO_THREADS = 4
 
 
 class Workers:
-    def __init__(self, model: "SpeechLM") -> None:
-        self._model = model
+    def __init__(self, model: "SpeechLM", metrics: Metrics) -> None:
+        self.model, self._metrics = model, metrics
         self._steps, self._audio = ThreadPoolExecutor(1), ThreadPoolExecutor(AUDIO_THREADS)
         self._uploads: LifoQueue[UploadDecoder] = LifoQueue()
         for _ in range(AUDIO_THREADS):
             self._uploads.put(UploadDecoder())
 
     @contextmanager
-    def as_wav(self, upload: BinaryIO, name: str) -> Iterator[tuple[str, float]]:
+    def uploads(self) -> Iterator[Uploads]:
         decoder = self._uploads.get()
         try:
-            with decoder.as_wav(upload, name) as decoded:
-                yield decoded
+            with Uploads(decoder) as uploads:
+                yield uploads
+            self._metrics.audio.inc(uploads.seconds)
         finally:
             self._uploads.put(decoder)
 
     async def begin(self, submit: Callable[[], "Answer"]) -> "Answer":
         """Whoever gets the answer must await or cancel its future."""
         submitted = self._audio.submit(submit)
-        submitted.add_done_callback(lambda _: self._steps.submit(self._model.work))
+        submitted.add_done_callback(lambda _: self._steps.submit(self.model.work))
         try:
             return await asyncio.wrap_future(submitted)
         except asyncio.CancelledError:

@@ -1,7 +1,9 @@
 """Servers for the tests, and a model whose every answer can be checked by ear."""
 
+import http.client
 import socket
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -9,15 +11,25 @@ from types import SimpleNamespace
 import av
 import numpy as np
 import openai
+import toy
 import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
 
 from speechlm import UserError
 from speechlm.api.answer import Details, Speech
 from speechlm.formats.audio import load_audio_file
+from speechlm.formats.transcript import Word
 from speechlm.serve.access import Access
 from speechlm.serve.app import create_app
+from speechlm.serve.live import SERVER_OPTIONS
 
 RATE = 22050
+SENTENCES = ["white red blue", "green", "blue green", "red white"]
+
+
+def said(number):
+    """The clip of one of the `talker`'s dialogues."""
+    return toy.say(SENTENCES[number].split(), toy.SPEAKERS[number % 2]), toy.RATE
 
 
 def tone(hertz, seconds=0.5, rate=RATE):
@@ -41,10 +53,14 @@ class Tuner:
     """Has `SpeechLM`'s interface. It names the pitch that it hears, and hums the one it reads."""
 
     example_text, alphabet, takes_prompt, batched = "440", "0123456789", False, 0
+    chat_tasks = ()
 
-    def __init__(self, speakers=("ann", "bob"), languages=(), tasks=("asr", "tts")):
+    def __init__(
+        self, speakers=("ann", "bob"), languages=(), tasks=("asr", "tts"), can_listen=False
+    ):
         self.speakers, self.languages, self.tasks = list(speakers), list(languages), list(tasks)
         self.max_seconds, self.calls = {"tts": 6.08}, []
+        self.can_listen, self.listen = can_listen, LiveTuner
 
     def begin_text(self, task, audio, on_progress, **options):
         self.calls.append(options)
@@ -63,6 +79,25 @@ class Tuner:
         pass
 
 
+class LiveTuner:
+    """A word for each half second: its pitch."""
+
+    def __init__(self):
+        self._samples, self._rate, self._seconds = np.zeros(0, np.int16), 1, 0
+
+    def feed(self, samples, rate):
+        self._samples, self._rate = np.r_[self._samples, samples], rate
+        return [self._word() for _ in range(len(self._samples) // (rate // 2))]
+
+    def finish(self):
+        return [self._word()] if len(self._samples) else []
+
+    def _word(self):
+        heard, self._samples = np.split(self._samples, [self._rate // 2])
+        self._seconds += 0.5
+        return Word(f"<b>{pitch(heard, self._rate)}", self._seconds - 0.5, self._seconds)
+
+
 def answered(output, details=None):
     (future := Future()).set_result(None)
     return SimpleNamespace(future=future, whole=lambda: output, details=lambda: details)
@@ -76,10 +111,33 @@ def connect(address):
     return openai.OpenAI(base_url=f"{address}/v1", api_key="unused", max_retries=0, timeout=60)
 
 
+def until(is_true):
+    deadline = time.monotonic() + 60
+    while not is_true():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def get(address, path):
+    connection = http.client.HTTPConnection(address.removeprefix("http://"), timeout=30)
+    connection.request("GET", path)
+    response = connection.getresponse()
+    answer = response.status, response.read().decode()
+    connection.close()
+    return answer
+
+
+def metric(address, name, **labels):
+    families = text_string_to_metric_families(get(address, "/metrics")[1])
+    samples = (one for family in families for one in family.samples)
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
 @contextmanager
 def running(app):
     """Yields the address of a server in this process."""
-    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", lifespan="off"))
+    config = uvicorn.Config(app, log_level="critical", lifespan="off", **SERVER_OPTIONS)
+    server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()

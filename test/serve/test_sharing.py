@@ -4,8 +4,6 @@ import http.client
 import io
 import json
 import sys
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -20,12 +18,10 @@ from openai.types.audio import (
     TranscriptionVerbose,
     TranslationVerbose,
 )
-from prometheus_client.parser import text_string_to_metric_families
-from serving import connect, serving
+from serving import connect, get, metric, serving, until
 from support import REPO
 
 from speechlm import SpeechLM
-from speechlm.models.causal_lm.predictor import CausalPredictor
 from speechlm.serve.access import Access
 
 MODEL = REPO / "test" / "fixtures" / "formats_1" / "model"
@@ -39,42 +35,6 @@ def wav(samples):
 
 def hear(client, words=WORDS, **options):
     return client.audio.transcriptions.create(model="-", file=wav(toy.say(words, "ann")), **options)
-
-
-def until(is_true):
-    deadline = time.monotonic() + 60
-    while not is_true():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def get(address, path):
-    connection = http.client.HTTPConnection(address.removeprefix("http://"), timeout=30)
-    connection.request("GET", path)
-    response = connection.getresponse()
-    answer = response.status, response.read().decode()
-    connection.close()
-    return answer
-
-
-def metric(address, name, **labels):
-    families = text_string_to_metric_families(get(address, "/metrics")[1])
-    samples = (one for family in families for one in family.samples)
-    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """The model takes a step only when this is released."""
-    allowed, log_probs = threading.Semaphore(0), CausalPredictor.log_probs
-
-    def wait(*arguments):
-        assert allowed.acquire(timeout=60)
-        return log_probs(*arguments)
-
-    monkeypatch.setattr(CausalPredictor, "log_probs", wait)
-    yield allowed
-    allowed.release(10_000)
 
 
 @pytest.fixture

@@ -136,6 +136,10 @@ class Family(Registered):
         """The examples to train or validate on, with what its `optional_tables` add to them."""
         return examples
 
+    def for_training(self, examples: "ExampleSet", vocabulary: Vocabulary) -> "ExampleSet":
+        """The `completed` examples of a training set, with what validation is not to see."""
+        return examples
+
     # The loss.
 
     def penalty(self, logits: "Tensor") -> "Tensor | None":

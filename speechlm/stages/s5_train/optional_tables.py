@@ -36,6 +36,8 @@ def with_optional_tables(run: Run, data: TrainingData, ranks: Ranks) -> Training
     def completed(use: Use, dataset: Dataset) -> Dataset:
         tables = _SetTables(run, ranks, use.set_name, dataset, model)
         examples = workspace.family.completed(dataset.examples, data.vocabulary, tables)
+        if any(dataset is one for one in data.train):
+            examples = workspace.family.for_training(examples, data.vocabulary)
         return replace(dataset, examples=examples)
 
     train = list(map(completed, workspace.train, data.train))

@@ -12,6 +12,8 @@ Normalizer = Literal["none", "lower", "basic"]
 """Each hides more differences than the one before it."""
 # Three shares of 0.33 are meant to be all.
 SHARE_TOLERANCE = 0.011
+# In an instruction, the place of the conditions.
+INPUT_MARK = "<input>"
 
 
 def set_prefix(corpus: str) -> str:
@@ -50,6 +52,8 @@ class TaskConfig:
     """What the model reads, in order."""
     targets: tuple[SegmentConfig, ...]
     """What it learns to produce, in order. The last one is scored."""
+    instruction: tuple[str, ...] = setting((), sparse=True)
+    """Text after the conditions, or around `<input>`. Of several, training draws one at random."""
     metrics: tuple[str, ...] = setting((), free=True)
     """What stage 8 reports; the first is the headline."""
     aligned: bool = False
@@ -66,6 +70,11 @@ class TaskConfig:
     def __post_init__(self) -> None:
         if not self.targets:
             raise BadSetting(("targets",), "is empty; name at least one file, such as `text`.")
+        for number, text in enumerate(self.instruction):
+            if not text.strip() or text.count(INPUT_MARK) > 1:
+                raise BadSetting(
+                    ("instruction", number), f"must be text with at most one {INPUT_MARK}."
+                )
 
 
 @dataclass(frozen=True, kw_only=True)

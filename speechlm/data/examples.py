@@ -2,13 +2,14 @@
 
 import bisect
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from speechlm.config import ModelConfig
+from speechlm.errors import UserError
 from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.formats.datadir.tables import (
     REJECTED_FILE,
@@ -28,6 +29,9 @@ HEADER = "examples.json"
 _SEGMENT = np.dtype([("part", "u1"), ("row", "<i4")])
 # A rank makes the index, so its memory must not grow with the set.
 _EXAMPLES_AT_ONCE = 1 << 15
+
+Measure = Callable[[list[Segment], int], int]
+"""From an example, and its positions without instruction or template, to those with them."""
 
 
 class _Block(NamedTuple):
@@ -58,6 +62,7 @@ def write_examples(
     model: ModelConfig,
     limits: Mapping[Part, int | None] | None = None,
     left_out: Collection[str] = (),
+    measure: Measure | None = None,
 ) -> None:
     """Index the utterances that have every part and fit the context, and list the others.
 
@@ -79,7 +84,7 @@ def write_examples(
     ):
         add_starts(np.zeros(1))
         for block in blocks:
-            usable = _select(block, task, stores, model, limits or {}, unwanted)
+            usable = _select(block, task, stores, model, limits or {}, unwanted, measure)
             add_ids(usable.ids)
             add_lengths(usable.lengths)
             add_starts(segments_so_far + usable.segment_counts.cumsum())
@@ -99,6 +104,7 @@ def _select(
     model: ModelConfig,
     limits: Mapping[Part, int | None],
     unwanted: np.ndarray,
+    measure: Measure | None,
 ) -> _Usable:
     ids, owners, segments = block
     frames = np.zeros(len(segments), np.int64)
@@ -113,7 +119,9 @@ def _select(
             overhead = segment_overhead(part.role, store.streams, model.stream_pattern)
             rows[found] = frames[found] + overhead
         is_target[mine] = part.role == ASSISTANT
-        for owner in owners[mine & (frames == 0)]:
+        # The space between two clips of a turn has no tokens in most tokenizers.
+        may_be_empty = task.is_dialogue and part.role != ASSISTANT and part.modality == "text"
+        for owner in owners[mine & (~found if may_be_empty else frames == 0)]:
             reasons[owner] = (part.table, f"{task.name} needs a usable, non-empty entry here")
         if limit := limits.get(part):
             for owner in owners[mine & (frames > limit)]:
@@ -123,17 +131,24 @@ def _select(
         return np.bincount(owners, values, len(ids)).astype(np.int64)
 
     lengths = per_example(rows)
+    counts = np.bincount(owners, minlength=len(ids))
     table = task.targets[-1].table
+    for owner in np.flatnonzero(per_example(is_target) == 0).tolist():
+        reasons[owner] = (table, "the assistant has no turn")
+    for owner, end in enumerate(counts.cumsum().tolist() if measure else ()):
+        if measure and owner not in reasons:
+            outline = _outline(task, stores, segments[end - counts[owner] : end])
+            try:
+                lengths[owner] = measure(outline, int(lengths[owner]))
+            except UserError as error:
+                reasons[owner] = (table, str(error))
     for owner in np.flatnonzero(lengths > model.max_length).tolist():
         problem = f"{task.name} example of {lengths[owner]} positions; model.max_length is "
         reasons.setdefault(owner, (table, f"{problem}{model.max_length}"))
-    for owner in np.flatnonzero(per_example(is_target) == 0).tolist():
-        reasons[owner] = (table, "the assistant has no turn")
 
     kept = ~np.isin(ids, unwanted)
     kept[list(reasons)] = False
     kept_segments = kept[owners]
-    counts = np.bincount(owners, minlength=len(ids))
     rejected = [Rejection(ids[owner].decode(), *reasons[owner]) for owner in sorted(reasons)]
 
     # How long a target may be for each frame of input before it bounds generation.
@@ -147,6 +162,16 @@ def _select(
     return _Usable(
         ids[kept], lengths[kept], counts[kept], segments[kept_segments], largest, rejected
     )
+
+
+def _outline(task: Task, stores: Mapping[Part, TokenStore], entries: np.ndarray) -> list[Segment]:
+    """An example's text, and of all else only the number of frames, which spares reading them."""
+    segments = []
+    for number, row in entries.tolist():
+        store = stores[part := task.parts[number]]
+        tokens = store.read(row) if part.tokenizer == "text" else np.empty((store.frames[row], 0))
+        segments.append(Segment(part.tokenizer, part.role, tokens))
+    return segments
 
 
 def _join_tables(task: Task, stores: Mapping[Part, TokenStore]) -> Iterator[_Block]:

@@ -17,7 +17,7 @@ from speechlm.formats.datadir import (
     recording_of,
     write_data_dir,
 )
-from speechlm.formats.datadir.dialogues import write_dialogues
+from speechlm.formats.datadir.dialogues import is_written, write_dialogues
 from speechlm.formats.datadir.tables import REJECTED_FILE, Rejection, write_rejections
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import Row, Spool, key_of, ordered
@@ -55,12 +55,13 @@ class Corpus:
         )
 
     def complete_ids(self) -> DiskSet:
-        """Those with a value in every audio and text table."""
+        """Those with a value in every audio and text table, and dialogues that need none."""
         ids = self.ids()
         for name in self.content_names():
             value_of = self.location if name == "wav.scp" else self.tables[name].get
             ids = DiskSet.of(filter(value_of, ids))
-        return ids
+        dialogues = self.tables.get(DIALOGUE_FILE, {}).items()
+        return ids.union(k for k, turns in dialogues if is_written(turns) and not self.location(k))
 
     def recording(self, key: str) -> str:
         if "segments" not in self.tables:

@@ -1,5 +1,6 @@
 """A series of JSON objects: one on each line, or all in one document."""
 
+import json
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -25,6 +26,24 @@ def read_records(path: Path) -> Iterator[tuple[int, Record]]:
         if not isinstance(record, dict):
             raise UserError(f"{path}:{position}: expected a JSON object, not {str(record)[:40]}.")
         yield position, record
+
+
+def records_by_line(path: Path) -> Iterator[tuple[int, Record]]:
+    """The same, but each object of a JSON list has the line on which it begins."""
+    is_list = any(line.startswith("[") for _, line in islice(read_lines(path), 1))
+    lines = _first_lines(path) if is_list else None
+    for position, record in read_records(path):
+        yield next(lines) if lines else position, record
+
+
+def _first_lines(path: Path) -> Iterator[int]:
+    """Of the items of a list of objects that is known to be well formed."""
+    text, decoder = read_text(path), json.JSONDecoder(strict=False)
+    line, start, end = 1, 0, 0
+    while (following := text.find("{", end)) >= 0:
+        line, start = line + text.count("\n", start, following), following
+        yield line
+        end = decoder.raw_decode(text, start)[1]
 
 
 def _items(path: Path) -> list[Any]:

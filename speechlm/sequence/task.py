@@ -7,16 +7,16 @@ from speechlm.config import Config, SegmentConfig, TaskConfig
 from speechlm.config.model import family_of
 from speechlm.config.score import reference_tables
 from speechlm.errors import UserError, suggest
+from speechlm.formats import datadir
 from speechlm.formats.datadir import modality_of
-from speechlm.formats.datadir.dialogues import ROLES
+from speechlm.formats.datadir.messages import ROLES
 from speechlm.registry import FAMILIES
 
 # The loss falls on what the assistant says; a task's conditions are the user's.
-USER, ASSISTANT = "user", "assistant"
+SYSTEM, USER, ASSISTANT = ROLES
 
-# Stage 2 spreads dialogue.jsonl over a table of each dialogue's turns and one for each modality.
-TURNS_TABLE = "dialogue"
-TURN_TABLES = {"text": "dialogue_text", "audio": "dialogue.scp"}
+TURNS_TABLE = datadir.TURNS_TABLE
+TURN_TABLES = {"text": datadir.TEXT_TURNS, "audio": datadir.AUDIO_TURNS}
 LANGUAGE_TABLE = "utt2lang"
 
 
@@ -39,6 +39,7 @@ class Task:
     paced: bool = False
     verbatim: bool = False
     """Its last audio says its last text."""
+    instructions: tuple[str, ...] = ()
 
     @property
     def conditions(self) -> tuple[Part, ...]:
@@ -57,6 +58,8 @@ class Task:
         for part in self.parts:
             if (part.role, part.modality) == (role, modality):
                 return part
+        if (role, modality) == (ASSISTANT, "audio"):
+            raise UserError(f"the assistant is to speak, but {_cannot_speak('audio')}")
         raise UserError(
             f"a turn cannot be {role!r} {modality!r}. The roles are {', '.join(ROLES)}; "
             f"the modalities, {' and '.join(TURN_TABLES)}."
@@ -84,13 +87,20 @@ def resolve_task(name: str, config: Config) -> Task:
         if is_dialogue:
             tables = TURN_TABLES.values()
             segments = [(role, SegmentConfig(file=file)) for role in ROLES for file in tables]
+            listener = config.tokenizers.get("audio")
+            if listener and not (listener.CAN_DECODE or "audio_output" in config.tokenizers):
+                segments.pop()  # The assistant only writes.
         parts = tuple(_part(segment, role, config) for role, segment in segments)
         _check_metrics(task.metrics, config.model.family)
         parts = family_of(config.model).task_parts(parts, task.metrics)
         has_text = any(part.tokenizer == "text" for part in parts[:-1]) and not is_dialogue
         is_paced = task.paced and has_text and parts[-1].modality == "audio" and not task.aligned
         kind = task.aligned, task.prompt_share, is_paced, not is_dialogue and _verbatim(task, parts)
-        resolved = Task(name, parts, is_dialogue, task.metrics, *kind)
+        resolved = Task(
+            name, parts, is_dialogue, task.metrics, *kind, instructions=task.instruction
+        )
+        if task.instruction:
+            _check_instruction(resolved, config)
         ends = [(part.role, part.modality) for part in parts[-2:]]
         if task.aligned and (is_dialogue or ends != [(USER, "audio"), (ASSISTANT, "audio")]):
             raise UserError("aligned needs audio as the last condition and as the only target.")
@@ -118,6 +128,13 @@ def _verbatim(task: TaskConfig, parts: tuple[Part, ...]) -> bool:
     return is_written and bool(metrics & {"wer", "cer"}) and not metrics & {"bleu", "chrf"}
 
 
+def _check_instruction(task: Task, config: Config) -> None:
+    if not family_of(config.model).takes_instructions:
+        raise UserError(f"a {config.model.family} model reads no instruction. Remove it.")
+    if task.aligned or task.paced:
+        raise UserError("a task that is aligned or paced takes no instruction. Remove it.")
+
+
 def _check_metrics(metrics: tuple[str, ...], family: str) -> None:
     """Some are measured on the model itself, which not every family can do."""
     for metric, table in reference_tables(metrics).items():
@@ -142,8 +159,12 @@ def _part(segment: SegmentConfig, role: str, config: Config) -> Part:
             f"{segment.file} holds {modality}, but tokenizers.{name} is for {tokenizer.MODALITY}."
         )
     if speaks and not tokenizer.CAN_DECODE:
-        raise UserError(
-            f"tokenizers.{name} cannot decode back to sound. Add `tokenizers.audio_output`, "
-            "such as {type: residual_mel}."
-        )
+        raise UserError(_cannot_speak(name))
     return Part(segment.file, modality, name, role)
+
+
+def _cannot_speak(name: str) -> str:
+    return (
+        f"tokenizers.{name} cannot decode back to sound. Add `tokenizers.audio_output`, "
+        "such as {type: residual_mel}."
+    )

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from speechlm.config import to_plain
-from speechlm.formats.datadir.dialogues import ROLES
+from speechlm.formats.datadir.messages import ROLES
 from speechlm.sequence.alignment import Aligner
 from speechlm.sequence.delay import EMPTY, stream_delays
-from speechlm.tokenizers.base import TokenSpace
+from speechlm.tokenizers.base import TURN_END, TokenSpace
 
 # Adds nothing to the sum of a position's embeddings.
 PAD = 0
@@ -50,6 +50,7 @@ class Vocabulary:
         aligned: Iterable[str] = (),
         native: str | None = None,
         paces: Mapping[str, Pace] | None = None,
+        templated: Iterable[str] = (),
     ) -> None:
         self.tasks = sorted(tasks)
         self.spaces = dict(sorted(spaces.items()))
@@ -59,6 +60,10 @@ class Vocabulary:
         """By paced task."""
         self.aligners: dict[str, Aligner] = {}
         """By task with forced alignment. Only training has them, and they are not stored."""
+        self.templated = sorted(templated)
+        """The tasks that are written in the backbone's chat template."""
+        self.prompts: Any = None
+        """A `Prompts`, if any task is templated or has an instruction. It is not stored."""
         self.native = native
         """The tokenizer that a pretrained backbone embeds itself. Its block comes last."""
 
@@ -90,11 +95,13 @@ class Vocabulary:
         return self.spaces[self.native] if self.native else None
 
     def end(self, tokenizer: str) -> int:
-        """The token that closes a target; it follows the codebook's own."""
-        return self.spaces[tokenizer].codebook_size
+        """The token that closes a target: a chat template's, or one after the codebook's own."""
+        space = self.spaces[tokenizer]
+        own = space.specials.get(TURN_END) if tokenizer == self.native else None
+        return space.codebook_size if own is None else own
 
     def classes(self, tokenizer: str) -> int:
-        return self.end(tokenizer) + 1
+        return self.spaces[tokenizer].codebook_size + 1
 
     @cached_property
     def ctc_classes(self) -> np.ndarray:
@@ -124,7 +131,8 @@ class Vocabulary:
         return (self.spaces[tokenizer].frame_rate or 1) / (self.spaces[other].frame_rate or 1)
 
     def to_plain(self) -> dict[str, Any]:
-        return {name: to_plain(getattr(self, name)) for name in STORED}
+        plain = {name: to_plain(getattr(self, name)) for name in STORED}
+        return plain | ({"templated": self.templated} if self.templated else {})
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Vocabulary":

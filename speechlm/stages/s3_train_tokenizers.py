@@ -92,8 +92,9 @@ def _train(workspace: Workspace, name: str) -> None:
         for key, text in SortedTable(folder / table).rows()
         if text and key not in left_out
     )
+    instructions = workspace.instructions_for(name)
     with staged_dir(directory) as partial:
-        data = clips if config.MODALITY == "audio" else texts
+        data = clips if config.MODALITY == "audio" else itertools.chain(texts, instructions)
         tokenizer = train_tokenizer(
             name, config, data, partial, source=workspace.inherited_tokenizer(name)
         )

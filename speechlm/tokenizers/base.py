@@ -17,6 +17,8 @@ HEADER = "tokenizer.json"
 # A tokenizer's arrays; and among them, if it has any, (streams, size, features) code vectors.
 TABLES = "tables.safetensors"
 CODEBOOKS = "codebooks"
+# Among the `specials` of a tokenizer with a chat template: what ends an answer.
+TURN_END = "turn_end"
 
 # The training data. Audio comes as mono float32 clips at the rate asked for, in a seeded
 # random order, and is read only as far as the caller goes.

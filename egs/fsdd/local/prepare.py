@@ -2,7 +2,8 @@
 
 Beside wav.scp, text and utt2spk, each set gets three more audio tables: noisy.scp (the clip with
 synthetic noise), source.scp (the same digit by another speaker) and prompt.scp (another digit by
-the same speaker). Sources and prompts come from the clip's own set.
+the same speaker). Sources and prompts come from the clip's own set. The sets questions_train,
+questions_valid and questions_test hold conversations about the same clips.
 """
 
 import hashlib
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from questions import write_questions
 
 from speechlm.bin.cli import run
 from speechlm.bin.data_script import data_script_parser, list_dropped
@@ -51,6 +53,11 @@ class Clip(NamedTuple):
         if self.take < FIRST_VALID_INDEX:
             return "test"
         return "valid" if self.take < FIRST_TRAIN_INDEX else "train"
+
+    @property
+    def facts(self) -> dict[str, str]:
+        answers = {"digit": WORDS[self.digit], "parity": "odd" if self.digit % 2 else "even"}
+        return {"id": self.id, "path": str(self.path), "speaker": self.speaker} | answers
 
     def rng(self, purpose: str) -> np.random.Generator:
         """Seeded by the clip, so that adding or removing others does not change its noise."""
@@ -161,6 +168,7 @@ def main() -> None:
                 "train; give --corpus a copy with all three."
             )
         write_set(args.out / name, members, noisy)
+        write_questions(args.out / f"questions_{name}", name, [clip.facts for clip in members])
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from speechlm.errors import UserError
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _ARCHIVE = re.compile(r"(.+):([0-9]{1,18})(?:\+([0-9]{1,18}))?")
 _MIXTURE = "mix:"
+EMBEDDED = "data:audio;base64,"
+"""Before a whole file, as a conversation may hold one."""
 PARQUET, TARS = ".parquet", (".tar", ".tar.gz", ".tgz")
 
 
@@ -120,6 +122,8 @@ def stream_of(location: str) -> str | None:
 
 def files_named(location: str) -> list[str]:
     """The file of a location; for a command, every word that looks like a file."""
+    if location.startswith(EMBEDDED):
+        return []
     if is_mixture(location):
         try:
             return [track.file for track in parse_mixture(location)[0]]
@@ -175,7 +179,7 @@ class Resolver:
         if is_command(location):
             return self._anchor(location)
         path = split_archive(location)[0]
-        if not path or path.startswith("/") or is_mixture(location):
+        if not path or path.startswith(("/", EMBEDDED)) or is_mixture(location):
             return location
         found = self.find(path)
         if found is None:

@@ -17,6 +17,8 @@ from speechlm.storage import staged
 Modality = Literal["audio", "text", "label", "dialogue"]
 
 DIALOGUE_FILE = "dialogue.jsonl"
+# Stage 2 spreads it over a table of each dialogue's turns, and one for each modality.
+TURNS_TABLE, TEXT_TURNS, AUDIO_TURNS = "dialogue", "dialogue_text", "dialogue.scp"
 MARKS_TABLE = "utt2split"
 """The set that a manifest gives for each utterance."""
 DERIVED_TABLE = re.compile(r"(feats|cmvn|vad)\.scp|(utt|reco)2(dur|num_\w+)")

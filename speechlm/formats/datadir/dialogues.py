@@ -1,23 +1,21 @@
-"""ESPnet's dialogues: one JSON object a line, with `example_id` and `messages`."""
+"""A file of conversations, one JSON object each. dialogue.jsonl is such a file."""
 
+import base64
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import Resolver, is_command
+from speechlm.formats.audio.locations import EMBEDDED, Resolver, is_command
+from speechlm.formats.datadir.messages import Turn, parse_row
 from speechlm.formats.datadir.tables import conflict_reason, sorted_rows, unique_rows
 from speechlm.formats.disk_table import DiskTable
-from speechlm.formats.json_records import Record, read_records
+from speechlm.formats.json_records import Record, records_by_line
 from speechlm.formats.spool import Row
-from speechlm.storage import staged
+from speechlm.storage import digest, staged
 
-ROLES = ("system", "user", "assistant")
-MODALITIES = ("text", "audio")
-
-Turn = tuple[str, str, str]
-"""A role, a modality, and the text or the absolute path of the audio."""
+ID_FIELDS = "example_id", "id"
 
 
 def scan_dialogues(path: Path, root: Path | None = None) -> tuple[DiskTable, dict[str, str]]:
@@ -33,51 +31,69 @@ def scan_dialogues(path: Path, root: Path | None = None) -> tuple[DiskTable, dic
 def _parsed_rows(path: Path, root: Path | None) -> Iterator[Row]:
     """(id, hash of the content, line, turns, fault)"""
     resolver = Resolver.for_index(path.parent, root)
-    for number, record in read_records(path):
-        if not isinstance(record.get("example_id"), str | int):
-            raise UserError(f'{path}:{number}: a dialogue needs an "example_id" and "messages".')
-        key = dialogue_id(record, number)
+    for line, key, record in identified_records(path):
         turns, fault = [], ""
         try:
-            turns = parse_turns(record.get("messages"), resolver)
+            turns = located(parse_row(record), resolver)
         except UserError as error:
-            fault = f"{error} [{path.name}:{number}]"
-        yield key, hash(repr(record.get("messages"))), number, turns, fault
+            fault = f"{error} [{path.name}:{line}]"
+        yield key, hash(repr(turns or record)), line, turns, fault
 
 
-def dialogue_id(record: Record, line: int) -> str:
-    words = str(record["example_id"]).replace("\0", " ").lstrip("\ufeff").split()
-    return "_".join(words) or f"line{line}"
+def identified_records(path: Path) -> Iterator[tuple[int, str, Record]]:
+    """Each with its line and its id. One that is made up differs from those of other files."""
+    for number, (line, record) in enumerate(records_by_line(path), 1):
+        given = (record[name] for name in ID_FIELDS if isinstance(record.get(name), str | int))
+        if (name := next(given, None)) is None:
+            yield line, f"row{number:06}-{digest(record)[:8]}", record
+        else:
+            words = str(name).replace("\0", " ").lstrip("\ufeff").split()
+            yield line, "_".join(words) or f"line{line}", record
 
 
-def parse_turns(messages: Any, resolver: Resolver) -> list[Turn]:
-    if not isinstance(messages, list) or not messages:
-        raise UserError('the dialogue has no list of "messages"')
-    turns = []
-    for message in messages:
-        if not (
-            isinstance(message, list)
-            and len(message) == 3
-            and all(isinstance(part, str) and "\0" not in part for part in message)
-        ):
-            raise UserError(f"a message is not [role, modality, content] ({str(message)[:100]})")
-        role, modality = (part.strip().lower() for part in message[:2])
-        content = message[2].strip()
-        if role not in ROLES:
-            raise UserError(f"a role is unknown ({role!r}; use {', '.join(ROLES)})")
-        if modality not in MODALITIES:
-            raise UserError(f"a modality is not supported ({modality!r}; use text or audio)")
-        if modality == "text":
-            content = " ".join(content.split())
-        # Tested twice, as resolving strips quotes, which could uncover the pipe sign.
-        elif is_command(content) or is_command(content := resolver.resolve(content)):
-            raise UserError(f"commands are run only from wav.scp, not from JSON ({content})")
-        turns.append((role, modality, content))
-    return turns
+def located(turns: list[Turn], resolver: Resolver) -> list[Turn]:
+    """With each clip as an absolute path, or in base64."""
+    return [
+        (role, modality, _location(content, resolver) if modality == "audio" else content)
+        for role, modality, content in turns
+    ]
+
+
+def _location(clip: Any, resolver: Resolver) -> str:
+    if isinstance(clip, bytes):
+        return EMBEDDED + base64.b64encode(clip).decode()
+    if not isinstance(clip, str) or "\0" in clip:
+        raise UserError(f"a clip is not named by its path ({clip!r:.100})")
+    # Tested twice, as resolving strips quotes, which could uncover the pipe sign.
+    if is_command(clip) or is_command(clip := resolver.resolve(clip.strip())):
+        raise UserError(f"commands are run only from wav.scp, not from JSON ({clip})")
+    return clip
+
+
+def is_written(turns: list[Turn]) -> bool:
+    return all(modality == "text" for _, modality, _ in turns)
+
+
+def empty_turn(turns: list[Turn]) -> int | None:
+    """The number of the first blank text that is no system's, and stands beside no clip."""
+    for number, (role, _, content) in enumerate(turns):
+        beside = [turn[:2] for turn in turns[max(0, number - 1) : number + 2]]
+        is_space = content and (role, "audio") in beside
+        if not (content.strip() or is_space or role == "system"):
+            return number
+    return None
 
 
 def write_dialogues(path: Path, dialogues: Mapping[str, list[Turn]]) -> None:
     with staged(path) as partial, partial.open("w", encoding="utf-8") as file:
         for key, turns in sorted_rows(dialogues):
-            record = {"example_id": key, "messages": turns}
+            record = {"example_id": key, "messages": list(map(_message, turns))}
             file.write(json.dumps(record, ensure_ascii=False) + "\n")
+
+
+def _message(turn: Turn) -> Any:
+    """As ESPnet writes it, unless that would be read without its line breaks and spaces."""
+    role, modality, content = turn
+    if modality == "audio" or content == " ".join(content.split()):
+        return turn
+    return {"role": role, "content": [{"type": "text", "text": content}]}

@@ -16,7 +16,8 @@ from speechlm.formats.audio.locations import (
     started_from,
     stream_of,
 )
-from speechlm.formats.datadir import has_segments, parse_segment, recording_of
+from speechlm.formats.datadir import TEXT_TURNS, has_segments, parse_segment, recording_of
+from speechlm.formats.datadir.tables import unescaped
 from speechlm.formats.disk_table import DiskTable
 
 _STRIDE = 32
@@ -43,7 +44,7 @@ class SortedTable:
 
     def rows(self, numbers: Iterable[int] | None = None) -> Iterator[tuple[str, str]]:
         """The id and value of these lines, counted from 0, or of all."""
-        following = 0
+        following, is_escaped = 0, self.path.name == TEXT_TURNS
         with self.path.open("rb") as file:
             for number in range(len(self)) if numbers is None else numbers:
                 skipped = 0
@@ -55,7 +56,7 @@ class SortedTable:
                     key, _, value = next(islice(file, skipped, None)).decode().partition(" ")
                 except UnicodeError:
                     raise _damaged(self.path, "it is not UTF-8") from None
-                yield key.rstrip(), value.strip()
+                yield key.rstrip(), unescaped(value.strip()) if is_escaped else value.strip()
 
     def shards(self, count: int) -> list[Iterable[int]]:
         """The numbers of the lines, in about equal parts."""

@@ -1,5 +1,6 @@
 """Kaldi's "id value" files, and the list of what could not be used."""
 
+import json
 import logging
 import re
 from collections import Counter
@@ -23,6 +24,7 @@ REJECTED_FILE = "rejected.tsv"
 # What went wrong with utterances that are decoded and scored all the same.
 LISTED_FILE = "listed.tsv"
 CONFLICT = "the id is used twice with different content"
+_ESCAPED = "\x02"
 
 
 class Rejection(NamedTuple):
@@ -124,6 +126,16 @@ def write_rows(path: Path, rows: Iterable[tuple[str, str]]) -> None:
             # A line break inside a value would start a new entry.
             lines = [f"{key} {value}".replace("\n", " ") if value else key for key, value in batch]
             file.write("\n".join(lines).replace("\r", " ") + "\n")
+
+
+def escaped(text: str) -> str:
+    """As a value from which `unescaped` gives back all its whitespace."""
+    is_tidy = text == " ".join(text.split()) and not text.startswith(_ESCAPED)
+    return text if is_tidy else _ESCAPED + json.dumps(text)
+
+
+def unescaped(value: str) -> str:
+    return json.loads(value[1:]) if value.startswith(_ESCAPED) else value
 
 
 def write_rejections(path: Path, rejections: Iterable[Rejection]) -> None:

@@ -14,7 +14,10 @@ from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.commands import check_commands
 from speechlm.formats.audio.locations import Resolver
 from speechlm.formats.datadir import (
+    AUDIO_TURNS,
     DIALOGUE_FILE,
+    TEXT_TURNS,
+    TURNS_TABLE,
     format_segment,
     has_segments,
     may_be_blank,
@@ -24,13 +27,14 @@ from speechlm.formats.datadir import (
     table_names,
 )
 from speechlm.formats.datadir.clips import Reject, measure_clips
-from speechlm.formats.datadir.dialogues import scan_dialogues
+from speechlm.formats.datadir.dialogues import empty_turn, is_written, scan_dialogues
 from speechlm.formats.datadir.overlap import CLIPS_SUFFIX
 from speechlm.formats.datadir.tables import (
     CONFLICT,
     REJECTED_FILE,
     Rejection,
     commonest_reason,
+    escaped,
     read_rejections,
     scan_table,
     write_rejections,
@@ -79,7 +83,7 @@ def validate_dir(
             f"{directory} is not a Kaldi data directory: it has no wav.scp, text or "
             f"{DIALOGUE_FILE}. `speechlm prepare` makes one from other formats."
         )
-    if DIALOGUE_FILE in names and (taken := {"dialogue.scp", "dialogue_text"} & set(names)):
+    if DIALOGUE_FILE in names and (taken := {AUDIO_TURNS, TEXT_TURNS} & set(names)):
         raise UserError(f"{directory / min(taken)}: {DIALOGUE_FILE} needs that name. Rename it.")
     for name in names:
         if modality_of(name) == "audio":
@@ -110,6 +114,8 @@ class _Check:
         self._ids: dict[str, DiskSet] = {}
         self._rejected: dict[str, Rejection] = {}
         self._digests: dict[str, str] = {}
+        self._unspoken = DiskSet.of(())
+        """Dialogues without a clip, which wav.scp and text need not have."""
         self._seconds: list[Iterable[Row]] = []
         """For each table with audio, rows of (id, seconds, whether it is one turn)."""
 
@@ -164,14 +170,23 @@ class _Check:
                     if modality == wanted:
                         yield key, number, content
 
-        def reject(turn_id: str, _: int, reason: str) -> None:
-            faults[turn_id.rpartition("#")[0]] = reason
+        def reject(turn_id: str, line: int, reason: str) -> None:
+            faults[turn_id.rpartition("#")[0]] = f"{reason} [{name}:{line}]"
 
-        for key, number, text in turns("text"):
-            if not text and not self._held_out:
-                faults[key] = f"a message is empty (turn {number})"
-        clips = ordered((f"{key}#{n}", n, AudioSource(path)) for key, n, path in turns("audio"))
-        usable = self._measure("dialogue.scp", clips, reject)
+        for key, parts, line in () if self._held_out else dialogues.rows:
+            if (number := empty_turn(parts)) is not None:
+                faults[key] = f"a message is empty (turn {number}) [{name}:{line}]"
+        for key, parts, line in dialogues.rows:
+            if all(role != "assistant" for role, _, _ in parts):
+                self._reject(key, name, f"the conversation has no answer [{name}:{line}]")
+        self._unspoken = DiskSet.of(key for key, parts in dialogues.items() if is_written(parts))
+        clips = ordered(
+            (f"{key}#{number}", line, AudioSource(content))
+            for key, parts, line in dialogues.rows
+            for number, (_, modality, content) in enumerate(parts)
+            if modality == "audio"
+        )
+        usable = self._measure(AUDIO_TURNS, clips, reject)
         for key, reason in faults.items():
             self._reject(key, name, reason)
         seconds = DiskTable((turn_id, seconds) for turn_id, _, _, seconds in usable)
@@ -185,10 +200,14 @@ class _Check:
             for key, parts in dialogues.items()
             if self._held_out or key not in faults
         )
-        self._keep("dialogue", turn_lists)
-        texts = ((f"{key}#{n}", text) for key, n, text in turns("text") if text or self._held_out)
-        self._keep("dialogue_text", ordered(texts))
-        self._write("dialogue.scp", _locations(usable))
+        self._keep(TURNS_TABLE, turn_lists)
+        texts = (
+            (f"{key}#{n}", escaped(text))
+            for key, n, text in turns("text")
+            if text or self._held_out or key not in faults
+        )
+        self._keep(TEXT_TURNS, ordered(texts))
+        self._write(AUDIO_TURNS, _locations(usable))
 
     def finish(self) -> Report:
         # Labels describe utterances; an id that only they know is not one.
@@ -237,6 +256,8 @@ class _Check:
                 continue
             index_name = "segments" if has_segments(self._directory, name) else name
             missing = ids.difference(own)
+            if name in ("wav.scp", "text") and "wav.scp" in self._ids:
+                missing = missing.difference(self._unspoken.difference(self._ids["wav.scp"]))
             if missing and self._held_out and modality_of(name) == "text":
                 raise UserError(
                     f"{self._directory / name} has no reference for {min(missing)!r} "
@@ -307,7 +328,7 @@ def _locations(usable: Spool) -> Iterator[Row]:
 
 
 def _durations(tables: list[Iterable[Row]]) -> Iterator[tuple[str, float]]:
-    """Each id with the seconds of its first audio table, plus those of all its turns."""
+    """Each id with the seconds of its first audio table; or of all its turns, if that is more."""
     for key, rows in groupby(heapq.merge(*tables, key=key_of), key_of):
-        (_, seconds, _), *later = rows
-        yield key, sum((more for _, more, is_turn in later if is_turn), seconds)
+        own = list(rows)
+        yield key, max(own[0][1], sum(seconds for _, seconds, is_turn in own if is_turn))

@@ -11,9 +11,16 @@ from os.path import basename
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
-from speechlm.formats.audio.locations import is_command, is_mixture, split_archive
+from speechlm.formats.audio.locations import (
+    Track,
+    format_mixture,
+    is_command,
+    is_mixture,
+    split_archive,
+)
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir import MARKS_TABLE, format_segment
+from speechlm.formats.datadir import DIALOGUE_FILE, MARKS_TABLE, format_segment
+from speechlm.formats.datadir.messages import Turn, content_fields, parse_row
 from speechlm.formats.datadir.tables import Rejection, conflict_reason, unique_rows
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.readers.columns import column_tables, question_in
@@ -42,6 +49,11 @@ class Entry:
     """Why there is no audio. The text is kept, so that a test set does not shrink."""
     columns: dict[str, str] = field(default_factory=dict)
     """Its other cells, by name."""
+
+    @property
+    def asks(self) -> bool:
+        """Whether it holds a question and its answer, and so is a conversation too."""
+        return "question" in content_fields(self.columns)
 
     @property
     def place(self) -> str:
@@ -76,12 +88,27 @@ def corpus_of(entries: Iterable[Entry]) -> Corpus:
             reason = f"{entry.fault} [{basename(entry.place)}]"
             rejected.append(Rejection(key, basename(entry.manifest), reason))
     tables = _tables(table.rows, used, file_ids)
+    if "columns" in used and (dialogues := DiskTable(_dialogues(table.rows, rejected))):
+        tables[DIALOGUE_FILE] = dialogues
     if "set" in used:  # Of every row: a repeat or a conflict may be marked too.
         tables[MARKS_TABLE] = DiskTable(
             (key, "+".join(sorted({as_id(entry.set) for *_, entry in own if entry.set})))
             for key, own in groupby(rows, key_of)
         )
     return Corpus(tables, rejected)
+
+
+def _dialogues(rows: Spool, rejected: list[Rejection]) -> Iterator[tuple[str, list[Turn]]]:
+    for key, *_, entry in rows:
+        if entry.asks and not entry.fault:
+            clip = entry.audio and entry.audio.location
+            if clip and entry.audio != AudioSource(clip):
+                clip = format_mixture([Track(*entry.audio)])
+            try:
+                yield key, parse_row(entry.columns | {"audios": [clip] if clip else []})
+            except UserError as error:
+                reason = f"{error} [{basename(entry.place)}]"
+                rejected.append(Rejection(key, basename(entry.manifest), reason))
 
 
 def _with_ids(entries: Spool, file_ids: FileIds) -> Iterator[Row]:

@@ -201,7 +201,8 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
             entry.speaker, entry.language = row.word("speaker"), row.word("language")
             if not entry.text and (name := row.word("text_file")):
                 entry.text = finder.read(name)
-            entry.audio = _audio(row, finder, divided) if "audio" in fields else None
+            if "audio" in fields and (row.word("audio") or not entry.asks):
+                entry.audio = _audio(row, finder, divided)
         except UserError as error:
             entry.fault = str(error)
         yield entry

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import PARQUET, is_shard
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.json_records import Record
+from speechlm.formats.datadir.messages import content_fields
+from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.readers import (
     espnet,
     json_manifest,
@@ -45,10 +46,28 @@ def _with_keys(*keys: str) -> Callable[[Path, Record], bool]:
     return lambda _, record: record.keys() >= set(keys)
 
 
+def _has_conversations(path: Path, record: Record) -> bool:
+    """Questions about one clip each, or about none, are the rows of an ordinary manifest."""
+    if "question" not in content_fields(record):
+        return bool(content_fields(record))
+    has_audio = False
+    for _, row in read_records(path):
+        fields = content_fields(row)
+        clips = row.get(fields.get("audios", ""))
+        if "messages" in fields or "history" in fields or isinstance(clips, list):
+            return True
+        has_audio = has_audio or json_manifest.is_manifest(path, row)
+    return not has_audio
+
+
 def _is_features(path: Path, record: Record) -> bool:
     if record:
         return "storage_type" in record or record.keys() >= {"data_files", "vocabularies"}
     return suffix_of(path.name) == "scp"
+
+
+def _has_rows(path: Path, record: Record) -> bool:
+    return json_manifest.is_manifest(path, record) or bool(content_fields(record))
 
 
 def _refuse_features(path: Path) -> Corpus:
@@ -84,12 +103,12 @@ def _never(*_: object) -> bool:
 FORMATS = {
     "kaldi": Format(lambda path, _: path.is_dir(), 0, corpus=kaldi.read_kaldi_dir),
     "espnet": Format(_with_keys("data_entry"), 0, corpus=espnet.read_dataset_json),
-    "dialogues": Format(_with_keys("example_id", "messages"), 1, corpus=kaldi.read_dialogues),
+    "dialogues": Format(_has_conversations, 1, corpus=kaldi.read_dialogues),
     "index": Format(kaldi.is_index, 4, corpus=kaldi.read_kaldi_index),
     "features": Format(_is_features, None, corpus=_refuse_features),
     "recordings": Format(lhotse.is_recordings, 3, lhotse.read_recordings),
     "cuts": Format(lhotse.is_cuts, 1, lhotse.read_cuts),
-    "json": Format(json_manifest.is_manifest, 1, _read_rows),
+    "json": Format(_has_rows, 1, _read_rows),
     "supervisions": Format(lhotse.is_supervisions, 2, lhotse.read_supervisions),
     "other JSON": Format(lambda _, record: bool(record), None, _read_rows),
     "spreadsheet": Format(lambda path, _: spreadsheet.find_header(path), 1, _read_rows),

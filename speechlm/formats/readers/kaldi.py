@@ -7,10 +7,11 @@ from pathlib import Path
 from speechlm.formats.audio.locations import Resolver
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DERIVED_TABLE, DIALOGUE_FILE, known_modality, table_names
-from speechlm.formats.datadir.dialogues import dialogue_id, scan_dialogues
+from speechlm.formats.datadir.dialogues import ID_FIELDS, identified_records, scan_dialogues
+from speechlm.formats.datadir.messages import content_fields
 from speechlm.formats.datadir.tables import REJECTED_FILE, Rejection, read_rejections, scan_table
 from speechlm.formats.disk_table import DiskTable
-from speechlm.formats.json_records import Record, read_records
+from speechlm.formats.json_records import Record
 from speechlm.formats.listing import paths_in
 from speechlm.formats.readers.entries import corpus_of
 from speechlm.formats.readers.fields import Cells, entries_of, match_fields
@@ -43,17 +44,25 @@ def read_dialogues(path: Path) -> Corpus:
     """The dialogues, with their other fields as tables."""
 
     def rows() -> Iterator[Cells]:
-        for number, record in read_records(path):
-            if (key := dialogue_id(record, number)) not in faults:
-                names = [name for name in record if name not in ("example_id", "messages")]
+        for line, key, record in identified_records(path):
+            if key not in faults:
+                names = _other_fields(record)
                 labels = "utt_id", *map(_as_label, names)
-                yield str(path), number, labels, [key, *map(record.get, names)]
+                yield str(path), line, labels, [key, *map(record.get, names)]
 
     dialogues, faults = scan_dialogues(path)
-    has_labels = any(len(record) > 2 for _, record in read_records(path))
+    has_labels = any(_other_fields(record) for *_, record in identified_records(path))
     tables = corpus_of(entries_of(rows())).tables if has_labels else {}
     rejected = [Rejection(key, path.name, why) for key, why in faults.items()]
     return Corpus(tables | {DIALOGUE_FILE: dialogues}, rejected)
+
+
+def _other_fields(record: Record) -> list[str]:
+    own = [name for name in ID_FIELDS if name in record][:1]
+    if own == ["example_id"] and "messages" in record:  # ESPnet's
+        return [name for name in record if name not in ("example_id", "messages")]
+    own += content_fields(record).values()
+    return [name for name in record if name not in own]
 
 
 def _as_label(name: str) -> str:

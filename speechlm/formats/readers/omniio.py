@@ -11,7 +11,8 @@ from speechlm.formats.audio.locations import Resolver
 from speechlm.formats.audio.shards import open_parquet, parquet_errors
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE
-from speechlm.formats.datadir.dialogues import Turn, parse_turns
+from speechlm.formats.datadir.dialogues import located
+from speechlm.formats.datadir.messages import Turn, parse_messages
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.readers.entries import Entry, as_id
@@ -43,7 +44,7 @@ def read_dialogue_index(path: Path) -> Corpus:
         for number, row in _rows(path):
             try:
                 messages = parse_json(_text(row), f"{path}, row {number}")
-                yield row["utt_id"], parse_turns(messages, resolver)
+                yield row["utt_id"], located(parse_messages(messages), resolver)
             except UserError as error:
                 corpus.rejected.append(Rejection(row["utt_id"], DIALOGUE_FILE, str(error)))
 

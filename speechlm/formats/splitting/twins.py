@@ -55,7 +55,7 @@ def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
         return os.path.realpath(path) if os.path.islink(path) else path
 
     for key in ids:
-        if "segments" in corpus.tables:
+        if key in corpus.tables.get("segments", {}):
             try:
                 source = parse_segment(corpus.tables["segments"][key], {corpus.recording(key): ""})
             except AudioError:
@@ -65,8 +65,8 @@ def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
             continue
         turns = corpus.tables.get(DIALOGUE_FILE, {}).get(key, [])
         heard = (content for _, modality, content in turns if modality == "audio")
-        location = corpus.tables[audio][key] if audio else next(heard, "")
-        words = "" if location else repr([corpus.tables[name][key] for name in names])
+        location = corpus.tables[audio].get(key, "") if audio else next(heard, "")
+        words = "" if location else repr([corpus.tables[name].get(key) for name in names])
         yield key, real(location), words and digest(words.casefold().split()), 0.0, math.inf
 
 

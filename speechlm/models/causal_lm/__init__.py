@@ -1,6 +1,6 @@
 """Decoder-only language models over any number of streams."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from speechlm import config as settings
 from speechlm.config.schema import BadSetting
@@ -20,6 +20,11 @@ class CausalLM(Family):
     Config = CausalConfig
     layout_class = CausalLayout
     measures = ("likelihood",)
+    takes_instructions = True
+
+    @classmethod
+    def default_tokenizers(cls, pretrained: str) -> dict[str, Any]:
+        return {"text": {"type": "pretrained", "model": pretrained, "chat_template": "auto"}}
 
     def network_class(self) -> "type[Network]":
         from speechlm.models.causal_lm.network import MultiStreamLM

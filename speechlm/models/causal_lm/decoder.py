@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,25 +15,37 @@ from speechlm.generate.output import Head, Job, Output
 from speechlm.generate.request import NO_WORDS, TOO_LONG, Request
 from speechlm.generate.settings import unused
 from speechlm.models.causal_lm.ctc import CtcPrefixes
+from speechlm.models.causal_lm.layout import CausalLayout
 from speechlm.models.causal_lm.loss import CTC
 from speechlm.models.causal_lm.network import MultiStreamLM
 from speechlm.models.causal_lm.predictor import CausalPredictor, Prompt
 from speechlm.models.causal_lm.retries import keep_best_try
 from speechlm.models.decoder import Decoder
+from speechlm.models.folder import ModelFolder
 from speechlm.nn.network import ByHead
-from speechlm.sequence.builder import Segment, aligned_frames, build_prompt, hide_conditions
+from speechlm.sequence.builder import Segment, aligned_frames, hide_conditions
 from speechlm.sequence.delay import extra_rows
 from speechlm.sequence.pace import expected_frames
-from speechlm.sequence.task import ASSISTANT, Task
+from speechlm.sequence.prompts import Prompts
+from speechlm.sequence.task import ASSISTANT, Task, resolve_task
 
 # An output may be this much longer, for its input, than any that training saw.
 LENGTH_SLACK = 1.25
 SPARE_FRAMES = 4
+# An answer has no such limit, but from this length on it is stopped if it only repeats itself.
+LOOP_FRAMES = 128
 
 
 class CausalDecoder(Decoder):
     model: MultiStreamLM
+    layout: CausalLayout
     predictor_class = CausalPredictor
+
+    def __init__(self, folder: ModelFolder, *more: Any, **named: Any) -> None:
+        super().__init__(folder, *more, **named)
+        tasks = [resolve_task(name, folder.config) for name in folder.config.tasks]
+        if (templated := self.vocabulary.templated) or any(one.instructions for one in tasks):
+            self.vocabulary.prompts = Prompts(tasks, self.tokenizer("text"), templated)
 
     def answer(self, task: Task, request: Request, config: DecodeConfig) -> Job:
         yield from self._write_targets(task, request, config)
@@ -54,7 +67,7 @@ class CausalDecoder(Decoder):
             request.outputs += yield [self._output(task, request, name, search, bounds)]
 
     def room(self, task: Task, segments: Sequence[Segment], name: str) -> float:
-        prompt = build_prompt(self.vocabulary, task.name, segments, name).length
+        prompt = self.layout.prompt(task.name, segments, name).length
         return self.context - prompt - extra_rows(self.vocabulary.delays[name]) + 1
 
     def _losses(self, logits: ByHead, packed: Packed, text: Segment) -> np.ndarray:
@@ -105,12 +118,16 @@ class CausalDecoder(Decoder):
             ):
                 raise UserError(f"{TOO_LONG} behind tokenizers.{segment.tokenizer}")
 
+        is_chat = task.is_dialogue or (task.name in self.vocabulary.templated and not task.verbatim)
+        is_answer = is_chat and space.modality == "text" and search.max_frames is None
         if task.aligned:
             shortest = longest = aligned_frames(self.vocabulary, inputs[-1], name)
             if len(given) > longest:
                 raise UserError("the start is longer than the input that it must keep step with")
         elif space.modality == "label":
             shortest = longest = 1
+        elif is_answer:  # A short question may well need a long one.
+            shortest, longest = 0, context
         else:
             frames = max(1, sum(len(segment.tokens) for segment in inputs))
             longest = search.max_frames or (
@@ -127,24 +144,26 @@ class CausalDecoder(Decoder):
                 f"{TOO_LONG} ({context - room + needed} positions; model.max_length is {context})"
             )
         cramped = room < longest or search.max_frames is not None
-        return Bounds(shortest, max(min(longest, room), len(given)), given, cramped)
+        longest = max(min(longest, room), len(given))
+        return Bounds(shortest, longest, given, cramped, LOOP_FRAMES if is_answer else math.inf)
 
     def _output(
         self, task: Task, request: Request, name: str, search: SearchConfig, bounds: Bounds
     ) -> Output:
         vocabulary, history = self.vocabulary, request.history()
+        end = vocabulary.spaces[name].codebook_size
         frames = self._paced_frames(task, request)
-        prompt = build_prompt(vocabulary, task.name, history, name, frames)
+        prompt = self.layout.prompt(task.name, history, name, frames)
         # CTC was trained on the first target alone.
         is_first = name == "text" and all(segment.role != ASSISTANT for segment in history)
         prompts = [Prompt(prompt, bool(search.ctc_weight and is_first and prompt.heard))]
         if search.guidance != 1:
             hidden = hide_conditions(history)
-            prompts.append(Prompt(build_prompt(vocabulary, task.name, hidden, name, frames)))
+            prompts.append(Prompt(self.layout.prompt(task.name, hidden, name, frames)))
         return Output(
             prompts=prompts,
             size=max(one.sequence.length for one in prompts),
-            head=Head(name, vocabulary.end(name), tuple(vocabulary.delays[name].tolist())),
+            head=Head(name, end, tuple(vocabulary.delays[name].tolist())),
             bounds=bounds,
             search=search,
             seed=[*request.seed, len(request.outputs)],

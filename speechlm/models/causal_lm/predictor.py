@@ -75,6 +75,13 @@ class CausalPredictor(Predictor):
     def log_probs(self, head: Head, sequences: np.ndarray, guidance: float) -> Tensor:
         hidden = self._hidden.index_select(0, on_device(sequences, self._device))
         scores = self._model.logits(head.tokenizer, hidden).log_softmax(-1, dtype=torch.float32)
+        if (end := self._model.vocabulary.end(head.tokenizer)) != head.end:
+            # The model ends with a token of its own, which a search expects as the last class.
+            ends = {end, self._model.vocabulary.spaces[head.tokenizer].specials.get("end", end)}
+            ending = torch.stack([scores[..., one] for one in ends], -1).amax(-1, keepdim=True)
+            scores = torch.cat([scores, ending], -1)
+            for one in ends:
+                scores[..., one] = -torch.inf
         if guidance != 1:
             # Only among the codes: guiding the end as well makes speech far too short or long.
             conditional, plain = scores[..., :-1].chunk(2)

@@ -14,6 +14,7 @@ from speechlm.nn import backbones, probe
 from speechlm.nn.attention import IMPLEMENTATION
 from speechlm.nn.sources import PRETRAINED
 from speechlm.nn.transfer import on_device
+from speechlm.tokenizers.base import TURN_END
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class PretrainedLM(MultiStreamLM):
 
     def _check(self, tokens: int) -> None:
         config, vocabulary = self.config, self.vocabulary
-        if vocabulary.native and (size := vocabulary.end(vocabulary.native)) != tokens:
+        if vocabulary.native and (size := vocabulary.classes(vocabulary.native) - 1) != tokens:
             raise BadSetting(
                 PRETRAINED,
                 f"embeds {tokens} tokens, but its tokenizer has {size}. Choose another model.",
@@ -81,8 +82,10 @@ class PretrainedLM(MultiStreamLM):
         return packs
 
     def _head_size(self, tokenizer: str) -> int:
-        """The backbone predicts all of its own text but the end token."""
-        return 1 if tokenizer == self.vocabulary.native else super()._head_size(tokenizer)
+        """The backbone predicts all of its own text, but the end only under a chat template."""
+        if tokenizer != self.vocabulary.native:
+            return super()._head_size(tokenizer)
+        return int(TURN_END not in self.vocabulary.spaces[tokenizer].specials)
 
     def _end_rows(self) -> list[int]:
         """The rows of `embedding` that start as the backbone's own end token."""

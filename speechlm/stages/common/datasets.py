@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +17,14 @@ from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.formats.datadir.tables import REJECTED_FILE, add_rejections, commonest_reason
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.pace import fit_aligner, fit_pace
-from speechlm.sequence.task import TURNS_TABLE, Part, resolve_task
+from speechlm.sequence.prompts import Prompts
+from speechlm.sequence.task import ASSISTANT, TURNS_TABLE, Part, resolve_task
 from speechlm.sequence.vocabulary import Pace, Vocabulary
 from speechlm.stages.common.uses import Use
 from speechlm.stages.common.workspace import Workspace
 from speechlm.storage import digest, locked, staged_dir
-from speechlm.tokenizers.base import TokenSpace
-from speechlm.tokenizers.folder import read_code_vectors, read_space
+from speechlm.tokenizers.base import TURN_END, TokenSpace
+from speechlm.tokenizers.folder import load_tokenizer, read_code_vectors, read_space
 from speechlm.tokenizers.token_store import TokenStore
 from speechlm.tokenizers.token_store.checksums import matches_checksums, write_checksums
 
@@ -48,6 +50,32 @@ def _spaces(workspace: Workspace) -> dict[str, TokenSpace]:
     return {name: read_space(workspace.tokenizer_dir(name)) for name in workspace.tokenizer_sources}
 
 
+def _templated(workspace: Workspace) -> list[str]:
+    """The tasks in which the model is given something, and only writes its own text."""
+    config = workspace.config
+    native = _spaces(workspace).get(config.native_tokenizer or "")
+    if native is None or TURN_END not in native.specials:
+        return []
+    names = []
+    for task in (resolve_task(name, config) for name in config.tasks):
+        if task.is_dialogue:
+            uses = (use for use in workspace.train if use.task.name == task.name)
+            parts = (part for use in uses for part in workspace.parts(use))
+            fits = all(part.tokenizer == "text" for part in parts if part.role == ASSISTANT)
+        else:
+            is_asked = bool(task.conditions or task.instructions)
+            fits = is_asked and [part.tokenizer for part in task.targets] == ["text"]
+        names += [task.name] * fits
+    return names
+
+
+def _prompts(workspace: Workspace) -> Prompts | None:
+    tasks = [resolve_task(name, workspace.config) for name in workspace.config.tasks]
+    if not ((templated := _templated(workspace)) or any(task.instructions for task in tasks)):
+        return None
+    return Prompts(tasks, load_tokenizer(workspace.tokenizer_dir("text")), templated)
+
+
 def _index(
     workspace: Workspace, use: Use, stores: dict[Part, TokenStore], left_out: set[str]
 ) -> Path:
@@ -60,15 +88,21 @@ def _index(
     model = replace(model, max_length=family_of(model).context_length(native))
     # A store that is made again may hold utterances that a passing fault once kept out of it.
     sizes = [len(store.ids) for store in stores.values()]
-    key = digest([*inputs, sizes, sorted(left_out), model.stream_pattern, model.max_length])
+    facts = [*inputs, sizes, sorted(left_out), model.stream_pattern, model.max_length]
+    is_templated = use.task.name in _templated(workspace)
+    if is_prompted := is_templated or use.task.instructions:
+        facts += [is_templated, use.task.instructions, workspace.tokenizer_digests()["text"]]
+    key = digest(facts)
     directory = workspace.dump / "examples" / use.set_name / f"{use.task.name}-{key}"
     if not matches_checksums(directory):
         with locked(directory.with_name(".lock")):
             if not matches_checksums(directory, update=True):
                 table = workspace.set_dir(use.set_name, testing=False) / TURNS_TABLE
                 turns = SortedTable(table) if use.task.is_dialogue else None
-                with staged_dir(directory) as partial:
-                    write_examples(partial, use.task, stores, turns, model, limits, left_out)
+                prompts = _prompts(workspace) if is_prompted else None
+                measure = partial(prompts.length, use.task.name) if prompts else None
+                with staged_dir(directory) as new:
+                    write_examples(new, use.task, stores, turns, model, limits, left_out, measure)
                 write_checksums(directory, [path.name for path in directory.iterdir()])
     return directory
 
@@ -105,6 +139,7 @@ def training_data(workspace: Workspace) -> TrainingData:
     samples = {name: _sample(name, train) for name in paced}
     paces = {name: fit_pace(unpaced, one) for name, one in samples.items()}
     vocabulary = build_vocabulary(config, spaces, predicted, paces)
+    vocabulary.templated, vocabulary.prompts = sorted(_templated(workspace)), _prompts(workspace)
     for name, sample in samples.items():
         if config.tasks[name].forced_alignment:
             vocabulary.aligners[name] = fit_aligner(vocabulary, name, sample)

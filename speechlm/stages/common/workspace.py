@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.config import Config, to_plain
+from speechlm.config.data import INPUT_MARK
 from speechlm.config.model import family_of
 from speechlm.config.schema import changed_keys, flattened, from_plain
 from speechlm.config.score import reference_tables
@@ -162,7 +163,11 @@ class Workspace(Uses):
                 raise UserError(
                     f"{self.data / use.set_name} has no dialogue.jsonl for {task.name}."
                 )
-            return [part for part in task.parts if f"{part.role}:{part.modality}" in turns]
+            try:
+                found = {task.turn(*word.split(":")) for word in turns}
+            except UserError as error:
+                raise UserError(f"{self.data / use.set_name}: {error}") from None
+            return [part for part in task.parts if part in found]
         parts = [p for p in task.parts if p.table in tables or not self.family.can_omit(p)]
         for part in parts:
             if part.table not in tables:
@@ -190,9 +195,18 @@ class Workspace(Uses):
         for use in self.train:
             for part in filter(self.family.can_omit, use.task.parts):
                 sources.setdefault(part.tokenizer, set())
+            if use.task.instructions:
+                sources.setdefault("text", set())
             for part in self.parts(use):
                 sources.setdefault(part.tokenizer, set()).add((use.set_name, part.table))
         return {name: sorted(sources[name]) for name in sorted(sources)}
+
+    def instructions_for(self, name: str) -> list[str]:
+        """The tasks' instructions, if this tokenizer has to learn their words."""
+        if name != "text" or not self.config.tokenizers[name].NEEDS_TRAINING_SET:
+            return []
+        texts = {text for use in self.train for text in use.task.instructions}
+        return sorted(text.replace(INPUT_MARK, " ") for text in texts)
 
     def left_out_of(self, set_name: str, table: str) -> set[str]:
         """The ids whose entries in a table no task is trained on, nor therefore its tokenizer."""
@@ -226,6 +240,8 @@ class Workspace(Uses):
         ]
         if code := TOKENIZERS[config.type].code_digest():
             others.append(code)
+        if instructions := self.instructions_for(name):
+            others.append(instructions)
         old = parent / f"{name}-{digest([old_settings(config), tables])}"
         stored = None if any(others) else read_stamp(old, HEADER).get("config")
         if stored and from_plain(type(config), stored, stored=True) == config:

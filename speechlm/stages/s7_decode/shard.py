@@ -12,6 +12,7 @@ import numpy as np
 
 from speechlm.config import DecodeConfig
 from speechlm.config.score import reference_tables
+from speechlm.errors import UserError
 from speechlm.formats.audio import write_wav
 from speechlm.formats.audio.loading import load_validated
 from speechlm.formats.datadir.tables import LISTED_FILE, REJECTED_FILE, read_rejections
@@ -169,10 +170,9 @@ class ShardDecoder:
         lines, vocabulary = {}, self.decoder.vocabulary
         for utterance in ids:
             try:
-                segments = self.segments(utterance)
+                pieces = self._fitting(self.segments(utterance))
             except Undecodable:
                 continue  # Stage 8 lists an id that has no line.
-            pieces = self._fitting(segments)
             predictable = all(t.tokenizer in vocabulary.predicted for t in pieces[0].targets)
             if predictable and all(piece.length <= self.decoder.context for piece in pieces):
                 nlls, counts = zip(*map(self.decoder.negative_log_likelihood, pieces), strict=True)
@@ -183,7 +183,10 @@ class ShardDecoder:
     def _fitting(self, segments: list[Segment]) -> list[TokenSequence]:
         """The example. A lone text or recording beyond the context is scored in windows."""
         layout, task, whole = self.decoder.layout, self.task, segments[-1]
-        example = layout.example(task.name, segments, [0])
+        try:
+            example = layout.example(task.name, segments, [0])
+        except UserError as error:  # A chat template refuses it.
+            raise Undecodable(str(error)) from None
         if len(segments) > 1 or example.length <= self.decoder.context:
             return [example]
         size = max(1, len(whole.tokens) - example.length + self.decoder.context)

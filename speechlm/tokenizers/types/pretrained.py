@@ -1,5 +1,6 @@
 """A pretrained model's own text tokenizer."""
 
+import copy
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,11 +10,13 @@ import numpy as np
 
 from speechlm.config.schema import BadSetting, setting
 from speechlm.config.tokenizers import TokenizerConfig
+from speechlm.errors import UserError
 from speechlm.registry import register
 from speechlm.storage import read_json, write_json
 from speechlm.tokenizers import pretrained
-from speechlm.tokenizers.base import HEADER, Texts, Tokenizer, TokenSpace
+from speechlm.tokenizers.base import HEADER, TURN_END, Texts, Tokenizer, TokenSpace
 from speechlm.tokenizers.common import whisper_marks
+from speechlm.tokenizers.common.chat_template import ChatTemplate
 from speechlm.tokenizers.common.texts import one_stream, sample_texts
 
 COPY = "transformers"
@@ -34,8 +37,14 @@ class PretrainedTextConfig(TokenizerConfig):
     """Lower the text first: capitals take many more tokens."""
     lower_capitals: bool = setting(False, was=False)
     """Lower a text that is all in capitals, as LibriSpeech's are. On by default for Whisper."""
+    chat_template: str = setting("none", sparse=True)
+    """`auto` is the model's own, if any, and a causal LM's default; `none`; or Jinja text."""
     new_languages: dict[str, str] = field(default_factory=dict, metadata={"sparse": True})
     """Filled in for you, from `model.whisper.new_languages`."""
+
+    def __post_init__(self) -> None:
+        if self.chat_template not in ("auto", "none") and "{" not in self.chat_template:
+            raise BadSetting(("chat_template",), "must be auto, none, or a template in Jinja.")
 
     @property
     def vocabulary_of(self) -> str:
@@ -54,6 +63,7 @@ class PretrainedTextTokenizer(Tokenizer):
             self.inner = AutoTokenizer.from_pretrained(directory / COPY, local_files_only=True)
         self.space = TokenSpace(modality="text", streams=1, **read_json(directory / FACTS))
         self._config = config
+        self.chat = ChatTemplate(self.inner) if TURN_END in self.space.specials else None
 
     @classmethod
     def train(cls, config: PretrainedTextConfig, data: Texts, directory: Path) -> None:
@@ -62,6 +72,9 @@ class PretrainedTextTokenizer(Tokenizer):
         with pretrained.loading_source(config.model):
             network = AutoConfig.from_pretrained(config.model).get_text_config()
             inner = pretrained.source_tokenizer(config.model)
+            if config.chat_template not in ("auto", "none"):
+                inner = copy.deepcopy(inner)  # The source's is shared.
+                inner.chat_template = config.chat_template
             inner.save_pretrained(directory / COPY)
         context, added = getattr(network, "max_position_embeddings", None), {}
         if network.model_type == "whisper":
@@ -72,7 +85,7 @@ class PretrainedTextTokenizer(Tokenizer):
                 specials = whisper_marks.whisper_marks(inner, network)
             context = network.max_target_positions - WHISPER_PROMPT_TOKENS
         else:
-            specials = _marks(inner)
+            specials = _marks(inner) | _chat_marks(inner, config)
             context = context and min(context, inner.model_max_length)
         seen = _seen_ids(inner, data, config, specials)
         size = max(len(inner), network.vocab_size + len(added))
@@ -99,12 +112,15 @@ class PretrainedTextTokenizer(Tokenizer):
         write_json(directory / FACTS, read_json(directory / FACTS) | {"seen": sorted(seen)})
 
     def encode(self, value: str) -> np.ndarray:
+        if self.chat:  # A chat model reads line breaks and indentation.
+            return one_stream(self.chat.text_ids(_cased(value, self._config)))
         return one_stream(_ids(self.inner, value, self._config, self.space.specials))
 
     def decode(self, tokens: np.ndarray) -> str:
         ids = [token for token in tokens[:, 0].tolist() if token < len(self.inner)]
         with pretrained.quiet():  # It warns of a setting in Whisper's own files.
-            return " ".join(self.inner.decode(ids, skip_special_tokens=True).split())
+            text = self.inner.decode(ids, skip_special_tokens=True)
+        return text.strip() if self.chat else " ".join(text.split())
 
 
 def _has_same_tokens(model: str, inner: Any, new_languages: dict[str, str] | None) -> bool:
@@ -119,10 +135,14 @@ def _ids(inner: Any, text: str, config: PretrainedTextConfig, marks: dict[str, i
         return []
     if "transcribe" in marks:
         text = f" {text}"  # As Whisper writes it.
+    text = _cased(text, config)
+    return inner.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+
+def _cased(text: str, config: PretrainedTextConfig) -> str:
     if config.lower_capitals and text.isupper():
         text = text.replace("İ", "I").lower()  # Python would leave the dot as a sign of its own.
-    text = text.lower() if config.lowercase else text
-    return inner.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    return text.lower() if config.lowercase else text
 
 
 def _seen_ids(
@@ -140,6 +160,17 @@ def _seen_ids(
             f"{example!r:.80}. Choose a model that knows this script.",
         )
     return set(counts)
+
+
+def _chat_marks(inner: Any, config: PretrainedTextConfig) -> dict[str, int]:
+    if config.chat_template == "none" or not inner.chat_template:
+        return {}
+    try:
+        return {TURN_END: ChatTemplate(inner).turn_end}
+    except UserError as error:
+        raise BadSetting(
+            ("chat_template",), f"cannot be used: {error}. Give another, or set it to none."
+        ) from None
 
 
 def _marks(inner: Any) -> dict[str, int]:

@@ -1,0 +1,193 @@
+"""A conversation as people write it, in OpenAI's, ms-swift's, ShareGPT's or ESPnet's manner.
+
+Nothing here opens a file, so requests from anywhere can be read with it.
+"""
+
+import base64
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from speechlm.errors import UserError
+
+ROLES = ("system", "user", "assistant")
+MODALITIES = ("text", "audio")
+AUDIO_MARK = "<audio>"
+
+_OTHER_ROLES = {"developer": "system", "human": "user", "gpt": "assistant"}
+_QUESTIONS = "question", "query", "instruction", "prompt"
+_ANSWERS = "answer", "response", "output"
+_LISTS = "messages", "conversations"
+_UNSUPPORTED = "images", "videos", "tools", "tool_calls"
+
+Turn = tuple[str, str, Any]
+"""A role, a modality, and the text or the clip: its bytes, or else whatever named it."""
+
+
+def parse_messages(messages: Any, audios: Sequence[Any] | None = None) -> list[Turn]:
+    """One turn for each text and clip. Given `audios`, each `<audio>` stands for the next one."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise UserError('the dialogue has no list of "messages"')
+    clips = deque(audios or ())
+    turns, marks = [], 0
+    for message in messages:
+        for role, modality, content in _turns(message, audios):
+            if modality == "audio" and content is None:
+                marks += 1
+                content = clips.popleft() if clips else None
+            turns.append((role, modality, content))
+    if marks != len(audios or ()):
+        raise UserError(
+            f"the marks and the clips do not match ({marks} {AUDIO_MARK} for "
+            f"{len(audios or ())} in `audios`; give one mark for each clip)"
+        )
+    return turns
+
+
+def _turns(message: Any, audios: Sequence[Any] | None) -> Iterator[Turn]:
+    if not isinstance(message, Mapping):
+        yield _triple(message)
+        return
+    role = _role(message.get("role", message.get("from")))
+    content = message.get("content", message.get("value"))
+    _refuse_unsupported(message)
+    if message.get("weight") == 0 or message.get("loss") is False:
+        raise UserError("an answer cannot be left out of the loss (remove `weight` or `loss`)")
+    parts = [content] if isinstance(content, str) else content
+    if not isinstance(parts, list | tuple) or not parts:
+        raise UserError(f"a message has no content ({str(message)[:100]})")
+    # In a list of parts, a mark is plain text unless there are clips for it.
+    has_marks = audios is not None and (isinstance(content, str) or len(audios) > 0)
+    for modality, run in groupby(map(_part, parts), lambda part: part[0]):
+        values = [value for _, value in run]
+        if modality == "audio":
+            yield from ((role, modality, value) for value in values)
+            continue
+        text = "".join(values)
+        for piece in re.split(f"({AUDIO_MARK})", text) if has_marks else [text]:
+            if has_marks and piece == AUDIO_MARK:
+                yield role, "audio", None
+            elif piece or (not text and len(values) == len(parts)):
+                yield role, "text", piece
+
+
+def _triple(message: Any) -> Turn:
+    if not (
+        isinstance(message, list | tuple)
+        and len(message) == 3
+        and all(isinstance(part, str) and "\0" not in part for part in message)
+    ):
+        raise UserError(
+            f"a message is not {{role, content}} or [role, modality, content] ({message!s:.100})"
+        )
+    role, modality, content = _role(message[0]), message[1].strip().lower(), message[2]
+    if modality not in MODALITIES:
+        raise UserError(f"a modality is not supported ({modality!r:.40}; use text or audio)")
+    return role, modality, " ".join(content.split()) if modality == "text" else content.strip()
+
+
+def _role(written: Any) -> str:
+    role = str(written).strip().lower()
+    if (role := _OTHER_ROLES.get(role, role)) not in ROLES:
+        raise UserError(f"a role is unknown ({role!r:.40}; use {', '.join(ROLES)})")
+    return role
+
+
+def _part(part: Any) -> tuple[str, Any]:
+    """Its modality and content, which is None for a clip that `audios` holds."""
+    part = {"text": part} if isinstance(part, str) else part
+    if not isinstance(part, Mapping):
+        raise UserError(f"a part of a message is not an object ({part!s:.100})")
+    given = {key: value for key, value in part.items() if value is not None}
+    kind = str(given.get("type") or next(iter(given), None))
+    if kind in ("text", "input_text", "output_text"):
+        if not isinstance(text := given.get("text"), str) or re.search("[\0\ud800-\udfff]", text):
+            raise UserError(f"a text part holds no valid `text` ({part!a:.100})")
+        return "text", text
+    if kind not in ("audio", "input_audio", "audio_url"):
+        raise UserError(f"a kind of content is not supported ({kind!r:.40}; use text or audio)")
+    keys = "input_audio", "audio", "audio_url", "url", "path", "base64"
+    key = next((key for key in keys if key in given), "")
+    return "audio", _clip({key: given[key]} if key == "base64" else given[key]) if key else None
+
+
+def _clip(value: Any) -> Any:
+    encoded = None
+    if isinstance(value, Mapping):
+        encoded = value.get("data", value.get("base64"))
+        value = encoded or value.get("url") or value.get("path")
+    if isinstance(value, str) and value.startswith("data:"):
+        encoded = value.partition(",")[2]
+    if encoded is not None:
+        try:
+            value = base64.b64decode("".join(encoded.split()), validate=True)
+        except (ValueError, AttributeError):
+            raise UserError("the `data` of a clip is not base64") from None
+    if value is None or (isinstance(value, str | bytes) and not value):
+        raise UserError("an audio part holds no clip")
+    return value
+
+
+def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
+    for name in _UNSUPPORTED:
+        if fields.get(name) and fields[name] != "[]":
+            raise UserError(f"only text and audio are supported (remove `{name}`)")
+
+
+def content_fields(row: Mapping[str, Any]) -> dict[str, str]:
+    """By what they hold, the names of a row's fields that make a conversation. Empty if none do."""
+    names = {name.strip().lower(): name for name in row}
+
+    def find(*choices: str) -> str | None:
+        given = [names[choice] for choice in choices if choice in names]
+        return next((name for name in given if row[name] is not None), None)
+
+    found = {"messages": find(*_LISTS)}
+    if found["messages"] is None:
+        found = {"question": find(*_QUESTIONS), "answer": find(*_ANSWERS)}
+        if None in found.values():
+            return {}
+        found |= {"input": find("input"), "history": find("history")}
+    found |= {"system": find("system"), "audios": find("audios", "audio")}
+    return {kind: name for kind, name in found.items() if name}
+
+
+def parse_row(row: Mapping[str, Any]) -> list[Turn]:
+    """A list of messages, or a question with its answer; either with `audios` and `system`."""
+    fields = {kind: row[name] for kind, name in content_fields(row).items()}
+    _refuse_unsupported(row)
+    audios = fields.get("audios") or []
+    audios = [_clip(one) for one in (audios if isinstance(audios, list) else [audios])]
+    messages = _exchange(fields, len(audios)) if "question" in fields else fields.get("messages")
+    if isinstance(messages, list) and all(isinstance(one, list) for one in messages):
+        return parse_messages(messages)  # ESPnet's other fields are only labels.
+    turns = parse_messages(messages, audios)
+    if fields.get("system") and turns[0][0] != "system":
+        turns = parse_messages([{"role": "system", "content": fields["system"]}]) + turns
+    answers = (content for role, _, content in turns if role == "assistant")
+    if not any(not isinstance(content, str) or content.strip() for content in answers):
+        raise UserError("the conversation has no answer (add a turn of the assistant)")
+    return turns
+
+
+def _exchange(fields: Mapping[str, Any], clips: int) -> list[dict[str, Any]]:
+    history = fields.get("history") or []
+    if not isinstance(history, list) or any(
+        not isinstance(pair, list) or len(pair) != 2 for pair in history
+    ):
+        raise UserError("`history` is not a list of [question, answer]")
+    question = "\n".join(filter(None, (_text(fields.get(key)) for key in ("question", "input"))))
+    texts = [_text(text) for pair in history for text in pair]
+    if not any(AUDIO_MARK in text for text in (*texts, question)):
+        question = AUDIO_MARK * clips + question
+    texts += [question, _text(fields["answer"])]
+    return [{"role": ROLES[1 + n % 2], "content": text} for n, text in enumerate(texts)]
+
+
+def _text(value: Any) -> str:
+    """An answer may well be stored as a number."""
+    if isinstance(value, list | dict):
+        raise UserError(f"a question or an answer is not text ({value!s:.100})")
+    return "" if value is None else str(value)

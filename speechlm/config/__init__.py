@@ -1,6 +1,7 @@
 """An experiment's settings: typed, frozen sections, and reading them from YAML."""
 
-from speechlm.config.data import AugmentConfig, DataConfig, MixEntry, SegmentConfig, TaskConfig
+from speechlm.config.augment import AugmentConfig
+from speechlm.config.data import DataConfig, MixEntry, SegmentConfig, TaskConfig
 from speechlm.config.decode import DecodeConfig, SearchConfig
 from speechlm.config.loading import load_config, read_stored_config, save_config
 from speechlm.config.model import ModelConfig

@@ -1,4 +1,4 @@
-"""The `data:`, `tasks:` and `augment:` sections."""
+"""The `data:` and `tasks:` sections."""
 
 import re
 from dataclasses import dataclass, field
@@ -89,7 +89,7 @@ class MixEntry:
     loss_weight: float = setting(1.0, low=1e-6)
     """Weight of each of its target tokens in the loss."""
     augment: bool = True
-    """Apply the `augment` section to its input audio."""
+    """Apply the `augment` section to its input audio, and `span_mask` to its targets."""
     train_set: str | None = None
     """Unset: `data.train_set`."""
     valid_set: str | None = None
@@ -182,29 +182,3 @@ class DataConfig:
                 roles: dict = {"train": train, "valid": [own.valid_set], "test": own.test_sets}
                 folders |= {set_prefix(corpus) + one: corpus for one in roles.get(name, ()) if one}
         return folders
-
-
-@dataclass(frozen=True, kw_only=True)
-class AugmentConfig:
-    """Changes to the training data; the random ones are seeded by (seed, epoch, example)."""
-
-    speeds: tuple[float, ...] = (1.0,)
-    """Stage 4 tokenizes all training audio at each of these speeds; an epoch holds them all."""
-    time_mask: float = setting(0.0, low=0, high=0.9)
-    """Average share of the input audio's frames that are hidden."""
-    time_mask_frames: int = setting(2, low=1)
-    """Frames in each hidden span."""
-    time_warp: float = setting(0.0, low=0, high=0.9)
-    """Largest change in local speed; the length stays."""
-    channel_mask: float = setting(0.0, low=0, high=0.9)
-    """Widest hidden band, as a share of mel channels: `dmel`, `log_mel`, a Whisper that trains."""
-    channel_shift: int = setting(0, low=0)
-    """Largest move up or down, in mel channels. For the same inputs as `channel_mask`."""
-    level_shift: int = setting(0, low=0)
-    """`dmel` only: largest change of loudness, in levels."""
-    condition_dropout: float = setting(0.0, low=0, high=0.9)
-    """Share of speech-generating examples whose conditions are all hidden. Guidance needs it."""
-
-    def __post_init__(self) -> None:
-        if not self.speeds or not all(0.5 <= speed <= 2 for speed in self.speeds):
-            raise BadSetting(("speeds",), "must be numbers from 0.5 to 2, such as [0.9, 1, 1.1].")

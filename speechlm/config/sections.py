@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from speechlm.config.data import AugmentConfig, DataConfig, TaskConfig
+from speechlm.config.augment import AugmentConfig
+from speechlm.config.data import DataConfig, TaskConfig
 from speechlm.config.decode import DecodeConfig
 from speechlm.config.model import ONCE_SHARED, ModelConfig, family_of
 from speechlm.config.schema import BadSetting, from_plain, setting, to_plain
@@ -43,6 +44,10 @@ class Config:
         if not (self.trains_nothing or data.valid_set or any(e.valid_set for e in data.mix)):
             raise BadSetting(("data", "valid_set"), "is unset, and no entry of `mix` names one.")
         family_of(self.model).check_config(self)
+        if self.augment.span_mask and not family_of(self.model).layout_class.can_hide_context:
+            raise BadSetting(
+                ("augment", "span_mask"), f"is not for {self.model.family}; remove it."
+            )
         if self.decode.text.guidance != 1:
             raise BadSetting(("decode", "text", "guidance"), "applies to speech only; remove it.")
         for name in self.decode.tasks:

@@ -1,11 +1,12 @@
-"""Augmentation of input audio, on its tokens. It never changes an example's length."""
+"""Augmentation of tokens while they are loaded. It never changes an example's length."""
 
 import numpy as np
 
 from speechlm.config import AugmentConfig
-from speechlm.sequence.builder import Segment, hidden_value, hide_conditions
+from speechlm.sequence.builder import Segment, TokenSequence, hidden_value, hide_conditions
+from speechlm.sequence.delay import EMPTY
 from speechlm.sequence.task import ASSISTANT
-from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.sequence.vocabulary import PAD, Vocabulary
 from speechlm.tokenizers.base import TokenSpace
 
 # Frames between the points at which a time warp may change speed.
@@ -31,6 +32,42 @@ def augment(
     return changed
 
 
+def mask_spans(
+    sequence: TokenSequence, config: AugmentConfig, generator: np.random.Generator
+) -> TokenSequence:
+    """Hide spans of the targets from what follows them, as dMel does. The labels stay."""
+    if not config.span_mask or generator.random() >= config.span_mask_probability:
+        return sequence
+    streams = np.zeros(sequence.length + 1, np.intp)  # How many to hide, in each row.
+    for target in sequence.targets:
+        # The last label only ends the target.
+        [rows] = (target.cells != EMPTY).any(axis=1).nonzero()
+        rows = rows[:-1][_spans(len(rows[:-1]), config, generator)]
+        streams[target.first_row + 1 + rows] = target.cells.shape[1]
+    ends = np.cumsum([len(block) for block in sequence.blocks])
+    blocks = [
+        np.where(np.arange(block.shape[1]) < hidden[:, None], PAD, block)
+        for block, hidden in zip(sequence.blocks, np.split(streams, ends), strict=False)
+    ]
+    return sequence._replace(blocks=blocks)
+
+
+def _spans(length: int, config: AugmentConfig, generator: np.random.Generator) -> np.ndarray:
+    """T5's span corruption: the hidden tokens and the others are each cut at random places."""
+    hidden = min(round(length * config.span_mask), length - 1)
+    if hidden < 1:
+        return np.zeros(length, bool)
+    count = min(max(round(hidden / config.span_mask_tokens), 1), length - hidden)
+
+    def lengths(total: int) -> np.ndarray:
+        cuts = np.sort(generator.choice(total - 1, count - 1, replace=False)) + 1
+        return np.diff([0, *cuts, total])
+
+    runs = np.column_stack([lengths(length - hidden), lengths(hidden)]).ravel()
+    # Turned by a random amount, or the first token would never be hidden, and the last always.
+    return np.roll(np.tile([False, True], count).repeat(runs), generator.integers(length))
+
+
 def _change(
     tokens: np.ndarray, space: TokenSpace, config: AugmentConfig, generator: np.random.Generator
 ) -> np.ndarray:
@@ -43,18 +80,38 @@ def _change(
         times = (times - times[0]) * ((len(steps) - 1) / (times[-1] - times[0]))
         source = np.interp(np.linspace(0, knots, len(steps)), np.arange(knots + 1), times)
         steps = steps[np.rint(source).astype(np.intp)]
+    fill: float | np.generic = hidden_value(tokens)
     if space.channels:
-        steps = _change_spectrum(steps, space, config, generator)
+        steps = _shift(steps, space, config, generator)
+        if config.mask_with_mean:
+            fill = steps.dtype.type(steps.mean() if space.continuous else steps.mean().round())
+        if config.channel_mask:
+            widest = int(config.channel_mask * space.channels)
+            hidden = _bands(space.channels, config.channel_masks, widest, generator)
+            steps = np.where(hidden, fill, steps)
     tokens = steps.reshape(tokens.shape)
     if config.time_mask:
         span = config.time_mask_frames
-        starts = generator.random(frames) < config.time_mask / span
-        hidden = np.convolve(starts, np.ones(span, bool))[:frames]
-        tokens = np.where(hidden[:, None], hidden_value(tokens), tokens)
+        if config.time_masks:
+            widest = min(span, int(config.time_mask * frames))
+            hidden = _bands(frames, config.time_masks, widest, generator)
+        else:
+            starts = generator.random(frames) < config.time_mask / span
+            hidden = np.convolve(starts, np.ones(span, bool))[:frames]
+        tokens = np.where(hidden[:, None], fill, tokens)
     return tokens
 
 
-def _change_spectrum(
+def _bands(size: int, count: int, widest: int, generator: np.random.Generator) -> np.ndarray:
+    hidden = np.zeros(size, bool)
+    for _ in range(count):
+        width = generator.integers(widest + 1)
+        first = generator.integers(size - width + 1)
+        hidden[first : first + width] = True
+    return hidden
+
+
+def _shift(
     levels: np.ndarray, space: TokenSpace, config: AugmentConfig, generator: np.random.Generator
 ) -> np.ndarray:
     channels = levels.shape[1]
@@ -64,9 +121,4 @@ def _change_spectrum(
     if config.level_shift and not space.continuous:
         shift = generator.integers(-config.level_shift, config.level_shift + 1)
         levels = (levels + shift).clip(0, space.codebook_size - 1)
-    if config.channel_mask:
-        width = generator.integers(int(config.channel_mask * channels) + 1)
-        first = generator.integers(channels - width + 1)
-        levels = levels.copy()
-        levels[:, first : first + width] = hidden_value(levels)
     return levels

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from speechlm.config import AugmentConfig, ModelConfig
-from speechlm.data.augment import augment
+from speechlm.data.augment import augment, mask_spans
 from speechlm.data.dataset import Dataset
 from speechlm.data.espnet_base import AbsIterFactory
 from speechlm.data.micro_batch import MicroBatch
@@ -116,7 +116,10 @@ class ShardedIterFactory(AbsIterFactory):
                 segments = augment(
                     segments, self._vocabulary, self._augmentation, dataset.augment, generator
                 )
-            sequences.append(self._layout.example(dataset.examples.task.name, segments, seed))
+            sequence = self._layout.example(dataset.examples.task.name, segments, seed)
+            if self._augmentation is not None and dataset.augment:
+                sequence = mask_spans(sequence, self._augmentation, generator)
+            sequences.append(sequence)
             seeds.append(int(np.random.SeedSequence([*seed, 2]).generate_state(1, np.uint64)[0]))
             numbers.append(number)
             ids.append(dataset.examples.id(index))

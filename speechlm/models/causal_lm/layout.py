@@ -18,6 +18,8 @@ from speechlm.sequence.task import ASSISTANT, USER
 
 
 class CausalLayout(Layout):
+    can_hide_context = True
+
     def example(self, task: str, segments: Sequence[Segment], seed: Sequence[int]) -> TokenSequence:
         vocabulary = self.vocabulary
         if task in vocabulary.templated:

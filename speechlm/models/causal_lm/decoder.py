@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from speechlm.config import DecodeConfig, SearchConfig
-from speechlm.data.packing import Packed
+from speechlm.data.packing import Packed, pack
 from speechlm.errors import UserError
 from speechlm.generate.hypothesis import Bounds
 from speechlm.generate.output import Head, Job, Output
 from speechlm.generate.request import NO_WORDS, TOO_LONG, Request
 from speechlm.generate.settings import unused
-from speechlm.models.causal_lm.ctc import CtcPrefixes
+from speechlm.models.causal_lm.ctc import CtcPrefixes, forced_frames
 from speechlm.models.causal_lm.layout import CausalLayout
 from speechlm.models.causal_lm.loss import CTC
 from speechlm.models.causal_lm.network import MultiStreamLM
@@ -69,6 +69,20 @@ class CausalDecoder(Decoder):
     def room(self, task: Task, segments: Sequence[Segment], name: str) -> float:
         prompt = self.layout.prompt(task.name, segments, name).length
         return self.context - prompt - extra_rows(self.vocabulary.delays[name]) + 1
+
+    @property
+    def times_tokens(self) -> bool:
+        return bool(self.model.config.ctc_weight)
+
+    @torch.inference_mode()
+    def token_frames(self, task: Task, request: Request, tokens: np.ndarray) -> np.ndarray | None:
+        text = Segment(task.targets[-1].tokenizer, ASSISTANT, tokens[:1])  # CTC does not read it.
+        example = self.layout.example(task.name, [*request.segments, text], request.seed)
+        if example.transcript is None or len(task.targets) > 1 or example.length > self.context:
+            return None
+        logits = self.model.target_logits(pack([example], self.vocabulary))[CTC]
+        log_probs = logits.log_softmax(-1, dtype=torch.float32).cpu().numpy()
+        return forced_frames(log_probs, self.vocabulary.ctc_classes[tokens[:, 0]])
 
     def _losses(self, logits: ByHead, packed: Packed, text: Segment) -> np.ndarray:
         """With CTC's share, as in training, if it has a transcript and that is this text."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
-from speechlm.formats.datadir.dialogues import ROLES
+from speechlm.formats.datadir.messages import ROLES
 
 Message = Mapping[str, Any]
 

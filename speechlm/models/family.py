@@ -58,8 +58,6 @@ class Family(Registered):
     """The tasks that its published models do without any training."""
     optional_tables: ClassVar[tuple[str, ...]] = ()
     """Tables that it reads wherever a set has them, though no task names them."""
-    takes_instructions: ClassVar[bool] = False
-    """Whether its layout reads `Vocabulary.prompts`."""
     measures: ClassVar[tuple[str, ...]] = ()
     """The tables that its decoder can make from references, as a metric's `needs` names them."""
 

@@ -16,6 +16,8 @@ from speechlm.sequence.vocabulary import Vocabulary
 class Layout(ABC):
     least_cost = 0
     """The positions that even the shortest example takes in a micro-batch."""
+    takes_instructions = False
+    """Whether it reads `Vocabulary.prompts`."""
     can_hide_context = False
     """Whether each row of a target holds the token before it, and the network takes PAD there."""
 

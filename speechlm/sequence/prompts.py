@@ -20,12 +20,8 @@ class Prompts:
     def __init__(self, tasks: Iterable[Task], text: Any, templated: Collection[str]) -> None:
         """`text` is the tokenizer of that name. Its `chat` renders the `templated` tasks."""
         self._tasks = {task.name: task for task in tasks}
-        self._text, self._templated = text, templated
-        self._encode = cache(text.encode)
-        self._longest = {
-            name: max(task.instructions, key=lambda one: len(self._encode(one)), default="")
-            for name, task in self._tasks.items()
-        }
+        self.text, self._templated = text, templated
+        self._encode, self._longest = cache(text.encode), cache(self._find_longest)
 
     def instructed(self, task: str, segments: Sequence[Segment], seed: Seed) -> list[Segment]:
         """For a task without the template."""
@@ -39,19 +35,14 @@ class Prompts:
 
     def length(self, task: str, segments: Sequence[Segment], plain_length: int) -> int:
         """The positions of an example with its longest instruction. Of clips, only frames count."""
-        if task not in self._templated:
-            whole = self._with_instruction(task, segments, self._longest[task])
-            return plain_length + _rows(whole) - _rows(segments)
-        messages, clips = self._messages(task, segments, self._longest[task])
-        ids = self._text.chat.encode(messages).ids
-        return len(ids) - 1 + sum(len(clip.tokens) - 1 for clip in clips)
+        return self._length(task, segments, plain_length, self._longest(task))
 
     def lay_out(
         self, vocabulary: Vocabulary, task: str, segments: Sequence[Segment], seed: Seed
     ) -> TokenSequence:
         """An example, or the prompt if no answer ends it: the template's ids, and clips' frames."""
         messages, clips = self.messages(task, segments, seed)
-        rendered = self._text.chat.encode(messages)
+        rendered = self.text.chat.encode(messages)
         ids = np.array(rendered.ids, np.int64)[:, None]
         places = np.flatnonzero(ids == CLIP_ID).tolist()
         sizes = np.ones(len(ids), np.int64)
@@ -79,6 +70,19 @@ class Prompts:
         blocks.append(vocabulary.rows("text", ids[done : len(ids) - bool(targets)]))
         return TokenSequence(blocks, targets, None, tuple(features), prefix, heard)
 
+    def _length(self, task: str, segments: Sequence[Segment], plain_length: int, text: str) -> int:
+        if task not in self._templated:
+            whole = self._with_instruction(task, segments, text)
+            return plain_length + _rows(whole) - _rows(segments)
+        messages, clips = self._messages(task, segments, text)
+        ids = self.text.chat.encode(messages).ids
+        return len(ids) - 1 + sum(len(clip.tokens) - 1 for clip in clips)
+
+    def _find_longest(self, task: str) -> str:
+        clip = [Segment("audio", USER, np.empty((1, 0)))]
+        choices = self._tasks[task].instructions
+        return max(choices, key=lambda text: self._length(task, clip, 0, text), default="")
+
     def _draw(self, task: str, seed: Seed) -> str:
         choices = self._tasks[task].instructions or ("",)
         if seed is None or len(choices) == 1:
@@ -104,7 +108,7 @@ class Prompts:
         clips, follows_text = [], False
         for segment in segments:
             if is_text := segment.tokenizer == "text":
-                content = self._text.chat.text(segment.tokens[:, 0].tolist())
+                content = self.text.chat.text(segment.tokens[:, 0].tolist())
             else:
                 content = CLIP
                 clips.append(segment)

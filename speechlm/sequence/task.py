@@ -129,7 +129,7 @@ def _verbatim(task: TaskConfig, parts: tuple[Part, ...]) -> bool:
 
 
 def _check_instruction(task: Task, config: Config) -> None:
-    if not family_of(config.model).takes_instructions:
+    if not family_of(config.model).layout_class.takes_instructions:
         raise UserError(f"a {config.model.family} model reads no instruction. Remove it.")
     if task.aligned or task.paced:
         raise UserError("a task that is aligned or paced takes no instruction. Remove it.")

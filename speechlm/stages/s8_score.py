@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from speechlm.config import ScoreConfig, to_plain
-from speechlm.formats.datadir.sorted_table import SortedAudioTable, SortedTable
+from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import REJECTED_FILE, read_table, write_table
 from speechlm.registry import METRICS
 from speechlm.sequence.task import TURN_TABLES, TURNS_TABLE
@@ -162,8 +162,7 @@ def _conversations(decoding: Decoding, root: Path | None) -> tuple[Path, dict[st
     from speechlm.scoring.decoded_set import KINDS_TABLE, Turn
 
     source, folder = decoding.checked, decoding.directory / "references"
-    texts = dict(SortedTable(source / TURN_TABLES["text"]).rows())
-    turn_lists = read_table(source / TURNS_TABLE)
+    texts, turn_lists = read_table(source / TURN_TABLES["text"]), read_table(source / TURNS_TABLE)
     contents = texts | dict(SortedAudioTable(source, TURN_TABLES["audio"], root).rows())
     references, before = {}, {}
     for dialogue in decoding.ids:

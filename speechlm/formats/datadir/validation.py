@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import math
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from pathlib import Path
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.commands import check_commands
-from speechlm.formats.audio.locations import Resolver
+from speechlm.formats.audio.locations import EMBEDDED, Resolver
 from speechlm.formats.datadir import (
     AUDIO_TURNS,
     DIALOGUE_FILE,
@@ -171,6 +172,7 @@ class _Check:
                         yield key, number, content
 
         def reject(turn_id: str, line: int, reason: str) -> None:
+            reason = re.sub(rf"{EMBEDDED}[\w+/=]*", "given in base64", reason)
             faults[turn_id.rpartition("#")[0]] = f"{reason} [{name}:{line}]"
 
         for key, parts, line in () if self._held_out else dialogues.rows:

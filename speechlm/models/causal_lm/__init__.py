@@ -20,7 +20,6 @@ class CausalLM(Family):
     Config = CausalConfig
     layout_class = CausalLayout
     measures = ("likelihood",)
-    takes_instructions = True
 
     @classmethod
     def default_tokenizers(cls, pretrained: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from speechlm.sequence.task import ASSISTANT, USER
 
 
 class CausalLayout(Layout):
+    takes_instructions = True
     can_hide_context = True
 
     def example(self, task: str, segments: Sequence[Segment], seed: Sequence[int]) -> TokenSequence:

@@ -63,7 +63,10 @@ class PretrainedTextTokenizer(Tokenizer):
             self.inner = AutoTokenizer.from_pretrained(directory / COPY, local_files_only=True)
         self.space = TokenSpace(modality="text", streams=1, **read_json(directory / FACTS))
         self._config = config
-        self.chat = ChatTemplate(self.inner) if TURN_END in self.space.specials else None
+        self.chat = self._template() if TURN_END in self.space.specials else None
+
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.inner)
 
     @classmethod
     def train(cls, config: PretrainedTextConfig, data: Texts, directory: Path) -> None:

@@ -1,0 +1,154 @@
+"""The same conversations in each manner in which people store them."""
+
+import base64
+import csv
+import json
+
+import pytest
+from sample_data import json_lines, save_wav, table, tone, write_files
+
+from speechlm.errors import UserError
+from speechlm.formats.datadir.messages import parse_messages
+from speechlm.formats.datadir.sorted_table import SortedTable
+from speechlm.formats.datadir.validation import validate_dir
+from speechlm.formats.prepare import prepare
+
+CODE = "Run:\n\n    a  = '\\n'\t\n"
+SECONDS = {"a.wav": 0.25, "b.wav": 0.5}
+SYSTEM, ASKED = ("system", "Be brief."), [("user", 0.25), ("user", " or "), ("user", 0.5)]
+LATER = [("user", "?"), ("assistant", "B"), ("user", "Why?"), ("assistant", CODE)]
+LONG, WRITTEN = [SYSTEM, *ASKED, *LATER], [("user", CODE), ("assistant", "4")]
+
+
+def said(*pairs, keys=("role", "content")):
+    return [dict(zip(keys, pair, strict=True)) for pair in pairs]
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def styles():
+    marked = [("user", "<audio> or <audio>?"), *LATER[1:]]
+    shared = {"user": "human", "assistant": "gpt"}
+
+    def sharegpt(pairs):
+        return said(*((shared[role], words) for role, words in pairs), keys=("from", "value"))
+
+    clips = (
+        {"type": "audio", "audio": "a.wav"},
+        {"type": "audio_url", "audio_url": {"url": "b.wav"}},
+    )
+    parts = [clips[0], text(" o"), text("r "), clips[1], text("?")]
+    return {
+        "openai": [
+            {"messages": said(("developer", SYSTEM[1]), ("user", parts), *LATER[1:])},
+            {"messages": said(*WRITTEN)},
+        ],
+        "swift": [
+            {"messages": said(SYSTEM, *marked), "audios": [*SECONDS]},
+            {"messages": said(*WRITTEN), "audios": None},
+        ],
+        "sharegpt": [
+            {"conversations": sharegpt(marked), "system": SYSTEM[1], "audios": [*SECONDS]},
+            {"conversations": sharegpt(WRITTEN), "system": ""},
+        ],
+        "history": [
+            {"query": "Why?", "response": CODE, "history": [[marked[0][1], "B"]]}
+            | {"system": SYSTEM[1], "audios": [*SECONDS]},
+            {"query": CODE, "response": 4},
+        ],
+    }
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Through `prepare` and stage 2: each conversation, with seconds for clips; and the faults."""
+    for name, seconds in SECONDS.items():
+        save_wav(tmp_path / name, tone(seconds))
+
+    def read(content, name="rows.jsonl"):
+        if content is not None:
+            write_files(tmp_path, {name: content})
+        prepare(tmp_path / name, tmp_path / "data")
+        (checked := tmp_path / "checked").mkdir(exist_ok=True)
+        report = validate_dir(tmp_path / "data", checked)
+        contents = dict(SortedTable(checked / "dialogue_text").rows())
+        for key, clip in table(checked / "dialogue.scp.clips").items():
+            first, last, rate = map(int, clip.split()[1:])
+            contents[key] = (last - first) / rate
+        found = [
+            [(word.split(":")[0], contents[f"{key}#{n}"]) for n, word in enumerate(line.split())]
+            for key, line in table(checked / "dialogue").items()
+        ]
+        return sorted(found, key=len, reverse=True), [one.reason for one in report.rejected]
+
+    return read
+
+
+@pytest.mark.parametrize("style", styles())
+def test_each_style_gives_the_same_turns_with_their_whitespace(read, tmp_path, style):
+    rows = [row | {"kind": kind} for row, kind in zip(styles()[style], "ab", strict=True)]
+    assert read(json_lines(rows)) == ([LONG, WRITTEN], [])
+    assert [*table(tmp_path / "checked/utt2kind").values()] == ["a", "b"]
+    assert read(json.dumps(rows, indent=1), "rows.json") == ([LONG, WRITTEN], [])
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv"])
+def test_rows_of_a_question_and_its_answer_are_conversations_and_tables(read, tmp_path, name):
+    rows = [
+        {"audio": "", "question": "Two\nand two?", "answer": "4"},
+        {"audio": "a.wav", "question": "Who is it that speaks?", "answer": "It is Ann."},
+        {"audio": "a.wav", "question": "Is <audio> loud?", "answer": "No, it is not."},
+    ]
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    found, faults = read(json_lines(rows) if name == "rows.jsonl" else None, name)
+    assert not faults and found == [
+        [("user", "Is "), ("user", 0.25), ("user", " loud?"), ("assistant", "No, it is not.")],
+        [("user", 0.25), ("user", "Who is it that speaks?"), ("assistant", "It is Ann.")],
+        [("user", "Two\nand two?"), ("assistant", "4")],
+    ]
+    assert len(table(tmp_path / "checked/wav.scp")) == 2
+    assert {*table(tmp_path / "checked/utt2dur").values()} == {"0.250000"}
+
+
+def test_a_clip_may_be_in_the_row_itself(read, tmp_path):
+    def row(content):
+        data = base64.b64encode(content).decode()
+        clip = {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
+        return {"messages": said(("user", [clip]), ("assistant", "Yes"))}
+
+    found, [fault] = read(json_lines(map(row, [(tmp_path / "b.wav").read_bytes(), b"no" * 9999])))
+    assert found == [[("user", 0.5), ("assistant", "Yes")]]
+    assert "base64" in fault and len(fault) < 300
+
+
+def test_a_faulty_row_is_listed_with_its_line(read):
+    heard = said(("user", "<audio>?"), ("assistant", "Yes"))
+    faulty = {
+        "do not match (1 <audio> for 0": {"messages": heard},
+        "do not match (1 <audio> for 2": {"messages": heard, "audios": [*SECONDS]},
+        "do not match (0 <audio> for 1": {"messages": said(*WRITTEN), "audios": ["a.wav"]},
+        "role is unknown ('robot'": {"messages": said(("robot", "Hi"), *WRITTEN)},
+        "has no answer": {"messages": said(SYSTEM, WRITTEN[0])},
+        "no answer (add": {"messages": said(WRITTEN[0], ("assistant", " "))},
+        "not supported ('image'": {"messages": said(("user", [{"type": "image"}]), WRITTEN[1])},
+        "remove `images`": {"messages": said(*WRITTEN), "images": ["a.png"]},
+        "commands are run only": {"messages": heard, "audios": ["touch ran |"]},
+    }
+    rows = [{"messages": said(*WRITTEN)}, *faulty.values()]
+    listed = "[\n\n" + ",\n\n".join(map(json.dumps, rows)) + "]"
+    for content, name, step in (json_lines(rows), "rows.jsonl", 1), (listed, "rows.json", 2):
+        found, faults = read(content, name)
+        assert found == [WRITTEN]
+        for number, (cause, fault) in enumerate(zip(faulty, faults, strict=True), 2):
+            assert cause in fault and fault.endswith(f"[{name}:{step * number + step - 1}]")
+
+
+def test_a_request_has_no_marks_and_names_its_clips_as_it_likes():
+    clip = [0.0], 8000
+    messages = said(("user", "<audio>"), ("user", [{"type": "audio", "audio": clip}]))
+    assert parse_messages(messages) == [("user", "text", "<audio>"), ("user", "audio", clip)]
+    with pytest.raises(UserError, match="not base64"):
+        parse_messages(said(("user", [{"type": "input_audio", "input_audio": {"data": "/a.wav"}}])))

@@ -16,7 +16,7 @@ def main() -> int:
     parser.add_argument("model", help="exp/<tag>/model or its archive, trained on conversations")
     parser.add_argument("question")
     parser.add_argument("audio", nargs="*", help="with none, the answer alone is printed")
-    parser.add_argument("--system", default="", help="a system message")
+    parser.add_argument("--system", help="a system message")
     parser.add_argument("--max-tokens", type=at_least(1), help="cut each answer off there")
     parser.add_precision_option()
     parser.add_plugin_option()
@@ -30,8 +30,8 @@ def main() -> int:
     def messages(*paths: str) -> list[dict[str, Any]]:
         content = [{"type": "audio", "audio": path} for path in paths]
         content.append({"type": "text", "text": arguments.question})
-        system = {"role": "system", "content": arguments.system}
-        return [system, {"role": "user", "content": content}]
+        system = [{"role": "system", "content": arguments.system}] if arguments.system else []
+        return [*system, {"role": "user", "content": content}]
 
     from speechlm.api import SpeechLM
 

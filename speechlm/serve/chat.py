@@ -125,16 +125,16 @@ async def complete(workers: Workers, name: str, request: ChatRequest) -> Respons
 
 def _decoded(message: Message, number: int, uploads: Uploads) -> dict[str, Any]:
     """Built anew, so that the only paths in it are the server's own."""
-    from speechlm.api.chat import from_base64
+    from speechlm.api.chat import parsed
 
     content = []
     for place, part in enumerate(message.content):
         if isinstance(part, TextPart):
             content.append({"type": "text", "text": part.text})
         else:
-            clip = io.BytesIO(from_base64(part.input_audio.data))
-            path = uploads.as_wav(clip, f"messages[{number}].content[{place}]")
-            content.append({"type": "audio", "audio": path})
+            name = f"messages[{number}].content[{place}]"
+            [(_, _, data)] = parsed({"role": message.role, "content": [part.model_dump()]}, name)
+            content.append({"type": "audio", "audio": uploads.as_wav(io.BytesIO(data), name)})
     return {"role": message.role, "content": content}
 
 

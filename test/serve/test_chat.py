@@ -72,7 +72,7 @@ def test_chat_hears_a_clip_in_any_form_and_reads_the_earlier_turns(model, tmp_pa
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
-        ([], "nothing to answer|no list"),
+        ([], "nothing to answer"),
         (follow_up(CLIP, "red")[:-1], "nothing to answer"),
         ([{"role": "robot", "content": "red"}], "robot"),
         (asking({"type": "image_url"}), "image_url"),

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import is_url
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir import known_modality
+from speechlm.formats.datadir import DIALOGUE_FILE, known_modality
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import batched
@@ -163,7 +163,26 @@ def fetch_audio(corpus: Corpus, store: Path) -> None:
                     yield outcome
                     progress.advance()
 
+    def is_remote(modality: str, content: str) -> bool:
+        return modality == "audio" and is_url(content)
+
+    def with_copies(dialogues: Mapping[str, Any], faults: DiskTable) -> Iterator[tuple[str, list]]:
+        for key, turns in dialogues.items():
+            copied = []
+            for role, modality, content in turns:
+                if is_remote(modality, content):
+                    if fault := faults[content]:
+                        reason = f"the download failed ({fault})"
+                        corpus.rejected.append(Rejection(key, DIALOGUE_FILE, reason))
+                    content = str(place_of(content, store))
+                copied.append((role, modality, content))
+            yield key, copied
+
     store = store.absolute()
+    dialogues = corpus.tables.get(DIALOGUE_FILE, {})
+    parts = (turn[1:] for turns in dialogues.values() for turn in turns)
+    if urls := DiskSet.of(content for kind, content in parts if is_remote(kind, content)):
+        corpus.tables[DIALOGUE_FILE] = DiskTable(with_copies(dialogues, DiskTable(outcomes(urls))))
     for name, table in list(corpus.tables.items()):
         if known_modality(name) == "audio" and (urls := DiskSet.of(filter(is_url, table.values()))):
             faults = DiskTable(outcomes(urls))

@@ -1,5 +1,6 @@
 import hashlib
 import io
+import json
 import tarfile
 import threading
 from contextlib import nullcontext
@@ -118,6 +119,18 @@ def test_a_manifests_urls_are_fetched_only_on_request(server, tmp_path):
     copy = Path(table(tmp_path / "out/wav.scp")["a"])
     assert server.requests == 1 and copy.read_bytes() == BODY
     assert copy.resolve().is_relative_to(tmp_path / "store")
+    (row,) = read_rejections(tmp_path / "out/rejected.tsv")
+    assert row.id == "b" and "the download failed" in row.reason
+
+
+def test_so_are_those_of_conversations(server, tmp_path):
+    messages = [{"role": "user", "content": "<audio>"}, {"role": "assistant", "content": "Yes"}]
+    urls = {"a": server.archive.url, "b": "memory://absent.wav"}
+    rows = [{"id": key, "messages": messages, "audios": [url]} for key, url in urls.items()]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    prepare(tmp_path / "a.json", tmp_path / "out", fetch_to=tmp_path / "store")
+    first = json.loads((tmp_path / "out/dialogue.jsonl").read_text().splitlines()[0])
+    assert Path(first["messages"][0][2]).read_bytes() == BODY
     (row,) = read_rejections(tmp_path / "out/rejected.tsv")
     assert row.id == "b" and "the download failed" in row.reason
 

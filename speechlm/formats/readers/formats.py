@@ -22,7 +22,7 @@ from speechlm.formats.readers import (
 )
 from speechlm.formats.readers.embedded import rows_of
 from speechlm.formats.readers.entries import Entry
-from speechlm.formats.readers.fields import Cells, entries_of
+from speechlm.formats.readers.fields import Cells, entries_of, match_fields
 from speechlm.formats.readers.names import suffix_of
 from speechlm.formats.readers.nemo_tars import in_tars
 from speechlm.formats.readers.speechbrain import in_seconds
@@ -48,6 +48,10 @@ def _with_keys(*keys: str) -> Callable[[Path, Record], bool]:
 
 def _has_conversations(path: Path, record: Record) -> bool:
     """Questions about one clip each, or about none, are the rows of an ordinary manifest."""
+    if record.keys() >= {"example_id", "messages"}:
+        return True
+    if match_fields(tuple(record)).keys() >= {"audio", "text"}:  # A transcribed clip, with notes.
+        return False
     if "question" not in content_fields(record):
         return bool(content_fields(record))
     has_audio = False

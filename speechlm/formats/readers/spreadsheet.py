@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from speechlm.errors import UserError
+from speechlm.formats.datadir.messages import content_fields
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.fields import TIMES, AudioFinder, Cells, match_fields, usual_names
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_lines, read_raw_lines
@@ -44,7 +45,8 @@ def find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
         for delimiter in _DELIMITERS:
             names = tuple(_split(line[:10_000], delimiter))
             fields = match_fields(names)
-            if "audio" in fields and ("text" in fields or "text_file" in fields):
+            asks = "question" in content_fields(dict.fromkeys(names, ""))
+            if "audio" in fields and ("text" in fields or "text_file" in fields or asks):
                 return delimiter, names, number
     line = next((line for _, line in head if line.strip()), "")
     for delimiter in _DELIMITERS:

@@ -97,7 +97,7 @@ def test_each_style_gives_the_same_turns_with_their_whitespace(read, tmp_path, s
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv"])
 def test_rows_of_a_question_and_its_answer_are_conversations_and_tables(read, tmp_path, name):
     rows = [
-        {"audio": "", "question": "Two\nand two?", "answer": "4"},
+        {"audio": "", "question": "What is two\nand two?", "answer": "4"},
         {"audio": "a.wav", "question": "Who is it that speaks?", "answer": "It is Ann."},
         {"audio": "a.wav", "question": "Is <audio> loud?", "answer": "No, it is not."},
     ]
@@ -107,7 +107,7 @@ def test_rows_of_a_question_and_its_answer_are_conversations_and_tables(read, tm
     assert not faults and found == [
         [("user", "Is "), ("user", 0.25), ("user", " loud?"), ("assistant", "No, it is not.")],
         [("user", 0.25), ("user", "Who is it that speaks?"), ("assistant", "It is Ann.")],
-        [("user", "Two\nand two?"), ("assistant", "4")],
+        [("user", "What is two\nand two?"), ("assistant", "4")],
     ]
     assert len(table(tmp_path / "checked/wav.scp")) == 2
     assert {*table(tmp_path / "checked/utt2dur").values()} == {"0.250000"}

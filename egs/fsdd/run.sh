@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Spoken digits of six speakers: recognition, or five tasks with conf/multitask.yaml.
+# Spoken digits of six speakers: recognition; with other configs, five tasks or questions.
 set -euo pipefail
 
 recipe=$(dirname "$0")

@@ -1,3 +1,5 @@
+import json
+import re
 from itertools import product
 from pathlib import Path
 
@@ -46,9 +48,31 @@ def test_sets_words_sources_and_prompts(sets):
             assert {int(index), int(source[2]), int(prompt[2])} <= indices
 
 
+def check_questions(folder):
+    """Each set asks of its own clips, in words of its own, and has the right answers."""
+    wordings = []
+    for name, indices in INDICES.items():
+        lines = (folder / f"out/questions_{name}/dialogue.jsonl").read_text().splitlines()
+        rows = list(map(json.loads, lines))
+        asked = {m["content"] for row in rows for m in row["messages"] if m["role"] == "user"}
+        wordings.append({re.sub(r"<audio>|\W", "", text.lower()) for text in asked})
+        for row in (row for row in rows if "audios" in row):
+            digit, speaker, index = fields(*row["audios"])
+            assert min(indices) <= int(index) <= max(indices)
+            if name != "train" and digit in WORDS:
+                right = {"digit": WORDS[digit], "speaker": speaker}
+                right["parity"] = "even" if digit == "0" else "odd"
+                assert row["messages"][1]["content"] == right[row["id"].rpartition("-")[2]]
+    assert len(set.union(*wordings)) == sum(map(len, wordings))
+
+
+def test_questions(sets, folder):
+    check_questions(folder)
+
+
 def test_noise_has_the_stated_level_and_does_not_clip(sets, folder):
     ratios = []
-    for tables in sets.values():
+    for tables in map(sets.get, INDICES):
         for key, path in tables["noisy.scp"].items():
             clean, noisy = soundfile.read(tables["wav.scp"][key])[0], soundfile.read(path)[0]
             assert Path(path).is_relative_to(folder / "store")
@@ -60,7 +84,7 @@ def test_noise_has_the_stated_level_and_does_not_clip(sets, folder):
 
 def test_the_recordings_folder_gives_the_same_data(sets, folder, tmp_path):
     for name, tables in prepare("fsdd", folder / "recordings", tmp_path).items():
-        for key, path in tables.pop("noisy.scp").items():
+        for key, path in tables.pop("noisy.scp", {}).items():
             assert Path(path).read_bytes() == Path(sets[name]["noisy.scp"][key]).read_bytes()
         assert tables.items() <= sets[name].items()
 
@@ -86,3 +110,4 @@ def test_mistakes(tmp_path):
 def test_the_real_corpus(corpora, tmp_path):
     sets = prepare("fsdd", corpora / "fsdd", tmp_path)
     assert [len(sets[name]["source.scp"]) for name in INDICES] == [300, 180, 2520]
+    check_questions(tmp_path)

@@ -88,7 +88,7 @@ def _index(
     model = replace(model, max_length=family_of(model).context_length(native))
     # A store that is made again may hold utterances that a passing fault once kept out of it.
     sizes = [len(store.ids) for store in stores.values()]
-    facts = [*inputs, sizes, sorted(left_out), model.stream_pattern, model.max_length]
+    facts: list = [*inputs, sizes, sorted(left_out), model.stream_pattern, model.max_length]
     is_templated = use.task.name in _templated(workspace)
     if is_prompted := is_templated or use.task.instructions:
         facts += [is_templated, use.task.instructions, workspace.tokenizer_digests()["text"]]

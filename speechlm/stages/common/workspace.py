@@ -232,7 +232,7 @@ class Workspace(Uses):
                     return folder
         sources = self.tokenizer_sources[name]
         tables = [self.table_digests(one, testing=False)[table] for one, table in sources]
-        others = [
+        others: list = [
             [[*source, sorted(ids)] for source in sources if (ids := self.left_out_of(*source))],
             self.model_digests.get(f"tokenizers.{name}.model"),
             self.model_digests.get("train.init_from"),

@@ -54,10 +54,12 @@ def clip(words):
 
 @pytest.mark.parametrize("beam_size", [1, 3])
 def test_an_answer_that_is_cut_off_is_an_error_unless_asked_for(talker, beam_size):
-    with pytest.raises(CutOff, match=r"lasts 2\.2 s, and about 1\.\d s fit"):
+    with pytest.raises(CutOff, match="in the piece from 0 s: the model did not stop"):
         talker.transcribe(clip(18), beam_size=beam_size)
     with pytest.raises(CutOff, match="did not stop"):
         talker.transcribe(clip(2), beam_size=beam_size)
+    with pytest.raises(UserError, match=r"lasts 24\.0 s, and about 1\.\d s fit"):
+        talker.generate("asr", clip(200))
     assert talker.generate("asr", clip(18), beam_size=beam_size).cut_off
     assert len(talker.transcribe(clip(2), beam_size=beam_size, max_frames=2).split()) == 2
 
@@ -122,13 +124,13 @@ def test_one_bad_file_never_loses_the_lines_of_the_others(talker, tmp_path, monk
     encode = talker._decoder.tokenizer("audio").encode
 
     def exhaust_numpy(samples):
-        assert len(samples) < len(clip(200)[0]), "it is far too long to be worth tokenizing"
+        assert len(samples) < 2 * toy.RATE, "a long recording is tokenized a piece at a time"
         return np.empty(1 << 60, np.int8) if len(samples) == len(clip(3)[0]) else encode(samples)
 
     monkeypatch.setattr(talker._decoder.tokenizer("audio"), "encode", exhaust_numpy)
     monkeypatch.setattr(CausalPredictor, "add", lambda *_: torch.empty(1 << 60, dtype=torch.int8))
     *errors, text = talker.transcribe_each(paths)
-    causes = "it lasts 24.0 s", "not enough memory", "absent.wav", "not enough memory"
+    causes = "not enough memory", "not enough memory", "absent.wav", "not enough memory"
     assert [cause in str(error) for cause, error in zip(causes, errors, strict=True)] == [True] * 4
     assert text == ""
 

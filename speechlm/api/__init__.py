@@ -10,23 +10,28 @@ from typing import Any, NamedTuple, cast, overload
 import numpy as np
 from typeguard import typechecked
 
+from speechlm.api.alignment import Alignment, find_text
 from speechlm.api.answer import Answer, CutOff, Generation, Speech, refusing_what_does_not_fit
 from speechlm.api.chat import Message, turns_of
 from speechlm.api.inputs import clips_of_corpus, make_request
 from speechlm.api.limits import longest_seconds
-from speechlm.api.waiting import each_text, growing_text
+from speechlm.api.recording import Recording
+from speechlm.api.transcription import Transcription
+from speechlm.api.waiting import each_result, growing_text
 from speechlm.config import DecodeConfig
 from speechlm.config.decode import Precision
 from speechlm.errors import UserError
+from speechlm.formats.transcript import Transcript
 from speechlm.generate.settings import with_options
 from speechlm.generate.spelling import known_letters, known_words
 from speechlm.languages import known_code
 from speechlm.models.decoder import Decoder
 from speechlm.models.opening import open_model
+from speechlm.models.word_times import listener_of
 from speechlm.sequence.task import ASSISTANT, Part, Task, resolve_task
-from speechlm.tokenizers.base import AudioTokenizer, Tokenizer
+from speechlm.tokenizers.base import Tokenizer
 
-__all__ = ["Audio", "CutOff", "Generation", "Speech", "SpeechLM"]
+__all__ = ["Audio", "CutOff", "Generation", "Speech", "SpeechLM", "Transcript"]
 
 # A file, or (samples, sample rate).
 Audio = str | os.PathLike[str] | tuple[np.ndarray, int]
@@ -79,12 +84,12 @@ class SpeechLM:
 
     @property
     def max_seconds(self) -> dict[str, float]:
-        """Roughly the longest recording for `asr` and speech for `tts`, if there is a limit."""
-        limits = {}
-        for task in (self._task(name) for name in ("asr", "tts") if name in self.tasks):
-            for part in [part for part in task.parts if part.modality == "audio"][-1:]:
-                limits[task.name] = longest_seconds(self._decoder, task, part)
-        return {name: seconds for name, seconds in limits.items() if seconds < math.inf}
+        """Roughly the longest speech for `tts`, if there is a limit. A recording has none."""
+        if "tts" not in self.tasks:
+            return {}
+        task = self._task("tts")
+        seconds = longest_seconds(self._decoder, task, task.targets[-1])
+        return {"tts": seconds} if seconds < math.inf else {}
 
     @property
     def example_text(self) -> str | None:
@@ -96,6 +101,11 @@ class SpeechLM:
     def alphabet(self) -> str:
         """The letters that `speak` can read."""
         return "".join(map(known_letters, self._tts_tokenizers("text")))
+
+    @property
+    def times_words(self) -> bool:
+        """Whether it can tell when a word is spoken, which is otherwise only estimated."""
+        return self._decoder.times_tokens
 
     @property
     def takes_prompt(self) -> bool:
@@ -127,37 +137,55 @@ class SpeechLM:
     def transcribe(self, audio: Audio | list[Audio], **options: Any) -> str | list[str]:
         """The words in one recording, or in each of a list."""
         clips, texts = audio if isinstance(audio, list) else [audio], []
-        for number, text in enumerate(self.transcribe_each(clips, **options), 1):
+        for number, text in enumerate(self._transcribe_each(clips, False, options), 1):
             if isinstance(text, UserError):
                 if len(clips) > 1:
                     text.args = (f"input {number}: {text}",)
                 raise text
-            texts.append(text)
+            texts.append(str(text))
         return texts if isinstance(audio, list) else texts[0]
 
-    def transcribe_each(self, clips: Iterable[Audio], **options: Any) -> Iterator[str | UserError]:
+    @typechecked
+    def transcribe_timed(self, audio: Audio, **options: Any) -> Transcript:
+        """With the times of its words, and the cues of its subtitles."""
+        return self.begin_text("asr", audio, timed=True, **options).transcript()
+
+    def transcribe_each(
+        self, clips: Iterable[Audio], *, timed: bool = False, **options: Any
+    ) -> Iterator[str | Transcript | UserError]:
         """For each recording its words, or why it has none: a bad one costs the others nothing."""
-        return self._transcribe_each(clips, options)
+        return self._transcribe_each(clips, timed, options)
 
     def transcribe_corpus(
-        self, corpus: str | os.PathLike[str], **options: Any
-    ) -> Iterator[tuple[str, str | UserError]]:
+        self, corpus: str | os.PathLike[str], *, timed: bool = False, **options: Any
+    ) -> Iterator[tuple[str, str | Transcript | UserError]]:
         """`transcribe_each` with ids, for a data directory or anything that `prepare` reads."""
-        listener = self._decoder.tokenizer(self._task("asr").conditions[0].tokenizer)
-        assert isinstance(listener, AudioTokenizer)
-        ids, clips = clips_of_corpus(Path(corpus), listener.sample_rate)
-        return zip(ids, self._transcribe_each(clips, options), strict=True)
+        rate = listener_of(self._decoder, self._task("asr")).sample_rate
+        ids, clips = clips_of_corpus(Path(corpus), rate)
+        return zip(ids, self._transcribe_each(clips, timed, options), strict=True)
 
     def _transcribe_each(
-        self, clips: Iterable[Audio | UserError], options: dict[str, Any]
-    ) -> Iterator[str | UserError]:
+        self, clips: Iterable[Audio | UserError], timed: bool, options: dict[str, Any]
+    ) -> Iterator[str | Transcript | UserError]:
         task = self._task("asr")
         chosen = self._options(task, task.targets[-1], options)
-        return each_text(
-            clips,
-            lambda clip: self._begin(task, chosen, [clip], retries_loops=True),
-            chosen.decode.batch_size,
-        )
+        begin = partial(self._begin_text, task, chosen, timed=timed)
+        read = Transcription.transcript if timed else Transcription.whole
+        return each_result(clips, begin, read, chosen.decode.batch_size)
+
+    @typechecked
+    def align(self, audio: Audio, text: str, **options: Any) -> Transcript:
+        """The times of a known text's words. One that is not said takes no time."""
+        return self.alignment(audio, text, **options).transcript
+
+    def alignment(self, audio: Audio, text: str, **options: Any) -> Alignment:
+        """Like `align`, for a caller who also wants it cut into utterances."""
+        if not text.strip():
+            raise UserError("the text is empty. Give the recording's transcript.")
+        task = self._task("asr")
+        chosen = self._options(task, task.targets[-1], options)
+        fields = {"language": chosen.language, "context": chosen.prompt}
+        return find_text(self._decoder, task, audio, text, chosen.decode, **fields)
 
     @typechecked
     def transcribe_stream(self, audio: Audio, **options: Any) -> Iterator[str]:
@@ -176,7 +204,9 @@ class SpeechLM:
         """For each conversation its answer, or why it has none. They are decoded in batches."""
         self._dialogue_task()
         begin = partial(self.begin_chat, **options)
-        return each_text(conversations, begin, self._config.decode.batch_size)
+        return each_result(
+            conversations, begin, lambda one: str(one.whole()), self._config.decode.batch_size
+        )
 
     @typechecked
     def chat_stream(self, messages: Sequence[Message], **options: Any) -> Iterator[str]:
@@ -228,12 +258,13 @@ class SpeechLM:
         task: str,
         audio: Audio,
         on_progress: Callable[[], object] | None = None,
+        timed: bool = False,
         **options: Any,
-    ) -> Answer:
+    ) -> Transcription:
         """For the server, like the next three: it does not wait."""
         resolved = self._task(task)
         chosen = self._options(resolved, resolved.targets[-1], options)
-        return self._begin(resolved, chosen, [audio], on_progress, retries_loops=True)
+        return self._begin_text(resolved, chosen, audio, on_progress, timed)
 
     def begin_chat(
         self,
@@ -293,17 +324,27 @@ class SpeechLM:
         decode = with_options(self._config, task, last.modality, options)
         return _Options(decode, language, prompt, options.get("max_frames") is not None)
 
+    def _begin_text(
+        self,
+        task: Task,
+        options: _Options,
+        audio: Audio,
+        on_progress: Callable[[], object] | None = None,
+        timed: bool = False,
+    ) -> Transcription:
+        fields: dict[str, Any] = {"language": options.language, "context": options.prompt}
+        recording = Recording(self._decoder, task, audio, **fields)
+        return Transcription(recording, options.decode, timed, options.may_cut, on_progress)
+
     def _begin(
         self,
         task: Task,
         options: _Options,
         conditions: Sequence[Any],
         on_progress: Callable[[], object] | None = None,
-        retries_loops: bool = False,
         **more: Any,
     ) -> Answer:
         with refusing_what_does_not_fit():
             request = make_request(self._decoder, task, conditions, **more)
         request.language, request.context = options.language, options.prompt
-        request.retries_loops = retries_loops
         return Answer(self._decoder, task, request, options.decode, options.may_cut, on_progress)

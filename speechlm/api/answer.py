@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from speechlm.config import DecodeConfig
 from speechlm.devices import is_out_of_memory
 from speechlm.errors import UserError
 from speechlm.formats.audio import write_wav
+from speechlm.formats.transcript import Transcript
 from speechlm.generate.request import Request
 from speechlm.models.decoder import Decoder
 from speechlm.sequence.task import Task
@@ -48,14 +50,8 @@ class CutOff(UserError):
 
     output: str | Speech
     """As far as it got."""
-
-
-class Details(NamedTuple):
-    tokens: list[int]
-    mean_log_prob: float
-    temperature: float
-    language: str | None
-    no_speech: float
+    transcript: Transcript | None = None
+    """Of a recording whose other pieces, or whose words before a loop, are worth keeping."""
 
 
 class Answer:
@@ -86,12 +82,8 @@ class Answer:
     def generation(self) -> Generation:
         """Waits for it."""
         request = self._request
-        try:
-            self._decoder.scheduler.run(self.future.done)
-        finally:
-            self.future.cancel()
+        wait_for(self._decoder, self.future)
         with refusing_what_does_not_fit():
-            self.future.result()
             if request.problem:
                 raise UserError(why_unanswered(self._decoder, self._task, request))
             decoded = [
@@ -116,17 +108,6 @@ class Answer:
         read = sum(len(segment.tokens) for segment in self._request.segments)
         return read, len(self._request.outputs[-1][0].tokens)
 
-    def details(self) -> Details:
-        """Of a finished text."""
-        request, best = self._request, self._request.outputs[-1][0]
-        return Details(
-            best.tokens[:, 0].tolist(),
-            best.log_prob / (len(best.tokens) + 1),
-            self._config.search(self._task.name, "text", is_last=True).temperature,
-            request.heard_language,
-            float(not len(best.tokens)) if request.no_speech is None else request.no_speech,
-        )
-
     def _keep(self, tokens: np.ndarray, _is_whole: bool) -> None:
         self._tokens = tokens
         assert self._on_progress is not None
@@ -138,6 +119,16 @@ class Answer:
         return (
             Speech(value, tokenizer.sample_rate) if isinstance(tokenizer, AudioTokenizer) else value
         )
+
+
+def wait_for(decoder: Decoder, future: Future[None], watch: Callable[[], object] = bool) -> None:
+    """`watch` is called between the steps."""
+    try:
+        decoder.scheduler.run(lambda: watch() or future.done())
+    finally:
+        future.cancel()
+    with refusing_what_does_not_fit():
+        future.result()
 
 
 @contextmanager

@@ -27,6 +27,13 @@ def at_least(least: int) -> Callable[[str], int]:
     return number
 
 
+def seconds(text: str) -> float:
+    """The type of an option that takes a length of time."""
+    if not 0 < float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0.")
+    return float(text)
+
+
 def resolved(text: str) -> Path:
     """The type of an option that takes a folder which other processes are told of."""
     return Path(text).expanduser().resolve()

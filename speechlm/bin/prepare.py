@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from speechlm.bin.cli import Parser, run
+from speechlm.bin.cli import Parser, run, seconds
 from speechlm.formats.audio.commands import allow_commands
 from speechlm.formats.prepare import prepare
+from speechlm.formats.readers.subtitles import SEGMENT_SECONDS
 from speechlm.formats.remote import located
 from speechlm.formats.splitting import prepare_sets
 
@@ -30,7 +31,14 @@ def main() -> None:
     parser.add_argument(
         "--downloads", type=Path, metavar="STORE", help="default: downloads/, beside DIR"
     )
+    parser.add_argument(
+        "--max-seconds",
+        type=seconds,
+        default=SEGMENT_SECONDS.get(),
+        help="the cues of subtitles are merged up to this length (default: %(default)g)",
+    )
     args = parser.parse()
+    SEGMENT_SECONDS.set(args.max_seconds)
     store = args.downloads or args.output.absolute().parent / "downloads"
     source, fetch_to = located(args.source, store), store if args.fetch_urls else None
     if args.allow_commands:

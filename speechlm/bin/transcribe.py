@@ -1,6 +1,8 @@
-"""Print each audio file's path, or each id of a data directory, then a tab and its words."""
+"""Print the words of audio files or of a data directory: as text, as subtitles, or with times."""
 
+import json
 import logging
+from argparse import Namespace
 from collections.abc import Iterator
 from itertools import groupby
 from os.path import isdir
@@ -10,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from speechlm.bin.cli import Parser, run
 from speechlm.errors import UserError
 from speechlm.formats.audio.commands import allow_commands
+from speechlm.formats.transcript import Transcript
 from speechlm.models.folder import ModelFolder, is_foreign
 
 if TYPE_CHECKING:
@@ -17,10 +20,57 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("speechlm.transcribe")
 
+FORMATS = "text", "srt", "vtt", "json"
+
+
+def add_model_options(parser: Parser) -> None:
+    parser.add_argument(
+        "model", help="exp/<tag>/model, its archive, or a Whisper such as openai/whisper-base"
+    )
+    parser.add_argument("--language", help="for Whisper: en, en-US or English; default: identified")
+    parser.add_argument(
+        "--allow-commands", action="store_true", help="run the commands in a directory's wav.scp"
+    )
+    parser.add_precision_option()
+    parser.add_plugin_option()
+
+
+def open_named(arguments: Namespace) -> "SpeechLM":
+    if not is_foreign(arguments.model):
+        ModelFolder.open(Path(arguments.model))  # A wrong path fails before torch is loaded.
+    if arguments.allow_commands:
+        allow_commands()
+
+    from speechlm.api import SpeechLM
+
+    model = SpeechLM.from_pretrained(arguments.model, precision=arguments.precision)
+    if arguments.format != "text" and not model.times_words:
+        logger.warning(
+            "this model is no Whisper and has no CTC head, so between two pauses the words' times "
+            "are only estimated from their lengths."
+        )
+    return model
+
+
+def check_count(form: str | None, are_several: bool) -> None:
+    if are_several and form in ("srt", "vtt"):
+        raise UserError(f"a file of {form} is for one recording. Name one, or use --format json.")
+
+
+def show(name: str, transcript: Transcript | None, form: str | None) -> None:
+    """A recording that has no transcript still has its line."""
+    found = transcript or Transcript("", [], 0)
+    if form == "text":
+        print(f"{name}\t{found.text}", flush=True)
+    elif form == "json":
+        print(json.dumps({"path": name, **found.to_dict()}, ensure_ascii=False), flush=True)
+    elif form and transcript:
+        print(found.srt() if form == "srt" else found.vtt(), end="", flush=True)
+
 
 def _transcripts(
     model: "SpeechLM", names: list[str], options: dict[str, Any]
-) -> Iterator[tuple[str, str | UserError]]:
+) -> Iterator[tuple[str, str | Transcript | UserError]]:
     for are_folders, group in groupby(names, isdir):
         if are_folders:
             for folder in group:
@@ -32,37 +82,29 @@ def _transcripts(
 
 def main() -> int:
     parser = Parser("transcribe", __doc__)
-    parser.add_argument(
-        "model", help="exp/<tag>/model, its archive, or a Whisper such as openai/whisper-base"
-    )
+    add_model_options(parser)
     parser.add_argument("audio", nargs="+", help="a file, or a folder that `prepare` reads")
-    parser.add_argument("--beam-size", type=int)
-    parser.add_argument("--language", help="for Whisper: en, en-US or English; default: identified")
-    parser.add_argument("--prompt", help="for Whisper: text that shows how to spell names")
     parser.add_argument(
-        "--allow-commands", action="store_true", help="run the commands in a directory's wav.scp"
+        "--format", choices=FORMATS, default="text", help="default: the path, a tab and the text"
     )
-    parser.add_precision_option()
-    parser.add_plugin_option()
+    parser.add_argument("--beam-size", type=int)
+    parser.add_argument("--prompt", help="for Whisper: text that shows how to spell names")
     arguments = parser.parse()
-    if not is_foreign(arguments.model):
-        ModelFolder.open(Path(arguments.model))  # A wrong path fails before torch is loaded.
-    if arguments.allow_commands:
-        allow_commands()
-    given = {"beam_size": arguments.beam_size, "language": arguments.language}
-    given["prompt"] = arguments.prompt
+    check_count(arguments.format, len(arguments.audio) > 1 or isdir(arguments.audio[0]))
+    given = {key: vars(arguments)[key] for key in ("beam_size", "language", "prompt")}
     options = {key: value for key, value in given.items() if value is not None}
+    options["timed"] = arguments.format != "text"
+    model, status = open_named(arguments), 0
 
-    from speechlm.api import CutOff, SpeechLM
+    from speechlm.api import CutOff
 
-    model, status = SpeechLM.from_pretrained(arguments.model, precision=arguments.precision), 0
-    for name, text in _transcripts(model, arguments.audio, options):
-        if isinstance(text, UserError):
-            logger.error(f"{name}: {text}")
-            # Whisper is cut off in one window, and an hour of other windows is worth keeping.
-            text = str(text.output) if isinstance(text, CutOff) and model.languages else ""
-            status = 2
-        print(f"{name}\t{text}", flush=True)
+    for name, result in _transcripts(model, arguments.audio, options):
+        if isinstance(result, UserError):
+            logger.error(f"{name}: {result}")
+            found, status = result.transcript if isinstance(result, CutOff) else None, 2
+        else:
+            found = Transcript(result, [], 0) if isinstance(result, str) else result
+        show(name, found, arguments.format)
     return status
 
 

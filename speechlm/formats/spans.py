@@ -1,27 +1,16 @@
 """Joining stretches of a recording into pieces of a bounded length."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 
 
-def joined_spans(
-    spans: Sequence[Sequence[float]],
-    longest: float,
-    pause: float = math.inf,
-    reluctance: Sequence[float] | None = None,
-) -> list[range]:
+def joined_spans(spans: Sequence[Sequence[float]], longest: float, pause: float) -> list[range]:
     """Runs of the (start, end) spans, which are in order. None holds a gap as long as `pause`.
 
     The shortest gaps are closed first, so that the cuts which remain are in the longest.
-
-    Args:
-        longest: No run grows longer than this. A span that is longer stays alone.
-        reluctance: For the gap after each span, what counts as added to its length.
+    No run grows beyond `longest`, and a span that is longer stays alone.
     """
     gaps = [after[0] - before[1] for before, after in pairwise(spans)]
-    if reluctance is not None:
-        gaps = [gap + more for gap, more in zip(gaps, reluctance, strict=False)]
     other_end = list(range(len(spans)))  # Right only at the two ends of a run.
     for gap in sorted(range(len(gaps)), key=lambda gap: round(gaps[gap], 3)):
         first, last = other_end[gap], other_end[gap + 1]

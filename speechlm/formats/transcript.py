@@ -40,6 +40,10 @@ def split_words(text: str) -> list[str]:
     return _WORD.findall(text)
 
 
+def ends_sentence(word: str) -> bool:
+    return bool(_SENTENCE_END.search(word))
+
+
 def join_words(words: Sequence[str]) -> str:
     """Of words, or of longer texts."""
     words = [word for word in words if word]
@@ -145,5 +149,5 @@ def _fits(words: Sequence[Word]) -> bool:
 
 def _break(before: Word, after: Word) -> float:
     """How good a place it is, in seconds of pause."""
-    mark = 1 if _SENTENCE_END.search(before.word) else 0.3 * bool(_CLAUSE_END.search(before.word))
+    mark = 1 if ends_sentence(before.word) else 0.3 * bool(_CLAUSE_END.search(before.word))
     return mark + after.start - before.end

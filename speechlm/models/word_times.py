@@ -9,7 +9,7 @@ from speechlm.formats.audio.activity import FRAME_RATE, Activity, voice_activity
 from speechlm.formats.audio.pauses import unpaused
 from speechlm.formats.transcript import Word, join_words
 from speechlm.generate.request import Request
-from speechlm.generate.spelling import respelt
+from speechlm.generate.spelling import SENTENCE_MARKS, respelt
 from speechlm.models.decoder import Decoder
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.task import Task, resolve_task
@@ -17,6 +17,8 @@ from speechlm.tokenizers.base import AudioTokenizer, Tokenizer
 
 # Whisper's bounds are early or late by about this much. Sound beyond that is another word's.
 REACH_FRAMES = 15
+# So far from its tokens, the first word may begin and the last one end.
+EDGE_FRAMES = 25
 GAP_SECONDS = 0.2
 
 
@@ -36,7 +38,7 @@ def align_clips(
     task = resolve_task("asr", decoder.folder.config)
     listener = listener_of(decoder, task)
     window = listener.space.max_frames if decoder.clip_seconds(task) is None else 0
-    rate, group, size = listener.sample_rate, [], 0
+    rate, group, size = listener.sample_rate, list[tuple[np.ndarray, str]](), 0
     for samples, text in clips:
         own = len(samples) + round(GAP_SECONDS * rate)
         if group and (size + own) * FRAME_RATE > (window or 0) * rate:
@@ -102,11 +104,11 @@ def _placed(
     decoder: Decoder, task: Task, request: Request, samples: np.ndarray, words: Sequence[str]
 ) -> np.ndarray | None:
     """(words, 2), in the frames of voice activity."""
-    tokens, counts = _spelt(decoder.tokenizer(task.targets[-1].tokenizer), words)
+    tokens, firsts, lasts = _spelt(decoder.tokenizer(task.targets[-1].tokenizer), words)
     if not len(tokens) or (frames := decoder.token_frames(task, request, tokens)) is None:
         return None
-    starts = np.append(frames[:, 0], frames[-1, 1])[counts[:-1]]
-    ends = np.maximum(starts, np.append(0, frames[:, 1])[counts[1:]])
+    starts = np.append(frames[:, 0], frames[-1, 1])[firsts]
+    ends = np.maximum(starts, np.append(0, frames[:, 1])[lasts])
     name, rate = task.conditions[0].tokenizer, listener_of(decoder, task).sample_rate
     heard = np.arange(len(samples))
     if getattr(decoder.folder.config.tokenizers[name], "trim_silence", False):
@@ -118,19 +120,29 @@ def _placed(
     return np.rint(heard.take(places, mode="clip") * FRAME_RATE / rate).astype(np.int64)
 
 
-def _spelt(tokenizer: Tokenizer, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The text's tokens; and how many there are before each word, and in all."""
+def _spelt(tokenizer: Tokenizer, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The text's tokens; and how many come before each word, and before its punctuation.
+
+    Whisper writes a full stop while it attends to the pause, or even to the next word.
+    """
     if tokenizer.space.unknown is not None:
         words = [respelt(tokenizer, word) for word in words]
     texts = [join_words(words[:count]) for count in range(1, len(words) + 1)]
-    *starts, tokens = tokenizer.encode_batch(texts)
-    counts = np.maximum.accumulate([0, *map(len, starts), len(tokens)])
-    return tokens, np.minimum(counts, len(tokens))
+    *before, tokens = encoded = tokenizer.encode_batch(texts)
+    bare = [text.rstrip(SENTENCE_MARKS) for text in texts]
+    ends = (
+        own if text == short else tokenizer.encode(short)
+        for text, short, own in zip(texts, bare, encoded, strict=True)
+    )
+    counts = np.stack([[0, *map(len, before)], list(map(len, ends))], axis=1)
+    counts = np.minimum(np.maximum.accumulate(counts.ravel()), len(tokens))
+    return tokens, counts[::2], counts[1::2]
 
 
 def _bounds(spans: np.ndarray, level: np.ndarray) -> np.ndarray:
     """(words + 1,): CTC marks only a moment of each word, so they part where it is quietest."""
-    ends, starts = np.append(0, spans[:, 1]), np.append(spans[:, 0], len(level))
+    ends = np.append(max(0, spans[0, 0] - EDGE_FRAMES), spans[:, 1])
+    starts = np.append(spans[:, 0], spans[-1, 1] + EDGE_FRAMES)
     between = (level[end : start + 1] for end, start in zip(ends, starts, strict=True))
     bounds = ends + [quiet.argmin() if len(quiet) else 0 for quiet in between]
     return np.maximum.accumulate(bounds)

@@ -14,6 +14,7 @@ from speechlm.serve.refusals import error_body
 
 if TYPE_CHECKING:
     from speechlm.api.answer import Answer
+    from speechlm.api.transcription import Transcription
 
 Event = dict[str, Any] | str
 
@@ -27,7 +28,9 @@ class Growth:
     def __call__(self, *_: object) -> None:
         self._loop.call_soon_threadsafe(self._has_grown.set)
 
-    async def deltas(self, answer: "Answer", whole: Callable[[], object]) -> AsyncIterator[str]:
+    async def deltas(
+        self, answer: "Answer | Transcription", whole: Callable[[], object]
+    ) -> AsyncIterator[str]:
         sent, is_done = "", False
         answer.future.add_done_callback(self)
         while not is_done:
@@ -45,7 +48,7 @@ class Growth:
 class EventStream(StreamingResponse):
     """It ends with an error if `events` raises one, and drops the answer if its client goes."""
 
-    def __init__(self, answer: "Answer", events: AsyncIterator[Event]) -> None:
+    def __init__(self, answer: "Answer | Transcription", events: AsyncIterator[Event]) -> None:
         # The second header keeps nginx from holding the events back.
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         super().__init__(_lines(events), 200, headers, "text/event-stream")

@@ -15,7 +15,7 @@ from speechlm.serve.requests import MAX_INPUT_CHARACTERS, ApiRequest, naming
 from speechlm.serve.workers import Workers
 
 if TYPE_CHECKING:
-    from speechlm.api.answer import Answer
+    from speechlm.api.transcription import Transcription
 
 TASKS = {"transcribe": "asr", "translate": "st"}
 
@@ -57,12 +57,14 @@ async def transcribe(workers: Workers, request: TranslationRequest, action: str)
     )
     growth, seconds = Growth() if request.stream else None, 0.0
 
-    def begin() -> "Answer":
+    timed = request.response_format == "verbose_json"
+
+    def begin() -> "Transcription":
         nonlocal seconds
         with workers.uploads() as uploads:
             path = uploads.as_wav(request.file.file, request.file.filename or "the upload")
             seconds = uploads.seconds
-            return model.begin_text(TASKS[action], path, growth, **options)
+            return model.begin_text(TASKS[action], path, growth, timed, **options)
 
     answer = await workers.begin(begin)
     if growth:
@@ -73,32 +75,36 @@ async def transcribe(workers: Workers, request: TranslationRequest, action: str)
     return naming(ignored, await workers.finish(answer, respond))
 
 
-def _response(answer: "Answer", form: str, action: str, seconds: float) -> Response:
+def _response(answer: "Transcription", form: str, action: str, seconds: float) -> Response:
     text = str(answer.whole())
     if form == "text":
         return PlainTextResponse(f"{text}\n")
     if form == "json":
         return JSONResponse({"text": text})
-    details = answer.details()
-    segment = {
-        "id": 0,
-        "seek": 0,
-        "start": 0.0,
-        "end": seconds,
-        "text": text,
-        "tokens": details.tokens,
-        "temperature": details.temperature,
-        "avg_logprob": details.mean_log_prob,
-        "compression_ratio": len(text.encode()) / len(zlib.compress(text.encode())),
-        "no_speech_prob": details.no_speech,
-    }
+    transcript, segments = answer.transcript(), []
+    for number, segment in enumerate(transcript.segments):
+        details, data = answer.details(segment), segment.text.encode()
+        segments.append(
+            {
+                "id": number,
+                "seek": 0,
+                "start": segment.start,
+                "end": segment.end,
+                "text": segment.text,
+                "tokens": details.tokens,
+                "temperature": details.temperature,
+                "avg_logprob": details.mean_log_prob,
+                "compression_ratio": len(data) / len(zlib.compress(data)),
+                "no_speech_prob": details.no_speech,
+            }
+        )
     # OpenAI gives the language of the text, and Whisper translates into English.
-    language = details.language and ("en" if action == "translate" else details.language)
+    language = transcript.language and ("en" if action == "translate" else transcript.language)
     about = {"task": action, "language": language or "unknown", "duration": seconds}
-    return JSONResponse({"text": text, **about, "segments": [segment]})
+    return JSONResponse({"text": text, **about, "segments": segments})
 
 
-async def _events(answer: "Answer", growth: Growth) -> AsyncIterator[Event]:
+async def _events(answer: "Transcription", growth: Growth) -> AsyncIterator[Event]:
     async for delta in growth.deltas(answer, answer.whole):
         yield {"type": "transcript.text.delta", "delta": delta}
     yield {"type": "transcript.text.done", "text": answer.whole()}

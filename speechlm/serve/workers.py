@@ -13,8 +13,10 @@ from speechlm.serve.uploads import UploadDecoder, Uploads
 if TYPE_CHECKING:
     from speechlm import SpeechLM
     from speechlm.api.answer import Answer
+    from speechlm.api.transcription import Transcription
 
 Result = TypeVar("Result")
+Begun = TypeVar("Begun", bound="Answer | Transcription")
 
 AUDIO_THREADS = 4
 
@@ -37,7 +39,7 @@ class Workers:
         finally:
             self._uploads.put(decoder)
 
-    async def begin(self, submit: Callable[[], "Answer"]) -> "Answer":
+    async def begin(self, submit: Callable[[], Begun]) -> Begun:
         """Whoever gets the answer must await or cancel its future."""
         submitted = self._audio.submit(submit)
         submitted.add_done_callback(lambda _: self._steps.submit(self.model.work))
@@ -47,12 +49,12 @@ class Workers:
             submitted.add_done_callback(_drop)  # A thread cannot be stopped midway.
             raise
 
-    async def finish(self, answer: "Answer", read: Callable[[], Result]) -> Result:
+    async def finish(self, answer: "Answer | Transcription", read: Callable[[], Result]) -> Result:
         ended = asyncio.wrap_future(answer.future)
         await asyncio.gather(ended, return_exceptions=True)  # `read` raises what went wrong.
         return await asyncio.wrap_future(self._audio.submit(read))
 
 
-def _drop(submitted: "Future[Answer]") -> None:
+def _drop(submitted: "Future[Begun]") -> None:
     if not submitted.cancelled() and submitted.exception() is None:
         submitted.result().future.cancel()

@@ -16,9 +16,10 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from speechlm import UserError
-from speechlm.api.answer import Details, Speech
+from speechlm.api.answer import Speech
+from speechlm.api.transcription import Details
 from speechlm.formats.audio import load_audio_file
-from speechlm.formats.transcript import Word
+from speechlm.formats.transcript import Transcript, Word
 from speechlm.serve.access import Access
 from speechlm.serve.app import create_app
 from speechlm.serve.live import SERVER_OPTIONS
@@ -62,10 +63,13 @@ class Tuner:
         self.max_seconds, self.calls = {"tts": 6.08}, []
         self.can_listen, self.listen = can_listen, LiveTuner
 
-    def begin_text(self, task, audio, on_progress, **options):
+    def begin_text(self, task, audio, on_progress, timed=False, **options):
         self.calls.append(options)
         text = f"<b>{pitch(load_audio_file(audio, RATE), RATE)}</b> Hz"
-        return answered(text, Details([1], -0.5, 0.0, options.get("language"), 0.0))
+        seconds, language = len(load_audio_file(audio, RATE)) / RATE, options.get("language")
+        answer = answered(text, Details([1], -0.5, 0.0, language, 0.0))
+        answer.transcript = lambda: Transcript(text, [Word(text, 0, seconds)], seconds, language)
+        return answer
 
     def begin_speech(self, text, speaker, prompt, seed):
         self.calls.append({"speaker": speaker, "seed": seed})
@@ -100,7 +104,7 @@ class LiveTuner:
 
 def answered(output, details=None):
     (future := Future()).set_result(None)
-    return SimpleNamespace(future=future, whole=lambda: output, details=lambda: details)
+    return SimpleNamespace(future=future, whole=lambda: output, details=lambda _: details)
 
 
 def serving(model, name="tuner", max_upload_mb=1, access=None, **options):

@@ -127,6 +127,7 @@ def test_a_whisper_answers_in_the_types_of_openai_s_client(tiny_models, monkeypa
 def test_an_answer_that_is_cut_off_ends_its_stream_with_an_error(model, monkeypatch):
     monkeypatch.setattr(model._decoder, "room", lambda *_: 2)
     monkeypatch.setattr("speechlm.api.inputs.FAR_TOO_LONG", 1000)
+    monkeypatch.setattr("speechlm.api.pieces.longest_seconds", lambda *_: 1000)
     with (
         serving(model) as address,
         connect(address) as client,

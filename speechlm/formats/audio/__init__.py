@@ -15,7 +15,7 @@ from speechlm.storage import staged
 if TYPE_CHECKING:
     import numpy as np
 
-__all__ = ["AudioError", "AudioSource", "load_audio_file", "to_mono_at", "write_wav"]
+__all__ = ["AudioError", "AudioSource", "from_array", "load_audio_file", "to_mono_at", "write_wav"]
 
 
 def load_audio_file(path: Path | str, sample_rate: int) -> np.ndarray:
@@ -25,6 +25,19 @@ def load_audio_file(path: Path | str, sample_rate: int) -> np.ndarray:
 
     with open_recording(str(path)) as recording:
         return load_from_recording(recording, AudioSource(str(path)), [sample_rate])[0]
+
+
+def from_array(samples: np.ndarray, rate: int, wanted_rate: int) -> np.ndarray:
+    """`to_mono_at` for what a user hands over."""
+    import numpy as np
+
+    if samples.ndim == 2 and samples.shape[0] < samples.shape[1]:
+        samples = samples.T
+    if samples.size == 0 or samples.ndim > 2 or not np.isfinite(samples).all():
+        raise AudioError("audio must be finite (samples,) or (samples, channels), and not empty.")
+    if rate <= 0:
+        raise AudioError(f"the sample rate is {rate}; give that of the samples, such as 16000.")
+    return to_mono_at(samples, rate, wanted_rate)
 
 
 def to_mono_at(samples: np.ndarray, rate: int, target_rate: float) -> np.ndarray:

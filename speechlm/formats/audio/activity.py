@@ -44,10 +44,10 @@ class Activity(NamedTuple):
         frames = slice(round(start * FRAME_RATE), round(end * FRAME_RATE))
         return Activity(self.heard[frames], self.level[frames])
 
-    def speech(self) -> np.ndarray:
+    def speech(self, least_pause: int = PAUSE_FRAMES) -> np.ndarray:
         """(stretches, 2): the frames between the pauses."""
         peaks = ndimage.maximum_filter1d(self.level, NEAR_FRAMES)
-        return stretches(self.heard & (self.level > peaks - FAINT), PAUSE_FRAMES)
+        return stretches(self.heard & (self.level > peaks - FAINT), least_pause)
 
 
 def voice_activity(samples: Samples, rate: int) -> Activity:

@@ -1,5 +1,6 @@
 """The samples of what wav.scp names: files, archives, shards, commands and mixtures."""
 
+import base64
 import hashlib
 import os
 import pickle
@@ -17,6 +18,7 @@ from speechlm.formats.audio.commands import run_command
 from speechlm.formats.audio.cutting import Decoded, can_seek_to, load_from_recording
 from speechlm.formats.audio.decoding import open_bytes, open_recording
 from speechlm.formats.audio.locations import (
+    EMBEDDED,
     files_named,
     is_command,
     is_mixture,
@@ -54,6 +56,11 @@ def _open_location(location: str) -> IO[bytes]:
         )
     if is_mixture(location):
         return render(location)
+    if location.startswith(EMBEDDED):
+        try:
+            return _in_memory(base64.b64decode(location.removeprefix(EMBEDDED)))
+        except ValueError:
+            raise AudioError("the audio is not base64") from None
     path, offset, size = split_archive(location)
     if offset is None or os.path.exists(location):
         return open_bytes(location)

@@ -1,8 +1,9 @@
-"""A folder of recordings, with their transcripts in text files or in lists."""
+"""A folder of recordings, with their transcripts in text files, subtitles or lists."""
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, count, groupby, repeat
 from os.path import basename, dirname, splitext
 from pathlib import Path
@@ -13,6 +14,7 @@ from speechlm.formats.audio import AudioSource
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir.tables import Rejection, strict_table
 from speechlm.formats.listing import AUDIO_SUFFIXES, files_below
+from speechlm.formats.readers import subtitles
 from speechlm.formats.readers.classes import are_classes
 from speechlm.formats.readers.entries import Entry, as_id, common_folder, corpus_of
 from speechlm.formats.readers.names import role_of
@@ -21,10 +23,15 @@ from speechlm.text_files import MAX_LINE_CHARACTERS, read_text
 
 logger = logging.getLogger(__name__)
 
-# Of several for one clip, the earliest here counts. LibriTTS has the first.
-_TEXT_SUFFIXES = ".normalized.txt", ".txt", ".lab", ".text"
+# Of several for one clip, the earliest here counts. LibriTTS has .normalized.txt.
+_TEXT_SUFFIXES = *subtitles.SUFFIXES, ".normalized.txt", ".txt", ".lab", ".text"
 _LISTS = ".trans.txt", "transcripts.txt", "transcriptions.txt", "transcript.txt"
 _NO_TRANSCRIPTS = "readme.txt", "license.txt", "licence.txt", ".original.txt"
+# As in talk.en-US.vtt, which is for talk.mp4.
+_LANGUAGE = re.compile(r"\.[a-z]{2,3}([-_]\w+)*$", re.IGNORECASE)
+
+
+_Utterance = tuple[AudioSource, str]
 
 
 class _Transcript(NamedTuple):
@@ -35,8 +42,11 @@ class _Transcript(NamedTuple):
     line: str | None = None
     """The text, if the file is a list."""
 
-    def text(self) -> str:
-        return read_text(Path(self.path), MAX_LINE_CHARACTERS) if self.line is None else self.line
+    def utterances(self, clip: str, rejected: list[Rejection]) -> list[_Utterance]:
+        if self.path.lower().endswith(subtitles.SUFFIXES):
+            return subtitles.read_subtitles(Path(self.path), clip, rejected)
+        text = read_text(Path(self.path), MAX_LINE_CHARACTERS) if self.line is None else self.line
+        return [(AudioSource(clip), text)]
 
 
 def read_folders(folders: list[Path], skip: Callable[[str], bool]) -> Corpus:
@@ -66,19 +76,23 @@ def _stem(name: str) -> str:
 def _transcripts(clips: Spool, files: Spool) -> Iterator[_Transcript]:
     # Beside a clip called transcript.wav, transcript.txt is no list.
     stems = {stem for (path,) in clips if f"{(stem := _stem(path))}.txt".endswith(_LISTS)}
+    tagged = {stem for (path,) in clips if _LANGUAGE.search(stem := _stem(path))}
     for (path,) in files:
         name = basename(path)
         if name.lower().endswith(_LISTS) and splitext(name)[0].casefold() not in stems:
             for key, line in strict_table(Path(path)).items():
                 yield _Transcript(path, key, 0, line)
         elif suffix := next(filter(name.lower().endswith, _TEXT_SUFFIXES), None):
-            yield _Transcript(path, name[: -len(suffix)], _TEXT_SUFFIXES.index(suffix))
+            name = name[: -len(suffix)]
+            if suffix in subtitles.SUFFIXES and _stem(name) not in tagged:
+                name = _LANGUAGE.sub("", name)
+            yield _Transcript(path, name, _TEXT_SUFFIXES.index(suffix))
 
 
 def _with_texts(
     clips: Spool, files: Spool, rejected: list[Rejection]
-) -> Iterator[tuple[str, str | None]]:
-    """Each clip with its text. Transcripts that have no clip are added to `rejected`."""
+) -> Iterator[tuple[str, str | None, AudioSource]]:
+    """Each utterance's file, text and audio. A transcript without a clip goes to `rejected`."""
     named = ((_stem(one.name), one) for one in _transcripts(clips, files))
     by_stem = ordered(chain(((_stem(path), path) for (path,) in clips), named))
     unused: list[_Transcript] = []
@@ -93,7 +107,10 @@ def _with_texts(
             found.get(place(one.path), unused).append(one)
         for clip in own_clips:
             used_folders |= {dirname(one.path) for one in found[place(clip)] if one.line is None}
-            yield clip, _best_text(clip, found[place(clip)], rejected)
+            utterances = _best_utterances(clip, found[place(clip)], rejected)
+            if utterances is None:
+                yield clip, None, AudioSource(clip)
+            yield from ((clip, text, audio) for audio, text in utterances or ())
     for path, name, _, line in unused:
         reason = f"the transcript has no audio file ({path})"
         if line is not None:
@@ -102,7 +119,9 @@ def _with_texts(
             rejected.append(Rejection(as_id(basename(path)), basename(path), reason))
 
 
-def _best_text(clip: str, found: list[_Transcript], rejected: list[Rejection]) -> str | None:
+def _best_utterances(
+    clip: str, found: list[_Transcript], rejected: list[Rejection]
+) -> Sequence[_Utterance] | None:
     """A file counts before a list, one beside the clip before others, and an exact name first."""
     names = splitext(basename(clip))[0], basename(clip)
 
@@ -111,7 +130,7 @@ def _best_text(clip: str, found: list[_Transcript], rejected: list[Rejection]) -
         return one.line is not None, is_elsewhere, one.name not in names, one.rank
 
     best = min(map(rank, found), default=None)
-    texts = {one.text(): one.path for one in found if rank(one) == best}
+    texts = {tuple(one.utterances(clip, rejected)): one.path for one in found if rank(one) == best}
     if len(texts) > 1:
         reason = f"the clip has several transcripts ({', '.join(texts.values())}; keep one)"
         rejected.append(Rejection(as_id(names[0]), names[1], reason))
@@ -120,17 +139,17 @@ def _best_text(clip: str, found: list[_Transcript], rejected: list[Rejection]) -
 
 
 def _with_speakers(folder: Path, clips: Spool) -> Iterator[Entry]:
-    """From rows of (path, text). The first level of subfolders that can be speakers is taken so."""
+    """From `_with_texts`. The first level of subfolders that can be speakers is taken so."""
     start = len(common_folder(map(key_of, clips)))
 
     def names(level: int) -> Iterator[str]:
-        return (path[start:].split("/")[level] for path, _ in clips)
+        return (path[start:].split("/")[level] for path, *_ in clips)
 
     speakers: Iterator[str] = repeat("")
     classes: Iterator[str] = repeat("")
-    has_text = any(text for _, text in clips)
-    for level in range(min(path[start:].count("/") for path, _ in clips)):
-        if are_classes(zip(names(level), (text for _, text in clips), strict=True)):
+    has_text = any(text for _, text, _ in clips)
+    for level in range(min(path[start:].count("/") for path, *_ in clips)):
+        if are_classes(zip(names(level), (text for _, text, _ in clips), strict=True)):
             logger.info(f"{folder}: its subfolders are words or classes (utt2class), not speakers.")
             classes = names(level)
         elif not all(map(role_of, names(level))):
@@ -138,6 +157,6 @@ def _with_speakers(folder: Path, clips: Spool) -> Iterator[Entry]:
                 logger.info(f"{folder}: subfolders such as {next(names(level))} are its speakers.")
             speakers = names(level)
             break
-    for number, (path, text), speaker, label in zip(count(1), clips, speakers, classes):
+    for number, (_, text, audio), speaker, label in zip(count(1), clips, speakers, classes):
         columns = {"class": label} if label else {}
-        yield Entry(str(folder), number, "", AudioSource(path), text, speaker, columns=columns)
+        yield Entry(str(folder), number, "", audio, text, speaker, columns=columns)

@@ -128,6 +128,11 @@ class Whisper(PretrainedFamily):
             )
         return with_languages(examples, layout, tables)
 
+    def for_training(self, examples: "ExampleSet", vocabulary: Vocabulary) -> "ExampleSet":
+        from speechlm.models.whisper.timestamps import with_timestamps
+
+        return with_timestamps(examples, vocabulary, self.config.whisper.timestamps)
+
     def auxiliary_metrics(self, main_loss: float, loss: float, accuracy: float) -> dict[str, float]:
         return {"language_loss": loss, "recognition_loss": main_loss, "language_accuracy": accuracy}
 

@@ -20,6 +20,8 @@ class WhisperConfig:
     """Loss weight of the language token, where each token of the text has 1."""
     trim: bool = False
     """Encode each utterance at its own length, not padded to 30 s. Needs fine-tuning."""
+    timestamps: float = setting(0.2, low=0, high=1, was=0)
+    """Share of the training examples that are joined with the next few and given timestamps."""
     translate_tasks: tuple[str, ...] = ("st",)
     """The tasks for which Whisper is asked to translate. In the others it transcribes."""
 

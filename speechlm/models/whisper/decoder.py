@@ -1,9 +1,10 @@
 """Decoding with Whisper: the language, then the text, window by window."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -83,12 +84,14 @@ class WhisperDecoder(Decoder):
         search, language = config.search(task.name, "text", is_last=True), self._language(request)
         mel = without_silence(request.segments[0].tokens)
         whole = Window(mel, 0, task.name, language, self._context(request.context))
+        whole.avoided = self._digits if request.spells_numbers else ()
         whole.keeps_encoding = request.keeps_encoding and len(mel) <= self.layout.window
         pending = [(one, search) for one in _split(whole, self.layout.window)] if len(mel) else []
-        transcript, settled = _Transcript(request), {}
+        # Only a lone window's text is passed on as it comes.
+        on_tokens, settled = request.on_tokens if len(pending) == 1 else None, {}
         while pending:
-            found = yield [self._output(request, *pair, transcript) for pair in pending]
-            tried, pending = zip(pending, found, strict=True), []
+            found = yield [self._output(request, *pair, on_tokens) for pair in pending]
+            tried, pending, on_tokens = zip(pending, found, strict=True), [], None
             for (window, used), hypotheses in tried:
                 settled[window.place] = window, hypotheses
                 pending += self._second_try(request, window, used, hypotheses[0])
@@ -170,7 +173,11 @@ class WhisperDecoder(Decoder):
         ]
 
     def _output(
-        self, request: Request, window: Window, search: SearchConfig, transcript: "_Transcript"
+        self,
+        request: Request,
+        window: Window,
+        search: SearchConfig,
+        on_tokens: Callable[[np.ndarray, bool], None] | None,
     ) -> Output:
         space = self.vocabulary.spaces["text"]
         room = (space.max_frames or 0) - len(window.context)
@@ -186,8 +193,14 @@ class WhisperDecoder(Decoder):
             bounds=Bounds(0, longest, given, True, math.inf if search.max_frames else loop),
             search=search,
             seed=[*request.seed, window.place],
-            on_tokens=transcript.follow(window.place),
+            on_tokens=on_tokens,
         )
+
+    @cached_property
+    def _digits(self) -> list[int]:
+        tokenizer: Any = self.tokenizer("text")
+        names = tokenizer.inner.convert_ids_to_tokens(range(tokenizer.space.specials["end"]))
+        return [token for token, name in enumerate(names) if re.search("[0-9$%]", name)]
 
     def _context(self, text: str) -> list[int]:
         """The tokens before the start mark. As in Whisper's training, they take at most half."""
@@ -212,29 +225,6 @@ class WhisperDecoder(Decoder):
         if self.layout.fixed_language or any(self.folder.steps) or not isinstance(published, str):
             return self.layout.fixed_language
         return self.layout.languages.get(whisper_code(published, self.languages) or "")
-
-
-class _Transcript:
-    """Passes on a recording's text as it comes, while its windows end in any order."""
-
-    def __init__(self, request: Request) -> None:
-        self._on_tokens = request.on_tokens
-        self._texts: dict[int, np.ndarray] = {}
-        self._growing: set[int] = set()
-
-    def follow(self, place: int) -> Callable[[np.ndarray, bool], None] | None:
-        self._texts[place] = NO_WORDS.tokens
-        self._growing.add(place)
-        return partial(self._extend, place) if self._on_tokens else None
-
-    def _extend(self, place: int, tokens: np.ndarray, is_whole: bool) -> None:
-        self._texts[place] = tokens
-        if is_whole:
-            self._growing.discard(place)
-        last = min(self._growing, default=math.inf)
-        if self._on_tokens and place <= last:
-            texts = [self._texts[one] for one in sorted(self._texts) if one <= last]
-            self._on_tokens(np.concatenate(texts), not self._growing)
 
 
 def _split(whole: Window, size: int) -> Iterator[Window]:

@@ -33,6 +33,8 @@ class WhisperLayout(Layout):
         by_tokenizer = {segment.tokenizer: segment.tokens for segment in segments}
         language = by_tokenizer["label"][0, 0] if "label" in by_tokenizer else self.fixed_language
         prompt, text = self.prompt(task, language), by_tokenizer["text"]
+        if len(text) and text[0, 0] > self._marks["notimestamps"]:  # It has timestamps.
+            prompt = prompt[:-1]
         targets = [Target("text", len(prompt) - 1, np.vstack([text, [self._marks["end"]]]))]
         if self.languages:
             targets.append(Target("text", 0, prompt[1:2], self._config.whisper.language_weight))

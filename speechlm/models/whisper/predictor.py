@@ -32,6 +32,8 @@ class Window:
     task: str
     language: int | None
     context: Sequence[int] = ()
+    avoided: Sequence[int] = ()
+    """Tokens that it is not to write. Those of all windows that have any are the same."""
     no_speech: float = 0.0
     keeps_encoding: bool = False
     encoding: Tensor | None = None
@@ -52,10 +54,11 @@ class WhisperPredictor(Predictor):
         # The layers project it to no use: their keys are stored.
         self._stub = self._hidden.new_zeros(1, 1, width)
         self._windows, self._begun = np.empty(0, np.int64), np.empty(0, np.int64)
-        """For each sequence: its place in the audio's cache, and whether it has a token."""
-        bans = np.zeros((2, 1, model.backbone.config.vocab_size), np.float32)
+        """For each sequence: its place in the audio's cache, and its row of the bans."""
+        # The odd rows are for after the first token, and the last two for windows that avoid some.
+        bans = np.zeros((4, 1, model.backbone.config.vocab_size), np.float32)
         bans[..., list(model.generation.suppress_tokens or ())] = -np.inf
-        bans[0, :, list(model.generation.begin_suppress_tokens or ())] = -np.inf
+        bans[::2, :, list(model.generation.begin_suppress_tokens or ())] = -np.inf
         self._bans = on_device(bans[..., : self._marks["end"] + 1].copy(), self._device)
 
     def fits(self, outputs: Sequence[Output]) -> bool:
@@ -79,7 +82,9 @@ class WhisperPredictor(Predictor):
         hidden = self._model.decode(text, self._stub, attend)[0].index_select(0, last)
         self._hidden = torch.cat([self._hidden, hidden])
         self._windows = np.append(self._windows, owners)
-        self._begun = np.append(self._begun, [0] * len(new))
+        self._begun = np.append(self._begun, [2 * bool(one.avoided) for one in windows])
+        if avoided := max((one.avoided for one in windows), key=len):
+            self._bans[2:, :, list(avoided)] = -torch.inf
         return {}
 
     def listen(self, windows: Sequence[Window]) -> None:
@@ -110,7 +115,7 @@ class WhisperPredictor(Predictor):
 
     def advance(self, parents: np.ndarray, blocks: Sequence[tuple[Head, np.ndarray]]) -> None:
         kept, self._windows = np.unique(self._windows[parents], return_inverse=True)
-        self._begun = np.ones(len(parents), np.int64)
+        self._begun = self._begun[parents] | 1
         self._text.select(parents)
         self._audio.select(kept)
         if not blocks:

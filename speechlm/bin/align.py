@@ -1,0 +1,74 @@
+"""Find when each word of a known text is spoken, or cut long recordings into training data."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from speechlm.bin.cli import Parser, run, seconds
+from speechlm.bin.transcribe import FORMATS, add_model_options, check_count, open_named, show
+from speechlm.errors import UserError
+from speechlm.formats import aligned as corpus
+
+logger = logging.getLogger("speechlm.align")
+
+
+def _parser() -> Parser:
+    parser = Parser("align", __doc__)
+    add_model_options(parser)
+    parser.add_argument("audio", metavar="AUDIO", help="a file; or a corpus that `prepare` reads")
+    parser.add_argument("text", metavar="TEXTFILE", type=Path, nargs="?", help="for a file")
+    parser.add_argument("--format", choices=FORMATS, help="default: json, or none with --output")
+    parser.add_argument("--output", type=Path, metavar="DIR", help="write a data directory")
+    parser.add_argument(
+        "--max-seconds", type=seconds, default=20, help="of its utterances (default: 20)"
+    )
+    parser.add_argument(
+        "--pause", type=seconds, default=0.5, help="one so long ends an utterance (default: 0.5)"
+    )
+    parser.add_argument(
+        "--min-confidence",
+        type=float,
+        default=0.6,
+        metavar="P",
+        help="leave out the utterances below this, from 0 to 1 (default: 0.6)",
+    )
+    return parser
+
+
+def main() -> int:
+    arguments = (parser := _parser()).parse()
+    if not 0 <= (least := arguments.min_confidence) <= 1:
+        parser.error(f"--min-confidence is {least}; set it between 0 and 1.")
+    form, output = arguments.format or (None if arguments.output else "json"), arguments.output
+    if output:
+        corpus.check_output(output)
+    if arguments.text:
+        items = [corpus.item_of(arguments.audio, arguments.text)]
+    else:
+        items = corpus.items_of(Path(arguments.audio))
+    check_count(form, len(items) > 1)
+    model, failed = open_named(arguments), []
+
+    def aligned() -> Iterator[tuple[corpus.Item, Iterable[corpus.Utterance] | UserError]]:
+        for item in items:
+            try:
+                found = model.alignment(item.audio(), item.text, language=arguments.language)
+            except UserError as error:
+                logger.error(f"{item.name}: {error}")
+                failed.append(item.name)
+                show(item.name, None, form)
+                yield item, error
+            else:
+                show(item.name, found.transcript, form)
+                yield item, found.utterances(arguments.max_seconds, arguments.pause)
+
+    if output:
+        corpus.write_aligned(aligned(), output, least)
+    else:
+        for _ in aligned():
+            pass
+    return 2 if failed else 0
+
+
+if __name__ == "__main__":
+    run(main)

@@ -32,12 +32,14 @@ def implied_defaults(written: dict[str, Any]) -> dict[str, Any]:
         workdir = section(written, "data").get("workdir")
         implied = _inherited(source_settings(source, workdir), written) or implied
     if not implied["model"] and isinstance(name := own.get("pretrained"), str):
-        family = own.get("family") or default_family(name)
-        tokenizers = DEFAULT_TOKENIZERS | _family(family).default_tokenizers(name)
-        implied = {"model": {"family": family}, "tokenizers": tokenizers}
+        kind = own.get("family") or default_family(name)
+        tokenizers = DEFAULT_TOKENIZERS | _family(kind).default_tokenizers(name)
+        implied = {"model": {"family": kind}, "tokenizers": tokenizers}
     model = implied["model"] | own
-    of_family = _family(model.get("family")).default_training(model, train)
-    return implied | {"train": _training(implied, written) | of_family}
+    family, tasks = _family(model.get("family")), implied.get("tasks", {})
+    tasks |= {name: keys | tasks.get(name, {}) for name, keys in family.default_tasks.items()}
+    training = _training(implied, written) | family.default_training(model, train)
+    return implied | {"tasks": tasks, "train": training}
 
 
 def kept_defaults(begun: Config, written: dict[str, Any]) -> dict[str, Any]:

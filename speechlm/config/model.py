@@ -34,7 +34,7 @@ class ModelConfig:
 
     CHOSEN_BY: ClassVar[Any] = "family", FAMILIES
     family: str = "causal_lm"
-    """`causal_lm`, `masked_lm`, `whisper` or a plug-in's. Unset: as `pretrained` suggests."""
+    """`causal_lm`, `masked_lm`, `whisper`, `audio_llm` or a plug-in's. Unset: by `pretrained`."""
     pretrained: str | None = None
     """A transformers model, by hub name or folder. Unset: a new Llama of the four sizes below."""
     hidden_size: int = setting(128, low=2)

@@ -56,6 +56,8 @@ class Family(Registered):
     """The class of transformers that loads `model.pretrained`."""
     published_tasks: ClassVar[tuple[str, ...]] = ()
     """The tasks that its published models do without any training."""
+    default_tasks: ClassVar[dict[str, dict[str, Any]]] = {}
+    """Its own defaults for keys of the built-in tasks."""
     optional_tables: ClassVar[tuple[str, ...]] = ()
     """Tables that it reads wherever a set has them, though no task names them."""
     measures: ClassVar[tuple[str, ...]] = ()
@@ -161,7 +163,10 @@ class Family(Registered):
 
     def convert(self, folder: "ModelFolder", runtime: str, directory: Path) -> None:
         """`speechlm export`: fills an empty `directory` with what another runtime loads."""
-        raise UserError(f"{runtime} runs only a Whisper, and this model is a {self.name}.")
+        able = (
+            "a Whisper, an audio LLM or a causal LM" if runtime == "transformers" else "a Whisper"
+        )
+        raise UserError(f"{runtime} runs only {able}, and this model is a {self.name}.")
 
     def unused_search_settings(
         self, config: settings.Config, task: Task, modality: str

@@ -87,6 +87,18 @@ class ModelFolder:
                 if (plain := read_json(path)) != (portable := without_places(plain)):
                     write_json(path, portable)
 
+    @property
+    def is_for_transformers(self) -> bool:
+        """Whether its family has made it a folder that transformers loads as it is."""
+        return "model_type" in read_json(self.directory / HEADER)
+
+    def copy_for_transformers(self, target: Path) -> None:
+        """Such a folder, without what only speechlm reads."""
+        for path in self.directory.iterdir():
+            if path.is_file():
+                shutil.copyfile(path, target / path.name)
+        write_json(target / HEADER, self.architectures["backbone"])
+
     def write_header(self) -> None:
         config = to_plain(self.config)
         for section, kind in (("data", DataConfig), ("train", TrainConfig)):

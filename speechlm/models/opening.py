@@ -19,7 +19,7 @@ from speechlm.nn.precision import set_precision
 from speechlm.registry import FAMILIES
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers import pretrained
-from speechlm.tokenizers.base import Tokenizer
+from speechlm.tokenizers.base import TURN_END, Tokenizer
 from speechlm.tokenizers.folder import train_tokenizer
 
 
@@ -64,7 +64,9 @@ def _open_published(name: str, precision: str | None) -> Decoder:
         if not family.published_tasks:
             raise UserError(f"{name} is a {kind} model. Train it first, as `model.pretrained`.")
     except UserError as error:
-        raise UserError(f"this is neither an exported model nor a Whisper: {error}") from None
+        raise UserError(
+            f"this is neither an exported model nor a Whisper or an audio LLM: {error}"
+        ) from None
     plain = {"model": {"pretrained": name}, "data": {"mix": list(family.published_tasks)}}
     config = build_config(plain, {}, (), Path(name))
     with tempfile.TemporaryDirectory() as scratch:
@@ -74,5 +76,8 @@ def _open_published(name: str, precision: str | None) -> Decoder:
             tokenizers[key] = train_tokenizer(key, settings, (), folder)
     spaces = {key: tokenizer.space for key, tokenizer in tokenizers.items()}
     vocabulary = Vocabulary(config.tasks, spaces, ["text"], "delay", native="text")
-    unexported = ModelFolder(Path(name), config, vocabulary, {}, {}, [])
+    if TURN_END in spaces["text"].specials:
+        vocabulary.templated = vocabulary.tasks
+    unbounded = {task: {"text": float(config.model.max_length)} for task in config.tasks}
+    unexported = ModelFolder(Path(name), config, vocabulary, unbounded, {}, [])
     return decoder_for(unexported, build_network(config, vocabulary), tokenizers, precision)

@@ -54,7 +54,7 @@ def check_model(config: Config) -> None:
         spans = cut_layers(len(network.layers()), stages)
         if hf_config.is_encoder_decoder:  # Text alone does not run it.
             return
-        text = _some_ids(backbone).numpy()[:, None]
+        text = _some_ids(network.backbone).numpy()[:, None]
         sequence = TokenSequence([network.vocabulary.rows("text", text)], [Target("text", 0, text)])
         example = pack([sequence], network.vocabulary)
         if model.lora is not None:

@@ -41,11 +41,12 @@ class _WhisperClips(nn.Module):
         return packed.without_padding(packed.encode(values.reshape(sum(frames), -1), self.dropout))
 
 
-class WaveformEncoder(nn.Module):
-    """One clip at a time, since these encoders normalise over time.
+class ClipByClip(nn.Module):
+    """Calls its parts once for each clip, so ranks differ, and ZeRO-3 must gather it as one."""
 
-    Ranks then differ in their calls, so ZeRO-3 must gather this module's weights as one.
-    """
+
+class WaveformEncoder(ClipByClip):
+    """These encoders normalise over time."""
 
     def __init__(self, network: Any, dropout: float) -> None:
         super().__init__()

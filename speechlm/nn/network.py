@@ -197,11 +197,13 @@ class Network(nn.Module):
             if name in adapters:
                 tensor = tensor + adapters[name].get_delta_weight("default")
             if ".lora_" not in name:
-                exported = name.replace(".base_layer", "").removeprefix(self.EXPORTED_PREFIX)
-                yield exported, tensor.contiguous()
+                yield self.exported_name(name.replace(".base_layer", "")), tensor.contiguous()
+
+    def exported_name(self, name: str) -> str:
+        return name.removeprefix(self.EXPORTED_PREFIX)
 
     def load_exported(self, weights: Weights) -> None:
-        own = {name.removeprefix(self.EXPORTED_PREFIX): t for name, t in self._own_tensors()}
+        own = {self.exported_name(name): t for name, t in self._own_tensors()}
         for name in sorted(own.keys() | weights.keys()):
             shapes = [tuple(one[name].shape) if name in one else "absent" for one in (weights, own)]
             if shapes[0] != shapes[1]:

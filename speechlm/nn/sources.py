@@ -55,7 +55,8 @@ def backbone_config(config: ModelConfig) -> Any:
     if not families:
         raise BadSetting(
             PRETRAINED,
-            f"is a {kind} model, which is no causal LM, masked LM or Whisper. Choose another.",
+            f"is a {kind} model, which is no causal LM, masked LM, audio LLM or Whisper. "
+            "Choose another.",
         )
     if config.family not in families:
         raise BadSetting(

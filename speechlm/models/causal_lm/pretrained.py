@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +35,7 @@ class PretrainedLM(MultiStreamLM):
 
     def _build_backbone(self) -> None:
         vocabulary = self.vocabulary
-        self.backbone = self.sources.backbone(self.config)
+        self.backbone = self._load_backbone()
         if backbones.text_settings(self.backbone.config).get("attn_logit_softcapping"):
             backbones.set_attention(self.backbone, "eager")  # The default leaves the cap out.
         table = self.backbone.get_input_embeddings()
@@ -56,6 +57,9 @@ class PretrainedLM(MultiStreamLM):
                 parameter.requires_grad = False
         if vocabulary.native is None:
             table.requires_grad_(False)
+
+    def _load_backbone(self) -> Any:
+        return self.sources.backbone(self.config)
 
     def _check(self, tokens: int) -> None:
         config, vocabulary = self.config, self.vocabulary

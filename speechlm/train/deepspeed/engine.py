@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from speechlm.config import TrainConfig
 from speechlm.errors import UserError
-from speechlm.nn.audio_encoders import WaveformEncoder
+from speechlm.nn.audio_encoders import ClipByClip
 from speechlm.nn.network import Network
 from speechlm.threads import fit_threads
 from speechlm.train.deepspeed import internals
@@ -245,8 +245,7 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 def _prepare_for_zero_3(model: nn.Module, is_compiled: bool) -> None:
     """Its ranks must call the same modules, and it gathers the weights of a leaf as one."""
-    # Ranks call these encoders once for each clip that they happen to have.
-    leaves: list[nn.Module] = [one for one in model.modules() if isinstance(one, WaveformEncoder)]
+    leaves: list[nn.Module] = [one for one in model.modules() if isinstance(one, ClipByClip)]
     if isinstance(model, Network):
         model.even_chunks = True
         if is_compiled:  # Hooks on a layer's parts would cut its graph at each weight.

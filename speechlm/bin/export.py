@@ -14,7 +14,10 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="exp/<tag>/model, or stage 9's archive")
     parser.add_argument("directory", type=Path, help="a new or empty folder")
     parser.add_argument(
-        "--format", required=True, choices=["ctranslate2"], help="for faster-whisper"
+        "--format",
+        required=True,
+        choices=["transformers", "ctranslate2"],
+        help="a folder that transformers alone loads, or one for faster-whisper",
     )
     parser.add_plugin_option()
     arguments = parser.parse()
@@ -22,7 +25,10 @@ def main() -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{arguments.directory} is there already. Name a new or empty folder.")
     with staged_dir(target) as partial:
-        family_of(folder.config.model).convert(folder, arguments.format, partial)
+        if arguments.format == "transformers" and folder.is_for_transformers:
+            folder.copy_for_transformers(partial)
+        else:
+            family_of(folder.config.model).convert(folder, arguments.format, partial)
     print(arguments.directory)
 
 

@@ -1,5 +1,6 @@
 """Decoder-only language models over any number of streams."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from speechlm import config as settings
@@ -12,6 +13,7 @@ from speechlm.sequence.task import Task, resolve_task
 
 if TYPE_CHECKING:
     from speechlm.models.decoder import Decoder
+    from speechlm.models.folder import ModelFolder
     from speechlm.nn.network import Network
 
 
@@ -46,6 +48,13 @@ class CausalLM(Family):
 
     def auxiliary_metrics(self, main_loss: float, loss: float, accuracy: float) -> dict[str, float]:
         return {"ctc_loss": loss, "attention_loss": main_loss}
+
+    def convert(self, folder: "ModelFolder", runtime: str, directory: Path) -> None:
+        if runtime != "transformers":
+            return super().convert(folder, runtime, directory)
+        from speechlm.models.causal_lm.voxtral import write_voxtral
+
+        write_voxtral(folder, directory)
 
     def unused_search_settings(
         self, config: settings.Config, task: Task, modality: str

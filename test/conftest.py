@@ -162,3 +162,11 @@ def hub():
         return name
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def live_run(tmp_path_factory):
+    """Its experiment holds a trained streaming model. Tests must leave its data/ as it is."""
+    import live
+
+    return live.train(tmp_path_factory.mktemp("live"))

@@ -22,6 +22,7 @@ from speechlm.config import DecodeConfig
 from speechlm.config.decode import Precision
 from speechlm.errors import UserError
 from speechlm.formats.transcript import Transcript
+from speechlm.generate.listener import Listener
 from speechlm.generate.settings import with_options
 from speechlm.generate.spelling import known_letters, known_words
 from speechlm.languages import known_code
@@ -118,6 +119,11 @@ class SpeechLM:
         return [name for name in self.tasks if self._task(name).is_dialogue]
 
     @property
+    def can_listen(self) -> bool:
+        """Whether it was trained to recognise live audio, with `listen`."""
+        return self._decoder.can_listen and "asr" in self.tasks
+
+    @property
     def batched(self) -> int:
         """The number of outputs that are being written now."""
         return self._decoder.scheduler.running
@@ -212,6 +218,10 @@ class SpeechLM:
     def chat_stream(self, messages: Sequence[Message], **options: Any) -> Iterator[str]:
         """The answer so far, whenever it has grown. The last is what `chat` gives."""
         return growing_text(partial(self.begin_chat, messages, **options), self._decoder.scheduler)
+
+    def listen(self) -> Listener:
+        """A stream that takes live audio in pieces, and gives each word soon after its end."""
+        return self._decoder.listen(self._task("asr"))
 
     @typechecked
     def speak(

@@ -35,6 +35,10 @@ class AugmentConfig:
     """Mean length of those spans."""
     span_mask_probability: float = setting(1.0, low=0, high=1, sparse=True)
     """Share of the examples that have them."""
+    gain_db: float = setting(0.0, low=0, high=60, sparse=True)
+    """Streaming only: largest change of loudness. Half as much tilts the spectrum."""
+    hiss: float = setting(0.0, low=0, high=1, sparse=True)
+    """Streaming only: share of the examples that get noise, 15 to 45 dB below the speech."""
     condition_dropout: float = setting(0.0, low=0, high=0.9)
     """Share of speech-generating examples whose conditions are all hidden. Guidance needs it."""
 

@@ -45,6 +45,19 @@ class SegmentConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StreamingConfig:
+    """The text is written while the audio comes, [a fixed time behind it](streaming.md)."""
+
+    delay_seconds: float = setting(0.32, low=0, high=10)
+    """From a word's end to its first token."""
+    timing_model: str | None = None
+    """Finds the words' times in a set that has no `utt2times`: a Whisper, or an export with CTC."""
+
+    def delay_frames(self, frame_rate: float) -> int:
+        return round(self.delay_seconds * frame_rate)
+
+
+@dataclass(frozen=True, kw_only=True)
 class TaskConfig:
     """What the model is given and what it must produce."""
 
@@ -64,6 +77,7 @@ class TaskConfig:
     """If `paced`: in training, find where each token is said, in place of estimating it."""
     verbatim: bool | None = setting(None, sparse=True)
     """The audio says the text, so stage 2 checks that it could. Unset: as `metrics` suggests."""
+    streaming: StreamingConfig | None = setting(None, sparse=True)  # noqa: RUF009
     prompt_share: float = setting(0.0, low=0, high=1, free=True)
     """In stage 7, the share of the reference that is given for the model to continue."""
 

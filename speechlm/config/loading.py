@@ -201,6 +201,8 @@ def _with_paths_located(whole: Any, source: Path) -> Any:
     tokenizers = section(whole, "tokenizers")
     named = [(section(tokenizers, name), "model") for name in tokenizers]
     named.append((section(section(whole, "train"), "valid_score"), "judge"))
+    tasks = section(whole, "tasks")
+    named += [(section(section(tasks, name), "streaming"), "timing_model") for name in tasks]
 
     def located(name: str) -> str:
         paths = (base / os.path.expanduser(name) for base in bases)

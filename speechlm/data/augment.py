@@ -3,6 +3,7 @@
 import numpy as np
 
 from speechlm.config import AugmentConfig
+from speechlm.data.microphones import recorded_otherwise
 from speechlm.sequence.builder import Segment, TokenSequence, hidden_value, hide_conditions
 from speechlm.sequence.delay import EMPTY
 from speechlm.sequence.task import ASSISTANT
@@ -23,11 +24,15 @@ def augment(
     speaks = vocabulary.spaces[segments[-1].tokenizer].modality == "audio"
     if speaks and generator.random() < config.condition_dropout:
         return hide_conditions(segments)
-    changed = []
+    changed, source = [], None
     for segment in segments:
         space = vocabulary.spaces[segment.tokenizer]
         if change_audio and space.modality == "audio" and segment.role != ASSISTANT:
-            segment = segment._replace(tokens=_change(segment.tokens, space, config, generator))
+            tokens, source = _change(segment.tokens, space, config, generator)
+            segment = segment._replace(tokens=tokens)
+        elif (times := segment.times) is not None and source is not None:  # Words move along.
+            bounds = np.interp(times.bounds, source, np.linspace(0, len(tokens), len(source)))
+            segment = segment._replace(times=times._replace(bounds=bounds))
         changed.append(segment)
     return changed
 
@@ -70,8 +75,9 @@ def _spans(length: int, config: AugmentConfig, generator: np.random.Generator) -
 
 def _change(
     tokens: np.ndarray, space: TokenSpace, config: AugmentConfig, generator: np.random.Generator
-) -> np.ndarray:
-    frames = len(tokens)
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Also, if time is warped, the old frames from which evenly spaced moments come."""
+    frames, moments = len(tokens), None
     # dMel may stack several mel frames in a row; they are warped one by one.
     steps = tokens.reshape(-1, space.channels or space.streams)
     if config.time_warp:
@@ -80,6 +86,9 @@ def _change(
         times = (times - times[0]) * ((len(steps) - 1) / (times[-1] - times[0]))
         source = np.interp(np.linspace(0, knots, len(steps)), np.arange(knots + 1), times)
         steps = steps[np.rint(source).astype(np.intp)]
+        moments = times * (frames / max(times[-1], 1))
+    if config.gain_db or config.hiss:
+        steps = recorded_otherwise(steps, config, generator)
     fill: float | np.generic = hidden_value(tokens)
     if space.channels:
         steps = _shift(steps, space, config, generator)
@@ -99,7 +108,7 @@ def _change(
             starts = generator.random(frames) < config.time_mask / span
             hidden = np.convolve(starts, np.ones(span, bool))[:frames]
         tokens = np.where(hidden[:, None], fill, tokens)
-    return tokens
+    return tokens, moments
 
 
 def _bands(size: int, count: int, widest: int, generator: np.random.Generator) -> np.ndarray:

@@ -49,6 +49,8 @@ class Request:
     """The probability that the recording has none, from a model that can tell."""
     words: Sequence[Word] | None = None
     """With their times in the clip, from a decoder that learns them as it writes."""
+    emitted: list[float] = field(default_factory=list)
+    """From a streaming decoder: for each of `words`, the seconds that it had heard by then."""
 
     @property
     def is_at_last_target(self) -> bool:

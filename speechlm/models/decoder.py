@@ -14,6 +14,7 @@ from speechlm.config import DecodeConfig
 from speechlm.data.packing import Packed, pack
 from speechlm.devices import computing_on
 from speechlm.errors import UserError
+from speechlm.generate.listener import Listener
 from speechlm.generate.output import Job, Predictor
 from speechlm.generate.request import Request
 from speechlm.generate.scheduler import Scheduler
@@ -33,6 +34,8 @@ class Decoder(ABC):
     """Called with the network."""
     takes_context = False
     """Whether it reads `Request.context`."""
+    can_listen = False
+    """Whether it has `listen`."""
 
     def __init__(
         self, folder: ModelFolder, model: Network, tokenizers: dict[str, Tokenizer] | None = None
@@ -98,6 +101,12 @@ class Decoder(ABC):
     @abstractmethod
     def answer(self, task: Task, request: Request, config: DecodeConfig) -> Job:
         """Fills in the request's `outputs`, or its `problem`."""
+
+    def listen(self, task: Task) -> Listener:
+        raise UserError(
+            "this model needs a whole recording; use transcribe. For live audio, train one with "
+            f"tasks.{task.name}.streaming, as egs/an4/conf/streaming.yaml does."
+        )
 
     def generate(self, task: Task, requests: Sequence[Request], config: DecodeConfig) -> None:
         """Answer them all. The longest go first, so that batch mates are alike and end together."""

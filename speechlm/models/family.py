@@ -58,7 +58,7 @@ class Family(Registered):
     """The tasks that its published models do without any training."""
     default_tasks: ClassVar[dict[str, dict[str, Any]]] = {}
     """Its own defaults for keys of the built-in tasks."""
-    optional_tables: ClassVar[tuple[str, ...]] = ()
+    optional_tables: tuple[str, ...] = ()
     """Tables that it reads wherever a set has them, though no task names them."""
     measures: ClassVar[tuple[str, ...]] = ()
     """The tables that its decoder can make from references, as a metric's `needs` names them."""

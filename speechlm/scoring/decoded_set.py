@@ -1,6 +1,6 @@
 """One decoded test set: where its outputs and references lie, and what scoring made of them."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import Rejection, read_table
+from speechlm.formats.transcript import Word
 from speechlm.scoring.score import Score
 from speechlm.scoring.text_pairs import PairsFor, TextPairs, of_kinds
 from speechlm.text_files import read_lines
@@ -55,6 +56,8 @@ class DecodedSet:
     """What stands beside its scores in results.json: settings, data, command and so on."""
     root: Path | None = None
     """Where the relative audio paths of the references start."""
+    word_times: Callable[[], Mapping[str, Sequence[Word]]] | None = None
+    """For a streaming task: gives the references' words with their times, which may take long."""
     turns: Mapping[str, Sequence[Turn]] = field(default_factory=dict)
     """By conversation, all that comes before the answer."""
 

@@ -14,11 +14,23 @@ from speechlm.sequence.task import ASSISTANT
 from speechlm.sequence.vocabulary import PAD, Vocabulary
 
 
+class Times(NamedTuple):
+    """When each token of a streaming task's text is said, in frames of the audio before it."""
+
+    bounds: np.ndarray
+    """(tokens, 2): the start and the end of its word."""
+    is_last: np.ndarray
+    """Whether it ends its word."""
+    delay: int
+    """How far the text runs behind."""
+
+
 class Segment(NamedTuple):
     tokenizer: str
     role: str
     tokens: np.ndarray
     """(frames, streams). In a condition, `hidden_value` hides a token."""
+    times: Times | None = None
 
 
 class Target(NamedTuple):
@@ -39,7 +51,7 @@ class Features(NamedTuple):
 
 
 class Transcript(NamedTuple):
-    """What CTC is to read from the rows that are heard."""
+    """What a second head is to read from the rows that are heard: CTC's text, or their marks."""
 
     classes: np.ndarray
     weight: float
@@ -137,7 +149,7 @@ def _lay_out(vocabulary: Vocabulary, task: str, segments: Iterable[Segment]) -> 
     blocks, targets, features = [vocabulary.task_row(task)], [], []
     row = prefix = 1
     heard = range(0)
-    for tokenizer, role, cells in segments:
+    for tokenizer, role, cells, _ in segments:
         space = vocabulary.spaces[tokenizer]
         if role == ASSISTANT:
             cells = apply_delay(cells, vocabulary.delays[tokenizer], vocabulary.end(tokenizer))

@@ -18,6 +18,7 @@ SYSTEM, USER, ASSISTANT = ROLES
 TURNS_TABLE = datadir.TURNS_TABLE
 TURN_TABLES = {"text": datadir.TEXT_TURNS, "audio": datadir.AUDIO_TURNS}
 LANGUAGE_TABLE = "utt2lang"
+TIMES_TABLE = "utt2times"
 
 
 class Part(NamedTuple):

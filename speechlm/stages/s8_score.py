@@ -2,12 +2,14 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from speechlm.config import ScoreConfig, to_plain
 from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import REJECTED_FILE, read_table, write_table
+from speechlm.formats.transcript import Word
 from speechlm.registry import METRICS
 from speechlm.sequence.task import TURN_TABLES, TURNS_TABLE
 from speechlm.stages.common import provenance
@@ -106,6 +108,7 @@ def decoded_set(
     task = decoding.use.task
     inputs = {part.modality: part.table for part in task.conditions if not task.is_dialogue}
     folder, turns = _conversations(decoding, root) if task.is_dialogue else (decoding.checked, {})
+    streams = decoding.config.tasks[task.name].streaming is not None
     return DecodedSet(
         task=task.name,
         set_name=decoding.use.set_name,
@@ -118,8 +121,17 @@ def decoded_set(
         sample_rate=_sample_rate(decoding),
         facts=facts,
         root=root,
+        word_times=partial(_word_times, decoding, root) if streams else None,
         turns=turns,
     )
+
+
+def _word_times(decoding: Decoding, root: Path | None) -> dict[str, list[Word]]:
+    from speechlm.stages.common.word_times import SetTimes
+
+    times = SetTimes(decoding.config, decoding.use.task, decoding.checked, root or Path())
+    times.find()
+    return times.read()
 
 
 def set_facts(decoding: Decoding, leaks: dict[str, int]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Log-mel frames from sound, and sound from log-mel frames."""
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
+from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from scipy import fft
 
 # About the noise of 16-bit audio, so that digital silence is not an outlier.
@@ -20,6 +20,7 @@ class MelFrontEnd:
     ) -> None:
         self.hop = sample_rate // frame_rate
         size = max(round(sample_rate * window_seconds), self.hop)
+        self.overlap = size - self.hop
         self._window = np.hanning(size + 2)[1:-1].astype(np.float32)
         self._window /= self._window.sum()
         self._fft_size = fft.next_fast_len(size, real=True)
@@ -27,12 +28,19 @@ class MelFrontEnd:
 
     def log_mel(self, samples: np.ndarray) -> np.ndarray:
         """(frames, channels) natural logs of mel magnitudes."""
-        frames = self._frames(samples, self.hop)
+        mel = self._mel(self._frames(samples, self.hop))
+        return np.log(np.maximum(mel, MAGNITUDE_FLOOR, out=mel), out=mel)
+
+    def magnitudes(self, samples: np.ndarray) -> np.ndarray:
+        """(frames, channels), of the windows that lie wholly within the samples."""
+        return self._mel(sliding_window_view(samples, len(self._window))[:: self.hop])
+
+    def _mel(self, frames: np.ndarray) -> np.ndarray:
         mel = np.empty((len(frames), self._filters.shape[1]), np.float32)
         for start in range(0, len(frames), _FRAMES_AT_ONCE):
             block = slice(start, start + _FRAMES_AT_ONCE)
             np.matmul(np.abs(self._spectrum(frames[block])), self._filters, out=mel[block])
-        return np.log(np.maximum(mel, MAGNITUDE_FLOOR, out=mel), out=mel)
+        return mel
 
     def to_audio(self, log_mel: np.ndarray) -> np.ndarray:
         """Samples, with the phase found by fast Griffin-Lim. Equal frames give equal sound."""

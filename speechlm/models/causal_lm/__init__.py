@@ -7,9 +7,13 @@ from speechlm import config as settings
 from speechlm.config.schema import BadSetting
 from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.causal_lm.layout import CausalLayout
+from speechlm.models.causal_lm.streaming.checks import SEARCH_KEYS, check_streaming
+from speechlm.models.causal_lm.streaming.layout import StreamingLayout
 from speechlm.models.family import Family
 from speechlm.registry import register
-from speechlm.sequence.task import Task, resolve_task
+from speechlm.sequence.layouts import Layout
+from speechlm.sequence.task import TIMES_TABLE, Task, resolve_task
+from speechlm.sequence.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from speechlm.models.decoder import Decoder
@@ -23,6 +27,15 @@ class CausalLM(Family):
     layout_class = CausalLayout
     measures = ("likelihood",)
 
+    def __init__(self, config: CausalConfig) -> None:
+        super().__init__(config)
+        self.optional_tables = (TIMES_TABLE,) if config.attention_window else ()
+
+    def layout(self, vocabulary: Vocabulary) -> Layout:
+        if self.config.attention_window:
+            return StreamingLayout(vocabulary, self.config)
+        return super().layout(vocabulary)
+
     @classmethod
     def default_tokenizers(cls, pretrained: str) -> dict[str, Any]:
         return {"text": {"type": "pretrained", "model": pretrained, "chat_template": "auto"}}
@@ -30,15 +43,20 @@ class CausalLM(Family):
     def network_class(self) -> "type[Network]":
         from speechlm.models.causal_lm.network import MultiStreamLM
         from speechlm.models.causal_lm.pretrained import PretrainedLM
+        from speechlm.models.causal_lm.streaming.network import StreamingLM
 
+        if self.config.attention_window:
+            return StreamingLM
         return MultiStreamLM if self.config.pretrained is None else PretrainedLM
 
     def decoder_class(self) -> "type[Decoder]":
         from speechlm.models.causal_lm.decoder import CausalDecoder
+        from speechlm.models.causal_lm.streaming.decoder import StreamingDecoder
 
-        return CausalDecoder
+        return StreamingDecoder if self.config.attention_window else CausalDecoder
 
     def check_config(self, config: settings.Config) -> None:
+        check_streaming(config, self.config)
         for path, search in config.decode.searches().items():
             if search.ctc_weight and not self.config.ctc_weight:
                 raise BadSetting(
@@ -47,6 +65,8 @@ class CausalLM(Family):
                 )
 
     def auxiliary_metrics(self, main_loss: float, loss: float, accuracy: float) -> dict[str, float]:
+        if self.config.attention_window:
+            return {"mark_loss": loss, "mark_accuracy": accuracy, "token_loss": main_loss}
         return {"ctc_loss": loss, "attention_loss": main_loss}
 
     def convert(self, folder: "ModelFolder", runtime: str, directory: Path) -> None:
@@ -59,6 +79,8 @@ class CausalLM(Family):
     def unused_search_settings(
         self, config: settings.Config, task: Task, modality: str
     ) -> dict[str, str]:
+        if self.config.attention_window:
+            return dict.fromkeys(SEARCH_KEYS, "a streaming model writes its likeliest word at once")
         reasons = {}
         if modality != "text" or not any(part.modality == "audio" for part in task.conditions):
             reasons["ctc_weight"] = "CTC scores only the text of audio"

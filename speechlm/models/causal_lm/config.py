@@ -14,3 +14,5 @@ class CausalConfig(ModelConfig):
     """Every position of the conditions attends to all of them, later ones too."""
     ctc_weight: float = setting(0.0, low=0, high=0.99)
     """Share of the loss that goes to CTC on the input audio's positions, where text follows."""
+    attention_window: int | None = setting(None, low=2, high=4096, sparse=True)
+    """For a task with `streaming`: the positions that each attends to, its own among them."""

@@ -25,10 +25,17 @@ def model_digests(config: Config, workdir: Path) -> dict[str, str]:
         key: model_files(Path(name)) for key, name in named.items() if Path(name).is_absolute()
     }
     if source := init_source(config, workdir):
-        # Not the header, which follows the source's decoding settings.
-        weights = source / "model" / "model.safetensors", source / "model.safetensors", source
-        files["train.init_from"] = [path for path in weights if path.is_file()][:1]
+        files["train.init_from"] = _weights(source)
+    for name, task in config.tasks.items():
+        if task.streaming and (timer := Path(task.streaming.timing_model or "")).is_absolute():
+            files[f"tasks.{name}.streaming.timing_model"] = _weights(timer) or model_files(timer)
     return {key: _content(paths, workdir / "dump") for key, paths in files.items() if paths}
+
+
+def _weights(export: Path) -> list[Path]:
+    """Not the header, which follows the decoding settings."""
+    places = export / "model" / "model.safetensors", export / "model.safetensors", export
+    return [path for path in places if path.is_file()][:1]
 
 
 def model_files(model: Path) -> list[Path]:

@@ -7,12 +7,23 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from speechlm.data.dataset import Dataset, TrainingData
-from speechlm.formats.datadir.tables import read_table, write_table
+from speechlm.data.joining import JoinedExamples
+from speechlm.errors import UserError
+from speechlm.formats.datadir.tables import (
+    REJECTED_FILE,
+    Rejection,
+    add_rejections,
+    read_table,
+    write_table,
+)
 from speechlm.nn.network import Network
 from speechlm.sequence.builder import Segment
+from speechlm.sequence.task import TIMES_TABLE
 from speechlm.stages.common.record import read_record
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.uses import Use
+from speechlm.stages.common.word_times import SetTimes
+from speechlm.tokenizers.folder import load_tokenizer, read_space
 from speechlm.tokenizers.pretrained import compute_device
 from speechlm.train.checkpoints import Checkpoints
 from speechlm.train.ranks import Ranks
@@ -34,6 +45,8 @@ def with_optional_tables(run: Run, data: TrainingData, ranks: Ranks) -> Training
         return network.to(compute_device()).eval()
 
     def completed(use: Use, dataset: Dataset) -> Dataset:
+        if run.config.tasks[use.task.name].streaming:
+            return replace(dataset, examples=_timed(run, ranks, use, dataset))
         tables = _SetTables(run, ranks, use.set_name, dataset, model)
         examples = workspace.family.completed(dataset.examples, data.vocabulary, tables)
         if any(dataset is one for one in data.train):
@@ -43,6 +56,27 @@ def with_optional_tables(run: Run, data: TrainingData, ranks: Ranks) -> Training
     train = list(map(completed, workspace.train, data.train))
     valid = list(map(completed, workspace.valid, data.valid))
     return replace(data, train=train, valid=valid)
+
+
+def _timed(run: Run, ranks: Ranks, use: Use, dataset: Dataset) -> JoinedExamples:
+    workspace, streaming = run.workspace(), run.config.tasks[use.task.name].streaming
+    rate = read_space(workspace.tokenizer_dir(use.task.conditions[0].tokenizer)).frame_rate
+    assert streaming and rate
+    checked, clips = workspace.set_dir(use.set_name, testing=False), dataset.examples
+    times = SetTimes(run.config, use.task, checked, workspace.root, workspace.data / use.set_name)
+    times.find(ranks.rank, ranks.count)
+    ranks.gather(None)  # Each has written its share.
+    words, ids = times.read(), set(map(clips.id, range(len(clips))))
+    if untimed := ids - words.keys():
+        why = f"too long for the timing model; cut it, or give its times in {TIMES_TABLE}"
+        if untimed == ids:
+            raise UserError(f"{use.name} has no usable example: each is {why}.")
+        path = run.experiment / REJECTED_FILE
+        rejected = [Rejection(key, f"{use.name} wav.scp", why) for key in untimed]
+        ranks.on_leader(lambda: add_rejections(path, rejected))
+        logger.warning(f"{len(untimed)} example(s) have no word times and are left out; see {path}")
+    text, delay = load_tokenizer(workspace.tokenizer_dir("text")), streaming.delay_frames(rate)
+    return JoinedExamples(clips, use.speeds, words, text, rate, delay)
 
 
 @dataclass(frozen=True)

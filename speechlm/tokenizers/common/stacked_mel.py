@@ -58,12 +58,12 @@ class StackedMel:
         from speechlm.tokenizers.mel import MelFrontEnd  # SciPy is slow to import.
 
         self._config = config
-        self._mel = MelFrontEnd(
+        self.front_end = MelFrontEnd(
             config.sample_rate, config.channels, config.frame_rate, config.window_seconds
         )
 
     def features(self, samples: np.ndarray) -> np.ndarray:
-        frames = self._mel.log_mel(samples)
+        frames = self.front_end.log_mel(samples)
         if self._config.trim_silence and self._config.normalize_loudness:
             frames = np.maximum(frames, LOG_HISS)
         return stacked(frames, self._config.stack)
@@ -72,4 +72,4 @@ class StackedMel:
         return sample_frames(map(self.features, clips(self._config.sample_rate)), clusters)
 
     def to_audio(self, features: np.ndarray) -> np.ndarray:
-        return self._mel.to_audio(features.reshape(-1, self._config.channels))
+        return self.front_end.to_audio(features.reshape(-1, self._config.channels))

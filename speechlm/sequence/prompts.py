@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from speechlm.config.data import INPUT_MARK
+from speechlm.errors import UserError
 from speechlm.sequence.builder import Features, Segment, Target, TokenSequence
 from speechlm.sequence.task import ASSISTANT, SYSTEM, USER, Task
 from speechlm.sequence.vocabulary import PAD, Vocabulary
@@ -109,6 +110,8 @@ class Prompts:
         for segment in segments:
             if is_text := segment.tokenizer == "text":
                 content = self.text.chat.text(segment.tokens[:, 0].tolist())
+            elif segment.role == ASSISTANT:
+                raise UserError("the assistant speaks, and in training it only wrote")
             else:
                 content = CLIP
                 clips.append(segment)

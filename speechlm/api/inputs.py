@@ -8,7 +8,7 @@ import numpy as np
 
 from speechlm.api.limits import longest_seconds, too_long
 from speechlm.errors import UserError, suggest
-from speechlm.formats.audio import AudioError, AudioSource, load_audio_file, to_mono_at
+from speechlm.formats.audio import AudioError, AudioSource, from_array, load_audio_file
 from speechlm.formats.audio.loading import load_many
 from speechlm.formats.datadir import parse_segment
 from speechlm.formats.prepare import require_utterances
@@ -66,7 +66,7 @@ def _encode(decoder: Decoder, task: Task, part: Part, value: Any) -> np.ndarray:
     tokenizer = decoder.tokenizer(part.tokenizer)
     if isinstance(tokenizer, AudioTokenizer):
         if isinstance(value, tuple):
-            samples = _from_array(*value, wanted_rate=tokenizer.sample_rate)
+            samples = from_array(value[0], value[1], tokenizer.sample_rate)
         else:
             samples = load_audio_file(value, tokenizer.sample_rate)
         seconds = len(samples) / tokenizer.sample_rate
@@ -86,16 +86,6 @@ def _encode(decoder: Decoder, task: Task, part: Part, value: Any) -> np.ndarray:
     if task.is_dialogue and part.role != ASSISTANT and not value.strip():
         return tokenizer.encode(value)  # Such as the space between two clips.
     return encode_text(tokenizer, value)
-
-
-def _from_array(samples: np.ndarray, rate: int, *, wanted_rate: int) -> np.ndarray:
-    if samples.ndim == 2 and samples.shape[0] < samples.shape[1]:
-        samples = samples.T
-    if samples.size == 0 or samples.ndim > 2 or not np.isfinite(samples).all():
-        raise UserError("audio must be finite (samples,) or (samples, channels), and not empty.")
-    if rate <= 0:
-        raise UserError(f"the sample rate is {rate}; give that of the samples, such as 16000.")
-    return to_mono_at(samples, rate, wanted_rate)
 
 
 def clips_of_corpus(

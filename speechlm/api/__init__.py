@@ -2,47 +2,37 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast, overload
+from typing import Any, cast, overload
 
 import numpy as np
 from typeguard import typechecked
 
-from speechlm.api.alignment import Alignment, find_text
-from speechlm.api.answer import Answer, CutOff, Generation, Speech, refusing_what_does_not_fit
-from speechlm.api.chat import Message, turns_of
-from speechlm.api.inputs import clips_of_corpus, make_request
+from speechlm.api.alignment import Alignment
+from speechlm.api.answer import Answer, CutOff, Generation, Speech
+from speechlm.api.call import Call, OnProgress, trained_task
+from speechlm.api.chat import Message, begin_reply
+from speechlm.api.inputs import clips_of_corpus
 from speechlm.api.limits import longest_seconds
-from speechlm.api.recording import Recording
 from speechlm.api.transcription import Transcription
 from speechlm.api.waiting import each_result, growing_text
-from speechlm.config import DecodeConfig
 from speechlm.config.decode import Precision
 from speechlm.errors import UserError
 from speechlm.formats.transcript import Transcript
 from speechlm.generate.listener import Listener
-from speechlm.generate.settings import with_options
 from speechlm.generate.spelling import known_letters, known_words
-from speechlm.languages import known_code
 from speechlm.models.decoder import Decoder
 from speechlm.models.opening import open_model
 from speechlm.models.word_times import listener_of
-from speechlm.sequence.task import ASSISTANT, Part, Task, resolve_task
+from speechlm.sequence.task import Task
 from speechlm.tokenizers.base import Tokenizer
 
 __all__ = ["Audio", "CutOff", "Generation", "Speech", "SpeechLM", "Transcript"]
 
 # A file, or (samples, sample rate).
 Audio = str | os.PathLike[str] | tuple[np.ndarray, int]
-
-
-class _Options(NamedTuple):
-    decode: DecodeConfig
-    language: str | None
-    prompt: str
-    may_cut: bool
 
 
 class SpeechLM:
@@ -52,7 +42,7 @@ class SpeechLM:
     """
 
     def __init__(self, decoder: Decoder) -> None:
-        self._decoder, self._config = decoder, decoder.folder.config
+        self._decoder = decoder
 
     @classmethod
     @typechecked
@@ -173,11 +163,11 @@ class SpeechLM:
     def _transcribe_each(
         self, clips: Iterable[Audio | UserError], timed: bool, options: dict[str, Any]
     ) -> Iterator[str | Transcript | UserError]:
-        task = self._task("asr")
-        chosen = self._options(task, task.targets[-1], options)
-        begin = partial(self._begin_text, task, chosen, timed=timed)
+        call = Call(self._decoder, "asr", options)
         read = Transcription.transcript if timed else Transcription.whole
-        return each_result(clips, begin, read, chosen.decode.batch_size)
+        return each_result(
+            clips, partial(call.transcription, timed=timed), read, call.decode.batch_size
+        )
 
     @typechecked
     def align(self, audio: Audio, text: str, **options: Any) -> Transcript:
@@ -186,12 +176,7 @@ class SpeechLM:
 
     def alignment(self, audio: Audio, text: str, **options: Any) -> Alignment:
         """Like `align`, for a caller who also wants it cut into utterances."""
-        if not text.strip():
-            raise UserError("the text is empty. Give the recording's transcript.")
-        task = self._task("asr")
-        chosen = self._options(task, task.targets[-1], options)
-        fields = {"language": chosen.language, "context": chosen.prompt}
-        return find_text(self._decoder, task, audio, text, chosen.decode, **fields)
+        return Call(self._decoder, "asr", options).alignment(audio, text)
 
     @typechecked
     def transcribe_stream(self, audio: Audio, **options: Any) -> Iterator[str]:
@@ -208,10 +193,11 @@ class SpeechLM:
         self, conversations: Iterable[Sequence[Message]], **options: Any
     ) -> Iterator[str | UserError]:
         """For each conversation its answer, or why it has none. They are decoded in batches."""
-        self._dialogue_task()
-        begin = partial(self.begin_chat, **options)
+        seed = options.pop("seed", None)
+        call = self._chat_call(options)
+        begin = partial(begin_reply, call, seed=seed)
         return each_result(
-            conversations, begin, lambda one: str(one.whole()), self._config.decode.batch_size
+            conversations, begin, lambda one: str(one.whole()), call.decode.batch_size
         )
 
     @typechecked
@@ -255,106 +241,54 @@ class SpeechLM:
                 LM, the whole text, with [MASK] for each token to fill in.
             reply: For a dialogue, "text" or "audio".
         """
-        resolved = self._task(task)
-        last = resolved.turn(ASSISTANT, reply) if resolved.is_dialogue else resolved.targets[-1]
-        if reply not in ("text", last.modality):
-            raise UserError(f"only a dialogue has a choice of reply, and {task} is none.")
-        chosen = self._options(resolved, last, options)
-        answer = self._begin(resolved, chosen, conditions, start=start, reply=reply, seed=seed)
-        return answer.generation()
+        call = Call(self._decoder, task, options, reply)
+        return call.answer(conditions, start=start, seed=seed).generation()
 
     def begin_text(
         self,
         task: str,
         audio: Audio,
-        on_progress: Callable[[], object] | None = None,
+        on_progress: OnProgress = None,
         timed: bool = False,
         **options: Any,
     ) -> Transcription:
         """For the server, like the next three: it does not wait."""
-        resolved = self._task(task)
-        chosen = self._options(resolved, resolved.targets[-1], options)
-        return self._begin_text(resolved, chosen, audio, on_progress, timed)
+        return Call(self._decoder, task, options).transcription(audio, on_progress, timed)
 
     def begin_chat(
         self,
         messages: Sequence[Message],
-        on_progress: Callable[[], object] | None = None,
+        on_progress: OnProgress = None,
         seed: int | None = None,
         **options: Any,
     ) -> Answer:
-        task = self._dialogue_task()
-        chosen = self._options(task, task.turn(ASSISTANT, "text"), options)
-        with turns_of(messages) as turns:
-            return self._begin(task, chosen, [turns], on_progress, seed=seed)
+        return begin_reply(self._chat_call(options), messages, on_progress, seed)
 
     def begin_speech(
         self, text: str, speaker: str | None, prompt: Audio | None, seed: int | None, **options: Any
     ) -> Answer:
         if speaker is not None and prompt is not None:
             raise UserError("give a speaker or a voice prompt, not both.")
-        task = self._task("tts" if prompt is None else "tts_prompt")
-        conditions = task.conditions
+        call = Call(self._decoder, "tts" if prompt is None else "tts_prompt", options)
+        conditions = call.task.conditions
         if speaker is not None and not any(part.modality == "label" for part in conditions):
             raise UserError("this model was trained without speaker names; leave the speaker out.")
         values = {"text": text, "label": speaker, "audio": prompt}
         inputs = [values[part.modality] for part in conditions]
-        return self._begin(task, self._options(task, task.targets[-1], options), inputs, seed=seed)
+        return call.answer(inputs, seed=seed)
 
     def work(self) -> None:
         """Until all that has begun is done."""
         self._decoder.scheduler.run()
 
     def _task(self, name: str) -> Task:
-        if name not in self.tasks:
-            raise UserError(
-                f"this model was not trained on {name}, only on {', '.join(self.tasks)}. "
-                "Add the task to data.mix and train again."
-            )
-        return resolve_task(name, self._config)
+        return trained_task(self._decoder, name)
 
-    def _dialogue_task(self) -> Task:
-        return self._task(next(iter(self.chat_tasks), "dialogue"))
+    def _chat_call(self, options: dict[str, Any]) -> Call:
+        return Call(self._decoder, next(iter(self.chat_tasks), "dialogue"), options)
 
     def _tts_tokenizers(self, modality: str) -> list[Tokenizer]:
         """Of the first such condition of `tts`, if there is one."""
         conditions = self._task("tts").conditions if "tts" in self.tasks else ()
         names = [part.tokenizer for part in conditions if part.modality == modality]
         return [self._decoder.tokenizer(name) for name in names[:1]]
-
-    def _options(self, task: Task, last: Part, options: dict[str, Any]) -> _Options:
-        options = dict(options)
-        if (language := options.pop("language", None)) is not None:
-            if not self.languages:
-                raise UserError("only a Whisper model takes a language; leave it out.")
-            language = known_code(language, self.languages)
-        prompt = options.pop("prompt", None) or ""
-        if not isinstance(prompt, str) or (prompt and not self.takes_prompt):
-            raise UserError("only a Whisper model takes a prompt, which is text; leave it out.")
-        decode = with_options(self._config, task, last.modality, options)
-        return _Options(decode, language, prompt, options.get("max_frames") is not None)
-
-    def _begin_text(
-        self,
-        task: Task,
-        options: _Options,
-        audio: Audio,
-        on_progress: Callable[[], object] | None = None,
-        timed: bool = False,
-    ) -> Transcription:
-        fields: dict[str, Any] = {"language": options.language, "context": options.prompt}
-        recording = Recording(self._decoder, task, audio, **fields)
-        return Transcription(recording, options.decode, timed, options.may_cut, on_progress)
-
-    def _begin(
-        self,
-        task: Task,
-        options: _Options,
-        conditions: Sequence[Any],
-        on_progress: Callable[[], object] | None = None,
-        **more: Any,
-    ) -> Answer:
-        with refusing_what_does_not_fit():
-            request = make_request(self._decoder, task, conditions, **more)
-        request.language, request.context = options.language, options.prompt
-        return Answer(self._decoder, task, request, options.decode, options.may_cut, on_progress)

@@ -1,11 +1,12 @@
-"""From a caller's messages to the turns of a dialogue."""
+"""From a caller's messages to the assistant's next turn."""
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from speechlm.api.answer import Answer
+from speechlm.api.call import Call, OnProgress
 from speechlm.errors import UserError
 from speechlm.formats.datadir.messages import Turn, parse_messages
 from speechlm.sequence.task import USER
@@ -13,9 +14,9 @@ from speechlm.sequence.task import USER
 Message = Mapping[str, Any]
 
 
-@contextmanager
-def turns_of(messages: Sequence[Message]) -> Iterator[list[Turn]]:
-    """Clips that came as bytes are files meanwhile."""
+def begin_reply(
+    call: Call, messages: Sequence[Message], on_progress: OnProgress = None, seed: int | None = None
+) -> Answer:
     turns: list[Turn] = []
     with tempfile.TemporaryDirectory(prefix="speechlm-chat-") as folder:
         for number, message in enumerate(messages):
@@ -27,7 +28,7 @@ def turns_of(messages: Sequence[Message]) -> Iterator[list[Turn]]:
                 turns.append((role, modality, content))
         if not turns or turns[-1][0] != USER:
             raise UserError("there is nothing to answer. End the messages with one of the user's.")
-        yield turns
+        return call.answer([turns], on_progress, seed=seed)
 
 
 def parsed(message: Message, place: str) -> list[Turn]:

@@ -18,7 +18,7 @@ COMMANDS = {
     "align": "time the words of a known text, or cut long recordings into training data",
     "speak": "turn text into a WAV file",
     "serve": "serve a model to a browser and to OpenAI clients",
-    "export": "convert a Whisper for faster-whisper",
+    "export": "convert a model for transformers or faster-whisper",
     "score": "score hypotheses against references",
     "evaluate": "run a model on any corpus, and score it",
     "compare": "set experiments side by side, and test their differences",

@@ -1,4 +1,4 @@
-"""Serve a model: OpenAI's audio API, and a page to try it."""
+"""Serve a model: OpenAI's audio and chat API, and a page to try it."""
 
 import argparse
 import ipaddress
@@ -32,7 +32,13 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
     parser.add_argument("--max-upload-mb", type=at_least(1), default=25, help="default: 25")
     parser.add_argument(
+        "--max-minutes", type=at_least(1), default=60, help="of audio in a request; default: 60"
+    )
+    parser.add_argument(
         "--max-requests", type=at_least(1), default=64, help="open at a time; default: 64"
+    )
+    parser.add_argument(
+        "--max-streams", type=at_least(1), default=8, help="live ones at a time; default: 8"
     )
     parser.add_precision_option()
     keys = parser.add_mutually_exclusive_group()
@@ -128,8 +134,10 @@ def main() -> None:
     with needs_extra("serve"):
         import python_multipart  # noqa: F401  FastAPI would miss it only once the model is loaded.
         import uvicorn
+        import websockets  # noqa: F401  Without it, uvicorn would refuse each stream.
 
         from speechlm.serve.app import create_app
+        from speechlm.serve.live import SERVER_OPTIONS
 
     # uvicorn raises the signal again once it has stopped; an unpacked archive must still go.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -139,11 +147,12 @@ def main() -> None:
         with ThreadPoolExecutor(1) as loader:
             model = loader.submit(_load, arguments).result()
         name = public_name(arguments.model)
-        app = create_app(model, name, arguments.max_upload_mb, access, arguments.max_requests)
+        most = arguments.max_requests, arguments.max_streams, arguments.max_minutes
+        app = create_app(model, name, arguments.max_upload_mb, access, *most)
         host, port = listener.getsockname()[:2]
         print(f"http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
         logger.info("Open that address, or give it with /v1 to an OpenAI client. Ctrl-C stops.")
-        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", **SERVER_OPTIONS)).run([listener])
 
 
 if __name__ == "__main__":

@@ -7,11 +7,12 @@ from fastapi import FastAPI, Form, HTTPException, Request
 from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from speechlm.serve import chat, speech, transcripts
+from speechlm.serve import chat, live, speech, transcripts
 from speechlm.serve.access import Access
 from speechlm.serve.page import render_page
 from speechlm.serve.refusals import add_refusals
 from speechlm.serve.traffic import Metrics, Traffic
+from speechlm.serve.uploads import MAX_MINUTES
 from speechlm.serve.workers import Workers
 
 if TYPE_CHECKING:
@@ -27,14 +28,16 @@ def create_app(
     max_upload_mb: int,
     access: Access,
     max_requests: int = 64,
+    max_streams: int = 8,
+    max_minutes: int = MAX_MINUTES,
 ) -> FastAPI:
     # FastAPI's pages about the API load their scripts from the internet.
     app = FastAPI(openapi_url=None)
     metrics = Metrics(lambda: model.batched)
-    workers = Workers(model, metrics)
+    workers = Workers(model, metrics, max_minutes)
     app.add_middleware(Traffic, most_requests=max_requests, metrics=metrics)
     add_refusals(app, max_upload_mb, access)  # Added last, it runs first.
-    page, locked = render_page(model, name, max_upload_mb), render_page()
+    page, locked = render_page(model, name, max_upload_mb, max_minutes), render_page()
     entry = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "speechlm"}
     entry |= {"tasks": model.tasks, "voices": model.speakers, "languages": model.languages}
 
@@ -61,11 +64,11 @@ def create_app(
         return JSONResponse(entry)
 
     @app.post("/v1/audio/transcriptions")
-    async def transcribe(request: Annotated[transcripts.TranscriptionRequest, Form()]) -> Response:
+    async def transcribe(request: Annotated[transcripts.TranscriptRequest, Form()]) -> Response:
         return await transcripts.transcribe(workers, request, "transcribe")
 
     @app.post("/v1/audio/translations")
-    async def translate(request: Annotated[transcripts.TranslationRequest, Form()]) -> Response:
+    async def translate(request: Annotated[transcripts.TranscriptRequest, Form()]) -> Response:
         return await transcripts.transcribe(workers, request, "translate")
 
     @app.post("/v1/audio/speech")
@@ -76,4 +79,5 @@ def create_app(
     async def complete(request: chat.ChatRequest) -> Response:
         return await chat.complete(workers, name, request)
 
+    app.add_api_websocket_route(live.ROUTE, live.LiveStreams(model, max_streams, metrics).serve)
     return app

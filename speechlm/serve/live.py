@@ -11,12 +11,14 @@ from starlette.status import WS_1008_POLICY_VIOLATION
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from speechlm.errors import UserError
+from speechlm.formats.transcript import Word
 from speechlm.serve.access import SUBPROTOCOL
 from speechlm.serve.refusals import error_body, error_response
 from speechlm.serve.traffic import CLIENT_HAS_GONE, Metrics, busy
 
 if TYPE_CHECKING:
     from speechlm import SpeechLM
+    from speechlm.generate.listener import Listener
 
 ROUTE = "/v1/audio/live"
 IDLE_SECONDS = 30
@@ -73,7 +75,7 @@ class LiveStreams:
         await socket.close()
         return 200
 
-    async def _recognize(self, socket: WebSocket, stream: Any, rate: int) -> None:
+    async def _recognize(self, socket: WebSocket, stream: "Listener", rate: int) -> None:
         odd_byte = b""
         while data := await _receive(socket):
             data = odd_byte + data
@@ -115,9 +117,9 @@ async def _receive(socket: WebSocket) -> bytes:
     )
 
 
-async def _send_words(socket: WebSocket, words: list[Any]) -> None:
+async def _send_words(socket: WebSocket, words: list[Word]) -> None:
     for one in words:
-        await _send(socket, {"type": "word", "word": one.word, "start": one.start, "end": one.end})
+        await _send(socket, {"type": "word", **one._asdict()})
 
 
 async def _send(socket: WebSocket, event: dict[str, Any]) -> None:

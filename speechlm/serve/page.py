@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from speechlm.languages import language_name
-from speechlm.serve.uploads import MAX_SECONDS
 
 if TYPE_CHECKING:
     from speechlm import SpeechLM
@@ -25,23 +24,26 @@ OTHERS = {
 }
 
 
-def render_page(model: "SpeechLM | None" = None, name: str = "", max_upload_mb: int = 0) -> str:
+def render_page(
+    model: "SpeechLM | None" = None, name: str = "", max_upload_mb: int = 0, max_minutes: int = 0
+) -> str:
     """Without a model, the page only asks for the key."""
     environment = jinja2.Environment(loader=jinja2.PackageLoader("speechlm.serve"), autoescape=True)
     environment.filters |= {"in_words": _in_words, "duration": _duration}
     template = environment.get_template("page.html.j2")
     if model is None:
         return template.render()
+    served = dict.fromkeys(model.chat_tasks[:1], "answer questions") | SERVED
     others = (
-        OTHERS.get(task, f"do the task “{task}”") for task in model.tasks if task not in SERVED
+        OTHERS.get(task, f"do the task “{task}”") for task in model.tasks if task not in served
     )
     return template.render(
         model=model,
         name=name,
-        served=[words for task, words in SERVED.items() if task in model.tasks],
+        served=[words for task, words in served.items() if task in model.tasks],
         others=list(dict.fromkeys(others)),
         languages=sorted((language_name(code), code) for code in model.languages),
-        max_seconds={"asr": MAX_SECONDS} | model.max_seconds,
+        max_seconds={"asr": 60 * max_minutes} | model.max_seconds,
         max_upload_mb=max_upload_mb,
     )
 

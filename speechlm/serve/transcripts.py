@@ -6,9 +6,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from fastapi import UploadFile
-from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from fastapi.responses import JSONResponse, Response
 from pydantic import Field
 
+from speechlm.formats.transcript import Transcript
 from speechlm.languages import known_code
 from speechlm.serve.events import Event, EventStream, Growth
 from speechlm.serve.requests import MAX_INPUT_CHARACTERS, ApiRequest, naming
@@ -18,32 +19,27 @@ if TYPE_CHECKING:
     from speechlm.api.transcription import Transcription
 
 TASKS = {"transcribe": "asr", "translate": "st"}
+WARNING_HEADER = "X-Warning"
+# A longer recording is not refused for one piece that was cut off.
+WHOLE_OR_NOTHING_SECONDS = 60
 
 
-class TranslationRequest(ApiRequest):
+class TranscriptRequest(ApiRequest):
     file: UploadFile
     language: str | None = None
     prompt: str = Field("", max_length=MAX_INPUT_CHARACTERS)
-    response_format: Literal["json", "text", "verbose_json"] = "json"
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    granularities: list[Literal["segment", "word"]] = Field([], alias="timestamp_granularities[]")
+    include: list[str] = Field([], alias="include[]")
     temperature: float | None = Field(None, ge=0, allow_inf_nan=False)
+    chunking_strategy: str = "auto"
     stream: bool = False
 
 
-class TranscriptionRequest(TranslationRequest):
-    chunking_strategy: str = "auto"
-    granularities: list[str] = Field([], alias="timestamp_granularities[]")
-
-    def ignored(self, **is_ignored: object) -> list[str]:
-        return super().ignored(
-            **is_ignored,
-            chunking_strategy=self.chunking_strategy != "auto",
-            timestamp_granularities=set(self.granularities) - {"segment"},
-        )
-
-
-async def transcribe(workers: Workers, request: TranslationRequest, action: str) -> Response:
-    model = workers.model
-    options: dict[str, Any] = {}
+async def transcribe(workers: Workers, request: TranscriptRequest, action: str) -> Response:
+    model, form = workers.model, request.response_format
+    is_verbose, is_subtitles = form == "verbose_json", form in ("srt", "vtt")
+    options: dict[str, Any] = {"timed": True} if is_verbose or is_subtitles else {}
     if request.language and model.languages:
         options["language"] = known_code(request.language, model.languages)
     if request.prompt and model.takes_prompt:
@@ -53,38 +49,69 @@ async def transcribe(workers: Workers, request: TranslationRequest, action: str)
     ignored = request.ignored(
         language=request.language and not model.languages,
         prompt=request.prompt and not model.takes_prompt,
-        response_format=request.stream and request.response_format == "verbose_json",
+        response_format=request.stream and is_subtitles,
+        chunking_strategy=request.chunking_strategy != "auto",
+        timestamp_granularities="word" in request.granularities and not is_verbose,
+        **{"include[]": set(request.include) - ({"subtitles"} if is_verbose else set())},
     )
-    growth, seconds = Growth() if request.stream else None, 0.0
-
-    timed = request.response_format == "verbose_json"
+    growth = Growth() if request.stream else None
 
     def begin() -> "Transcription":
-        nonlocal seconds
         with workers.uploads() as uploads:
             path = uploads.as_wav(request.file.file, request.file.filename or "the upload")
-            seconds = uploads.seconds
-            return model.begin_text(TASKS[action], path, growth, timed, **options)
+            return model.begin_text(TASKS[action], path, growth, **options)
 
     answer = await workers.begin(begin)
-    if growth:
-        if answer.future.done():
-            answer.whole()  # A refusal can still have its own status.
-        return naming(ignored, EventStream(answer, _events(answer, growth)))
-    respond = partial(_response, answer, request.response_format, action, seconds)
-    return naming(ignored, await workers.finish(answer, respond))
+    if growth is None:
+        respond = partial(_response, answer, request, action)
+        return naming(ignored, await workers.finish(answer, respond))
+    if answer.future.done():
+        _outcome(answer)  # A refusal can still have its own status.
+
+    async def events() -> AsyncIterator[Event]:
+        async for delta in growth.deltas(answer, lambda: _outcome(answer)[0].text):
+            yield {"type": "transcript.text.delta", "delta": delta}
+        body = await workers.finish(answer, partial(_as_json, answer, request, action))
+        yield {"type": "transcript.text.done", **body}
+
+    return naming(ignored, EventStream(answer, events()))
 
 
-def _response(answer: "Transcription", form: str, action: str, seconds: float) -> Response:
-    text = str(answer.whole())
-    if form == "text":
-        return PlainTextResponse(f"{text}\n")
-    if form == "json":
-        return JSONResponse({"text": text})
-    transcript, segments = answer.transcript(), []
+def _outcome(answer: "Transcription") -> tuple[Transcript, str | None]:
+    """With a warning, if a piece was cut off."""
+    from speechlm.api import CutOff
+
+    try:
+        return answer.transcript(), None
+    except CutOff as error:
+        if error.transcript is None or error.transcript.seconds <= WHOLE_OR_NOTHING_SECONDS:
+            raise
+        return error.transcript, str(error)
+
+
+def _response(answer: "Transcription", request: TranscriptRequest, action: str) -> Response:
+    (transcript, warning), form = _outcome(answer), request.response_format
+    headers = {WARNING_HEADER: warning.encode("ascii", "replace").decode()} if warning else {}
+    if form == "vtt":
+        return Response(transcript.vtt(), 200, headers, "text/vtt")
+    if form in ("text", "srt"):
+        text = transcript.srt() if form == "srt" else f"{transcript.text}\n"
+        return Response(text, 200, headers, "text/plain")
+    return JSONResponse(_as_json(answer, request, action), 200, headers)
+
+
+def _as_json(answer: "Transcription", request: TranscriptRequest, action: str) -> dict[str, Any]:
+    transcript, warning = _outcome(answer)
+    body: dict[str, Any] = {"text": transcript.text} | ({"warning": warning} if warning else {})
+    if request.response_format != "verbose_json":
+        return body
+    # OpenAI gives the language of the text, and Whisper translates into English.
+    language = transcript.language and ("en" if action == "translate" else transcript.language)
+    body |= {"task": action, "language": language or "unknown", "duration": transcript.seconds}
+    body["segments"] = []
     for number, segment in enumerate(transcript.segments):
-        details, data = answer.details(segment), segment.text.encode()
-        segments.append(
+        details, text = answer.details(segment), segment.text.encode()
+        body["segments"].append(
             {
                 "id": number,
                 "seek": 0,
@@ -94,17 +121,12 @@ def _response(answer: "Transcription", form: str, action: str, seconds: float) -
                 "tokens": details.tokens,
                 "temperature": details.temperature,
                 "avg_logprob": details.mean_log_prob,
-                "compression_ratio": len(data) / len(zlib.compress(data)),
+                "compression_ratio": len(text) / len(zlib.compress(text)),
                 "no_speech_prob": details.no_speech,
             }
         )
-    # OpenAI gives the language of the text, and Whisper translates into English.
-    language = transcript.language and ("en" if action == "translate" else transcript.language)
-    about = {"task": action, "language": language or "unknown", "duration": seconds}
-    return JSONResponse({"text": text, **about, "segments": segments})
-
-
-async def _events(answer: "Transcription", growth: Growth) -> AsyncIterator[Event]:
-    async for delta in growth.deltas(answer, answer.whole):
-        yield {"type": "transcript.text.delta", "delta": delta}
-    yield {"type": "transcript.text.done", "text": answer.whole()}
+    if "word" in request.granularities:
+        body["words"] = [word._asdict() for word in transcript.words]
+    if "subtitles" in request.include:
+        body["subtitles"] = {"srt": transcript.srt(), "vtt": transcript.vtt()}
+    return body

@@ -20,23 +20,26 @@ import soundfile
 from speechlm.errors import UserError
 from speechlm.formats.audio.decoding import open_recording
 
-MAX_SECONDS = 3600
-MAX_SAMPLES = MAX_SECONDS * 48_000 * 2
+MAX_MINUTES = 60
+# With more samples a second than this, the limit on length is lower in proportion.
+USUAL_SAMPLES = 48_000 * 2
 MAX_MEMORY_BYTES = 1 << 29
-MAX_CPU_SECONDS = 300
+CPU_SECONDS_A_MINUTE = 5
 _TOO_COSTLY = "the file is damaged, or takes too much memory or time to decode ({})."
 
 
 class UploadDecoder:
     """For one caller at a time. The process starts on first use, and again if it has died."""
 
-    _process: "subprocess.Popen[str] | None" = None
+    def __init__(self, max_minutes: int = MAX_MINUTES) -> None:
+        self._max_minutes = max_minutes
+        self._process: subprocess.Popen[str] | None = None
 
     def decode(self, source: str, target: str, share: float) -> tuple[float, float]:
         """Given the share of the limit on length that is left, its seconds and its own share."""
         if self._process is None or self._process.poll() is not None:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__],
+                [sys.executable, "-m", __name__, str(self._max_minutes)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
@@ -94,30 +97,34 @@ def _end(process: "subprocess.Popen[str]") -> None:
         process.kill()
 
 
-def _write_wav(source: str, target: str, share: float) -> tuple[float, float]:
+def _write_wav(source: str, target: str, share: float, minutes: int) -> tuple[float, float]:
     with open_recording(source) as recording, open(target, "wb") as file:
         rate, frames = recording.rate, 0
-        max_frames = min(MAX_SECONDS * rate, MAX_SAMPLES // recording.channels)
-        with soundfile.SoundFile(file, "w", rate, recording.channels, "FLOAT", format="WAV") as wav:
+        max_frames = 60 * minutes * min(rate, USUAL_SAMPLES // recording.channels)
+        with soundfile.SoundFile(
+            file, "w", rate, recording.channels, "FLOAT", format="RF64"
+        ) as wav:
             for block in recording.blocks():
                 if (frames := frames + len(block)) > share * max_frames:
                     raise UserError(
                         f"the recording is longer than the limit ({source}; "
                         f"{max_frames / rate / 60:.3g} minutes at its rate and channels, for all "
-                        "of a request). Send it in parts."
+                        "of a request). Send it in parts, or start the server with a higher "
+                        "--max-minutes."
                     )
                 wav.write(block)
     return frames / rate, frames / max_frames
 
 
-def _answer_requests() -> None:
+def _answer_requests(minutes: int) -> None:
     """Each line has the arguments of `decode`, and gets its result or the reason for a refusal."""
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     for line in sys.stdin:
         source, target, share = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)  # Its signal ends the process.
+        # Its signal ends the process.
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS_A_MINUTE * minutes)
         try:
-            answer: object = _write_wav(source, target, share)
+            answer: object = _write_wav(source, target, share, minutes)
         except UserError as error:
             answer = str(error)
         except MemoryError:
@@ -126,4 +133,4 @@ def _answer_requests() -> None:
 
 
 if __name__ == "__main__":
-    _answer_requests()
+    _answer_requests(int(sys.argv[1]))

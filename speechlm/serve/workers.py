@@ -22,12 +22,12 @@ AUDIO_THREADS = 4
 
 
 class Workers:
-    def __init__(self, model: "SpeechLM", metrics: Metrics) -> None:
+    def __init__(self, model: "SpeechLM", metrics: Metrics, max_minutes: int) -> None:
         self.model, self._metrics = model, metrics
         self._steps, self._audio = ThreadPoolExecutor(1), ThreadPoolExecutor(AUDIO_THREADS)
         self._uploads: LifoQueue[UploadDecoder] = LifoQueue()
         for _ in range(AUDIO_THREADS):
-            self._uploads.put(UploadDecoder())
+            self._uploads.put(UploadDecoder(max_minutes))
 
     @contextmanager
     def uploads(self) -> Iterator[Uploads]:

@@ -6,14 +6,17 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import cache
 from types import SimpleNamespace
 
 import av
 import numpy as np
 import openai
+import soundfile
 import toy
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
+from support import REPO
 
 from speechlm import UserError
 from speechlm.api.answer import Speech
@@ -25,12 +28,36 @@ from speechlm.serve.app import create_app
 from speechlm.serve.live import SERVER_OPTIONS
 
 RATE = 22050
+CLIPS = REPO / "egs" / "demo" / "clips"
+TALK = {2: "four seven", 9: "two nine", 65: "six one"}
 SENTENCES = ["white red blue", "green", "blue green", "red white"]
 
 
 def said(number):
     """The clip of one of the `talker`'s dialogues."""
     return toy.say(SENTENCES[number].split(), toy.SPEAKERS[number % 2]), toy.RATE
+
+
+def digits(text):
+    """In one of the demo's voices. The first rendition of each word is not trained on."""
+    recording, rate = soundfile.read(CLIPS / "john.ogg")
+    rows = [line.split() for line in (CLIPS / "index.tsv").read_text().splitlines()]
+    spans = {word: slice(int(a), int(b)) for voice, word, a, b in rows[:0:-1] if voice == "john"}
+    parts = [
+        part for word in text.split() for part in (np.zeros(rate // 12), recording[spans[word]])
+    ]
+    return np.concatenate(parts[1:]), rate
+
+
+@cache
+def talk():
+    """`TALK`, with silence between its phrases."""
+    rate = soundfile.info(CLIPS / "john.ogg").samplerate
+    samples = np.zeros((max(TALK) + 3) * rate)
+    for second, text in TALK.items():
+        phrase, _ = digits(text)
+        samples[second * rate :][: len(phrase)] = phrase
+    return samples, rate
 
 
 def tone(hertz, seconds=0.5, rate=RATE):

@@ -1,6 +1,7 @@
 import threading
 
 import pytest
+from support import REPO
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +23,13 @@ def steps(monkeypatch):
     monkeypatch.setattr(CausalPredictor, "log_probs", wait)
     yield allowed
     allowed.release(10_000)
+
+
+@pytest.fixture(scope="session")
+def demo():
+    from speechlm import SpeechLM
+
+    return SpeechLM.from_pretrained(REPO / "test" / "fixtures" / "formats_3" / "demo")
 
 
 @pytest.fixture(scope="session")

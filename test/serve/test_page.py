@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import threading
 
 import numpy as np
@@ -12,14 +13,26 @@ from fastapi.responses import HTMLResponse
 from firefox import open_firefox
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
-from serving import RATE, Tuner, running, serving, tone, write_compressed
-from support import REPO
+from serving import (
+    RATE,
+    TALK,
+    Tuner,
+    digits,
+    running,
+    said,
+    serving,
+    talk,
+    tone,
+    until,
+    write_compressed,
+)
 
 from speechlm import SpeechLM
 from speechlm.serve.access import Access
 from speechlm.serve.app import create_app
 
 MARKUP = '<img src=x onerror=alert(1)>  "{{7*7}}'
+SYSTEM = [{"role": "system", "content": "white"}]
 
 
 @pytest.fixture(scope="module", params=["chromium", "firefox"])
@@ -126,6 +139,69 @@ def test_text_is_spoken_in_the_chosen_voice_and_speak_keeps_the_focus(browser, m
     assert not find(browser, "#speak audio").is_displayed()
 
 
+def test_words_come_live_from_the_microphone_and_the_key_goes_with_them(browser):
+    if browser.name == "firefox" and "PULSE_SERVER" not in os.environ:
+        pytest.skip("Firefox runs no AudioContext without a sound server; set PULSE_SERVER")
+    with serving(Tuner(can_listen=True), access=Access(key="s3 cret"), max_streams=1) as address:
+        browser.get(address)
+        find(browser, "#key").send_keys("s3 cret", Keys.ENTER)
+        WebDriverWait(browser, 60, poll_frequency=0.1).until(lambda _: "tuner" in browser.title)
+        find(browser, "#record").click()
+        wait_for(browser, "#growing", "textContent", lambda shown: "<b>600 <b>600" in shown)
+        assert find(browser, "#record").text == "Stop"
+        find(browser, "#record").click()
+        wait_for_text(browser, "#listen", "<b>600</b> Hz")
+        assert not find(browser, "#growing").is_displayed()
+
+
+def test_a_recording_goes_on_when_no_live_stream_is_free(browser):
+    with serving(Tuner(can_listen=True), max_streams=0) as address:
+        browser.get(address)
+        find(browser, "#record").click()
+        wait_for(browser, "#trouble", "textContent", lambda shown: "is busy" in shown)
+        assert find(browser, "#record").text == "Stop"
+
+
+def test_a_conversation_is_held_and_a_failed_turn_is_no_part_of_it(browser, talker, tmp_path):
+    model, sent = SpeechLM.from_pretrained(talker), []
+    begin = model.begin_chat
+    model.begin_chat = lambda messages, *more: begin(
+        SYSTEM + (sent.append(messages) or messages), *more
+    )
+    soundfile.write(tmp_path / "clip.wav", *said(0))
+
+    def send(text, answer):
+        find(browser, "#question").send_keys(text, Keys.ENTER)
+        wait_for(browser, "#log", "textContent", lambda shown: shown.endswith(answer))
+        wait_for(browser, "#send", "ariaDisabled", lambda busy: busy == "false")
+
+    with serving(model) as address:
+        browser.get(address)
+        assert "This model can answer questions." in find(browser, "main").text
+        find(browser, "#chat [type=file]").send_keys(str(tmp_path / "clip.wav"))
+        send("", "white red blue")
+        find(browser, "#question").send_keys(MARKUP, Keys.ENTER)
+        wait_for_text(browser, "#chat", "nothing like '<img'", "error")
+        assert find(browser, "#question").get_property("value") == MARKUP
+        find(browser, "#question").clear()
+        send("white white", "weiß rot blau")
+        turns = [one.text for one in browser.find_elements("css selector", "#log li")]
+        assert turns == ["", "white red blue", "white white", "weiß rot blau"]
+        assert find(browser, "#log audio").get_property("duration") == pytest.approx(0.36, abs=0.01)
+        assert [one["role"] for one in sent[-1]] == ["user", "assistant", "user"]
+
+        find(browser, "#restart").click()
+        find(browser, "#chat .record").click()
+        wait_for(browser, "#chat [role=timer]", "textContent", lambda shown: "1 s" in shown)
+        find(browser, "#chat .record").click()
+        wait_for(browser, "#clip", "src", bool)
+        find(browser, "#question").send_keys("red", Keys.ENTER)
+        until(lambda: len(sent) == 4)
+        assert [[part["type"] for part in one["content"]] for one in sent[-1]] == [
+            ["audio", "text"]
+        ]
+
+
 def test_a_proxys_page_is_no_answer(browser, tmp_path):
     app, statuses = create_app(Tuner(), "tuner", 1, Access()), [200, 200, 502]
 
@@ -194,7 +270,6 @@ def test_the_page_offers_only_what_the_model_does(browser, tasks, sections, word
 
 
 # The demo's own model behind the page.
-CLIPS = REPO / "egs" / "demo" / "clips"
 SPOKEN = """
 const blob = await (await fetch(document.querySelector("#speak audio").src)).blob();
 const files = new DataTransfer(), chooser = document.querySelector("#file");
@@ -216,11 +291,6 @@ navigator.mediaDevices.getUserMedia = async () => {
   return (source.captureStream ?? source.mozCaptureStream).call(source);
 };
 """
-
-
-@pytest.fixture(scope="module")
-def demo():
-    return SpeechLM.from_pretrained(REPO / "test" / "fixtures" / "formats_3" / "demo")
 
 
 def read_back(browser):
@@ -256,12 +326,8 @@ def test_spoken_digits_are_read_back(browser, demo):
 
 
 def test_a_quiet_recording_with_pauses_is_understood(browser, demo):
-    recording, rate = soundfile.read(CLIPS / "john.ogg")
-    rows = [line.split() for line in (CLIPS / "index.tsv").read_text().splitlines()]
-    # The first rendition of each word is not trained on.
-    spans = {word: slice(int(a), int(b)) for voice, word, a, b in rows[:0:-1] if voice == "john"}
-    words = recording[spans["four"]], np.zeros(rate // 12), recording[spans["seven"]]
-    samples = 0.2 * np.concatenate([np.zeros(2 * rate), *words, np.zeros(2 * rate)])
+    words, rate = digits("four seven")
+    samples = 0.2 * np.concatenate([np.zeros(2 * rate), words, np.zeros(2 * rate)])
     file = io.BytesIO()
     hiss = np.random.default_rng(0).normal(0, 1e-4, len(samples))
     soundfile.write(file, samples + hiss, rate, format="WAV")
@@ -270,3 +336,31 @@ def test_a_quiet_recording_with_pauses_is_understood(browser, demo):
         browser.execute_script(MICROPHONE, base64.b64encode(file.getvalue()).decode())
         find(browser, "#record").click()
         assert read_back(browser) == "four seven"
+
+
+# The browser's own parser reads the WebVTT.
+SUBTITLES = """return (async () => {
+  const track = Object.assign(document.createElement("track"), { src: vtt.href });
+  document.createElement("video").append(track);
+  await new Promise((resolve) => { track.onload = resolve; track.track.mode = "hidden"; });
+  const cues = [...track.track.cues].map((cue) => [Math.round(cue.startTime), cue.text]);
+  return [cues, vtt.download, srt.download, await (await fetch(srt.href)).text()];
+})()"""
+
+
+def test_a_word_plays_from_its_time_and_subtitles_can_be_saved(browser, demo, tmp_path):
+    soundfile.write(tmp_path / "my.talk.flac", *talk())
+    with serving(demo) as address:
+        browser.get(address)
+        find(browser, "#file").send_keys(str(tmp_path / "my.talk.flac"))
+        assert read_back(browser) == " ".join(TALK.values())
+    watch = "const a = arguments[0]; a.onplay = () => { a.title = a.currentTime; a.pause(); }"
+    browser.execute_script(watch, find(browser, "#listen audio"))
+    browser.find_elements("css selector", ".word")[4].click()
+    wait_for(browser, "#listen audio", "title", lambda at: abs(float(at or 0) - 65) < 0.5)
+    ActionChains(browser).send_keys(Keys.LEFT, Keys.LEFT, Keys.ENTER).perform()
+    wait_for(browser, "#listen audio", "title", lambda at: abs(float(at) - 9) < 0.5)
+    wait_for(browser, ".playing", "textContent", lambda word: word == "two")
+    cues, *names, srt = browser.execute_script(SUBTITLES)
+    assert dict(cues) == TALK and names == ["my.talk.vtt", "my.talk.srt"]
+    assert srt.startswith("1\n00:00:0") and find(browser, "#srt").is_displayed()

@@ -36,7 +36,7 @@ def render_audit(
     examples = [
         Example(
             one.id,
-            {"Transcript": one.transcript, f"Doubt {one.score:.2f}": one.reason},
+            [("Transcript", one.transcript), (f"Doubt {one.score:.2f}", one.reason)],
             {"Audio": clips.embed(samples, SAMPLE_RATE)},
             alignment.pairs(),
         )

@@ -128,7 +128,7 @@ class Examples:
         if not (turns := self._scored.decoded.turns.get(utt_id)):
             return [("Question", question)], self._clips(utt_id, ["input"])
         texts: list[tuple[str, str | None]] = []
-        clips = {}
+        clips: dict[str, tuple[str, str]] = {}
         for role, parts in groupby(turns, attrgetter("role")):
             words = []
             for _, content in parts:

@@ -71,7 +71,7 @@ def test_what_the_model_cannot_answer_whole_is_refused_in_seconds(tmp_path):
         serving(SpeechLM.from_pretrained(folder)) as address,
         openai.OpenAI(base_url=f"{address}/v1", api_key="-", max_retries=0, timeout=120) as client,
     ):
-        for count, cause in [(1, "cut off|too long"), (20, r"lasts 7\.2 s")]:
+        for count, cause in [(1, "cut off|too long"), (20, "cut off in the piece from 0 s")]:
             soundfile.write(tmp_path / "a.wav", toy.say(words * count, "ann"), toy.RATE)
             with pytest.raises(openai.BadRequestError, match=cause):
                 client.audio.transcriptions.create(model="-", file=tmp_path / "a.wav")

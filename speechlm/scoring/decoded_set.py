@@ -20,7 +20,8 @@ from speechlm.text_files import read_lines
 if TYPE_CHECKING:
     from speechlm.scoring.privacy import Redactor
 
-KINDS_TABLE = "utt2kind"
+# A corpus's column `kind` becomes the second if its values are of several words.
+KIND_TABLES = "utt2kind", "text.kind"
 _DECODED_AUDIO = {
     "generated": "wav.scp",
     "resynthesized": "resynthesized.scp",
@@ -85,7 +86,7 @@ class DecodedSet:
 
     @cached_property
     def kinds(self) -> dict[str, str]:
-        return self.reference_table(KINDS_TABLE)
+        return next(filter(None, map(self.reference_table, KIND_TABLES)), {})
 
     @cached_property
     def audio(self) -> dict[str, Mapping[str, AudioSource]]:

@@ -171,7 +171,7 @@ def _sample_rate(decoding: Decoding) -> int | None:
 
 def _conversations(decoding: Decoding, root: Path | None) -> tuple[Path, dict[str, list["Turn"]]]:
     """A folder whose `text` is the assistant's last turns, and what comes before each."""
-    from speechlm.scoring.decoded_set import KINDS_TABLE, Turn
+    from speechlm.scoring.decoded_set import KIND_TABLES, Turn
 
     source, folder = decoding.checked, decoding.directory / "references"
     texts, turn_lists = read_table(source / TURN_TABLES["text"]), read_table(source / TURNS_TABLE)
@@ -182,6 +182,6 @@ def _conversations(decoding: Decoding, root: Path | None) -> tuple[Path, dict[st
         references[dialogue] = " ".join(texts.get(turns[-1][1], "").split()) if turns else ""
         before[dialogue] = [Turn(part.role, contents.get(key)) for part, key in turns[:-1]]
     write_table(folder / "text", references)
-    for name in "utt2spk", KINDS_TABLE:
+    for name in "utt2spk", *KIND_TABLES:
         write_table(folder / name, read_table(source / name) if (source / name).is_file() else {})
     return folder, before

@@ -21,8 +21,8 @@ def table(values):
     return {f"u{number:03}": value for number, value in enumerate(values)}
 
 
-def scored(work, references, answers, kinds=None, metrics=METRICS, **fields):
-    tables = {"text": table(references)} | ({"utt2kind": table(kinds)} if kinds else {})
+def scored(work, references, answers, kinds=None, metrics=METRICS, name="utt2kind", **fields):
+    tables = {"text": table(references)} | ({name: table(kinds)} if kinds else {})
     work.add("qa", metrics, tables, {"text": table(answers)}, **fields)
     return work.score()["qa/test"]
 
@@ -96,7 +96,7 @@ def test_the_report_shows_question_clip_answer_and_reference(work, voice, tmp_pa
     asked = [Turn("system", "Be brief."), clip, Turn("user", "<i>Who?"), Turn("user", None)]
     answers, kinds = ["Ann."] * 40, ["first"] * 20 + ["second"] * 20
     answers[33] = "<b>Bob"
-    scored(work, ["Ann"] * 40, answers, kinds, turns=table([asked] * 40))
+    scored(work, ["Ann"] * 40, answers, kinds, name="text.kind", turns=table([asked] * 40))
     page = (work.experiment / "report.html").read_text()
     articles = re.findall("<article>.*?</article>", page, re.DOTALL)
     assert len(articles) == 16 and articles[8].count('src="data:audio/flac') == 1

@@ -13,6 +13,7 @@ from tiny_audio_llms import CHAT_TEMPLATE, CHATML, TEXT
 
 from speechlm import SpeechLM, UserError
 from speechlm.bin import export
+from speechlm.models.folder import ModelFolder
 from speechlm.models.opening import open_model
 from speechlm.sequence.builder import Segment
 
@@ -73,6 +74,7 @@ def test_transformers_alone_gives_the_same_answer(workdir, tmp_path, monkeypatch
     model, report = kind.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
 
+    as_published = SpeechLM.from_pretrained(folder)
     short = soundfile.read(workdir / "data/test/u0.wav", dtype="float32")[0]
     answers = set()
     for clip in short, short.repeat(4), None:  # One chunk, two, and text alone.
@@ -88,6 +90,7 @@ def test_transformers_alone_gives_the_same_answer(workdir, tmp_path, monkeypatch
         ids = model.generate(**inputs, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :]
         answers.add(answer := processor.decode(ids, skip_special_tokens=True).strip())
         assert ours.chat(messages((clip, 16000)), max_frames=12) == answer
+        assert as_published.chat(messages((clip, 16000)), max_frames=12) == answer
     assert len(answers) == 3
 
     # More closely: the likelihood of an answer.
@@ -127,3 +130,14 @@ def test_so_are_other_parts(family, plain_workdir, tmp_path, monkeypatch, name, 
     toy.export_untrained(toy.make_run(plain_workdir, *family(name), experiment=tmp_path))
     with pytest.raises(UserError, match=message):
         convert(monkeypatch, tmp_path, tmp_path / "voxtral")
+
+
+def test_a_whisper_is_copied_without_our_own_files(family, plain_workdir, tmp_path, monkeypatch):
+    run = toy.make_run(plain_workdir, *family("whisper"), experiment=tmp_path)
+    _, ours = toy.export_untrained(run)
+    ours.family.finish_export(ModelFolder.open(tmp_path))
+    convert(monkeypatch, tmp_path, folder := tmp_path / "plain")
+    transformers.WhisperProcessor.from_pretrained(folder)
+    theirs = transformers.WhisperForConditionalGeneration.from_pretrained(folder)
+    torch.testing.assert_close(theirs.state_dict(), ours.backbone.state_dict())
+    assert not hasattr(theirs.config, "vocabulary") and not (folder / "tokenizers").exists()

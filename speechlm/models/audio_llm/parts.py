@@ -59,14 +59,17 @@ class Listener(ClipByClip):
     def __init__(self, whole: Any) -> None:
         """It takes the language model out of `whole`."""
         super().__init__()
-        self.model, self._width = whole.base_model, whole.lm_head.in_features
-        self.model.language_model = stand_in = _NoLanguageModel()
-        self.model.get_input_embeddings = stand_in.get_input_embeddings = lambda: self._blank  # type: ignore[assignment, method-assign]
+        self.model: Any = whole.base_model
+        self._width = whole.lm_head.in_features
+        stand_in: Any = _NoLanguageModel()
+        self.model.language_model = stand_in
+        for module in self.model, stand_in:
+            module.get_input_embeddings = lambda: self._blank
         for name, parameter in self.named_parameters():  # Whisper's positions are fixed.
             parameter.requires_grad = not name.endswith("embed_positions.weight")
         for module in self.modules():
             if isinstance(module, nn.BatchNorm1d):
-                module.forward = partial(_batch_norm, module)
+                module.forward = partial(_batch_norm, module)  # type: ignore[method-assign]
 
     def encoders(self) -> list[nn.Module]:
         return [part for part in self.model.children() if isinstance(part, PreTrainedModel)]

@@ -65,7 +65,6 @@ def write_voxtral(folder: ModelFolder, directory: Path) -> None:
         eos_token_id=sorted({marks[TURN_END], marks.get("end", marks[TURN_END])}),
         pad_token_id=processor.tokenizer.pad_token_id,
         suppress_tokens=[config.audio_token_id],
-        max_length=folder.config.model.max_length,
     ).save_pretrained(directory)
 
 

@@ -83,8 +83,8 @@ def _encode(decoder: Decoder, task: Task, part: Part, value: Any) -> np.ndarray:
         return tokenizer.encode(value)
     if part.modality == "label":  # A language; with none, it is identified.
         return tokenizer.encode("" if value is None else known_code(value, decoder.languages))
-    if task.is_dialogue and part.role != ASSISTANT and not value.strip():
-        return tokenizer.encode(value)  # Such as the space between two clips.
+    if task.is_dialogue and not value.strip():
+        return tokenizer.encode(value)  # The space between two clips, or an answer of no words.
     return encode_text(tokenizer, value)
 
 

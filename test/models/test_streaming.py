@@ -188,6 +188,13 @@ def test_it_goes_on_recognising_through_silence_in_the_same_memory(model, decode
     assert sizes[0] == sizes[1] < 100_000
 
 
+def test_it_is_less_sure_of_a_sound_between_two_words(model, monkeypatch):
+    monkeypatch.setitem(live.PITCHES, "either", 1700)
+    clips = [(live.say([word])[0], RATE) for word in ("bc", "either")]
+    sure, unsure = (model.generate("asr", clip).nbest[0][1] for clip in clips)
+    assert unsure < sure < 0
+
+
 def test_a_stream_refuses_what_it_cannot_hear(model):
     stream, quiet = model.listen(), np.zeros(100)
     assert stream.feed(quiet[:0], RATE) == model.listen().finish() == []

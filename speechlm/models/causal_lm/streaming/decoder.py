@@ -7,7 +7,7 @@ import numpy as np
 
 from speechlm.config import DecodeConfig
 from speechlm.formats.transcript import Word
-from speechlm.generate.hypothesis import Bounds, Hypothesis
+from speechlm.generate.hypothesis import Bounds, Hypothesis, scored
 from speechlm.generate.output import Head, Job, Output, Predictor
 from speechlm.generate.request import NO_WORDS, Request
 from speechlm.models.causal_lm.streaming.listening import FrameListener
@@ -103,7 +103,8 @@ class StreamingDecoder(Decoder):
         request.words = words
         # Spelt anew, since the tokens that it wrote do not tell where it ended its words.
         tokens = self.tokenizer("text").encode(" ".join(word.word for word in words))
-        request.outputs = [[Hypothesis(tokens, 0.0, False)]]
+        log_prob = sum(written.log_prob for written in recording.written)
+        request.outputs = [[scored(tokens, log_prob, False, output.search)]]
 
     def measure(self, request: Request, reference: Callable[[], np.ndarray]) -> dict[str, str]:
         pairs = zip(request.words or (), request.emitted, strict=True)

@@ -1,5 +1,6 @@
 """From frames to words, a row at a time. Live audio and whole recordings both come through here."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,8 +16,9 @@ from speechlm.sequence.delay import EMPTY
 TAIL_SECONDS = 1.0
 # A word that the model does not end is ended for it, so that it cannot grow for ever.
 MOST_WORD_TOKENS = 64
-# A word is written once it has seemed due for so many rows. One that came early would come twice.
-PATIENCE = 2
+# A word is written once it has seemed this likely to be due for so many rows. One that came early
+# would come twice. These and the next were chosen on AN4's validation set.
+DUE_FROM, PATIENCE = 0.3, 2
 # Every row of a word has a vote on its token, which loses this much of its weight with each row.
 FADING = 0.15
 
@@ -29,6 +31,7 @@ class Written(NamedTuple):
     end: int
     heard: int
     """How much audio the model had when it wrote the word."""
+    log_prob: float
 
 
 @dataclass
@@ -38,6 +41,7 @@ class _Pending:
     start: int = 0
     end: int = 0
     tokens: list[int] = field(default_factory=list)
+    log_prob: float = 0.0
 
 
 class Streams:
@@ -68,13 +72,14 @@ class Streams:
         votes = (1 - pause[:, None]) * of_tokens.float().softmax(dim=-1).cpu().numpy()
         self._votes = (1 - FADING) * self._votes + votes
         tokens = self._votes.argmax(axis=1)
-        self._due = (self._due + 1) * (piece + last > 0.5)
+        shares = (self._votes.max(axis=1) + 1e-30) / (self._votes.sum(axis=1) + 1e-30)
+        self._due = (self._due + 1) * (piece + last > DUE_FROM)
         writes = self._due >= [1 if word.tokens else PATIENCE for word in self._pending]
         self._due[writes], self._votes[writes] = 0, 0
         waiting = np.where(pause > 0.5, Mark.PAUSE, Mark.WORD)
         marks = np.where(writes, np.where(piece > last, Mark.PIECE, Mark.LAST), waiting)
         self._fed, self._heard = (np.where(writes, tokens, EMPTY), marks), self._heard + 1
-        return list(map(self._note, range(len(marks)), marks.tolist(), tokens.tolist()))
+        return list(map(self._note, range(len(marks)), marks.tolist(), tokens.tolist(), shares))
 
     def unfinished(self, stream: int) -> Written | None:
         """Ends the word that the stream has begun to write, if it has."""
@@ -82,15 +87,17 @@ class Streams:
         if not word.tokens:
             return None
         self._pending[stream] = _Pending(word.end)
-        return Written(word.tokens, min(word.start, word.end - 1), word.end, self._heard)
+        start = min(word.start, word.end - 1)
+        return Written(word.tokens, start, word.end, self._heard, word.log_prob)
 
-    def _note(self, stream: int, mark: int, token: int) -> Written | None:
+    def _note(self, stream: int, mark: int, token: int, share: float) -> Written | None:
         word, moment = self._pending[stream], max(1, self._heard - self._delays[stream])
         if mark == Mark.PAUSE:
             word.start = word.start if word.tokens else moment
         elif mark != Mark.WORD:
             word.end = word.end if word.tokens else max(1, moment - PATIENCE + 1)
             word.tokens.append(token)
+            word.log_prob += math.log(share)
         # A pause ends a word too, or it would have to wait for the next.
         is_over = mark in (Mark.LAST, Mark.PAUSE) or len(word.tokens) == MOST_WORD_TOKENS
         return self.unfinished(stream) if is_over else None

@@ -188,9 +188,9 @@ def test_it_goes_on_recognising_through_silence_in_the_same_memory(model, decode
     assert sizes[0] == sizes[1] < 100_000
 
 
-def test_it_is_less_sure_of_a_sound_between_two_words(model, monkeypatch):
-    monkeypatch.setitem(live.PITCHES, "either", 1700)
-    clips = [(live.say([word])[0], RATE) for word in ("bc", "either")]
+def test_it_is_less_sure_of_two_words_at_once(model):
+    one, other = (live.say([word])[0] for word in ("bc", "cb"))
+    clips = (one, RATE), (one + other, RATE)
     sure, unsure = (model.generate("asr", clip).nbest[0][1] for clip in clips)
     assert unsure < sure < 0
 

@@ -14,6 +14,7 @@ import toy
 
 from speechlm import SpeechLM, UserError
 from speechlm.api import CutOff
+from speechlm.api.call import Call
 from speechlm.bin import speak, transcribe
 from speechlm.config import DecodeConfig, SearchConfig
 from speechlm.generate.hypothesis import scored
@@ -80,11 +81,14 @@ def test_a_beam_size_that_is_no_number_is_refused(talker, beam_size):
 
 
 def test_speech_that_is_cut_off_is_an_error(talker):
+    def in_one_piece(words):
+        return Call(talker._decoder, "tts", {}).answer(["ann", "red " * words]).whole()
+
     with pytest.raises(CutOff, match="less text at a time"):
-        talker.speak("red " * 20)
+        in_one_piece(20)
     for words in range(50, 58):  # Down to room for one frame, and none.
         with pytest.raises(UserError, match="s of speech at most"):
-            talker.speak("red " * words)
+            in_one_piece(words)
     assert 1 < talker.max_seconds["tts"] < 60 / 25
 
 

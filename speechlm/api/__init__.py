@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, cast, overload
+from typing import Any, overload
 
 import numpy as np
 from typeguard import typechecked
@@ -16,6 +16,7 @@ from speechlm.api.call import Call, OnProgress, trained_task
 from speechlm.api.chat import Message, begin_reply
 from speechlm.api.inputs import clips_of_corpus
 from speechlm.api.limits import longest_seconds
+from speechlm.api.speaking import Sentence, joined, sentences_for
 from speechlm.api.transcription import Transcription
 from speechlm.api.waiting import each_result, growing_text
 from speechlm.config.decode import Precision
@@ -75,7 +76,7 @@ class SpeechLM:
 
     @property
     def max_seconds(self) -> dict[str, float]:
-        """Roughly the longest speech for `tts`, if there is a limit. A recording has none."""
+        """Roughly the longest speech that `tts` makes in one piece, if there is a limit."""
         if "tts" not in self.tasks:
             return {}
         task = self._task("tts")
@@ -220,7 +221,21 @@ class SpeechLM:
         **options: Any,
     ) -> Speech:
         """Say `text` as a speaker of the training data, or in the voice of a recording."""
-        return cast(Speech, self.begin_speech(text, speaker, prompt, seed, **options).whole())
+        return joined(self.speak_stream(text, speaker=speaker, prompt=prompt, seed=seed, **options))
+
+    @typechecked
+    def speak_stream(
+        self,
+        text: str,
+        *,
+        speaker: str | None = None,
+        prompt: Audio | None = None,
+        seed: int | None = None,
+        **options: Any,
+    ) -> Iterator[Speech]:
+        """What `speak` gives, a sentence at a time."""
+        sentences = self.sentences(text, speaker, prompt, seed, **options)
+        return (one.speech(one.begin()) for one in sentences)
 
     @typechecked
     def generate(
@@ -264,18 +279,11 @@ class SpeechLM:
     ) -> Answer:
         return begin_reply(self._chat_call(options), messages, on_progress, seed)
 
-    def begin_speech(
+    def sentences(
         self, text: str, speaker: str | None, prompt: Audio | None, seed: int | None, **options: Any
-    ) -> Answer:
-        if speaker is not None and prompt is not None:
-            raise UserError("give a speaker or a voice prompt, not both.")
-        call = Call(self._decoder, "tts" if prompt is None else "tts_prompt", options)
-        conditions = call.task.conditions
-        if speaker is not None and not any(part.modality == "label" for part in conditions):
-            raise UserError("this model was trained without speaker names; leave the speaker out.")
-        values = {"text": text, "label": speaker, "audio": prompt}
-        inputs = [values[part.modality] for part in conditions]
-        return call.answer(inputs, seed=seed)
+    ) -> list[Sentence]:
+        """Each is to be begun in its turn."""
+        return sentences_for(self._decoder, text, speaker, prompt, seed, **options)
 
     def work(self) -> None:
         """Until all that has begun is done."""

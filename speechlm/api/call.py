@@ -9,6 +9,7 @@ from speechlm.api.inputs import make_request
 from speechlm.api.recording import Recording
 from speechlm.api.transcription import Transcription
 from speechlm.errors import UserError
+from speechlm.generate.request import Request
 from speechlm.generate.settings import with_options
 from speechlm.languages import known_code
 from speechlm.models.decoder import Decoder
@@ -50,9 +51,15 @@ class Call:
     def answer(
         self, conditions: Sequence[Any], on_progress: OnProgress = None, **more: Any
     ) -> Answer:
+        return self.submit(self.request(conditions, **more), on_progress)
+
+    def request(self, conditions: Sequence[Any], **more: Any) -> Request:
         with refusing_what_does_not_fit():
             request = make_request(self._decoder, self.task, conditions, reply=self._reply, **more)
         vars(request).update(self._fields)
+        return request
+
+    def submit(self, request: Request, on_progress: OnProgress = None) -> Answer:
         return Answer(self._decoder, self.task, request, self.decode, self._may_cut, on_progress)
 
     def transcription(

@@ -33,6 +33,9 @@ def encode_text(tokenizer: Tokenizer, text: str) -> np.ndarray:
         raise UserError("the text is empty.")
     if (tokens == unknown).any():
         words = [word for word in best.split() if (tokenizer.encode(word) == unknown).any()]
+        # An unknown word can hide which spelling would have suited the others.
+        alone = [w for w in words if (tokenizer.encode(respelt(tokenizer, w)) == unknown).any()]
+        words = alone or words
         raise UserError(
             f"the training text had nothing like {', '.join(map(repr, dict.fromkeys(words)))}, "
             "so the model cannot read it. Write as its transcripts do."

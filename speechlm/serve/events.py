@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from speechlm.api.transcription import Transcription
 
 Event = dict[str, Any] | str
+# The second keeps nginx from holding a stream back.
+UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 
 class Growth:
@@ -49,9 +51,7 @@ class EventStream(StreamingResponse):
     """It ends with an error if `events` raises one, and drops the answer if its client goes."""
 
     def __init__(self, answer: "Answer | Transcription", events: AsyncIterator[Event]) -> None:
-        # The second header keeps nginx from holding the events back.
-        headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-        super().__init__(_lines(events), 200, headers, "text/event-stream")
+        super().__init__(_lines(events), 200, UNBUFFERED, "text/event-stream")
         self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

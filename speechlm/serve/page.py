@@ -9,9 +9,12 @@ from speechlm.languages import language_name
 if TYPE_CHECKING:
     from speechlm import SpeechLM
 
-SERVED = {"asr": "write down speech", "tts": "speak text"}
-OTHERS = {
+SERVED = {
+    "asr": "write down speech",
+    "tts": "speak text",
     "tts_prompt": "speak in the voice of a recording",
+}
+OTHERS = {
     "st": "translate speech",
     "st_transcript": "translate speech",
     "mt": "translate text",
@@ -43,7 +46,7 @@ def render_page(
         served=[words for task, words in served.items() if task in model.tasks],
         others=list(dict.fromkeys(others)),
         languages=sorted((language_name(code), code) for code in model.languages),
-        max_seconds={"asr": 60 * max_minutes} | model.max_seconds,
+        max_seconds=60 * max_minutes,
         max_upload_mb=max_upload_mb,
     )
 

@@ -1,32 +1,32 @@
 """Text to speech, in the formats of OpenAI's API."""
 
 import io
+import logging
+from collections.abc import AsyncIterator
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import numpy as np
-import soundfile
 from fastapi import Response
-from pydantic import BeforeValidator, Field
+from fastapi.responses import StreamingResponse
+from pydantic import Base64Bytes, BeforeValidator, Field
+from starlette.types import Receive, Scope, Send
 
-from speechlm.formats.audio import to_mono_at
+from speechlm.errors import UserError
+from speechlm.serve.encoding import ENCODINGS, Encoder
+from speechlm.serve.events import UNBUFFERED
 from speechlm.serve.requests import MAX_INPUT_CHARACTERS, ApiRequest, naming
 from speechlm.serve.workers import Workers
+
+if TYPE_CHECKING:
+    from speechlm.api.answer import Answer
+    from speechlm.api.speaking import Sentence
+
+logger = logging.getLogger(__name__)
 
 STOCK_VOICES = (
     *("alloy", "ash", "ballad", "coral", "echo", "fable", "nova"),
     *("onyx", "sage", "shimmer", "verse", "marin", "cedar"),
 )
-# Clients assume this rate for headerless PCM, and MP3 and Opus allow only a few.
-OPENAI_RATE = 24_000
-# The media type, libsndfile's format and subtype, and the rate if it is not the model's own.
-ENCODINGS = {
-    "mp3": ("audio/mpeg", "MP3", "MPEG_LAYER_III", OPENAI_RATE),
-    "opus": ("audio/ogg", "OGG", "OPUS", OPENAI_RATE),
-    "pcm": ("audio/pcm", "RAW", "PCM_16", OPENAI_RATE),
-    "wav": ("audio/wav", "WAV", "PCM_16", None),
-    "flac": ("audio/flac", "FLAC", "PCM_16", None),
-}
 
 
 def _voice_name(voice: Any) -> Any:
@@ -36,6 +36,7 @@ def _voice_name(voice: Any) -> Any:
 class SpeechRequest(ApiRequest):
     input: str = Field(max_length=MAX_INPUT_CHARACTERS)
     voice: Annotated[str | None, BeforeValidator(_voice_name)] = None
+    voice_sample: Base64Bytes | None = None
     response_format: Literal["mp3", "opus", "flac", "wav", "pcm"] = "mp3"
     speed: float = 1
     stream: bool = False
@@ -44,17 +45,56 @@ class SpeechRequest(ApiRequest):
     seed: int | None = Field(None, ge=0)
 
 
+class SpeechStream(StreamingResponse):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self.stream_response(send)
+        except UserError as error:
+            # Audio has no way to tell of an error. A client sees that the response is unfinished.
+            logger.warning(f"speech that had begun was broken off: {error}")
+
+
 async def speak(workers: Workers, request: SpeechRequest) -> Response:
-    speaker = _speaker(request.voice, workers.model.speakers)
-    begin = partial(workers.model.begin_speech, request.input, speaker, None, request.seed)
-    answer = await workers.begin(begin)
+    sentences: list[Sentence] = []
+    encoder, media_type = Encoder(request.response_format), ENCODINGS[request.response_format][0]
 
-    def encode() -> Response:
-        speech: Any = answer.whole()
-        return _audio_response(speech.samples, speech.sample_rate, request.response_format)
+    def begin() -> "Answer":
+        if request.voice_sample is None:
+            speaker = _speaker(request.voice, workers.model.speakers)
+            sentences.extend(workers.model.sentences(request.input, speaker, None, request.seed))
+        else:
+            with workers.uploads() as uploads:
+                voice = uploads.as_wav(io.BytesIO(request.voice_sample), "voice_sample")
+                sentences.extend(workers.model.sentences(request.input, None, voice, request.seed))
+        return sentences[0].begin()
 
-    ignored = request.ignored(speed=request.speed != 1, stream=request.stream)
-    return naming(ignored, await workers.finish(answer, encode))
+    def encode(sentence: "Sentence", answer: "Answer") -> None:
+        encoder.write(*sentence.speech(answer))
+
+    async def pieces() -> AsyncIterator[bytes]:
+        for sentence in sentences[1:]:
+            yield encoder.new_bytes()
+            answer = await workers.begin(sentence.begin)
+            await workers.finish(answer, partial(encode, sentence, answer))
+        encoder.close()
+        yield encoder.new_bytes()
+
+    # Until the first sentence is whole, a refusal can still have its own status.
+    first = await workers.begin(begin)
+    await workers.finish(first, partial(encode, sentences[0], first))
+    response: Response
+    if len(sentences) > 1 and encoder.streams:
+        response = SpeechStream(pieces(), 200, UNBUFFERED, media_type)
+    else:
+        async for _ in pieces():
+            pass
+        response = Response(encoder.whole(), media_type=media_type)
+    ignored = request.ignored(
+        speed=request.speed != 1,
+        stream=request.stream and not encoder.streams,
+        voice=request.voice_sample is not None and request.voice,
+    )
+    return naming(ignored, response)
 
 
 def _speaker(voice: str | None, speakers: list[str]) -> str | None:
@@ -62,12 +102,3 @@ def _speaker(voice: str | None, speakers: list[str]) -> str | None:
     if voice in speakers or voice not in STOCK_VOICES:
         return voice or None
     return speakers[STOCK_VOICES.index(voice) % len(speakers)] if speakers else None
-
-
-def _audio_response(samples: np.ndarray, rate: int, encoding: str) -> Response:
-    media_type, file_format, subtype, fixed_rate = ENCODINGS[encoding]
-    wanted_rate, data = fixed_rate or rate, io.BytesIO()
-    # Resampling refuses samples far out of range, and overshoots at full scale.
-    samples = np.clip(to_mono_at(np.clip(samples, -1, 1), rate, wanted_rate), -1, 1)
-    soundfile.write(data, samples, wanted_rate, subtype, format=file_format)
-    return Response(data.getvalue(), media_type=media_type)

@@ -9,6 +9,7 @@ from typing import IO
 
 from speechlm.models.folder import ModelFolder
 from speechlm.scoring.report.summary import as_markdown
+from speechlm.sequence.task import resolve_task
 from speechlm.stages import s6_export, s8_score
 from speechlm.stages.common import provenance
 from speechlm.stages.common.run import Run
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 STAMP = ".packed.json"
 
+CONSENT = "It can speak in real people's voices. Use a voice only with its owner's consent."
 USAGE = {
     "asr": "speechlm transcribe model recording.wav",
     "tts": 'speechlm speak model "TEXT" --output speech.wav',
@@ -97,6 +99,7 @@ def _model_card(run: Run) -> str:
         f"- Weights: {'those of the starting model' if folder.steps == [0] else averaged}",
         "",
         "It knows only what its training data held, whose licence may also bind it.",
+        *([CONSENT] if any(resolve_task(task, folder.config).speaks for task in tasks) else []),
         "",
         "## Use",
         "",

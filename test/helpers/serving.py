@@ -6,7 +6,7 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import av
@@ -20,6 +20,7 @@ from support import REPO
 
 from speechlm import UserError
 from speechlm.api.answer import Speech
+from speechlm.api.speaking import Sentence
 from speechlm.api.transcription import Details
 from speechlm.formats.audio import load_audio_file
 from speechlm.formats.transcript import Transcript, Word
@@ -87,7 +88,7 @@ class Tuner:
         self, speakers=("ann", "bob"), languages=(), tasks=("asr", "tts"), can_listen=False
     ):
         self.speakers, self.languages, self.tasks = list(speakers), list(languages), list(tasks)
-        self.max_seconds, self.calls = {"tts": 6.08}, []
+        self.calls = []
         self.can_listen, self.listen = can_listen, LiveTuner
 
     def begin_text(self, task, audio, on_progress, timed=False, **options):
@@ -98,8 +99,13 @@ class Tuner:
         answer.transcript = lambda: Transcript(text, [Word(text, 0, seconds)], seconds, language)
         return answer
 
-    def begin_speech(self, text, speaker, prompt, seed):
+    def sentences(self, text, speaker, prompt, seed):
         self.calls.append({"speaker": speaker, "seed": seed})
+        if prompt:
+            self.calls[-1]["prompt"] = pitch(load_audio_file(prompt, RATE), RATE)
+        return [Sentence(partial(self.hum, one), not n) for n, one in enumerate(text.split(". "))]
+
+    def hum(self, text):
         if text == "crash":
             raise RuntimeError("a secret")
         if not text.isdigit():

@@ -75,12 +75,8 @@ def test_what_the_model_cannot_answer_whole_is_refused_in_seconds(tmp_path):
             soundfile.write(tmp_path / "a.wav", toy.say(words * count, "ann"), toy.RATE)
             with pytest.raises(openai.BadRequestError, match=cause):
                 client.audio.transcriptions.create(model="-", file=tmp_path / "a.wav")
-        for text, cause in [
-            (" ".join(words), r"cut off: .*\d s of speech"),
-            ("red 2", "like .?'2"),
-        ]:
-            with pytest.raises(openai.BadRequestError, match=cause):
-                client.audio.speech.create(model="-", input=text, voice="ann")
+        with pytest.raises(openai.BadRequestError, match=r"like .?'2"):
+            client.audio.speech.create(model="-", input="red. blue 2", voice="ann")
 
 
 def test_a_port_in_use_is_named():

@@ -124,8 +124,8 @@ def test_text_is_spoken_in_the_chosen_voice_and_speak_keeps_the_focus(browser, m
     assert find(browser, "h1").get_property("textContent") == MARKUP
     Select(find(browser, "[name=voice]")).select_by_index(1)
     find(browser, "#text").send_keys(find(browser, "#example").text.strip("“”"))
-    speak, may_answer = model.begin_speech, threading.Event()
-    model.begin_speech = lambda *inputs: may_answer.wait(60) and speak(*inputs)
+    speak, may_answer = model.sentences, threading.Event()
+    model.sentences = lambda *inputs: may_answer.wait(60) and speak(*inputs)
     find(browser, "#speak button").send_keys(Keys.ENTER)
     wait_for_text(browser, "#speak", "Working", "busy")
     press_enter(browser)  # Impatience sends nothing more.
@@ -256,6 +256,7 @@ def test_a_page_on_another_port_can_only_link_to_the_server(browser, model):
     [
         (["asr", "st"], ["listen"], "write down speech. From Python, but not here, it can also tr"),
         (["tts"], ["speak"], "This model can speak text."),
+        (["tts_prompt"], ["speak"], "This model can speak in the voice of a recording."),
         (["textlm", "sing"], [], "not here, this model can continue text and do the task “sing”."),
     ],
 )
@@ -266,7 +267,18 @@ def test_the_page_offers_only_what_the_model_does(browser, tasks, sections, word
     assert [element.get_property("id") for element in shown] == sections
     text = find(browser, "main").text
     assert words in text and "asr" not in text and "tts" not in text
-    assert ("up to 6 s at a time" in text) == ("tts" in tasks)
+    assert ("owner's consent" in text) == ("tts_prompt" in tasks)
+
+
+def test_a_recording_gives_the_voice(browser, tmp_path):
+    soundfile.write(tmp_path / "me.wav", tone(300), RATE)
+    with serving(model := Tuner(tasks=["tts", "tts_prompt"])) as address:
+        browser.get(address)
+        find(browser, "#voice-sample").send_keys(str(tmp_path / "me.wav"))
+        find(browser, "#text").send_keys("440. 600", Keys.ENTER)
+        wait_for(browser, "#speak audio", "ended", bool)
+    assert find(browser, "#speak audio").get_property("duration") == pytest.approx(1.25, abs=0.01)
+    assert model.calls == [{"speaker": None, "seed": None, "prompt": 300}]
 
 
 # The demo's own model behind the page.

@@ -1,12 +1,3 @@
-function base64(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result.slice(reader.result.lastIndexOf(",") + 1));
-    reader.onerror = () => reject(reader.error);
-    reader.readAsDataURL(file);
-  });
-}
-
 // The server keeps nothing, so each request holds the whole conversation.
 function setUpChat(section) {
   const [log, question, chooser, player, send, restart] = parts(section, "#log", "#question", "[type=file]", "#clip", "#send", "#restart");

@@ -37,6 +37,15 @@ function checkSize(section, bytes, what) {
   if (bytes > limit * 2 ** 20) throw new Error(`${what} is larger than the limit of ${limit} MB.`);
 }
 
+function base64(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result.slice(reader.result.lastIndexOf(",") + 1));
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(file);
+  });
+}
+
 const parts = (section, ...selectors) => selectors.map((selector) => section.querySelector(selector));
 
 function element(tag, properties, ...children) {

@@ -1,0 +1,52 @@
+"""Speech as a file in one of OpenAI's formats, whose start can be sent before its end is made."""
+
+import io
+import weakref
+
+import numpy as np
+import soundfile
+
+from speechlm.formats.audio import to_mono_at
+
+# Clients assume this rate for headerless PCM, and MP3 and Opus allow only a few.
+OPENAI_RATE = 24_000
+# The media type, libsndfile's format and subtype, and the rate if it is not the model's own.
+ENCODINGS = {
+    "mp3": ("audio/mpeg", "MP3", "MPEG_LAYER_III", OPENAI_RATE),
+    "opus": ("audio/ogg", "OGG", "OPUS", OPENAI_RATE),
+    "pcm": ("audio/pcm", "RAW", "PCM_16", OPENAI_RATE),
+    "wav": ("audio/wav", "WAV", "PCM_16", None),
+    "flac": ("audio/flac", "FLAC", "PCM_16", None),
+}
+_UNKNOWN_SIZE = b"\xff" * 4
+
+
+class Encoder:
+    def __init__(self, encoding: str) -> None:
+        self.streams = encoding != "flac"
+        """Many programs cannot read a FLAC that does not state its length."""
+        self._encoding, self._data, self._sent = encoding, io.BytesIO(), 0
+        self._file: soundfile.SoundFile | None = None
+
+    def write(self, samples: np.ndarray, rate: int) -> None:
+        _, kind, subtype, fixed_rate = ENCODINGS[self._encoding]
+        wanted = fixed_rate or rate
+        if self._file is None:
+            self._file = soundfile.SoundFile(self._data, "w", wanted, 1, subtype, format=kind)
+            weakref.finalize(self, self._file.close)  # If it is dropped: while it can still write.
+        # Resampling refuses samples far out of range, and overshoots at full scale.
+        self._file.write(np.clip(to_mono_at(np.clip(samples, -1, 1), rate, wanted), -1, 1))
+
+    def close(self) -> None:
+        assert self._file is not None
+        self._file.close()
+
+    def whole(self) -> bytes:
+        return self._data.getvalue()
+
+    def new_bytes(self) -> bytes:
+        new = self.whole()[self._sent :]
+        if self._encoding == "wav" and not self._sent:
+            new = new[:4] + _UNKNOWN_SIZE + new[8:40] + _UNKNOWN_SIZE + new[44:]
+        self._sent += len(new)
+        return new

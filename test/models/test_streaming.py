@@ -188,11 +188,14 @@ def test_it_goes_on_recognising_through_silence_in_the_same_memory(model, decode
     assert sizes[0] == sizes[1] < 100_000
 
 
-def test_it_is_less_sure_of_two_words_at_once(model):
-    one, other = (live.say([word])[0] for word in ("bc", "cb"))
-    clips = (one, RATE), (one + other, RATE)
-    sure, unsure = (model.generate("asr", clip).nbest[0][1] for clip in clips)
-    assert unsure < sure < 0
+def test_its_score_is_the_probability_of_its_tokens(model, decoder, monkeypatch):
+    clip = live.say(["bc"])[0], RATE
+    assert -0.2 < model.generate("asr", clip).nbest[0][1] < 0
+    # Almost even among the space and the three letters; a score is over three tokens and the end.
+    weight = decoder.model.heads["text_head"].weight
+    monkeypatch.setattr(weight, "data", weight.data * 1e-3)
+    score = pytest.approx(3 * np.log(1 / 4) / 4, abs=0.02)
+    assert model.generate("asr", clip).nbest == (("bc", score),)
 
 
 def test_a_stream_refuses_what_it_cannot_hear(model):

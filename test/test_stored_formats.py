@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import kaldiio
+import live
 import numpy as np
 import pytest
 import torch
@@ -97,6 +98,28 @@ def test_exports_of_each_kind_still_listen(name):
 def test_the_masked_lm_still_fills_in():
     model = SpeechLM.from_pretrained(VERSION_2 / "bert")
     assert model.generate("mlm", "rot grün", start="red [MASK]").output == "red green"
+
+
+VERSION_6 = FIXTURES / "formats_6"
+
+
+def test_the_streaming_model_still_listens():
+    stream, words = SpeechLM.from_pretrained(VERSION_6 / "streaming").listen(), ["bc", "a", "cb"]
+    samples, times = live.say(words)
+    heard = stream.feed(samples, live.RATE) + stream.finish()
+    assert [word.word for word in heard] == words
+    assert [word.end for word in heard] == pytest.approx(times[:, 1], abs=0.1)
+
+
+@pytest.mark.parametrize("name", ["chat", "qwen2_audio"])
+def test_chat_models_still_give_the_same_answer(name):
+    """Their weights are random, so the answer and its score are those of when they were stored."""
+    clip = toy.say(["red", "blue"], "ann"), toy.RATE
+    turns = [("user", "audio", clip), ("user", "text", "Which tone?")]
+    model = SpeechLM.from_pretrained(VERSION_6 / name)
+    [(text, score)] = model.generate("dialogue", turns, max_frames=6).nbest
+    expected = json.loads((VERSION_6 / "expected.json").read_text())[name]
+    assert [text, pytest.approx(score, rel=1e-4)] == expected
 
 
 @pytest.mark.parametrize("codes", [16, 256, 1024, 70000, 0])

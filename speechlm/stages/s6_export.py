@@ -119,14 +119,16 @@ def is_up_to_date(run: Run) -> bool:
 
 
 def execute(run: Run) -> None:
+    from speechlm.stages.common.datasets import training_data
+
     model = run.experiment / "model"
     steps = sorted(read_record(run.experiment)["best_steps"])
     if (folder := _with_sound_weights(run, steps)) is not None:
+        if is_outdated(run) and steps != [0]:
+            folder = replace(folder, clip_seconds=clip_seconds(training_data(run.workspace())))
         _write(run, replace(folder, config=run.config), None)
         logger.info(f"kept the weights in {model}, and wrote the rest again")
         return
-
-    from speechlm.stages.common.datasets import training_data
 
     with assembled(run, training_data(run.workspace()), steps) as (folder, mean):
         _write(run, folder, mean.path)

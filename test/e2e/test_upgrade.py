@@ -17,6 +17,7 @@ from support import REPO
 
 from speechlm import SpeechLM
 from speechlm.formats.datadir.tables import read_rejections, read_table
+from speechlm.models.folder import ModelFolder
 
 STEPS = 120
 
@@ -91,6 +92,15 @@ def test_its_run_resumes_on_its_own_tokens_and_is_scored_on_the_mended_set(work)
     assert len(read_table(work.dir / "data/train/text")) == 40
     results = json.loads((work.half / "results.json").read_text())["asr/test"]
     assert (results["utterances"], results["seen_in_training"]) == (6, 2)
+
+
+def test_its_export_learns_how_long_its_clips_were_without_the_checkpoints(work):
+    weights = (work.whole / "model/model.safetensors").read_bytes()
+    shutil.rmtree(work.whole / "checkpoints")
+    work.run("whole", "--stop_stage", 6)
+    usual, longest = ModelFolder.open(work.whole).clip_seconds["asr"]
+    assert usual < longest == pytest.approx(5 * 0.12, abs=0.05)
+    assert (work.whole / "model/model.safetensors").read_bytes() == weights
 
 
 def test_a_new_experiment_beside_it_gets_the_mended_data(work):

@@ -24,6 +24,8 @@ LOUD = 0.58
 FLOOR = -1.1
 # Breath and echo are this far below the loudest sound near them.
 FAINT, NEAR_FRAMES = 30 / 40, 75
+# A rustle is this far below speech that is a few seconds away.
+RUSTLE, FAR_FRAMES = 36 / 40, 300
 # A shorter gap may lie inside a word, before a stop.
 PAUSE_FRAMES = 6
 # With no pause to cut at, the quietest stretch of this many frames is taken.
@@ -46,8 +48,12 @@ class Activity(NamedTuple):
 
     def speech(self, least_pause: int = PAUSE_FRAMES) -> np.ndarray:
         """(stretches, 2): the frames between the pauses."""
-        peaks = ndimage.maximum_filter1d(self.level, NEAR_FRAMES)
-        return stretches(self.heard & (self.level > peaks - FAINT), least_pause)
+        lasting = ndimage.minimum_filter1d(self.level, SMOOTHING_FRAMES)  # A bang hides nothing.
+        least = np.maximum(
+            ndimage.maximum_filter1d(self.level, NEAR_FRAMES) - FAINT,
+            ndimage.maximum_filter1d(lasting, FAR_FRAMES) - RUSTLE,
+        )
+        return stretches(self.heard & (self.level > least), least_pause)
 
 
 def voice_activity(samples: Samples, rate: int) -> Activity:

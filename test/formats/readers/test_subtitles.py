@@ -1,0 +1,130 @@
+"""A recording with its subtitles, as people have them, becomes segments."""
+
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+
+from speechlm.bin import prepare
+from speechlm.formats.datadir.tables import read_rejections, read_table
+from speechlm.formats.readers.subtitles import SEGMENT_SECONDS
+
+CUES = [
+    (1, 4, "one & two"),
+    (4, 9, "it is 3 < 4"),
+    (9, 16, "no"),
+    (16, 20, "no"),
+    (20, 26, "1984"),
+    (30, 32, "the end"),
+]
+SEGMENTS = [(1, 20, "one & two it is 3 < 4 no no"), (20, 26, "1984"), (30, 32, "the end")]
+
+
+def srt(cues, gap="\n"):
+    def clock(seconds):
+        return f"00:00:{seconds:06.3f}".replace(".", ",")
+
+    return "".join(
+        f"{number}\n{clock(start)} --> {clock(end)}\n{text}\n{gap}"
+        for number, (start, end, text) in enumerate(cues, 1)
+    )
+
+
+def vtt(cues, name=""):
+    cues = (
+        f"{name}00:{start:06.3f} --> 00:{end:06.3f} align:start position:0%\n{text}\n\n"
+        for start, end, text in cues
+    )
+    return "WEBVTT\nKind: captions\n\nSTYLE\n::cue { color: red }\n\n" + "NOTE so\non\n\n".join(
+        cues
+    )
+
+
+def changed(change):
+    return [(start, end, change(text)) for start, end, text in CUES]
+
+
+def rolling():
+    """As YouTube writes them: each line twice more, once for 10 ms."""
+    before = " "
+    for start, end, text in CUES:
+        is_held = end not in (20, 26, 32)
+        timed = text.replace("<", "&lt;").replace(" ", "<00:00:01.500><c> </c>")
+        yield start, end - 0.01 * is_held, f"{before}\n{timed}"
+        if is_held:
+            yield end - 0.01, end, f"{text}\n "
+        before = " " if end == 26 else text
+
+
+FILES = {
+    "clean.srt": srt(CUES),
+    "clean.en-US.vtt": vtt(CUES),
+    "named.VTT": vtt(CUES, "cue name\n"),
+    "windows.srt": "\ufeff" + srt(CUES).replace("\n", "\r\n"),
+    "double_spaced.srt": srt(CUES).replace("\n", "\r\r\n"),
+    "crowded.srt": srt(CUES, gap=""),
+    "tags.srt": srt(changed(r'{{\an8}}<font color="red"><i>{}</i></font> [door slams]'.format)),
+    "voices.vtt": vtt(changed(lambda text: f"<v Ann Lee>{text.replace('&', '&amp;')}")),
+    "two_lines.srt": srt(changed(lambda text: "- " + text.replace(" ", "\n", 1))),
+    "unordered.srt": srt(CUES[::-1] + CUES[:2]),
+    "overlapping.srt": srt([(start, end + 0.7 * (end < 26), text) for start, end, text in CUES]),
+    "music.srt": srt([*CUES, (27, 29, "♪ [Music] ♪")]),
+    "rolling.en.vtt": vtt(rolling()),
+    "growing.srt": srt(
+        [
+            (1, 2, "one"),
+            (2, 4, "one & two"),
+            (4, 9, "& two it is 3 < 4"),
+            (9, 16, "3 < 4 no"),
+            (16, 20, "4 no no"),
+            *CUES[4:],
+        ]
+    ),
+}
+
+
+@pytest.fixture
+def prepared(tmp_path, monkeypatch):
+    def run(name, text, *options):
+        (folder := tmp_path / "talks").mkdir()
+        soundfile.write(folder / f"{name.split('.')[0]}.wav", np.zeros(33_000), 1000)
+        (folder / name).write_bytes(text.encode())
+        monkeypatch.setattr(sys, "argv", ["prepare", str(folder), str(tmp_path / "out"), *options])
+        prepare.main()
+        texts, segments = (read_table(tmp_path / "out" / one) for one in ("text", "segments"))
+        found = [(*map(float, line.split()[1:]), texts[key]) for key, line in segments.items()]
+        listed = tmp_path.glob("out/rejected.tsv")
+        return found, [row.reason for path in listed for row in read_rejections(path)]
+
+    default = SEGMENT_SECONDS.get()
+    yield run
+    SEGMENT_SECONDS.set(default)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_untidy_subtitles_give_the_segments_of_clean_ones(prepared, name):
+    assert prepared(name, FILES[name]) == (SEGMENTS, [])
+
+
+def test_cues_are_merged_up_to_the_length_that_is_asked_for(prepared):
+    segments, _ = prepared("a.srt", srt(CUES), "--max-seconds", "8")
+    assert [segment[:2] for segment in segments] == [(1, 9), (9, 16), (16, 20), (20, 26), (30, 32)]
+
+
+def test_a_cue_that_cannot_be_used_is_listed_and_no_segment_spans_it(prepared):
+    cues = [
+        (1, 2, "a"),
+        (2, 2.5, "b"),
+        (3, 4, "c"),
+        (32, 33.2, "d"),
+        (33.2, 36, "e"),
+        (40, 41, "f"),
+    ]
+    segments, reasons = prepared("a.srt", srt(cues).replace("02,500", "2x,500"))
+    assert segments == [(1, 2, "a"), (3, 4, "c"), (32, 33, "d")]
+    assert sorted((reason[-3:-1], "past the end" in reason) for reason in reasons) == [
+        ("18", True),
+        ("22", True),
+        (":6", False),
+    ]

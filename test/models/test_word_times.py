@@ -1,0 +1,110 @@
+"""Word times from CTC and from attention, and the timestamps that Whisper is trained on."""
+
+from dataclasses import replace
+from itertools import groupby, product
+
+import numpy as np
+import pytest
+import torch
+import toy
+from transformers import WhisperFeatureExtractor
+from transformers.models.whisper.generation_whisper import _dynamic_time_warping
+
+from speechlm.models.causal_lm.ctc import forced_frames
+from speechlm.models.causal_lm.loss import CTC
+from speechlm.models.folder import ModelFolder
+from speechlm.models.opening import decoder_for
+from speechlm.models.whisper.timestamps import with_timestamps
+from speechlm.models.whisper.token_times import warping_path
+from speechlm.models.word_times import align_clips
+from speechlm.sequence.builder import Segment
+from speechlm.tokenizers.folder import load_tokenizer
+from speechlm.tokenizers.whisper_encoder import whisper_mel
+
+
+@pytest.mark.parametrize("classes", [[0], [0, 1], [1, 1], [0, 1, 1, 0], [0, 0, 0, 0]])
+def test_the_forced_path_is_the_likeliest_of_all_that_spell_the_text(classes):
+    log_probs = np.log(np.random.default_rng(len(classes)).dirichlet([1] * 3, 6))
+    paths = [
+        p for p in product(range(3), repeat=6) if [c for c, _ in groupby(p) if c < 2] == classes
+    ]
+    found = forced_frames(log_probs, np.array(classes))
+    if not paths:
+        assert found is None
+        return
+    best = max(paths, key=lambda path: log_probs[range(6), path].sum())
+    runs = [list(frames) for one, frames in groupby(range(6), best.__getitem__) if one < 2]
+    assert found.tolist() == [[run[0], run[-1] + 1] for run in runs]
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (7, 40), (12, 5)])
+def test_the_warping_path_is_that_of_transformers(shape):
+    scores = np.random.default_rng(0).normal(size=shape)
+    rows, columns = _dynamic_time_warping(-scores)
+    assert warping_path(scores).tolist() == columns[np.diff(rows, prepend=-1) > 0].tolist()
+
+
+def test_ctc_times_are_those_of_the_clip_before_its_pauses_were_trimmed(
+    untrained, family, plain_workdir
+):
+    config, data, network = untrained("ctc")
+    assert config.tokenizers["audio"].trim_silence
+    workspace = toy.make_run(plain_workdir, *family("ctc")).workspace()
+    tokenizers = {name: load_tokenizer(workspace.tokenizer_dir(name)) for name in ("text", "audio")}
+    folder = ModelFolder(plain_workdir, config, data.vocabulary, {}, {}, [])
+    decoder, words = decoder_for(folder, network, tokenizers), ["red", "blue", "green"]
+    classes = data.vocabulary.ctc_classes[tokenizers["text"].encode(" ".join(words))[:, 0]]
+
+    def a_spike_in_each_word(packed):
+        logits = torch.zeros(len(packed.transcripts.rows), data.vocabulary.ctc_classes[-1] + 1)
+        logits[:, -1] = 5
+        logits[[2, len(logits) // 2, -3], classes] = 20
+        return {CTC: logits}
+
+    network.target_logits = a_spike_in_each_word
+    clip, starts = np.zeros(6 * toy.RATE, np.float32), [1.0, 1.8, 4.5]
+    for word, start in zip(words, starts, strict=True):
+        clip[round(start * toy.RATE) :][: round(0.24 * toy.RATE)] = toy.say([word] * 2, "ann")
+    [found] = align_clips(decoder, [(clip, "Red, blue green.")])
+    assert [word.word for word in found] == ["Red,", "blue", "green."]
+    assert [word.start for word in found] == pytest.approx(starts, abs=0.05)
+    assert [word.end - 0.24 for word in found] == pytest.approx(starts, abs=0.05)
+
+
+class Utterances:
+    """Each is a tone between two pauses, whose text is its number."""
+
+    def __init__(self):
+        tone = 0.3 * np.sin(np.arange(8000) / 3)
+        clips = (np.pad(tone, (3200 + 800 * n, 4800)).astype(np.float32) for n in range(20))
+        self.mels = [whisper_mel(WhisperFeatureExtractor(), clip) for clip in clips]
+        self.lengths = np.ones(20)
+
+    def segments(self, number):
+        parts = self.mels[number], np.array([[number // 10]]), np.array([[number]])
+        return list(
+            map(Segment, ("audio", "label", "text"), ("user", "assistant", "assistant"), parts)
+        )
+
+
+def test_joined_examples_have_timestamps_where_their_speech_is(untrained):
+    _, data, network = untrained("whisper")
+    vocabulary, plain = data.vocabulary, Utterances()
+    assert with_timestamps(plain, vocabulary, 1) is plain  # This vocabulary has none.
+    marks, spaces = vocabulary.spaces["text"].specials, dict(vocabulary.spaces)
+    spaces["text"] = replace(spaces["text"], codebook_size=400)
+    spaces["audio"] = replace(spaces["audio"], max_frames=300)
+    examples = with_timestamps(plain, type("Grown", (), {"spaces": spaces}), 0.7)
+    counts, layout = [], network.family.layout(vocabulary)
+    for number in range(20):
+        audio, _, text = segments = examples.segments(number)
+        rows = np.vstack(layout.example("asr", segments, [0]).blocks)
+        counts.append(len(text.tokens) // 3)
+        assert (marks["notimestamps"] in rows) == (not counts[-1]) and len(audio.tokens) <= 300
+        if counts[-1]:
+            triples = text.tokens.reshape(-1, 3)
+            assert triples[:, 1].tolist() == list(range(number, number + counts[-1]))
+            assert len(set(triples[:, 1] // 10)) == 1  # Of one language.
+            loud = np.flatnonzero(np.diff(audio.tokens.max(axis=1) > 0.5)) + 1
+            assert triples[:, ::2].ravel() - marks["notimestamps"] - 1 == pytest.approx(loud, abs=2)
+    assert {0, 1, 2} < set(counts)

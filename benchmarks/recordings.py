@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import jiwer
@@ -139,25 +140,18 @@ def join(args):
 
 
 def cuts(args):
-    """Where a piece holds just whole clips, its text can be compared with theirs."""
-    truth, texts = (
-        json.loads((args.joined / "truth").read_text()),
-        read_table(args.aligned / "text"),
-    )
-    said, kept = [], []
+    """A piece's word is misplaced if the clips that the piece overlaps by 0.3 s do not have it."""
+    truth = json.loads((args.joined / "truth").read_text())
+    texts, kept, misplaced = read_table(args.aligned / "text"), 0, 0
     for key, line in read_table(args.aligned / "segments").items():
-        recording, start, end = line.split()
-        inside = [
-            one for one in truth[recording] if float(start) < (one[0] + one[1]) / 2 < float(end)
-        ]
-        said.append(" ".join(text for *_, text in inside))
-        kept.append(texts[key])
+        recording, start, end = line.split()[0], *map(float, line.split()[1:])
+        said = " ".join(
+            text for a, b, text in truth[recording] if min(b, end) - max(a, start) > 0.3
+        )
+        kept += len(texts[key].split())
+        misplaced += (Counter(texts[key].split()) - Counter(said.split())).total()
     words = sum(len(text.split()) for own in truth.values() for *_, text in own)
-    return {
-        "pieces": len(kept),
-        "percent_of_words_kept": 100 * len(" ".join(kept).split()) / words,
-        "percent_with_the_text_of_their_clips": 100 * np.mean(np.array(said) == np.array(kept)),
-    }
+    return {"pieces": len(texts), "words": words, "kept": kept, "misplaced": misplaced}
 
 
 def timestamps(args):

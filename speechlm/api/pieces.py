@@ -9,6 +9,7 @@ from speechlm.api.limits import longest_seconds
 from speechlm.formats.audio.activity import FRAME_RATE, Activity, quiet_cuts, stretches
 from speechlm.formats.spans import joined_spans
 from speechlm.models.decoder import Decoder
+from speechlm.models.word_times import trims_silence
 from speechlm.sequence.task import Task
 
 USUAL_SECONDS = 30.0
@@ -35,6 +36,9 @@ def pieces_for(
     most = min(window, longest_seconds(decoder, task, task.conditions[0]))
     limits = (min(most, usual), min(most, SLACK * longest), min(most, seconds + 1), pause)
     pieces = cut_at_pauses(activity, *(max(1, math.floor(one * FRAME_RATE)) for one in limits))
+    if trims_silence(decoder, task) and pieces != [(0, len(activity.heard))]:
+        # It never heard a margin, and its tokenizer cannot tell so short a one from speech.
+        pieces = [_tightened(activity.heard, *piece) for piece in pieces]
     return [(first / FRAME_RATE, min(last / FRAME_RATE, seconds)) for first, last in pieces]
 
 
@@ -76,3 +80,8 @@ def _with_margins(runs: list[tuple[int, int]], frames: int, most: int) -> list[t
     firsts = np.maximum(firsts - margins, np.append(0, middles))
     lasts = np.minimum(lasts + margins, np.append(middles, frames))
     return list(zip(firsts.tolist(), lasts.tolist(), strict=True))
+
+
+def _tightened(heard: np.ndarray, first: int, last: int) -> tuple[int, int]:
+    own = first + np.flatnonzero(heard[first:last])
+    return (int(own[0]), int(own[-1]) + 1) if len(own) else (first, last)

@@ -28,6 +28,11 @@ def listener_of(decoder: Decoder, task: Task) -> AudioTokenizer:
     return tokenizer
 
 
+def trims_silence(decoder: Decoder, task: Task) -> bool:
+    config = decoder.folder.config.tokenizers[task.conditions[0].tokenizer]
+    return getattr(config, "trim_silence", False)
+
+
 def align_clips(
     decoder: Decoder, clips: Iterable[tuple[np.ndarray, str]], language: str | None = None
 ) -> Iterator[list[Word]]:
@@ -96,7 +101,7 @@ def timed_words(
     spans = _placed(decoder, task, request, samples, words) if decoder.times_tokens else None
     bounds = spread(words, speech) if spans is None else _bounds(spans, activity.level)
     seconds = len(samples) / listener_of(decoder, task).sample_rate
-    times = offset + np.minimum(_on_speech(bounds, speech) / FRAME_RATE, seconds)
+    times = offset + np.minimum(_on_speech(bounds, speech, activity.level) / FRAME_RATE, seconds)
     return [Word(word, *pair) for word, pair in zip(words, times.round(3).tolist(), strict=True)]
 
 
@@ -111,7 +116,7 @@ def _placed(
     ends = np.maximum(starts, np.append(0, frames[:, 1])[lasts])
     name, rate = task.conditions[0].tokenizer, listener_of(decoder, task).sample_rate
     heard = np.arange(len(samples))
-    if getattr(decoder.folder.config.tokenizers[name], "trim_silence", False):
+    if trims_silence(decoder, task):
         heard = heard[unpaused(samples, rate)]
     # A tokenizer that merges repeats has no steady rate, and a published model's is not stored.
     steady = decoder.vocabulary.spaces[name].frame_rate
@@ -157,13 +162,16 @@ def spread(words: Sequence[str], speech: np.ndarray) -> np.ndarray:
     )
 
 
-def _on_speech(bounds: np.ndarray, speech: np.ndarray) -> np.ndarray:
+def _on_speech(bounds: np.ndarray, speech: np.ndarray, level: np.ndarray) -> np.ndarray:
     """(words, 2): a pause belongs to no word, and the word next to it reaches it."""
     firsts, lasts = speech.T
     shared = np.minimum(bounds[1:, None], lasts) - np.maximum(bounds[:-1, None], firsts)
-    most = shared.max(axis=1, keepdims=True)
+    # A breath counts for less than as much of a voice: for a third, if it is 40 dB fainter.
+    weights = np.array([3 ** level[first:last].max(initial=-2) for first, last in speech])
+    shares = np.where(shared > 0, shared * weights, shared)
+    most = shares.max(axis=1, keepdims=True)
     # Beside the stretch that it has most of, a word keeps those that it almost fills.
-    is_own = (shared == most) | ((2 * shared >= most) & (shared >= 0.8 * (lasts - firsts)))
+    is_own = (shares == most) | ((2 * shares >= most) & (shared >= 0.8 * (lasts - firsts)))
     first, last = is_own.argmax(axis=1), len(speech) - 1 - is_own[:, ::-1].argmax(axis=1)
     starts = np.clip(bounds[:-1], firsts[first], lasts[first])
     ends = np.clip(bounds[1:], firsts[last], lasts[last])

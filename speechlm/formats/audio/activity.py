@@ -5,6 +5,7 @@ speech is kept. A frame is 20 ms, and one unit of its values is 40 dB.
 """
 
 from functools import cache
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -22,10 +23,10 @@ RISE, RISE_FRAMES = 6 / 40, 75
 LOUD = 0.58
 # The last bit of 16-bit audio. Below it, a codec's rounding rises and falls too.
 FLOOR = -1.1
-# Breath and echo are this far below the loudest sound near them.
+# Breath and echo are this far below the loudest sound that they are joined to.
 FAINT, NEAR_FRAMES = 30 / 40, 75
 # A rustle is this far below speech that is a few seconds away.
-RUSTLE, FAR_FRAMES = 36 / 40, 300
+RUSTLE, FAR_FRAMES = 42 / 40, 300
 # A shorter gap may lie inside a word, before a stop.
 PAUSE_FRAMES = 6
 # With no pause to cut at, the quietest stretch of this many frames is taken.
@@ -49,10 +50,10 @@ class Activity(NamedTuple):
     def speech(self, least_pause: int = PAUSE_FRAMES) -> np.ndarray:
         """(stretches, 2): the frames between the pauses."""
         lasting = ndimage.minimum_filter1d(self.level, SMOOTHING_FRAMES)  # A bang hides nothing.
-        least = np.maximum(
-            ndimage.maximum_filter1d(self.level, NEAR_FRAMES) - FAINT,
-            ndimage.maximum_filter1d(lasting, FAR_FRAMES) - RUSTLE,
-        )
+        least = ndimage.maximum_filter1d(lasting, FAR_FRAMES) - RUSTLE
+        for own in starmap(slice, stretches(self.heard)):
+            peaks = ndimage.maximum_filter1d(self.level[own], NEAR_FRAMES)
+            least[own] = np.maximum(least[own], peaks - FAINT)
         return stretches(self.heard & (self.level > least), least_pause)
 
 

@@ -103,6 +103,21 @@ def test_a_talk_is_cut_in_its_pauses_into_pieces_like_those_of_training(model):
     assert model.transcribe((samples, toy.RATE)) == found.text
 
 
+def test_a_model_that_cannot_time_words_has_them_spread_over_the_speech(model):
+    model._decoder.times_tokens = False
+    samples, _, starts = talk(PAUSES)
+    found = model.transcribe_timed((samples, toy.RATE))
+    assert not model.times_words
+    assert [word.start for word in found.words] == pytest.approx(starts, abs=0.15)
+
+
+def test_a_quiet_voice_beside_a_loud_one_is_speech(model):
+    samples, _, starts = talk([5, 0.3, 0.3])
+    samples[round((starts[1] - 0.1) * toy.RATE) :][: 14 * HOP] *= 0.02
+    recording = model.begin_text("asr", (samples, toy.RATE)).recording
+    assert recording.activity.speech()[:, 0] / 50 == pytest.approx(starts, abs=0.05)
+
+
 def test_a_clip_is_given_whole_and_hiss_not_at_all(model):
     samples, words, _ = talk([1, 1.8, 0.24])
     assert model.transcribe((samples, toy.RATE)).split() == words

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from speechlm.config import to_plain
+from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.formats.audio import write_wav
 from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.registry import TOKENIZERS
@@ -32,8 +33,10 @@ def _files(folder: Path) -> list[str]:
     return [str(path) for path in paths if path.parts[0] not in (HEADER, STAMP, SAMPLES)]
 
 
-def _content(folder: Path) -> list[str]:
-    return [file_digest(folder / name) for name in _files(folder)]
+def _old_digest(config: TokenizerConfig, folder: Path) -> str:
+    """That of format version 1, which passed over transformers' own tokenizer.json too."""
+    names = (name for name in _files(folder) if Path(name).name != HEADER)
+    return digest([old_settings(config), *(file_digest(folder / name) for name in names)])
 
 
 def _is_whole(workspace: Workspace, name: str) -> bool:
@@ -41,7 +44,7 @@ def _is_whole(workspace: Workspace, name: str) -> bool:
     stamp = read_stamp(folder)
     if "files" in stamp:
         return damage(folder, stamp["files"]) is None
-    content = digest([old_settings(workspace.config.tokenizers[name]), *_content(folder)])
+    content = _old_digest(workspace.config.tokenizers[name], folder)
     return stamp.get("digest") == content and bool(read_stamp(folder, HEADER))
 
 
@@ -114,10 +117,10 @@ def _train(workspace: Workspace, name: str) -> None:
 
 def _digest(workspace: Workspace, name: str, folder: Path) -> str:
     """Of what the tokenizer does. One made again for an old experiment keeps its old hash."""
-    config, content = workspace.config.tokenizers[name], _content(folder)
-    old = digest([old_settings(config), *content])
-    if workspace.kept and workspace.kept.tokenizers.get(name) == old:
+    config, kept = workspace.config.tokenizers[name], workspace.kept
+    if kept and kept.tokenizers.get(name) == (old := _old_digest(config, folder)):
         return old
+    content = [file_digest(folder / name) for name in _files(folder)]
     if code := TOKENIZERS[config.type].code_digest():
         content.append(code)
     # Its files tell which model it is; the path to that may change.

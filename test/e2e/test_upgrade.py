@@ -74,7 +74,8 @@ def work(tmp_path_factory):
     shutil.copytree(half, whole)
     run("whole", tree=release)
     assert len(read_table(workdir / "data/train/text")) < 40
-    return SimpleNamespace(run=run, dir=workdir, half=half, whole=whole, corpus=root / "corpus")
+    folders = {"dir": workdir, "half": half, "whole": whole, "corpus": root / "corpus"}
+    return SimpleNamespace(run=run, release=release, **folders)
 
 
 def test_its_model_opens_and_says_the_same(work):
@@ -109,6 +110,27 @@ def test_a_new_experiment_beside_it_gets_the_mended_data(work):
     assert len(left_out) == 2 and all("equals a validation or test" in r.reason for r in left_out)
     headers = work.dir.glob("dump/tokens/train/wav*/tokens.json")
     assert 40 in {json.loads(path.read_text())["utterances"] for path in headers}
+
+
+def test_its_fine_tuning_of_whisper_resumes(work, tiny_models, tmp_path):
+    train = {"max_steps": 8, "tokens_per_step": 200, "log_every": 1, "save_every": 4}
+    model = {"family": "whisper", "pretrained": str(tiny_models / "whisper")}
+    settings = {"model": model | {"whisper": {"language": "en"}}, "train": train}
+    (config := tmp_path / "whisper.yaml").write_text(json.dumps(settings))
+    for seed, name in enumerate(["train", "valid", "test"]):
+        toy.write_set(tmp_path / "data" / name, toy.random_sentences(12, seed))
+    options = "--config", config, "--workdir", tmp_path, "--stage", 2, "--stop_stage", 5
+    work.run("tuned", *options, tree=work.release)
+    theirs = toy.read_metrics(experiment := tmp_path / "exp/tuned", "train")
+    # As if it had been killed before its last checkpoint.
+    shutil.rmtree(experiment / "checkpoints/step_8")
+    record = json.loads((experiment / "experiment.json").read_text())
+    del record["best_steps"]
+    (experiment / "experiment.json").write_text(json.dumps(record))
+
+    assert "checkpoints/step_4" in work.run("tuned", *options)
+    ours = toy.read_metrics(experiment, "train")
+    assert [one["loss"] for one in ours] == pytest.approx([one["loss"] for one in theirs], rel=1e-4)
 
 
 def test_a_change_by_the_user_is_not_taken_for_a_mend(work):

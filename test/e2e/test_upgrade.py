@@ -41,7 +41,7 @@ def write_corpus(corpus):
 
 @pytest.fixture(scope="module")
 def work(tmp_path_factory):
-    """Its experiment `whole` ran through all stages; `half` is the same run, stopped early."""
+    """Its experiment `whole` was trained and scored; `half` is the same run, stopped early."""
     root = tmp_path_factory.mktemp("upgrade")
     release = unpack_release(root / "release", "egs/TEMPLATE")
     write_corpus(root / "corpus")
@@ -72,7 +72,7 @@ def work(tmp_path_factory):
         assert job.wait() == 75, job.output
     assert toy.read_metrics(half, "train")[-1]["step"] < STEPS
     shutil.copytree(half, whole)
-    run("whole", tree=release)
+    run("whole", "--stop_stage", 8, tree=release)  # Its stage 9 fails on Python before 3.11.4.
     assert len(read_table(workdir / "data/train/text")) < 40
     folders = {"dir": workdir, "half": half, "whole": whole, "corpus": root / "corpus"}
     return SimpleNamespace(run=run, release=release, **folders)

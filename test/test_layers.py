@@ -11,8 +11,8 @@ from support import REPO
 from speechlm.registry import FAMILIES
 
 LAYERS = """
-errors storage progress text_files signals extras devices threads prefetch allocator languages
-normalizers registry formats config tokenizers sequence data nn generate models train scoring stages
+errors storage progress text_files signals extras devices threads allocator languages normalizers
+registry formats config tokenizers sequence data nn generate models train scoring stages
 api doctor serve espnet bin
 """.split()  # noqa: SIM905
 PACKAGE = REPO / "speechlm"

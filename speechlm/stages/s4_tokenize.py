@@ -13,7 +13,6 @@ from speechlm.formats.audio.loading import load_validated_at
 from speechlm.formats.datadir.overlap import CLIPS_SUFFIX
 from speechlm.formats.datadir.sorted_table import SortedAudioTable, SortedTable
 from speechlm.formats.datadir.tables import REJECTED_FILE
-from speechlm.prefetch import prefetch
 from speechlm.sequence.task import Part
 from speechlm.stages.common.jobs import run_array
 from speechlm.stages.common.run import Run
@@ -35,7 +34,6 @@ from speechlm.tokenizers.token_store.checksums import CHECKSUMS
 logger = logging.getLogger(__name__)
 
 SHARD_UTTERANCES = 250
-CLIPS_AHEAD = 4
 BATCH_SECONDS = 600
 """The audio that a network is handed at once. It sorts that by length, and cuts it to fit."""
 _Batch = dict[str, list[Any]]
@@ -194,7 +192,7 @@ def _batches(
         yield from ({key: [text] * stores} for key, text in rows)
         return
     batch, samples = {}, 0
-    for key, clips in prefetch(load_validated_at(rows, rates), CLIPS_AHEAD):
+    for key, clips in load_validated_at(rows, rates):
         batch[key], samples = clips, samples + len(clips[0])
         if samples >= seconds * rates[0]:
             yield batch

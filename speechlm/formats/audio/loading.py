@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import io
 import os
 import pickle
 import tempfile
@@ -58,24 +59,16 @@ def _open_location(location: str) -> IO[bytes]:
         return render(location)
     if location.startswith(EMBEDDED):
         try:
-            return _in_memory(base64.b64decode(location.removeprefix(EMBEDDED)))
+            return io.BytesIO(base64.b64decode(location.removeprefix(EMBEDDED)))
         except ValueError:
             raise AudioError("the audio is not base64") from None
     path, offset, size = split_archive(location)
     if offset is None or os.path.exists(location):
         return open_bytes(location)
     if size is not None and is_shard(path):
-        return _in_memory(read_from_shard(path, offset, size))
+        return io.BytesIO(read_from_shard(path, offset, size))
     with open_bytes(path) as archive:
-        return _in_memory(_embedded_audio(archive, offset, size))
-
-
-def _in_memory(content: bytes) -> IO[bytes]:
-    """libsndfile would read a BytesIO through Python, taking the interpreter lock every few kB."""
-    file = open(os.memfd_create("audio"), "r+b", buffering=0)  # noqa: SIM115
-    file.write(content)
-    file.seek(0)
-    return file
+        return io.BytesIO(_embedded_audio(archive, offset, size))
 
 
 def _embedded_audio(file: IO[bytes], offset: int, size: int | None) -> bytes:

@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-import tarfile
 
 import numpy as np
 import pytest
@@ -102,8 +101,7 @@ def test_every_task_gets_its_scores(workdir):
 @pytest.fixture(scope="module")
 def unpacked(workdir, tmp_path_factory):
     folder = tmp_path_factory.mktemp("elsewhere")
-    with tarfile.open(workdir / "exp" / "default" / "default.tar.gz") as archive:
-        archive.extractall(folder, filter="data")
+    subprocess.run(["tar", "xf", workdir / "exp/default/default.tar.gz", "-C", folder], check=True)
     assert "speechlm transcribe" in (folder / "default" / "README.md").read_text()
     return folder / "default" / "model"
 
@@ -149,7 +147,7 @@ def test_the_python_interface_runs_every_kind_of_task(workdir, unpacked, tmp_pat
         (lambda model: model.speak("red", temprature=1), "'temperature'"),
         (lambda model: model.generate("sing"), "not trained on sing"),
         (lambda model: model.generate("mt"), "takes 1 input"),
-        (lambda model: model.transcribe((np.ones(10**6), 8000)), "model.max_length is 2048"),
+        (lambda model: model.generate("asr", (np.ones(10**6), 8000)), "max_length is 2048"),
     ],
 )
 def test_a_callers_mistake_is_explained(unpacked, call, message):

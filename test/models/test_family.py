@@ -10,6 +10,7 @@ import toy
 import yaml
 
 from speechlm.config import load_config, to_plain
+from speechlm.config.schema import leaves
 from speechlm.data.packing import pack
 from speechlm.errors import UserError
 from speechlm.models.folder import HEADER, WEIGHTS, ModelFolder
@@ -73,7 +74,8 @@ def test_a_config_that_holds_every_familys_keys_keeps_its_identity(
     config = config_of(tmp_path, model | EVERY_FAMILYS_KEYS)
     assert config == config_of(tmp_path, model)
     assert to_plain(config.model).keys() & EVERY_FAMILYS_KEYS.keys() == own
-    assert config.identity()["model"].items() >= EVERY_FAMILYS_KEYS.items()
+    identity = list(leaves(config.identity()["model"]))
+    assert all(leaf in identity for leaf in leaves(EVERY_FAMILYS_KEYS))
 
 
 @pytest.mark.parametrize(

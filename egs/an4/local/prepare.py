@@ -1,7 +1,11 @@
-"""Make Kaldi directories of AN4, with ESPnet's ids and split."""
+"""Make Kaldi directories of AN4, with ESPnet's ids and split.
+
+prompt.scp has, for each utterance, another one of the same speaker and set.
+"""
 
 import logging
 import re
+from collections import defaultdict
 from pathlib import Path
 
 from speechlm.bin.cli import run
@@ -54,6 +58,18 @@ def read_part(root: Path, part: str) -> Utterances:
     return utterances
 
 
+def voice_prompts(utterances: Utterances) -> dict[str, str]:
+    """The speaker's next clip that has other words, so that none can be copied."""
+    spoken = defaultdict(list)
+    for key, (audio, text, speaker) in sorted(utterances.items()):
+        spoken[speaker].append((key, audio, text))
+    return {
+        key: next((audio for _, audio, other in clips[n:] + clips[:n] if other != text), own)
+        for clips in spoken.values()
+        for n, (key, own, text) in enumerate(clips)
+    }
+
+
 def main() -> None:
     args = data_script_parser(__doc__).parse()
     root = find_root(args.corpus or fetch(RELEASE, args.store))
@@ -69,7 +85,7 @@ def main() -> None:
             table: {key: values[column] for key, values in utterances.items()}
             for column, table in enumerate(["wav.scp", "text", "utt2spk"])
         }
-        write_data_dir(args.out / name, tables)
+        write_data_dir(args.out / name, tables | {"prompt.scp": voice_prompts(utterances)})
         logger.info(f"{name}: {len(utterances)} utterances")
 
 

@@ -49,8 +49,8 @@ class ModelConfig:
     """On embeddings and residual branches. It replaces a pretrained model's own."""
     max_length: int = setting(2048, low=4)
     """The context, in positions. Longer examples are listed and left out of training."""
-    stream_pattern: Literal["delay", "parallel"] = "delay"
-    """`delay` predicts stream n of a frame n positions after stream 0; `parallel`, all at once."""
+    stream_pattern: Literal["delay", "depth", "parallel"] = "delay"
+    """How [the streams of a frame](tasks.md#streams) are predicted."""
     projector: Literal["relu", "voxtral"] = setting("relu", sparse=True)
     """`relu`: a norm, then two layers. `voxtral`: two with GELU and no bias, as Voxtral has."""
     projector_size: int | None = setting(None, low=1)

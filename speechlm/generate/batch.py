@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -63,7 +64,8 @@ class Batch:
         blocks: list[tuple[Head, np.ndarray]] = []
         ended = {}
         for group in groups.values():
-            grown = group[0].search.step([one.search for one in group], self._log_probs(group))
+            searches = [one.search for one in group]
+            grown = searches[0].step(searches, partial(self._log_probs, group))
             for writing, (kept, cells) in zip(group, grown, strict=True):
                 output = writing.output
                 if not kept:
@@ -87,11 +89,14 @@ class Batch:
         self._sequences = len(parents)
         return ended
 
-    def _log_probs(self, group: list[_Writing]) -> Tensor:
+    def _log_probs(self, group: list[_Writing], chosen: Tensor | None) -> Tensor:
         first = group[0].output
         by_prompt = zip(*(one.sequences for one in group), strict=True)
         sequences = np.array([number for prompt in by_prompt for own in prompt for number in own])
-        log_probs = self.predictor.log_probs(first.head, sequences, first.search.guidance)
+        asked = first.head, sequences, first.search.guidance
+        if chosen is not None:
+            return self.predictor.deeper_log_probs(*asked, chosen)
+        log_probs = self.predictor.log_probs(*asked)
         if first.rescorer is None:
             return log_probs
         others = [one.output.rescorer.log_probs() for one in group if one.output.rescorer]

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
 
 from speechlm.generate.hypothesis import Hypothesis, is_loop, length_divisor, new_frames, scored
-from speechlm.generate.output import Output
+from speechlm.generate.output import Output, Predict
 
 
 class Beam:
@@ -23,9 +22,9 @@ class Beam:
         self._is_exhaustive = True
 
     @staticmethod
-    def step(beams: Sequence["Beam"], log_probs: Tensor) -> list[tuple[list[int], list]]:
+    def step(beams: Sequence["Beam"], predict: Predict) -> list[tuple[list[int], list]]:
         """For each, the parents and the cells of the hypotheses that go on."""
-        rows, grown = log_probs[:, 0].cpu().numpy(), []
+        rows, grown = predict(None)[:, 0].cpu().numpy(), []
         for beam in beams:
             own, rows = rows[: len(beam._scores)], rows[len(beam._scores) :]
             grown.append((beam._grow(own).tolist(), beam._prefixes[:, -1:].tolist()))

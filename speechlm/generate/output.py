@@ -56,6 +56,10 @@ class Output:
 Job = Generator[Sequence[Output], list[list[Hypothesis]], None]
 
 
+# A search's log-probabilities: first for None, and then for the streams chosen, while any are left.
+Predict = Callable[[Tensor | None], Tensor]
+
+
 class Predictor(ABC):
     """Next-token probabilities for a list of sequences that join, grow, fork and end."""
 
@@ -74,6 +78,12 @@ class Predictor(ABC):
 
     def log_probs(self, head: Head, sequences: np.ndarray, guidance: float) -> Tensor:
         """(sequences, streams, classes), in fp32. Guidance takes two halves, and gives one."""
+        raise NotImplementedError
+
+    def deeper_log_probs(
+        self, head: Head, sequences: np.ndarray, guidance: float, chosen: Tensor
+    ) -> Tensor:
+        """If `log_probs` gave the first stream alone: the one after the (sequences, n) `chosen`."""
         raise NotImplementedError
 
     def advance(self, parents: np.ndarray, blocks: Sequence[tuple[Head, np.ndarray]]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from speechlm.config import SearchConfig
 from speechlm.generate.hypothesis import Hypothesis, scored
-from speechlm.generate.output import Output
+from speechlm.generate.output import Output, Predict
 from speechlm.nn.transfer import on_device
 from speechlm.sequence.delay import EMPTY, extra_rows, undo_delay
 
@@ -25,18 +25,24 @@ class Sampler:
         self._frames, self._log_prob, self._cut_off = output.bounds.max_frames, 0.0, False
 
     @staticmethod
-    def step(samplers: Sequence["Sampler"], log_probs: Tensor) -> list[tuple[list[int], list]]:
+    def step(samplers: Sequence["Sampler"], predict: Predict) -> list[tuple[list[int], list]]:
         """For each, the parents and the cells of the hypotheses that go on: one or none."""
-        output, allowed = samplers[0]._output, log_probs
+        output = samplers[0]._output
+        allowed = log_probs = predict(None)
         if early := [number for number, one in enumerate(samplers) if not one._may_end()]:
             allowed = log_probs.clone()
             allowed[on_device(np.array(early), allowed.device), 0, output.head.end] = -torch.inf
+        uniform = None
         if output.search.temperature:
-            uniform = on_device(np.stack([one._draw() for one in samplers]), allowed.device)
-            choices = _sample(allowed, output.search, uniform.float())
-            scores = allowed.gather(-1, choices[..., None])[..., 0]
-        else:
-            scores, choices = allowed.max(dim=-1)
+            uniform = on_device(np.stack([one._draw() for one in samplers]), allowed.device).float()
+        scores, choices = _choose(allowed, output.search, uniform, 0)
+        if choices.shape[1] < len(output.head.delays):  # A depth transformer.
+            given = on_device(np.stack([one._given() for one in samplers]), allowed.device)
+            for stream in range(1, len(output.head.delays)):
+                deeper = predict(choices.where(given[:, :stream] == EMPTY, given[:, :stream]))
+                more = deeper, *_choose(deeper, output.search, uniform, stream)
+                pairs = zip((log_probs, scores, choices), more, strict=True)
+                log_probs, scores, choices = (torch.cat(pair, dim=1) for pair in pairs)
         # The step's one wait for the device.
         read = zip(*torch.stack([choices.double(), scores.double()]).tolist(), strict=True)
         return [
@@ -53,6 +59,11 @@ class Sampler:
 
     def _may_end(self) -> bool:
         return len(self._rows) >= max(self._bounds.min_frames, len(self._bounds.given))
+
+    def _given(self) -> np.ndarray:
+        """The next frame of the start that it was given, if any is left."""
+        given, row = self._bounds.given, len(self._rows)
+        return given[row].astype(np.int64) if row < len(given) else np.full(given.shape[1], EMPTY)
 
     def _draw(self) -> np.ndarray:
         assert self._generator is not None
@@ -87,6 +98,16 @@ class Sampler:
             cells.append(cell)
         self._rows.append(cells)
         return ([0], [cells]) if row + 1 < self._frames + self._extra_rows else ([], [])
+
+
+def _choose(
+    log_probs: Tensor, search: SearchConfig, uniform: Tensor | None, first: int
+) -> tuple[Tensor, Tensor]:
+    """The scores and the tokens of the streams from `first` on."""
+    if uniform is None:
+        return log_probs.max(dim=-1)
+    choices = _sample(log_probs, search, uniform[:, first : first + log_probs.shape[1]])
+    return log_probs.gather(-1, choices[..., None])[..., 0], choices
 
 
 def _sample(log_probs: Tensor, search: SearchConfig, uniform: Tensor) -> Tensor:

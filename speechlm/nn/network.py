@@ -214,7 +214,7 @@ class Network(nn.Module):
         """Fills `VOCABULARY_WEIGHTS` in `new` from a model that shares the tokenizers `kept`."""
 
     def tokenizer_of(self, weight: str) -> str | None:
-        """The tokenizer for whose input alone a weight is there, if any."""
+        """The tokenizer for which alone a weight is there, if any."""
         return None
 
     def _scores(self, name: str, hidden: Tensor, packed: Packed) -> Tensor:

@@ -100,6 +100,10 @@ class Vocabulary:
         own = space.specials.get(TURN_END) if tokenizer == self.native else None
         return space.codebook_size if own is None else own
 
+    def has_depth(self, tokenizer: str) -> bool:
+        """Whether the streams of its frames are predicted one after another."""
+        return self.stream_pattern == "depth" and self.spaces[tokenizer].streams > 1
+
     def classes(self, tokenizer: str) -> int:
         return self.spaces[tokenizer].codebook_size + 1
 

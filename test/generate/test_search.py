@@ -10,6 +10,7 @@ from decoding import Tape, causal_output, write_causal
 from reference import PlainModel
 
 from speechlm.config import SearchConfig
+from speechlm.data.packing import pack
 from speechlm.generate.hypothesis import Bounds
 from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.causal_lm.network import MultiStreamLM
@@ -66,7 +67,7 @@ def uncached(plain, name, segments, tokens):
         plain.vocabulary, "task", [*segments, Segment(name, "assistant", tokens)]
     )
     [(_, first, cells, _)] = example.targets
-    return cells, plain.logits(name, plain.hidden(example.blocks)[first:])
+    return cells, plain.logits(name, plain.hidden(example.blocks)[first:], cells)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +77,8 @@ def uncached(plain, name, segments, tokens):
         ("audio", "delay", 1),
         ("audio", "parallel", 1),
         ("audio", "delay", 2.5),
+        ("audio", "depth", 1),
+        ("audio", "depth", 2.5),
     ],
 )
 def test_cached_decoding_equals_uncached(name, pattern, guidance):
@@ -150,9 +153,13 @@ MIXED = [
 
 
 @pytest.mark.parametrize("replayed", [False, True])
-@pytest.mark.parametrize("aligned", [(), ["task"]])
-def test_an_answer_does_not_depend_on_what_else_is_in_the_batch(monkeypatch, replayed, aligned):
-    model = make_model(aligned=aligned)
+@pytest.mark.parametrize(
+    ("pattern", "aligned"), [("delay", ()), ("delay", ["task"]), ("depth", ["task"])]
+)
+def test_an_answer_does_not_depend_on_what_else_is_in_the_batch(
+    monkeypatch, replayed, pattern, aligned
+):
+    model = make_model(pattern, aligned=aligned)
     kinds = [kind for kind in MIXED if not aligned or kind[0] == "audio"]
 
     def answers(numbers, batch_size=1, seed=0):
@@ -192,6 +199,19 @@ def test_samples_follow_the_distribution_that_transformers_would_use(options):
     counts = Counter(one.tokens[0, 0] for [one] in found)
     assert all(expected[token] > 0 for token in counts)
     assert [counts[token] / draws for token in range(30)] == pytest.approx(expected, abs=0.03)
+
+
+def test_deep_samples_are_scored_as_training_scores_them_after_a_given_start():
+    model, given = make_model("depth"), np.arange(6).reshape(2, 3)
+    [[one]] = search(model, "audio", [conditions(3)], [Bounds(6, 6, given)], temperature=2)
+    cells, logits = uncached(PlainModel(model), "audio", conditions(3), one.tokens)
+    segments = [*conditions(3), Segment("audio", "assistant", one.tokens)]
+    packed = pack([build_example(model.vocabulary, "task", segments)], model.vocabulary)
+    trained, scored = model.target_logits(packed)["audio"], torch.tensor(cells >= 0)
+    torch.testing.assert_close(trained[scored], logits[scored], atol=1e-3, rtol=1e-3)
+    chosen = logits.log_softmax(-1)[scored][range(19), cells[cells >= 0]]
+    assert one.tokens[:2].tolist() == given.tolist()
+    assert one.log_prob == pytest.approx(chosen.sum().item(), abs=1e-2)
 
 
 @pytest.mark.parametrize("name", ["text", "audio"])

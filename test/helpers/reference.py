@@ -4,7 +4,7 @@ import copy
 import math
 
 import torch
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention, silu
 from transformers import LlamaModel
 
 from speechlm.data.plan import StepPlan
@@ -24,7 +24,7 @@ class PlainModel(torch.nn.Module):
         self.heads = torch.nn.ParameterDict(
             {name: head.weight.detach().clone() for name, head in model.heads.items()}
         )
-        self.vocabulary = model.vocabulary
+        self.depths, self.vocabulary = copy.deepcopy(model.depths), model.vocabulary
 
     def hidden(self, blocks):
         rows = [
@@ -33,7 +33,29 @@ class PlainModel(torch.nn.Module):
         ]
         return self.backbone(inputs_embeds=torch.cat(rows)[None]).last_hidden_state[0]
 
-    def logits(self, name, hidden):
+    def deep_logits(self, name, hidden, cells):
+        """A stream at a time, from the frame's earlier tokens alone, with torch's attention."""
+        depth, ids = self.depths[f"{name}_head"], self.vocabulary.rows(name, cells)
+        heads = self.heads[f"{name}_head"].chunk(cells.shape[1])
+        inputs, logits = [depth.from_backbone(hidden)], []
+        for stream, head in enumerate(heads):
+            x = torch.stack(inputs, dim=1) + depth.places[: stream + 1]
+            for layer in depth.layers:
+                parts = layer.attention_in(layer.attention_norm(x)).chunk(3, dim=-1)
+                parts = [one.unflatten(2, (-1, 32)).transpose(1, 2) for one in parts]
+                attended = scaled_dot_product_attention(*parts, is_causal=True)
+                x = x + layer.attention_out(attended.transpose(1, 2).flatten(2))
+                x = x + layer.feed_forward_out(
+                    silu(layer.feed_forward_in(layer.feed_forward_norm(x)))
+                )
+            logits.append(depth.norm(x[:, -1]) @ head.T)
+            known = self.table[ids[:, : stream + 1]].sum(dim=1)
+            inputs.append(inputs[0] + depth.from_tokens(depth.token_norm(known)))
+        return torch.stack(logits, dim=1)
+
+    def logits(self, name, hidden, cells=None):
+        if f"{name}_head" in self.depths:
+            return self.deep_logits(name, hidden, cells)
         scores = hidden @ self.heads[f"{name}_head"].T
         return scores.view(len(hidden), self.vocabulary.spaces[name].streams, -1)
 
@@ -41,7 +63,7 @@ class PlainModel(torch.nn.Module):
         """The summed loss and the summed weight."""
         hidden, total, weight = self.hidden(sequence.blocks), 0, 0
         for name, first, cells, _ in sequence.targets:
-            logits = self.logits(name, hidden[first : first + len(cells)])
+            logits = self.logits(name, hidden[first : first + len(cells)], cells)
             for stream, labels in enumerate(torch.as_tensor(cells).T):
                 share = (stream_weights or {}).get(name, [1] * cells.shape[1])[stream]
                 options = {"ignore_index": -1, "reduction": "sum", "label_smoothing": smoothing}

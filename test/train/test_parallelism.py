@@ -27,11 +27,14 @@ COMMON = ["train.max_steps=10", "train.valid_every=5", f"train.clip_norm={CLIP}"
 COMMON += ["model.dropout=0.1"]
 MIXED = ["data.mix=[asr, textlm]", "train.tokens_per_step=45", "train.micro_batch_tokens=24"]
 WHISPER = ["train.tokens_per_step=110", "train.micro_batch_tokens=60"]
+CODES = "type: residual_mel, sample_rate: 8000, channels: 12, streams: 3, codebook_size: 16"
+SPEAKING = ["data.mix=[audiolm, textlm]", f"tokenizers.audio_output={{{CODES}, frame_rate: 25}}"]
 DECODED = "asr/valid/decoded_perplexity"
 # By name, one of `tiny.settings` and what is added to it.
 MODELS = {
     "scratch": ["log_mel", *MIXED, f"train.best_metric={DECODED}", "decode.text.max_frames=3"],
     "tied": ["llama", *MIXED],
+    "depth": ["llama", *MIXED, *SPEAKING, "model.stream_pattern=depth"],
     "lora": ["frozen_whisper", *MIXED, "model.lora={rank: 2}"],
     "whisper_encoder": ["trainable_whisper", *MIXED],
     "wav2vec2_encoder": ["trainable_wav2vec2", *MIXED],
@@ -46,11 +49,11 @@ SHORT = 5
 SHARDED = [("scratch", 2, zero) for zero in range(4)]
 SHARDED += [("lora", 2, 1), ("lora", 2, 3), ("whisper_encoder", 2, 2), ("whisper_encoder", 2, 3)]
 SHARDED += [("wav2vec2_encoder", 2, 0), ("wav2vec2_encoder", 2, 3)]
-SHARDED += [("whisper", 2, 2), ("bert", 2, 0)]
+SHARDED += [("whisper", 2, 2), ("bert", 2, 0), ("depth", 2, 3)]
 # (model, ranks). With one micro-batch on each rank.
 RECUT = [(model, ranks) for model in ("scratch", "whisper") for ranks in (1, 2)]
 # (model, ranks, ZeRO stage, pipeline stages). Only four stages part Whisper's tied weights.
-PIPED = [(model, 2, 0, 2) for model in (*FAMILIES, "decoder_only")]
+PIPED = [(model, 2, 0, 2) for model in (*FAMILIES, "decoder_only", "depth")]
 PIPED += [(model, 4, 1, 2) for model in FAMILIES[:4]]
 PIPED += [("whisper", 4, 0, 4)]
 # Their layers differ in kind. They stop after 3 steps: each step multiplies Qwen's rounding by 10.

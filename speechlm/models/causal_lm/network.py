@@ -12,6 +12,7 @@ from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.data.packing import Inputs, Packed
 from speechlm.errors import UserError
 from speechlm.models.causal_lm.adapting import copy_vocabulary
+from speechlm.models.causal_lm.depth import DepthTransformer, StreamHeads
 from speechlm.models.causal_lm.loss import CTC, with_ctc
 from speechlm.nn import backbones
 from speechlm.nn.attention import IMPLEMENTATION, packed_attention
@@ -25,6 +26,7 @@ from speechlm.nn.network import ByHead, Network, State, Weights
 from speechlm.nn.padding import padded, real_cells
 from speechlm.nn.spans import SpanRunner
 from speechlm.nn.transfer import on_device
+from speechlm.sequence.delay import EMPTY
 from speechlm.sequence.vocabulary import Vocabulary
 
 INIT_STD = 0.02
@@ -45,9 +47,15 @@ class MultiStreamLM(Network):
         self._build_backbone()
         self.width = self.embedding.embedding_dim
         self._head_names = {name: f"{name}_head" for name in vocabulary.predicted}
-        self.heads = nn.ModuleDict()
+        self.heads, self.depths = nn.ModuleDict(), nn.ModuleDict()
         for name, head in self._head_names.items():
-            if outputs := self._head_size(name):
+            if vocabulary.has_depth(name):
+                streams = vocabulary.spaces[name].streams
+                self.depths[head] = depth = DepthTransformer(
+                    streams, self.width, len(self.layers())
+                )
+                self.heads[head] = StreamHeads(depth.width, streams, vocabulary.classes(name))
+            elif outputs := self._head_size(name):
                 self.heads[head] = nn.Linear(self.width, outputs, bias=False)
         if self.sources.fetches:  # Otherwise every weight is loaded afterwards.
             self._initialise()
@@ -93,7 +101,11 @@ class MultiStreamLM(Network):
         hidden = self._spans.run(span, state, whole)
         if span.stop < len(self.layers()):
             return (hidden,)
-        return {name: hidden.index_select(0, on_device(x, self.device)) for name, x in rows.items()}
+        by_head = {n: hidden.index_select(0, on_device(x, self.device)) for n, x in rows.items()}
+        for name in filter(self.vocabulary.has_depth, packed.labels):
+            cells = on_device(packed.labels[name].cells, self.device)
+            by_head[name] = self._depth_states(name, by_head[name], cells[:, :-1])
+        return by_head
 
     def loss(self, scores: ByHead, packed: Packed, stream_weights: StreamWeights) -> Sums:
         sums = super().loss(scores, packed, stream_weights)
@@ -108,7 +120,8 @@ class MultiStreamLM(Network):
 
     def tokenizer_of(self, weight: str) -> str | None:
         module, name, *_ = weight.split(".")
-        return name.removesuffix("_input") if module == "listeners" else None
+        suffix = {"listeners": "_input", "depths": "_head"}.get(module)
+        return suffix and name.removesuffix(suffix)
 
     def embed(self, inputs: Inputs) -> Tensor:
         summed = self._embed_tokens(inputs)
@@ -123,8 +136,25 @@ class MultiStreamLM(Network):
         if name == CTC:
             assert self.ctc_head is not None
             return [self.ctc_head(hidden)]
+        logits = self.heads[self._head_names[name]](hidden)
         shape = self.vocabulary.spaces[name].streams, self.vocabulary.classes(name)
-        return [self.heads[self._head_names[name]](hidden).unflatten(1, shape)]
+        return [logits.reshape(len(hidden), *shape)]
+
+    def next_logits(self, name: str, hidden: Tensor, chosen: Tensor | None) -> Tensor:
+        """Of all streams; or with a depth transformer, of the one after the (rows, n) `chosen`."""
+        if not self.vocabulary.has_depth(name):
+            return self.logits(name, hidden)
+        if chosen is None:
+            chosen = hidden.new_zeros(len(hidden), 0, dtype=torch.int64)
+        last = self._depth_states(name, hidden, chosen)[:, -1:]
+        return self.heads[self._head_names[name]](last, chosen.shape[1])
+
+    def _depth_states(self, name: str, hidden: Tensor, earlier: Tensor) -> Tensor:
+        """An empty cell follows only the end, after which no stream has a loss."""
+        block, classes = self.vocabulary.blocks[f"tokens:{name}"], self.vocabulary.classes(name)
+        starts = block.start + classes * torch.arange(earlier.shape[1], device=self.device)
+        tokens = self.embedding((earlier.masked_fill(earlier == EMPTY, 0) + starts).view(-1, 1))
+        return self.depths[self._head_names[name]](hidden, tokens.view(*earlier.shape, self.width))
 
     def _build_backbone(self) -> None:
         config = self.config

@@ -73,8 +73,16 @@ class CausalPredictor(Predictor):
         return {}
 
     def log_probs(self, head: Head, sequences: np.ndarray, guidance: float) -> Tensor:
+        return self.deeper_log_probs(head, sequences, guidance, None)
+
+    def deeper_log_probs(
+        self, head: Head, sequences: np.ndarray, guidance: float, chosen: Tensor | None
+    ) -> Tensor:
         hidden = self._hidden.index_select(0, on_device(sequences, self._device))
-        scores = self._model.logits(head.tokenizer, hidden).log_softmax(-1, dtype=torch.float32)
+        if chosen is not None and guidance != 1:
+            chosen = chosen.repeat(2, 1)
+        logits = self._model.next_logits(head.tokenizer, hidden, chosen)
+        scores = logits.log_softmax(-1, dtype=torch.float32)
         if (end := self._model.vocabulary.end(head.tokenizer)) != head.end:
             # The model ends with a token of its own, which a search expects as the last class.
             ends = {end, self._model.vocabulary.spaces[head.tokenizer].specials.get("end", end)}
@@ -89,12 +97,13 @@ class CausalPredictor(Predictor):
             going_on = conditional.logsumexp(dim=-1, keepdim=True)
             scores = torch.cat([guided + going_on, scores[: len(guided), :, -1:]], dim=-1)
         if head not in self._banned:
-            banned = np.zeros(scores.shape[1:], bool)
+            banned = np.zeros((len(head.delays), scores.shape[2]), bool)
             banned[1:, head.end] = True
             if (unknown := self._model.vocabulary.spaces[head.tokenizer].unknown) is not None:
                 banned[:, unknown] = True
             self._banned[head] = on_device(banned, self._device)
-        return scores.masked_fill_(self._banned[head], -torch.inf)
+        first = 0 if chosen is None else chosen.shape[1]
+        return scores.masked_fill_(self._banned[head][first : first + scores.shape[1]], -torch.inf)
 
     def advance(self, parents: np.ndarray, blocks: Sequence[tuple[Head, np.ndarray]]) -> None:
         cache = self._cache if self._history is None else self._history

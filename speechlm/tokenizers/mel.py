@@ -21,25 +21,25 @@ class MelFrontEnd:
         self.hop = sample_rate // frame_rate
         size = max(round(sample_rate * window_seconds), self.hop)
         self.overlap = size - self.hop
-        self._window = np.hanning(size + 2)[1:-1].astype(np.float32)
-        self._window /= self._window.sum()
+        self.window = np.hanning(size + 2)[1:-1].astype(np.float32)
+        self.window /= self.window.sum()
         self._fft_size = fft.next_fast_len(size, real=True)
-        self._filters = _mel_filters(sample_rate, self._fft_size, channels)
+        self.filters = _mel_filters(sample_rate, self._fft_size, channels)
 
     def log_mel(self, samples: np.ndarray) -> np.ndarray:
         """(frames, channels) natural logs of mel magnitudes."""
-        mel = self._mel(self._frames(samples, self.hop))
+        mel = self._mel(centred_frames(samples, len(self.window), self.hop))
         return np.log(np.maximum(mel, MAGNITUDE_FLOOR, out=mel), out=mel)
 
     def magnitudes(self, samples: np.ndarray) -> np.ndarray:
         """(frames, channels), of the windows that lie wholly within the samples."""
-        return self._mel(sliding_window_view(samples, len(self._window))[:: self.hop])
+        return self._mel(sliding_window_view(samples, len(self.window))[:: self.hop])
 
     def _mel(self, frames: np.ndarray) -> np.ndarray:
-        mel = np.empty((len(frames), self._filters.shape[1]), np.float32)
+        mel = np.empty((len(frames), self.filters.shape[1]), np.float32)
         for start in range(0, len(frames), _FRAMES_AT_ONCE):
             block = slice(start, start + _FRAMES_AT_ONCE)
-            np.matmul(np.abs(self._spectrum(frames[block])), self._filters, out=mel[block])
+            np.matmul(np.abs(self._spectrum(frames[block])), self.filters, out=mel[block])
         return mel
 
     def to_audio(self, log_mel: np.ndarray) -> np.ndarray:
@@ -48,7 +48,7 @@ class MelFrontEnd:
         if frames == 0:
             return np.zeros(0, np.float32)
         # Phase recovery needs windows that overlap far more than those of the tokens do.
-        wanted_hop = max(1, len(self._window) // 5)
+        wanted_hop = max(1, len(self.window) // 5)
         hop = max(size for size in range(1, wanted_hop + 1) if self.hop % size == 0)
         factor = self.hop // hop
         centres = (np.arange(frames * factor) + 0.5) / factor - 0.5
@@ -58,38 +58,42 @@ class MelFrontEnd:
         angles = np.random.default_rng(0).uniform(0, 2 * np.pi, magnitudes.shape)
         spectrum = previous = (magnitudes * np.exp(1j * angles)).astype(np.complex64)
         for _ in range(GRIFFIN_LIM_ITERATIONS):
-            rebuilt = self._spectrum(self._frames(self._overlap_add(spectrum, hop), hop))
+            rebuilt = self.spectrum(self.overlap_add(spectrum, hop), hop)
             pushed = rebuilt + GRIFFIN_LIM_MOMENTUM * (rebuilt - previous)
             spectrum, previous = pushed * (magnitudes / (np.abs(pushed) + 1e-12)), rebuilt
-        return np.clip(self._overlap_add(spectrum, hop), -1, 1)
+        return np.clip(self.overlap_add(spectrum, hop), -1, 1)
 
     def _unmix(self, mel: np.ndarray) -> np.ndarray:
         """Non-negative linear magnitudes that give `mel`, by multiplicative updates."""
-        spread = self._filters.T / (self._filters.sum(axis=1) + 1e-9)
+        spread = self.filters.T / (self.filters.sum(axis=1) + 1e-9)
         magnitudes = mel @ spread
         for _ in range(10):
-            magnitudes *= (mel / (magnitudes @ self._filters + 1e-12)) @ spread
+            magnitudes *= (mel / (magnitudes @ self.filters + 1e-12)) @ spread
         return magnitudes
 
-    def _frames(self, samples: np.ndarray, hop: int) -> np.ndarray:
-        size, frames = len(self._window), max(1, -(-len(samples) // hop))
-        padded = np.zeros((frames - 1) * hop + size, np.float32)
-        padded[(size - hop) // 2 :][: len(samples)] = samples
-        return as_strided(padded, (frames, size), (hop * padded.itemsize, padded.itemsize))
+    def spectrum(self, samples: np.ndarray, hop: int | None = None) -> np.ndarray:
+        return self._spectrum(centred_frames(samples, len(self.window), hop or self.hop))
 
     def _spectrum(self, frames: np.ndarray) -> np.ndarray:
-        return fft.rfft(frames * self._window, self._fft_size)
+        return fft.rfft(frames * self.window, self._fft_size)
 
-    def _overlap_add(self, spectrum: np.ndarray, hop: int) -> np.ndarray:
-        size, frames = len(self._window), len(spectrum)
-        pieces = fft.irfft(spectrum, self._fft_size)[:, :size] * self._window
+    def overlap_add(self, spectrum: np.ndarray, hop: int) -> np.ndarray:
+        size, frames = len(self.window), len(spectrum)
+        pieces = fft.irfft(spectrum, self._fft_size)[:, :size] * self.window
         summed = np.zeros((2, frames + -(-size // hop), hop), np.float32)
         for shift, start in enumerate(range(0, size, hop)):
             width = min(hop, size - start)
             summed[0, shift : shift + frames, :width] += pieces[:, start : start + hop]
-            summed[1, shift : shift + frames, :width] += self._window[start : start + hop] ** 2
+            summed[1, shift : shift + frames, :width] += self.window[start : start + hop] ** 2
         signal, coverage = summed.reshape(2, -1)[:, (size - hop) // 2 :][:, : frames * hop]
         return signal / coverage
+
+
+def centred_frames(samples: np.ndarray, size: int, hop: int) -> np.ndarray:
+    frames = max(1, -(-len(samples) // hop))
+    padded = np.zeros((frames - 1) * hop + size, np.float32)
+    padded[(size - hop) // 2 :][: len(samples)] = samples
+    return as_strided(padded, (frames, size), (hop * padded.itemsize, padded.itemsize))
 
 
 def _mel_filters(sample_rate: int, fft_size: int, channels: int) -> np.ndarray:

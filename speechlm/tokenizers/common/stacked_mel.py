@@ -70,6 +70,3 @@ class StackedMel:
 
     def sample(self, clips: Clips, clusters: int = 0) -> np.ndarray:
         return sample_frames(map(self.features, clips(self._config.sample_rate)), clusters)
-
-    def to_audio(self, features: np.ndarray) -> np.ndarray:
-        return self.front_end.to_audio(features.reshape(-1, self._config.channels))

@@ -1,26 +1,20 @@
-"""Codebooks over log-mel frames. They need no download, and decode by Griffin-Lim."""
+"""Codebooks over log-mel frames. They need no download."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
 
 from speechlm.config.schema import setting
 from speechlm.registry import register
-from speechlm.tokenizers.base import (
-    CODEBOOKS,
-    TABLES,
-    AudioTokenizer,
-    Clips,
-    Forecast,
-)
+from speechlm.tokenizers.base import CODEBOOKS, Clips, Forecast
 from speechlm.tokenizers.common.kmeans import fit_codebook, nearest
-from speechlm.tokenizers.common.stacked_mel import MelConfig, StackedMel
+from speechlm.tokenizers.common.mel_tokenizer import MelTokenizer, SpeakingMelConfig
+from speechlm.tokenizers.common.stacked_mel import StackedMel
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResidualMelConfig(MelConfig):
+class ResidualMelConfig(SpeakingMelConfig):
     """Residual k-means over log-mel frames; each stream quantises what the earlier ones left."""
 
     streams: int = setting(4, low=1, high=64)
@@ -30,28 +24,27 @@ class ResidualMelConfig(MelConfig):
 
 
 @register("residual_mel")
-class ResidualMelTokenizer(AudioTokenizer):
+class ResidualMelTokenizer(MelTokenizer):
     Config = ResidualMelConfig
 
     def __init__(self, config: ResidualMelConfig, directory: Path) -> None:
-        self.sample_rate = config.sample_rate
+        super().__init__(config, directory)
         self.space = self.forecast(config).space
-        self._mel = StackedMel(config)
-        self._codebooks = load_file(directory / TABLES)[CODEBOOKS]
+        self._codebooks = self._tables[CODEBOOKS]
 
     @classmethod
     def forecast(cls, config: ResidualMelConfig) -> Forecast:
         return Forecast(config.space(config.codebook_size, config.streams))
 
     @classmethod
-    def train(cls, config: ResidualMelConfig, data: Clips, directory: Path) -> None:
+    def fit(cls, config: ResidualMelConfig, data: Clips) -> dict[str, np.ndarray]:
         residual = StackedMel(config).sample(data, config.codebook_size)
         codebooks = []
         for _ in range(config.streams):
             codebooks.append(fit_codebook(residual, config.codebook_size))
             for chunk in np.array_split(residual, len(residual) // 10000 + 1):
                 chunk -= codebooks[-1][nearest(chunk, codebooks[-1])]
-        save_file({CODEBOOKS: np.stack(codebooks)}, directory / TABLES)
+        return {CODEBOOKS: np.stack(codebooks)}
 
     def encode(self, value: np.ndarray) -> np.ndarray:
         residual = self._mel.features(value)
@@ -61,6 +54,6 @@ class ResidualMelTokenizer(AudioTokenizer):
             residual = residual - codebook[tokens[:, stream]]
         return tokens
 
-    def decode(self, tokens: np.ndarray) -> np.ndarray:
+    def features(self, tokens: np.ndarray) -> np.ndarray:
         streams = np.arange(self.space.streams)
-        return self._mel.to_audio(self._codebooks[streams, tokens].sum(axis=1))
+        return self._codebooks[streams, tokens].sum(axis=1)

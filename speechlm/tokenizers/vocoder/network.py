@@ -1,0 +1,82 @@
+"""From log-mel frames to a pitch and two filters, and from those to sound."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from speechlm.tokenizers.common.stacked_mel import MelConfig
+from speechlm.tokenizers.mel import MelFrontEnd
+from speechlm.tokenizers.vocoder import pitch
+
+# Stored weights depend on all of these.
+WIDTH, BLOCKS, KERNEL = 128, 4, 5
+FRAME_RATE = 100
+WINDOW_SECONDS = 0.032
+# About the level and the spread of speech's log-mel values.
+CENTRE, SPREAD = -8.0, 2.0
+# In nats, of a jump of the pitch by an octave.
+OCTAVE_COST = 30.0
+
+
+class _Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.across = nn.Conv2d(WIDTH, WIDTH, (KERNEL, 1), padding="same", groups=WIDTH)
+        self.within = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH), nn.SiLU(), nn.Linear(2 * WIDTH, WIDTH)
+        )
+
+    def forward(self, frames: Tensor) -> Tensor:
+        mixed = self.across(frames[:, :, None].permute(0, 3, 1, 2))
+        return frames + self.within(mixed.permute(0, 2, 3, 1)[:, :, 0])
+
+
+class Vocoder(nn.Module):
+    def __init__(self, config: MelConfig) -> None:
+        super().__init__()
+        self.rate, channels = config.sample_rate, config.channels
+        hop = self.rate // config.frame_rate
+        wanted = max(1, FRAME_RATE // config.frame_rate)
+        self.factor = max(parts for parts in range(1, wanted + 1) if hop % parts == 0)
+        """Its own frames for each of the tokenizer's."""
+        window = max(WINDOW_SECONDS, 2 / (config.frame_rate * self.factor))
+        self.front_end = MelFrontEnd(self.rate, channels, config.frame_rate * self.factor, window)
+        filters = torch.from_numpy(self.front_end.filters)
+        # Bins that no channel reaches, at both ends, stay silent.
+        self._spread = filters.T / filters.sum(dim=1).clamp(min=1e-9)
+        self.body = nn.Sequential(nn.Linear(channels, WIDTH), *(_Block() for _ in range(BLOCKS)))
+        self.pitch = nn.Linear(WIDTH, self.factor * len(pitch.CANDIDATES))
+        self.gains = nn.Linear(WIDTH, self.factor * 2 * channels)
+        nn.init.zeros_(self.gains.weight)
+
+    @classmethod
+    def from_weights(cls, config: MelConfig, weights: dict[str, np.ndarray]) -> "Vocoder":
+        with torch.random.fork_rng(devices=[]):  # The caller's random numbers stay as they were.
+            vocoder = cls(config)
+        vocoder.load_state_dict({name: torch.from_numpy(one) for name, one in weights.items()})
+        return vocoder
+
+    def forward(self, log_mel: Tensor) -> tuple[Tensor, Tensor]:
+        """For (clips, frames, channels): the pitch's logits, and (clips, frames, 2, bins) filters."""
+        hidden = self.body((log_mel - CENTRE) / SPREAD)
+        shape = len(hidden), hidden.shape[1] * self.factor
+        gains = self.gains(hidden).view(*shape, 2, -1)
+        levels = log_mel.repeat_interleave(self.factor, dim=1)[:, :, None] + gains
+        return self.pitch(hidden).view(*shape, -1), levels.exp() @ self._spread
+
+    def source_spectrum(self, source: np.ndarray) -> np.ndarray:
+        """Scaled so that white noise of unit power has that in every bin."""
+        return self.front_end.spectrum(source) / np.linalg.norm(self.front_end.window)
+
+    @torch.inference_mode()
+    def to_audio(self, log_mel: np.ndarray) -> np.ndarray:
+        """Equal frames give equal sound."""
+        if len(log_mel) == 0:
+            return np.zeros(0, np.float32)
+        logits, filters = self(torch.tensor(log_mel, dtype=torch.float32)[None])
+        path = pitch.best_path(logits[0].log_softmax(dim=-1).numpy(), OCTAVE_COST)
+        pulses = pitch.pulses(path, self.rate, self.front_end.hop)
+        noise = np.random.default_rng(0).standard_normal(len(pulses), np.float32)
+        sources = np.stack([self.source_spectrum(one) for one in (pulses, noise)], axis=1)
+        spectrum = (sources * filters[0].numpy()).sum(axis=1)
+        return np.clip(self.front_end.overlap_add(spectrum, self.front_end.hop), -1, 1)

@@ -16,6 +16,7 @@ WINDOW_SECONDS = 0.032
 CENTRE, SPREAD = -8.0, 2.0
 # In nats, of a jump of the pitch by an octave.
 OCTAVE_COST = 30.0
+CORRECTIONS = 3
 
 
 class _Block(nn.Module):
@@ -57,7 +58,7 @@ class Vocoder(nn.Module):
         return vocoder
 
     def forward(self, log_mel: Tensor) -> tuple[Tensor, Tensor]:
-        """For (clips, frames, channels): the pitch's logits, and (clips, frames, 2, bins) filters."""
+        """Of (clips, frames, channels): the pitch's logits, and (clips, frames, 2, bins) gains."""
         hidden = self.body((log_mel - CENTRE) / SPREAD)
         shape = len(hidden), hidden.shape[1] * self.factor
         gains = self.gains(hidden).view(*shape, 2, -1)
@@ -77,6 +78,14 @@ class Vocoder(nn.Module):
         path = pitch.best_path(logits[0].log_softmax(dim=-1).numpy(), OCTAVE_COST)
         pulses = pitch.pulses(path, self.rate, self.front_end.hop)
         noise = np.random.default_rng(0).standard_normal(len(pulses), np.float32)
-        sources = np.stack([self.source_spectrum(one) for one in (pulses, noise)], axis=1)
-        spectrum = (sources * filters[0].numpy()).sum(axis=1)
-        return np.clip(self.front_end.overlap_add(spectrum, self.front_end.hop), -1, 1)
+        voiced, noisy = filters[0].numpy().swapaxes(0, 1)
+        voiced = voiced * self.source_spectrum(pulses)
+        front_end, spread = self.front_end, self._spread.numpy()
+        samples = front_end.overlap_add(voiced + noisy * self.source_spectrum(noise), front_end.hop)
+        # Noise has its level only on average, and that flutter costs intelligibility.
+        wanted = (np.abs(voiced) ** 2 + noisy**2) @ front_end.filters
+        for _ in range(CORRECTIONS):
+            spectrum = front_end.spectrum(samples)
+            gains = np.sqrt(wanted / (np.abs(spectrum) ** 2 @ front_end.filters + 1e-20))
+            samples = front_end.overlap_add(spectrum * (gains @ spread), front_end.hop)
+        return np.clip(samples, -1, 1)

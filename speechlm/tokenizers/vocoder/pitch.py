@@ -1,5 +1,7 @@
 """The pitch of speech, as a path through a grid of candidates."""
 
+from itertools import pairwise
+
 import numpy as np
 from scipy import fft
 
@@ -20,7 +22,7 @@ _OCTAVES = np.abs(_STEPS[:, None] - _STEPS) / STEPS_PER_OCTAVE
 def best_path(scores: np.ndarray, octave_cost: float) -> np.ndarray:
     """By Viterbi's method, a candidate for each row of the (frames, candidates) `scores`."""
     costs, totals = octave_cost * _OCTAVES, scores.astype(np.float32)
-    for before, now in zip(totals, totals[1:], strict=False):
+    for before, now in pairwise(totals):
         now += (before - costs).max(axis=1) - before.max()
     path = [totals[-1].argmax()]
     for before in totals[-2::-1]:

@@ -14,7 +14,7 @@ from speechlm.registry import METRICS
 # What results.json holds beside the metrics, and so no metric may be called.
 _RESULT_KEYS = """
 characters ci95 command data deletions insertions judge judge_wer kinds listed normalizer notes
-settings speakers substitutions tokens unit units utterances validation words
+settings speaker_judge speakers substitutions tokens unit units utterances validation words
 """.split()  # noqa: SIM905
 
 
@@ -38,7 +38,15 @@ class JudgeConfig(MetricConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreConfig(JudgeConfig):
+class SpeakerJudgeConfig(MetricConfig):
+    """Of the metrics `speaker_accuracy` and `speaker_similarity`."""
+
+    speaker_model: str | None = setting(None, sparse=True)
+    """An x-vector model (hub name or folder) that judges voices. Unset: a small classifier."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreConfig(SpeakerJudgeConfig, JudgeConfig):
     """Stage 8."""
 
     normalizer: Literal["none", "lower", "basic", "whisper_basic", "whisper_english"] | None = (

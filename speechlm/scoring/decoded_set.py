@@ -1,6 +1,6 @@
 """One decoded test set: where its outputs and references lie, and what scoring made of them."""
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,11 +22,17 @@ if TYPE_CHECKING:
 
 # A corpus's column `kind` becomes the second if its values are of several words.
 KIND_TABLES = "utt2kind", "text.kind"
+SPEAKER_TABLE, PROMPT_TABLE = "utt2spk", "prompt.scp"
 _DECODED_AUDIO = {
     "generated": "wav.scp",
     "resynthesized": "resynthesized.scp",
     "input_resynthesized": "resynthesized_input.scp",
 }
+
+
+def named_speakers(rows: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Kaldi's convention for unknown speakers is to make each utterance its own."""
+    return {key: name for key, name in rows if name and name != key}
 
 
 class Turn(NamedTuple):
@@ -61,6 +67,10 @@ class DecodedSet:
     """For a streaming task: gives the references' words with their times, which may take long."""
     turns: Mapping[str, Sequence[Turn]] = field(default_factory=dict)
     """By conversation, all that comes before the answer."""
+    voice_file: str | None = None
+    """The table that told the model which voice to speak in."""
+    training_clips: Callable[[], list[tuple[str, AudioSource]]] = list
+    """Gives a sample of the real speech that the model was trained on, with its speakers."""
 
     @property
     def name(self) -> str:
@@ -87,6 +97,10 @@ class DecodedSet:
     @cached_property
     def kinds(self) -> dict[str, str]:
         return next(filter(None, map(self.reference_table, KIND_TABLES)), {})
+
+    @cached_property
+    def speakers(self) -> dict[str, str]:
+        return named_speakers(self.reference_table(SPEAKER_TABLE).items())
 
     @cached_property
     def audio(self) -> dict[str, Mapping[str, AudioSource]]:

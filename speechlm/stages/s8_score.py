@@ -1,17 +1,19 @@
 """Stage 8: results.json, RESULTS.md and report.html."""
 
 import os
+import random
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from speechlm.config import ScoreConfig, to_plain
-from speechlm.formats.datadir.sorted_table import SortedAudioTable
+from speechlm.formats.audio import AudioSource
+from speechlm.formats.datadir.sorted_table import SortedAudioTable, SortedTable
 from speechlm.formats.datadir.tables import REJECTED_FILE, read_table, write_table
 from speechlm.formats.transcript import Word
 from speechlm.registry import METRICS
-from speechlm.sequence.task import TURN_TABLES, TURNS_TABLE
+from speechlm.sequence.task import TURN_TABLES, TURNS_TABLE, Task
 from speechlm.stages.common import provenance
 from speechlm.stages.common.record import read_record
 from speechlm.stages.common.run import Run
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 
 STAMP = ".scored.json"
 OUTPUTS = "results.json", "RESULTS.md", "report.html", "statistics.npz"
+_JUDGES = "judge", "speaker_model"
+_SAMPLED_CLIPS = 20_000
 
 
 def key(run: Run) -> str:
@@ -38,10 +42,12 @@ def key(run: Run) -> str:
             [use.name, decoding.key, use.task.metrics, workspace.table_digests(use.set_name)]
         )
         sets[-1] += filter(None, (METRICS[name].code_digest() for name in use.task.metrics))
+        if _voice_file(use.task):  # Training may not have read who speaks.
+            sets[-1] += [workspace.table_digests(one.set_name) for one in workspace.train]
         files += sorted(decoding.directory.glob("*"))  # A user may have mended a hypothesis.
     contents = [file_digest(path) for path in files if path.is_file()]
-    is_folder = settings.judge and os.path.isdir(settings.judge)
-    judge = sorted(Path(str(settings.judge)).iterdir()) if is_folder else []
+    folders = [name for key in _JUDGES if (name := getattr(settings, key)) and os.path.isdir(name)]
+    judge = [path for name in folders for path in sorted(Path(name).iterdir())]
     plain = to_plain(settings)
     if not settings.metrics:  # As in the stamps of releases without that key.
         del plain["metrics"]
@@ -93,11 +99,14 @@ def execute(run: Run) -> None:
 
 def score_settings(run: Run) -> ScoreConfig:
     """With a judge's folder looked for where the models of other settings are."""
-    judge = run.config.score.judge
+    score = run.config.score
     bases = Path(), run.config_path and run.config_path.parent, run.recipe, run.workdir
-    paths = (base / os.path.expanduser(judge) for base in bases if base and judge)
-    found = next((os.path.abspath(path) for path in paths if path.is_dir()), judge)
-    return replace(run.config.score, judge=found)
+
+    def found(judge: str | None) -> Any:
+        paths = (base / os.path.expanduser(judge) for base in bases if base and judge)
+        return next((os.path.abspath(path) for path in paths if path.is_dir()), judge)
+
+    return replace(score, **{key: found(getattr(score, key)) for key in _JUDGES})
 
 
 def decoded_set(
@@ -123,7 +132,34 @@ def decoded_set(
         root=root,
         word_times=partial(_word_times, decoding, root) if streams else None,
         turns=turns,
+        voice_file=_voice_file(task),
+        training_clips=partial(_training_clips, decoding, root) if root else list,
     )
+
+
+def _voice_file(task: Task) -> str | None:
+    from speechlm.scoring.decoded_set import PROMPT_TABLE, SPEAKER_TABLE
+
+    tables = {part.table for part in task.conditions} if task.speaks else set()
+    return next((name for name in (PROMPT_TABLE, SPEAKER_TABLE) if name in tables), None)
+
+
+def _training_clips(decoding: Decoding, root: Path) -> list[tuple[str, AudioSource]]:
+    """Of the speech that its task learnt to make, and so none that equals a held-out clip."""
+    from speechlm.scoring.decoded_set import SPEAKER_TABLE, named_speakers
+
+    workspace, task, clips = Workspace(root, decoding.config), decoding.use.task, []
+    for use in workspace.train:
+        folder = workspace.dump / use.set_name
+        if use.task.name != task.name or not (folder / SPEAKER_TABLE).is_file():
+            continue
+        table = SortedAudioTable(folder, task.targets[-1].table, root)
+        rows = random.Random(0).sample(range(len(table)), min(len(table), _SAMPLED_CLIPS))
+        left_out = workspace.left_out(use)
+        sources = {key: source for key, source in table.rows(sorted(rows)) if key not in left_out}
+        speakers = (row for row in SortedTable(folder / SPEAKER_TABLE).rows() if row[0] in sources)
+        clips += [(name, sources[key]) for key, name in named_speakers(speakers).items()]
+    return clips
 
 
 def _word_times(decoding: Decoding, root: Path | None) -> dict[str, list[Word]]:

@@ -18,7 +18,7 @@ REVISIONS = {
     "train": 2,
     "export": 3,
     "decode": 2,
-    "score": 2,
+    "score": 3,
     "pack": 2,
 }
 # The revision of a stamp that names none, where that is not 1.

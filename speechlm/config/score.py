@@ -33,6 +33,8 @@ class JudgeConfig(MetricConfig):
     """What the judge listens for. Unset: `utt2lang`, or what it hears in the real audio."""
     judge_choices: tuple[str, ...] = ()
     """If given, the judge picks the likeliest of these phrases, in sets that hold no others."""
+    judge_spelling: bool = setting(False, sparse=True)
+    """For English that is spelt out: each letter and digit is a word, however it is written."""
     judge_utterances: int = setting(200, low=1)
     """The judge hears a seeded sample of at most this many utterances."""
 

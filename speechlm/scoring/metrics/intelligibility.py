@@ -128,7 +128,14 @@ class Intelligibility(SpeechMetric):
         heard = self._hear(judge, scored, {key: languages.get(key) for key in ids}, choices)
         scored.heard = dict(zip(ids, heard[0], strict=True))
         normalizer = "whisper_english" if language == "en" and not choices else "basic"
-        pairs = [TextPairs.normalized(ids, references, one, normalizer) for one in heard]
+        if settings.judge_spelling:
+            from speechlm.normalizers.spelling import spelt_out
+
+            normalizer = "whisper_english, spelt out"
+            spelt = (zip(*map(spelt_out, references, one), strict=True) for one in heard)
+            pairs = [TextPairs(ids, said, written, "basic") for said, written in spelt]
+        else:
+            pairs = [TextPairs.normalized(ids, references, one, normalizer) for one in heard]
         generated, *others = (MixedErrorRate(ScoreConfig()).measure(one).rows for one in pairs)
         extras = {
             **self.extras(scored, others),

@@ -65,6 +65,16 @@ def test_without_fitting_choices_a_sample_is_transcribed(corpora, work):
     assert (result["judge_wer"], result["judge_utterances"]) == (20, 2)
 
 
+def test_spelt_letters_count_however_the_judge_writes_them(judge, work, voice, monkeypatch):
+    monkeypatch.setattr("speechlm.scoring.judge.Judge", lambda *_: judge)
+    monkeypatch.setattr(judge, "_transcribe", lambda clips, _: ["GCD-52."] * len(clips))
+    clips = {"u1": voice(0.37)}
+    tables = {"wav.scp": clips, "text": {"u1": "G C B FIFTY TWO"}}
+    work.add("tts", ("intelligibility",), tables, {"wav.scp": clips})
+    result = work.score(judge=MODEL, judge_language="en", judge_spelling=True)["tts/test"]
+    assert (result["judge_wer"], result["judge_normalizer"]) == (20, "whisper_english, spelt out")
+
+
 def test_each_utterance_is_judged_in_its_own_language(judge, work, voice, monkeypatch):
     monkeypatch.setattr("speechlm.scoring.judge.Judge", lambda *_: judge)
     monkeypatch.setattr(judge, "_transcribe", lambda clips, language: [language] * len(clips))

@@ -68,7 +68,7 @@ def test_without_fitting_choices_a_sample_is_transcribed(corpora, work):
 def test_spelt_letters_count_however_the_judge_writes_them(judge, work, voice, monkeypatch):
     monkeypatch.setattr("speechlm.scoring.judge.Judge", lambda *_: judge)
     monkeypatch.setattr(judge, "_transcribe", lambda clips, _: ["GCD-52."] * len(clips))
-    clips = {"u1": voice(0.37)}
+    clips = {"u1": voice(0.37, 5)}
     tables = {"wav.scp": clips, "text": {"u1": "G C B FIFTY TWO"}}
     work.add("tts", ("intelligibility",), tables, {"wav.scp": clips})
     result = work.score(judge=MODEL, judge_language="en", judge_spelling=True)["tts/test"]

@@ -2,7 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
+
+from speechlm.nn.cpu.linear import ROW_MULTIPLE
 
 # Moshi and CSM have this width, and about a quarter of their backbone's layers.
 WIDEST = 1024
@@ -52,10 +54,14 @@ class DepthTransformer(nn.Module):
             hidden: The backbone's state for each frame.
             earlier: (rows, n, backbone width) embeddings of the tokens of the first n streams.
         """
+        rows = len(hidden)
+        if hidden.is_cpu and torch.is_grad_enabled():  # oneDNN compiles a kernel for each size.
+            spare = -rows % ROW_MULTIPLE
+            hidden, earlier = pad(hidden, (0, 0, 0, spare)), pad(earlier, (0, 0, 0, 0, 0, spare))
         # Residual codes add up to the frame, so each stream is given the sum of those before it.
         known = self.from_tokens(self.token_norm(earlier.cumsum(dim=1)))
-        states = self.from_backbone(hidden)[:, None] + nn.functional.pad(known, (0, 0, 1, 0))
-        return self.norm(self.layers(states + self.places[: states.shape[1]]))
+        states = self.from_backbone(hidden)[:, None] + pad(known, (0, 0, 1, 0))
+        return self.norm(self.layers(states + self.places[: states.shape[1]]))[:rows]
 
 
 class StreamHeads(nn.Module):

@@ -3,12 +3,15 @@
 import logging
 import sys
 import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from tqdm import tqdm
 
 logger = logging.getLogger(__name__)
 
 LINE_EVERY_SECONDS = 10
+Item = TypeVar("Item")
 
 
 class Progress:
@@ -40,6 +43,14 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+def counted(items: Iterable[Item], label: str, total: int, unit: str) -> Iterator[Item]:
+    """The items, each as one unit of progress."""
+    with Progress(label, total, unit) as progress:
+        for item in items:
+            progress.advance()
+            yield item
 
 
 def time_left(elapsed_seconds: float, done: int, remaining: int) -> str:

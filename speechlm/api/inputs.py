@@ -10,7 +10,6 @@ from speechlm.api.limits import longest_seconds, too_long
 from speechlm.errors import UserError, suggest
 from speechlm.formats.audio import AudioError, AudioSource, from_array, load_audio_file
 from speechlm.formats.audio.loading import load_many
-from speechlm.formats.datadir import parse_segment
 from speechlm.formats.prepare import require_utterances
 from speechlm.formats.readers.detect import read_corpus
 from speechlm.formats.spool import batched
@@ -96,22 +95,12 @@ def clips_of_corpus(
     require_utterances(corpus, path)
     if "wav.scp" not in corpus.tables:
         raise UserError(f"{path} has no audio. Add a wav.scp, or a column that names the files.")
-    rejected = {row.id: row.reason for row in corpus.rejected}
-    ids = corpus.ids().union(rejected)
-
-    def source(key: str) -> AudioSource | AudioError:
-        if not corpus.location(key):
-            return AudioError(rejected.get(key, "wav.scp has no recording for it"))
-        if "segments" not in corpus.tables:
-            return AudioSource(corpus.location(key))
-        try:
-            return parse_segment(corpus.tables["segments"][key], corpus.tables["wav.scp"])
-        except AudioError as error:
-            return error
+    faults = {r.id: AudioError(r.reason) for r in corpus.rejected if not corpus.location(r.id)}
+    ids = corpus.ids().union(faults)
 
     def clips() -> Iterator[tuple[np.ndarray, int] | AudioError]:
         for keys in batched(ids, LOADED_TOGETHER):
-            sources = list(map(source, keys))
+            sources = [faults.get(key) or corpus.source(key) for key in keys]
             loaded = load_many((("", one) for one in sources if isinstance(one, AudioSource)), rate)
             for one in sources:
                 clip = next(loaded)[1] if isinstance(one, AudioSource) else one

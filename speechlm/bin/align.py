@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from speechlm.bin.cli import Parser, run, seconds
+from speechlm.bin.cli import Parser, run, seconds, share
 from speechlm.bin.transcribe import FORMATS, add_model_options, check_count, open_named, show
 from speechlm.errors import UserError
 from speechlm.formats import aligned as corpus
@@ -27,7 +27,7 @@ def _parser() -> Parser:
     )
     parser.add_argument(
         "--min-confidence",
-        type=float,
+        type=share,
         default=0.6,
         metavar="P",
         help="leave out the utterances below this, from 0 to 1 (default: 0.6)",
@@ -36,9 +36,7 @@ def _parser() -> Parser:
 
 
 def main() -> int:
-    arguments = (parser := _parser()).parse()
-    if not 0 <= (least := arguments.min_confidence) <= 1:
-        parser.error(f"--min-confidence is {least}; set it between 0 and 1.")
+    arguments = _parser().parse()
     form, output = arguments.format or (None if arguments.output else "json"), arguments.output
     if output:
         corpus.check_output(output)
@@ -63,7 +61,7 @@ def main() -> int:
                 yield item, found.utterances(arguments.max_seconds, arguments.pause)
 
     if output:
-        corpus.write_aligned(aligned(), output, least)
+        corpus.write_aligned(aligned(), output, arguments.min_confidence)
     else:
         for _ in aligned():
             pass

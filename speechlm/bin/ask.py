@@ -6,25 +6,22 @@ from typing import Any
 
 from speechlm.bin.cli import Parser, at_least, run
 from speechlm.errors import UserError
-from speechlm.models.folder import ModelFolder, is_foreign
+from speechlm.models.folder import check_named
 
 logger = logging.getLogger("speechlm.ask")
 
 
 def main() -> int:
     parser = Parser("ask", __doc__)
-    parser.add_argument("model", help="exp/<tag>/model or its archive, trained on conversations")
+    parser.add_model_options("exp/<tag>/model or its archive, trained on conversations")
     parser.add_argument("question")
     parser.add_argument("audio", nargs="*", help="with none, the answer alone is printed")
     parser.add_argument("--system", help="a system message")
     parser.add_argument("--max-tokens", type=at_least(1), help="cut each answer off there")
-    parser.add_precision_option()
-    parser.add_plugin_option()
     arguments = parser.parse()
     if not arguments.audio and Path(arguments.question[:255]).is_file():
         parser.error(f"{arguments.question} is a file. Put the question before it.")
-    if not is_foreign(arguments.model):
-        ModelFolder.open(Path(arguments.model))  # A wrong path fails before torch is loaded.
+    check_named(arguments.model)
     options = {"max_frames": arguments.max_tokens} if arguments.max_tokens else {}
 
     def messages(*paths: str) -> list[dict[str, Any]]:

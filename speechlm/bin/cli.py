@@ -11,9 +11,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from speechlm.errors import UserError, suggest
+from speechlm.formats.audio.commands import allow_commands
 from speechlm.registry import load_plugin
 from speechlm.signals import flush_output
 from speechlm.threads import watch_load
+
+_ANY_MODEL = "exp/<tag>/model, its archive, or a Whisper such as openai/whisper-base"
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -34,9 +37,21 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def share(text: str) -> float:
+    """The type of an option that takes a number from 0 to 1."""
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"it is {text}; set it between 0 and 1.")
+    return float(text)
+
+
 def resolved(text: str) -> Path:
     """The type of an option that takes a folder which other processes are told of."""
     return Path(text).expanduser().resolve()
+
+
+class _Consent(argparse.Action):
+    def __call__(self, *_: Any, **__: Any) -> None:
+        allow_commands()
 
 
 class Parser(argparse.ArgumentParser):
@@ -45,7 +60,13 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(prog=f"speechlm {command}", description=description, allow_abbrev=False)
 
-    def add_precision_option(self) -> None:
+    def add_consent_option(self, help: str = "run the commands in a wav.scp") -> None:
+        """Consent is given as the option is parsed."""
+        self.add_argument("--allow-commands", action=_Consent, nargs=0, help=help)
+
+    def add_model_options(self, help: str = _ANY_MODEL) -> None:
+        self.add_argument("model", metavar="MODEL", help=help)
+        self.add_plugin_option()
         self.add_argument(
             "--precision",
             choices=("auto", "fp32", "bf16", "int8"),

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from speechlm.bin.cli import Parser, at_least, run
 from speechlm.errors import UserError
-from speechlm.formats.audio.commands import allow_commands
 from speechlm.formats.corpus import Corpus, combine
 from speechlm.formats.datadir.output_dir import apart_from_sources
-from speechlm.formats.datadir.tools import choose_subset, fix, renamed
+from speechlm.formats.datadir.tools import choose_subset, fix
 from speechlm.formats.prepare import preparing, require_utterances, write_corpus
 from speechlm.formats.readers.kaldi import read_kaldi_dir
 from speechlm.formats.spool import spilling_near
@@ -41,9 +40,7 @@ def _subset() -> None:
     parser.add_argument("count", nargs="?", type=at_least(0), help="left out with a list")
     parser.add_argument("output", type=Path)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
-        "--allow-commands", action="store_true", help="let --shortest run the commands in wav.scp"
-    )
+    parser.add_consent_option("let --shortest run the commands in wav.scp")
     choice = parser.add_mutually_exclusive_group()
     for how, meaning in {
         "first": "the first COUNT",
@@ -59,8 +56,6 @@ def _subset() -> None:
     listing = args.utt_list or args.spk_list
     if (args.count is None) == (listing is None):
         parser.error("give either a whole number of utterances or a list")
-    if args.allow_commands:
-        allow_commands()
     with preparing(args.source, args.output, [args.output]):
         corpus = _read(args.source)
         if listing:
@@ -95,7 +90,7 @@ def _copy() -> None:
     )
     utterance, speaker = (args.utt_prefix, args.utt_suffix), (args.spk_prefix, args.spk_suffix)
     with preparing(args.source, args.output, [args.output]):
-        write_corpus(renamed(_read(args.source), utterance, speaker), args.output)
+        write_corpus(_read(args.source).renamed(utterance, speaker), args.output)
 
 
 def _combine() -> None:

@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from speechlm.bin.cli import Parser, at_least, run
-from speechlm.formats.audio.commands import allow_commands
 from speechlm.formats.audio.locations import is_url
-from speechlm.models.folder import ModelFolder, is_foreign
+from speechlm.models.folder import check_named
 
 if TYPE_CHECKING:
     from speechlm.stages.standalone.model import NamedModel
@@ -14,11 +13,7 @@ if TYPE_CHECKING:
 
 def add_model_options(parser: Parser) -> None:
     """MODEL and DATA, and what `open_named` reads."""
-    parser.add_argument(
-        "model",
-        metavar="MODEL",
-        help="exp/<tag>/model, its archive, or a Whisper such as openai/whisper-base",
-    )
+    parser.add_model_options()
     parser.add_argument(
         "data",
         metavar="DATA",
@@ -43,18 +38,11 @@ def add_model_options(parser: Parser) -> None:
         metavar="KEY=VALUE",
         help="change a setting of decode or score, or a task's metrics; may be repeated",
     )
-    parser.add_argument(
-        "--allow-commands", action="store_true", help="run the commands in the data's wav.scp"
-    )
-    parser.add_precision_option()
-    parser.add_plugin_option()
+    parser.add_consent_option()
 
 
 def open_named(arguments: Any) -> "NamedModel":
-    if not is_foreign(arguments.model):
-        ModelFolder.open(Path(arguments.model))  # A wrong path fails before torch is loaded.
-    if arguments.allow_commands:
-        allow_commands()
+    check_named(arguments.model)
 
     from speechlm.stages.standalone.model import NamedModel
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from speechlm.bin.cli import Parser, run
+from speechlm.bin.cli import Parser, run, share
 from speechlm.bin.evaluate import add_model_options, open_named
 
 
@@ -20,15 +20,13 @@ def main() -> None:
     )
     parser.add_argument(
         "--min-confidence",
-        type=float,
+        type=share,
         default=0.0,
         metavar="P",
         help="leave out the utterances below this, from 0 to 1; default: keep all",
     )
     arguments = parser.parse()
-    if not 0 <= (least := arguments.min_confidence) <= 1:
-        parser.error(f"--min-confidence is {least}; set it between 0 and 1.")
-    model = open_named(arguments)
+    model, least = open_named(arguments), arguments.min_confidence
 
     from speechlm.stages.standalone.label import label
 

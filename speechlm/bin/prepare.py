@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run, seconds
-from speechlm.formats.audio.commands import allow_commands
 from speechlm.formats.prepare import prepare
 from speechlm.formats.readers.subtitles import SEGMENT_SECONDS
 from speechlm.formats.remote import located
@@ -20,11 +19,7 @@ def main() -> None:
         help="write DIR/train, DIR/valid and DIR/test: the corpus's own sets, or seeded ones",
     )
     parser.add_argument("--seed", type=int, default=0, help="for --split (default: 0)")
-    parser.add_argument(
-        "--allow-commands",
-        action="store_true",
-        help="do not point out the commands in a wav.scp; they are copied, never run",
-    )
+    parser.add_consent_option("do not point out commands in wav.scp; they are copied, never run")
     parser.add_argument(
         "--fetch-urls", action="store_true", help="download the audio that a manifest's URLs name"
     )
@@ -41,8 +36,6 @@ def main() -> None:
     SEGMENT_SECONDS.set(args.max_seconds)
     store = args.downloads or args.output.absolute().parent / "downloads"
     source, fetch_to = located(args.source, store), store if args.fetch_urls else None
-    if args.allow_commands:
-        allow_commands()
     if args.split:
         prepare_sets(source, args.output, args.seed, fetch_to)
     else:

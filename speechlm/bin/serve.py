@@ -27,7 +27,7 @@ KEY_VARIABLE = "SPEECHLM_API_KEY"
 
 def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = Parser("serve", __doc__)
-    parser.add_argument("model", help="exp/<tag>/model, stage 9's archive, or a Whisper")
+    parser.add_model_options()
     parser.add_argument("--host", default="127.0.0.1", help="default: this machine only")
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
     parser.add_argument("--max-upload-mb", type=at_least(1), default=25, help="default: 25")
@@ -40,7 +40,6 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument(
         "--max-streams", type=at_least(1), default=8, help="live ones at a time; default: 8"
     )
-    parser.add_precision_option()
     keys = parser.add_mutually_exclusive_group()
     keys.add_argument(
         "--api-key", metavar="KEY", help=f"what clients must send; default: ${KEY_VARIABLE}"
@@ -55,7 +54,6 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         metavar="NAME",
         help="another name that the server is reached by, such as a proxy's; may be repeated",
     )
-    parser.add_plugin_option()
     arguments = parser.parse(argv)
     if not 0 <= arguments.port <= 65535:
         parser.error(f"--port is {arguments.port}; ports run from 0 to 65535.")

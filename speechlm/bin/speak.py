@@ -18,7 +18,7 @@ def check_output(output: Path, inputs: list[Path | None]) -> None:
 
 def main() -> None:
     parser = Parser("speak", __doc__)
-    parser.add_argument("model", type=Path, help="exp/<tag>/model, or stage 9's archive")
+    parser.add_model_options("exp/<tag>/model, or stage 9's archive")
     parser.add_argument("text")
     parser.add_argument("--output", type=Path, required=True, metavar="F.wav")
     voice = parser.add_mutually_exclusive_group()
@@ -27,17 +27,14 @@ def main() -> None:
         "--prompt", type=Path, metavar="F.wav", help="a recording of the voice to use"
     )
     parser.add_argument("--seed", type=int)
-    parser.add_precision_option()
-    parser.add_plugin_option()
     arguments = parser.parse()
-    folder = ModelFolder.open(arguments.model)  # A wrong path fails before torch is loaded.
-    check_output(
-        arguments.output, [arguments.model, arguments.prompt, *folder.directory.rglob("*")]
-    )
+    model = Path(arguments.model)
+    folder = ModelFolder.open(model)  # A wrong path fails before torch is loaded.
+    check_output(arguments.output, [model, arguments.prompt, *folder.directory.rglob("*")])
 
     from speechlm import SpeechLM
 
-    speech = SpeechLM.from_pretrained(arguments.model, precision=arguments.precision).speak(
+    speech = SpeechLM.from_pretrained(model, precision=arguments.precision).speak(
         arguments.text, speaker=arguments.speaker, prompt=arguments.prompt, seed=arguments.seed
     )
     speech.save(arguments.output)

@@ -11,7 +11,6 @@ from speechlm.bin.cli import Parser, resolved, run
 from speechlm.config import load_config
 from speechlm.errors import UserError
 from speechlm.espnet import command as espnet
-from speechlm.formats.audio.commands import allow_commands
 from speechlm.signals import EXIT_STOPPED, die_with_parent
 from speechlm.stages.common import experiment, pipeline
 from speechlm.stages.common.record import begun_config
@@ -26,7 +25,7 @@ def _parse() -> Any:
     parser.add_argument("--output-dir", type=resolved, default="exp/train")
     parser.add_argument("--workdir", type=resolved, help="the folder with data/ and dump/")
     parser.add_argument("--require-accelerator", action="store_true", help="never train on a CPU")
-    parser.add_argument("--allow-commands", action="store_true", help="run those in a wav.scp")
+    parser.add_consent_option()
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     espnet.add_options(parser)
     return parser.parse()
@@ -63,8 +62,6 @@ def main() -> int:
         die_with_parent()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     arguments = _parse()
-    if arguments.allow_commands:
-        allow_commands()
     if arguments.local_rank is not None:
         os.environ.setdefault("LOCAL_RANK", arguments.local_rank)
     logging.getLogger("speechlm").setLevel(arguments.log_level if is_leader() else logging.ERROR)

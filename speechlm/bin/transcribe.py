@@ -6,14 +6,12 @@ from argparse import Namespace
 from collections.abc import Iterator
 from itertools import groupby
 from os.path import isdir
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from speechlm.bin.cli import Parser, run
 from speechlm.errors import UserError
-from speechlm.formats.audio.commands import allow_commands
 from speechlm.formats.transcript import Transcript
-from speechlm.models.folder import ModelFolder, is_foreign
+from speechlm.models.folder import check_named
 
 if TYPE_CHECKING:
     from speechlm.api import SpeechLM
@@ -24,22 +22,13 @@ FORMATS = "text", "srt", "vtt", "json"
 
 
 def add_model_options(parser: Parser) -> None:
-    parser.add_argument(
-        "model", help="exp/<tag>/model, its archive, or a Whisper such as openai/whisper-base"
-    )
+    parser.add_model_options()
     parser.add_argument("--language", help="for Whisper: en, en-US or English; default: identified")
-    parser.add_argument(
-        "--allow-commands", action="store_true", help="run the commands in a directory's wav.scp"
-    )
-    parser.add_precision_option()
-    parser.add_plugin_option()
+    parser.add_consent_option()
 
 
 def open_named(arguments: Namespace) -> "SpeechLM":
-    if not is_foreign(arguments.model):
-        ModelFolder.open(Path(arguments.model))  # A wrong path fails before torch is loaded.
-    if arguments.allow_commands:
-        allow_commands()
+    check_named(arguments.model)
 
     from speechlm.api import SpeechLM
 

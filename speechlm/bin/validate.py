@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
-from speechlm.formats.audio.commands import allow_commands
 from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.datadir.validation import NothingUsableError, Report, validate_dir
@@ -23,12 +22,8 @@ def main() -> int:
     )
     parser.add_argument("--strict", action="store_true", help="exit with 1 if anything is rejected")
     parser.add_argument("--nj", type=int, default=1, help="files to decode at once (default: 1)")
-    parser.add_argument(
-        "--allow-commands", action="store_true", help="run the `command |` entries of audio tables"
-    )
+    parser.add_consent_option()
     args = parser.parse()
-    if args.allow_commands:
-        allow_commands()
     try:
         with tempfile.TemporaryDirectory() as scratch:
             output = Path(scratch) if args.verbatim else None

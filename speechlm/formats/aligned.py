@@ -10,8 +10,6 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.audio.loading import load_audio
 from speechlm.formats.audio.locations import files_named, is_command
-from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir import parse_segment
 from speechlm.formats.datadir.output_dir import RECORD, guarded_outputs
 from speechlm.formats.datadir.tables import REJECTED_FILE, Rejection, write_rejections
 from speechlm.formats.prepare import require_utterances
@@ -82,22 +80,13 @@ def items_of(path: Path) -> list[Item]:
     return [
         Item(
             key,
-            faults.get(key) or _source(corpus, key),
+            faults.get(key) or corpus.source(key),
             corpus.text(key),
             corpus.speaker(key),
             languages.get(key, ""),
         )
         for key in corpus.ids().union(faults)
     ]
-
-
-def _source(corpus: Corpus, key: str) -> AudioSource | UserError:
-    try:
-        if "segments" in corpus.tables:
-            return parse_segment(corpus.tables["segments"].get(key, ""), corpus.tables["wav.scp"])
-        return AudioSource(corpus.location(key))
-    except UserError as error:
-        return error
 
 
 def check_output(output: Path) -> None:

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from speechlm.errors import UserError
+from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.datadir import (
     DERIVED_TABLE,
     DIALOGUE_FILE,
     known_modality,
     may_be_blank,
+    parse_segment,
     recording_of,
     write_data_dir,
 )
@@ -23,6 +25,9 @@ from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 
 logger = logging.getLogger(__name__)
+
+Affixes = tuple[str, str]
+"""A prefix and a suffix."""
 
 
 @dataclass
@@ -71,6 +76,17 @@ class Corpus:
     def location(self, key: str) -> str:
         return self.tables.get("wav.scp", {}).get(self.recording(key), "")
 
+    def source(self, key: str) -> AudioSource | AudioError:
+        """An utterance's audio, or why it has none."""
+        if not (location := self.location(key)):
+            return AudioError("wav.scp has no recording for it")
+        if "segments" not in self.tables:
+            return AudioSource(location)
+        try:
+            return parse_segment(self.tables["segments"][key], self.tables["wav.scp"])
+        except AudioError as error:
+            return error
+
     def text(self, key: str) -> str:
         return self.tables.get("text", {}).get(key, "")
 
@@ -113,17 +129,20 @@ class Corpus:
         everything = self.ids().union(row.id for row in self.rejected)
         return self.select(everything.difference(ids))
 
-    def prefixed(self, prefix: str) -> "Corpus":
-        """With longer ids for its utterances and recordings."""
+    def renamed(self, utterance: Affixes, speaker: Affixes, recording: str = "") -> "Corpus":
+        """With longer ids and speakers. Recordings get only a prefix."""
+        affixes = {"utterance": utterance, "speaker": speaker, "recording": (recording, "")}
 
         def rows(name: str) -> Iterator[Row]:
             for key, value in self.tables[name].items():
-                is_id = name == "segments" or (name == "utt2spk" and value == key)
-                yield prefix + key, prefix + value if is_id else value
+                if name == "segments":
+                    value = recording + value
+                elif name == "utt2spk":  # An unknown speaker follows the utterance's new id.
+                    value = key.join(utterance) if value in (key, "") else value.join(speaker)
+                yield key.join(affixes[self.keyed_by(name)]), value
 
-        own = {n: DiskTable(rows(n)) for n in self.tables if self.keyed_by(n) != "speaker"}
-        rejected = [row._replace(id=prefix + row.id) for row in self.rejected]
-        return Corpus(self.tables | own, rejected)
+        rejected = [row._replace(id=row.id.join(utterance)) for row in self.rejected]
+        return Corpus({name: DiskTable(rows(name)) for name in self.tables}, rejected)
 
     def write(self, directory: Path) -> None:
         tables = self.tables | {"utt2spk": self.speakers()}

@@ -5,8 +5,8 @@ import hashlib
 import logging
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
-from itertools import takewhile
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import chain, takewhile
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,12 @@ from speechlm.errors import UserError
 from speechlm.formats.audio.locations import is_url
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE, known_modality
+from speechlm.formats.datadir.messages import Turn
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import batched
 from speechlm.formats.transfer import DownloadError, download, file_system, is_http
-from speechlm.progress import Progress
+from speechlm.progress import counted
 from speechlm.storage import digest, locked
 
 logger = logging.getLogger(__name__)
@@ -60,6 +61,12 @@ def located(source: str, store: Path) -> Path:
         except DownloadError as error:
             raise UserError(f"{error}. Run the same command to try again.") from error
     return place
+
+
+def _fetch_all(fetch: Callable[[str], Any], names: Collection[str]) -> Iterator[Any]:
+    with ThreadPool(_AT_ONCE) as pool:
+        batches = (pool.imap_unordered(fetch, batch) for batch in batched(names, 1000))
+        yield from counted(chain.from_iterable(batches), "downloading", len(names), "files")
 
 
 def _listing(url: str) -> dict[str, tuple[str, dict[str, Any]]]:
@@ -106,9 +113,7 @@ def _mirror(url: str, place: Path) -> None:
         _download_checked(*files[name], place / name, versions[name])
         (marks / versions[name]).touch()
 
-    with ThreadPool(_AT_ONCE) as pool, Progress("downloading", len(new), "files") as progress:
-        for _ in pool.imap_unordered(fetch, new):
-            progress.advance()
+    list(_fetch_all(fetch, new))
 
 
 def _stated_checksum(details: dict[str, Any]) -> tuple[str, str, bool] | None:
@@ -153,43 +158,31 @@ def fetch_audio(corpus: Corpus, store: Path) -> None:
             if not place_of(url, store).is_file():
                 download(url, place_of(url, store))
         except DownloadError as error:
-            return url, str(error)
+            return url, f"the download failed ({error})"
         return url, ""
 
-    def outcomes(urls: DiskSet) -> Iterator[tuple[str, str]]:
-        with ThreadPool(_AT_ONCE) as pool, Progress("downloading", len(urls), "files") as progress:
-            for batch in batched(urls, 1000):
-                for outcome in pool.imap(fetch, batch):
-                    yield outcome
-                    progress.advance()
+    def faults_of(locations: Iterable[str]) -> DiskTable:
+        return DiskTable(_fetch_all(fetch, DiskSet.of(filter(is_url, locations))))
 
-    def is_remote(modality: str, content: str) -> bool:
-        return modality == "audio" and is_url(content)
-
-    def with_copies(dialogues: Mapping[str, Any], faults: DiskTable) -> Iterator[tuple[str, list]]:
-        for key, turns in dialogues.items():
-            copied = []
-            for role, modality, content in turns:
-                if is_remote(modality, content):
-                    if fault := faults[content]:
-                        reason = f"the download failed ({fault})"
-                        corpus.rejected.append(Rejection(key, DIALOGUE_FILE, reason))
-                    content = str(place_of(content, store))
-                copied.append((role, modality, content))
-            yield key, copied
+    def with_copies(key: str, turns: list[Turn]) -> Iterator[Turn]:
+        for role, modality, content in turns:
+            if modality == "audio" and is_url(content):
+                if fault := faults[content]:
+                    corpus.rejected.append(Rejection(key, DIALOGUE_FILE, fault))
+                content = str(place_of(content, store))
+            yield role, modality, content
 
     store = store.absolute()
-    dialogues = corpus.tables.get(DIALOGUE_FILE, {})
-    parts = (turn[1:] for turns in dialogues.values() for turn in turns)
-    if urls := DiskSet.of(content for kind, content in parts if is_remote(kind, content)):
-        corpus.tables[DIALOGUE_FILE] = DiskTable(with_copies(dialogues, DiskTable(outcomes(urls))))
+    dialogues = corpus.tables.get(DIALOGUE_FILE, {}).items()
+    if faults := faults_of(c for _, turns in dialogues for _, kind, c in turns if kind == "audio"):
+        copied = ((key, list(with_copies(key, turns))) for key, turns in dialogues)
+        corpus.tables[DIALOGUE_FILE] = DiskTable(copied)
     for name, table in list(corpus.tables.items()):
-        if known_modality(name) == "audio" and (urls := DiskSet.of(filter(is_url, table.values()))):
-            faults = DiskTable(outcomes(urls))
+        if known_modality(name) == "audio" and (faults := faults_of(table.values())):
             for key in corpus.ids():
                 location = corpus.location(key) if name == "wav.scp" else table.get(key, "")
                 if fault := faults.get(location):
-                    corpus.rejected.append(Rejection(key, name, f"the download failed ({fault})"))
+                    corpus.rejected.append(Rejection(key, name, fault))
             corpus.tables[name] = DiskTable(
                 (key, str(place_of(value, store)) if value in faults else value)
                 for key, value in table.items()

@@ -136,6 +136,12 @@ def without_places(value: Any, key: str = "") -> Any:
     return value
 
 
+def check_named(name: str) -> None:
+    """For a command, so that a wrong path fails before torch is loaded."""
+    if not is_foreign(name):
+        ModelFolder.open(Path(name))
+
+
 def is_foreign(name: str) -> bool:
     """Whether it names a model on the hub, or a folder that transformers saved."""
     if (header := Path(name, HEADER)).is_file():

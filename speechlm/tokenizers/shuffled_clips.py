@@ -12,7 +12,7 @@ import numpy as np
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.audio.loading import load_validated
 from speechlm.formats.datadir.sorted_table import SortedAudioTable
-from speechlm.progress import Progress
+from speechlm.progress import counted
 
 # So much is loaded together, decoding each recording once. It bounds what waits in $TMPDIR.
 _WINDOW_SECONDS = 10 * 3600
@@ -42,11 +42,8 @@ def shuffled_clips(
             number = bisect.bisect_right(firsts, clip) - 1
             yield from opened[number].rows([clip - firsts[number]])
 
-    with Progress(label, len(order), "clips") as progress:
-        for window in _windows(items()):
-            for _, samples in load_validated(window, sample_rate):
-                progress.advance()
-                yield samples
+    clips = (clip for part in _windows(items()) for _, clip in load_validated(part, sample_rate))
+    yield from counted(clips, label, len(order), "clips")
 
 
 def _windows(items: Iterable[tuple[str, AudioSource]]) -> Iterator[list[tuple[str, AudioSource]]]:

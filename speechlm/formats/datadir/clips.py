@@ -12,7 +12,7 @@ from speechlm.formats.audio.loading import inspect_audio
 from speechlm.formats.audio.locations import AudioSource, started_from, stream_of
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import Row, Spool, batched
-from speechlm.progress import Progress
+from speechlm.progress import counted
 
 _RUNS_PER_JOB = 4
 
@@ -27,7 +27,7 @@ def measure_clips(
     # A plain tuple is stored several times as fast as a named one.
     clips = Spool((key, line, tuple(source)) for key, line, source in clips)
     locations = DiskSet.of(source[0] for _, _, source in clips)
-    infos = DiskTable(_inspect_all(locations, label, jobs, root))
+    infos = DiskTable(counted(_inspect_all(locations, jobs, root), label, len(locations), "files"))
     for key, line, fields in clips:
         source = AudioSource(*fields)
         try:
@@ -44,40 +44,27 @@ def measure_clips(
         yield key, fields, f"{digest}{channel} {first} {last} {rate}", (last - first) / rate
 
 
-def _inspect_all(
-    locations: Collection[str], label: str, jobs: int, root: Path | None
-) -> Iterator[Row]:
+def _inspect_all(locations: Collection[str], jobs: int, root: Path | None) -> Iterator[Row]:
     """Each location with its `AudioInfo`, or the reason why it has none."""
-    progress = Progress(label, len(locations), "files")
 
     def inspect(location: str) -> Row:
         try:
             return location, tuple(inspect_audio(started_from(root, location)))
         except AudioError as error:
             return location, str(error)
-        finally:
-            progress.advance()
 
-    def inspect_all(run: list[str]) -> list[Row]:
-        return list(map(inspect, run))
-
-    def runs() -> Iterator[list[str]]:
-        """What one thread takes on: a few files, or a shard that must be read from its start."""
+    if jobs < 2:
+        yield from map(inspect, locations)
+        return
+    few = min(32, 1 + len(locations) // 1000)
+    # Threads are enough: decoding, hashing and commands all run outside the interpreter lock.
+    with ThreadPool(jobs) as pool:
+        begun: deque[AsyncResult[list[Row]]] = deque()  # `imap` would queue all at once.
         for stream, own in groupby(locations, stream_of):
-            yield from batched(
-                own, len(locations) if stream else min(32, 1 + len(locations) // 1000)
-            )
-
-    with progress:
-        if jobs < 2:
-            yield from map(inspect, locations)
-            return
-        # Threads are enough: decoding, hashing and commands all run outside the interpreter lock.
-        with ThreadPool(jobs) as pool:
-            begun: deque[AsyncResult[list[Row]]] = deque()  # `imap` would queue all at once.
-            for run in runs():
-                begun.append(pool.apply_async(inspect_all, [run]))
+            # One thread takes on a few files, or a shard that must be read from its start.
+            for run in batched(own, len(locations) if stream else few):
+                begun.append(pool.map_async(inspect, run, chunksize=len(run)))
                 if len(begun) > _RUNS_PER_JOB * jobs:
                     yield from begun.popleft().get()
-            for result in begun:
-                yield from result.get()
+        for result in begun:
+            yield from result.get()

@@ -5,7 +5,6 @@ import logging
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping
 from pathlib import Path
 
 from speechlm.errors import UserError
@@ -78,24 +77,3 @@ def choose_subset(corpus: Corpus, directory: Path, count: int, how: str, seed: i
         if len(chosen) < count:
             chosen += groups[speaker]
     return chosen
-
-
-def renamed(corpus: Corpus, utterance: tuple[str, str], speaker: tuple[str, str]) -> Corpus:
-    """Put a (prefix, suffix) around every utterance id and every speaker."""
-
-    def around(affixes: tuple[str, str], name: str) -> str:
-        return affixes[0] + name + affixes[1]
-
-    affixes = {"utterance": utterance, "speaker": speaker, "recording": ("", "")}
-    tables: dict[str, Mapping[str, str]] = {
-        name: {around(affixes[corpus.keyed_by(name)], key): value for key, value in table.items()}
-        for name, table in corpus.tables.items()
-    }
-    # Without an entry, an unknown speaker follows the utterance's new id.
-    tables["utt2spk"] = {
-        around(utterance, key): around(speaker, name)
-        for key, name in corpus.tables.get("utt2spk", {}).items()
-        if name != key
-    }
-    rejected = [row._replace(id=around(utterance, row.id)) for row in corpus.rejected]
-    return Corpus(tables, rejected)

@@ -139,7 +139,6 @@ class _Check:
         resolve = Resolver.for_index(self._directory, self._root).resolve
 
         def reject(key: str, line: int, reason: str) -> None:
-            self._stop_if_ambiguous(reason)
             self._reject(key, index_name, f"{reason} [{index_name}:{line}]")
 
         if segmented:
@@ -161,8 +160,6 @@ class _Check:
 
     def dialogues(self, name: str) -> None:
         dialogues, faults = scan_dialogues(self._directory / name, self._root)
-        for reason in faults.values():
-            self._stop_if_ambiguous(reason)
         self._ids[name] = dialogues.keys().union(faults)
 
         def turns(wanted: str) -> Iterator[tuple[str, int, str]]:
@@ -239,7 +236,6 @@ class _Check:
             }
             for key, name, reason in earlier:
                 if key not in complete:
-                    self._stop_if_ambiguous(reason)
                     self._reject(key, name, reason)
 
     def _join_ids(self, content: list[str]) -> DiskSet:
@@ -276,14 +272,9 @@ class _Check:
     def _scan(self, file_name: str, name: str) -> DiskTable:
         values, conflicts = scan_table(self._directory / file_name)
         for key, reason in conflicts.items():
-            self._stop_if_ambiguous(reason)
             self._reject(key, file_name, reason)
         self._ids[name] = values.keys().union(conflicts)
         return values
-
-    def _stop_if_ambiguous(self, reason: str) -> None:
-        if self._held_out and reason.startswith(CONFLICT):
-            raise UserError(f"{reason}. Rename or delete one of the two lines.")
 
     def _measure(self, name: str, clips: Iterable[Row], reject: Reject) -> Spool:
         label = f"checking {self._directory.name}/{name}"
@@ -292,6 +283,8 @@ class _Check:
         return usable
 
     def _reject(self, key: str, name: str, reason: str) -> None:
+        if self._held_out and reason.startswith(CONFLICT):
+            raise UserError(f"{reason}. Rename or delete one of the two lines.")
         if earlier := self._rejected.get(key):
             name, reason = earlier.file, f"{earlier.reason}; {reason}"
         self._rejected[key] = Rejection(key, name, reason)

@@ -36,7 +36,8 @@ class Sets(dict[str, Corpus]):
             try:
                 self[role] = combine((Path(name), part) for part in (own, corpus))
             except UserError:  # Its ids mean other utterances here.
-                corpus = corpus.prefixed(re.sub(r"\W+", "-", name.partition(",")[0]) + "-")
+                prefix = re.sub(r"\W+", "-", name.partition(",")[0]) + "-"
+                corpus = corpus.renamed((prefix, ""), ("", ""), prefix)
                 self[role] = combine((Path(name), part) for part in (own, corpus))
 
     def leave_out(self, corpus: Corpus, name: str, cause: str, has_ids: bool = False) -> None:

@@ -14,10 +14,10 @@ from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.loading import inspect_audio
 from speechlm.formats.audio.locations import files_named, is_command, is_mixture
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir import DIALOGUE_FILE, known_modality, parse_segment
+from speechlm.formats.datadir import DIALOGUE_FILE, known_modality
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import Row, Spool, key_of, ordered
-from speechlm.progress import Progress
+from speechlm.progress import counted
 from speechlm.storage import digest, file_digest
 
 _GLANCE_FRAMES = 4096
@@ -56,12 +56,9 @@ def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
 
     for key in ids:
         if key in corpus.tables.get("segments", {}):
-            try:
-                source = parse_segment(corpus.tables["segments"][key], {corpus.recording(key): ""})
-            except AudioError:
-                continue
-            end = math.inf if source.end is None else source.end
-            yield key, real(corpus.location(key)), str(source.channel), source.start, end
+            if not isinstance(source := corpus.source(key), AudioError):
+                end = math.inf if source.end is None else source.end
+                yield key, real(source.location), str(source.channel), source.start, end
             continue
         turns = corpus.tables.get(DIALOGUE_FILE, {}).get(key, [])
         heard = (content for _, modality, content in turns if modality == "audio")
@@ -72,15 +69,9 @@ def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
 
 def _contents(locations: DiskSet) -> DiskTable:
     """A name for the content of each location that may not be the only one with it."""
-    with Progress("Looking for equal audio", len(locations), "files") as progress:
-
-        def glances() -> Iterator[tuple[str, str]]:
-            for location in locations:
-                progress.advance()
-                yield _glance(location), location
-
-        alike = _with_shared_key(ordered(glances()))
-        return DiskTable((location, _content(location)) for _, location in alike)
+    each = counted(locations, "Looking for equal audio", len(locations), "files")
+    alike = _with_shared_key(ordered((_glance(location), location) for location in each))
+    return DiskTable((location, _content(location)) for _, location in alike)
 
 
 def _with_shared_key(rows: Iterable[Row]) -> Iterator[Row]:

@@ -28,7 +28,6 @@ class AudioLLM(PretrainedFamily):
     layout_class = AudioLLMLayout
     auto_class = "AutoModelForSeq2SeqLM"
     measures = ("likelihood",)
-    takes_instructions = True
     published_tasks = ("asr", "dialogue")
     default_tasks = {"asr": {"instruction": [TRANSCRIBE]}}  # noqa: RUF012
 

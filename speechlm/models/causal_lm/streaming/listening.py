@@ -5,6 +5,7 @@ import soxr
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import to_mono_at
+from speechlm.formats.audio.decoding import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
 from speechlm.formats.transcript import Word
 from speechlm.generate.listener import Listener
 from speechlm.models.causal_lm.streaming.streams import Streams, Written
@@ -12,7 +13,6 @@ from speechlm.models.causal_lm.streaming.words import Speller
 from speechlm.threads import fit_threads
 from speechlm.tokenizers.types.log_mel import LogMelTokenizer
 
-RATES = range(1000, 768_001)
 MOST_CHANNELS = 64
 
 
@@ -32,7 +32,7 @@ class FrameListener(Listener):
     def feed(self, samples: np.ndarray, rate: int) -> list[Word]:
         if self._is_finished:
             raise UserError("this stream is finished. Start another with listen().")
-        if rate not in RATES:
+        if rate not in range(MIN_SAMPLE_RATE, MAX_SAMPLE_RATE + 1):
             raise UserError(f"the sample rate is {rate}; give that of the samples, such as 16000.")
         if self._rate not in (0, rate):
             raise UserError(

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
 
+from speechlm.errors import UserError
+
 Place = int | str
 """A device's name, or a job's number: jobs take the accelerators in turn, if there are any."""
 
@@ -43,3 +45,15 @@ def is_out_of_memory(error: Exception) -> bool:
 
     by_words = isinstance(error, RuntimeError) and any(one in str(error) for one in _NO_MEMORY)
     return by_words or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+@contextmanager
+def if_out_of_memory(message: str) -> Iterator[None]:
+    """Turns that into a `UserError`."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        error.__traceback__ = None  # It would keep what did not fit, such as a long recording.
+        raise UserError(message) from None

@@ -1,11 +1,21 @@
 """The error that a user can mend, and help with wording it."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
     """A mistake in the input. The message names the place, the cause and the remedy."""
+
+
+@contextmanager
+def reworded(before: str = "", after: str = "") -> Iterator[None]:
+    """Adds the place, or a remedy, to the errors of code that cannot know them."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{before}{error}{after}") from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

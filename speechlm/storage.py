@@ -66,6 +66,12 @@ def damage(folder: Path, sealed: Mapping[str, list[Any]]) -> str | None:
     return None
 
 
+def found_in(name: str, *folders: Path | None) -> Path | None:
+    """A relative path starts at the working directory, or else at one of `folders`."""
+    paths = (folder / os.path.expanduser(name) for folder in (Path(), *folders) if folder)
+    return next(filter(os.path.exists, paths), None)
+
+
 def forbid_writing(*folders: Path) -> None:
     """For the rest of this process, `staged` refuses to write there, and `locked` makes no file."""
     _read_only.extend(folders)

@@ -1,9 +1,9 @@
 """A request on its way through the scheduler, and what a caller gets from it."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 
 from speechlm.api.limits import why_cut_off, why_unanswered
 from speechlm.config import DecodeConfig
-from speechlm.devices import is_out_of_memory
+from speechlm.devices import if_out_of_memory
 from speechlm.errors import UserError
 from speechlm.formats.audio import write_wav
 from speechlm.formats.transcript import Transcript
@@ -131,12 +131,5 @@ def wait_for(decoder: Decoder, future: Future[None], watch: Callable[[], object]
         future.result()
 
 
-@contextmanager
-def refusing_what_does_not_fit() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        error.__traceback__ = None  # It would keep a long recording in memory.
-        raise UserError("there is not enough memory for it. Cut it into shorter pieces.") from None
+def refusing_what_does_not_fit() -> AbstractContextManager[None]:
+    return if_out_of_memory("there is not enough memory for it. Cut it into shorter pieces.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from speechlm.api.answer import Answer
 from speechlm.api.call import Call, OnProgress
-from speechlm.errors import UserError
+from speechlm.errors import UserError, reworded
 from speechlm.formats.datadir.messages import Turn, parse_messages
 from speechlm.sequence.task import USER
 
@@ -32,7 +32,5 @@ def begin_reply(
 
 
 def parsed(message: Message, place: str) -> list[Turn]:
-    try:
+    with reworded(f"{place}: ", "."):
         return parse_messages([message])
-    except UserError as error:
-        raise UserError(f"{place}: {error}.") from None

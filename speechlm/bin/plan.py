@@ -26,7 +26,8 @@ from speechlm.stages.common import experiment, pipeline, recall
 from speechlm.stages.common.pipeline import STAGES
 from speechlm.stages.common.record import has_begun
 from speechlm.stages.common.run import Run, count_cores
-from speechlm.storage import forbid_writing
+from speechlm.stages.s1_prepare.sources import fetch_remote
+from speechlm.storage import forbid_writing, found_in
 
 logger = logging.getLogger("speechlm.plan")
 
@@ -93,12 +94,6 @@ def _stage_number(value: str) -> float:
     raise ArgumentTypeError(f"there is no stage {value}. {suggest(name, STAGES)}")
 
 
-def _find(name: str, *folders: Path) -> Path:
-    """A relative path starts at the working directory, or else at one of `folders`."""
-    options = [Path(name), *(folder / name for folder in folders)]
-    return next((path for path in options if path.exists()), options[-1]).absolute()
-
-
 def _corpus(arguments: Any, workdir: Path) -> Path | None:
     """For a URL, the place of its copy, which only a run of stage 1 brings up to date."""
     if not (name := arguments.corpus) or not is_url(name):
@@ -111,7 +106,7 @@ def _corpus(arguments: Any, workdir: Path) -> Path | None:
 
 def _build_run(arguments: Any) -> Run:
     recipe, workdir = arguments.recipe, arguments.workdir or arguments.recipe
-    given = arguments.config and _find(arguments.config, recipe)
+    given = (name := arguments.config) and (found_in(name, recipe) or recipe / name).absolute()
     usual = recipe / "conf/default.yaml"
     sets = {name: getattr(arguments, name) for name in ("train_set", "valid_set", "test_sets")}
     overrides = [f"data.{name}={value!r}" for name, value in sets.items() if value]
@@ -139,8 +134,7 @@ def _build_run(arguments: Any) -> Run:
         earlier = request.overrides[: len(request.overrides) - len(overrides)]
         request = build(request.config_path, [*earlier, *again])
     if name := request.config.train.deepspeed_config:
-        found = _find(name, (request.config_path or usual).parent, recipe)
-        train = replace(request.config.train, deepspeed_config=str(found))
+        train = replace(request.config.train, deepspeed_config=str(request.find(name)))
         return replace(request, config=replace(request.config, train=train))
     return request
 
@@ -183,6 +177,8 @@ def main() -> None:
 
         print("\n".join(DryRun(request, start).report()))
         return
+    if start <= 1 <= request.last_stage:
+        fetch_remote(request)
     if _trains(request):
         recall.remember(request)
     attempt = 1

@@ -31,7 +31,7 @@ from speechlm.config.train import LIMITS, limits_of
 from speechlm.config.yaml_files import parse_yaml_value, read_yaml
 from speechlm.errors import UserError, suggest
 from speechlm.registry import load_plugin
-from speechlm.storage import write_text
+from speechlm.storage import found_in, write_text
 
 BUILT_IN_TASKS = Path(__file__).with_name("tasks.yaml")
 _LENGTH_KEYS = {f"train.{name}" for name in (*LIMITS, "extensions")}
@@ -197,7 +197,6 @@ def _with_paths_located(whole: Any, source: Path) -> Any:
     workdir = section(whole, "data").get("workdir")
     folder = source.absolute().parent
     recipe = folder.parent if folder.name == "conf" else folder
-    bases = [Path(), folder, recipe, Path(str(workdir or "."))]
     tokenizers = section(whole, "tokenizers")
     named = [(section(tokenizers, name), "model") for name in tokenizers]
     named.append((section(section(whole, "train"), "valid_score"), "judge"))
@@ -205,8 +204,8 @@ def _with_paths_located(whole: Any, source: Path) -> Any:
     named += [(section(section(tasks, name), "streaming"), "timing_model") for name in tasks]
 
     def located(name: str) -> str:
-        paths = (base / os.path.expanduser(name) for base in bases)
-        return next((os.path.abspath(path) for path in paths if os.path.exists(path)), name)
+        found = found_in(name, folder, recipe, Path(str(workdir or ".")))
+        return os.path.abspath(found) if found else name
 
     for keys, key in [(section(whole, "model"), "pretrained"), *named]:
         if isinstance(name := keys.get(key), str) and name:

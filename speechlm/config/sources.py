@@ -6,7 +6,6 @@ A model that cannot be read tells nothing here. The stage that loads it says wha
 import json
 import os
 import tarfile
-import zlib
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,6 +14,7 @@ from speechlm.config.schema import from_plain, to_plain
 from speechlm.config.sections import Config
 from speechlm.config.yaml_files import read_yaml
 from speechlm.errors import UserError
+from speechlm.formats.download import BAD_ARCHIVE
 from speechlm.registry import FAMILIES
 
 HEADER = "config.json"
@@ -48,16 +48,7 @@ def source_settings(source: str, workdir: Any) -> dict[str, Any]:
         header = _archived_header(path) if path.is_file() else (path / HEADER).read_bytes()
         config = to_plain(from_plain(Config, json.loads(header)["config"], stored=True))
         settings = {key: config[key] for key in ("model", "tokenizers", "tasks")}
-    except (
-        UserError,
-        OSError,
-        ValueError,
-        KeyError,
-        TypeError,
-        EOFError,
-        tarfile.TarError,
-        zlib.error,
-    ):
+    except (UserError, OSError, KeyError, TypeError, *BAD_ARCHIVE):
         return {}
     # An export knows a local model by its folder's name alone; its experiment knows the place.
     if path.is_dir() and (beside := path.resolve().with_name("config.yaml")).is_file():

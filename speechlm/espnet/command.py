@@ -10,7 +10,7 @@ from typing import Any
 from speechlm.config import Config
 from speechlm.config.loading import build_config, merge, read_with_bases
 from speechlm.config.schema import KeyPath, flattened
-from speechlm.errors import UserError
+from speechlm.errors import UserError, reworded
 from speechlm.espnet.specifiers import TASK_CHANGES, data_section, dataset_files, parse_specifiers
 from speechlm.espnet.training_config import MARKS, Translation
 from speechlm.formats.audio.commands import allow_commands
@@ -47,10 +47,8 @@ def as_overrides(args: Namespace) -> list[str]:
     """Those of the options that are settings here."""
     values = {name: value for name, value in vars(args).items() if name.startswith("wandb_")}
     if (source := args.resume_path) and not _is_where_it_resumes(source.resolve(), args.output_dir):
-        try:
+        with reworded("--resume-path: ", " ESPnet's weights cannot be loaded."):
             folder = ModelFolder.open(source).directory
-        except UserError as error:
-            raise UserError(f"--resume-path: {error} ESPnet's weights cannot be loaded.") from None
         values["init_from"] = str((source if source.is_file() else folder).resolve())
     return [f"train.{name}={json.dumps(value)}" for name, value in values.items() if value]
 
@@ -116,10 +114,8 @@ def espnet_run(args: Namespace, overrides: list[str]) -> Run:
 def _translate(path: Path, output: Path) -> Translation:
     begun, ranks = begun_config(output), int(os.environ.get("WORLD_SIZE", "1"))
     kept_defaults = flattened(begun.identity()).keys() - set(begun.written or ()) if begun else ()
-    try:
+    with reworded(after=_how_to_go_on(output) if begun else ""):
         return Translation(path, ranks, kept_defaults)
-    except UserError as error:
-        raise UserError(f"{error}{_how_to_go_on(output) if begun else ''}") from None
 
 
 def _how_to_go_on(output: Path) -> str:

@@ -8,8 +8,8 @@ import zlib
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from speechlm.errors import UserError
-from speechlm.formats.transfer import DownloadError, download
+from speechlm.errors import UserError, reworded
+from speechlm.formats.transfer import download
 from speechlm.storage import locked, staged_dir
 
 logger = logging.getLogger(__name__)
@@ -75,13 +75,11 @@ def _download(archive: Archive, file: Path) -> None:
     logger.info(f"Downloading {archive.url} to {file.parent}")
     # An archive that is made on request may differ from one run to the next.
     version = "" if archive.checked_files else archive.checksum
-    try:
+    with reworded(
+        after=". Run the same command to try again, or fetch it another way and save it as "
+        f"{file}, or give an unpacked copy with --corpus."
+    ):
         download(archive.url, file, version)
-    except DownloadError as error:
-        raise UserError(
-            f"{error}. Run the same command to try again, or fetch it another way and save it as "
-            f"{file}, or give an unpacked copy with --corpus."
-        ) from error
 
 
 def unpack(file: Path, folder: Path) -> None:

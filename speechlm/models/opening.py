@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from speechlm.config.loading import build_config
 from speechlm.config.sources import default_family
 from speechlm.devices import computing_on, current_place
-from speechlm.errors import UserError
+from speechlm.errors import UserError, reworded
 from speechlm.models.decoder import Decoder
 from speechlm.models.folder import WEIGHTS, ModelFolder, is_foreign
 from speechlm.nn.network import Network, build_network
@@ -57,16 +57,12 @@ def decoder_for(
 
 
 def _open_published(name: str, precision: str | None) -> Decoder:
-    try:
+    with reworded("this is neither an exported model nor a Whisper or an audio LLM: "):
         with pretrained.loading_source(name):
             kind = AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
         family = FAMILIES[default_family(name)]
         if not family.published_tasks:
             raise UserError(f"{name} is a {kind} model. Train it first, as `model.pretrained`.")
-    except UserError as error:
-        raise UserError(
-            f"this is neither an exported model nor a Whisper or an audio LLM: {error}"
-        ) from None
     plain = {"model": {"pretrained": name}, "data": {"mix": list(family.published_tasks)}}
     config = build_config(plain, {}, (), Path(name))
     with tempfile.TemporaryDirectory() as scratch:

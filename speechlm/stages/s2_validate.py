@@ -3,6 +3,8 @@
 import logging
 import os
 import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,19 +53,24 @@ def _inputs(workspace: Workspace, name: str) -> dict[str, Any]:
     return {"data": data, "held_out": any(use.set_name == name for use in workspace.test)}
 
 
-def _problem(workspace: Workspace, name: str, inputs: dict[str, Any]) -> str | None:
-    folder = workspace.dump / name
+def needs_check(data: Path, folder: Path, inputs: dict[str, Any]) -> bool:
+    return bool(_problem(data, folder, inputs)) or _is_old(folder)
+
+
+def _problem(data: Path, folder: Path, inputs: dict[str, Any]) -> str | None:
     if not ((stamp := read_stamp(folder)) and (folder / REJECTED_FILE).is_file()):
         return f"{folder} is missing"
     if stamp.get("inputs") != inputs:
-        return f"{workspace.data / name}, or its audio, has changed since it was checked"
+        return f"{data}, or its audio, has changed since it was checked"
     return damage(folder, stamp.get("files", {}))
 
 
 def problem(run: Run) -> str | None:
     workspace = run.workspace()
     for name in workspace.sets:
-        if found := _problem(workspace, name, _inputs(workspace, name)):
+        if found := _problem(
+            workspace.data / name, workspace.dump / name, _inputs(workspace, name)
+        ):
             return found
     if workspace.begun is None and is_outdated(run):
         return f"stage 2 has been mended since {workspace.dump} was made"
@@ -80,9 +87,14 @@ def is_up_to_date(run: Run) -> bool:
 def execute(run: Run) -> None:
     workspace = run.workspace()
     for name in workspace.sets:
-        inputs = _inputs(workspace, name)
-        if _problem(workspace, name, inputs) or _is_old(workspace.dump / name):
-            _validate(run, workspace, name, inputs)
+        data, folder, inputs = (
+            workspace.data / name,
+            workspace.dump / name,
+            _inputs(workspace, name),
+        )
+        if needs_check(data, folder, inputs):
+            keep = partial(_keep_earlier, run, folder, inputs["data"])
+            check_set(data, folder, inputs, run.nj, workspace.root, keep)
     _check_against_config(run.workspace())
 
 
@@ -155,17 +167,18 @@ def _list_unfit(workspace: Workspace, name: str) -> None:
                 logger.info(f"{name}: {count} utterance(s) {words}, and are {fate}; see {path}")
 
 
-def _validate(run: Run, workspace: Workspace, name: str, inputs: dict[str, Any]) -> None:
-    folder = workspace.dump / name
+def check_set(
+    data: Path,
+    folder: Path,
+    inputs: dict[str, Any],
+    jobs: int,
+    root: Path | None = None,
+    keep_earlier: Callable[[dict[str, str]], list[str]] = lambda _: [],
+) -> None:
+    """Write what is usable of `data` to `folder`. `inputs` are its fingerprint and `held_out`."""
     _check_is_ours(folder)
     with staged_dir(folder) as output:
-        report = validate_dir(
-            workspace.data / name,
-            output,
-            held_out=inputs["held_out"],
-            jobs=run.nj,
-            root=workspace.root,
-        )
+        report = validate_dir(data, output, held_out=inputs["held_out"], jobs=jobs, root=root)
         turns = SortedTable(output / TURNS_TABLE).rows() if TURNS_TABLE in report.digests else []
         stamp = {
             "revision": REVISIONS["validate"],
@@ -173,15 +186,15 @@ def _validate(run: Run, workspace: Workspace, name: str, inputs: dict[str, Any])
             "digests": report.digests,
             "ids": len(SortedTable(output / "ids")),
             "turns": sorted({turn for _, line in turns for turn in line.split()}),
-            "earlier": _keep_earlier(run, folder, inputs["data"], report.digests),
+            "earlier": keep_earlier(report.digests),
             "files": seal(output, set(os.listdir(output)) - {REJECTED_FILE}),
         }
         write_json(output / STAMP, stamp)
-    logger.info(f"{name}: {report.utterances} utterances, {report.seconds / 60:.1f} minutes")
+    logger.info(f"{data.name}: {report.utterances} utterances, {report.seconds / 60:.1f} minutes")
     if report.rejected:
         fate = "still decoded and scored" if inputs["held_out"] else "left out of what needs them"
         logger.warning(
-            f"{name}: {len(report.rejected)} more are listed in {folder / REJECTED_FILE}, "
+            f"{data.name}: {len(report.rejected)} more are listed in {folder / REJECTED_FILE}, "
             f"and {fate}."
         )
 
@@ -193,8 +206,8 @@ def _check_is_ours(folder: Path) -> None:
         is_known = name in _BESIDE_TABLES or known_modality(name.removesuffix(CLIPS_SUFFIX))
         if not (is_ours and (is_known or name.endswith(".partial"))):
             raise UserError(
-                f"{folder / name} was not written by speechlm, and stage 2 would replace its "
-                "folder. Move it away, or choose another --workdir."
+                f"{folder / name} was not written by speechlm, and its folder must be made again. "
+                "Move it away, or choose another --workdir or output folder."
             )
 
 
@@ -207,6 +220,6 @@ def _keep_earlier(run: Run, folder: Path, data: str, digests: dict[str, str]) ->
     if was != data and s1_prepare.mended(run, folder.name) != [was, data]:
         return []
     name = f"{folder.name}-{digest(old['digests'])}"
-    with staged(folder.with_name(EARLIER) / name) as partial:
-        shutil.copytree(folder, partial)
+    with staged(folder.with_name(EARLIER) / name) as copy:
+        shutil.copytree(folder, copy)
     return [name, *old.get("earlier", [])]

@@ -79,7 +79,7 @@ def assembled(
     `weights` that are not yet saved take the place of the checkpoints.
     """
     from speechlm.train.on_disk import scratch_folder
-    from speechlm.train.start import averaged_model, exported_mean
+    from speechlm.train.start import averaged_model
 
     sets = [dataset.examples for dataset in data.train or data.valid]
     ratios = {
@@ -95,10 +95,8 @@ def assembled(
     checkpoints = Checkpoints(run.experiment / "checkpoints")
     config = run.located_config()
     with scratch_folder(run.experiment / ".export.scratch") as scratch:
-        mean, architectures = (
-            averaged_model(config, data, digests, checkpoints, steps, scratch)
-            if weights is None
-            else exported_mean(config, data, digests, [weights], scratch)
+        mean, architectures = averaged_model(
+            config, data, digests, checkpoints, steps, scratch, weights
         )
         folder = ModelFolder(model, run.config, data.vocabulary, ratios, digests, steps)
         clips = clip_seconds(data) if steps != [0] else {}

@@ -1,6 +1,7 @@
 """Training a tokenizer into a folder, and opening it again."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +23,10 @@ from speechlm.tokenizers.base import (
     TokenSpace,
 )
 from speechlm.tokenizers.preprocessing import (
-    NormalizingTokenizer,
-    PreprocessingTokenizer,
+    AudioPreprocessing,
+    Preprocessing,
     normalized,
+    preprocessed,
     preprocessed_clips,
 )
 from speechlm.tokenizers.pretrained import cause
@@ -35,10 +37,10 @@ FORMAT_VERSION = 3
 def _open(config: TokenizerConfig, directory: Path) -> Tokenizer:
     tokenizer = TOKENIZERS[config.type](config, directory)
     if isinstance(config, AudioConfig) and (config.trim_silence or config.normalize_loudness):
-        assert isinstance(tokenizer, AudioTokenizer)
-        return PreprocessingTokenizer(config, tokenizer)
+        prepare = partial(preprocessed, rate=tokenizer.sample_rate, config=config)
+        return AudioPreprocessing(tokenizer, prepare)
     if config.MODALITY == "text" and config.text_normalizer:
-        return NormalizingTokenizer(config.text_normalizer, tokenizer)
+        return Preprocessing(tokenizer, partial(normalized, normalizer=config.text_normalizer))
     return tokenizer
 
 

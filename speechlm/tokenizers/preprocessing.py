@@ -1,6 +1,6 @@
 """What is done to a clip or a text before a tokenizer of any kind gets it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,42 +24,31 @@ def preprocessed_clips(clips: Clips, config: AudioConfig) -> Clips:
     return lambda rate: (preprocessed(clip, rate, config) for clip in clips(rate))
 
 
-class PreprocessingTokenizer(AudioTokenizer):
-    def __init__(self, config: AudioConfig, inner: AudioTokenizer) -> None:
-        self._config, self._inner = config, inner
-        self.space, self.sample_rate = inner.space, inner.sample_rate
-
-    def encode(self, value: np.ndarray) -> np.ndarray:
-        return self._inner.encode(preprocessed(value, self.sample_rate, self._config))
-
-    def encode_batch(self, values: Sequence[np.ndarray]) -> list[np.ndarray]:
-        clips = [preprocessed(value, self.sample_rate, self._config) for value in values]
-        return self._inner.encode_batch(clips)
-
-    def decode(self, tokens: np.ndarray) -> np.ndarray:
-        return self._inner.decode(tokens)
-
-
 def normalized(text: str, normalizer: str) -> str:
     from speechlm.normalizers import load_normalizer
 
     return " ".join(load_normalizer(normalizer)(text).split())
 
 
-class NormalizingTokenizer(Tokenizer):
-    def __init__(self, normalizer: str, tokenizer: Tokenizer) -> None:
-        self._normalizer, self._tokenizer = normalizer, tokenizer
-        self.space, self.labels = tokenizer.space, tokenizer.labels
+class Preprocessing(Tokenizer):
+    """Gives another tokenizer each value after `prepare`."""
+
+    def __init__(self, inner: Tokenizer, prepare: Callable[[Any], Any]) -> None:
+        self._inner, self._prepare, self.labels = inner, prepare, inner.labels
 
     def __getattr__(self, name: str) -> Any:
-        """What its type offers beyond every tokenizer's interface."""
-        return getattr(object.__getattribute__(self, "_tokenizer"), name)
+        """Its space, and what its type offers beyond every tokenizer's interface."""
+        return getattr(object.__getattribute__(self, "_inner"), name)
 
-    def encode(self, value: str) -> np.ndarray:
-        return self._tokenizer.encode(normalized(value, self._normalizer))
+    def encode(self, value: Any) -> np.ndarray:
+        return self._inner.encode(self._prepare(value))
 
-    def encode_batch(self, values: Sequence[str]) -> list[np.ndarray]:
-        return self._tokenizer.encode_batch([normalized(one, self._normalizer) for one in values])
+    def encode_batch(self, values: Sequence[Any]) -> list[np.ndarray]:
+        return self._inner.encode_batch(list(map(self._prepare, values)))
 
     def decode(self, tokens: np.ndarray) -> Any:
-        return self._tokenizer.decode(tokens)
+        return self._inner.decode(tokens)
+
+
+class AudioPreprocessing(Preprocessing, AudioTokenizer):
+    pass

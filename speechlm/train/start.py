@@ -48,6 +48,7 @@ def _add_adapters(model: Network, config: Config) -> None:
         model.add_lora(config.model.lora)
 
 
+@torch.no_grad()
 def averaged_model(
     config: Config,
     data: TrainingData,
@@ -55,34 +56,18 @@ def averaged_model(
     checkpoints: Checkpoints,
     steps: Sequence[int],
     scratch: Path,
-) -> tuple[TensorFile, dict[str, Any]]:
-    """`exported_mean` of those checkpoints."""
-    files = [TensorFile(checkpoints.weights(step)) for step in steps]
-    frozen = checkpoints.read_state(steps[0]).frozen_digest
-    return exported_mean(config, data, digests, files, scratch, frozen)
-
-
-@torch.no_grad()
-def exported_mean(
-    config: Config,
-    data: TrainingData,
-    digests: Mapping[str, str],
-    saved: Sequence[Mapping[str, torch.Tensor]],
-    scratch: Path,
-    frozen: str | None = None,
+    unsaved: Mapping[str, torch.Tensor] | None = None,
 ) -> tuple[TensorFile, dict[str, Any]]:
     """The weights to export, in a file in `scratch`, and `Network.architectures`.
 
     Adapters are merged, then averaged. One tensor at a time is in memory.
-
-    Args:
-        saved: Each as a checkpoint holds them.
-        frozen: The digest that the weights which they leave out must have.
+    `unsaved` weights, as a checkpoint would hold them, take the place of `steps`.
     """
+    saved = [unsaved] if unsaved else [TensorFile(checkpoints.weights(step)) for step in steps]
     with parameters_in(scratch):
         model = starting_model(config, data, digests, resuming=True)
-        if frozen is not None:
-            check_frozen(model, config, frozen)
+        if not unsaved:
+            check_frozen(model, config, checkpoints.read_state(steps[0]).frozen_digest)
         specs = {name: Spec.of(tensor) for name, tensor in model.exported_tensors()}
         layout, path = Layout(specs, {"format": "pt"}), scratch / WEIGHTS
         layout.create(path)

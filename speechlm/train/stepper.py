@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from speechlm.devices import is_out_of_memory
-from speechlm.errors import UserError
+from speechlm.errors import UserError, reworded
 from speechlm.nn.transfer import on_device
 from speechlm.train.contract import Criterion, Pass, Tally
 from speechlm.train.deepspeed.accelerator import release_memory
@@ -111,10 +111,8 @@ class Stepper:
         rank = self._ranks.rank
         if self._engine.is_updating:
             raise UserError(f"rank {rank}: {STATE_DOES_NOT_FIT}")
-        try:
+        with reworded(f"rank {rank} ran out of memory. "):
             tokens = criterion.shrink(batch)
-        except UserError as error:
-            raise UserError(f"rank {rank} ran out of memory. {error}") from None
         if not self._engine.runs_passes_alone:
             raise RestartNeeded(rank, tokens)
         logger.warning(

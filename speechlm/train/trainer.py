@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from speechlm.config import Config, TrainConfig, from_plain, to_plain
 from speechlm.data.iter_factory import ShardedIterFactory
-from speechlm.devices import is_out_of_memory
+from speechlm.devices import if_out_of_memory
 from speechlm.errors import UserError
 from speechlm.nn.network import Network
 from speechlm.signals import StopRequest
@@ -93,12 +93,8 @@ class DeepSpeedTrainer:
             model.float()  # The master weights. DeepSpeed casts them to the precision.
             for parameter in model.parameters() if ranks.count > 1 else ():
                 parameter.data.copy_(ranks.broadcast(parameter.data.cpu(), 0))
-        try:
+        with if_out_of_memory(STATE_DOES_NOT_FIT):
             self._engine = self._build_engine(model, train, saves_frozen=frozen_digest is None)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise UserError(STATE_DOES_NOT_FIT) from None
         self._stepper = Stepper(self._engine, ranks)
         if saved is not None:
             self._resume(saved)

@@ -15,6 +15,7 @@ from speechlm.formats.datadir.tables import read_rejections, read_table, write_t
 from speechlm.stages.common import experiment, pipeline
 from speechlm.stages.common.datasets import training_data
 from speechlm.stages.common.record import begun_config
+from speechlm.stages.s1_prepare.sources import fetch_remote
 from speechlm.tokenizers.folder import load_tokenizer
 
 SMALL = ["RED, BLUE.", "GREEN!", "WHITE RED", "BLUE"]
@@ -160,7 +161,8 @@ def test_a_corpus_at_a_url_is_copied_and_followed(root):
     shutil.copytree(root / "small", root / "far")
     for word in "one", "three":
         write_table(root / "far/train/text", {"u0000": word})
-        pipeline.execute(run_of(root, f"data.corpora.far.path=file://{root}/far"), 1)
+        fetch_remote(run := run_of(root, f"data.corpora.far.path=file://{root}/far"))
+        pipeline.execute(run, 1)
         assert read_table(root / "work/data/far_train/text") == {"far-u0000": word}
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -46,10 +46,12 @@ def open_examples(workspace: Workspace, use: Use) -> ExampleSet:
     return examples
 
 
+@lru_cache(1)
 def _spaces(workspace: Workspace) -> dict[str, TokenSpace]:
     return {name: read_space(workspace.tokenizer_dir(name)) for name in workspace.tokenizer_sources}
 
 
+@lru_cache(1)
 def _templated(workspace: Workspace) -> list[str]:
     """The tasks in which the model is given something, and only writes its own text."""
     config = workspace.config
@@ -69,6 +71,7 @@ def _templated(workspace: Workspace) -> list[str]:
     return names
 
 
+@lru_cache(1)
 def _prompts(workspace: Workspace) -> Prompts | None:
     tasks = [resolve_task(name, workspace.config) for name in workspace.config.tasks]
     if not ((templated := _templated(workspace)) or any(task.instructions for task in tasks)):

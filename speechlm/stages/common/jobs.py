@@ -38,8 +38,18 @@ def call(command: Sequence[str], watch: Callable[[], object], **environment: str
 def run_one(launch: Launch, runner_options: Sequence[str] = (), **environment: str) -> int:
     """Run a stage that is one job, showing its log as it grows. Returns its status."""
     launch.log.unlink(missing_ok=True)
-    command = [*launch.runner, *runner_options, str(launch.log), *launch.program]
-    return call(command, _LogFollower(launch.log).show_new_lines, **environment)
+    command, shown = [*launch.runner, *runner_options, str(launch.log), *launch.program], 0
+
+    def show_new_lines() -> None:
+        nonlocal shown
+        with suppress(FileNotFoundError), launch.log.open("rb") as file:
+            file.seek(min(shown, os.fstat(file.fileno()).st_size))
+            lines, _, unfinished = file.read().rpartition(b"\n")
+            shown = file.tell() - len(unfinished)
+            for line in lines.decode(errors="replace").splitlines():
+                logger.info(line)
+
+    return call(command, show_new_lines, **environment)
 
 
 def run_array(
@@ -100,17 +110,3 @@ def _last_words(log: Path) -> str:
     lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
     failed = any(line.startswith(("error:", "Traceback")) for line in lines)
     return f"\n{log}: {lines[-1].removeprefix('error: ')}" if failed else ""
-
-
-class _LogFollower:
-    def __init__(self, path: Path) -> None:
-        self._path, self._shown = path, 0
-
-    def show_new_lines(self) -> None:
-        if self._path.exists():
-            with self._path.open("rb") as file:
-                file.seek(min(self._shown, os.fstat(file.fileno()).st_size))
-                lines = file.read().rpartition(b"\n")
-                self._shown = file.tell() - len(lines[2])
-            for line in lines[0].decode(errors="replace").splitlines():
-                logger.info(line)

@@ -17,7 +17,7 @@ from speechlm.stages.common.extension import with_extension
 from speechlm.stages.common.model_digests import init_source
 from speechlm.stages.common.record import begun_config, read_begun
 from speechlm.stages.common.workspace import Workspace
-from speechlm.storage import digest, locked, read_json, write_text
+from speechlm.storage import digest, found_in, locked, read_json, write_text
 
 
 def count_cores() -> int:
@@ -123,6 +123,11 @@ class Run:
     def config_copy(self, log_dir: Path) -> Path:
         """Where the settings are kept beside the logs of the jobs that used them."""
         return log_dir / f"config.{digest(to_plain(self.config))}.yaml"
+
+    def find(self, name: str) -> Path:
+        """A file or folder that a setting names. It is looked for where its models are."""
+        folders = self.config_path and self.config_path.parent, self.recipe, self.workdir
+        return (found_in(name, *folders) or Path(os.path.expanduser(name))).resolve()
 
     def located_config(self) -> Config:
         """With `train.init_from` looked for in the work folder too."""

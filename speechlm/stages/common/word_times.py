@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from speechlm.config import Config
-from speechlm.errors import UserError
+from speechlm.errors import UserError, reworded
 from speechlm.formats.audio.loading import load_validated
 from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import read_table, scan_table, write_rows
@@ -72,7 +72,6 @@ class SetTimes:
         logger.info(f"finding the words of {self._source.name} with {self._model}")
         with Progress("Word times", total, "utterances") as progress:
             for path in mine:
-                path.parent.mkdir(parents=True, exist_ok=True)
                 write_rows(path, sorted(self._aligned(self._shards[path])))
                 progress.advance(len(self._shards[path]))
 
@@ -101,10 +100,8 @@ class SetTimes:
         from speechlm.models.opening import open_model
         from speechlm.sequence.task import resolve_task
 
-        try:
+        with reworded(f"{self._key}: "):
             decoder = open_model(str(self._model))
-        except UserError as error:
-            raise UserError(f"{self._key}: {error}") from None
         if "asr" not in decoder.vocabulary.tasks or not decoder.times_tokens or decoder.can_listen:
             raise UserError(
                 f"{self._key}: {self._model} cannot find the words of a given text. Name a "

@@ -13,7 +13,7 @@ from speechlm.config.schema import changed_keys, flattened, from_plain
 from speechlm.config.score import reference_tables
 from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.config.train import lengthened
-from speechlm.errors import UserError, suggest
+from speechlm.errors import UserError, reworded, suggest
 from speechlm.models.folder import ModelFolder, plugin_classes
 from speechlm.registry import TOKENIZERS
 from speechlm.sequence.task import TURNS_TABLE, Part
@@ -163,10 +163,8 @@ class Workspace(Uses):
                 raise UserError(
                     f"{self.data / use.set_name} has no dialogue.jsonl for {task.name}."
                 )
-            try:
+            with reworded(f"{self.data / use.set_name}: "):
                 found = {task.turn(*word.split(":")) for word in turns}
-            except UserError as error:
-                raise UserError(f"{self.data / use.set_name}: {error}") from None
             return [part for part in task.parts if part in found]
         parts = [p for p in task.parts if p.table in tables or not self.family.can_omit(p)]
         for part in parts:

@@ -68,7 +68,6 @@ def _problem(run: Run, source: Source) -> str | None:
 
 
 def is_current(source: Source) -> bool:
-    source.fetch()
     if not (stamp := source.stamp):
         return _is_made_by_hand(source)
     is_whole = all((source.data / name).exists() for name in stamp["files"])

@@ -12,7 +12,6 @@ from speechlm.formats.audio.locations import is_url
 from speechlm.stages import RECIPES
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import read_stamp
-from speechlm.storage import is_read_only
 
 STAMP = ".prepared.json"
 
@@ -56,13 +55,6 @@ class Source:
     def options(self) -> str:
         return self.given_options or ("" if self.name else self.stamp.get("options", ""))
 
-    def fetch(self) -> None:
-        """Brings the copy of a remote corpus up to date, except in a dry run."""
-        if self.path and is_url(self.path) and not is_read_only(self.data):
-            from speechlm.formats.remote import located
-
-            located(self.path, self.workdir / "downloads")
-
     def absent_sets(self) -> list[str]:
         return [name for name in self.sets if not (self.data / name).is_dir()]
 
@@ -95,6 +87,15 @@ def sources_of(run: Run) -> list[Source]:
     return sources
 
 
+def fetch_remote(run: Run) -> None:
+    """Brings the copies of those of `data.corpora` that URLs name up to date."""
+    for corpus in run.config.data.corpora.values():
+        if corpus.path and is_url(corpus.path):
+            from speechlm.formats.remote import located
+
+            located(corpus.path, run.workdir / "downloads")
+
+
 def _named(run: Run, name: str, settings: CorpusConfig, sets: list[str]) -> Source:
     recipe = _recipe(run, name, settings.recipe) if settings.recipe else run.recipe
     if takes_option := (not settings.path and recipe == run.recipe):
@@ -104,26 +105,19 @@ def _named(run: Run, name: str, settings: CorpusConfig, sets: list[str]) -> Sour
 
         corpus = place_of(settings.path, run.workdir / "downloads")
     elif settings.path:
-        corpus = _located(run, settings.path)
+        corpus = run.find(settings.path)
     else:  # db.sh has a variable for each recipe that comes with speechlm.
         is_ours = recipe and recipe.parent == RECIPES and recipe.name.islower()
         variable = os.environ.get(recipe.name.upper()) if recipe and is_ours else None
-        corpus = _located(run, variable) if variable else None
+        corpus = run.find(variable) if variable else None
     own = [one for one in sets if one.startswith(set_prefix(name))]
     facts = own, name, settings.language, takes_option, settings.path
     return Source(run.workdir, recipe, corpus, settings.options or "", *facts)
 
 
-def _located(run: Run, name: str) -> Path:
-    """Looked for where the models of other settings are."""
-    bases = Path(), run.config_path and run.config_path.parent, run.recipe, run.workdir
-    paths = [base / os.path.expanduser(name) for base in bases if base]
-    return next(filter(Path.exists, paths), paths[0]).resolve()
-
-
 def _recipe(run: Run, corpus: str, name: str) -> Path:
     ours = {path.parents[1].name: path.parents[1] for path in RECIPES.glob("*/local/data.sh")}
-    folder = ours.get(name) or _located(run, name)
+    folder = ours.get(name) or run.find(name)
     if not (folder / "local" / "data.sh").is_file():
         raise UserError(
             f"data.corpora.{corpus}.recipe is {name!r}, which is neither a recipe's name nor a "

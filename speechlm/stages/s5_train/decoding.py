@@ -11,8 +11,7 @@ from torch import Tensor
 
 from speechlm.config.best_metric import Decoded, decoded_sets, validation_config
 from speechlm.data.dataset import TrainingData
-from speechlm.devices import is_out_of_memory
-from speechlm.errors import UserError
+from speechlm.devices import if_out_of_memory
 from speechlm.formats.spool import spilling_near
 from speechlm.models.decoder import Decoder
 from speechlm.models.folder import ModelFolder
@@ -48,18 +47,14 @@ class BestMetric:
     def __call__(self, weights: dict[str, Tensor]) -> dict[str, float]:
         """Of several corpora, the figure of each, and under the key that of all together."""
         release_memory()
-        try:
-            with scratch_export(self._run, self._data, [], weights) as decoder:
-                scores = {one: score_set(self._run, decoder, one) for one in self._sets}
-                del decoder
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise UserError(
-                "rank 0 has no room to decode the validation data, which takes a copy of the "
-                "model beside the one that trains. Lower decode.batch_size, or raise "
-                "train.zero_stage and use more ranks; the same command then resumes."
-            ) from None
+        no_room = if_out_of_memory(
+            "rank 0 has no room to decode the validation data, which takes a copy of the "
+            "model beside the one that trains. Lower decode.batch_size, or raise "
+            "train.zero_stage and use more ranks; the same command then resumes."
+        )
+        with no_room, scratch_export(self._run, self._data, [], weights) as decoder:
+            scores = {one: score_set(self._run, decoder, one) for one in self._sets}
+            del decoder
         release_memory()
         key = self._run.config.train.best_metric
         figures = {

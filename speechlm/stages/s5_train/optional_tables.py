@@ -16,8 +16,8 @@ from speechlm.formats.datadir.tables import (
     read_table,
     write_table,
 )
+from speechlm.models.family import Predict
 from speechlm.nn.network import Network
-from speechlm.sequence.builder import Segment
 from speechlm.sequence.task import TIMES_TABLE
 from speechlm.stages.common.record import read_record
 from speechlm.stages.common.run import Run
@@ -30,9 +30,6 @@ from speechlm.train.ranks import Ranks
 from speechlm.train.start import starting_model
 
 logger = logging.getLogger(__name__)
-
-Predict = Callable[[Network, list[list[Segment]]], list[str]]
-"""From a model and a batch of examples to a value for each."""
 
 
 def with_optional_tables(run: Run, data: TrainingData, ranks: Ranks) -> TrainingData:
@@ -111,7 +108,6 @@ class _SetTables:
             share.update(zip(keys, predict(self.model(), batch), strict=True))
         table = {key: value for part in ranks.gather(share) for key, value in part.items()}
 
-        path.parent.mkdir(parents=True, exist_ok=True)
         ranks.on_leader(lambda: write_table(path, table))
         counts = ", ".join(f"{n} {value}" for value, n in Counter(table.values()).most_common(5))
         logger.info(f"the model hears {counts}; see {path}")

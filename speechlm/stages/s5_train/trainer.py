@@ -31,32 +31,7 @@ def build_trainer(
 ) -> DeepSpeedTrainer:
     saved = ranks.on_leader(lambda: Checkpoints(directory / "checkpoints").latest(quiet=True))
     config = replace(config, train=tuned(config.train, saved, ranks))
-
-    def build() -> tuple[Network, str]:
-        model = start.starting_model(config, data, digests, resuming=saved is not None)
-        if saved is not None:
-            start.check_frozen(model, config, saved.frozen_digest)
-        return model, saved.frozen_digest if saved else start.frozen_digest(model, config)
-
-    with shared_start(build, config, data.vocabulary, directory, ranks) as (model, frozen_digest):
-        return _trainer(model, frozen_digest, config, data, directory, ranks, metric)
-
-
-def _trainer(
-    model: Network,
-    frozen_digest: str,
-    config: Config,
-    data: TrainingData,
-    directory: Path,
-    ranks: Ranks,
-    metric: BestMetric | None,
-) -> DeepSpeedTrainer:
     settings, place = config.train, ranks.place(config.train.pipeline_stages)
-    if settings.compile:
-        compile_model(model)
-    if settings.activation_checkpointing:
-        model.checkpoint_activations()
-
     factory = partial(
         ShardedIterFactory,
         vocabulary=data.vocabulary,
@@ -68,18 +43,30 @@ def _trainer(
         model=config.model,
         accelerator=None if is_cpu() else current_device(),
     )
-    criterion = TokenLoss(model, data.train, settings)
-    criterion.peak_speed = flops.peak_tokens_per_second(model, settings.precision, ranks.count)
-    return DeepSpeedTrainer(
-        model,
-        factory(data.train, augmentation=config.augment),
-        factory(data.valid, shuffle=False) if data.valid else None,
-        config=settings,
-        directory=directory,
-        seed=config.seed,
-        evaluate=metric,
-        higher_is_better=metric.higher_is_better if metric else None,
-        criteria=(criterion, TokenLoss(model, data.valid, settings)),
-        frozen_digest=None if config.model.stores_frozen_weights else frozen_digest,
-        experiment=config,
-    )
+
+    def build() -> tuple[Network, str]:
+        model = start.starting_model(config, data, digests, resuming=saved is not None)
+        if saved is not None:
+            start.check_frozen(model, config, saved.frozen_digest)
+        return model, saved.frozen_digest if saved else start.frozen_digest(model, config)
+
+    with shared_start(build, config, data.vocabulary, directory, ranks) as (model, frozen_digest):
+        if settings.compile:
+            compile_model(model)
+        if settings.activation_checkpointing:
+            model.checkpoint_activations()
+        criterion = TokenLoss(model, data.train, settings)
+        criterion.peak_speed = flops.peak_tokens_per_second(model, settings.precision, ranks.count)
+        return DeepSpeedTrainer(
+            model,
+            factory(data.train, augmentation=config.augment),
+            factory(data.valid, shuffle=False) if data.valid else None,
+            config=settings,
+            directory=directory,
+            seed=config.seed,
+            evaluate=metric,
+            higher_is_better=metric.higher_is_better if metric else None,
+            criteria=(criterion, TokenLoss(model, data.valid, settings)),
+            frozen_digest=None if config.model.stores_frozen_weights else frozen_digest,
+            experiment=config,
+        )

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from speechlm.config import MixEntry
 from speechlm.config.model import family_of
@@ -15,9 +15,7 @@ from speechlm.config.score import reference_tables
 from speechlm.errors import UserError, suggest
 from speechlm.formats.datadir.fingerprint import fingerprint
 from speechlm.formats.datadir.output_dir import RECORD, guarded_outputs
-from speechlm.formats.datadir.sorted_table import SortedTable
-from speechlm.formats.datadir.tables import REJECTED_FILE
-from speechlm.formats.datadir.validation import validate_dir
+from speechlm.formats.datadir.tables import REJECTED_FILE, read_rejections
 from speechlm.formats.prepare import preparing, require_utterances
 from speechlm.formats.readers.detect import read_corpus, read_sets
 from speechlm.formats.readers.names import stem_of
@@ -25,13 +23,14 @@ from speechlm.formats.remote import located
 from speechlm.formats.spool import spilling_near
 from speechlm.sequence.task import TURNS_TABLE, Task
 from speechlm.stages.common.run import count_cores
-from speechlm.stages.common.stamps import REVISIONS, STAMP, read_stamp
+from speechlm.stages.common.stamps import read_stamp
 from speechlm.stages.common.uses import Use
+from speechlm.stages.s2_validate import check_set, needs_check
 from speechlm.stages.s7_decode import Decoding, decode_here
 from speechlm.stages.s7_decode.inputs import Inputs
 from speechlm.stages.s7_decode.shard import ShardDecoder
 from speechlm.stages.standalone.model import NamedModel
-from speechlm.storage import damage, locked, seal, staged_dir, write_json
+from speechlm.storage import locked, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -76,18 +75,17 @@ class WorkFolder:
             with guarded_outputs([prepared]) as [fresh]:
                 sets[name].write(fresh)
         with spilling_near(self.directory):
-            inputs = [REVISIONS["validate"], fingerprint(prepared), held_out]
-        stamp = read_stamp(folder)
-        if stamp.get("inputs") != inputs or damage(folder, stamp["files"]):
+            inputs = {"data": fingerprint(prepared), "held_out": held_out}
+        if needs_check(prepared, folder, inputs):
             try:
-                stamp = _validate(prepared, folder, held_out, inputs)
+                check_set(prepared, folder, inputs, count_cores())
             except UserError as error:
                 if str(prepared) not in str(error):
                     raise
                 raise UserError(f"{error}\n{prepared} is made from {self.source}.") from None
-        if stamp["listed"]:
-            logger.warning(f"{stamp['listed']} utterance(s) are listed in {folder / REJECTED_FILE}")
-        return CheckedSet(name, prepared, folder, stamp["digests"])
+        elif listed := read_rejections(folder / REJECTED_FILE):
+            logger.warning(f"{len(listed)} utterance(s) are listed in {folder / REJECTED_FILE}")
+        return CheckedSet(name, prepared, folder, read_stamp(folder)["digests"])
 
     def decode(
         self,
@@ -115,27 +113,6 @@ class WorkFolder:
             settings = model.config.decode
             decode_here(decoding, worker(model.decoder, task, settings, inputs, directory).decode)
         return decoding
-
-
-def _validate(prepared: Path, folder: Path, held_out: bool, inputs: list) -> dict[str, Any]:
-    """Returns the stamp."""
-    ours = {folder / name for name in (STAMP, *read_stamp(folder).get("files", ()))}
-    if foreign := set(folder.glob("*")) - ours:
-        raise UserError(
-            f"{min(foreign)} is not known as speechlm's, and its folder must be made again. "
-            "Move it away, or name another output folder."
-        )
-    with staged_dir(folder) as output:
-        report = validate_dir(prepared, output, held_out=held_out, jobs=count_cores())
-        stamp = {
-            "inputs": inputs,
-            "digests": report.digests,
-            "ids": len(SortedTable(output / "ids")),
-            "listed": len(report.rejected),
-            "files": seal(output),
-        }
-        write_json(output / STAMP, stamp)
-    return stamp
 
 
 def _set_name(source: Path) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from speechlm.errors import UserError
+from speechlm.errors import UserError, reworded
 from speechlm.languages import known_code, whisper_code
 from speechlm.storage import read_json, write_json
 
@@ -44,14 +44,12 @@ def language_ids(inner: Any) -> dict[str, int]:
 def added_ids(known: Mapping[str, int], new_languages: Mapping[str, str]) -> dict[str, int]:
     """The tokens of those new languages that are not `known` from an earlier training."""
     for code, neighbour in new_languages.items():
-        try:
+        with reworded(f"model.whisper.new_languages.{code}: "):
             known_code(neighbour, known or ["en"])
             if not known:
                 raise UserError("a Whisper for English alone takes no language. Choose another.")
             if code in known and whisper_code(code):
                 raise UserError("this Whisper has that language already. Remove it.")
-        except UserError as error:
-            raise UserError(f"model.whisper.new_languages.{code}: {error}") from None
     codes = sorted(new_languages.keys() - known.keys())
     return {code: max(known.values()) + number for number, code in enumerate(codes, 1)}
 

@@ -42,7 +42,14 @@ def fetch(archive: Archive, store: Path) -> Path:
         if folder.is_dir():
             return folder
         if not file.exists():
-            _download(archive, file)
+            logger.info(f"Downloading {archive.url} to {store}")
+            remedy = (
+                ". Run the same command to try again, or fetch it another way and save it as "
+                f"{file}, or give an unpacked copy with --corpus."
+            )
+            with reworded(after=remedy):
+                # An archive that is made on request may differ from one run to the next.
+                download(archive.url, file, "" if archive.checked_files else archive.checksum)
         algorithm = archive.checksum.partition(":")[0]
         if archive.checked_files is None:
             with file.open("rb") as opened:
@@ -69,17 +76,6 @@ def _check(archive: Archive, file: Path, found: str) -> None:
             f"{file} has the checksum {found}, not {archive.checksum}, so it is damaged or is "
             "another release. Delete it to download it again, or give your own copy with --corpus."
         )
-
-
-def _download(archive: Archive, file: Path) -> None:
-    logger.info(f"Downloading {archive.url} to {file.parent}")
-    # An archive that is made on request may differ from one run to the next.
-    version = "" if archive.checked_files else archive.checksum
-    with reworded(
-        after=". Run the same command to try again, or fetch it another way and save it as "
-        f"{file}, or give an unpacked copy with --corpus."
-    ):
-        download(archive.url, file, version)
 
 
 def unpack(file: Path, folder: Path) -> None:

@@ -57,8 +57,8 @@ def is_absent(location: str) -> bool:
     return not is_command(location) and not all(map(os.path.exists, files_named(location)))
 
 
-def write_corpus(corpus: Corpus, output: Path, label: str | None = None) -> None:
-    write_corpora([(corpus, output, label or str(output))])
+def write_corpus(corpus: Corpus, output: Path) -> None:
+    write_corpora([(corpus, output, str(output))])
 
 
 def write_corpora(sets: list[tuple[Corpus, Path, str]]) -> None:

@@ -89,11 +89,12 @@ def assembled(
     if not data.train:  # No data tells how long an output may be.
         unbounded = dict.fromkeys(data.vocabulary.predicted, float(run.config.model.max_length))
         ratios = {task: own or unbounded for task, own in ratios.items()}
-    if source := _source_ratios(run):  # It can still say all that it could.
+    config = run.located_config()
+    if (start := config.train.init_from) and Path(start).exists():
+        source = ModelFolder.open(Path(start)).length_ratios  # It can still say all that it could.
         ratios = {task: largest_ratios([own, source.get(task, {})]) for task, own in ratios.items()}
     digests, model = run.workspace().tokenizer_digests(), run.experiment / "model"
     checkpoints = Checkpoints(run.experiment / "checkpoints")
-    config = run.located_config()
     with scratch_folder(run.experiment / ".export.scratch") as scratch:
         mean, architectures = averaged_model(
             config, data, digests, checkpoints, steps, scratch, weights
@@ -101,11 +102,6 @@ def assembled(
         folder = ModelFolder(model, run.config, data.vocabulary, ratios, digests, steps)
         clips = clip_seconds(data) if steps != [0] else {}
         yield replace(folder, architectures=architectures, clip_seconds=clips), mean
-
-
-def _source_ratios(run: Run) -> dict[str, dict[str, float]]:
-    source = run.located_config().train.init_from
-    return ModelFolder.open(Path(source)).length_ratios if source and Path(source).exists() else {}
 
 
 def is_up_to_date(run: Run) -> bool:

@@ -81,7 +81,6 @@ class Loggers:
         experiment: Config | None = None,
     ) -> None:
         self._path = directory / "metrics.jsonl"
-        directory.mkdir(parents=True, exist_ok=True)
         # Lines past the checkpoint are about to be written again.
         _keep_only(self._path, lambda record: record["step"] <= resumed_step)
         self._others: dict[str, TensorBoard | Wandb] = {}

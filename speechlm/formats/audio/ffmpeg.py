@@ -6,6 +6,7 @@ They get an open file and one demuxer, so a playlist cannot make them open other
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import IO, Any
 
 import av
@@ -49,8 +50,9 @@ class Demuxer:
 
     def blocks(self, rate: int, channels: int) -> Iterator[np.ndarray]:
         """All that it holds, as float32 (frames, channels)."""
+        shape = attrgetter("sample_rate", "format.name", "layout")
         with self._opened() as container:
-            for (_, _, found), frames in itertools.groupby(self._frames(container), _shape):
+            for (_, _, found), frames in itertools.groupby(self._frames(container), shape):
                 layout = None if found.nb_channels == channels else f"{channels}c"
                 resampler = av.AudioResampler("flt", layout, rate, _BLOCK_VALUES // channels)
                 for frame in itertools.chain(frames, [None]):
@@ -88,10 +90,6 @@ class Demuxer:
             raise AudioError(
                 f"the audio file is damaged or cut off ({self._location}: {error.strerror})"
             ) from error
-
-
-def _shape(frame: av.AudioFrame) -> tuple[int, str, av.AudioLayout]:
-    return frame.sample_rate, frame.format.name, frame.layout
 
 
 def _mp3_shape(packet: av.Packet) -> tuple[int, int, bool] | None:

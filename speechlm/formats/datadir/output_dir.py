@@ -1,7 +1,7 @@
 """Writing into folders that a user named, without losing anything of theirs."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -45,47 +45,43 @@ def guarded_outputs(outputs: Sequence[Path]) -> Iterator[list[Path]]:
             folders.append(Path(scratch, "new"))
             folders[-1].mkdir()
         yield folders
-        moves = [_Move(fresh, output) for fresh, output in zip(folders, outputs, strict=True)]
-        for move in moves:
-            move.make()
+        for move in list(map(_checked_move, folders, outputs)):
+            move()
 
 
-class _Move:
-    """Checks at once that it can be made."""
+def _checked_move(fresh: Path, output: Path) -> Callable[[], None]:
+    """Stops now if it cannot be made."""
+    new, record = {_entry(path) for path in fresh.iterdir()}, output / RECORD
+    old = set(record.read_text("utf-8", "replace").splitlines() if record.exists() else [])
+    # A foreign `segments` would change the meaning of the new wav.scp.
+    names = {"segments", *(entry.partition(" ")[2] for entry in old | new)}
+    replaced = []
+    for path in paths_in(output, names.__contains__) if output.exists() else []:
+        entry = _entry(path) if path.is_file() else None
+        if entry in old:
+            replaced.append(path)
+        elif entry in new:  # Nothing to do, and it stays the user's own.
+            new.remove(entry)
+            (fresh / path.name).unlink()
+        else:
+            raise UserError(
+                f"{path} was written or edited by someone else, and is not overwritten. "
+                "Name another output folder, or move that file away."
+            )
 
-    def __init__(self, fresh: Path, output: Path) -> None:
-        self._fresh, self._output = fresh, output
-        self._new = {_entry(path) for path in fresh.iterdir()}
-        record = output / RECORD
-        lines = record.read_text("utf-8", "replace").splitlines() if record.exists() else []
-        self._old = set(lines)
-        # A foreign `segments` would change the meaning of the new wav.scp.
-        names = {"segments", *(entry.partition(" ")[2] for entry in self._old | self._new)}
-        self._replaced = []
-        for path in paths_in(output, names.__contains__) if output.exists() else []:
-            entry = _entry(path) if path.is_file() else None
-            if entry in self._old:
-                self._replaced.append(path)
-            elif entry in self._new:  # Nothing to do, and it stays the user's own.
-                self._new.remove(entry)
-                (fresh / path.name).unlink()
-            else:
-                raise UserError(
-                    f"{path} was written or edited by someone else, and is not overwritten. "
-                    "Name another output folder, or move that file away."
-                )
-
-    def make(self) -> None:
-        if not self._output.exists():
-            _record(self._fresh, self._new)
-            self._fresh.rename(self._output)
+    def move() -> None:
+        if not output.exists():
+            _record(fresh, new)
+            fresh.rename(output)
             return
-        _record(self._output, self._old | self._new)  # So that a rerun after a kill knows both.
-        for path in self._replaced:
+        _record(output, old | new)  # So that a rerun after a kill knows both.
+        for path in replaced:
             path.unlink()
-        for path in list(self._fresh.iterdir()):
-            path.rename(self._output / path.name)
-        _record(self._output, self._new)
+        for path in list(fresh.iterdir()):
+            path.rename(output / path.name)
+        _record(output, new)
+
+    return move
 
 
 def _entry(path: Path) -> str:

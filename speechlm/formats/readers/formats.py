@@ -42,10 +42,6 @@ class Format(NamedTuple):
     """It has no transcripts and no rank, and is a manifest only if nothing else is."""
 
 
-def _with_keys(*keys: str) -> Callable[[Path, Record], bool]:
-    return lambda _, record: record.keys() >= set(keys)
-
-
 def _has_conversations(path: Path, record: Record) -> bool:
     """Questions about one clip each, or about none, are the rows of an ordinary manifest."""
     if record.keys() >= {"example_id", "messages"}:
@@ -106,7 +102,7 @@ def _never(*_: object) -> bool:
 # A file has the first format that recognises it.
 FORMATS = {
     "kaldi": Format(lambda path, _: path.is_dir(), 0, corpus=kaldi.read_kaldi_dir),
-    "espnet": Format(_with_keys("data_entry"), 0, corpus=espnet.read_dataset_json),
+    "espnet": Format(lambda _, record: "data_entry" in record, 0, corpus=espnet.read_dataset_json),
     "dialogues": Format(_has_conversations, 1, corpus=kaldi.read_dialogues),
     "index": Format(kaldi.is_index, 4, corpus=kaldi.read_kaldi_index),
     "features": Format(_is_features, None, corpus=_refuse_features),

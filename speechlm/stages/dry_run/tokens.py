@@ -1,7 +1,7 @@
 """What stages 3 and 4 would make, from the settings and from what stage 2 has counted."""
 
 import tempfile
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from speechlm.config.schema import BadSetting
@@ -41,7 +41,7 @@ class Tokens:
         """The stages up to `done` are up to date."""
         self._workspace, self._config = workspace, workspace.config
         self.has_data, self._has_tokenizers = done >= 2, done >= 3
-        self._seconds: dict[Path, float] = {}
+        self.seconds = cache(self._seconds)
 
     def _parts(self, use: Use) -> list[Part]:
         return self._workspace.parts(use) if self.has_data else list(use.task.parts)
@@ -94,12 +94,10 @@ class Tokens:
         paces = {use.task.name: Pace([], 0, {}) for use in workspace.train if use.task.paced}
         return build_vocabulary(config, self.spaces, predicted, paces)
 
-    def seconds(self, set_name: str, table: str) -> float:
-        if (path := self._workspace.dump / set_name / (table + CLIPS_SUFFIX)) not in self._seconds:
-            clips = (line.split()[-3:] for _, line in read_lines(path)) if path.is_file() else ()
-            lengths = ((int(end) - int(first)) / int(rate) for first, end, rate in clips)
-            self._seconds[path] = sum(lengths)
-        return self._seconds[path]
+    def _seconds(self, set_name: str, table: str) -> float:
+        path = self._workspace.dump / set_name / (table + CLIPS_SUFFIX)
+        clips = (line.split()[-3:] for _, line in read_lines(path)) if path.is_file() else ()
+        return sum((int(end) - int(first)) / int(rate) for first, end, rate in clips)
 
     def store_bytes(self) -> float:
         """Of all token stores. It needs `has_data`."""

@@ -69,16 +69,12 @@ def _problem(run: Run, source: Source) -> str | None:
 
 def is_current(source: Source) -> bool:
     if not (stamp := source.stamp):
-        return _is_made_by_hand(source)
+        # It was made by hand if every set is there, and not because a run was stopped half-way.
+        is_asked_for = source.given or source.given_options or source.language
+        has_traces = source.stamp_path.exists() or (source.data / _FRESH).exists()
+        return bool(source.sets) and not (is_asked_for or has_traces or source.absent_sets())
     is_whole = all((source.data / name).exists() for name in stamp["files"])
     return is_whole and stamp["inputs"] == _inputs(source, stamp.get("read", []))
-
-
-def _is_made_by_hand(source: Source) -> bool:
-    """Every set is there, and not because a run was stopped while it moved them in."""
-    is_asked_for = source.given or source.given_options or source.language
-    has_traces = source.stamp_path.exists() or (source.data / _FRESH).exists()
-    return bool(source.sets) and not (is_asked_for or has_traces or source.absent_sets())
 
 
 def is_up_to_date(run: Run) -> bool:

@@ -28,7 +28,15 @@ from speechlm.stages.common.uses import Use
 from speechlm.stages.common.workspace import Workspace
 from speechlm.stages.s6_export import model_digest
 from speechlm.stages.s7_decode import decoded_files
-from speechlm.storage import digest, discard, file_digest, file_status, read_json, write_json
+from speechlm.storage import (
+    damage,
+    digest,
+    discard,
+    file_digest,
+    file_status,
+    read_json,
+    write_json,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +99,9 @@ class Decoding:
         stamp = self.stamp()
         if not stamp.get("done") or stamp.get("key") != self.key:
             return f"{self.use.name} is not decoded with this model, data and settings"
-        return decoded_files.fault(self.directory, stamp, self.ids)
+        if self.is_edited():
+            del stamp["files"][decoded_files.HYPOTHESES]
+        return damage(self.directory, stamp["files"])
 
     def is_edited(self) -> bool:
         """Whether a user has mended the hypotheses by hand."""

@@ -63,13 +63,6 @@ def is_edited(directory: Path, stamp: dict[str, Any], ids: list[str]) -> bool:
     return table.keys() >= set(ids) and not any("\0" in text for text in table.values())
 
 
-def fault(directory: Path, stamp: dict[str, Any], ids: list[str]) -> str | None:
-    files = dict(stamp["files"])
-    if is_edited(directory, stamp, ids):
-        del files[HYPOTHESES]
-    return damage(directory, files)
-
-
 def clear(directory: Path, stamp: dict[str, Any], ids: list[str]) -> dict[str, str]:
     """Delete what stage 7 wrote, and rename what may be a user's. Returns old and new names."""
     sealed, backups = stamp.get("files", {}), {}

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from speechlm.errors import UserError
+from speechlm.formats.aligned import CONFIDENCE_TABLE, UNSURE_FILE
 from speechlm.formats.datadir.output_dir import guarded_outputs
 from speechlm.formats.datadir.tables import (
     REJECTED_FILE,
@@ -31,8 +32,6 @@ logger = logging.getLogger(__name__)
 
 WORK = ".label"
 RAW_TABLE = "confidence"
-CONFIDENCE_TABLE = "utt2confidence"
-UNSURE_FILE = "unsure.tsv"
 FEWEST_TO_CALIBRATE = 20
 
 

@@ -4,7 +4,7 @@ import io
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +25,9 @@ from speechlm.train.deepspeed.engine import Call, Engine
 from speechlm.train.on_disk import Evicting
 from speechlm.train.partition import Needs, keep_only, stage_needs
 from speechlm.train.ranks import Ranks
+
+# DeepSpeed insists on loading inputs and labels, and takes only tensors.
+_PLACEHOLDERS = itertools.repeat((torch.empty(0), torch.empty(0)))
 
 
 class _Header(NamedTuple):
@@ -60,12 +63,12 @@ class Pipeline(Engine):
         self._engine.set_train_batch_size(len(calls) * self.place.data_ranks)
         # DeepSpeed averages over the micro-batches too.
         self._stage.begin(calls, len(calls) * self.place.data_ranks)
-        self._engine.train_batch(_placeholders())
+        self._engine.train_batch(_PLACEHOLDERS)
 
     def evaluate(self, calls: Sequence[Call]) -> None:
         self._stage.begin(calls, 1)
         self._engine.eval_batch(
-            _placeholders(), compute_loss=False, reduce_output=None, num_micro_batches=len(calls)
+            _PLACEHOLDERS, compute_loss=False, reduce_output=None, num_micro_batches=len(calls)
         )
 
     def _send_header(self, rank: int) -> None:
@@ -142,11 +145,6 @@ def _tie(stages: tuple[int, ...], parameters: list[nn.Parameter]) -> TiedLayerSp
         forward_fn=lambda _, received: received,
         tied_weight_attr=[str(number) for number in range(len(parameters))],
     )
-
-
-def _placeholders() -> Iterator[tuple[Tensor, Tensor]]:
-    """DeepSpeed insists on loading inputs and labels, and takes only tensors."""
-    return itertools.repeat((torch.empty(0), torch.empty(0)))
 
 
 def _flatten(state: State) -> Tensor:

@@ -1,6 +1,7 @@
 """The update without ZeRO, where every rank holds whole parameters."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ class WholeUpdate:
         self.param_groups = adam.param_groups
         self._copied = [one for one, master in masters.items() if one is not master]
         for parameter in self._copied:
-            parameter.register_post_accumulate_grad_hook(_adding_to(masters[parameter]))
+            parameter.register_post_accumulate_grad_hook(partial(_add_to, masters[parameter]))
 
     @torch.no_grad()
     def step(self) -> None:
@@ -48,10 +49,7 @@ class WholeUpdate:
             parameter.grad = master.grad = None
 
 
-def _adding_to(master: Tensor) -> Callable[[Tensor], None]:
-    def add(parameter: Tensor) -> None:
-        given, parameter.grad = parameter.grad, None
-        assert given is not None
-        master.grad = given.float() if master.grad is None else master.grad.add_(given)
-
-    return add
+def _add_to(master: Tensor, parameter: Tensor) -> None:
+    given, parameter.grad = parameter.grad, None
+    assert given is not None
+    master.grad = given.float() if master.grad is None else master.grad.add_(given)

@@ -22,6 +22,9 @@ _TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 class _Loader(yaml.CSafeLoader):
     """Reads numbers as YAML 1.2 does: `2e-5` is a float, `010` is ten, `1:30` is text."""
 
+    def construct_decimal(self, node: Any) -> int:
+        return int(self.construct_scalar(node))
+
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
@@ -44,7 +47,7 @@ _Loader.add_implicit_resolver(
     ),
     list("-+0123456789."),
 )
-_Loader.add_constructor(_TAG + "int", lambda loader, node: int(loader.construct_scalar(node)))
+_Loader.add_constructor(_TAG + "int", _Loader.construct_decimal)
 
 
 def read_yaml(path: Path) -> tuple[Any, dict[KeyPath, int]]:

@@ -12,7 +12,7 @@ from speechlm.errors import UserError
 from speechlm.train.checkpoints import MOMENTS, WEIGHTS, Checkpoints, TrainState
 from speechlm.train.deepspeed.engine import Engine
 from speechlm.train.ranks import Ranks
-from speechlm.train.tensor_file import Layout, Share
+from speechlm.train.tensor_file import FilePlan, Share
 
 Shares = dict[str, Share]
 
@@ -54,22 +54,22 @@ class Saver:
 
     def _write(self, state: TrainState, files: dict[str, Shares]) -> None:
         """The folder gets its name only after every rank has flushed its share."""
-        layouts = {file: self._lay_out(shares) for file, shares in files.items()}
+        plans = {file: self._plan(shares) for file, shares in files.items()}
         staging, is_rank_0 = ExitStack(), self._ranks.is_rank_0
 
         def begin() -> str | None:
             if not is_rank_0:
                 return None
             partial = staging.enter_context(self._checkpoints.staging(state))
-            for file, layout in layouts.items():
-                layout.create(partial / file)
+            for file, plan in plans.items():
+                plan.create(partial / file)
             return partial.name
 
         def write_shares(partial: Path) -> None:
-            for file, layout in layouts.items():
+            for file, plan in plans.items():
                 # Each is freed once it is written, since the next step needs memory too.
                 shares = files[file]
-                layout.write(partial / file, ((name, shares.pop(name)) for name in list(shares)))
+                plan.write(partial / file, ((name, shares.pop(name)) for name in list(shares)))
 
         def finish() -> None:
             if is_rank_0:
@@ -81,14 +81,14 @@ class Saver:
             self._together(state, lambda: write_shares(partial))
             self._together(state, finish)
 
-    def _lay_out(self, mine: Shares) -> Layout:
+    def _plan(self, mine: Shares) -> FilePlan:
         specs, counts = {}, Counter[str]()
         for told in self._ranks.gather([(n, s.whole, len(s.values)) for n, s in mine.items()]):
             for name, spec, count in told:
                 specs[name] = spec
                 counts[name] += count
         assert all(counts[name] == spec.size for name, spec in specs.items()), "shares must add up"
-        return Layout(specs)
+        return FilePlan(specs)
 
     def _together(self, state: TrainState, action: Callable[[], Any]) -> Any:
         """Rank 0's result. If the disk fails one rank, all stop."""

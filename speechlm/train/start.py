@@ -18,7 +18,7 @@ from speechlm.train.adapting import initialise_from
 from speechlm.train.checkpoints import WEIGHTS, Checkpoints
 from speechlm.train.on_disk import evict, parameters_in
 from speechlm.train.optimization import mark_new
-from speechlm.train.tensor_file import Layout, Share, Spec, TensorFile
+from speechlm.train.tensor_file import FilePlan, Share, Spec, TensorFile
 
 
 def starting_model(
@@ -69,13 +69,13 @@ def averaged_model(
         if not unsaved:
             check_frozen(model, config, checkpoints.read_state(steps[0]).frozen_digest)
         specs = {name: Spec.of(tensor) for name, tensor in model.exported_tensors()}
-        layout, path = Layout(specs, {"format": "pt"}), scratch / WEIGHTS
-        layout.create(path)
+        plan, path = FilePlan(specs, {"format": "pt"}), scratch / WEIGHTS
+        plan.create(path)
         own, mean = model.state_dict(), TensorFile(path)
         for count, weights in enumerate(saved, 1):
             for name in weights.keys() & own.keys():
                 own[name].copy_(weights[name])
-            layout.write(path, _next_mean(mean, model, count))
+            plan.write(path, _next_mean(mean, model, count))
     return mean, model.architectures
 
 

@@ -52,7 +52,7 @@ class Share(NamedTuple):
     values: Tensor
 
 
-class Layout:
+class FilePlan:
     """Where each tensor lies in a file that is yet to be written."""
 
     def __init__(self, specs: Mapping[str, Spec], metadata: dict[str, str] | None = None) -> None:

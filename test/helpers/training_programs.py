@@ -27,7 +27,7 @@ from speechlm.train.checkpoints import Checkpoints
 from speechlm.train.deepspeed.engine import Engine
 from speechlm.train.ranks import Ranks
 from speechlm.train.stepper import Stepper
-from speechlm.train.tensor_file import Layout
+from speechlm.train.tensor_file import FilePlan
 
 [EXAMPLE] = re.findall(r"```python\n(.*?)```", (REPO / "docs/training.md").read_text(), re.DOTALL)
 SETTINGS = {"max_epochs": 3, "lr": 0.05, "warmup_steps": 0, "log_every": 1, "tensorboard": False}
@@ -35,11 +35,11 @@ SETTINGS = {"max_epochs": 3, "lr": 0.05, "warmup_steps": 0, "log_every": 1, "ten
 UNEVEN = {1: ([2, 9, 4], [3]), 2: ([], [5, 6]), 3: ([7, 8], [10, 11, 1, 12])}
 # The rank that dies, the ZeRO stage, and the part of a save: a class, a method and which call.
 KILLS = [
-    (0, 3, Layout, "create", 2),  # One of the two files exists.
-    (1, 1, Layout, "write", 3),  # Rank 0's share is written, and none of rank 1's.
-    (0, 0, Layout, "write", 4),
+    (0, 3, FilePlan, "create", 2),  # One of the two files exists.
+    (1, 1, FilePlan, "write", 3),  # Rank 0's share is written, and none of rank 1's.
+    (0, 0, FilePlan, "write", 4),
     (0, 2, Checkpoints, "prune", 1),
-    (1, 3, Layout, "write", 4),
+    (1, 3, FilePlan, "write", 4),
 ]
 
 
@@ -218,7 +218,7 @@ def on_one_rank():
         train("wrong_length", Model(), wrong_length)
 
 
-def killed_in_a_save(victim=None, stage=3, owner=Layout, method="write", call=None):
+def killed_in_a_save(victim=None, stage=3, owner=FilePlan, method="write", call=None):
     """The save stands still until a later step has begun, and then its process dies."""
     die_with_parent()
     real, real_step, calls = getattr(owner, method), Stepper.train, []

@@ -12,7 +12,7 @@ from torch import nn
 from speechlm.stages.common.datasets import training_data
 from speechlm.train.on_disk import parameters_in
 from speechlm.train.start import starting_model
-from speechlm.train.tensor_file import Layout, Share, Spec, TensorFile
+from speechlm.train.tensor_file import FilePlan, Share, Spec, TensorFile
 
 TENSORS = {
     "weight": torch.randn(5, 7),
@@ -26,7 +26,7 @@ TENSORS = {
 
 @pytest.mark.parametrize("writers", [1, 3])
 def test_shares_make_the_file_that_the_library_writes(tmp_path, writers):
-    layout = Layout({name: Spec.of(tensor) for name, tensor in TENSORS.items()}, {"format": "pt"})
+    layout = FilePlan({name: Spec.of(tensor) for name, tensor in TENSORS.items()}, {"format": "pt"})
     layout.create(tmp_path / "ours")
     for writer in reversed(range(writers)):
         shares = {}

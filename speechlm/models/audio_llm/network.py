@@ -1,4 +1,4 @@
-"""A published audio LLM: its language model as any pretrained backbone, and its listener."""
+"""A published audio LLM: its language model as any pretrained backbone, and its audio tower."""
 
 import torch
 from torch import Tensor, nn
@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.data.packing import Inputs
-from speechlm.models.audio_llm.parts import Listener, language_model, merge_adapters
+from speechlm.models.audio_llm.parts import AudioTower, language_model, merge_adapters
 from speechlm.models.causal_lm.pretrained import PretrainedLM
 from speechlm.nn import probe
 from speechlm.nn.network import Weights
@@ -72,7 +72,7 @@ class AudioLLMNetwork(PretrainedLM):
                 logits = [one.eval()(input_ids=ids).logits for one in (backbone, whole)]
             if not probe.are_alike(*logits):
                 raise probe.refusal(whole, "changes its language model's logits. Choose another.")
-        self.audio = Listener(whole)
+        self.audio = AudioTower(whole)
         return backbone
 
     def _audio_input(self, name: str, tokenizer: TokenizerConfig) -> nn.Module:

@@ -47,7 +47,7 @@ class _NoLanguageModel(nn.Module):
         return BaseModelOutputWithPast(last_hidden_state=inputs_embeds)
 
 
-class Listener(ClipByClip):
+class AudioTower(ClipByClip):
     """The encoder and the projector, run by the model's own `forward`.
 
     In a batch, some encoders would hear the padding, and a clip's loss depend on its neighbours.

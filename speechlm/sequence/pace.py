@@ -4,8 +4,8 @@ A small model is very slow to learn that by attention, and meanwhile repeats and
 text is spread over the frames, each token by its usual duration, and a row also embeds the token
 that is due, the next one, and how far into its time it is. The model still reads the whole text.
 
-With forced alignment, training is told where each token really is. The model then learns to follow
-the pace, and not to second-guess it.
+With forced alignment, training is told where each token and each pause really is. The model then
+learns to follow the pace, and not to second-guess it.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from speechlm.sequence.alignment import Aligner, Reading
+from speechlm.sequence.alignment import Aligner, Reading, neighbour_vectors
 from speechlm.sequence.delay import EMPTY
 from speechlm.sequence.vocabulary import PACE_TEXT_BLOCKS, PAD, PHASES, Pace, Vocabulary
 
@@ -37,18 +37,35 @@ def pace_rows(
     """
     # A hidden token is -1, and so gets the last class, the end's, whose duration is the mean.
     classes = vocabulary.ctc_classes[np.append(text, EMPTY)]
-    ends = np.cumsum([0, *vocabulary.paces[task].durations(classes[:-1])])
-    hidden = np.append(text == EMPTY, False)
-    if speech is not None and task in vocabulary.aligners and not hidden.any():
-        ends = vocabulary.aligners[task].starts(_reading(vocabulary, task, text, speech))
-    moments = np.interp((np.arange(rows) + 0.5) / frames * ends[-1], ends, np.arange(len(ends)))
+    hidden, times = np.append(text == EMPTY, False), np.arange(rows) + 0.5
+    if speech is not None and task in vocabulary.aligners and len(text) and not hidden.any():
+        bounds = vocabulary.aligners[task].bounds(_reading(vocabulary, task, text, speech)).ravel()
+    else:
+        bounds, length = _usual_bounds(vocabulary.paces[task], classes[:-1])
+        times = times / frames * length
+    moments = np.interp(
+        times, np.append(0, bounds), np.append(0, np.arange(1, len(bounds) + 1) // 2)
+    )
+    is_pause, reached = np.searchsorted(bounds, times, "right") % 2 == 0, moments.astype(np.intp)
+    # In a pause, as after the text, the end is due.
+    due, following = np.where(is_pause, len(text), reached), reached + ~is_pause
     columns = []
-    for ahead, block in enumerate(PACE_TEXT_BLOCKS):
-        places = np.minimum(moments.astype(np.intp) + ahead, len(text))
+    for places, block in zip((due, following), PACE_TEXT_BLOCKS, strict=True):
+        places = np.minimum(places, len(text))
         ids = vocabulary.blocks[block].start + classes[places]
         columns.append(np.where(hidden[places], PAD, ids))
     phases = vocabulary.blocks["pace:phase"].start + (moments % 1 * PHASES).astype(np.intp)
-    return np.column_stack([*columns, np.where(moments < len(text), phases, PAD)])
+    return np.column_stack([*columns, np.where(is_pause, PAD, phases)])
+
+
+def _usual_bounds(pace: Pace, classes: np.ndarray) -> tuple[np.ndarray, float]:
+    """The start and the end of each token in turn, and the length of the whole."""
+    durations = pace.durations(classes)
+    ends = np.cumsum([0, *durations])
+    lead = 0 if pace.pause is None else max(pace.lead, 0)
+    margins = np.minimum((pace.pause or 0) / 2, durations / 4)
+    bounds = np.column_stack([ends[:-1] + margins, ends[1:] - margins]) + lead / 2
+    return bounds.ravel(), ends[-1] + lead
 
 
 def expected_frames(vocabulary: Vocabulary, task: str, conditions: Sequence[Any]) -> int:
@@ -89,18 +106,38 @@ def fit_pace(vocabulary: Vocabulary, examples: Sequence[Sequence[Any]]) -> Pace:
     return Pace(usual.tolist(), round(float(changes[-1]), 1), voiced)
 
 
-def fit_aligner(vocabulary: Vocabulary, task: str, examples: Sequence[Sequence[Any]]) -> Aligner:
-    """The vocabulary has the task's pace already."""
+def add_aligner(
+    vocabulary: Vocabulary, task: str, examples: Sequence[Sequence[Any]], vectors: np.ndarray | None
+) -> None:
+    """The vocabulary has the task's pace already. `vectors` are those of the speech's codes."""
     stride = -(-sum(len(one[-1].tokens) for one in examples) // ALIGNER_FRAMES)
     readings = [
         _reading(vocabulary, task, text_and_voice(vocabulary, one[:-1])[0], one[-1].tokens)
         for one in examples[::stride]
     ]
-    codebook_size = vocabulary.spaces[examples[0][-1].tokenizer].codebook_size
-    return Aligner.fit(readings, int(vocabulary.ctc_classes[-1]), codebook_size)
+    readings = [one for one in readings if len(one.classes)]
+    if vectors is None:
+        size = vocabulary.spaces[examples[0][-1].tokenizer].codebook_size
+        vectors = neighbour_vectors(readings, size)
+    aligner = Aligner.fit(readings, int(vocabulary.ctc_classes[-1]), vectors)
+    vocabulary.aligners[task] = aligner
+    vocabulary.paces[task] = _measured(vocabulary.paces[task], aligner, readings)
+
+
+def _measured(pace: Pace, aligner: Aligner, readings: Sequence[Reading]) -> Pace:
+    """An alignment tells the durations far better than whole lengths do."""
+    bounds = [aligner.bounds(one).ravel() for one in readings]
+    said, pauses = (np.concatenate([np.diff(one)[n::2] for one in bounds]) for n in (0, 1))
+    pause, size = pauses.sum() / max(len(pauses), 1), len(pace.usual)
+    classes = np.concatenate([one.classes for one in readings])
+    totals = np.bincount(classes, said, size) + said.mean()
+    usual = totals / (np.bincount(classes, minlength=size) + 1) + pause
+    silence = sum(len(one.tokens) for one in readings) - sum(one[-1] - one[0] for one in bounds)
+    lead, pause = (round(float(one), 1) for one in (silence / len(readings) - pause, pause))
+    return Pace(usual.round(1).clip(min=0.1).tolist(), lead, pace.voices, pause)
 
 
 def _reading(vocabulary: Vocabulary, task: str, text: np.ndarray, speech: np.ndarray) -> Reading:
     classes = vocabulary.ctc_classes[text]
     ends = np.cumsum([0, *vocabulary.paces[task].durations(classes)])
-    return Reading(classes, speech[:, 0], ends / ends[-1] * len(speech))
+    return Reading(classes, speech, ends / max(ends[-1], 1e-9) * len(speech))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from speechlm.config import to_plain
+from speechlm.config.schema import setting
 from speechlm.formats.datadir.messages import ROLES
 from speechlm.sequence.alignment import Aligner
 from speechlm.sequence.delay import EMPTY, stream_delays
@@ -33,6 +34,8 @@ class Pace:
     """What an utterance takes beside its tokens."""
     voices: dict[str, float]
     """By the values of the labels, a factor."""
+    pause: float | None = setting(None, sparse=True)
+    """With forced alignment, the silence between two tokens. It is part of their durations."""
 
     def durations(self, classes: np.ndarray) -> np.ndarray:
         return np.array([self.usual[one] for one in classes.tolist()])

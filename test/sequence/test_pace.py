@@ -1,12 +1,14 @@
 """Each frame of speech is told the same about its text in training and in generation."""
 
+from itertools import groupby
+
 import numpy as np
 import pytest
 
 from speechlm.config import load_config
 from speechlm.errors import UserError
 from speechlm.sequence.builder import Segment, build_example, build_prompt, hide_conditions
-from speechlm.sequence.pace import expected_frames, fit_aligner, fit_pace, pace_rows
+from speechlm.sequence.pace import add_aligner, expected_frames, fit_pace, pace_rows
 from speechlm.sequence.task import resolve_task
 from speechlm.sequence.vocabulary import PAD, Pace, Vocabulary
 from speechlm.tokenizers.base import TokenSpace
@@ -72,22 +74,22 @@ def test_the_durations_of_tokens_and_voices_are_found_and_stored():
 
 
 def spoken(text, durations):
-    """Each token sounds as its own code, and then as a pause of two frames."""
-    segments = example(0, text, sum(durations))
+    """Each token sounds as its own code, with pauses of two frames around it, or of five first."""
+    segments = example(0, text, 5 + sum(durations))
     sounds = (
         [token] * (frames - 2) + [4, 4] for token, frames in zip(text, durations, strict=True)
     )
-    segments[-1].tokens[:, 0] = np.concatenate(list(sounds))
+    segments[-1].tokens[:, 0] = np.concatenate([[4] * 5, *sounds])
     return segments
 
 
-@pytest.fixture(scope="module")
-def aligning():
+@pytest.fixture(scope="module", params=[None, np.eye(5)[None]], ids=["codes", "vectors"])
+def aligning(request):
     generator = np.random.default_rng(0)
     texts = [generator.integers(3, size=generator.integers(1, 5)) for _ in range(300)]
     examples = [spoken(text, generator.integers(6, 15, len(text))) for text in texts]
     fitted = vocabulary(fit_pace(vocabulary(), examples))
-    fitted.aligners["tts"] = fit_aligner(fitted, "tts", examples)
+    add_aligner(fitted, "tts", examples, request.param)
     return fitted
 
 
@@ -98,7 +100,26 @@ def due_in_training(vocabulary, segments):
 
 def test_forced_alignment_finds_where_each_token_is_said(aligning):
     due = due_in_training(aligning, spoken([1, 0, 0, 2], [14, 14, 6, 7]))
-    assert due[:42].tolist() == [1] * 14 + [0] * 20 + [2] * 7 + [3]
+    pause = [3, 3]
+    words = [1] * 12 + pause + [0] * 12 + pause + [0] * 4 + pause + [2] * 5 + pause
+    said = np.array([3] * 5 + words + [3])
+    # A token's first and last states may take the frame beside it.
+    assert due[:47][said != 3].tolist() == said[said != 3].tolist()
+    assert due[:4].tolist() == [3] * 4 and due[45] == 3
+
+
+def test_an_aligned_model_is_given_the_usual_pauses_to_speak(aligning):
+    stored, conditions = Vocabulary.from_plain(aligning.to_plain()), example(0, [1, 0], 1)[:-1]
+    frames = expected_frames(stored, "tts", conditions)
+    rows = pace_rows(stored, "tts", np.array([1, 0]), frames, frames)
+    due, following = (
+        (rows[:, n] - stored.blocks[f"pace:{b}"].start).tolist()
+        for n, b in enumerate(("due", "next"))
+    )
+    runs = [(key, len([*run])) for key, run in groupby(zip(due, following, strict=True))]
+    assert [key for key, _ in runs] == [(3, 1), (1, 0), (3, 0), (0, 3), (3, 3)]
+    assert [length for _, length in runs] == pytest.approx([3.5, 8, 2, 8, 3.5], abs=1)
+    assert "pause" not in PACED.to_plain()["paces"]["tts"]
 
 
 def test_speech_too_short_to_align_keeps_the_estimate(aligning):

@@ -16,7 +16,7 @@ from speechlm.errors import UserError
 from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.formats.datadir.tables import REJECTED_FILE, add_rejections, commonest_reason
 from speechlm.sequence.builder import Segment
-from speechlm.sequence.pace import fit_aligner, fit_pace
+from speechlm.sequence.pace import add_aligner, fit_pace
 from speechlm.sequence.prompts import Prompts
 from speechlm.sequence.task import ASSISTANT, TURNS_TABLE, Part, resolve_task
 from speechlm.sequence.vocabulary import Pace, Vocabulary
@@ -143,10 +143,10 @@ def training_data(workspace: Workspace) -> TrainingData:
     paces = {name: fit_pace(unpaced, one) for name, one in samples.items()}
     vocabulary = build_vocabulary(config, spaces, predicted, paces)
     vocabulary.templated, vocabulary.prompts = sorted(_templated(workspace)), _prompts(workspace)
+    vectors = {name: read_code_vectors(workspace.tokenizer_dir(name)) for name in spaces}
     for name, sample in samples.items():
         if config.tasks[name].forced_alignment:
-            vocabulary.aligners[name] = fit_aligner(vocabulary, name, sample)
-    vectors = {name: read_code_vectors(workspace.tokenizer_dir(name)) for name in spaces}
+            add_aligner(vocabulary, name, sample, vectors[sample[0][-1].tokenizer])
     return TrainingData(
         vocabulary, train, valid, {n: v for n, v in vectors.items() if v is not None}
     )

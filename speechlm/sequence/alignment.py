@@ -16,7 +16,7 @@ import numpy as np
 FRAMES_PER_STATE = 2
 MOST_STATES = 8
 ITERATIONS = 8
-COMPONENTS, SILENCE_COMPONENTS = 24, 2
+COMPONENTS, SILENCE_COMPONENTS = 24, 4
 # A state's mean is drawn towards that of all speech as if by this many more frames.
 PRIOR_FRAMES = 5
 # Frames are far from independent, so their scores overstate what they tell.
@@ -148,7 +148,7 @@ def _like_the_edges(features: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Which frames sound as clips begin and end, since those are the likeliest to be silent."""
     is_edge = np.zeros(len(features), np.intp)
     is_edge[ends - 1] = is_edge[ends[:-1]] = 1
-    # The strongest components alone, which are loudness and tilt.
+    # The strongest components alone, such as loudness and tilt.
     levels = features[:, : features.shape[1] // 2][:, -SILENCE_COMPONENTS:]
     rest, edge = _discriminants(levels, is_edge, 2)
     return levels @ (edge - rest)[:-1] > (rest - edge)[-1]

@@ -24,8 +24,11 @@ from speechlm.tokenizers.folder import read_space, train_tokenizer
 
 TOKENIZERS = [
     {"type": "dmel"},
+    {"type": "dmel", "vocoder_steps": 2000},
     {"type": "residual_mel"},
+    {"type": "residual_mel", "vocoder_steps": 2000},
     {"type": "residual_mel", "streams": 8, "codebook_size": 1024},
+    {"type": "residual_mel", "streams": 8, "codebook_size": 1024, "vocoder_steps": 2000},
     {"type": "codec", "model": "kyutai/mimi", "streams": 4},
     {"type": "codec", "model": "kyutai/mimi", "streams": 8},
 ]
@@ -43,7 +46,9 @@ def resynthesise(settings, training, files):
 
     with tempfile.TemporaryDirectory() as folder:
         config = from_plain(TokenizerConfig, settings)
+        start = time.process_time()
         tokenizer = train_tokenizer("audio_output", config, clips, Path(folder))
+        training_seconds = round(time.process_time() - start)
         space, rate = read_space(Path(folder)), tokenizer.sample_rate
     real = [load_audio_file(path, rate) for path in files]
     start = time.process_time()
@@ -52,6 +57,7 @@ def resynthesise(settings, training, files):
     sounds = [tokenizer.decode(one)[: len(clip)] for one, clip in zip(tokens, real, strict=True)]
     decoded, seconds = time.process_time(), sum(map(len, real)) / rate
     return [to_mono_at(sound, rate, SAMPLE_RATE) for sound in sounds], {
+        "training_seconds": training_seconds,
         "frames_a_second": space.frame_rate,
         "kbit_a_second": space.frame_rate * space.streams * math.log2(space.codebook_size) / 1000,
         "encoding_times_real_time": round(seconds / (encoded - start), 1),

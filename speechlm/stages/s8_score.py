@@ -100,11 +100,9 @@ def execute(run: Run) -> None:
 def score_settings(run: Run) -> ScoreConfig:
     """With a judge's folder looked for where the models of other settings are."""
     score = run.config.score
-    bases = Path(), run.config_path and run.config_path.parent, run.recipe, run.workdir
 
     def found(judge: str | None) -> Any:
-        paths = (base / os.path.expanduser(judge) for base in bases if base and judge)
-        return next((os.path.abspath(path) for path in paths if path.is_dir()), judge)
+        return str(path) if judge and (path := run.find(judge)).is_dir() else judge
 
     return replace(score, **{key: found(getattr(score, key)) for key in _JUDGES})
 

@@ -1,9 +1,10 @@
-"""Stage 4 from shards, beside the same FLAC files lying loose; and stages 1, 2 and 4 at two sizes.
+"""Stage 4 from shards, beside the same FLAC files lying loose.
 
-"ours" is the slowest kind of shard. The sets of two sizes are synthetic: clips of 0.1 s of noise.
+"ours" is the slowest kind of shard, from the page cache. "evicted" has the same from the disk.
 """
 
 import io
+import os
 import shutil
 import tarfile
 from functools import partial
@@ -11,16 +12,15 @@ from pathlib import Path
 
 import harness
 import memory
-import numpy as np
-import soundfile
+import psutil
 
+from speechlm.allocator import keep_some_freed_memory
 from speechlm.formats.prepare import prepare
 from speechlm.formats.spool import batched
 from speechlm.stages.common import pipeline
 from speechlm.tokenizers.token_store import TokenStore
 
 CLIPS, PER_SHARD = 1000, 250
-SMALL, LARGE, PER_SYNTHETIC_SHARD = 10_000, 100_000, 2000
 KINDS = "tar", "tar.gz", "parquet"
 CONFIG = """
 tasks: {audiolm: {targets: [{file: wav.scp, tokenizer: audio}]}}
@@ -79,34 +79,45 @@ def tokens_of(workdir):
     return store.ids.tolist(), [store.read(row).tolist() for row in range(0, CLIPS, 50)]
 
 
-def noise():
-    for samples in np.random.default_rng(0).uniform(-0.5, 0.5, (1000, 1600)):
-        soundfile.write(file := io.BytesIO(), samples, 16000, format="FLAC")
-        yield file.getvalue()
+def corpus_folder(kind, contents, *sizes):
+    build = partial(write_corpus, kind, contents, *sizes)
+    return harness.cached("shards", build, kind, sizes, len(contents), CONFIG)
+
+
+def tokenize(workdir, is_evicted):
+    """The files' names and inodes stay cached either way, which favours loose files."""
+    for path in (Path(workdir) / "corpus").iterdir():
+        with path.open("rb", buffering=0) as file:
+            if is_evicted:
+                os.fsync(file.fileno())  # A page that is still to be written would stay.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while not is_evicted and file.read(1 << 16):
+                pass
+    keep_some_freed_memory()  # As each job of a recipe does.
+    counters = psutil.Process().io_counters
+    before, run = counters().read_bytes, run_stage(workdir, 4)
+    return run | {"megabytes_from_disk": (counters().read_bytes - before) / 1e6}
+
+
+def compare(folders, is_evicted):
+    job = partial(harness.in_new_process, tokenize)
+    sides = {kind: partial(job, workdir, is_evicted) for kind, workdir in folders.items()}
+    runs = {kind: harness.medians(one) for kind, one in harness.alternate(sides, 3).items()}
+    tokens = list(map(tokens_of, folders.values()))
+    harness.require(all(one == tokens[0] for one in tokens), "the tokens differ.")
+    ratios = {kind: runs["loose"]["seconds"] / runs[kind]["seconds"] for kind in KINDS}
+    slowest = min(ratios, key=ratios.get)
+    return harness.compare_times(runs[slowest], runs["loose"]) | {"ratios": ratios, "runs": runs}
 
 
 def measure():
     files = sorted(harness.find_corpus("librispeech").rglob("*.flac"))[:CLIPS]
     harness.require(files, "the corpus holds no FLAC file.")
-    stage = partial(harness.in_new_process, run_stage)
-
-    def folder(kind, contents, *sizes):
-        build = partial(write_corpus, kind, contents, *sizes)
-        return harness.cached("shards", build, kind, sizes, len(contents), CONFIG)
-
     speech = [path.read_bytes() for path in files]
-    folders = {kind: folder(kind, speech, CLIPS, PER_SHARD) for kind in ("loose", *KINDS)}
+    folders = {kind: corpus_folder(kind, speech, CLIPS, PER_SHARD) for kind in ("loose", *KINDS)}
     for workdir in folders.values():
-        stage(workdir, 1), stage(workdir, 2)
-    sides = {kind: partial(stage, workdir, 4) for kind, workdir in folders.items()}
-    runs = {kind: harness.medians(one) for kind, one in harness.alternate(sides, 3).items()}
-    tokens = list(map(tokens_of, folders.values()))
-    harness.require(all(one == tokens[0] for one in tokens), "the tokens differ.")
-
-    scale = {}
-    for kind in "tar", "parquet":
-        for size in SMALL, LARGE:
-            workdir = folder(kind, list(noise()), size, PER_SYNTHETIC_SHARD)
-            scale[f"{kind}, {size}"] = {f"stage {n}": stage(workdir, n) for n in (1, 2, 4)}
-    slowest = max(KINDS, key=lambda kind: runs[kind]["seconds"])
-    return harness.compare_times(runs[slowest], runs["loose"]) | {"runs": runs, "scale": scale}
+        for number in 1, 2:
+            harness.in_new_process(run_stage, workdir, number)
+        # Not in a timed run's process, where it would fill the cache and import pyarrow.
+        harness.in_new_process(harness.run_stages, workdir, 3, 3)
+    return compare(folders, is_evicted=False) | {"evicted": compare(folders, is_evicted=True)}

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import cache
@@ -162,6 +163,8 @@ def _keep_sound_shards(table: _Table, directory: Path, token_format: TokenFormat
 
 def job(run: Run, number: int, jobs: int) -> None:
     """Write every `jobs`-th shard that is not there yet."""
+    # Arrow's own allocator takes fresh memory for each Parquet page, where the system's reuses it.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     workspace, load = run.workspace(), cache(load_tokenizer)
     tables = _tables(workspace, itertools.filterfalse(_is_finished, _stores(workspace)))
     shards = [(table, shard) for table in tables for shard in range(len(table.shards))]

@@ -63,10 +63,10 @@ def _open_location(location: str) -> IO[bytes]:
         except ValueError:
             raise AudioError("the audio is not base64") from None
     path, offset, size = split_archive(location)
+    if offset is not None and size is not None and is_shard(path):
+        return io.BytesIO(read_from_shard(path, offset, size))
     if offset is None or os.path.exists(location):
         return open_bytes(location)
-    if size is not None and is_shard(path):
-        return io.BytesIO(read_from_shard(path, offset, size))
     with open_bytes(path) as archive:
         return io.BytesIO(_embedded_audio(archive, offset, size))
 

@@ -7,12 +7,15 @@ import gzip
 import io
 import os
 import threading
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any, cast
 
 import numpy as np
 import soundfile
+from zlib_ng import gzip_ng, zlib_ng
 
 from speechlm.formats.audio.decoding import open_bytes
 from speechlm.formats.audio.locations import PARQUET, AudioError
@@ -20,15 +23,19 @@ from speechlm.text_files import BAD_GZIP
 
 _BUFFER_BYTES = 1 << 20
 _ROWS_AT_ONCE = 8
+_LOST = object()
 
 _last = threading.local()
 
 
+def _is_gzipped(path: Path | str) -> bool:
+    with open_bytes(str(path)) as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
 def open_tar(path: Path | str) -> IO[bytes]:
     """Its bytes, unpacked if it is gzipped."""
-    with open_bytes(str(path)) as file:
-        is_packed = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], (gzip.open if is_packed else open)(path, "rb"))
+    return cast(IO[bytes], (gzip.open if _is_gzipped(path) else open)(path, "rb"))
 
 
 def open_parquet(path: Path | str) -> Any:
@@ -46,22 +53,34 @@ def parquet_errors() -> tuple[type[Exception], ...]:
 
 class _Tar:
     def __init__(self, path: str) -> None:
-        self._path, self._file = path, open_tar(path)
-        self.close = self._file.close
+        self._path, self._is_gzipped = path, _is_gzipped(path)
         self._sound_until: float = float("inf")
+        self._open()
+
+    def _open(self) -> None:
+        # Faster than `open_tar`, but under tarfile it would lose what lies just before a cut.
+        self._file: Any = (gzip_ng.open if self._is_gzipped else open)(self._path, "rb")
+        self._position = 0
+
+    def close(self) -> None:
+        self._file.close()
 
     def read(self, offset: int, size: int) -> bytes:
         blocks, left = [], size
         if offset < self._sound_until:
+            if self._is_gzipped and offset < self._position:  # zlib-ng garbles a seek backwards.
+                self.close()
+                self._open()
+            self._position = offset + size
             try:
                 self._file.seek(offset)
-                # In blocks, since a damaged header may state any size.
-                while block := self._file.read(min(left, _BUFFER_BYTES)):
+                # In blocks, since a damaged header may state any size. `read` would look ahead,
+                # and could meet damage that is not this file's.
+                while left and (block := self._file.read1(min(left, _BUFFER_BYTES))):
                     blocks.append(block)
                     left -= len(block)
-            except BAD_GZIP:
+            except (*BAD_GZIP, zlib_ng.error):
                 self._sound_until = offset
-                self._file.seek(0)
         if left:
             raise AudioError(f"the shard is damaged or cut off ({self._path}, at byte {offset})")
         return b"".join(blocks)
@@ -72,18 +91,18 @@ class _Parquet:
         self._path, self._file = path, open_parquet(path)
         self.close, metadata = self._file.close, self._file.metadata
         sizes = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
-        self._firsts = np.cumsum([0, *sizes])
+        self._firsts = [0, *accumulate(sizes)]
         self._cells: Iterator[Any] = iter(())
-        self._chunk, self._row, self._cell = (-1, -1), -1, None
+        self._chunk, self._row, self._cell = (-1, -1), -1, _LOST
 
     def read(self, row: int, column: int) -> bytes:
-        group = int(np.searchsorted(self._firsts, row, "right")) - 1
+        group = bisect_right(self._firsts, row) - 1
         if (group, column) != self._chunk or row < self._row:
-            self._chunk, self._row = (group, column), int(self._firsts[group]) - 1
+            self._chunk, self._row = (group, column), self._firsts[group] - 1
             self._cells = self._cells_of(group, column)
-        while self._row < row:  # After damage, the rest of the row group is None.
-            self._row, self._cell = self._row + 1, next(self._cells, None)
-        if self._cell is None:
+        while self._row < row:  # After damage, the rest of the row group is lost.
+            self._row, self._cell = self._row + 1, next(self._cells, _LOST)
+        if self._cell is _LOST:
             raise AudioError(f"the shard is damaged or cut off ({self._path}, at row {row + 1})")
         if not (content := _file_in(self._cell)):
             raise AudioError(f"the row holds no audio ({self._path}, row {row + 1})")
@@ -94,14 +113,24 @@ class _Parquet:
         try:
             names = [self._file.schema_arrow.names[column]]
             for batch in self._file.iter_batches(_ROWS_AT_ONCE, [group], names, use_threads=False):
-                yield from batch.column(0)
+                yield from _values(batch.column(0))
         except unreadable:
             return
 
 
+def _values(column: Any) -> Iterable[Any]:
+    """Whole files are taken a batch at a time, which is much faster than cell by cell."""
+    import pyarrow
+
+    names = [field.name for field in column.type] if pyarrow.types.is_struct(column.type) else []
+    if "bytes" in names and "array" not in names:
+        return column.flatten()[names.index("bytes")].to_pylist()
+    return column
+
+
 def _file_in(cell: Any) -> bytes | None:
     """Hugging Face stores a file as `bytes`, and decoded audio as `array` and `sampling_rate`."""
-    value = cell.as_py()
+    value = cell.as_py() if hasattr(cell, "as_py") else cell
     if not isinstance(value, dict):
         return value if isinstance(value, bytes) else None
     if value.get("bytes") or not (value.get("array") and value.get("sampling_rate")):

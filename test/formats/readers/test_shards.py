@@ -5,6 +5,7 @@ import io
 import json
 import random
 import tarfile
+import zlib
 
 import numpy as np
 import pyarrow as arrow
@@ -162,6 +163,25 @@ def test_a_tar_is_read_on_after_damage_and_after_the_end_of_another(tmp_path):
     assert_holds(tmp_path / "out", [KEYS[0], KEYS[2]])
     (row,) = read_rejections(tmp_path / "out" / "rejected.tsv")
     assert f"{len(parts[1]):,} bytes" in row.reason
+
+
+@pytest.mark.parametrize("ending", [b"", b"\xff" * 64], ids=["cut off", "no deflate block"])
+def test_damage_in_a_gzipped_tar_costs_no_file_before_it(tmp_path, ending):
+    first, second = flac(KEYS[0]), flac(KEYS[1])
+    packer = zlib.compressobj(wbits=31)
+    packed = packer.compress(first + second[:99]) + packer.flush(zlib.Z_FULL_FLUSH)
+    (path := tmp_path / "a.tgz").write_bytes(packed + ending)
+    for _ in range(2):
+        assert shards.read_from_shard(str(path), 0, len(first)) == first
+        with pytest.raises(UserError, match="damaged or cut off"):
+            shards.read_from_shard(str(path), len(first), len(second))
+
+
+def test_a_gzipped_tar_can_be_read_in_any_order(tmp_path):
+    content = random.Random(0).randbytes(2_000_000)
+    (path := tmp_path / "a.tgz").write_bytes(gzip.compress(content, 1))
+    for at in 700_000, 5, 5, 900_000, 800_000:
+        assert shards.read_from_shard(str(path), at, 1_100_000) == content[at : at + 1_100_000]
 
 
 def test_a_damaged_row_group_costs_only_its_rows(tmp_path):

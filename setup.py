@@ -67,6 +67,7 @@ setup(
         "transformers>=5.4,<6",
         "typeguard>=4.4",
         "whisper-normalizer>=0.1.15",
+        "zlib-ng>=1.1",
     ],
     extras_require={
         "ctranslate2": ["ctranslate2>=4.6"],

@@ -199,7 +199,8 @@ def _with_paths_located(whole: Any, source: Path) -> Any:
     recipe = folder.parent if folder.name == "conf" else folder
     tokenizers = section(whole, "tokenizers")
     named = [(section(tokenizers, name), "model") for name in tokenizers]
-    named.append((section(section(whole, "train"), "valid_score"), "judge"))
+    valid_score = section(section(whole, "train"), "valid_score")
+    named += [(valid_score, "judge"), (valid_score, "speaker_model")]
     tasks = section(whole, "tasks")
     named += [(section(section(tasks, name), "streaming"), "timing_model") for name in tasks]
 

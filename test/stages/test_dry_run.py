@@ -149,6 +149,7 @@ def test_each_way_of_sharing_holds_less(toy_workdir):
         ("train.init_from=/absent", "no exported model"),
         ("train.freeze=[nothing]", "no parameter matches"),
         ("score.judge=LLAMA", "score.judge"),
+        ("score.speaker_model=LLAMA", "score.speaker_model"),
     ],
 )
 def test_what_would_stop_the_run_stops_the_dry_run(tiny_models, tmp_path, setting, message):

@@ -15,7 +15,6 @@ from typing import IO, Any, cast
 
 import numpy as np
 import soundfile
-from zlib_ng import gzip_ng, zlib_ng
 
 from speechlm.formats.audio.decoding import open_bytes
 from speechlm.formats.audio.locations import PARQUET, AudioError
@@ -58,8 +57,11 @@ class _Tar:
         self._open()
 
     def _open(self) -> None:
+        from zlib_ng import gzip_ng, zlib_ng  # Only shards need it.
+
         # Faster than `open_tar`, but under tarfile it would lose what lies just before a cut.
         self._file: Any = (gzip_ng.open if self._is_gzipped else open)(self._path, "rb")
+        self._errors = *BAD_GZIP, zlib_ng.error
         self._position = 0
 
     def close(self) -> None:
@@ -79,7 +81,7 @@ class _Tar:
                 while left and (block := self._file.read1(min(left, _BUFFER_BYTES))):
                     blocks.append(block)
                     left -= len(block)
-            except (*BAD_GZIP, zlib_ng.error):
+            except self._errors:
                 self._sound_until = offset
         if left:
             raise AudioError(f"the shard is damaged or cut off ({self._path}, at byte {offset})")

@@ -25,7 +25,7 @@ from speechlm.stages.common.run import Run
 from speechlm.stages.s1_prepare.sources import own_source, sources_of
 
 _PACKAGES = "speechlm", "torch", "deepspeed", "transformers", "sentencepiece", "numpy"
-_MAY_BE_RELATIVE = "train.init_from", "score.judge"
+_MAY_BE_RELATIVE = "train.init_from", "score.judge", "score.speaker_model"
 _PATH = re.compile(r"(?:^|(?<=[=:,]))(?:/|~|\.\.?/).*")
 
 

@@ -166,8 +166,17 @@ class DryRun:
     def score(self) -> Lines:
         for use in self._workspace.test:
             yield f"{use.name}: {', '.join(use.task.metrics)}"
-        judge = s8_score.score_settings(self._run).judge
-        if judge and any(use.task.speaks for use in self._workspace.test):
+        if not any(use.task.speaks for use in self._workspace.test):
+            return
+        settings = s8_score.score_settings(self._run)
+        if voices := settings.speaker_model:
+            from transformers.models.auto import modeling_auto
+
+            with pretrained.loading_source(voices, ("score", "speaker_model")):
+                kinds = modeling_auto.MODEL_FOR_AUDIO_XVECTOR_MAPPING_NAMES
+                pretrained.source_config(voices, kinds)
+            yield f"speaker model: {voices}"
+        if judge := settings.judge:
             with pretrained.loading_source(judge, ("score", "judge")):
                 if is_foreign(judge):
                     pretrained.source_config(judge, ["whisper"])

@@ -97,7 +97,7 @@ def build_prompt(
     sequence = _lay_out(vocabulary, task, segments)._replace(targets=[])
     marker = vocabulary.marker_row(ASSISTANT, tokenizer)
     extra = extra_rows(vocabulary.delays[tokenizer])
-    if task in vocabulary.aligned:
+    if task in vocabulary.aligned and segments:  # With none, it is only being measured.
         rows = aligned_frames(vocabulary, segments[-1], tokenizer) + extra
         added_ids = _aligned_ids(vocabulary, segments[-1], tokenizer, rows)
     elif frames:

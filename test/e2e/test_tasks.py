@@ -69,6 +69,21 @@ def test_text_comes_back(workdir, task, output, reference):
     assert read_table(decoded(workdir, task) / output) == expected
 
 
+@pytest.mark.parametrize(
+    ("task", "tables"),
+    [
+        ("se", ["noisy.scp"]),
+        ("vc", ["source.scp", "utt2spk"]),
+        ("tts_prompt", ["prompt.scp", "text"]),
+    ],
+)
+def test_python_gives_the_speech_that_stage_7_does(workdir, task, tables):
+    model, folder = SpeechLM.from_pretrained(workdir / "exp/default/model"), decoded(workdir, task)
+    conditions = [read_table(workdir / "data/train" / table)["u0001"] for table in tables]
+    written, _ = soundfile.read(folder / read_table(folder / "wav.scp")["u0001"])
+    assert model.generate(task, *conditions).output.samples == pytest.approx(written, abs=1e-3)
+
+
 @pytest.mark.parametrize("task", SPEECH_TASKS)
 def test_speech_comes_back_token_for_token(workdir, task):
     folder = decoded(workdir, task)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -56,21 +56,25 @@ class KeyValueCache:
                 self._in_use(stored[number]).copy_(old)
         return True
 
-    def add(
-        self,
-        lengths: Sequence[int],
-        prefixes: Sequence[int] | None = None,
-        query_lengths: Sequence[int] | None = None,
-    ) -> Attend:
-        """For the packed prompts of new sequences. With `query_lengths`, keys are an encoder's."""
+    def add(self, lengths: Sequence[int], prefixes: Sequence[int] | None = None) -> Attend:
+        """For the packed prompts of new sequences."""
+        store, attention = self.store(lengths), packed_attention(lengths, self._device, prefixes)
+
+        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
+            store(module, key, value)
+            return attention(module, query, key, value, scale)
+
+        return attend
+
+    def store(self, lengths: Sequence[int]) -> Callable[[Any, Tensor, Tensor], None]:
+        """Makes new sequences. The result takes each module's packed keys and values of them."""
         slots = len(self.slots) + np.arange(len(lengths))
         self._contents = np.append(self._contents, self._contents.max(initial=0) + 1 + slots)
         self.slots, self.lengths = np.append(self.slots, slots), np.append(self.lengths, lengths)
-        attention = packed_attention(query_lengths or lengths, self._device, prefixes, lengths)
         owners = self._moved(slots.repeat(lengths))
         places = self._moved(np.concatenate([np.arange(length) for length in lengths]))
 
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
+        def store(module: Any, key: Tensor, value: Tensor) -> None:
             if module not in self._layers:
                 self._layers[module] = [self._allocate(key), self._allocate(value)]
             for stored, rows in zip(self._layers[module], (key, value), strict=True):
@@ -78,9 +82,8 @@ class KeyValueCache:
                     stored[slots[0], :, : lengths[0]] = rows.transpose(0, 1)
                 else:
                     stored[owners, :, places] = rows
-            return attention(module, query, key, value, scale)
 
-        return attend
+        return store
 
     def select(self, sequences: np.ndarray) -> None:
         """Keep these, in this order; one may be named several times. Only a few are copied."""

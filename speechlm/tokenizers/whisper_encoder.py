@@ -12,6 +12,8 @@ from torch.nn.functional import gelu, pad
 MEL_RANGE, MEL_OF_SILENCE = 2.0, -1.5
 # Five minutes. The spectrum of hours at once would take gigabytes.
 BLOCK_FRAMES = 15_000
+# oneDNN compiles a convolution for each new length.
+LENGTH_MULTIPLE = 100
 
 
 def whisper_mel(extractor: Any, samples: np.ndarray) -> np.ndarray:
@@ -70,17 +72,25 @@ class PackedWhisperEncoder:
 
     def embed(self, mel: Tensor) -> Tensor:
         """From (frames, 2 x channels) to the first layer's input."""
-        encoder, lengths = self._encoder, np.array(self.lengths)
+        encoder, whole = self._encoder, np.array(self.lengths)
+        lengths = whole
+        if not torch.is_grad_enabled():
+            # Of the silence, all rows but the first and the last come out the same.
+            lengths = np.minimum(
+                whole, -(-np.add(self._own, 3) // LENGTH_MULTIPLE) * LENGTH_MULTIPLE
+            )
         # An empty frame after each clip is the convolutions' zero padding.
         clips = [
             pad(pad_with_silence(clip, length), (0, 0, 0, 1))
-            for clip, length in zip(mel.split(self._own), self.lengths, strict=True)
+            for clip, length in zip(mel.split(self._own), lengths.tolist(), strict=True)
         ]
-        places = np.concatenate([np.arange(length + 1) for length in self.lengths])
-        real = places < lengths.repeat(lengths + 1)
+        gaps, places = np.cumsum(lengths + 1) - 1, np.concatenate(list(map(np.arange, whole)))
+        sources = np.minimum((gaps - lengths).repeat(whole) + places, (gaps - 2).repeat(whole))
+        sources[whole.cumsum() - 1] = gaps - 1
+        real = np.isin(np.arange(gaps[-1] + 1), gaps, invert=True)
         keep, rows, positions = (
             torch.from_numpy(array).to(self._device, non_blocking=True)
-            for array in (real.repeat(2), np.flatnonzero(real), places[real])
+            for array in (real.repeat(2), sources, places)
         )
         frames = torch.cat(clips).reshape(1, len(keep), -1).transpose(1, 2)
         hidden = gelu(encoder.conv2(gelu(encoder.conv1(frames)) * keep))[0].T.index_select(0, rows)

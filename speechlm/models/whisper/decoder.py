@@ -22,14 +22,17 @@ from speechlm.generate.request import NO_WORDS, Request
 from speechlm.languages import whisper_code
 from speechlm.models.decoder import Decoder
 from speechlm.models.whisper.layout import WhisperLayout
-from speechlm.models.whisper.network import WhisperNetwork, both
+from speechlm.models.whisper.network import WhisperNetwork
 from speechlm.models.whisper.phrases import log_likelihoods
-from speechlm.models.whisper.predictor import WhisperPredictor, Window, identify_languages
+from speechlm.models.whisper.predictor import (
+    WhisperPredictor,
+    Window,
+    identify_languages,
+    languages_heard,
+)
 from speechlm.models.whisper.silence import without_silence
 from speechlm.models.whisper.token_times import token_frames
-from speechlm.nn.attention import packed_attention
 from speechlm.nn.network import ByHead
-from speechlm.nn.transfer import on_device
 from speechlm.sequence.builder import Segment, TokenSequence
 from speechlm.sequence.task import ASSISTANT, LANGUAGE_TABLE, Task
 from speechlm.threads import fit_threads
@@ -124,21 +127,13 @@ class WhisperDecoder(Decoder):
         if len(mel) > self.layout.window or len(tokens) > room:
             return None
         if audio is None or len(without_silence(mel)) < len(mel):
-            audio = model.encoder([len(mel)]).encode(on_device(mel, model.device, model.dtype))
-        language = self.layout.languages.get(request.heard_language or "") or self._language(
-            request
-        )
-        prompt = self.layout.prompt(task.name, language or self._identified(audio))
+            audio, _ = model.encode([mel])
+        tokens_of = self.layout.languages
+        language = tokens_of.get(request.heard_language or "") or self._language(request)
+        if tokens_of and not language:
+            language = tokens_of[languages_heard(self.layout, model, audio, [audio.shape[1]])[0]]
+        prompt = self.layout.prompt(task.name, language)
         return token_frames(model, audio, len(mel), prompt[:, 0].tolist(), tokens[:, 0].tolist())
-
-    def _identified(self, audio: torch.Tensor) -> int | None:
-        """The token of the language in one encoded window."""
-        model, tokens = self.model, list(self.layout.languages.values())
-        own = packed_attention([1], model.device)
-        listening = packed_attention([1], model.device, [audio.shape[1]], [audio.shape[1]])
-        start = model.embed(self.layout.prompt("asr", 0)[0], np.zeros(1, np.int64))
-        logits = model.logits("text", model.decode(start, audio, both(own, listening))[0])
-        return tokens[int(logits[0, 0, tokens].argmax())] if tokens else None
 
     def _example(self, task: Task, request: Request, text: Segment) -> TokenSequence | None:
         """Of one window: nothing tells which words of a longer recording belong to which."""

@@ -1,6 +1,6 @@
 """transformers' Whisper, run on packed rows so that each utterance has only its own length."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from speechlm.config.model import LoraConfig
 from speechlm.data.packing import Packed
 from speechlm.models.whisper.new_languages import source_rows, with_moved_ids
 from speechlm.nn.attention import IMPLEMENTATION, Attend, packed_attention
+from speechlm.nn.cpu import linear
+from speechlm.nn.cpu.whisper import encoder_layer
 from speechlm.nn.dropout import layer_dropout
 from speechlm.nn.network import ByHead, Network, State, Weights
 from speechlm.nn.transfer import on_device
@@ -98,6 +100,21 @@ class WhisperNetwork(Network):
     def encoder(self, lengths: list[int]) -> PackedWhisperEncoder:
         encoder, trim = self.backbone.model.encoder, self.config.whisper.trim
         return PackedWhisperEncoder(encoder, lengths, trim, self.device, packed_attention)
+
+    @property
+    def uses_onednn(self) -> bool:
+        return linear.ONEDNN_IS_FASTER and self.device.type == "cpu" and self.dtype == torch.float32
+
+    def encode(self, windows: Sequence[np.ndarray]) -> tuple[Tensor, list[int]]:
+        """For decoding: their (1, frames, width) encoding, and the frames of each."""
+        encoder, own = self.encoder(list(map(len, windows))), self.backbone.model.encoder
+        mel = on_device(np.concatenate(windows), self.device, self.dtype)
+        if not (self.uses_onednn and torch.is_inference_mode_enabled()):
+            return encoder.encode(mel), encoder.lengths
+        rows = encoder.embed(mel)[0]
+        for layer in own.layers:
+            rows = encoder_layer(layer, rows, encoder.attend)
+        return own.layer_norm(rows)[None], encoder.lengths
 
     def run_layers(self, packed: Packed, span: range, state: State) -> State | ByHead:
         """The state is the audio's rows and, once the decoder has begun, the text's."""

@@ -13,14 +13,14 @@ def log_likelihoods(
     model: WhisperNetwork, mel: np.ndarray, prompt: list[int], texts: Sequence[list[int]]
 ) -> np.ndarray:
     """Of each text's tokens after the prompt."""
-    encoder, rows = model.encoder([len(mel)]), [[*prompt, *text[:-1]] for text in texts]
+    (audio, frames), rows = model.encode([mel]), [[*prompt, *text[:-1]] for text in texts]
     lengths = list(map(len, rows))
     positions = np.concatenate([np.arange(length) for length in lengths])
     # Towards the audio, all texts are one sequence, so that its frames are projected only once.
-    listening = packed_attention([sum(lengths)], model.device, encoder.lengths, encoder.lengths)
+    listening = packed_attention([sum(lengths)], model.device, frames, frames)
     hidden = model.decode(
         model.embed(np.concatenate(rows), positions),
-        encoder.encode(on_device(mel, model.device, model.dtype)),
+        audio,
         both(packed_attention(lengths, model.device), listening),
     )
     predicting = on_device(np.flatnonzero(positions >= len(prompt) - 1), model.device)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from speechlm.generate.output import Head, Output, Predictor
+from speechlm.models.whisper.audio_cache import audio_cache
 from speechlm.models.whisper.layout import WhisperLayout
 from speechlm.models.whisper.network import WhisperNetwork, both
-from speechlm.nn.attention import packed_attention
+from speechlm.nn.attention import Attend, packed_attention
 from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.replay import Replayed
 from speechlm.nn.transfer import on_device
@@ -43,74 +44,77 @@ class WhisperPredictor(Predictor):
     def __init__(self, model: WhisperNetwork) -> None:
         self._model, self._device = model, model.device
         self._layout = WhisperLayout(model.vocabulary, model.config)
-        self._marks = model.vocabulary.spaces["text"].specials
+        end = model.vocabulary.spaces["text"].specials["end"]
         is_cpu = self._device.type == "cpu"
         self._most_frames = BATCH_FRAMES if is_cpu else ACCELERATOR_BATCH_FRAMES
         self.prefill_size = 1500 if is_cpu else BATCH_FRAMES
         self._step = Replayed(self._device)
-        self._text, self._audio = (KeyValueCache(self._device, self._step.replays) for _ in "ta")
+        self._text = KeyValueCache(self._device, self._step.replays)
+        self._audio = audio_cache(model, self._step.replays)
         width = model.backbone.config.d_model
         self._hidden = torch.empty(0, width, device=self._device, dtype=model.dtype)
         # The layers project it to no use: their keys are stored.
         self._stub = self._hidden.new_zeros(1, 1, width)
+        self._starts: tuple[Sequence[Window], Tensor] = (), self._hidden
+        """New windows, and their states at the start token. They share the next step's head."""
         self._windows, self._begun = np.empty(0, np.int64), np.empty(0, np.int64)
         """For each sequence: its place in the audio's cache, and its row of the bans."""
         # The odd rows are for after the first token, and the last two for windows that avoid some.
         bans = np.zeros((4, 1, model.backbone.config.vocab_size), np.float32)
         bans[..., list(model.generation.suppress_tokens or ())] = -np.inf
         bans[::2, :, list(model.generation.begin_suppress_tokens or ())] = -np.inf
-        self._bans = on_device(bans[..., : self._marks["end"] + 1].copy(), self._device)
+        self._bans = on_device(bans[..., : end + 1].copy(), self._device)
 
     def fits(self, outputs: Sequence[Output]) -> bool:
         return len(outputs) * max(one.size for one in outputs) <= self._most_frames
 
     def add(self, new: Sequence[Output], running: Sequence[Output]) -> dict:
-        windows, first = [output.prompts[0] for output in new], len(self._audio.slots)
-        self.listen(windows)
+        windows, model = [output.prompts[0] for output in new], self._model
+        owners = self._listen(windows)
+        is_unknown = self._layout.languages and any(one.language is None for one in windows)
+        if starts_apart := is_unknown or any(one.context for one in windows):
+            _note_starts(
+                self._layout,
+                windows,
+                _start_logits(model, self._audio.attention(owners), self._stub, len(new)),
+            )
         prompts = [[*w.context, *self._layout.prompt(w.task, w.language)[:, 0]] for w in windows]
-        lengths, owners = list(map(len, prompts)), first + np.arange(len(new))
+        lengths = list(map(len, prompts))
         slots = max(sum(one.sequences for one in (*running, *new)), len(self._windows) + len(new))
         if self._text.reserve(slots, self._model.backbone.config.max_target_positions):
             self._step.forget()
 
-        plan = self._audio.plan_read(owners.repeat(lengths), first)
-        askers, cells, visible = (on_device(array, self._device) for array in plan)
-        attend = both(self._text.add(lengths), self._audio.read(askers, cells, visible, first))
+        attend = both(self._text.add(lengths), self._audio.attention(owners.repeat(lengths)))
         positions = np.concatenate([np.arange(length) for length in lengths])
-        text = self._model.embed(np.concatenate(prompts), positions)
-        last = on_device(np.cumsum(lengths) - 1, self._device)
-        hidden = self._model.decode(text, self._stub, attend)[0].index_select(0, last)
-        self._hidden = torch.cat([self._hidden, hidden])
+        hidden = model.decode(model.embed(np.concatenate(prompts), positions), self._stub, attend)
+        ends = np.cumsum(lengths)
+        firsts, lasts = hidden[0, on_device(np.stack([ends - lengths, ends - 1]), self._device)]
+        if not starts_apart:
+            self._starts = [*self._starts[0], *windows], torch.cat([self._starts[1], firsts])
+        self._hidden = torch.cat([self._hidden, lasts])
         self._windows = np.append(self._windows, owners)
         self._begun = np.append(self._begun, [2 * bool(one.avoided) for one in windows])
         if avoided := max((one.avoided for one in windows), key=len):
             self._bans[2:, :, list(avoided)] = -torch.inf
         return {}
 
-    def listen(self, windows: Sequence[Window]) -> None:
-        """Encode them. The token after the start tells the language, or that nobody speaks."""
-        model, ones = self._model, [1] * len(windows)
-        encoder = model.encoder([len(window.mel) for window in windows])
-        mel = on_device(np.concatenate([one.mel for one in windows]), self._device, model.dtype)
-        audio = encoder.encode(mel)
-        if self._audio.reserve(len(self._audio.slots) + len(windows), max(encoder.lengths)):
+    def _listen(self, windows: Sequence[Window]) -> np.ndarray:
+        """Returns their places in the audio's cache."""
+        audio, lengths = self._model.encode([window.mel for window in windows])
+        if self._audio.add(audio, lengths):
             self._step.forget()
-        listening = self._audio.add(encoder.lengths, encoder.lengths, ones)
-        text = model.embed(np.full(len(ones), self._marks["start"]), np.zeros(len(ones), np.int64))
-        hidden = model.decode(text, audio, both(packed_attention(ones, self._device), listening))
-        languages = list(self._layout.languages.values())
-        log_probs = model.logits("text", hidden[0])[:, 0].log_softmax(-1, dtype=torch.float32)
-        rows = log_probs[:, [*languages, self._layout.no_speech_mark]].cpu().numpy()
-        for window, row, own in zip(windows, rows, audio.split(encoder.lengths, 1), strict=True):
+        for window, own in zip(windows, audio.split(lengths, 1), strict=True):
             window.encoding = own if window.keeps_encoding else None
-            window.no_speech = float(np.exp(row[-1]))
-            if window.language is None and languages:
-                window.language = languages[row[:-1].argmax()]
+        return np.arange(len(self._audio) - len(windows), len(self._audio))
 
     def log_probs(self, head: Head, sequences: np.ndarray, guidance: float) -> Tensor:
         """Over the text tokens and the end, which follows them."""
         rows, begun = on_device(np.stack([sequences, self._begun[sequences]]), self._device)
-        logits = self._model.logits("text", self._hidden.index_select(0, rows))
+        (new, starts), hidden = self._starts, self._hidden.index_select(0, rows)
+        logits = self._model.logits("text", torch.cat([hidden, starts]) if new else hidden)
+        if new:
+            _note_starts(self._layout, new, logits[len(hidden) :])
+            logits, self._starts = logits[: len(hidden)], ((), starts[:0])
         return self._bans.index_select(0, begun).add_(logits[..., : head.end + 1]).log_softmax(-1)
 
     def advance(self, parents: np.ndarray, blocks: Sequence[tuple[Head, np.ndarray]]) -> None:
@@ -122,10 +126,9 @@ class WhisperPredictor(Predictor):
             self._hidden = self._hidden[:0]
             return
         order, places, visible = self._text.plan_step()
-        askers, cells, heard = self._audio.plan_read(self._windows[order[: len(parents)]])
+        audio_plan = self._audio.plan(self._windows[order[: len(parents)]], len(order))
         tokens = np.concatenate([block[:, 0] for _, block in blocks])[order]
-        cells = np.resize(cells, len(order))
-        by_slot = self._step(self._extend, tokens, places, visible, askers, cells, heard)
+        by_slot = self._step(self._extend, tokens, places, visible, *audio_plan)
         self._hidden = by_slot.index_select(0, on_device(self._text.slots, self._device))
 
     def _extend(self, tokens: Tensor, places: Tensor, visible: Tensor, *audio_plan: Any) -> Tensor:
@@ -133,13 +136,40 @@ class WhisperPredictor(Predictor):
         return self._model.decode(self._model.embed(tokens, places), self._stub, attend)[0]
 
 
+def _start_logits(model: WhisperNetwork, listening: Attend, audio: Tensor, count: int) -> Tensor:
+    """After the start token alone, for each of that many windows."""
+    start = model.vocabulary.spaces["text"].specials["start"]
+    text = model.embed(np.full(count, start), np.zeros(count, np.int64))
+    attend = both(packed_attention([1] * count, model.device), listening)
+    return model.logits("text", model.decode(text, audio, attend)[0])
+
+
+def _note_starts(layout: WhisperLayout, windows: Sequence[Window], logits: Tensor) -> None:
+    """The token after the start tells the language, or that nobody speaks."""
+    languages = list(layout.languages.values())
+    log_probs = logits[:, 0].log_softmax(-1, dtype=torch.float32)
+    rows = log_probs[:, [*languages, layout.no_speech_mark]].cpu().numpy()
+    for window, row in zip(windows, rows, strict=True):
+        window.no_speech = float(np.exp(row[-1]))
+        if window.language is None and languages:
+            window.language = languages[row[:-1].argmax()]
+
+
+def languages_heard(
+    layout: WhisperLayout, model: WhisperNetwork, audio: Tensor, lengths: list[int]
+) -> list[str]:
+    """The code of the language in each encoded window."""
+    listening = packed_attention([1] * len(lengths), model.device, lengths, lengths)
+    logits = _start_logits(model, listening, audio, len(lengths))
+    best = logits[:, 0, list(layout.languages.values())].argmax(1).tolist()
+    return [list(layout.languages)[number] for number in best]
+
+
 @torch.no_grad()
 def identify_languages(
     layout: WhisperLayout, model: WhisperNetwork, recordings: Sequence[np.ndarray]
 ) -> list[str]:
-    """The code of the language in the first window of each."""
+    """That in the first window of each."""
     fit_threads()
-    codes: dict[int | None, str] = {token: code for code, token in layout.languages.items()}
-    windows = [Window(mel[: layout.window], 0, "asr", None) for mel in recordings]
-    WhisperPredictor(model).listen(windows)
-    return [codes[window.language] for window in windows]
+    encoded = model.encode([mel[: layout.window] for mel in recordings])
+    return languages_heard(layout, model, *encoded)

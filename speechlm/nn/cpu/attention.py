@@ -4,6 +4,7 @@ While a sequence's scores fit in a CPU's cache, keeping them for the backward pa
 torch's fused kernel, which computes them again.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,9 @@ from torch import Tensor
 from speechlm.nn.cpu.linear import product
 
 # So many queries' scores stay near the cores.
-QUERIES_AT_ONCE = 375
+QUERIES_AT_ONCE = 250
+# Weights that add up to less than this can multiply any values without overflowing.
+LARGEST_SUM = 2.0**100
 # Beyond this, a decoding step waits for memory under either kernel.
 EXPLICIT_UP_TO_KEYS = 512
 
@@ -31,14 +34,23 @@ def few_queries_attention(
 def two_way_attention(
     lengths: list[int], query: Tensor, key: Tensor, value: Tensor, scale: float | None
 ) -> Tensor:
-    """For long sequences in inference, where oneDNN is faster than the fused kernel's MKL."""
-    output, pack = torch.empty_like(value), torch.ops.mkldnn._reorder_linear_weight
-    query = query if scale == 1 else query * (query.shape[-1] ** -0.5 if scale is None else scale)
+    """For long sequences in inference, where oneDNN is faster than the fused kernel's MKL.
+
+    Centred keys leave the softmax as it is, and make each row's mean score 0, so its weights
+    cannot all underflow. Unless they overflow, no pass has to find and subtract the largest.
+    """
+    output = torch.empty_like(value, memory_format=torch.contiguous_format)
+    scale = (query.shape[-1] ** -0.5 if scale is None else scale) * math.log2(math.e)
     for sequence in zip(*(x.split(lengths) for x in (query, key, value, output)), strict=True):
         for q, k, v, out in zip(*(x.unbind(1) for x in sequence), strict=True):
-            keys, values = (pack(x.contiguous(), QUERIES_AT_ONCE) for x in (k, v.T))
+            q, k, v = q * scale, k - k.mean(0), v.contiguous().T
             for some, into in zip(*(x.split(QUERIES_AT_ONCE) for x in (q, out)), strict=True):
-                into.copy_(product(product(some.contiguous(), keys).softmax(-1), values))
+                weights = product(some, k).exp2_()
+                if (sums := weights.sum(1, keepdim=True)).max().item() > LARGEST_SUM:
+                    scores = product(some, k)
+                    weights = scores.sub_(scores.amax(1, keepdim=True)).exp2_()
+                    sums = weights.sum(1, keepdim=True)
+                torch.div(product(weights, v), sums, out=into)
     return output
 
 

@@ -27,9 +27,10 @@ ONEDNN_IS_FASTER = (
 )
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
     """left @ right.T + bias"""
-    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+    then = ("gelu", [], "none") if gelu else ("none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, *then)
 
 
 def padded_rows(rows: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ WHISPER_ROWS = 1500
 FEWEST_ROWS = 128
 # In decoding it also wins for a few rows, if there are this many weights.
 MANY_WEIGHTS = 1 << 19
+# With fewer, it wins only if they are packed. That is a second copy, so only small models get it.
+FEWEST_PACKED, MOST_PACKED_BYTES = 1 << 17, 512 << 20
 
 _CPU_INFO = Path("/proc/cpuinfo")
 ONEDNN_IS_FASTER = (
@@ -31,6 +33,11 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, gelu: bool 
     """left @ right.T + bias"""
     then = ("gelu", [], "none") if gelu else ("none", [], "")
     return torch.ops.mkldnn._linear_pointwise(left, right, bias, *then)
+
+
+def packed(right: Tensor) -> Tensor:
+    """For many calls of `product`."""
+    return torch.ops.mkldnn._reorder_linear_weight(right, FEWEST_ROWS)
 
 
 def padded_rows(rows: Tensor) -> Tensor:
@@ -60,6 +67,13 @@ class _Product(torch.autograd.Function):
 
 
 class CpuLinear(nn.Linear):
+    packed: Tensor | None = None
+    """The weight in the order in which oneDNN reads it, which it otherwise makes in each call."""
+
+    @property
+    def decoding_weight(self) -> Tensor:
+        return self.weight if self.packed is None else self.packed
+
     def forward(self, input: Tensor) -> Tensor:
         count = input.shape[:-1].numel()
         # The compiler would make a graph for each branch on the count.
@@ -67,11 +81,13 @@ class CpuLinear(nn.Linear):
         if not is_eager_fp32 or not input.is_cpu:
             return super().forward(input)
         is_decoding = torch.is_inference_mode_enabled()
-        if count < (1 if is_decoding and self.weight.numel() >= MANY_WEIGHTS else FEWEST_ROWS):
+        is_large = self.packed is not None or self.weight.numel() >= MANY_WEIGHTS
+        if count < (1 if is_decoding and is_large else FEWEST_ROWS):
             return super().forward(input)
         rows = padded_rows(input.reshape(count, -1))
         if is_decoding:
-            return product(rows, self.weight, self.bias)[:count].unflatten(0, input.shape[:-1])
+            output = product(rows, self.decoding_weight, self.bias)
+            return output[:count].unflatten(0, input.shape[:-1])
         output = _Product.apply(rows, self.weight)
         output = (output if len(rows) == count else output[:count]).unflatten(0, input.shape[:-1])
         return output if self.bias is None else output + self.bias
@@ -81,3 +97,12 @@ def use_cpu_linear(model: nn.Module) -> None:
     for module in model.modules():
         if ONEDNN_IS_FASTER and type(module) is nn.Linear:
             module.__class__ = CpuLinear
+
+
+def pack_weights(model: nn.Module) -> None:
+    """For a model whose weights no longer change."""
+    layers = [one for one in model.modules() if type(one) is CpuLinear]
+    layers = [one for one in layers if one.weight.numel() >= FEWEST_PACKED]
+    if sum(one.weight.nbytes for one in layers) <= MOST_PACKED_BYTES:
+        for layer in layers:
+            layer.packed = packed(layer.weight.detach())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from speechlm.nn.attention import Attend
-from speechlm.nn.cpu.linear import CpuLinear, padded_rows, product
+from speechlm.nn.cpu.linear import CpuLinear, packed, padded_rows, product
 
 # With more, a search with beams loses more in its steps than `EncodedAudio` saves before them.
 MOST_HEADS = 8
@@ -22,7 +22,9 @@ def encoder_layer(layer: Any, rows: Tensor, attend: Attend) -> Tensor:
     rows += own.out_proj(attend(own, query, key, value, own.scaling).flatten(1))
     normed, expand = layer.final_layer_norm(rows), layer.fc1
     if type(expand) is CpuLinear and own.config.activation_function == "gelu":
-        inner = product(padded_rows(normed), expand.weight, expand.bias, gelu=True)[: len(rows)]
+        inner = product(padded_rows(normed), expand.decoding_weight, expand.bias, gelu=True)[
+            : len(rows)
+        ]
     else:
         inner = layer.activation_fn(expand(normed))
     return rows.add_(layer.fc2(inner))
@@ -49,9 +51,8 @@ class EncodedAudio:
         return len(self._windows)
 
     def add(self, audio: Tensor, lengths: Sequence[int]) -> bool:
-        pack = torch.ops.mkldnn._reorder_linear_weight
         for frames in audio[0].split(list(lengths)):
-            self._windows.append((pack(frames, self._heads), pack(frames.T, self._heads)))
+            self._windows.append((packed(frames), packed(frames.T)))
         return False
 
     def select(self, windows: np.ndarray) -> None:

@@ -1,6 +1,7 @@
 """When each word of a clip is spoken: the model places its tokens, and the sound its edges."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import islice
 
 import numpy as np
@@ -132,15 +133,22 @@ def _spelt(tokenizer: Tokenizer, words: Sequence[str]) -> tuple[np.ndarray, np.n
     """
     if tokenizer.space.unknown is not None:
         words = [respelt(tokenizer, word) for word in words]
-    texts = [join_words(words[:count]) for count in range(1, len(words) + 1)]
-    *before, tokens = encoded = tokenizer.encode_batch(texts)
-    bare = [text.rstrip(SENTENCE_MARKS) for text in texts]
-    ends = (
-        own if text == short else tokenizer.encode(short)
-        for text, short, own in zip(texts, bare, encoded, strict=True)
-    )
-    counts = np.stack([[0, *map(len, before)], list(map(len, ends))], axis=1)
-    counts = np.minimum(np.maximum.accumulate(counts.ravel()), len(tokens))
+    text, end, places = join_words(words), 0, [0]
+    size = cache(lambda start, stop: len(tokenizer.encode(text[start:stop])))
+
+    @cache
+    def tokens_before(place: int) -> int:
+        """No token spans a space, but a text's first word may be spelt otherwise."""
+        if (space := text.rfind(" ", 0, place)) < 0:
+            return size(0, place) if place else 0
+        lead = text.rfind(" ", 0, space) + 1
+        return tokens_before(space) + size(lead, place) - size(lead, space)
+
+    for word in words:
+        end = text.index(word, end) + len(word)
+        places += [len(text[:end].rstrip(SENTENCE_MARKS)), end]
+    tokens = tokenizer.encode(text)
+    counts = np.minimum(np.maximum.accumulate(list(map(tokens_before, places[:-1]))), len(tokens))
     return tokens, counts[::2], counts[1::2]
 
 

@@ -4,6 +4,7 @@ import io
 import time
 import uuid
 from collections.abc import AsyncIterator
+from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from fastapi.responses import JSONResponse, Response
@@ -15,7 +16,7 @@ from speechlm.serve.uploads import Uploads
 from speechlm.serve.workers import Workers
 
 if TYPE_CHECKING:
-    from speechlm.api.answer import Answer
+    from speechlm.api.answer import Answer, Generation
 
 MAX_PARTS = 1000
 MAX_CLIPS = 32
@@ -138,8 +139,8 @@ def _decoded(message: Message, number: int, uploads: Uploads) -> dict[str, Any]:
     return {"role": message.role, "content": content}
 
 
-def _ending(answer: "Answer") -> dict[str, Any]:
-    return {"index": 0, "finish_reason": "length" if answer.generation().cut_off else "stop"}
+def _ending(generation: "Generation") -> dict[str, Any]:
+    return {"index": 0, "finish_reason": "length" if generation.cut_off else "stop"}
 
 
 def _usage(answer: "Answer") -> dict[str, int]:
@@ -148,8 +149,9 @@ def _usage(answer: "Answer") -> dict[str, int]:
 
 
 def _completion(answer: "Answer", head: dict[str, Any]) -> Response:
-    message = {"role": "assistant", "content": answer.generation().output}
-    body = {"choices": [_ending(answer) | {"message": message}], "usage": _usage(answer)}
+    generation = answer.generation()
+    message = {"role": "assistant", "content": generation.output}
+    body = {"choices": [_ending(generation) | {"message": message}], "usage": _usage(answer)}
     return JSONResponse(head | {"object": "chat.completion"} | body)
 
 
@@ -161,9 +163,10 @@ async def _chunks(
         {"index": 0, "finish_reason": None},
     )
     yield head | {"choices": [unfinished | {"delta": {"role": "assistant", "content": ""}}]}
-    async for delta in growth.deltas(answer, lambda: answer.generation().output):
+    generation = cache(answer.generation)
+    async for delta in growth.deltas(answer, lambda: generation().output):
         yield head | {"choices": [unfinished | {"delta": {"content": delta}}]}
-    yield head | {"choices": [_ending(answer) | {"delta": {}}]}
+    yield head | {"choices": [_ending(generation()) | {"delta": {}}]}
     if with_usage:
         yield head | {"choices": [], "usage": _usage(answer)}
     yield "[DONE]"

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import AsyncIterator
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from fastapi import UploadFile
@@ -22,6 +22,8 @@ TASKS = {"transcribe": "asr", "translate": "st"}
 WARNING_HEADER = "X-Warning"
 # A longer recording is not refused for one piece that was cut off.
 WHOLE_OR_NOTHING_SECONDS = 60
+
+Outcome = tuple[Transcript, str | None]
 
 
 class TranscriptRequest(ApiRequest):
@@ -65,19 +67,20 @@ async def transcribe(workers: Workers, request: TranscriptRequest, action: str) 
     if growth is None:
         respond = partial(_response, answer, request, action)
         return naming(ignored, await workers.finish(answer, respond))
+    outcome = cache(partial(_outcome, answer))
     if answer.future.done():
-        _outcome(answer)  # A refusal can still have its own status.
+        outcome()  # A refusal can still have its own status.
 
     async def events() -> AsyncIterator[Event]:
-        async for delta in growth.deltas(answer, lambda: _outcome(answer)[0].text):
+        async for delta in growth.deltas(answer, lambda: outcome()[0].text):
             yield {"type": "transcript.text.delta", "delta": delta}
-        body = await workers.finish(answer, partial(_as_json, answer, request, action))
+        body = await workers.finish(answer, lambda: _as_json(answer, outcome(), request, action))
         yield {"type": "transcript.text.done", **body}
 
     return naming(ignored, EventStream(answer, events()))
 
 
-def _outcome(answer: "Transcription") -> tuple[Transcript, str | None]:
+def _outcome(answer: "Transcription") -> Outcome:
     """With a warning, if a piece was cut off."""
     from speechlm.api import CutOff
 
@@ -90,18 +93,21 @@ def _outcome(answer: "Transcription") -> tuple[Transcript, str | None]:
 
 
 def _response(answer: "Transcription", request: TranscriptRequest, action: str) -> Response:
-    (transcript, warning), form = _outcome(answer), request.response_format
+    transcript, warning = outcome = _outcome(answer)
+    form = request.response_format
     headers = {WARNING_HEADER: warning.encode("ascii", "replace").decode()} if warning else {}
     if form == "vtt":
         return Response(transcript.vtt(), 200, headers, "text/vtt")
     if form in ("text", "srt"):
         text = transcript.srt() if form == "srt" else f"{transcript.text}\n"
         return Response(text, 200, headers, "text/plain")
-    return JSONResponse(_as_json(answer, request, action), 200, headers)
+    return JSONResponse(_as_json(answer, outcome, request, action), 200, headers)
 
 
-def _as_json(answer: "Transcription", request: TranscriptRequest, action: str) -> dict[str, Any]:
-    transcript, warning = _outcome(answer)
+def _as_json(
+    answer: "Transcription", outcome: Outcome, request: TranscriptRequest, action: str
+) -> dict[str, Any]:
+    transcript, warning = outcome
     body: dict[str, Any] = {"text": transcript.text} | ({"warning": warning} if warning else {})
     if request.response_format != "verbose_json":
         return body

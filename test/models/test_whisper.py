@@ -1,5 +1,6 @@
 """Whisper on packed rows, against transformers' processor, loss and `generate`."""
 
+import platform
 from functools import partial
 
 import numpy as np
@@ -17,7 +18,9 @@ from speechlm.data.packing import pack
 from speechlm.formats.datadir.tables import read_table
 from speechlm.models.whisper.decoder import identify_languages, split_at_pauses
 from speechlm.nn import replay
+from speechlm.nn.cpu import linear as cpu_linear
 from speechlm.nn.loss import sum_losses
+from speechlm.tokenizers import whisper_encoder
 
 RATE = 16000
 
@@ -77,8 +80,46 @@ def test_losses_are_those_of_transformers(untrained, plain_workdir, clips, name,
         assert sums.weight[number] == len(losses) - 3 + 2
 
 
+@pytest.fixture(params=["torch", "onednn"])
+def either_kernels(request, monkeypatch):
+    """Whichever this processor would be given."""
+    if request.param == "onednn" and platform.machine() != "x86_64":
+        pytest.skip("oneDNN needs an x86 CPU")
+    monkeypatch.setattr(cpu_linear, "ONEDNN_IS_FASTER", request.param == "onednn")
+
+
+def test_decoding_hears_what_transformers_hears(
+    tiny_models, clips, either_kernels, tmp_path, monkeypatch
+):
+    """With biases, which a new model lacks. Silence is convolved only as far as it differs."""
+    monkeypatch.setattr(whisper_encoder, "LENGTH_MULTIPLE", 1)
+    plain, processor = theirs(tiny_models / "whisper")
+    torch.manual_seed(0)
+    for name, bias in plain.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(bias, std=0.3)
+    for part in plain, processor:
+        part.save_pretrained(tmp_path)
+    model = SpeechLM.from_pretrained(tmp_path)
+    decoder, short = model._decoder, [clips[0][:4000], clips[1]]
+    mel = processor(short, sampling_rate=RATE, return_tensors="pt").input_features
+    start = torch.full((2, 1), plain.config.decoder_start_token_id)
+    with torch.inference_mode():
+        expected = plain(mel, decoder_input_ids=start)
+        audio, _ = decoder.model.encode(list(map(decoder.tokenizer("audio").encode, short)))
+    torch.testing.assert_close(
+        audio[0], expected.encoder_last_hidden_state.flatten(0, 1), atol=1e-3, rtol=0
+    )
+    no_speech = expected.logits[:, 0].softmax(-1)[:, decoder.layout.no_speech_mark].tolist()
+    for options in {}, {"language": "de"}, {"language": "de", "prompt": "a"}:
+        begun = [model.begin_text("asr", (x, RATE), max_frames=2, **options) for x in short]
+        model.work()
+        heard = [one._pieces[0].details.no_speech for one in begun]
+        assert heard == pytest.approx(no_speech, rel=1e-3)
+
+
 @pytest.mark.parametrize("language", ["de", None])
-def test_a_saved_whisper_transcribes_as_generate_does(tiny_models, clips, language):
+def test_a_saved_whisper_transcribes_as_generate_does(tiny_models, clips, language, either_kernels):
     plain, processor = theirs(tiny_models / "whisper")
     mel = processor(clips, sampling_rate=RATE, return_tensors="pt").input_features
     ids = plain.generate(mel, language=language, task="transcribe", max_new_tokens=43)

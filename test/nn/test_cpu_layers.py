@@ -35,16 +35,22 @@ def test_onednn_gives_what_a_linear_layer_gives(monkeypatch, count, outputs):
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
     with torch.inference_mode():
         torch.testing.assert_close(ours(rows), results[1][0], atol=1e-4, rtol=1e-4)
+        monkeypatch.setattr(cpu_linear, "FEWEST_PACKED", 0)
+        cpu_linear.pack_weights(ours)
+        ours.weight.zero_()  # So that only the packed copy gives the result.
+        for some in rows, rows[:, :3]:
+            torch.testing.assert_close(ours(some), plain(some), atol=1e-4, rtol=1e-4)
 
 
 @needs_x86
-@pytest.mark.parametrize("scale", [None, 1, 0.3])
+@pytest.mark.parametrize("scale", [None, 1, 0.3, 8])  # The last overflows.
 @torch.inference_mode()
 def test_onednn_attends_as_torch_does(monkeypatch, scale):
     monkeypatch.setattr(attention, "ONEDNN_IS_FASTER", True)
     monkeypatch.setattr(attention.PackedAttention, "_plain", None)
     lengths = [1000, 1013]
     rows = torch.randn(3, sum(lengths), 2, 8, generator=torch.Generator().manual_seed(0))
+    rows[1] += 3  # Far below 0 for some queries, whose weights must not underflow.
     attend = torch.nn.functional.scaled_dot_product_attention
     expected = [attend(*one, scale=scale) for one in rows.transpose(1, 2).split(lengths, 2)]
     output = packed_attention(lengths, rows.device, lengths)(None, *rows, scale)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from speechlm.config.schema import BadSetting
 from speechlm.nn.attention import Attend
+from speechlm.nn.cpu.llama import decode_directly, decodes_directly
 from speechlm.nn.sources import PRETRAINED
 from speechlm.tokenizers.pretrained import quiet
 
@@ -62,6 +63,8 @@ def head_logits(backbone: Any, hidden: Tensor) -> Tensor:
 def run_packed(
     inner: Any, embeddings: Tensor, positions: Tensor, attend: Attend, **extras: Tensor
 ) -> Tensor:
+    if decodes_directly(inner, embeddings):
+        return decode_directly(inner, embeddings, positions, attend, **extras)
     batch = {name: tensor[None] for name, tensor in {"position_ids": positions, **extras}.items()}
     # Given a view, the first layer would be compiled apart from the others.
     batch["inputs_embeds"] = embeddings[None].clone()

@@ -16,6 +16,7 @@ ROW_MULTIPLE = 32
 WHISPER_ROWS = 1500
 # Below this, its cost for each call outweighs the gain.
 FEWEST_ROWS = 128
+FEWEST_DECODED_ROWS = 48
 # In decoding it also wins for a few rows, if there are this many weights.
 MANY_WEIGHTS = 1 << 19
 # With fewer, it wins only if they are packed. That is a second copy, so only small models get it.
@@ -74,20 +75,26 @@ class CpuLinear(nn.Linear):
     def decoding_weight(self) -> Tensor:
         return self.weight if self.packed is None else self.packed
 
+    def decode(self, rows: Tensor) -> Tensor:
+        count, size = rows.shape[0], self.in_features * self.out_features
+        is_large = self.packed is not None or size >= MANY_WEIGHTS
+        if count < (1 if is_large else FEWEST_DECODED_ROWS):
+            return nn.functional.linear(rows, self.weight, self.bias)
+        output = product(padded_rows(rows), self.decoding_weight, self.bias)
+        return output if output.shape[0] == count else output[:count]
+
     def forward(self, input: Tensor) -> Tensor:
-        count = input.shape[:-1].numel()
         # The compiler would make a graph for each branch on the count.
         is_eager_fp32 = input.dtype == torch.float32 and not torch.compiler.is_compiling()
         if not is_eager_fp32 or not input.is_cpu:
             return super().forward(input)
-        is_decoding = torch.is_inference_mode_enabled()
-        is_large = self.packed is not None or self.weight.numel() >= MANY_WEIGHTS
-        if count < (1 if is_decoding and is_large else FEWEST_ROWS):
+        if torch.is_inference_mode_enabled():
+            return self.decode(input.reshape(-1, self.in_features)).view(
+                *input.shape[:-1], self.out_features
+            )
+        if (count := input.shape[:-1].numel()) < FEWEST_ROWS:
             return super().forward(input)
         rows = padded_rows(input.reshape(count, -1))
-        if is_decoding:
-            output = product(rows, self.decoding_weight, self.bias)
-            return output[:count].unflatten(0, input.shape[:-1])
         output = _Product.apply(rows, self.weight)
         output = (output if len(rows) == count else output[:count]).unflatten(0, input.shape[:-1])
         return output if self.bias is None else output + self.bias

@@ -10,16 +10,22 @@ import torch
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaRMSNorm
 
+from speechlm.nn.cpu.linear import CpuLinear, padded_rows
+
 
 def _is_cpu_fp32(hidden: Tensor) -> bool:
     return hidden.is_cpu and hidden.dtype == torch.float32 and not torch.compiler.is_compiling()
 
 
+def _inverse_rms(rows: Tensor, epsilon: float) -> Tensor:
+    length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+    return length.square_().div_(rows.shape[-1]).add_(epsilon).rsqrt_()
+
+
 class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
-        scale = length.square_().div_(rows.shape[-1]).add_(epsilon).rsqrt_()
+        scale = _inverse_rms(rows, epsilon)
         context.save_for_backward(rows, weight, scale)
         return (rows * scale).mul_(weight)
 
@@ -92,6 +98,48 @@ class _Layer(LlamaDecoderLayer):
         attended, _ = attention(self.input_layernorm(hidden_states), only_rows=rows[0], **options)
         hidden = hidden_states.index_select(1, rows[0]) + attended
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+
+def decodes_directly(backbone: nn.Module, embeddings: Tensor) -> bool:
+    is_ours = type(getattr(backbone, "norm", None)) is _Norm
+    return is_ours and _is_cpu_fp32(embeddings) and torch.is_inference_mode_enabled()
+
+
+def decode_directly(
+    llama: Any,
+    embeddings: Tensor,
+    positions: Tensor,
+    attend: Any,
+    wanted_rows: Tensor | None = None,
+) -> Tensor:
+    """The whole backbone, in place and past its modules, whose calls take a small model's time."""
+    count, size = len(embeddings), llama.config.head_dim
+    cos, sin = (table.transpose(0, 1) for table in llama.rotary_emb(embeddings, positions[None]))
+    sin = sin[..., : size // 2]
+    rows, last = padded_rows(embeddings).clone(), llama.layers[-1]
+    for layer in llama.layers:
+        own, mlp, normed = layer.self_attn, layer.mlp, _normed(layer.input_layernorm, rows)
+        query, key, value = (
+            _times(one, normed)[:count].view(count, -1, size)
+            for one in (own.q_proj, own.k_proj, own.v_proj)
+        )
+        query, key = _rotated(query, cos, sin, 1), _rotated(key, cos, sin, 1)
+        attended = attend(own, query, key, value, own.scaling).flatten(1)
+        if layer is last and wanted_rows is not None:
+            rows, attended, count = rows[wanted_rows], attended[wanted_rows], len(wanted_rows)
+        rows[:count].add_(_times(own.o_proj, attended))
+        normed = _normed(layer.post_attention_layernorm, rows)
+        gate = nn.functional.silu(_times(mlp.gate_proj, normed), inplace=True)
+        rows += _times(mlp.down_proj, gate.mul_(_times(mlp.up_proj, normed)))
+    return _normed(llama.norm, rows[:count])
+
+
+def _normed(norm: Any, rows: Tensor) -> Tensor:
+    return (rows * _inverse_rms(rows, norm.variance_epsilon)).mul_(norm.weight)
+
+
+def _times(layer: nn.Module, rows: Tensor) -> Tensor:
+    return layer.decode(rows) if type(layer) is CpuLinear else layer.forward(rows)
 
 
 def use_cpu_llama(backbone: nn.Module) -> None:

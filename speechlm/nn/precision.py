@@ -6,6 +6,7 @@ from torch import nn
 from speechlm.errors import UserError
 from speechlm.nn.cpu.int8 import use_int8
 from speechlm.nn.cpu.linear import pack_weights
+from speechlm.nn.cpu.llama import join_projections
 
 
 def has_bf16_units(device: torch.device) -> bool:
@@ -30,6 +31,7 @@ def set_precision(model: nn.Module, precision: str, device: torch.device) -> str
             if parameter.is_floating_point():
                 parameter.data = parameter.data.bfloat16()
     model.to(device)
-    if precision == "fp32" and device.type == "cpu":
+    if precision != "bf16" and device.type == "cpu":
         pack_weights(model)
+        join_projections(model)
     return precision

@@ -9,9 +9,10 @@ from transformers import LlamaConfig, LlamaModel
 
 from speechlm.nn import attention
 from speechlm.nn.attention import IMPLEMENTATION, packed_attention
+from speechlm.nn.backbones import run_packed
 from speechlm.nn.cpu import linear as cpu_linear
 from speechlm.nn.cpu.int8 import use_int8
-from speechlm.nn.cpu.llama import use_cpu_llama
+from speechlm.nn.cpu.llama import join_projections, use_cpu_llama
 
 needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN needs an x86 CPU")
 
@@ -100,3 +101,13 @@ def test_a_packed_llama_gives_what_transformers_gives_for_each_sequence(lengths,
     rows = torch.randn(1, sum(lengths), 32) + 0.5
     results = output_and_gradients(ours, rows, packed), output_and_gradients(plain, rows, alone)
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+    ours.forward = None  # Decoding does without it.
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    only = {"wanted_rows": torch.tensor(wanted)} if wanted else {}
+    for prepare in cpu_linear.use_cpu_linear, join_projections:
+        prepare(ours)
+        with torch.inference_mode():
+            attend = packed_attention(lengths, rows.device)
+            output = run_packed(ours, rows[0], positions, attend, **only)
+        torch.testing.assert_close(output, results[1][0][0], atol=1e-3, rtol=1e-3)

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# oneDNN compiles a kernel for each new shape, so rows come in multiples of this.
+# oneDNN compiles a kernel for each new shape, so rows come in multiples of these.
 ROW_MULTIPLE = 32
+SMALL_MULTIPLE = 8
 # Those of whole Whisper windows come in few counts as they are.
 WHISPER_ROWS = 1500
 # Below this, its cost for each call outweighs the gain.
 FEWEST_ROWS = 128
-FEWEST_DECODED_ROWS = 48
-# In decoding it also wins for a few rows, if there are this many weights.
-MANY_WEIGHTS = 1 << 19
+# In decoding it wins from this many products on, and for any rows with this many weights.
+MANY_PRODUCTS, MANY_WEIGHTS = 1 << 21, 1 << 19
 # With fewer, it wins only if they are packed. That is a second copy, so only small models get it.
 FEWEST_PACKED, MOST_PACKED_BYTES = 1 << 17, 512 << 20
 
@@ -43,7 +43,8 @@ def packed(right: Tensor) -> Tensor:
 
 def padded_rows(rows: Tensor) -> Tensor:
     count = rows.shape[0]
-    if count < FEWEST_ROWS or count % WHISPER_ROWS == 0 or not (spare := -count % ROW_MULTIPLE):
+    spare = -count % (SMALL_MULTIPLE if count < FEWEST_ROWS else ROW_MULTIPLE)
+    if count < ROW_MULTIPLE or count % WHISPER_ROWS == 0 or not spare:
         return rows
     return nn.functional.pad(rows, (0, 0, 0, spare))
 
@@ -78,7 +79,7 @@ class CpuLinear(nn.Linear):
     def decode(self, rows: Tensor) -> Tensor:
         count, size = rows.shape[0], self.in_features * self.out_features
         is_large = self.packed is not None or size >= MANY_WEIGHTS
-        if count < (1 if is_large else FEWEST_DECODED_ROWS):
+        if count * size < (1 if is_large else MANY_PRODUCTS):
             return nn.functional.linear(rows, self.weight, self.bias)
         output = product(padded_rows(rows), self.decoding_weight, self.bias)
         return output if output.shape[0] == count else output[:count]

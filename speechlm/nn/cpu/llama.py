@@ -4,13 +4,16 @@ The results are those of transformers' own layers, which still run on other devi
 precisions and under the compiler.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaRMSNorm
 
-from speechlm.nn.cpu.linear import CpuLinear, padded_rows
+from speechlm.nn.cpu.linear import FEWEST_PACKED, CpuLinear, padded_rows
+
+_QKV, _GATED = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 
 def _is_cpu_fp32(hidden: Tensor) -> bool:
@@ -120,17 +123,15 @@ def decode_directly(
     for layer in llama.layers:
         own, mlp, normed = layer.self_attn, layer.mlp, _normed(layer.input_layernorm, rows)
         query, key, value = (
-            _times(one, normed)[:count].view(count, -1, size)
-            for one in (own.q_proj, own.k_proj, own.v_proj)
+            part[:count].view(count, -1, size) for part in _each_times(own, _QKV, normed)
         )
         query, key = _rotated(query, cos, sin, 1), _rotated(key, cos, sin, 1)
         attended = attend(own, query, key, value, own.scaling).flatten(1)
         if layer is last and wanted_rows is not None:
             rows, attended, count = rows[wanted_rows], attended[wanted_rows], len(wanted_rows)
         rows[:count].add_(_times(own.o_proj, attended))
-        normed = _normed(layer.post_attention_layernorm, rows)
-        gate = nn.functional.silu(_times(mlp.gate_proj, normed), inplace=True)
-        rows += _times(mlp.down_proj, gate.mul_(_times(mlp.up_proj, normed)))
+        gate, up = _each_times(mlp, _GATED, _normed(layer.post_attention_layernorm, rows))
+        rows += _times(mlp.down_proj, nn.functional.silu(gate).mul_(up))
     return _normed(llama.norm, rows[:count])
 
 
@@ -142,8 +143,27 @@ def _times(layer: nn.Module, rows: Tensor) -> Tensor:
     return layer.decode(rows) if type(layer) is CpuLinear else layer.forward(rows)
 
 
+def _each_times(holder: Any, names: tuple[str, ...], rows: Tensor) -> Sequence[Tensor]:
+    if (joined := vars(holder).get("joined")) is None:
+        return [_times(getattr(holder, name), rows) for name in names]
+    return _times(joined, rows).chunk(len(names), dim=1)
+
+
+def join_projections(model: nn.Module) -> None:
+    """Small layers with one input become one call, for a model whose weights no longer change."""
+    for layer in (one for one in model.modules() if type(one) is _Layer):
+        for holder, names in (layer.self_attn, _QKV), (layer.mlp, _GATED):
+            parts: Any = [getattr(holder, name) for name in names]
+            is_plain = all(type(one) in (nn.Linear, CpuLinear) for one in parts)
+            if is_plain and parts[0].weight.numel() < FEWEST_PACKED:
+                weight = torch.cat([one.weight.detach() for one in parts])
+                joined = type(parts[0])(*weight.T.shape, bias=False, device="meta")
+                joined.weight = nn.Parameter(weight, requires_grad=False)
+                vars(holder)["joined"] = joined  # As a submodule, it would be among the weights.
+
+
 def use_cpu_llama(backbone: nn.Module) -> None:
-    """For a Llama that is given one packed row and an `Attend`."""
+    """For a Llama without biases or shared keys, given one packed row and an `Attend`."""
     leaner: dict[type, type] = {LlamaRMSNorm: _Norm, LlamaAttention: _Attention}
     leaner[LlamaDecoderLayer] = _Layer
     for module in backbone.modules():

@@ -25,6 +25,11 @@ def rounded_up(count: int) -> int:
     return -(-count // unit) * unit
 
 
+def _as_array(tensor: Tensor) -> np.ndarray:
+    """NumPy has no bf16."""
+    return (tensor.view(torch.int16) if tensor.element_size() == 2 else tensor.detach()).numpy()
+
+
 class KeyValueCache:
     """Each sequence has a slot, and the slots in use come first.
 
@@ -71,17 +76,17 @@ class KeyValueCache:
         slots = len(self.slots) + np.arange(len(lengths))
         self._contents = np.append(self._contents, self._contents.max(initial=0) + 1 + slots)
         self.slots, self.lengths = np.append(self.slots, slots), np.append(self.lengths, lengths)
-        owners = self._moved(slots.repeat(lengths))
-        places = self._moved(np.concatenate([np.arange(length) for length in lengths]))
+        owners, places = slots.repeat(lengths), np.concatenate(list(map(np.arange, lengths)))
+        cells = self._moved(owners), slice(None), self._moved(places)
 
         def store(module: Any, key: Tensor, value: Tensor) -> None:
             if module not in self._layers:
                 self._layers[module] = [self._allocate(key), self._allocate(value)]
             for stored, rows in zip(self._layers[module], (key, value), strict=True):
-                if len(slots) == 1:  # A Whisper's window on a CPU, where indexing is slow.
-                    stored[slots[0], :, : lengths[0]] = rows.transpose(0, 1)
+                if stored.is_cpu:  # NumPy copies whole rows, and torch each number.
+                    _as_array(stored)[owners, :, places] = _as_array(rows)
                 else:
-                    stored[owners, :, places] = rows
+                    stored[cells] = rows
 
         return store
 

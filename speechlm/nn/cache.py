@@ -25,8 +25,10 @@ def rounded_up(count: int) -> int:
     return -(-count // unit) * unit
 
 
-def _as_array(tensor: Tensor) -> np.ndarray:
-    """NumPy has no bf16."""
+def _indexable(tensor: Tensor) -> Any:
+    """NumPy, which has no bf16, copies whole rows where torch on a CPU copies each number."""
+    if not tensor.is_cpu:
+        return tensor
     return (tensor.view(torch.int16) if tensor.element_size() == 2 else tensor.detach()).numpy()
 
 
@@ -44,6 +46,8 @@ class KeyValueCache:
         self._layers: dict[Any, list[Tensor]] = {}  # Two of (slots, heads, positions, head_size).
         self.lengths = self.slots = np.empty(0, np.int64)
         self._contents = self.slots  # Sequences of one number hold the same.
+        self._shared = np.empty((0, 0), np.int64)
+        """For two sequences, the positions from before they forked."""
 
     def reserve(self, slots: int, positions: int) -> bool:
         """For all that the sequences may come to. Returns whether the tensors were replaced."""
@@ -76,17 +80,14 @@ class KeyValueCache:
         slots = len(self.slots) + np.arange(len(lengths))
         self._contents = np.append(self._contents, self._contents.max(initial=0) + 1 + slots)
         self.slots, self.lengths = np.append(self.slots, slots), np.append(self.lengths, lengths)
-        owners, places = slots.repeat(lengths), np.concatenate(list(map(np.arange, lengths)))
-        cells = self._moved(owners), slice(None), self._moved(places)
+        self._shared = np.pad(self._shared, (0, len(lengths)))
+        cells = self._cells(slots.repeat(lengths), np.concatenate(list(map(np.arange, lengths))))
 
         def store(module: Any, key: Tensor, value: Tensor) -> None:
             if module not in self._layers:
                 self._layers[module] = [self._allocate(key), self._allocate(value)]
             for stored, rows in zip(self._layers[module], (key, value), strict=True):
-                if stored.is_cpu:  # NumPy copies whole rows, and torch each number.
-                    _as_array(stored)[owners, :, places] = _as_array(rows)
-                else:
-                    stored[cells] = rows
+                _indexable(stored)[cells] = _indexable(rows)
 
         return store
 
@@ -100,14 +101,21 @@ class KeyValueCache:
             if slot < count:
                 holders[content].append(slot)
         sources, self._contents = self.slots[sequences], self._contents[sequences]
-        self.lengths = self.lengths[sequences]
+        np.fill_diagonal(self._shared, self.lengths)
+        with_slot = np.zeros((count, max(count, len(self.slots))), np.int64)
+        with_slot[:, self.slots] = self._shared[sequences]
+        self.lengths, self._shared = self.lengths[sequences], with_slot[:, sources]
         self.slots = np.array([(holders[c] or [-1]).pop() for c in self._contents.tolist()], int)
         if (moved := self.slots < 0).any():
             self.slots[moved] = sorted(set(range(count)) - set(self.slots.tolist()))
-            source, target = self._moved(sources[moved]), self._moved(self.slots[moved])
-            longest = self.lengths[moved].max()
-            for stored in (one[:, :, :longest] for pair in self._layers.values() for one in pair):
-                stored.index_copy_(0, target, stored.index_select(0, source))
+            # A beam mostly takes the slot of one that it forked from lately.
+            places, kept = np.arange(self._longest()), with_slot[moved, self.slots[moved]]
+            rows, places = np.nonzero(
+                (places >= kept[:, None]) & (places < self.lengths[moved, None])
+            )
+            source, target = (self._cells(x[moved][rows], places) for x in (sources, self.slots))
+            for stored in (_indexable(one) for pair in self._layers.values() for one in pair):
+                stored[target] = stored[source]
 
     def plan_step(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For one more token of every sequence. By slot: its sequence, place and visible keys."""
@@ -158,6 +166,12 @@ class KeyValueCache:
         if rows.is_cpu and rows.dtype == torch.float32 and longest <= EXPLICIT_UP_TO_KEYS:
             return few_queries_attention(rows, keys, values, visible, scale)
         return scaled_dot_product_attention(rows, keys, values, visible, scale=scale)
+
+    def _cells(self, slots: np.ndarray, places: np.ndarray) -> tuple:
+        """An index into what `_indexable` gives."""
+        if self._device.type == "cpu":
+            return slots, slice(None), places
+        return self._moved(slots), slice(None), self._moved(places)
 
     def _visible(self, lengths: np.ndarray) -> np.ndarray:
         longest = int(lengths.max())

@@ -14,6 +14,9 @@ from speechlm.generate.hypothesis import Hypothesis
 from speechlm.generate.output import Job, Output, Predictor
 from speechlm.threads import fit_threads
 
+# Prompts cost less together, so those that would join a batch over half full gather this long.
+GATHERING_STEPS = 4
+
 
 class _Ticket:
     """A job, with the outputs that it waits for."""
@@ -49,7 +52,7 @@ class Scheduler:
         self._batch = Batch(new_predictor())
         self._queue: deque[_Ticket] = deque()
         self._running: dict[Output, _Ticket] = {}
-        self._most_outputs = math.inf
+        self._most_outputs, self._steps_to_gather = math.inf, 0
         self._turn, self._is_stepping = threading.Condition(), False
 
     @property
@@ -104,6 +107,9 @@ class Scheduler:
         """Jobs take turns, an output each, so that a long recording does not hold up the rest."""
         predictor, new, size = self._batch.predictor, [], 0
         slots = sum(output.search.beam_size for output in self._running)
+        self._steps_to_gather -= 1
+        if self._steps_to_gather >= 0 and self._queue and 2 * slots > self._queue[0].batch_size:
+            return []
         while self._queue and size < predictor.prefill_size:
             if (ticket := self._queue[0]).future.done():
                 self._queue.popleft()
@@ -118,6 +124,8 @@ class Scheduler:
             size += output.size * len(output.prompts)
             if ticket.waiting:
                 self._queue.append(ticket)
+        if new and size < predictor.prefill_size:
+            self._steps_to_gather = GATHERING_STEPS
         return new
 
     def _deliver(self, ended: Mapping[Output, list[Hypothesis]]) -> None:

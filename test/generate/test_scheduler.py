@@ -54,6 +54,12 @@ def test_a_slot_that_comes_free_is_taken_at_the_next_step(scheduler, sizes):
     assert lengths_of(results) == lengths and sizes == [2] * 30
 
 
+def test_prompts_gather_for_a_few_steps_while_the_batch_is_over_half_full(scheduler, sizes):
+    scheduler.submit(job(lengths := [*[12] * 5, 0, 1, 2, *[3] * 3], results := []), batch_size=8)
+    scheduler.run()
+    assert lengths_of(results) == lengths and sizes == [8, 7, 6, 5, 5, *[8] * 4, *[5] * 4]
+
+
 def test_a_long_request_does_not_hold_up_a_short_one(scheduler, sizes):
     long = scheduler.submit(job([9] * 40, []), batch_size=4)
     scheduler.run(lambda: len(sizes) == 3)

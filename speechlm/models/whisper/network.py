@@ -13,7 +13,7 @@ from speechlm.data.packing import Packed
 from speechlm.models.whisper.new_languages import source_rows, with_moved_ids
 from speechlm.nn.attention import IMPLEMENTATION, Attend, packed_attention
 from speechlm.nn.cpu import linear
-from speechlm.nn.cpu.whisper import encoder_layer
+from speechlm.nn.cpu.whisper import feed_forward
 from speechlm.nn.dropout import layer_dropout
 from speechlm.nn.network import ByHead, Network, State, Weights
 from speechlm.nn.transfer import on_device
@@ -25,6 +25,15 @@ from speechlm.tokenizers.whisper_encoder import PackedWhisperEncoder
 def both(own: Attend, audio: Attend) -> Attend:
     """A decoder layer has two attentions, of which the one over its own tokens is causal."""
     return lambda module, *tensors: (own if module.is_causal else audio)(module, *tensors)
+
+
+def _attended(module: Any, rows: Tensor, attend: Attend, is_own: bool = True) -> Tensor:
+    """Without transformers' copies. Keys and values that are not the rows' own are stored."""
+    query = module.q_proj(rows).unflatten(1, (module.num_heads, -1))
+    key = value = query
+    if is_own:
+        key, value = module.k_proj(rows).view_as(query), module.v_proj(rows).view_as(query)
+    return module.out_proj(attend(module, query, key, value, module.scaling).flatten(1))
 
 
 class WhisperNetwork(Network):
@@ -113,7 +122,8 @@ class WhisperNetwork(Network):
             return encoder.encode(mel), encoder.lengths
         rows = encoder.embed(mel)[0]
         for layer in own.layers:
-            rows = encoder_layer(layer, rows, encoder.attend)
+            rows += _attended(layer.self_attn, layer.self_attn_layer_norm(rows), encoder.attend)
+            feed_forward(layer, rows)
         return own.layer_norm(rows)[None], encoder.lengths
 
     def run_layers(self, packed: Packed, span: range, state: State) -> State | ByHead:
@@ -162,6 +172,15 @@ class WhisperNetwork(Network):
         for layer in self.backbone.model.decoder.layers if layers is None else layers:
             text = layer(text, None, audio, attend=attend)
         return text
+
+    def decode_stored(self, text: Tensor, own: Attend, audio: Attend) -> Tensor:
+        """Like `decode`, where `audio` reads a cache. It gives (tokens, width)."""
+        rows = text[0]
+        for layer in self.backbone.model.decoder.layers:
+            rows = rows + _attended(layer.self_attn, layer.self_attn_layer_norm(rows), own)
+            rows += _attended(layer.encoder_attn, layer.encoder_attn_layer_norm(rows), audio, False)
+            rows += layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(rows))))
+        return rows
 
     def head(self, name: str, hidden: Tensor) -> list[Tensor]:
         hidden = self.backbone.model.decoder.layer_norm(hidden)

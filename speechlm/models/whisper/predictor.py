@@ -11,7 +11,7 @@ from torch import Tensor
 from speechlm.generate.output import Head, Output, Predictor
 from speechlm.models.whisper.audio_cache import audio_cache
 from speechlm.models.whisper.layout import WhisperLayout
-from speechlm.models.whisper.network import WhisperNetwork, both
+from speechlm.models.whisper.network import WhisperNetwork
 from speechlm.nn.attention import Attend, packed_attention
 from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.replay import Replayed
@@ -53,8 +53,6 @@ class WhisperPredictor(Predictor):
         self._audio = audio_cache(model, self._step.replays)
         width = model.backbone.config.d_model
         self._hidden = torch.empty(0, width, device=self._device, dtype=model.dtype)
-        # The layers project it to no use: their keys are stored.
-        self._stub = self._hidden.new_zeros(1, 1, width)
         self._starts: tuple[Sequence[Window], Tensor] = (), self._hidden
         """New windows, and their states at the start token. They share the next step's head."""
         self._windows, self._begun = np.empty(0, np.int64), np.empty(0, np.int64)
@@ -73,22 +71,21 @@ class WhisperPredictor(Predictor):
         owners = self._listen(windows)
         is_unknown = self._layout.languages and any(one.language is None for one in windows)
         if starts_apart := is_unknown or any(one.context for one in windows):
-            _note_starts(
-                self._layout,
-                windows,
-                _start_logits(model, self._audio.attention(owners), self._stub, len(new)),
-            )
+            logits = _start_logits(model, self._audio.attention(owners), len(new))
+            _note_starts(self._layout, windows, logits)
         prompts = [[*w.context, *self._layout.prompt(w.task, w.language)[:, 0]] for w in windows]
         lengths = list(map(len, prompts))
         slots = max(sum(one.sequences for one in (*running, *new)), len(self._windows) + len(new))
-        if self._text.reserve(slots, self._model.backbone.config.max_target_positions):
-            self._step.forget()
+        # Most texts are far shorter than they may be, but growing would cost the graphs.
+        most = model.backbone.config.max_target_positions
+        self._reserve(slots, most if self._step.replays else max(lengths))
 
-        attend = both(self._text.add(lengths), self._audio.attention(owners.repeat(lengths)))
         positions = np.concatenate([np.arange(length) for length in lengths])
-        hidden = model.decode(model.embed(np.concatenate(prompts), positions), self._stub, attend)
+        text = model.embed(np.concatenate(prompts), positions)
+        listening = self._audio.attention(owners.repeat(lengths))
+        hidden = model.decode_stored(text, self._text.add(lengths), listening)
         ends = np.cumsum(lengths)
-        firsts, lasts = hidden[0, on_device(np.stack([ends - lengths, ends - 1]), self._device)]
+        firsts, lasts = hidden[on_device(np.stack([ends - lengths, ends - 1]), self._device)]
         if not starts_apart:
             self._starts = [*self._starts[0], *windows], torch.cat([self._starts[1], firsts])
         self._hidden = torch.cat([self._hidden, lasts])
@@ -97,6 +94,10 @@ class WhisperPredictor(Predictor):
         if avoided := max((one.avoided for one in windows), key=len):
             self._bans[2:, :, list(avoided)] = -torch.inf
         return {}
+
+    def _reserve(self, slots: int, positions: int) -> None:
+        if self._text.reserve(slots, positions):
+            self._step.forget()
 
     def _listen(self, windows: Sequence[Window]) -> np.ndarray:
         """Returns their places in the audio's cache."""
@@ -120,6 +121,7 @@ class WhisperPredictor(Predictor):
     def advance(self, parents: np.ndarray, blocks: Sequence[tuple[Head, np.ndarray]]) -> None:
         kept, self._windows = np.unique(self._windows[parents], return_inverse=True)
         self._begun = self._begun[parents] | 1
+        self._reserve(len(parents), int(self._text.lengths[parents].max(initial=0)) + 1)
         self._text.select(parents)
         self._audio.select(kept)
         if not blocks:
@@ -132,16 +134,16 @@ class WhisperPredictor(Predictor):
         self._hidden = by_slot.index_select(0, on_device(self._text.slots, self._device))
 
     def _extend(self, tokens: Tensor, places: Tensor, visible: Tensor, *audio_plan: Any) -> Tensor:
-        attend = both(self._text.extend(places, visible), self._audio.read(*audio_plan))
-        return self._model.decode(self._model.embed(tokens, places), self._stub, attend)[0]
+        own, listening = self._text.extend(places, visible), self._audio.read(*audio_plan)
+        return self._model.decode_stored(self._model.embed(tokens, places), own, listening)
 
 
-def _start_logits(model: WhisperNetwork, listening: Attend, audio: Tensor, count: int) -> Tensor:
+def _start_logits(model: WhisperNetwork, listening: Attend, count: int) -> Tensor:
     """After the start token alone, for each of that many windows."""
     start = model.vocabulary.spaces["text"].specials["start"]
     text = model.embed(np.full(count, start), np.zeros(count, np.int64))
-    attend = both(packed_attention([1] * count, model.device), listening)
-    return model.logits("text", model.decode(text, audio, attend)[0])
+    own = packed_attention([1] * count, model.device)
+    return model.logits("text", model.decode_stored(text, own, listening))
 
 
 def _note_starts(layout: WhisperLayout, windows: Sequence[Window], logits: Tensor) -> None:
@@ -159,8 +161,8 @@ def languages_heard(
     layout: WhisperLayout, model: WhisperNetwork, audio: Tensor, lengths: list[int]
 ) -> list[str]:
     """The code of the language in each encoded window."""
-    listening = packed_attention([1] * len(lengths), model.device, lengths, lengths)
-    logits = _start_logits(model, listening, audio, len(lengths))
+    (cache := audio_cache(model, False)).add(audio, lengths)
+    logits = _start_logits(model, cache.attention(np.arange(len(lengths))), len(lengths))
     best = logits[:, 0, list(layout.languages.values())].argmax(1).tolist()
     return [list(layout.languages)[number] for number in best]
 

@@ -42,8 +42,9 @@ def two_way_attention(
     output = torch.empty_like(value, memory_format=torch.contiguous_format)
     scale = (query.shape[-1] ** -0.5 if scale is None else scale) * math.log2(math.e)
     for sequence in zip(*(x.split(lengths) for x in (query, key, value, output)), strict=True):
-        for q, k, v, out in zip(*(x.unbind(1) for x in sequence), strict=True):
-            q, k, v = q * scale, k - k.mean(0), v.contiguous().T
+        means = sequence[1].mean(0, keepdim=True)
+        for q, k, v, out, mean in zip(*(x.unbind(1) for x in (*sequence, means)), strict=True):
+            q, k, v = q * scale, k - mean, v.contiguous().T
             for some, into in zip(*(x.split(QUERIES_AT_ONCE) for x in (q, out)), strict=True):
                 weights = product(some, k).exp2_()
                 if (sums := weights.sum(1, keepdim=True)).max().item() > LARGEST_SUM:

@@ -8,26 +8,30 @@ import torch
 from torch import Tensor, nn
 
 from speechlm.nn.attention import Attend
-from speechlm.nn.cpu.linear import CpuLinear, packed, padded_rows, product
+from speechlm.nn.cpu.linear import (
+    FEWEST_ROWS,
+    WHISPER_ROWS,
+    CpuLinear,
+    packed,
+    padded_rows,
+    product,
+)
 
 # With more, a search with beams loses more in its steps than `EncodedAudio` saves before them.
 MOST_HEADS = 8
 
 
-def encoder_layer(layer: Any, rows: Tensor, attend: Attend) -> Tensor:
-    """It overwrites the (frames, width) rows."""
-    own, normed = layer.self_attn, layer.self_attn_layer_norm(rows)
-    projections = own.q_proj, own.k_proj, own.v_proj
-    query, key, value = (one(normed).unflatten(1, (own.num_heads, -1)) for one in projections)
-    rows += own.out_proj(attend(own, query, key, value, own.scaling).flatten(1))
-    normed, expand = layer.final_layer_norm(rows), layer.fc1
-    if type(expand) is CpuLinear and own.config.activation_function == "gelu":
-        inner = product(padded_rows(normed), expand.decoding_weight, expand.bias, gelu=True)[
-            : len(rows)
-        ]
-    else:
-        inner = layer.activation_fn(expand(normed))
-    return rows.add_(layer.fc2(inner))
+def feed_forward(layer: Any, rows: Tensor) -> None:
+    """Adds the block's output to the (frames, width) rows."""
+    expand, is_gelu = layer.fc1, layer.self_attn.config.activation_function == "gelu"
+    # The memory for all rows would go back to the kernel after each layer.
+    for some in rows.split(WHISPER_ROWS):
+        normed = layer.final_layer_norm(some)
+        if is_gelu and type(expand) is CpuLinear and len(some) >= FEWEST_ROWS:
+            inner = product(padded_rows(normed), expand.decoding_weight, expand.bias, gelu=True)
+        else:
+            inner = layer.activation_fn(expand(normed))
+        some += layer.fc2(inner)[: len(some)]
 
 
 class EncodedAudio:

@@ -8,8 +8,8 @@ import zlib
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from speechlm.errors import UserError
-from speechlm.formats.transfer import DownloadError, download
+from speechlm.errors import UserError, reworded
+from speechlm.formats.transfer import download
 from speechlm.storage import locked, staged_dir
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,14 @@ def fetch(archive: Archive, store: Path) -> Path:
         if folder.is_dir():
             return folder
         if not file.exists():
-            _download(archive, file)
+            logger.info(f"Downloading {archive.url} to {store}")
+            remedy = (
+                ". Run the same command to try again, or fetch it another way and save it as "
+                f"{file}, or give an unpacked copy with --corpus."
+            )
+            with reworded(after=remedy):
+                # An archive that is made on request may differ from one run to the next.
+                download(archive.url, file, "" if archive.checked_files else archive.checksum)
         algorithm = archive.checksum.partition(":")[0]
         if archive.checked_files is None:
             with file.open("rb") as opened:
@@ -69,19 +76,6 @@ def _check(archive: Archive, file: Path, found: str) -> None:
             f"{file} has the checksum {found}, not {archive.checksum}, so it is damaged or is "
             "another release. Delete it to download it again, or give your own copy with --corpus."
         )
-
-
-def _download(archive: Archive, file: Path) -> None:
-    logger.info(f"Downloading {archive.url} to {file.parent}")
-    # An archive that is made on request may differ from one run to the next.
-    version = "" if archive.checked_files else archive.checksum
-    try:
-        download(archive.url, file, version)
-    except DownloadError as error:
-        raise UserError(
-            f"{error}. Run the same command to try again, or fetch it another way and save it as "
-            f"{file}, or give an unpacked copy with --corpus."
-        ) from error
 
 
 def unpack(file: Path, folder: Path) -> None:

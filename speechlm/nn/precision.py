@@ -34,4 +34,7 @@ def set_precision(model: nn.Module, precision: str, device: torch.device) -> str
     if precision != "bf16" and device.type == "cpu":
         pack_weights(model)
         join_projections(model)
+        # glibc keeps freed memory up to twice the largest block that it has seen, if that is under
+        # 32 MB. Unlike mallopt, this leaves a program's own settings alone.
+        torch.empty(31 << 20, dtype=torch.uint8)
     return precision

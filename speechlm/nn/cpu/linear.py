@@ -13,8 +13,8 @@ from torch import Tensor, nn
 # oneDNN compiles a kernel for each new shape, so rows come in multiples of these.
 ROW_MULTIPLE = 32
 SMALL_MULTIPLE = 8
-# Those of Whisper's windows, and of their thirds, come in few counts as they are.
-WHISPER_ROWS = 500
+# Those of whole Whisper windows come in few counts as they are.
+WHISPER_ROWS = 1500
 # Below this, its cost for each call outweighs the gain.
 FEWEST_ROWS = 128
 # In decoding it wins from this many products on, and for any rows with this many weights.

@@ -8,14 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from speechlm.nn.attention import Attend
-from speechlm.nn.cpu.linear import (
-    FEWEST_ROWS,
-    WHISPER_ROWS,
-    CpuLinear,
-    packed,
-    padded_rows,
-    product,
-)
+from speechlm.nn.cpu.linear import CpuLinear, packed, padded_rows, product
 
 # With more, a search with beams loses more in its steps than `EncodedAudio` saves before them.
 MOST_HEADS = 8
@@ -24,14 +17,12 @@ MOST_HEADS = 8
 def feed_forward(layer: Any, rows: Tensor) -> None:
     """Adds the block's output to the (frames, width) rows."""
     expand, is_gelu = layer.fc1, layer.self_attn.config.activation_function == "gelu"
-    # The memory for all rows would go back to the kernel after each layer.
-    for some in rows.split(WHISPER_ROWS):
-        normed = layer.final_layer_norm(some)
-        if is_gelu and type(expand) is CpuLinear and len(some) >= FEWEST_ROWS:
-            inner = product(padded_rows(normed), expand.decoding_weight, expand.bias, gelu=True)
-        else:
-            inner = layer.activation_fn(expand(normed))
-        some += layer.fc2(inner)[: len(some)]
+    if is_gelu and type(expand) is CpuLinear:
+        normed = padded_rows(layer.final_layer_norm(rows))
+        inner = product(normed, expand.decoding_weight, expand.bias, gelu=True)
+    else:
+        inner = layer.activation_fn(expand(layer.final_layer_norm(rows)))
+    rows += layer.fc2(inner)[: len(rows)]
 
 
 class EncodedAudio:

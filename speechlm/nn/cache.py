@@ -18,6 +18,9 @@ from speechlm.nn.transfer import on_device
 # With `fixed_shapes`, attention reads at least this many positions.
 FEWEST_POSITIONS = 64
 
+# Takes a module, and its packed keys and values.
+Store = Callable[[Any, Tensor, Tensor], None]
+
 
 def rounded_up(count: int) -> int:
     """To the next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
@@ -75,13 +78,24 @@ class KeyValueCache:
 
         return attend
 
-    def store(self, lengths: Sequence[int]) -> Callable[[Any, Tensor, Tensor], None]:
-        """Makes new sequences. The result takes each module's packed keys and values of them."""
+    def store(self, lengths: Sequence[int]) -> Store:
+        """For new sequences."""
         slots = len(self.slots) + np.arange(len(lengths))
         self._contents = np.append(self._contents, self._contents.max(initial=0) + 1 + slots)
         self.slots, self.lengths = np.append(self.slots, slots), np.append(self.lengths, lengths)
         self._shared = np.pad(self._shared, (0, len(lengths)))
-        cells = self._cells(slots.repeat(lengths), np.concatenate(list(map(np.arange, lengths))))
+        return self._storing(slots.repeat(lengths), np.concatenate(list(map(np.arange, lengths))))
+
+    def append(self, owners: np.ndarray, ranks: np.ndarray) -> tuple[np.ndarray, Store]:
+        """For rows that are number `ranks[row]` of the new ones of a sequence; and their places."""
+        places = self.lengths[owners] + ranks
+        self.reserve(0, int(places.max()) + 1)
+        self.lengths = self.lengths + np.bincount(owners, minlength=len(self.lengths))
+        self._contents = self.slots
+        return places, self._storing(self.slots[owners], places)
+
+    def _storing(self, slots: np.ndarray, places: np.ndarray) -> Store:
+        cells = self._cells(slots, places)
 
         def store(module: Any, key: Tensor, value: Tensor) -> None:
             if module not in self._layers:
@@ -155,7 +169,15 @@ class KeyValueCache:
 
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
             queries = query.index_select(0, askers.flatten()).unflatten(0, askers.shape)
-            output = self._attend(module, queries.transpose(1, 2), first, visible, scale)
+            queries, heads = queries.transpose(1, 2), self._layers[module][0].shape[1]
+            if (sharing := query.shape[1] // heads) == 1:
+                output = self._attend(module, queries, first, visible, scale)
+            else:  # As in `extend`.
+                rows = queries.reshape(len(askers), heads, -1, query.shape[-1])
+                seen = visible.expand(-1, -1, askers.shape[1], -1).repeat(1, 1, sharing, 1)
+                output = self._attend(module, rows, first, seen, scale).reshape(
+                    *queries.shape[:3], -1
+                )
             return output.transpose(1, 2).flatten(0, 1).index_select(0, cells)
 
         return attend

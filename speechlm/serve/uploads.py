@@ -25,6 +25,7 @@ MAX_MINUTES = 60
 USUAL_SAMPLES = 48_000 * 2
 MAX_MEMORY_BYTES = 1 << 29
 CPU_SECONDS_A_MINUTE = 5
+LARGEST_WAV_BYTES = 2_000_000_000
 _TOO_COSTLY = "the file is damaged, or takes too much memory or time to decode ({})."
 
 
@@ -101,9 +102,9 @@ def _write_wav(source: str, target: str, share: float, minutes: int) -> tuple[fl
     with open_recording(source) as recording, open(target, "wb") as file:
         rate, frames = recording.rate, 0
         max_frames = 60 * minutes * min(rate, USUAL_SAMPLES // recording.channels)
-        with soundfile.SoundFile(
-            file, "w", rate, recording.channels, "FLOAT", format="RF64"
-        ) as wav:
+        # Reading RF64 costs a search of all its bytes for a file that was joined to it.
+        form = "WAV" if 4 * max_frames * recording.channels < LARGEST_WAV_BYTES else "RF64"
+        with soundfile.SoundFile(file, "w", rate, recording.channels, "FLOAT", format=form) as wav:
             for block in recording.blocks():
                 if (frames := frames + len(block)) > share * max_frames:
                     raise UserError(

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from speechlm.nn import block_sparse
 from speechlm.nn.attention import KERNELS, packed_attention
+from speechlm.nn.beam_cache import BeamCache
 from speechlm.nn.block_sparse import BLOCK, BlockSparseAttention
 from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.cpu.attention import ExplicitAttention
@@ -185,10 +186,10 @@ def test_an_accelerator_does_without_a_kernel_that_cannot_be_built(monkeypatch, 
     assert len(calls) == {"forward": 0, "backward": 1, "never": 3}[fails]
 
 
-@pytest.mark.parametrize("fixed_shapes", [False, True])
-def test_the_cache_follows_sequences_that_join_fork_and_end(fixed_shapes):
+@pytest.mark.parametrize("kind", ["plain", "fixed_shapes", "beams"])
+def test_the_cache_follows_sequences_that_join_fork_and_end(kind):
     generator, histories = np.random.default_rng(0), []
-    cache = KeyValueCache(torch.device("cpu"), fixed_shapes)
+    cache = BeamCache() if kind == "beams" else KeyValueCache(torch.device("cpu"), kind != "plain")
 
     def rows(count):
         """The values are narrower than the keys, as in latent attention."""

@@ -12,6 +12,7 @@ from speechlm.generate.output import Head, Output, Predictor
 from speechlm.models.causal_lm.ctc import CtcPrefixes
 from speechlm.models.causal_lm.loss import CTC
 from speechlm.models.causal_lm.network import MultiStreamLM
+from speechlm.nn.beam_cache import BeamCache
 from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.padding import EmbeddingHistory
 from speechlm.nn.replay import Replayed
@@ -30,7 +31,8 @@ class CausalPredictor(Predictor):
         if self._device.type != "cpu":
             self.prefill_size = 16_384
         self._step = Replayed(self._device)
-        self._cache = KeyValueCache(self._device, self._step.replays)
+        self._caches = KeyValueCache(self._device, self._step.replays), BeamCache()
+        self._cache: KeyValueCache | BeamCache = self._caches[0]
         self._history = None if model.packs else EmbeddingHistory()
         self._hidden = torch.empty(0, model.width, device=self._device, dtype=model.dtype)
         self._added: list[np.ndarray | None] = []
@@ -44,6 +46,8 @@ class CausalPredictor(Predictor):
             attend = self._history.add(packed.lengths)
         else:
             outputs = [*running, *new]
+            if not self._added and self._device.type == "cpu" and not self._step.replays:
+                self._cache = self._caches[all(one.search.beam_size > 1 for one in new)]
             slots = max(sum(one.sequences for one in outputs), len(self._added) + len(prompts))
             longest = max(
                 one.size + one.bounds.max_frames + max(one.head.delays) for one in outputs

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,12 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from speechlm.nn.attention import Attend, packed_attention
-from speechlm.nn.cpu.attention import EXPLICIT_UP_TO_KEYS, few_queries_attention
+from speechlm.nn.cpu.attention import (
+    EXPLICIT_UP_TO_KEYS,
+    RAGGED_FROM_SEQUENCES,
+    RaggedAttention,
+    few_queries_attention,
+)
 from speechlm.nn.transfer import on_device
 
 # With `fixed_shapes`, attention reads at least this many positions.
@@ -33,6 +38,34 @@ def _indexable(tensor: Tensor) -> Any:
     if not tensor.is_cpu:
         return tensor
     return (tensor.view(torch.int16) if tensor.element_size() == 2 else tensor.detach()).numpy()
+
+
+class _Prompts:
+    """An `Attend` that also stores the keys and values."""
+
+    def __init__(
+        self,
+        store: Store,
+        lengths: Sequence[int],
+        prefixes: Sequence[int] | None,
+        device: torch.device,
+    ) -> None:
+        self._store, self.lengths = store, lengths
+        self._attention = packed_attention(lengths, device, prefixes)
+
+    def __call__(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any
+    ) -> Tensor:
+        self._store(module, key, value)
+        return self._attention(module, query, key, value, scale)
+
+    def of_last_rows(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any
+    ) -> Tensor:
+        """With only the last query of each prompt, which sees all of its keys."""
+        self._store(module, key, value)
+        attention = packed_attention([1] * len(query), key.device, self.lengths, self.lengths)
+        return attention(module, query, key, value, scale)
 
 
 class KeyValueCache:
@@ -70,13 +103,7 @@ class KeyValueCache:
 
     def add(self, lengths: Sequence[int], prefixes: Sequence[int] | None = None) -> Attend:
         """For the packed prompts of new sequences."""
-        store, attention = self.store(lengths), packed_attention(lengths, self._device, prefixes)
-
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
-            store(module, key, value)
-            return attention(module, query, key, value, scale)
-
-        return attend
+        return _Prompts(self.store(lengths), lengths, prefixes, self._device)
 
     def store(self, lengths: Sequence[int]) -> Store:
         """For new sequences."""
@@ -141,10 +168,17 @@ class KeyValueCache:
     def extend(self, places: Tensor, visible: Tensor) -> Attend:
         """The rows are by slot."""
         slots = torch.arange(len(places), device=self._device)
+        is_plain = (
+            places.is_cpu and not self._fixed_shapes and visible.shape[-1] <= EXPLICIT_UP_TO_KEYS
+        )
+        is_ragged = is_plain and len(places) >= RAGGED_FROM_SEQUENCES
+        ragged = cache(lambda *shape: RaggedAttention(places.numpy() + 1, *shape))
 
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
             keys, values = self._layers[module]
             keys[slots, :, places], values[slots, :, places] = key, value
+            if is_ragged and query.shape == key.shape and query.dtype == torch.float32:
+                return ragged(*keys.shape[1:3])(query, keys, values, scale)
             # The heads that share keys stand in for several queries.
             queries = query.unflatten(1, (keys.shape[1], -1))
             return self._attend(module, queries, 0, visible, scale).flatten(1, 2)

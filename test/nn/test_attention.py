@@ -186,14 +186,21 @@ def test_an_accelerator_does_without_a_kernel_that_cannot_be_built(monkeypatch, 
     assert len(calls) == {"forward": 0, "backward": 1, "never": 3}[fails]
 
 
-@pytest.mark.parametrize("kind", ["plain", "fixed_shapes", "beams"])
-def test_the_cache_follows_sequences_that_join_fork_and_end(kind):
+@pytest.mark.parametrize("kind", ["plain", "fixed_shapes", "beams", "ragged"])
+def test_the_cache_follows_sequences_that_join_fork_and_end(kind, monkeypatch):
+    monkeypatch.setattr("speechlm.nn.cache.RAGGED_FROM_SEQUENCES", 1)
     generator, histories = np.random.default_rng(0), []
-    cache = BeamCache() if kind == "beams" else KeyValueCache(torch.device("cpu"), kind != "plain")
+    cache = (
+        BeamCache()
+        if kind == "beams"
+        else KeyValueCache(torch.device("cpu"), kind == "fixed_shapes")
+    )
 
     def rows(count):
         """The values are narrower than the keys, as in latent attention."""
-        return (torch.randn(count, heads, size) for heads, size in ((4, 16), (2, 16), (2, 8)))
+        shared = 4 if kind == "ragged" else 2
+        sizes = (4, 16), (shared, 16), (shared, 8)
+        return (torch.randn(count, heads, size) for heads, size in sizes)
 
     for step in range(90):
         cache.reserve(4 + step // 10, step + 10)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from speechlm.nn.cpu.linear import product
 
@@ -20,6 +21,8 @@ QUERIES_AT_ONCE = 250
 LARGEST_SUM = 2.0**100
 # Beyond this, a decoding step waits for memory under either kernel.
 EXPLICIT_UP_TO_KEYS = 512
+# For fewer sequences, listing their keys costs more than reading their padding.
+RAGGED_FROM_SEQUENCES = 16
 
 
 def few_queries_attention(
@@ -29,6 +32,39 @@ def few_queries_attention(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = torch.add(torch.where(visible, 0.0, -torch.inf), query @ key.mT, alpha=scale)
     return scores.softmax(-1) @ value
+
+
+class RaggedAttention:
+    """For a step with one query a head. Unlike a batched product, it reads no padding.
+
+    Each head's keys are a bag of a cache's rows. The kernels of `embedding_bag` give their weighted
+    sum and, as the gradient of those weights, their products with a query.
+    """
+
+    def __init__(self, lengths: np.ndarray, heads: int, capacity: int) -> None:
+        sizes = lengths.repeat(heads)
+        starts, bags = sizes.cumsum() - sizes, np.arange(len(sizes)).repeat(sizes)
+        places, longest = np.arange(len(bags)) - starts.repeat(sizes), sizes.max()
+        self._scores = torch.full((len(sizes), longest), -torch.inf)
+        arrays = starts, bags, bags * capacity + places, bags * longest + places
+        self._starts, self._bags, self._rows, self._cells = map(torch.from_numpy, arrays)
+
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+        """The keys and values are whole (slots, heads, capacity, head_size) caches."""
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        keys, values, rows, starts = (
+            keys.flatten(0, 2),
+            values.flatten(0, 2),
+            self._rows,
+            self._starts,
+        )
+        scores = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+            (query * scale).flatten(0, 1), keys, rows, starts, self._bags, 0
+        )
+        self._scores.view(-1).scatter_(0, self._cells, scores)
+        weights = self._scores.softmax(-1).view(-1).index_select(0, self._cells)
+        output = embedding_bag(rows, values, starts, mode="sum", per_sample_weights=weights)
+        return output.unflatten(0, query.shape[:2])
 
 
 def two_way_attention(

@@ -78,7 +78,7 @@ class CpuLinear(nn.Linear):
 
     def decode(self, rows: Tensor) -> Tensor:
         count, size = rows.shape[0], self.in_features * self.out_features
-        is_large = self.packed is not None or size >= MANY_WEIGHTS
+        is_large = size >= (MANY_WEIGHTS if self.packed is None else FEWEST_PACKED)
         if count * size < (1 if is_large else MANY_PRODUCTS):
             return nn.functional.linear(rows, self.weight, self.bias)
         output = product(padded_rows(rows), self.decoding_weight, self.bias)

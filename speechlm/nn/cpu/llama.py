@@ -4,14 +4,14 @@ The results are those of transformers' own layers, which still run on other devi
 precisions and under the compiler.
 """
 
-from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaRMSNorm
 
-from speechlm.nn.cpu.linear import FEWEST_PACKED, CpuLinear, padded_rows
+from speechlm.nn.cpu.linear import FEWEST_PACKED, CpuLinear, packed, padded_rows
 
 _QKV, _GATED = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
@@ -118,21 +118,34 @@ def decode_directly(
     """The whole backbone, in place and past its modules, whose calls take a small model's time."""
     count, size = len(embeddings), llama.config.head_dim
     cos, sin = (table.transpose(0, 1) for table in llama.rotary_emb(embeddings, positions[None]))
-    sin = sin[..., : size // 2]
+    half = size // 2
+    turns = torch.complex(cos[..., :half], sin := sin[..., :half])
     rows, last = padded_rows(embeddings).clone(), llama.layers[-1]
     for layer in llama.layers:
-        own, mlp, normed = layer.self_attn, layer.mlp, _normed(layer.input_layernorm, rows)
-        query, key, value = (
-            part[:count].view(count, -1, size) for part in _each_times(own, _QKV, normed)
-        )
-        query, key = _rotated(query, cos, sin, 1), _rotated(key, cos, sin, 1)
-        attended = attend(own, query, key, value, own.scaling).flatten(1)
+        own, mlp = layer.self_attn, layer.mlp
+        heads = _projected(own, _QKV, layer.input_layernorm, rows)[:count].view(count, 3, -1, size)
+        query, key, value = heads.unbind(1)
+        if "joined" in vars(own):
+            torch.view_as_complex(heads[:, :2].view(count, -1, half, 2)).mul_(turns)
+        else:
+            query, key = _rotated(query, cos, sin, 1), _rotated(key, cos, sin, 1)
         if layer is last and wanted_rows is not None:
-            rows, attended, count = rows[wanted_rows], attended[wanted_rows], len(wanted_rows)
-        rows[:count].add_(_times(own.o_proj, attended))
-        gate, up = _each_times(mlp, _GATED, _normed(layer.post_attention_layernorm, rows))
+            if _are_last_rows(wanted_rows, attend):
+                attended = attend.of_last_rows(own, query[wanted_rows], key, value, own.scaling)
+            else:
+                attended = attend(own, query, key, value, own.scaling)[wanted_rows]
+            rows, count = rows[wanted_rows], len(wanted_rows)
+        else:
+            attended = attend(own, query, key, value, own.scaling)
+        rows[:count].add_(_times(own.o_proj, attended.flatten(1)))
+        gate, up = _projected(mlp, _GATED, layer.post_attention_layernorm, rows).chunk(2, dim=1)
         rows += _times(mlp.down_proj, nn.functional.silu(gate).mul_(up))
     return _normed(llama.norm, rows[:count])
+
+
+def _are_last_rows(rows: Tensor, attend: Any) -> bool:
+    """Of prompts that are being read into a cache."""
+    return hasattr(attend, "of_last_rows") and (rows + 1).tolist() == [*accumulate(attend.lengths)]
 
 
 def _normed(norm: Any, rows: Tensor) -> Tensor:
@@ -143,23 +156,38 @@ def _times(layer: nn.Module, rows: Tensor) -> Tensor:
     return layer.decode(rows) if type(layer) is CpuLinear else layer.forward(rows)
 
 
-def _each_times(holder: Any, names: tuple[str, ...], rows: Tensor) -> Sequence[Tensor]:
-    if (joined := vars(holder).get("joined")) is None:
-        return [_times(getattr(holder, name), rows) for name in names]
-    return _times(joined, rows).chunk(len(names), dim=1)
+def _projected(holder: Any, names: tuple[str, ...], norm: Any, rows: Tensor) -> Tensor:
+    """The outputs of these layers, side by side."""
+    if (joined := vars(holder).get("joined")) is not None:
+        return _times(joined, rows * _inverse_rms(rows, norm.variance_epsilon))
+    normed = _normed(norm, rows)
+    return torch.cat([_times(getattr(holder, name), normed) for name in names], dim=1)
 
 
+@torch.no_grad()
 def join_projections(model: nn.Module) -> None:
     """Small layers with one input become one call, for a model whose weights no longer change."""
     for layer in (one for one in model.modules() if type(one) is _Layer):
-        for holder, names in (layer.self_attn, _QKV), (layer.mlp, _GATED):
-            parts: Any = [getattr(holder, name) for name in names]
-            is_plain = all(type(one) in (nn.Linear, CpuLinear) for one in parts)
-            if is_plain and parts[0].weight.numel() < FEWEST_PACKED:
-                weight = torch.cat([one.weight.detach() for one in parts])
-                joined = type(parts[0])(*weight.T.shape, bias=False, device="meta")
-                joined.weight = nn.Parameter(weight, requires_grad=False)
-                vars(holder)["joined"] = joined  # As a submodule, it would be among the weights.
+        _join(layer.self_attn, _QKV, layer.input_layernorm)
+        _join(layer.mlp, _GATED, layer.post_attention_layernorm)
+
+
+def _join(holder: Any, names: tuple[str, ...], norm: Any) -> None:
+    parts: Any = [getattr(holder, name) for name in names]
+    is_plain = all(type(one) in (nn.Linear, CpuLinear) for one in parts)
+    if not is_plain or parts[0].weight.numel() >= FEWEST_PACKED:
+        return
+    weights = [one.weight * norm.weight for one in parts]
+    for number in (0, 1) if names is _QKV else ():
+        # Two features that rotate together become one complex number. Scores stay as they are.
+        halves = weights[number].unflatten(0, (-1, 2, holder.head_dim // 2))
+        weights[number] = halves.transpose(1, 2).flatten(0, 2)
+    weight = torch.cat(weights)
+    joined = type(parts[0])(*weight.T.shape, bias=False, device="meta")
+    joined.weight = nn.Parameter(weight, requires_grad=False)
+    if isinstance(joined, CpuLinear):
+        joined.packed = packed(weight)
+    vars(holder)["joined"] = joined  # As a submodule, it would be among the weights.
 
 
 def use_cpu_llama(backbone: nn.Module) -> None:

@@ -198,9 +198,12 @@ def test_the_cache_follows_sequences_that_join_fork_and_end(kind, monkeypatch):
 
     def rows(count):
         """The values are narrower than the keys, as in latent attention."""
-        shared = 4 if kind == "ragged" else 2
-        sizes = (4, 16), (shared, 16), (shared, 8)
-        return (torch.randn(count, heads, size) for heads, size in sizes)
+        return (torch.randn(count, heads, size) for heads, size in ((4, 16), (2, 16), (2, 8)))
+
+    def attended(attend, query, *shared):
+        """The ragged kernel is for heads that have keys of their own."""
+        own = (x.repeat_interleave(2, dim=1) if kind == "ragged" else x for x in shared)
+        return attend("layer", query, *own, 0.3)
 
     for step in range(90):
         cache.reserve(4 + step // 10, step + 10)
@@ -208,7 +211,7 @@ def test_the_cache_follows_sequences_that_join_fork_and_end(kind, monkeypatch):
             lengths = generator.integers(1, 10, size=2).tolist()
             cache.reserve(len(histories) + 2, step + 10)
             query, key, value = rows(sum(lengths))
-            cache.add(lengths)("layer", query, key, value, 0.3)
+            attended(cache.add(lengths), query, key, value)
             histories += zip(key.split(lengths), value.split(lengths), strict=True)
         parents = generator.integers(len(histories), size=generator.integers(1, 5 + step // 10))
         cache.select(parents)
@@ -219,5 +222,5 @@ def test_the_cache_follows_sequences_that_join_fork_and_end(kind, monkeypatch):
         ]
         expected = [plain(q[None], *h, 999) for q, h in zip(query, histories, strict=True)]
         order, places, visible = map(torch.from_numpy, cache.plan_step())
-        output = cache.extend(places, visible)("layer", query[order], key[order], value[order], 0.3)
+        output = attended(cache.extend(places, visible), query[order], key[order], value[order])
         torch.testing.assert_close(output[cache.slots], torch.cat(expected))

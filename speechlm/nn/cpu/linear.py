@@ -32,8 +32,8 @@ ONEDNN_IS_FASTER = (
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
     """left @ right.T + bias"""
-    then = ("gelu", [], "none") if gelu else ("none", [], "")
-    return torch.ops.mkldnn._linear_pointwise(left, right, bias, *then)
+    activation, algorithm = ("gelu", "none") if gelu else ("none", "")
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, activation, [], algorithm)
 
 
 def packed(right: Tensor) -> Tensor:

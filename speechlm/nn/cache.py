@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,60 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from speechlm.nn.attention import Attend, packed_attention
-from speechlm.nn.cpu.attention import EXPLICIT_UP_TO_KEYS, few_queries_attention
+from speechlm.nn.cpu.attention import (
+    EXPLICIT_UP_TO_KEYS,
+    RAGGED_FROM_SEQUENCES,
+    RaggedAttention,
+    few_queries_attention,
+)
 from speechlm.nn.transfer import on_device
 
 # With `fixed_shapes`, attention reads at least this many positions.
 FEWEST_POSITIONS = 64
+
+# Takes a module, and its packed keys and values.
+Store = Callable[[Any, Tensor, Tensor], None]
 
 
 def rounded_up(count: int) -> int:
     """To the next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
     unit = 1 << max(0, (count - 1).bit_length() - 2)
     return -(-count // unit) * unit
+
+
+def _indexable(tensor: Tensor) -> Any:
+    """NumPy, which has no bf16, copies whole rows where torch on a CPU copies each number."""
+    if not tensor.is_cpu:
+        return tensor
+    return (tensor.view(torch.int16) if tensor.element_size() == 2 else tensor.detach()).numpy()
+
+
+class _Prompts:
+    """An `Attend` that also stores the keys and values."""
+
+    def __init__(
+        self,
+        store: Store,
+        lengths: Sequence[int],
+        prefixes: Sequence[int] | None,
+        device: torch.device,
+    ) -> None:
+        self._store, self.lengths = store, lengths
+        self._attention = packed_attention(lengths, device, prefixes)
+
+    def __call__(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any
+    ) -> Tensor:
+        self._store(module, key, value)
+        return self._attention(module, query, key, value, scale)
+
+    def of_last_rows(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any
+    ) -> Tensor:
+        """With only the last query of each prompt, which sees all of its keys."""
+        self._store(module, key, value)
+        attention = packed_attention([1] * len(query), key.device, self.lengths, self.lengths)
+        return attention(module, query, key, value, scale)
 
 
 class KeyValueCache:
@@ -39,6 +82,8 @@ class KeyValueCache:
         self._layers: dict[Any, list[Tensor]] = {}  # Two of (slots, heads, positions, head_size).
         self.lengths = self.slots = np.empty(0, np.int64)
         self._contents = self.slots  # Sequences of one number hold the same.
+        self._shared = np.empty((0, 0), np.int64)
+        """For two sequences, the positions from before they forked."""
 
     def reserve(self, slots: int, positions: int) -> bool:
         """For all that the sequences may come to. Returns whether the tensors were replaced."""
@@ -56,31 +101,36 @@ class KeyValueCache:
                 self._in_use(stored[number]).copy_(old)
         return True
 
-    def add(
-        self,
-        lengths: Sequence[int],
-        prefixes: Sequence[int] | None = None,
-        query_lengths: Sequence[int] | None = None,
-    ) -> Attend:
-        """For the packed prompts of new sequences. With `query_lengths`, keys are an encoder's."""
+    def add(self, lengths: Sequence[int], prefixes: Sequence[int] | None = None) -> Attend:
+        """For the packed prompts of new sequences."""
+        return _Prompts(self.store(lengths), lengths, prefixes, self._device)
+
+    def store(self, lengths: Sequence[int]) -> Store:
+        """For new sequences."""
         slots = len(self.slots) + np.arange(len(lengths))
         self._contents = np.append(self._contents, self._contents.max(initial=0) + 1 + slots)
         self.slots, self.lengths = np.append(self.slots, slots), np.append(self.lengths, lengths)
-        attention = packed_attention(query_lengths or lengths, self._device, prefixes, lengths)
-        owners = self._moved(slots.repeat(lengths))
-        places = self._moved(np.concatenate([np.arange(length) for length in lengths]))
+        self._shared = np.pad(self._shared, (0, len(lengths)))
+        return self._storing(slots.repeat(lengths), np.concatenate(list(map(np.arange, lengths))))
 
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
+    def append(self, owners: np.ndarray, ranks: np.ndarray) -> tuple[np.ndarray, Store]:
+        """For rows that are number `ranks[row]` of the new ones of a sequence; and their places."""
+        places = self.lengths[owners] + ranks
+        self.reserve(0, int(places.max()) + 1)
+        self.lengths = self.lengths + np.bincount(owners, minlength=len(self.lengths))
+        self._contents = self.slots
+        return places, self._storing(self.slots[owners], places)
+
+    def _storing(self, slots: np.ndarray, places: np.ndarray) -> Store:
+        cells = self._cells(slots, places)
+
+        def store(module: Any, key: Tensor, value: Tensor) -> None:
             if module not in self._layers:
                 self._layers[module] = [self._allocate(key), self._allocate(value)]
             for stored, rows in zip(self._layers[module], (key, value), strict=True):
-                if len(slots) == 1:  # A Whisper's window on a CPU, where indexing is slow.
-                    stored[slots[0], :, : lengths[0]] = rows.transpose(0, 1)
-                else:
-                    stored[owners, :, places] = rows
-            return attention(module, query, key, value, scale)
+                _indexable(stored)[cells] = _indexable(rows)
 
-        return attend
+        return store
 
     def select(self, sequences: np.ndarray) -> None:
         """Keep these, in this order; one may be named several times. Only a few are copied."""
@@ -92,14 +142,21 @@ class KeyValueCache:
             if slot < count:
                 holders[content].append(slot)
         sources, self._contents = self.slots[sequences], self._contents[sequences]
-        self.lengths = self.lengths[sequences]
+        np.fill_diagonal(self._shared, self.lengths)
+        with_slot = np.zeros((count, max(count, len(self.slots))), np.int64)
+        with_slot[:, self.slots] = self._shared[sequences]
+        self.lengths, self._shared = self.lengths[sequences], with_slot[:, sources]
         self.slots = np.array([(holders[c] or [-1]).pop() for c in self._contents.tolist()], int)
         if (moved := self.slots < 0).any():
             self.slots[moved] = sorted(set(range(count)) - set(self.slots.tolist()))
-            source, target = self._moved(sources[moved]), self._moved(self.slots[moved])
-            longest = self.lengths[moved].max()
-            for stored in (one[:, :, :longest] for pair in self._layers.values() for one in pair):
-                stored.index_copy_(0, target, stored.index_select(0, source))
+            # A beam mostly takes the slot of one that it forked from lately.
+            places, kept = np.arange(self._longest()), with_slot[moved, self.slots[moved]]
+            rows, places = np.nonzero(
+                (places >= kept[:, None]) & (places < self.lengths[moved, None])
+            )
+            source, target = (self._cells(x[moved][rows], places) for x in (sources, self.slots))
+            for stored in (_indexable(one) for pair in self._layers.values() for one in pair):
+                stored[target] = stored[source]
 
     def plan_step(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For one more token of every sequence. By slot: its sequence, place and visible keys."""
@@ -111,10 +168,17 @@ class KeyValueCache:
     def extend(self, places: Tensor, visible: Tensor) -> Attend:
         """The rows are by slot."""
         slots = torch.arange(len(places), device=self._device)
+        is_plain = (
+            places.is_cpu and not self._fixed_shapes and visible.shape[-1] <= EXPLICIT_UP_TO_KEYS
+        )
+        is_ragged = is_plain and len(places) >= RAGGED_FROM_SEQUENCES
+        ragged = cache(lambda *shape: RaggedAttention(places.numpy() + 1, *shape))
 
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
             keys, values = self._layers[module]
             keys[slots, :, places], values[slots, :, places] = key, value
+            if is_ragged and query.shape == key.shape and query.dtype == torch.float32:
+                return ragged(*keys.shape[1:3])(query, keys, values, scale)
             # The heads that share keys stand in for several queries.
             queries = query.unflatten(1, (keys.shape[1], -1))
             return self._attend(module, queries, 0, visible, scale).flatten(1, 2)
@@ -139,7 +203,15 @@ class KeyValueCache:
 
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
             queries = query.index_select(0, askers.flatten()).unflatten(0, askers.shape)
-            output = self._attend(module, queries.transpose(1, 2), first, visible, scale)
+            queries, heads = queries.transpose(1, 2), self._layers[module][0].shape[1]
+            if (sharing := query.shape[1] // heads) == 1:
+                output = self._attend(module, queries, first, visible, scale)
+            else:  # As in `extend`.
+                rows = queries.reshape(len(askers), heads, -1, query.shape[-1])
+                seen = visible.expand(-1, -1, askers.shape[1], -1).repeat(1, 1, sharing, 1)
+                output = self._attend(module, rows, first, seen, scale).reshape(
+                    *queries.shape[:3], -1
+                )
             return output.transpose(1, 2).flatten(0, 1).index_select(0, cells)
 
         return attend
@@ -150,6 +222,12 @@ class KeyValueCache:
         if rows.is_cpu and rows.dtype == torch.float32 and longest <= EXPLICIT_UP_TO_KEYS:
             return few_queries_attention(rows, keys, values, visible, scale)
         return scaled_dot_product_attention(rows, keys, values, visible, scale=scale)
+
+    def _cells(self, slots: np.ndarray, places: np.ndarray) -> tuple:
+        """An index into what `_indexable` gives."""
+        if self._device.type == "cpu":
+            return slots, slice(None), places
+        return self._moved(slots), slice(None), self._moved(places)
 
     def _visible(self, lengths: np.ndarray) -> np.ndarray:
         longest = int(lengths.max())

@@ -5,6 +5,8 @@ from torch import nn
 
 from speechlm.errors import UserError
 from speechlm.nn.cpu.int8 import use_int8
+from speechlm.nn.cpu.linear import pack_weights
+from speechlm.nn.cpu.llama import join_projections
 
 
 def has_bf16_units(device: torch.device) -> bool:
@@ -29,4 +31,10 @@ def set_precision(model: nn.Module, precision: str, device: torch.device) -> str
             if parameter.is_floating_point():
                 parameter.data = parameter.data.bfloat16()
     model.to(device)
+    if precision != "bf16" and device.type == "cpu":
+        pack_weights(model)
+        join_projections(model)
+        # glibc keeps freed memory up to twice the largest block that it has seen, if that is under
+        # 32 MB. Unlike mallopt, this leaves a program's own settings alone.
+        torch.empty(31 << 20, dtype=torch.uint8)
     return precision

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from speechlm.nn import block_sparse
 from speechlm.nn.attention import KERNELS, packed_attention
+from speechlm.nn.beam_cache import BeamCache
 from speechlm.nn.block_sparse import BLOCK, BlockSparseAttention
 from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.cpu.attention import ExplicitAttention
@@ -185,14 +186,24 @@ def test_an_accelerator_does_without_a_kernel_that_cannot_be_built(monkeypatch, 
     assert len(calls) == {"forward": 0, "backward": 1, "never": 3}[fails]
 
 
-@pytest.mark.parametrize("fixed_shapes", [False, True])
-def test_the_cache_follows_sequences_that_join_fork_and_end(fixed_shapes):
+@pytest.mark.parametrize("kind", ["plain", "fixed_shapes", "beams", "ragged"])
+def test_the_cache_follows_sequences_that_join_fork_and_end(kind, monkeypatch):
+    monkeypatch.setattr("speechlm.nn.cache.RAGGED_FROM_SEQUENCES", 1)
     generator, histories = np.random.default_rng(0), []
-    cache = KeyValueCache(torch.device("cpu"), fixed_shapes)
+    cache = (
+        BeamCache()
+        if kind == "beams"
+        else KeyValueCache(torch.device("cpu"), kind == "fixed_shapes")
+    )
 
     def rows(count):
         """The values are narrower than the keys, as in latent attention."""
         return (torch.randn(count, heads, size) for heads, size in ((4, 16), (2, 16), (2, 8)))
+
+    def attended(attend, query, *shared):
+        """The ragged kernel is for heads that have keys of their own."""
+        own = (x.repeat_interleave(2, dim=1) if kind == "ragged" else x for x in shared)
+        return attend("layer", query, *own, 0.3)
 
     for step in range(90):
         cache.reserve(4 + step // 10, step + 10)
@@ -200,7 +211,7 @@ def test_the_cache_follows_sequences_that_join_fork_and_end(fixed_shapes):
             lengths = generator.integers(1, 10, size=2).tolist()
             cache.reserve(len(histories) + 2, step + 10)
             query, key, value = rows(sum(lengths))
-            cache.add(lengths)("layer", query, key, value, 0.3)
+            attended(cache.add(lengths), query, key, value)
             histories += zip(key.split(lengths), value.split(lengths), strict=True)
         parents = generator.integers(len(histories), size=generator.integers(1, 5 + step // 10))
         cache.select(parents)
@@ -211,5 +222,5 @@ def test_the_cache_follows_sequences_that_join_fork_and_end(fixed_shapes):
         ]
         expected = [plain(q[None], *h, 999) for q, h in zip(query, histories, strict=True)]
         order, places, visible = map(torch.from_numpy, cache.plan_step())
-        output = cache.extend(places, visible)("layer", query[order], key[order], value[order], 0.3)
+        output = attended(cache.extend(places, visible), query[order], key[order], value[order])
         torch.testing.assert_close(output[cache.slots], torch.cat(expected))

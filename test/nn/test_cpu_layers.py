@@ -9,9 +9,10 @@ from transformers import LlamaConfig, LlamaModel
 
 from speechlm.nn import attention
 from speechlm.nn.attention import IMPLEMENTATION, packed_attention
+from speechlm.nn.backbones import run_packed
 from speechlm.nn.cpu import linear as cpu_linear
 from speechlm.nn.cpu.int8 import use_int8
-from speechlm.nn.cpu.llama import use_cpu_llama
+from speechlm.nn.cpu.llama import join_projections, use_cpu_llama
 
 needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN needs an x86 CPU")
 
@@ -35,16 +36,22 @@ def test_onednn_gives_what_a_linear_layer_gives(monkeypatch, count, outputs):
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
     with torch.inference_mode():
         torch.testing.assert_close(ours(rows), results[1][0], atol=1e-4, rtol=1e-4)
+        monkeypatch.setattr(cpu_linear, "FEWEST_PACKED", 0)
+        cpu_linear.pack_weights(ours)
+        ours.weight.zero_()  # So that only the packed copy gives the result.
+        for some in rows, rows[:, :3]:
+            torch.testing.assert_close(ours(some), plain(some), atol=1e-4, rtol=1e-4)
 
 
 @needs_x86
-@pytest.mark.parametrize("scale", [None, 1, 0.3])
+@pytest.mark.parametrize("scale", [None, 1, 0.3, 8])  # The last overflows.
 @torch.inference_mode()
 def test_onednn_attends_as_torch_does(monkeypatch, scale):
     monkeypatch.setattr(attention, "ONEDNN_IS_FASTER", True)
     monkeypatch.setattr(attention.PackedAttention, "_plain", None)
     lengths = [1000, 1013]
     rows = torch.randn(3, sum(lengths), 2, 8, generator=torch.Generator().manual_seed(0))
+    rows[1] += 3  # Far below 0 for some queries, whose weights must not underflow.
     attend = torch.nn.functional.scaled_dot_product_attention
     expected = [attend(*one, scale=scale) for one in rows.transpose(1, 2).split(lengths, 2)]
     output = packed_attention(lengths, rows.device, lengths)(None, *rows, scale)
@@ -94,3 +101,13 @@ def test_a_packed_llama_gives_what_transformers_gives_for_each_sequence(lengths,
     rows = torch.randn(1, sum(lengths), 32) + 0.5
     results = output_and_gradients(ours, rows, packed), output_and_gradients(plain, rows, alone)
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+    ours.forward = None  # Decoding does without it.
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    only = {"wanted_rows": torch.tensor(wanted)} if wanted else {}
+    for prepare in cpu_linear.use_cpu_linear, join_projections:
+        prepare(ours)
+        with torch.inference_mode():
+            attend = packed_attention(lengths, rows.device)
+            output = run_packed(ours, rows[0], positions, attend, **only)
+        torch.testing.assert_close(output, results[1][0][0], atol=1e-3, rtol=1e-3)

@@ -1,6 +1,6 @@
 """transformers' Whisper, run on packed rows so that each utterance has only its own length."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from speechlm.config.model import LoraConfig
 from speechlm.data.packing import Packed
 from speechlm.models.whisper.new_languages import source_rows, with_moved_ids
 from speechlm.nn.attention import IMPLEMENTATION, Attend, packed_attention
+from speechlm.nn.cpu import linear
+from speechlm.nn.cpu.whisper import feed_forward
 from speechlm.nn.dropout import layer_dropout
 from speechlm.nn.network import ByHead, Network, State, Weights
 from speechlm.nn.transfer import on_device
@@ -23,6 +25,15 @@ from speechlm.tokenizers.whisper_encoder import PackedWhisperEncoder
 def both(own: Attend, audio: Attend) -> Attend:
     """A decoder layer has two attentions, of which the one over its own tokens is causal."""
     return lambda module, *tensors: (own if module.is_causal else audio)(module, *tensors)
+
+
+def _attended(module: Any, rows: Tensor, attend: Attend, is_own: bool = True) -> Tensor:
+    """Without transformers' copies. Keys and values that are not the rows' own are stored."""
+    query = module.q_proj(rows).unflatten(1, (module.num_heads, -1))
+    key = value = query
+    if is_own:
+        key, value = module.k_proj(rows).view_as(query), module.v_proj(rows).view_as(query)
+    return module.out_proj(attend(module, query, key, value, module.scaling).flatten(1))
 
 
 class WhisperNetwork(Network):
@@ -99,6 +110,22 @@ class WhisperNetwork(Network):
         encoder, trim = self.backbone.model.encoder, self.config.whisper.trim
         return PackedWhisperEncoder(encoder, lengths, trim, self.device, packed_attention)
 
+    @property
+    def uses_onednn(self) -> bool:
+        return linear.ONEDNN_IS_FASTER and self.device.type == "cpu" and self.dtype == torch.float32
+
+    def encode(self, windows: Sequence[np.ndarray]) -> tuple[Tensor, list[int]]:
+        """For decoding: their (1, frames, width) encoding, and the frames of each."""
+        encoder, own = self.encoder(list(map(len, windows))), self.backbone.model.encoder
+        mel = on_device(np.concatenate(windows), self.device, self.dtype)
+        if not (self.uses_onednn and torch.is_inference_mode_enabled()):
+            return encoder.encode(mel), encoder.lengths
+        rows = encoder.embed(mel)[0]
+        for layer in own.layers:
+            rows += _attended(layer.self_attn, layer.self_attn_layer_norm(rows), encoder.attend)
+            feed_forward(layer, rows)
+        return own.layer_norm(rows)[None], encoder.lengths
+
     def run_layers(self, packed: Packed, span: range, state: State) -> State | ByHead:
         """The state is the audio's rows and, once the decoder has begun, the text's."""
         clips, layers = packed.inputs.clips["audio"], self.layers()
@@ -145,6 +172,15 @@ class WhisperNetwork(Network):
         for layer in self.backbone.model.decoder.layers if layers is None else layers:
             text = layer(text, None, audio, attend=attend)
         return text
+
+    def decode_stored(self, text: Tensor, own: Attend, audio: Attend) -> Tensor:
+        """Like `decode`, where `audio` reads a cache. It gives (tokens, width)."""
+        rows = text[0]
+        for layer in self.backbone.model.decoder.layers:
+            rows = rows + _attended(layer.self_attn, layer.self_attn_layer_norm(rows), own)
+            rows += _attended(layer.encoder_attn, layer.encoder_attn_layer_norm(rows), audio, False)
+            rows += layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(rows))))
+        return rows
 
     def head(self, name: str, hidden: Tensor) -> list[Tensor]:
         hidden = self.backbone.model.decoder.layer_norm(hidden)

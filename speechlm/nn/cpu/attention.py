@@ -4,19 +4,25 @@ While a sequence's scores fit in a CPU's cache, keeping them for the backward pa
 torch's fused kernel, which computes them again.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from speechlm.nn.cpu.linear import product
 
 # So many queries' scores stay near the cores.
-QUERIES_AT_ONCE = 375
+QUERIES_AT_ONCE = 250
+# Weights that add up to less than this can multiply any values without overflowing.
+LARGEST_SUM = 2.0**100
 # Beyond this, a decoding step waits for memory under either kernel.
 EXPLICIT_UP_TO_KEYS = 512
+# For fewer sequences, listing their keys costs more than reading their padding.
+RAGGED_FROM_SEQUENCES = 16
 
 
 def few_queries_attention(
@@ -28,17 +34,60 @@ def few_queries_attention(
     return scores.softmax(-1) @ value
 
 
+class RaggedAttention:
+    """For a step with one query a head. Unlike a batched product, it reads no padding.
+
+    Each head's keys are a bag of a cache's rows. The kernels of `embedding_bag` give their weighted
+    sum and, as the gradient of those weights, their products with a query.
+    """
+
+    def __init__(self, lengths: np.ndarray, heads: int, capacity: int) -> None:
+        sizes = lengths.repeat(heads)
+        starts, bags = sizes.cumsum() - sizes, np.arange(len(sizes)).repeat(sizes)
+        places, longest = np.arange(len(bags)) - starts.repeat(sizes), sizes.max()
+        self._scores = torch.full((len(sizes), longest), -torch.inf)
+        arrays = starts, bags, bags * capacity + places, bags * longest + places
+        self._starts, self._bags, self._rows, self._cells = map(torch.from_numpy, arrays)
+
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+        """The keys and values are whole (slots, heads, capacity, head_size) caches."""
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        keys, values, rows, starts = (
+            keys.flatten(0, 2),
+            values.flatten(0, 2),
+            self._rows,
+            self._starts,
+        )
+        scores = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+            (query * scale).flatten(0, 1), keys, rows, starts, self._bags, 0
+        )
+        self._scores.view(-1).scatter_(0, self._cells, scores)
+        weights = self._scores.softmax(-1).view(-1).index_select(0, self._cells)
+        output = embedding_bag(rows, values, starts, mode="sum", per_sample_weights=weights)
+        return output.unflatten(0, query.shape[:2])
+
+
 def two_way_attention(
     lengths: list[int], query: Tensor, key: Tensor, value: Tensor, scale: float | None
 ) -> Tensor:
-    """For long sequences in inference, where oneDNN is faster than the fused kernel's MKL."""
-    output, pack = torch.empty_like(value), torch.ops.mkldnn._reorder_linear_weight
-    query = query if scale == 1 else query * (query.shape[-1] ** -0.5 if scale is None else scale)
+    """For long sequences in inference, where oneDNN is faster than the fused kernel's MKL.
+
+    Centred keys leave the softmax as it is, and make each row's mean score 0, so its weights
+    cannot all underflow. Unless they overflow, no pass has to find and subtract the largest.
+    """
+    output = torch.empty_like(value, memory_format=torch.contiguous_format)
+    scale = (query.shape[-1] ** -0.5 if scale is None else scale) * math.log2(math.e)
     for sequence in zip(*(x.split(lengths) for x in (query, key, value, output)), strict=True):
-        for q, k, v, out in zip(*(x.unbind(1) for x in sequence), strict=True):
-            keys, values = (pack(x.contiguous(), QUERIES_AT_ONCE) for x in (k, v.T))
+        means = sequence[1].mean(0, keepdim=True)
+        for q, k, v, out, mean in zip(*(x.unbind(1) for x in (*sequence, means)), strict=True):
+            q, k, v = q * scale, k - mean, v.contiguous().T
             for some, into in zip(*(x.split(QUERIES_AT_ONCE) for x in (q, out)), strict=True):
-                into.copy_(product(product(some.contiguous(), keys).softmax(-1), values))
+                weights = product(some, k).exp2_()
+                if (sums := weights.sum(1, keepdim=True)).max().item() > LARGEST_SUM:
+                    scores = product(some, k)
+                    weights = scores.sub_(scores.amax(1, keepdim=True)).exp2_()
+                    sums = weights.sum(1, keepdim=True)
+                torch.div(product(weights, v), sums, out=into)
     return output
 
 

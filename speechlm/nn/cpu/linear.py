@@ -10,14 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# oneDNN compiles a kernel for each new shape, so rows come in multiples of this.
+# oneDNN compiles a kernel for each new shape, so rows come in multiples of these.
 ROW_MULTIPLE = 32
+SMALL_MULTIPLE = 8
 # Those of whole Whisper windows come in few counts as they are.
 WHISPER_ROWS = 1500
 # Below this, its cost for each call outweighs the gain.
 FEWEST_ROWS = 128
-# In decoding it also wins for a few rows, if there are this many weights.
-MANY_WEIGHTS = 1 << 19
+# In decoding it wins from this many products on, and for any rows with this many weights.
+MANY_PRODUCTS, MANY_WEIGHTS = 1 << 21, 1 << 19
+# With fewer, it wins only if they are packed. That is a second copy, so only small models get it.
+FEWEST_PACKED, MOST_PACKED_BYTES = 1 << 17, 512 << 20
 
 _CPU_INFO = Path("/proc/cpuinfo")
 ONEDNN_IS_FASTER = (
@@ -27,14 +30,21 @@ ONEDNN_IS_FASTER = (
 )
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
     """left @ right.T + bias"""
-    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+    activation, algorithm = ("gelu", "none") if gelu else ("none", "")
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, activation, [], algorithm)
+
+
+def packed(right: Tensor) -> Tensor:
+    """For many calls of `product`."""
+    return torch.ops.mkldnn._reorder_linear_weight(right, FEWEST_ROWS)
 
 
 def padded_rows(rows: Tensor) -> Tensor:
     count = rows.shape[0]
-    if count < FEWEST_ROWS or count % WHISPER_ROWS == 0 or not (spare := -count % ROW_MULTIPLE):
+    spare = -count % (SMALL_MULTIPLE if count < FEWEST_ROWS else ROW_MULTIPLE)
+    if count < ROW_MULTIPLE or count % WHISPER_ROWS == 0 or not spare:
         return rows
     return nn.functional.pad(rows, (0, 0, 0, spare))
 
@@ -59,18 +69,33 @@ class _Product(torch.autograd.Function):
 
 
 class CpuLinear(nn.Linear):
+    packed: Tensor | None = None
+    """The weight in the order in which oneDNN reads it, which it otherwise makes in each call."""
+
+    @property
+    def decoding_weight(self) -> Tensor:
+        return self.weight if self.packed is None else self.packed
+
+    def decode(self, rows: Tensor) -> Tensor:
+        count, size = rows.shape[0], self.in_features * self.out_features
+        is_large = size >= (MANY_WEIGHTS if self.packed is None else FEWEST_PACKED)
+        if count * size < (1 if is_large else MANY_PRODUCTS):
+            return nn.functional.linear(rows, self.weight, self.bias)
+        output = product(padded_rows(rows), self.decoding_weight, self.bias)
+        return output if output.shape[0] == count else output[:count]
+
     def forward(self, input: Tensor) -> Tensor:
-        count = input.shape[:-1].numel()
         # The compiler would make a graph for each branch on the count.
         is_eager_fp32 = input.dtype == torch.float32 and not torch.compiler.is_compiling()
         if not is_eager_fp32 or not input.is_cpu:
             return super().forward(input)
-        is_decoding = torch.is_inference_mode_enabled()
-        if count < (1 if is_decoding and self.weight.numel() >= MANY_WEIGHTS else FEWEST_ROWS):
+        if torch.is_inference_mode_enabled():
+            return self.decode(input.reshape(-1, self.in_features)).view(
+                *input.shape[:-1], self.out_features
+            )
+        if (count := input.shape[:-1].numel()) < FEWEST_ROWS:
             return super().forward(input)
         rows = padded_rows(input.reshape(count, -1))
-        if is_decoding:
-            return product(rows, self.weight, self.bias)[:count].unflatten(0, input.shape[:-1])
         output = _Product.apply(rows, self.weight)
         output = (output if len(rows) == count else output[:count]).unflatten(0, input.shape[:-1])
         return output if self.bias is None else output + self.bias
@@ -80,3 +105,12 @@ def use_cpu_linear(model: nn.Module) -> None:
     for module in model.modules():
         if ONEDNN_IS_FASTER and type(module) is nn.Linear:
             module.__class__ = CpuLinear
+
+
+def pack_weights(model: nn.Module) -> None:
+    """For a model whose weights no longer change."""
+    layers = [one for one in model.modules() if type(one) is CpuLinear]
+    layers = [one for one in layers if one.weight.numel() >= FEWEST_PACKED]
+    if sum(one.weight.nbytes for one in layers) <= MOST_PACKED_BYTES:
+        for layer in layers:
+            layer.packed = packed(layer.weight.detach())

@@ -22,11 +22,11 @@ from speechlm.api.waiting import each_result, growing_text
 from speechlm.config.decode import Precision
 from speechlm.errors import UserError
 from speechlm.formats.transcript import Transcript
-from speechlm.generate.listener import Listener
+from speechlm.generate.live import LiveRecognizer
 from speechlm.generate.spelling import known_letters, known_words
 from speechlm.models.decoder import Decoder
 from speechlm.models.opening import open_model
-from speechlm.models.word_times import listener_of
+from speechlm.models.word_times import audio_tokenizer
 from speechlm.sequence.task import Task
 from speechlm.tokenizers.base import Tokenizer
 
@@ -157,7 +157,7 @@ class SpeechLM:
         self, corpus: str | os.PathLike[str], *, timed: bool = False, **options: Any
     ) -> Iterator[tuple[str, str | Transcript | UserError]]:
         """`transcribe_each` with ids, for a data directory or anything that `prepare` reads."""
-        rate = listener_of(self._decoder, self._task("asr")).sample_rate
+        rate = audio_tokenizer(self._decoder, self._task("asr")).sample_rate
         ids, clips = clips_of_corpus(Path(corpus), rate)
         return zip(ids, self._transcribe_each(clips, timed, options), strict=True)
 
@@ -206,7 +206,7 @@ class SpeechLM:
         """The answer so far, whenever it has grown. The last is what `chat` gives."""
         return growing_text(partial(self.begin_chat, messages, **options), self._decoder.scheduler)
 
-    def listen(self) -> Listener:
+    def listen(self) -> LiveRecognizer:
         """A stream that takes live audio in pieces, and gives each word soon after its end."""
         return self._decoder.listen(self._task("asr"))
 

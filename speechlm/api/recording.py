@@ -16,7 +16,7 @@ from speechlm.formats.audio.spooled import Samples, spooled
 from speechlm.formats.transcript import Word
 from speechlm.generate.request import Request
 from speechlm.models.decoder import Decoder
-from speechlm.models.word_times import listener_of, timed_words
+from speechlm.models.word_times import audio_tokenizer, timed_words
 from speechlm.sequence.task import Task
 
 Span = tuple[float, float]
@@ -30,7 +30,7 @@ class Recording:
     ) -> None:
         """`audio` is a path or (samples, rate). `fields` are set in each of its requests."""
         self.decoder, self.task, self._fields = decoder, task, fields
-        self._rate = listener_of(decoder, task).sample_rate
+        self._rate = audio_tokenizer(decoder, task).sample_rate
         self._samples: Samples
         with refusing_what_does_not_fit():
             if isinstance(audio, tuple):

@@ -1,6 +1,7 @@
 """Serve a model: OpenAI's audio and chat API, and a page to try it."""
 
 import argparse
+import gc
 import ipaddress
 import logging
 import os
@@ -147,6 +148,7 @@ def main() -> None:
         name = public_name(arguments.model)
         most = arguments.max_requests, arguments.max_streams, arguments.max_minutes
         app = create_app(model, name, arguments.max_upload_mb, access, *most)
+        gc.freeze()  # A collection that visits all of torch's objects stalls every request.
         host, port = listener.getsockname()[:2]
         print(f"http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
         logger.info("Open that address, or give it with /v1 to an OpenAI client. Ctrl-C stops.")

@@ -14,7 +14,7 @@ from speechlm.config import DecodeConfig
 from speechlm.data.packing import Packed, pack
 from speechlm.devices import computing_on
 from speechlm.errors import UserError
-from speechlm.generate.listener import Listener
+from speechlm.generate.live import LiveRecognizer
 from speechlm.generate.output import Job, Predictor
 from speechlm.generate.request import Request
 from speechlm.generate.scheduler import Scheduler
@@ -102,7 +102,7 @@ class Decoder(ABC):
     def answer(self, task: Task, request: Request, config: DecodeConfig) -> Job:
         """Fills in the request's `outputs`, or its `problem`."""
 
-    def listen(self, task: Task) -> Listener:
+    def listen(self, task: Task) -> LiveRecognizer:
         raise UserError(
             "this model needs a whole recording; use transcribe. For live audio, train one with "
             f"tasks.{task.name}.streaming, as egs/an4/conf/streaming.yaml does."

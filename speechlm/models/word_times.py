@@ -23,7 +23,7 @@ EDGE_FRAMES = 25
 GAP_SECONDS = 0.2
 
 
-def listener_of(decoder: Decoder, task: Task) -> AudioTokenizer:
+def audio_tokenizer(decoder: Decoder, task: Task) -> AudioTokenizer:
     tokenizer = decoder.tokenizer(task.conditions[0].tokenizer)
     assert isinstance(tokenizer, AudioTokenizer)
     return tokenizer
@@ -37,14 +37,14 @@ def trims_silence(decoder: Decoder, task: Task) -> bool:
 def align_clips(
     decoder: Decoder, clips: Iterable[tuple[np.ndarray, str]], language: str | None = None
 ) -> Iterator[list[Word]]:
-    """For clips that the model takes whole, at the rate of `listener_of`, and their exact texts.
+    """For clips that the model takes whole, at its tokenizer's rate, and their exact texts.
 
     Where any clip costs as much as a full window, several are heard together.
     """
     task = resolve_task("asr", decoder.folder.config)
-    listener = listener_of(decoder, task)
-    window = listener.space.max_frames if decoder.clip_seconds(task) is None else 0
-    rate, group, size = listener.sample_rate, list[tuple[np.ndarray, str]](), 0
+    front_end = audio_tokenizer(decoder, task)
+    window = front_end.space.max_frames if decoder.clip_seconds(task) is None else 0
+    rate, group, size = front_end.sample_rate, list[tuple[np.ndarray, str]](), 0
     for samples, text in clips:
         own = len(samples) + round(GAP_SECONDS * rate)
         if group and (size + own) * FRAME_RATE > (window or 0) * rate:
@@ -77,10 +77,10 @@ def _align_together(
 
 def _align(decoder: Decoder, samples: np.ndarray, text: str, language: str | None) -> list[Word]:
     task = resolve_task("asr", decoder.folder.config)
-    part, listener = task.conditions[0], listener_of(decoder, task)
-    audio = Segment(part.tokenizer, part.role, listener.encode(samples))
+    part, front_end = task.conditions[0], audio_tokenizer(decoder, task)
+    audio = Segment(part.tokenizer, part.role, front_end.encode(samples))
     request = Request([audio], [task.targets[-1].tokenizer], [0], language=language)
-    activity = voice_activity(samples, listener.sample_rate)
+    activity = voice_activity(samples, front_end.sample_rate)
     return timed_words(decoder, task, request, samples, activity, text.split())
 
 
@@ -101,7 +101,7 @@ def timed_words(
         speech = np.array([[0, len(activity.level)]])
     spans = _placed(decoder, task, request, samples, words) if decoder.times_tokens else None
     bounds = spread(words, speech) if spans is None else _bounds(spans, activity.level)
-    seconds = len(samples) / listener_of(decoder, task).sample_rate
+    seconds = len(samples) / audio_tokenizer(decoder, task).sample_rate
     times = offset + np.minimum(_on_speech(bounds, speech, activity.level) / FRAME_RATE, seconds)
     return [Word(word, *pair) for word, pair in zip(words, times.round(3).tolist(), strict=True)]
 
@@ -115,7 +115,7 @@ def _placed(
         return None
     starts = np.append(frames[:, 0], frames[-1, 1])[firsts]
     ends = np.maximum(starts, np.append(0, frames[:, 1])[lasts])
-    name, rate = task.conditions[0].tokenizer, listener_of(decoder, task).sample_rate
+    name, rate = task.conditions[0].tokenizer, audio_tokenizer(decoder, task).sample_rate
     heard = np.arange(len(samples))
     if trims_silence(decoder, task):
         heard = heard[unpaused(samples, rate)]

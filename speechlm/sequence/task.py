@@ -88,8 +88,8 @@ def resolve_task(name: str, config: Config) -> Task:
         if is_dialogue:
             tables = TURN_TABLES.values()
             segments = [(role, SegmentConfig(file=file)) for role in ROLES for file in tables]
-            listener = config.tokenizers.get("audio")
-            if listener and not (listener.CAN_DECODE or "audio_output" in config.tokenizers):
+            audio = config.tokenizers.get("audio")
+            if audio and not (audio.CAN_DECODE or "audio_output" in config.tokenizers):
                 segments.pop()  # The assistant only writes.
         parts = tuple(_part(segment, role, config) for role, segment in segments)
         _check_metrics(task.metrics, config.model.family)

@@ -18,7 +18,7 @@ from speechlm.serve.traffic import CLIENT_HAS_GONE, Metrics, busy
 
 if TYPE_CHECKING:
     from speechlm import SpeechLM
-    from speechlm.generate.listener import Listener
+    from speechlm.generate.live import LiveRecognizer
 
 ROUTE = "/v1/audio/live"
 IDLE_SECONDS = 30
@@ -75,7 +75,7 @@ class LiveStreams:
         await socket.close()
         return 200
 
-    async def _recognize(self, socket: WebSocket, stream: "Listener", rate: int) -> None:
+    async def _recognize(self, socket: WebSocket, stream: "LiveRecognizer", rate: int) -> None:
         odd_byte = b""
         while data := await _receive(socket):
             data = odd_byte + data

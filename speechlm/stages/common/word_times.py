@@ -81,16 +81,18 @@ class SetTimes:
         return self._given | {key: self._parsed(key, line) for key, line in found}
 
     def _aligned(self, keys: list[str]) -> Iterator[tuple[str, str]]:
-        from speechlm.models.word_times import align_clips, listener_of
+        from speechlm.models.word_times import align_clips, audio_tokenizer
 
         decoder, task = self._aligner
-        listener = listener_of(decoder, task)
-        room = min(listener.space.max_frames or np.inf, decoder.room(task, [], "text"))
+        front_end = audio_tokenizer(decoder, task)
+        room = min(front_end.space.max_frames or np.inf, decoder.room(task, [], "text"))
         # A published model's rate is not stored.
-        rate = listener.space.frame_rate or len(listener.encode(np.ones(listener.sample_rate, "f")))
+        rate = front_end.space.frame_rate or len(
+            front_end.encode(np.ones(front_end.sample_rate, "f"))
+        )
         wanted = {key for key in keys if self._seconds[key] * rate <= room}
         rows = SortedAudioTable(self._checked, "wav.scp", self._root).rows()
-        ids, clips = tee(load_validated((r for r in rows if r[0] in wanted), listener.sample_rate))
+        ids, clips = tee(load_validated((r for r in rows if r[0] in wanted), front_end.sample_rate))
         found = align_clips(decoder, ((samples, self._texts[key]) for key, samples in clips))
         for words, (key, _) in zip(found, ids, strict=True):
             yield key, " ".join(f"{word.start} {word.end}" for word in words)

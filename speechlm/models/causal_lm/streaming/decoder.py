@@ -10,7 +10,7 @@ from speechlm.formats.transcript import Word
 from speechlm.generate.hypothesis import Bounds, Hypothesis, scored
 from speechlm.generate.output import Head, Job, Output, Predictor
 from speechlm.generate.request import NO_WORDS, Request
-from speechlm.models.causal_lm.streaming.listening import FrameListener
+from speechlm.models.causal_lm.streaming.listening import FrameRecognizer
 from speechlm.models.causal_lm.streaming.network import StreamingLM
 from speechlm.models.causal_lm.streaming.streams import TAIL_SECONDS, Streams, Written
 from speechlm.models.causal_lm.streaming.words import Speller
@@ -72,12 +72,12 @@ class StreamingDecoder(Decoder):
     def clip_seconds(self, task: Task) -> None:
         """Any length is as good as another."""
 
-    def listen(self, task: Task) -> FrameListener:
+    def listen(self, task: Task) -> FrameRecognizer:
         audio = task.conditions[0].tokenizer
         tokenizer, (delay, tail) = self.tokenizer(audio), self._delay_and_tail(task)
         assert isinstance(tokenizer, LogMelTokenizer)
         streams = Streams(self.model, audio, [task.name], [delay])
-        return FrameListener(streams, tokenizer, self._speller(task), tail)
+        return FrameRecognizer(streams, tokenizer, self._speller(task), tail)
 
     def answer(self, task: Task, request: Request, config: DecodeConfig) -> Job:
         if request.given is not None:

@@ -7,7 +7,7 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import to_mono_at
 from speechlm.formats.audio.decoding import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
 from speechlm.formats.transcript import Word
-from speechlm.generate.listener import Listener
+from speechlm.generate.live import LiveRecognizer
 from speechlm.models.causal_lm.streaming.streams import Streams, Written
 from speechlm.models.causal_lm.streaming.words import Speller
 from speechlm.threads import fit_threads
@@ -16,7 +16,7 @@ from speechlm.tokenizers.types.log_mel import LogMelTokenizer
 MOST_CHANNELS = 64
 
 
-class FrameListener(Listener):
+class FrameRecognizer(LiveRecognizer):
     """It holds only the past that the model can reach."""
 
     def __init__(

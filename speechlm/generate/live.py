@@ -7,7 +7,7 @@ import numpy as np
 from speechlm.formats.transcript import Word
 
 
-class Listener(ABC):
+class LiveRecognizer(ABC):
     """One stream, for one caller at a time. Its words' times count from its start."""
 
     @abstractmethod

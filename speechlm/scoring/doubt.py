@@ -1,6 +1,6 @@
 """How much a transcript is to be doubted, from a model's loss on it and what the model hears."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,9 +24,9 @@ class Doubt(NamedTuple):
 
 
 def doubt(
-    transcript: str, hypothesis: str, losses: np.ndarray | None, owners: Sequence[str] = ()
+    transcript: str, hypothesis: str, losses: np.ndarray | None, word_of: Callable[[int], str]
 ) -> Doubt:
-    """`losses` are those of the transcript's tokens and of its end; `owners`, each token's word."""
+    """`losses` are those of the transcript's tokens and its end; `word_of(n)`, token n's word."""
     # Without spaces, "R U B" is "RUB", and "rub out" is "rubout".
     [pair] = TextPairs.normalized([""], [transcript], [hypothesis], "basic")
     written, heard = ("".join(text.split()) for text in pair)
@@ -46,7 +46,8 @@ def doubt(
         return Doubt(score, f"little of it fits the audio; {hears}")
     if end > max(worst, UNLIKELY_LOSS) and len(heard) > len(written):
         return Doubt(score, f"it ends before the speech does; {hears}")
-    return Doubt(score, f"its least likely word is {_quoted(owners[tokens.argmax()])}; {hears}")
+    word = word_of(int(tokens.argmax()))
+    return Doubt(score, f"its least likely word is {_quoted(word)}; {hears}")
 
 
 def _quoted(text: str) -> str:

@@ -57,6 +57,7 @@ def test_word_accuracy(reference, hypothesis, accuracy):
     ],
 )
 def test_each_fault_raises_the_doubt_and_is_named(transcript, losses, reason):
-    found = doubt(transcript, "ABCD.", losses and np.array(losses), transcript.split())
+    word_of = transcript.split().__getitem__
+    found = doubt(transcript, "ABCD.", losses and np.array(losses), word_of)
     assert found.reason.startswith(reason)
-    assert doubt("A B C D", "ABCD.", np.full(5, 0.1), "ABCD").score < found.score < 30
+    assert doubt("A B C D", "ABCD.", np.full(5, 0.1), word_of).score < found.score < 30

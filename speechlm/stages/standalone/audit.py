@@ -2,8 +2,10 @@
 
 import logging
 import math
+from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -45,17 +47,18 @@ class Auditor(ShardDecoder):
         text = written._replace(tokens=tokenizer.encode(transcript))
         hypothesis = tokenizer.decode(request.outputs[-1][0].tokens)
         losses = self.decoder.token_losses(self.task, request, text)
-        owners = [] if losses is None else _owners(tokenizer, transcript)
-        score, reason = doubt(transcript, hypothesis, losses, owners)
+        score, reason = doubt(
+            transcript, hypothesis, losses, partial(_word_of, tokenizer, transcript)
+        )
         return {DOUBT_TABLE: f"{score:.4f} {reason}"}
 
 
-def _owners(tokenizer: Tokenizer, text: str) -> list[str]:
-    """The word of each token."""
-    words, owners = text.split(), list[str]()
-    for count, word in enumerate(words, 1):
-        owners += [word] * (len(tokenizer.encode(" ".join(words[:count]))) - len(owners))
-    return owners
+def _word_of(tokenizer: Tokenizer, text: str, token: int) -> str:
+    def tokens_through(word: int) -> int:
+        return len(tokenizer.encode(" ".join(words[: word + 1])))
+
+    words = text.split()
+    return words[bisect(range(len(words) - 1), token, key=tokens_through)]
 
 
 def audit(

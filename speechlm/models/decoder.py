@@ -139,6 +139,10 @@ class Decoder(ABC):
         packed = pack([example], self.vocabulary)
         return self._losses(self._logits(request, packed), packed, text)
 
+    def faded_losses(self, task: Task, request: Request, text: Segment) -> np.ndarray | None:
+        """The same, with the layers weakened that learn transcripts by heart, if it can do so."""
+        return None
+
     def _example(self, task: Task, request: Request, text: Segment) -> TokenSequence | None:
         example = self.layout.example(task.name, [*request.history()[:-1], text], request.seed)
         return example if example.length <= self.context else None

@@ -15,6 +15,7 @@ from speechlm.generate.output import Head, Job, Output
 from speechlm.generate.request import NO_WORDS, TOO_LONG, Request
 from speechlm.generate.settings import unused
 from speechlm.models.causal_lm.ctc import CtcPrefixes, forced_frames
+from speechlm.models.causal_lm.fading import faded
 from speechlm.models.causal_lm.layout import CausalLayout
 from speechlm.models.causal_lm.loss import CTC
 from speechlm.models.causal_lm.network import MultiStreamLM
@@ -84,15 +85,31 @@ class CausalDecoder(Decoder):
         log_probs = logits.log_softmax(-1, dtype=torch.float32).cpu().numpy()
         return forced_frames(log_probs, self.vocabulary.ctc_classes[tokens[:, 0]])
 
+    @torch.inference_mode()
+    def faded_losses(self, task: Task, request: Request, text: Segment) -> np.ndarray | None:
+        """CTC's, which can do with little of a new backbone if an encoder comes before it."""
+        model = self.model
+        if not model.config.ctc_weight or model.config.pretrained or not model.listeners:
+            return None
+        if (example := self._example(task, request, text)) is None:
+            return None
+        packed = pack([example], self.vocabulary)
+        with faded(model.layers()):
+            return self._ctc_losses(model.target_logits(packed), packed, text)
+
     def _losses(self, logits: ByHead, packed: Packed, text: Segment) -> np.ndarray:
-        """With CTC's share, as in training, if it has a transcript and that is this text."""
-        losses, classes = super()._losses(logits, packed, text), self.vocabulary.ctc_classes
-        ctc, tokens = packed.transcripts, text.tokens[:, 0]
+        """With CTC's share, as in training."""
+        losses, weight = super()._losses(logits, packed, text), packed.transcripts.weight
+        ctc = self._ctc_losses(logits, packed, text)
+        return losses if ctc is None else (1 - weight) * losses + weight * ctc
+
+    def _ctc_losses(self, logits: ByHead, packed: Packed, text: Segment) -> np.ndarray | None:
+        """None unless CTC has a transcript and that is this text."""
+        ctc, tokens, classes = packed.transcripts, text.tokens[:, 0], self.vocabulary.ctc_classes
         if not ctc.weight or not np.array_equal(ctc.classes, classes[tokens]):
-            return losses
+            return None
         log_probs = logits[CTC].log_softmax(-1, dtype=torch.float32).cpu().numpy()
-        heard = CtcPrefixes(log_probs, classes).follow(tokens)
-        return (1 - ctc.weight) * losses - ctc.weight * heard
+        return -CtcPrefixes(log_probs, classes).follow(tokens)
 
     def _has_no_words(self, task: Task, request: Request) -> bool:
         """Text is asked for a clip alone, and no mel channel of it leaves zero."""

@@ -24,9 +24,16 @@ class Doubt(NamedTuple):
 
 
 def doubt(
-    transcript: str, hypothesis: str, losses: np.ndarray | None, word_of: Callable[[int], str]
+    transcript: str,
+    hypothesis: str,
+    losses: np.ndarray | None,
+    word_of: Callable[[int], str],
+    faded: np.ndarray | None = None,
 ) -> Doubt:
-    """`losses` are those of the transcript's tokens and its end; `word_of(n)`, token n's word."""
+    """`losses` are those of the transcript's tokens and its end; `word_of(n)`, token n's word.
+
+    `faded` are the same from `Decoder.faded_losses`.
+    """
     # Without spaces, "R U B" is "RUB", and "rub out" is "rubout".
     [pair] = TextPairs.normalized([""], [transcript], [hypothesis], "basic")
     written, heard = ("".join(text.split()) for text in pair)
@@ -38,8 +45,15 @@ def doubt(
     losses = np.clip(losses, 0, MOST_LOSS)
     tokens, end = losses[:-1], losses[-1]
     worst = tokens.max(initial=0)
-    # A model that has learnt a cut text minds its end a little. Whisper minds any without a stop.
-    score = float(losses.mean() + WORST_WEIGHT * worst + np.log1p(end) + distance)
+    score = _misfit(losses) + distance
+    if faded is not None:
+        faded = np.clip(faded, 0, MOST_LOSS)
+        # The logarithm limits the harm from a model that hears nothing well when it is faded.
+        score += float(np.log1p(_misfit(faded)))
+        if not distance and faded.max() > UNLIKELY_LOSS:
+            place = int(faded.argmax())
+            part = "its end" if place == len(tokens) else _quoted(word_of(place))
+            return Doubt(score, f"{part} may be learnt by heart; {hears}")
     if not distance or not len(tokens):
         return Doubt(score, hears)
     if distance > 0.5 and np.median(tokens) > UNLIKELY_LOSS and len(transcript.split()) > 1:
@@ -48,6 +62,11 @@ def doubt(
         return Doubt(score, f"it ends before the speech does; {hears}")
     word = word_of(int(tokens.argmax()))
     return Doubt(score, f"its least likely word is {_quoted(word)}; {hears}")
+
+
+def _misfit(losses: np.ndarray) -> float:
+    # A model that has learnt a cut text minds its end a little. Whisper minds any without a stop.
+    return float(losses.mean() + WORST_WEIGHT * losses[:-1].max(initial=0) + np.log1p(losses[-1]))
 
 
 def _quoted(text: str) -> str:

@@ -61,3 +61,14 @@ def test_each_fault_raises_the_doubt_and_is_named(transcript, losses, reason):
     found = doubt(transcript, "ABCD.", losses and np.array(losses), word_of)
     assert found.reason.startswith(reason)
     assert doubt("A B C D", "ABCD.", np.full(5, 0.1), word_of).score < found.score < 30
+
+
+@pytest.mark.parametrize(("faded", "part"), [([0, np.inf, 0], '"B"'), ([0, 0, 9], "its end")])
+def test_what_only_the_whole_model_accepts_is_doubted(faded, part):
+    recited, sound = (
+        doubt("A B", "A B", np.zeros(3), "AB".__getitem__, np.array(one))
+        for one in (faded, [0.1] * 3)
+    )
+    assert recited.reason == f"{part} may be learnt by heart; the model hears the same words"
+    assert sound.reason == "the model hears the same words"
+    assert sound.score + 1 < recited.score < 3

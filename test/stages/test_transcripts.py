@@ -12,6 +12,7 @@ import toy
 import transformers
 from chromium import open_browser
 from safetensors.torch import save_file
+from torch.testing import assert_close
 
 from speechlm import SpeechLM, UserError
 from speechlm.api.inputs import make_request
@@ -20,8 +21,10 @@ from speechlm.config import DecodeConfig, SearchConfig
 from speechlm.data.packing import pack
 from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
 from speechlm.formats.datadir.validation import validate_dir
+from speechlm.models.causal_lm.fading import faded
 from speechlm.models.folder import WEIGHTS
 from speechlm.models.opening import open_model
+from speechlm.nn.attention import packed_attention
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.task import ASSISTANT, resolve_task
 from speechlm.stages import s7_decode
@@ -155,6 +158,44 @@ def test_an_audit_puts_the_spoilt_first_and_loses_no_utterance(model, data, comm
             "audio.onended = () => arguments[0](audio.duration); audio.play();"
         )
     assert seconds == pytest.approx(0.48, abs=0.01)
+
+
+def test_an_audit_adds_ctcs_loss_under_faded_layers(command, monkeypatch, tmp_path):
+    for name in "train", "valid", "test":
+        data = write_corpus(tmp_path / "data" / name, SENTENCES[:2])
+    audio = {"type": "log_mel", "sample_rate": toy.RATE, "channels": 12}
+    config = {"tokenizers": {"audio": audio}, "model": {"ctc_weight": 0.5}}
+    toy.write_config(tmp_path / "config.yaml", **config)
+    toy.tokenize(tmp_path)
+    toy.export_untrained(run := toy.make_run(tmp_path))
+    decoder = open_model(model := str(run.experiment / "model"))
+    network, task = decoder.model.requires_grad_(False), resolve_task("asr", run.config)
+    request = make_request(decoder, task, [read_table(data / "wav.scp")["u0000"]])
+    decoder.generate(task, [request], run.config.decode)
+    text = Segment("text", ASSISTANT, decoder.tokenizer("text").encode(SENTENCES[0]))
+    # Without attention, to fade a layer is to scale one matrix.
+    for layer in network.layers():
+        layer.self_attn.o_proj.weight.zero_()
+        layer.mlp.down_proj.weight.mul_(1000)
+    losses = decoder.faded_losses(task, request, text)
+    with faded(network.layers()):
+        given = torch.randn(5, 32), torch.arange(5), packed_attention([5], network.device)
+        rows = torch.tensor([1, 4])
+        assert_close(network.transform_rows(*given, rows), network.transform(*given)[rows])
+    for layer in network.layers():
+        layer.mlp.down_proj.weight.div_(4)
+    example = decoder.layout.example("asr", [*request.segments, text], [0])
+    packed = pack([example], decoder.vocabulary)
+    sums = network.loss(network(packed), packed, {})
+    assert losses.sum() == pytest.approx((2 * sums.loss - sums.nll).item(), rel=1e-4)
+
+    def scores(output):
+        lines = sorted(command(audit, model, data, "--output", output))
+        return np.array([float(score) for _, score, _ in lines])
+
+    whole = scores("faded")
+    monkeypatch.setattr(type(decoder), "faded_losses", lambda *_: None)
+    assert (whole > scores("plain") + 0.1).all()
 
 
 @pytest.mark.parametrize("module", [audit, label])

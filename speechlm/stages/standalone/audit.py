@@ -32,7 +32,7 @@ DOUBT_TABLE = "doubt"
 
 
 class Auditor(ShardDecoder):
-    REVISION = 3
+    REVISION = 4
     reads_references = True
 
     def request(self, utterance: str, tables: Tables) -> Request:
@@ -47,9 +47,9 @@ class Auditor(ShardDecoder):
         text = written._replace(tokens=tokenizer.encode(transcript))
         hypothesis = tokenizer.decode(request.outputs[-1][0].tokens)
         losses = self.decoder.token_losses(self.task, request, text)
-        score, reason = doubt(
-            transcript, hypothesis, losses, partial(_word_of, tokenizer, transcript)
-        )
+        faded = None if losses is None else self.decoder.faded_losses(self.task, request, text)
+        word_of = partial(_word_of, tokenizer, transcript)
+        score, reason = doubt(transcript, hypothesis, losses, word_of, faded)
         return {DOUBT_TABLE: f"{score:.4f} {reason}"}
 
 

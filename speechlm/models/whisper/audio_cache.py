@@ -53,6 +53,6 @@ def audio_cache(model: WhisperNetwork, fixed_shapes: bool) -> ProjectedAudio | E
     """oneDNN would compile its kernels anew for the length of each trimmed window."""
     attentions = [layer.encoder_attn for layer in model.backbone.model.decoder.layers]
     is_whole = not model.config.whisper.trim and not fixed_shapes
-    if model.uses_onednn and is_whole and all(map(EncodedAudio.suits, attentions)):
+    if model.uses_onednn and is_whole and all(map(EncodedAudio.supports, attentions)):
         return EncodedAudio(attentions[0].num_heads)
     return ProjectedAudio(model, fixed_shapes)

@@ -37,7 +37,7 @@ class EncodedAudio:
         self._windows: list[tuple[Tensor, Tensor]] = []
 
     @staticmethod
-    def suits(attention: Any) -> bool:
+    def supports(attention: Any) -> bool:
         """Not under an adapter, whose weight is not all that it multiplies by."""
         is_plain = all(isinstance(one, nn.Linear) for one in (attention.k_proj, attention.v_proj))
         return is_plain and attention.num_heads <= MOST_HEADS

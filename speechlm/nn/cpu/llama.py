@@ -103,9 +103,11 @@ class _Layer(LlamaDecoderLayer):
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
 
-def decodes_directly(backbone: nn.Module, embeddings: Tensor) -> bool:
+def decodes_directly(backbone: Any, embeddings: Tensor) -> bool:
     is_ours = type(getattr(backbone, "norm", None)) is _Norm
-    return is_ours and _is_cpu_fp32(embeddings) and torch.is_inference_mode_enabled()
+    if not (is_ours and _is_cpu_fp32(embeddings) and torch.is_inference_mode_enabled()):
+        return False
+    return not any(layer._forward_hooks for layer in backbone.layers)  # They would be passed by.
 
 
 def decode_directly(

@@ -46,6 +46,7 @@ decode:
   audio: {temperature: 0.5, top_k: 20, guidance: 4.5}
   tasks:
     se: {temperature: 0, guidance: 2.5}
+    vc: {temperature: 0.8, top_k: 20, guidance: 2.5}
 score:
   judge: openai/whisper-base
   judge_choices: [zero, one, two, three, four, five, six, seven, eight, nine]

@@ -61,7 +61,7 @@ class _Tar:
 
         # Faster than `open_tar`, but under tarfile it would lose what lies just before a cut.
         self._file: Any = (gzip_ng.open if self._is_gzipped else open)(self._path, "rb")
-        self._errors: tuple[type[Exception], ...] = (*BAD_GZIP, zlib_ng.error)
+        self._errors: Any = (*BAD_GZIP, zlib_ng.error)
         self._position = 0
 
     def close(self) -> None:

@@ -86,6 +86,9 @@ def test_an_archive_gets_the_outputs_and_scores_of_stages_7_and_8(recipe, data, 
     for name, result in ours.items():
         assert result.pop("model") == "toy.tar.gz"
         assert str(tmp_path) not in result.pop("command")
+        if name == "tts/test":  # Only the recipe has the training clips that voices are judged by.
+            [note] = set(result.pop("notes")) - set(theirs[name].get("notes", ()))
+            assert "score.speaker_model" in note and "speaker_accuracy" in theirs[name]
         assert result.items() <= theirs[name].items()
         assert {"ci95", "utterances"} <= result.keys()
     assert str(tmp_path) not in (output / "report.html").read_text()

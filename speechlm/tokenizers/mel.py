@@ -25,6 +25,8 @@ class MelFrontEnd:
         self.window /= self.window.sum()
         self._fft_size = fft.next_fast_len(size, real=True)
         self.filters = _mel_filters(sample_rate, self._fft_size, channels)
+        self.spread = self.filters.T / (self.filters.sum(axis=1) + 1e-9)
+        """From channels back to bins. Those that no channel reaches, at both ends, stay silent."""
 
     def log_mel(self, samples: np.ndarray) -> np.ndarray:
         """(frames, channels) natural logs of mel magnitudes."""
@@ -65,10 +67,9 @@ class MelFrontEnd:
 
     def _unmix(self, mel: np.ndarray) -> np.ndarray:
         """Non-negative linear magnitudes that give `mel`, by multiplicative updates."""
-        spread = self.filters.T / (self.filters.sum(axis=1) + 1e-9)
-        magnitudes = mel @ spread
+        magnitudes = mel @ self.spread
         for _ in range(10):
-            magnitudes *= (mel / (magnitudes @ self.filters + 1e-12)) @ spread
+            magnitudes *= (mel / (magnitudes @ self.filters + 1e-12)) @ self.spread
         return magnitudes
 
     def spectrum(self, samples: np.ndarray, hop: int | None = None) -> np.ndarray:

@@ -42,9 +42,7 @@ class Vocoder(nn.Module):
         """Its own frames for each of the tokenizer's."""
         window = max(WINDOW_SECONDS, 2 / (config.frame_rate * self.factor))
         self.front_end = MelFrontEnd(self.rate, channels, config.frame_rate * self.factor, window)
-        filters = torch.from_numpy(self.front_end.filters)
-        # Bins that no channel reaches, at both ends, stay silent.
-        self._spread = filters.T / filters.sum(dim=1).clamp(min=1e-9)
+        self._spread = torch.from_numpy(self.front_end.spread)
         self.body = nn.Sequential(nn.Linear(channels, WIDTH), *(_Block() for _ in range(BLOCKS)))
         self.pitch = nn.Linear(WIDTH, self.factor * len(pitch.CANDIDATES))
         self.gains = nn.Linear(WIDTH, self.factor * 2 * channels)
@@ -80,12 +78,12 @@ class Vocoder(nn.Module):
         noise = np.random.default_rng(0).standard_normal(len(pulses), np.float32)
         voiced, noisy = filters[0].numpy().swapaxes(0, 1)
         voiced = voiced * self.source_spectrum(pulses)
-        front_end, spread = self.front_end, self._spread.numpy()
+        front_end = self.front_end
         samples = front_end.overlap_add(voiced + noisy * self.source_spectrum(noise), front_end.hop)
         # Noise has its level only on average, and that flutter costs intelligibility.
         wanted = (np.abs(voiced) ** 2 + noisy**2) @ front_end.filters
         for _ in range(CORRECTIONS):
             spectrum = front_end.spectrum(samples)
             gains = np.sqrt(wanted / (np.abs(spectrum) ** 2 @ front_end.filters + 1e-20))
-            samples = front_end.overlap_add(spectrum * (gains @ spread), front_end.hop)
+            samples = front_end.overlap_add(spectrum * (gains @ front_end.spread), front_end.hop)
         return np.clip(samples, -1, 1)

@@ -1,6 +1,7 @@
 """Tuning glibc's allocator, which returns large arrays to the kernel and faults them in again."""
 
 import ctypes
+import os
 import platform
 
 # From malloc.h.
@@ -22,6 +23,19 @@ def keep_some_freed_memory() -> None:
     """For a job that works clip by clip: enough for the next one, since many jobs run at once."""
     _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
     _mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def encourage_reuse() -> None:
+    """For decoding on a CPU, maybe in a user's program, whose settings mallopt would replace."""
+    import torch
+
+    # glibc keeps freed memory up to twice the largest block that it has seen, if under 32 MB.
+    torch.empty(31 << 20, dtype=torch.uint8)
+
+
+def use_for_arrow() -> None:
+    """Arrow's own allocator takes fresh memory for each Parquet page, where glibc's reuses it."""
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 
 def _mallopt(parameter: int, value: int) -> None:

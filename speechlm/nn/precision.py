@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from speechlm.allocator import encourage_reuse
 from speechlm.errors import UserError
 from speechlm.nn.cpu.int8 import use_int8
 from speechlm.nn.cpu.linear import pack_weights
@@ -34,7 +35,5 @@ def set_precision(model: nn.Module, precision: str, device: torch.device) -> str
     if precision != "bf16" and device.type == "cpu":
         pack_weights(model)
         join_projections(model)
-        # glibc keeps freed memory up to twice the largest block that it has seen, if that is under
-        # 32 MB. Unlike mallopt, this leaves a program's own settings alone.
-        torch.empty(31 << 20, dtype=torch.uint8)
+        encourage_reuse()
     return precision

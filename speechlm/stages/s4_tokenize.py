@@ -2,13 +2,13 @@
 
 import itertools
 import logging
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from speechlm import allocator
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.audio.loading import load_validated_at
 from speechlm.formats.datadir.overlap import CLIPS_SUFFIX
@@ -163,8 +163,7 @@ def _keep_sound_shards(table: _Table, directory: Path, token_format: TokenFormat
 
 def job(run: Run, number: int, jobs: int) -> None:
     """Write every `jobs`-th shard that is not there yet."""
-    # Arrow's own allocator takes fresh memory for each Parquet page, where the system's reuses it.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    allocator.use_for_arrow()
     workspace, load = run.workspace(), cache(load_tokenizer)
     tables = _tables(workspace, itertools.filterfalse(_is_finished, _stores(workspace)))
     shards = [(table, shard) for table in tables for shard in range(len(table.shards))]

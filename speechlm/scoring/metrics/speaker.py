@@ -45,6 +45,10 @@ class _VoiceMetric(SpeechMetric):
         super().__init__(config)
         self._judges: dict[object, VoiceJudge] = {}
 
+    @classmethod
+    def is_implied(cls, scored: ScoredSet) -> bool:
+        return scored.decoded.is_speech and scored.decoded.voice_file is not None
+
     def systems(self, scored: ScoredSet) -> list[str]:
         """A prompt has the wanted voice by definition."""
         is_prompted = scored.decoded.voice_file == PROMPT_TABLE
@@ -87,10 +91,6 @@ class _VoiceMetric(SpeechMetric):
 class SpeakerAccuracy(_VoiceMetric):
     label = "voice match"
     unit = "%"
-
-    @classmethod
-    def is_implied(cls, scored: ScoredSet) -> bool:
-        return scored.decoded.is_speech and scored.decoded.voice_file is not None
 
     @classmethod
     def details(cls, result: Result, prefix: str) -> str:
@@ -159,10 +159,6 @@ class SpeakerAccuracy(_VoiceMetric):
 class SpeakerSimilarity(_VoiceMetric):
     label = "speaker similarity"
     decimals = 3
-
-    @classmethod
-    def is_implied(cls, scored: ScoredSet) -> bool:
-        return SpeakerAccuracy.is_implied(scored)
 
     @classmethod
     def why_unavailable(cls, config: sections.Config) -> str | None:

@@ -16,6 +16,7 @@ from speechlm.api.call import Call, OnProgress, trained_task
 from speechlm.api.chat import Message, begin_reply
 from speechlm.api.inputs import clips_of_corpus
 from speechlm.api.limits import longest_seconds
+from speechlm.api.recording import Hear
 from speechlm.api.speaking import Sentence, joined, sentences_for
 from speechlm.api.transcription import Transcription
 from speechlm.api.waiting import each_result, growing_text
@@ -262,7 +263,7 @@ class SpeechLM:
     def begin_text(
         self,
         task: str,
-        audio: Audio,
+        audio: Audio | Hear,
         on_progress: OnProgress = None,
         timed: bool = False,
         **options: Any,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,12 @@ from speechlm.tokenizers.base import AudioTokenizer
 FAR_TOO_LONG = 4
 # Among this many segments, a recording is decoded only once.
 LOADED_TOGETHER = 256
+
+
+class Encoded(NamedTuple):
+    """An input that its tokenizer has had already."""
+
+    tokens: np.ndarray
 
 
 def make_request(
@@ -62,6 +68,8 @@ def make_request(
 
 
 def _encode(decoder: Decoder, task: Task, part: Part, value: Any) -> np.ndarray:
+    if isinstance(value, Encoded):
+        return value.tokens
     tokenizer = decoder.tokenizer(part.tokenizer)
     if isinstance(tokenizer, AudioTokenizer):
         if isinstance(value, tuple):

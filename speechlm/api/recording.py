@@ -1,16 +1,16 @@
 """A recording of any length, as one task of one model hears it."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from speechlm.api.answer import refusing_what_does_not_fit
-from speechlm.api.inputs import make_request
+from speechlm.api.inputs import Encoded, make_request
 from speechlm.api.pieces import PAUSE_SECONDS, pieces_for
 from speechlm.formats.audio import from_array
-from speechlm.formats.audio.activity import FRAME_RATE, voice_activity
+from speechlm.formats.audio.activity import FRAME_RATE, Activity, voice_activity
 from speechlm.formats.audio.decoding import open_recording
 from speechlm.formats.audio.spooled import Samples, spooled
 from speechlm.formats.transcript import Word
@@ -18,8 +18,21 @@ from speechlm.generate.request import Request
 from speechlm.models.decoder import Decoder
 from speechlm.models.word_times import audio_tokenizer, timed_words
 from speechlm.sequence.task import Task
+from speechlm.tokenizers.base import Tokenizer
 
 Span = tuple[float, float]
+Hear = Callable[[int, Tokenizer | None], tuple[Samples, Activity, np.ndarray | None]]
+"""Gives a recording at a rate. If another process does so, that may also encode all of it."""
+
+
+def _hear(audio: Any, rate: int, _tokenizer: Tokenizer | None) -> tuple[Samples, Activity, None]:
+    samples: Samples
+    if isinstance(audio, tuple):
+        samples = from_array(audio[0], audio[1], rate)
+    else:
+        with open_recording(str(audio)) as file:
+            samples = spooled(file, rate)
+    return samples, voice_activity(samples, rate), None
 
 
 class Recording:
@@ -28,22 +41,25 @@ class Recording:
     def __init__(
         self, decoder: Decoder, task: Task, audio: Any, pause: float = PAUSE_SECONDS, **fields: Any
     ) -> None:
-        """`audio` is a path or (samples, rate). `fields` are set in each of its requests."""
+        """`audio` is a path, (samples, rate) or a `Hear`. `fields` are set in each request."""
         self.decoder, self.task, self._fields = decoder, task, fields
-        self._rate = audio_tokenizer(decoder, task).sample_rate
-        self._samples: Samples
+        tokenizer = audio_tokenizer(decoder, task)
+        self._rate = tokenizer.sample_rate
+        # Any other may hold a network, which is not worth sending to another process.
+        is_light = decoder.folder.config.tokenizers[task.conditions[0].tokenizer].type == "log_mel"
+        hear: Hear = audio if callable(audio) else partial(_hear, audio)
         with refusing_what_does_not_fit():
-            if isinstance(audio, tuple):
-                self._samples = from_array(audio[0], audio[1], self._rate)
-            else:
-                with open_recording(str(audio)) as file:
-                    self._samples = spooled(file, self._rate)
-            self.activity = voice_activity(self._samples, self._rate)
+            self._samples, self.activity, self._all = hear(
+                self._rate, tokenizer if is_light else None
+            )
         self.seconds, self.bytes = len(self._samples) / self._rate, 4 * len(self._samples)
         self.pieces = pieces_for(decoder, task, self.activity, self.seconds, pause)
 
     def request(self, span: Span) -> Request:
-        request = make_request(self.decoder, self.task, [(self._part(span), self._rate)])
+        if self._all is not None and span == (0, self.seconds):
+            request = make_request(self.decoder, self.task, [Encoded(self._all)])
+        else:
+            request = make_request(self.decoder, self.task, [(self._part(span), self._rate)])
         vars(request).update(self._fields)
         return request
 

@@ -60,8 +60,8 @@ async def transcribe(workers: Workers, request: TranscriptRequest, action: str) 
 
     def begin() -> "Transcription":
         with workers.uploads() as uploads:
-            path = uploads.as_wav(request.file.file, request.file.filename or "the upload")
-            return model.begin_text(TASKS[action], path, growth, **options)
+            heard = partial(uploads.heard, request.file.file, request.file.filename or "the upload")
+            return model.begin_text(TASKS[action], heard, growth, **options)
 
     answer = await workers.begin(begin)
     if growth is None:

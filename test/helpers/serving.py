@@ -93,8 +93,9 @@ class Tuner:
 
     def begin_text(self, task, audio, on_progress, timed=False, **options):
         self.calls.append(options)
-        text = f"<b>{pitch(load_audio_file(audio, RATE), RATE)}</b> Hz"
-        seconds, language = len(load_audio_file(audio, RATE)) / RATE, options.get("language")
+        samples = audio(RATE, None)[0][:]
+        text = f"<b>{pitch(samples, RATE)}</b> Hz"
+        seconds, language = len(samples) / RATE, options.get("language")
         answer = answered(text, Details([1], -0.5, 0.0, language, 0.0))
         answer.transcript = lambda: Transcript(text, [Word(text, 0, seconds)], seconds, language)
         return answer

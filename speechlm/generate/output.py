@@ -66,6 +66,10 @@ class Predictor(ABC):
     prefill_size = 2048
     """Prompts of about this many positions are read between two steps."""
 
+    def slots(self, outputs: Sequence[Output]) -> float:
+        """What they take of `decode.batch_size`, if they run together."""
+        return sum(output.search.beam_size for output in outputs)
+
     def fits(self, outputs: Sequence[Output]) -> bool:
         """Whether they may run together, apart from `decode.batch_size`."""
         return True

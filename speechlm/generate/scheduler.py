@@ -106,18 +106,19 @@ class Scheduler:
     def _admit(self) -> list[Output]:
         """Jobs take turns, an output each, so that a long recording does not hold up the rest."""
         predictor, new, size = self._batch.predictor, [], 0
-        slots = sum(output.search.beam_size for output in self._running)
+        rows = sum(output.search.beam_size for output in self._running)
         self._steps_to_gather -= 1
-        if self._steps_to_gather >= 0 and self._queue and 2 * slots > self._queue[0].batch_size:
+        if self._steps_to_gather >= 0 and self._queue and 2 * rows > self._queue[0].batch_size:
             return []
         while self._queue and size < predictor.prefill_size:
             if (ticket := self._queue[0]).future.done():
                 self._queue.popleft()
                 continue
             output = ticket.waiting[0]
-            slots += output.search.beam_size
-            is_full = slots > ticket.batch_size or len(self._running) >= self._most_outputs
-            if self._running and (is_full or not predictor.fits([*self._running, output])):
+            rows, outputs = rows + output.search.beam_size, [*self._running, output]
+            is_full = rows > ticket.batch_size and predictor.slots(outputs) > ticket.batch_size
+            is_full |= len(self._running) >= self._most_outputs
+            if self._running and (is_full or not predictor.fits(outputs)):
                 break
             new.append(ticket.waiting.popleft())
             self._running[output] = self._queue.popleft()

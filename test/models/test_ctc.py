@@ -76,6 +76,23 @@ def test_the_loss_and_the_beams_scores_mix_attention_and_ctc(untrained, tmp_path
             assert -found.score == pytest.approx(0.7 * sums.nll.item() + 0.3 * ctc, rel=1e-4)
 
 
+@pytest.mark.parametrize("with_greedy", [False, True])
+def test_beams_that_share_a_prompt_take_less_of_the_batch(untrained, tmp_path, with_greedy):
+    config, data, model = untrained("ctc")
+    examples = data.train[0].examples
+    folder = ModelFolder(tmp_path, config, data.vocabulary, {"asr": {"text": 0.3}}, {}, [])
+    decoder, clip = CausalDecoder(folder, model), examples.segments(0)[:1]
+    prompt = decoder.layout.prompt("asr", clip, "text").length
+    for beams in [1] * with_greedy + [4] * 12:
+        search = DecodeConfig(text=SearchConfig(beam_size=beams, max_frames=3))
+        job = decoder.answer(examples.task, Request(clip, ["text"], [0]), search)
+        decoder.scheduler.submit(job, batch_size=10)
+    decoder.scheduler.run(lambda: decoder.scheduler.running)
+    sharing = 10 * (prompt + 3) // (prompt + 4 * 3)
+    running = decoder.scheduler.running
+    assert 2 <= running <= 3 if with_greedy else running == sharing > 3
+
+
 @pytest.mark.parametrize("two_way", [True, False])
 def test_conditions_see_later_conditions_only_if_asked_and_never_the_target(untrained, two_way):
     config, data, model = untrained("ctc", f"model.bidirectional_conditions={two_way}")

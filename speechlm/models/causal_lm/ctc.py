@@ -29,9 +29,12 @@ class CtcPrefixes:
         classes = self._classes[tokens]
         repeats = (classes == self._last[parents])[:, None]
         ready = np.where(repeats, self._blank[parents], self._either[parents])
-        sounding = _stay(ready, self._sums[classes])
-        self._blank = _stay(sounding, self._sums[-1])
-        self._either = np.logaddexp(self._blank, sounding)
+        sums, blanks = self._sums[classes], self._sums[-1]
+        sounding, self._blank = np.full((2, *ready.shape), -np.inf)
+        # With these sums taken out, a recurrence over frames is a cumulative sum of probabilities.
+        sounding[:, 1:] = sums[:, 1:] + np.logaddexp.accumulate((ready - sums)[:, :-1], axis=1)
+        ended = np.logaddexp.accumulate(sounding - blanks, axis=1)
+        self._either, self._blank[:, 1:] = blanks + ended, blanks[1:] + ended[:, :-1]
         self._last, self._so_far = classes, self.scores[parents, classes]
         self.scores = self._next_scores()
 
@@ -52,13 +55,6 @@ class CtcPrefixes:
         sums[np.arange(len(sums)), self._last] = repeats.sum(axis=1)
         sums[:, -1] = either[:, -1]
         return peak + np.log(np.maximum(sums, np.exp(FLOOR)))
-
-
-def _stay(entering: np.ndarray, sums: np.ndarray) -> np.ndarray:
-    """Solves x[t + 1] = sums[t + 1] - sums[t] + logaddexp(x[t], entering[t]) for all frames."""
-    stayed = np.full_like(entering, -np.inf)
-    stayed[:, 1:] = sums[..., 1:] + np.logaddexp.accumulate((entering - sums)[:, :-1], axis=1)
-    return stayed
 
 
 def forced_frames(log_probs: np.ndarray, classes: np.ndarray) -> np.ndarray | None:

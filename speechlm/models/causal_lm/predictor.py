@@ -39,15 +39,25 @@ class CausalPredictor(Predictor):
         """For each sequence of paced or aligned speech, the ids that its next rows also embed."""
         self._banned: dict[Head, Tensor] = {}
 
+    def slots(self, outputs: Sequence[Output]) -> float:
+        """Beams that share their prompt count for what they store."""
+        if not isinstance(self._cache_for(outputs), BeamCache):
+            return super().slots(outputs)
+        sizes = ((one.size, one.search.beam_size, one.bounds.max_frames) for one in outputs)
+        return sum((prompt + beams * own) / (prompt + own) for prompt, beams, own in sizes)
+
+    def _cache_for(self, outputs: Sequence[Output]) -> KeyValueCache | BeamCache:
+        if self._added or self._device.type != "cpu" or self._step.replays or not self._model.packs:
+            return self._cache
+        return self._caches[all(one.search.beam_size > 1 for one in outputs)]
+
     def add(self, new: Sequence[Output], running: Sequence[Output]) -> dict:
         prompts = [prompt for output in new for prompt in output.prompts]
         packed = pack([one.sequence for one in prompts], self._model.vocabulary)
         if self._history is not None:
             attend = self._history.add(packed.lengths)
         else:
-            outputs = [*running, *new]
-            if not self._added and self._device.type == "cpu" and not self._step.replays:
-                self._cache = self._caches[all(one.search.beam_size > 1 for one in new)]
+            outputs, self._cache = [*running, *new], self._cache_for(new)
             slots = max(sum(one.sequences for one in outputs), len(self._added) + len(prompts))
             longest = max(
                 one.size + one.bounds.max_frames + max(one.head.delays) for one in outputs

@@ -12,7 +12,8 @@ from speechlm.nn.attention import IMPLEMENTATION, packed_attention
 from speechlm.nn.backbones import run_packed
 from speechlm.nn.cpu import linear as cpu_linear
 from speechlm.nn.cpu.int8 import use_int8
-from speechlm.nn.cpu.llama import join_projections, use_cpu_llama
+from speechlm.nn.cpu.llama import decodes_directly, join_projections, use_cpu_llama
+from speechlm.nn.dropout import layer_dropout
 
 needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN needs an x86 CPU")
 
@@ -111,3 +112,18 @@ def test_a_packed_llama_gives_what_transformers_gives_for_each_sequence(lengths,
             attend = packed_attention(lengths, rows.device)
             output = run_packed(ours, rows[0], positions, attend, **only)
         torch.testing.assert_close(output, results[1][0][0], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("part", ["layers.0", "layers.0.mlp.up_proj", "norm"])
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook"])
+def test_decoding_passes_by_no_hook_but_dropout_s(part, kind):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 1}
+    config = LlamaConfig(num_hidden_layers=1, attn_implementation=IMPLEMENTATION, **sizes)
+    use_cpu_llama(llama := LlamaModel(config))
+    layer_dropout(0.1, llama.layers, 8, "backbone").eval()
+    rows, calls = torch.randn(3, 8), []
+    with torch.inference_mode():
+        assert decodes_directly(llama, rows)
+        getattr(llama.get_submodule(part), f"register_{kind}")(lambda *_: calls.append(part))
+        run_packed(llama, rows, torch.arange(3), packed_attention([3], rows.device))
+    assert calls == [part]

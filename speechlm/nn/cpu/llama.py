@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaRMSNorm
 
 from speechlm.nn.cpu.linear import FEWEST_PACKED, CpuLinear, packed, padded_rows
+from speechlm.nn.dropout import Site
 
 _QKV, _GATED = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
@@ -105,9 +106,19 @@ class _Layer(LlamaDecoderLayer):
 
 def decodes_directly(backbone: Any, embeddings: Tensor) -> bool:
     is_ours = type(getattr(backbone, "norm", None)) is _Norm
-    if not (is_ours and _is_cpu_fp32(embeddings) and torch.is_inference_mode_enabled()):
-        return False
-    return not any(layer._forward_hooks for layer in backbone.layers)  # They would be passed by.
+    is_decoding = _is_cpu_fp32(embeddings) and torch.is_inference_mode_enabled()
+    return is_ours and is_decoding and not _has_hooks(backbone)
+
+
+def _has_hooks(backbone: nn.Module) -> bool:
+    """They would be passed by. Dropout's do nothing in decoding."""
+    modules = [backbone]
+    for one in modules:  # Several times faster than `modules()`, and this runs in every step.
+        modules += [part for part in one._modules.values() if part is not None]
+        for hook in (*one._forward_pre_hooks.values(), *one._forward_hooks.values()):
+            if not isinstance(getattr(hook, "__self__", None), Site):
+                return True
+    return False
 
 
 def decode_directly(

@@ -20,7 +20,7 @@ from speechlm.formats.spool import batched
 from speechlm.stages.common import pipeline
 from speechlm.tokenizers.token_store import TokenStore
 
-CLIPS, PER_SHARD = 1000, 250
+CLIPS, PER_SHARD = 4000, 250
 KINDS = "tar", "tar.gz", "parquet"
 CONFIG = """
 tasks: {audiolm: {targets: [{file: wav.scp, tokenizer: audio}]}}

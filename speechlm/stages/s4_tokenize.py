@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from speechlm import allocator
 from speechlm.formats.audio import AudioSource
-from speechlm.formats.audio.loading import load_validated_at
+from speechlm.formats.audio.loading import ReadAhead, load_validated_at
 from speechlm.formats.datadir.overlap import CLIPS_SUFFIX
 from speechlm.formats.datadir.sorted_table import SortedAudioTable, SortedTable
 from speechlm.formats.datadir.tables import REJECTED_FILE
@@ -72,6 +72,10 @@ class _Table:
             return self._entries.rows(numbers)
         pairs = zip(self._entries.rows(numbers), self._clips.rows(numbers), strict=True)
         return ((key, _with_end(source, clip)) for (key, source), (_, clip) in pairs)
+
+    def begin(self, shard: int) -> tuple[list[tuple[str, Any]], ReadAhead]:
+        rows = list(self.rows(shard))
+        return rows, ReadAhead([one.location for _, one in rows if isinstance(one, AudioSource)])
 
     def lacking(self, shard: int) -> list[_Store]:
         return [store for store in self.stores if not shard_dir(store.directory, shard).exists()]
@@ -167,9 +171,12 @@ def job(run: Run, number: int, jobs: int) -> None:
     workspace, load = run.workspace(), cache(load_tokenizer)
     tables = _tables(workspace, itertools.filterfalse(_is_finished, _stores(workspace)))
     shards = [(table, shard) for table in tables for shard in range(len(table.shards))]
-    for table, shard in shards[number::jobs]:
-        if not (stores := table.lacking(shard)):
-            continue
+    begun = (
+        (shard, stores, *table.begin(shard))
+        for table, shard in shards[number::jobs]
+        if (stores := table.lacking(shard))
+    )
+    for shard, stores, rows, ahead in _one_ahead(begun):
         tokenizers = [load(workspace.tokenizer_dir(store.part.tokenizer)) for store in stores]
         # Fewer samples, heard at the tokenizer's rate, are faster speech.
         rates = [
@@ -178,8 +185,13 @@ def job(run: Run, number: int, jobs: int) -> None:
             if isinstance(tokenizer, AudioTokenizer)
         ]
         seconds = BATCH_SECONDS if _run_networks(run, stores) else 0
-        batches = _batches(table.rows(shard), rates, seconds, len(stores))
+        batches = _batches(rows, ahead, rates, seconds, len(stores))
         _write_shard(batches, shard, stores, tokenizers)
+
+
+def _one_ahead(items: Iterable[Any]) -> Iterator[Any]:
+    """Each is given once the next has been made."""
+    return (item for item, _ in itertools.pairwise(itertools.chain(items, [None])))
 
 
 def _run_networks(run: Run, stores: Iterable[_Store]) -> bool:
@@ -187,14 +199,14 @@ def _run_networks(run: Run, stores: Iterable[_Store]) -> bool:
 
 
 def _batches(
-    rows: Iterable[tuple[str, Any]], rates: list[int], seconds: float, stores: int
+    rows: Iterable[tuple[str, Any]], ahead: ReadAhead, rates: list[int], seconds: float, stores: int
 ) -> Iterator[_Batch]:
     """Of that much audio, or of one text. The shard alone decides them, and so their rounding."""
     if not rates:
         yield from ({key: [text] * stores} for key, text in rows)
         return
     batch, samples = {}, 0
-    for key, clips in load_validated_at(rows, rates):
+    for key, clips in load_validated_at(rows, rates, ahead.open):
         batch[key], samples = clips, samples + len(clips[0])
         if samples >= seconds * rates[0]:
             yield batch

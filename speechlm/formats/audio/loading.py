@@ -8,7 +8,9 @@ import pickle
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -25,6 +27,7 @@ from speechlm.formats.audio.locations import (
     is_mixture,
     is_shard,
     is_url,
+    shard_of,
     split_archive,
     stream_of,
 )
@@ -32,7 +35,9 @@ from speechlm.formats.audio.mixing import render
 from speechlm.formats.audio.shards import forget_shard, read_from_shard
 
 RETRY_AFTER_SECONDS = 1, 4
+AHEAD_BYTES = 4 << 20
 
+Opener = Callable[[str], IO[bytes]]
 Item = tuple[str, AudioSource]
 Loaded = list[np.ndarray] | AudioError
 """A clip at each rate, or why it has no samples."""
@@ -69,6 +74,37 @@ def _open_location(location: str) -> IO[bytes]:
         return open_bytes(location)
     with open_bytes(path) as archive:
         return io.BytesIO(_embedded_audio(archive, offset, size))
+
+
+class ReadAhead:
+    """From now on, another thread reads and unpacks those that lie in shards, a few at a time.
+
+    One that it could not read, or that is opened out of turn, is opened in the usual way.
+    """
+
+    def __init__(self, locations: Sequence[str]) -> None:
+        self._left, self._pool = iter(dict.fromkeys(locations)), ThreadPoolExecutor(1)
+        self._ready: dict[str, bytes] = {}
+        self._next = self._pool.submit(self._read) if any(map(shard_of, locations[:1])) else None
+
+    def open(self, location: str) -> IO[bytes]:
+        if self._next and not self._ready:
+            self._ready = self._next.result()
+            self._next = self._pool.submit(self._read) if self._ready else None
+        content = self._ready.pop(location, None)
+        return _open_location(location) if content is None else io.BytesIO(content)
+
+    def _read(self) -> dict[str, bytes]:
+        found, total = {}, 0
+        with suppress(AudioError):
+            for location in self._left:
+                path, place, size = split_archive(location)
+                if place is not None and size is not None and is_shard(path):
+                    found[location] = read_from_shard(path, place, size)
+                    if (total := total + len(found[location])) >= AHEAD_BYTES:
+                        return found
+        forget_shard()
+        return found
 
 
 def _embedded_audio(file: IO[bytes], offset: int, size: int | None) -> bytes:
@@ -113,13 +149,13 @@ def load_audio(source: AudioSource, sample_rate: int) -> np.ndarray:
         return load_from_recording(recording, source, [sample_rate])[0]
 
 
-def _cut(sources: Sequence[AudioSource], rates: Sequence[int]) -> Iterator[Loaded]:
+def _cut(sources: Sequence[AudioSource], rates: Sequence[int], opener: Opener) -> Iterator[Loaded]:
     """The clips of one recording. Just the first, if it is a plain file that seeks exactly."""
     location = sources[0].location
-    is_plain = not is_command(location) and files_named(location) == [location]
     is_direct = len(sources) == 1
+    is_plain = is_direct or (not is_command(location) and files_named(location) == [location])
     try:
-        with open_recording(location, _open_location) as recording:
+        with open_recording(location, opener) as recording:
             is_direct |= is_plain and can_seek_to(recording, sources[0])
             if is_direct:
                 yield load_from_recording(recording, sources[0], rates)
@@ -135,7 +171,9 @@ def _cut(sources: Sequence[AudioSource], rates: Sequence[int]) -> Iterator[Loade
             yield error
 
 
-def _load_as_they_lie(items: Sequence[Item], rates: Sequence[int]) -> Iterator[tuple[int, Loaded]]:
+def _load_as_they_lie(
+    items: Sequence[Item], rates: Sequence[int], opener: Opener
+) -> Iterator[tuple[int, Loaded]]:
     """With their numbers. No recording is decoded twice, and no shard is read backwards."""
     uncut: dict[str, dict[int, AudioSource]] = defaultdict(dict)
     firsts: dict[str, int] = {}
@@ -148,17 +186,21 @@ def _load_as_they_lie(items: Sequence[Item], rates: Sequence[int]) -> Iterator[t
         )
     for _, location, number in sorted(order):
         if number in (own := uncut[location]):
-            for clips, done in zip(_cut(list(own.values()), rates), list(own), strict=False):
+            for clips, done in zip(
+                _cut(list(own.values()), rates, opener), list(own), strict=False
+            ):
                 del own[done]
                 yield done, clips
 
 
-def _load_each(items: Sequence[Item], rates: Sequence[int]) -> Iterator[Loaded]:
+def _load_each(
+    items: Sequence[Item], rates: Sequence[int], opener: Opener = _open_location
+) -> Iterator[Loaded]:
     """In their order. Clips that are read before their turn wait on disk."""
     waiting: dict[int, int] = {}
     turn = 0
     with tempfile.TemporaryFile() as scratch:
-        for number, clips in _load_as_they_lie(items, rates):
+        for number, clips in _load_as_they_lie(items, rates, opener):
             if number != turn:
                 waiting[number] = scratch.seek(0, os.SEEK_END)
                 pickle.dump(clips, scratch)
@@ -186,11 +228,11 @@ def load_validated(items: Iterable[Item], sample_rate: int) -> Iterator[tuple[st
 
 
 def load_validated_at(
-    items: Iterable[Item], rates: Sequence[int]
+    items: Iterable[Item], rates: Sequence[int], opener: Opener = _open_location
 ) -> Iterator[tuple[str, list[np.ndarray]]]:
     """`load_validated` at several rates."""
     items = list(items)
-    loaded = _load_each(items, rates)
+    loaded = _load_each(items, rates, opener)
     for number, (key, _) in enumerate(items):
         pauses = list(RETRY_AFTER_SECONDS)
         while isinstance(clips := next(loaded), AudioError):

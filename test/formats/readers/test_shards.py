@@ -16,8 +16,9 @@ import toy
 from sample_data import json_lines, save_wav, snapshot, table, write_files
 
 from speechlm.errors import UserError
-from speechlm.formats.audio import shards
+from speechlm.formats.audio import loading, shards
 from speechlm.formats.audio.loading import load_many
+from speechlm.formats.audio.locations import in_shard
 from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import read_rejections
 from speechlm.formats.datadir.validation import validate_dir
@@ -199,24 +200,26 @@ def test_stages_2_and_4_read_each_shard_once_from_front_to_back(tmp_path, write,
     prepare(corpus_of(write, tmp_path / "corpus", {"a": (KEYS[:6], KEYS[6:])}), tmp_path / "data/a")
     sets = {"train_set": "a", "valid_set": "a", "test_sets": []}
     toy.write_config(tmp_path / "config.yaml", data=sets, augment={"speeds": [0.9, 1.0]})
-    reads = []
+    reads, readers = [], []
 
     for kind in shards._Tar, shards._Parquet:
 
         def read(self, place, size, read=kind.read):
             reads.append((self._path, place))
+            readers.append(self)
             return read(self, place, size)
 
         monkeypatch.setattr(kind, "read", read)
     monkeypatch.setattr(s4_tokenize, "SHARD_UTTERANCES", 3)
+    monkeypatch.setattr(loading, "AHEAD_BYTES", 2 * len(flac(KEYS[0])))
     run = toy.make_run(tmp_path)
     for stage in 2, 3, 4:
         reads.clear()
+        readers.clear()
         pipeline.execute(run, stage)
         if stage != 3:
-            by_shard = sorted(reads, key=lambda read: read[0] != reads[0][0])
-            assert len(set(reads)) == 12 and reads == by_shard
-            assert reads[:6] == sorted(reads[:6]) and reads[6:] == sorted(reads[6:])
+            assert len(reads) == 12 and sorted(reads, key=lambda one: one[0]) == sorted(set(reads))
+            assert len(set(readers)) == 2
 
     loose = tmp_path / "loose"
     write_files(loose / "clips", {f"{key}.flac": flac(key) for key in KEYS})
@@ -229,6 +232,26 @@ def test_stages_2_and_4_read_each_shard_once_from_front_to_back(tmp_path, write,
     for path in stores:
         ours, theirs = TokenStore(path), TokenStore(loose / path.relative_to(tmp_path))
         np.testing.assert_equal(*([one.read(row) for row in range(12)] for one in (ours, theirs)))
+
+
+def test_reading_ahead_is_bounded_and_changes_no_result(tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "AHEAD_BYTES", 20)
+    content, loose = random.Random(0).randbytes(100), tmp_path / "loose"
+    (path := tmp_path / "a.tar").write_bytes(content)
+    loose.write_bytes(b"loose")
+    files = {in_shard(path, at, 10): content[at : at + 10] for at in range(0, 100, 10)}
+    names, lost = list(files), in_shard(path, 95, 10)
+    order = [*names[:3], lost, str(loose), *names[3:]]
+    files[str(loose)] = b"loose"
+    for asked in order, order[::-1]:
+        ahead = loading.ReadAhead(order)
+        for name in asked:
+            if name == lost:
+                with pytest.raises(UserError, match="damaged or cut off"):
+                    ahead.open(name)
+                continue
+            with ahead.open(name) as file:
+                assert file.read() == files[name] and len(ahead._ready) <= 2
 
 
 def test_parquet_columns_become_tables(tmp_path):

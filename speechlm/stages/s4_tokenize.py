@@ -73,9 +73,10 @@ class _Table:
         pairs = zip(self._entries.rows(numbers), self._clips.rows(numbers), strict=True)
         return ((key, _with_end(source, clip)) for (key, source), (_, clip) in pairs)
 
-    def begin(self, shard: int) -> tuple[list[tuple[str, Any]], ReadAhead]:
+    def begin(self, shard: int, ahead: ReadAhead) -> list[tuple[str, Any]]:
         rows = list(self.rows(shard))
-        return rows, ReadAhead([one.location for _, one in rows if isinstance(one, AudioSource)])
+        ahead.expect([one.location for _, one in rows if isinstance(one, AudioSource)])
+        return rows
 
     def lacking(self, shard: int) -> list[_Store]:
         return [store for store in self.stores if not shard_dir(store.directory, shard).exists()]
@@ -168,15 +169,15 @@ def _keep_sound_shards(table: _Table, directory: Path, token_format: TokenFormat
 def job(run: Run, number: int, jobs: int) -> None:
     """Write every `jobs`-th shard that is not there yet."""
     allocator.use_for_arrow()
-    workspace, load = run.workspace(), cache(load_tokenizer)
+    workspace, load, ahead = run.workspace(), cache(load_tokenizer), ReadAhead()
     tables = _tables(workspace, itertools.filterfalse(_is_finished, _stores(workspace)))
     shards = [(table, shard) for table in tables for shard in range(len(table.shards))]
     begun = (
-        (shard, stores, *table.begin(shard))
+        (shard, stores, table.begin(shard, ahead))
         for table, shard in shards[number::jobs]
         if (stores := table.lacking(shard))
     )
-    for shard, stores, rows, ahead in _one_ahead(begun):
+    for shard, stores, rows in _one_ahead(begun):
         tokenizers = [load(workspace.tokenizer_dir(store.part.tokenizer)) for store in stores]
         # Fewer samples, heard at the tokenizer's rate, are faster speech.
         rates = [

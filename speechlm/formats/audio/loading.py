@@ -7,9 +7,9 @@ import os
 import pickle
 import tempfile
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO, NamedTuple
 
@@ -77,31 +77,38 @@ def _open_location(location: str) -> IO[bytes]:
 
 
 class ReadAhead:
-    """From now on, another thread reads and unpacks those that lie in shards, a few at a time.
+    """Opens locations. Another thread reads and unpacks the next few that lie in shards."""
 
-    One that it could not read, or that is opened out of turn, is opened in the usual way.
-    """
-
-    def __init__(self, locations: Sequence[str]) -> None:
-        self._left, self._pool = iter(dict.fromkeys(locations)), ThreadPoolExecutor(1)
+    def __init__(self) -> None:
+        self._pool, self._left = ThreadPoolExecutor(1), deque[str]()
         self._ready: dict[str, bytes] = {}
-        self._next = self._pool.submit(self._read) if any(map(shard_of, locations[:1])) else None
+        self._next: Future[dict[str, bytes]] | None = None
+
+    def expect(self, locations: Sequence[str]) -> None:
+        """After those that it has been told of."""
+        if locations and shard_of(locations[0]):
+            self._left.extend(dict.fromkeys(locations))
+            self._next = self._next or self._pool.submit(self._read, self._left)
 
     def open(self, location: str) -> IO[bytes]:
         if self._next and not self._ready:
             self._ready = self._next.result()
-            self._next = self._pool.submit(self._read) if self._ready else None
-        content = self._ready.pop(location, None)
-        return _open_location(location) if content is None else io.BytesIO(content)
+            self._next = self._pool.submit(self._read, self._left) if self._left else None
+        if location in self._ready:
+            return io.BytesIO(self._ready.pop(location))
+        if self._ready and shard_of(location):  # It failed, or came out of turn: give up.
+            self._left = deque(maxlen=0)
+        return _open_location(location)
 
-    def _read(self) -> dict[str, bytes]:
+    @staticmethod
+    def _read(left: deque[str]) -> dict[str, bytes]:
         found, total = {}, 0
         with suppress(AudioError):
-            for location in self._left:
-                path, place, size = split_archive(location)
+            while left:
+                path, place, size = split_archive(location := left.popleft())
                 if place is not None and size is not None and is_shard(path):
                     found[location] = read_from_shard(path, place, size)
-                    if (total := total + len(found[location])) >= AHEAD_BYTES:
+                    if (total := total + len(found[location])) >= AHEAD_BYTES and left:
                         return found
         forget_shard()
         return found

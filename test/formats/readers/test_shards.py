@@ -218,8 +218,10 @@ def test_stages_2_and_4_read_each_shard_once_from_front_to_back(tmp_path, write,
         readers.clear()
         pipeline.execute(run, stage)
         if stage != 3:
-            assert len(reads) == 12 and sorted(reads, key=lambda one: one[0]) == sorted(set(reads))
-            assert len(set(readers)) == 2
+            by_shard = sorted(reads, key=lambda read: read[0] != reads[0][0])
+            assert len(set(reads)) == 12 and reads == by_shard
+            assert reads[:6] == sorted(reads[:6]) and reads[6:] == sorted(reads[6:])
+            assert len(reads) == 12 and len(set(readers)) == 2
 
     loose = tmp_path / "loose"
     write_files(loose / "clips", {f"{key}.flac": flac(key) for key in KEYS})
@@ -244,7 +246,9 @@ def test_reading_ahead_is_bounded_and_changes_no_result(tmp_path, monkeypatch):
     order = [*names[:3], lost, str(loose), *names[3:]]
     files[str(loose)] = b"loose"
     for asked in order, order[::-1]:
-        ahead = loading.ReadAhead(order)
+        ahead = loading.ReadAhead()
+        ahead.expect(order[:2])
+        ahead.expect(order[2:])
         for name in asked:
             if name == lost:
                 with pytest.raises(UserError, match="damaged or cut off"):
@@ -252,6 +256,8 @@ def test_reading_ahead_is_bounded_and_changes_no_result(tmp_path, monkeypatch):
                 continue
             with ahead.open(name) as file:
                 assert file.read() == files[name] and len(ahead._ready) <= 2
+        ahead.expect(names * 2)
+        assert asked is order or not ahead._left
 
 
 def test_parquet_columns_become_tables(tmp_path):

@@ -120,7 +120,8 @@ def _log_mel(samples: np.ndarray) -> np.ndarray:
 
 @cache
 def _filters() -> np.ndarray:
-    from transformers.audio_utils import mel_filter_bank
-
-    bank = mel_filter_bank(_WINDOW // 2 + 1, _CHANNELS, 0, _RATE / 2, _RATE, "slaney", "slaney")
-    return bank.astype(np.float32)
+    """Slaney's, as Whisper has them: triangles of one area, evenly spaced up to 1 kHz."""
+    mels = np.linspace(0, 15 + 27 * np.log(_RATE / 2000) / np.log(6.4), _CHANNELS + 2)
+    edges = np.where(mels < 15, mels * 200 / 3, 1000 * 6.4 ** ((mels - 15) / 27))
+    bins, corners = fft.rfftfreq(_WINDOW, 1 / _RATE), sliding_window_view(edges, 3)
+    return np.stack([np.interp(bins, x, [0, 2 / np.ptp(x), 0]) for x in corners], 1, dtype="f4")

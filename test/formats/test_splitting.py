@@ -159,6 +159,8 @@ def test_speakers_who_are_words_are_not_held_out(tmp_path):
 COPIES = {
     "file": lambda n: {"path": f"copy{n}.wav"},
     "container": lambda n: {"path": f"copy{n}.flac"},
+    "link": lambda n: {"path": f"link{n}.wav"},
+    "segment of a link": lambda n: {"path": f"link{n}.wav", "start": 0.002},
     "segment": lambda n: {"path": f"{n}.wav", "start": 0.002},
 }
 
@@ -170,6 +172,7 @@ def test_equal_audio_stays_together(tmp_path, copy, speakers):
     for n in range(32):
         for name in (f"{n}.wav", f"copy{n}.wav", f"copy{n}.flac"):
             soundfile.write(tmp_path / name, (tone(0.01, 200 + n) * 999).astype("int16"), 8000)
+        (tmp_path / f"link{n}.wav").symlink_to(f"{n}.wav")
         for side, own in enumerate([{"path": f"{n}.wav"}, COPIES[copy](n)]):
             speaker = speakers and f"s{side}-{n % speakers[side]}"
             rows.append({"id": f"{side}-{n}", "text": f"a {side} {n}", "speaker": speaker, **own})

@@ -4,7 +4,6 @@ import hashlib
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
 from itertools import chain, groupby, islice
 from pathlib import Path
 
@@ -44,27 +43,17 @@ def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
     """(id, location, the channel or else the texts, start, end)"""
     names = sorted(corpus.content_names(), key=lambda name: (name != "wav.scp", name))
     audio = next((name for name in names if known_modality(name) == "audio"), None)
-    real_folder = lru_cache(1024)(os.path.realpath)
-
-    @lru_cache(16)
-    def real(location: str) -> str:
-        if not os.path.isfile(location):
-            return location
-        # Following every part of every path anew is slow.
-        path = os.path.join(real_folder(os.path.dirname(location)), os.path.basename(location))
-        return os.path.realpath(path) if os.path.islink(path) else path
-
     for key in ids:
         if key in corpus.tables.get("segments", {}):
             if not isinstance(source := corpus.source(key), AudioError):
                 end = math.inf if source.end is None else source.end
-                yield key, real(source.location), str(source.channel), source.start, end
+                yield key, source.location, str(source.channel), source.start, end
             continue
         turns = corpus.tables.get(DIALOGUE_FILE, {}).get(key, [])
         heard = (content for _, modality, content in turns if modality == "audio")
         location = corpus.tables[audio].get(key, "") if audio else next(heard, "")
         words = "" if location else repr([corpus.tables[name].get(key) for name in names])
-        yield key, real(location), words and digest(words.casefold().split()), 0.0, math.inf
+        yield key, location, words and digest(words.casefold().split()), 0.0, math.inf
 
 
 def _contents(locations: DiskSet) -> DiskTable:

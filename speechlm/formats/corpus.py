@@ -1,7 +1,6 @@
 """A data directory's content, for choosing from, joining and writing."""
 
 import logging
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -92,11 +91,10 @@ class Corpus:
 
     def places(self) -> Iterator[tuple[str, str]]:
         """Each id with what any manifest calls its audio; or, if it has none, with its words."""
-        segments, names = self.tables.get("segments", {}), sorted(self.content_names())
+        names = sorted(self.content_names())
         for key in self.ids():
             if location := self.location(key):
-                span = re.sub(r"(\.[0-9]*?)0*\b", r"\1", segments.get(key, "_ 0 -1"))
-                yield key, " ".join([location, *(word.rstrip(".") for word in span.split()[1:])])
+                yield key, f"{location} {self.source(key)}"
             else:
                 yield key, repr([self.tables[name].get(key) for name in names])
 

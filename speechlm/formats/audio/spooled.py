@@ -36,5 +36,5 @@ class SpooledSamples:
 Samples = np.ndarray | SpooledSamples
 
 
-def spooled(recording: Recording, sample_rate: int, channel: int | None = None) -> SpooledSamples:
-    return mixed_down(recording.blocks, channel, recording.rate, [sample_rate], SpooledSamples)[0]
+def spooled(recording: Recording, sample_rate: int) -> SpooledSamples:
+    return mixed_down(recording.blocks, None, recording.rate, [sample_rate], SpooledSamples)[0]

@@ -134,22 +134,27 @@ def _spelt(tokenizer: Tokenizer, words: Sequence[str]) -> tuple[np.ndarray, np.n
     if tokenizer.space.unknown is not None:
         words = [respelt(tokenizer, word) for word in words]
     text, end, places = join_words(words), 0, [0]
-    size = cache(lambda start, stop: len(tokenizer.encode(text[start:stop])))
-
-    @cache
-    def tokens_before(place: int) -> int:
-        """No token spans a space, but a text's first word may be spelt otherwise."""
-        if (space := text.rfind(" ", 0, place)) < 0:
-            return size(0, place) if place else 0
-        lead = text.rfind(" ", 0, space) + 1
-        return tokens_before(space) + size(lead, place) - size(lead, space)
-
     for word in words:
         end = text.index(word, end) + len(word)
         places += [len(text[:end].rstrip(SENTENCE_MARKS)), end]
     tokens = tokenizer.encode(text)
-    counts = np.minimum(np.maximum.accumulate(list(map(tokens_before, places[:-1]))), len(tokens))
+    counts = np.minimum(tokens_before(tokenizer, text, places[:-1]), len(tokens))
     return tokens, counts[::2], counts[1::2]
+
+
+def tokens_before(tokenizer: Tokenizer, text: str, places: Iterable[int]) -> np.ndarray:
+    """How many of the text's tokens come before each of these rising places in it."""
+    size = cache(lambda start, stop: len(tokenizer.encode(text[start:stop])))
+
+    @cache
+    def count(place: int) -> int:
+        """No token spans a space, but a text's first word may be spelt otherwise."""
+        if (space := text.rfind(" ", 0, place)) < 0:
+            return size(0, place) if place else 0
+        lead = text.rfind(" ", 0, space) + 1
+        return count(space) + size(lead, place) - size(lead, space)
+
+    return np.maximum.accumulate(list(map(count, places)))
 
 
 def _bounds(spans: np.ndarray, level: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from bisect import bisect
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from speechlm.formats.datadir.output_dir import guarded_outputs
 from speechlm.formats.spool import Row, Spool, ordered, spilling_near
 from speechlm.generate.request import Request
 from speechlm.generate.spelling import respelt
+from speechlm.models.word_times import tokens_before
 from speechlm.scoring.doubt import doubt
 from speechlm.scoring.report.audit_page import WORST_UTTERANCES, Suspect, render_audit
 from speechlm.stages.s7_decode import Decoding
@@ -54,11 +55,9 @@ class Auditor(ShardDecoder):
 
 
 def _word_of(tokenizer: Tokenizer, text: str, token: int) -> str:
-    def tokens_through(word: int) -> int:
-        return len(tokenizer.encode(" ".join(words[: word + 1])))
-
-    words = text.split()
-    return words[bisect(range(len(words) - 1), token, key=tokens_through)]
+    words = list(re.finditer(r"\S+", text))
+    counts = tokens_before(tokenizer, text, (word.end() for word in words))
+    return words[counts[:-1].searchsorted(token, "right")][0]
 
 
 def audit(

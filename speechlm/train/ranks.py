@@ -56,10 +56,6 @@ class Ranks:
         dist.all_reduce(total)
         return total
 
-    def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether some rank has raised it."""
-        return (self.sum(torch.tensor(flags)) > 0).tolist()
-
     def broadcast(self, value: Result, source: int) -> Result:
         values = [value]
         dist.broadcast_object_list(values, src=source, group=self._group)

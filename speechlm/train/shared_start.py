@@ -49,12 +49,12 @@ def shared_start(
                 return _stored(*build(), folder)
 
         built = ranks.on_leader(build_on_disk)
-        if ranks.any(not folder.is_dir())[0]:
+        if not all(ranks.gather(folder.is_dir())):
             raise UserError(f"not every node sees {directory}. Train on a shared file system.")
         mapped = _mapped(built, empty_model(config, vocabulary, built.architectures), folder)
-        ranks.any(False)  # From here on, an error on rank 0 takes the files away.
+        ranks.gather(None)  # From here on, an error on rank 0 takes the files away.
         yield mapped
-        ranks.any(False)  # Every rank has read its share.
+        ranks.gather(None)  # Every rank has read its share.
 
 
 def _stored(model: Network, frozen_digest: str, folder: Path) -> _Built:

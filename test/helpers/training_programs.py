@@ -184,7 +184,7 @@ def on_two_ranks():
                 train(name, Model(), endless, valid, **options)
 
         ranks = Ranks(own_group=True)
-        ranks.any(False)
+        ranks.gather(None)
         ranks._group.set_timeout(timedelta(seconds=3))
         Path(f"waited{ranks.rank}").write_text(ranks.on_leader(lambda: time.sleep(4) or "done"))
 

@@ -122,12 +122,16 @@ def test_chat_models_still_give_the_same_answer(name):
     assert [text, pytest.approx(score, rel=1e-4)] == expected
 
 
-def test_a_depth_transformer_and_a_vocoder_still_give_the_same_speech():
-    """With forced alignment's pauses. Its weights are random, as above."""
-    model = SpeechLM.from_pretrained(FIXTURES / "formats_7" / "model")
+@pytest.mark.parametrize("fixture", ["formats_7", "formats_8"])
+def test_a_paced_model_still_gives_the_same_speech(fixture):
+    """Their weights are random, as above.
+
+    The first has a depth transformer, a vocoder and pauses; the second, states and a level head.
+    """
+    model = SpeechLM.from_pretrained(FIXTURES / fixture / "model")
     [(speech, score)] = model.generate("tts", "ann", "red blue", temperature=0).nbest
     loudness = np.sqrt((speech.samples.reshape(-1, 320) ** 2).mean(axis=1))
-    expected = json.loads((FIXTURES / "formats_7" / "expected.json").read_text())
+    expected = json.loads((FIXTURES / fixture / "expected.json").read_text())
     assert loudness.tolist() == pytest.approx(expected["loudness"], rel=1e-2)
     assert score == pytest.approx(expected["score"], rel=1e-5)
 

@@ -75,6 +75,8 @@ class TaskConfig:
     """The target audio says the text condition, and each frame is told how far into it it is."""
     forced_alignment: bool = setting(False, was=False)
     """If `paced`: in training, find where each token is said, in place of estimating it."""
+    autoregressive: bool = setting(True, sparse=True)
+    """False, if `paced` or `aligned`: a frame of speech is not shown the frames before it."""
     verbatim: bool | None = setting(None, sparse=True)
     """The audio says the text, so stage 2 checks that it could. Unset: as `metrics` suggests."""
     streaming: StreamingConfig | None = setting(None, sparse=True)  # noqa: RUF009

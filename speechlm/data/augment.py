@@ -44,7 +44,7 @@ def mask_spans(
     if not config.span_mask or generator.random() >= config.span_mask_probability:
         return sequence
     streams = np.zeros(sequence.length + 1, np.intp)  # How many to hide, in each row.
-    for target in sequence.targets:
+    for target in sequence.targets if sequence.autoregressive else sequence.targets[:-1]:
         # The last label only ends the target.
         [rows] = (target.cells != EMPTY).any(axis=1).nonzero()
         rows = rows[:-1][_spans(len(rows[:-1]), config, generator)]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 FRAMES_PER_STATE = 2
-MOST_STATES = 8
+MOST_STATES = 8  # No more than a pace has phases.
 ITERATIONS = 8
 COMPONENTS, SILENCE_COMPONENTS = 24, 4
 # A state's mean is drawn towards that of all speech as if by this many more frames.
@@ -65,9 +65,9 @@ class Aligner:
         return aligner
 
     def bounds(self, reading: Reading) -> np.ndarray:
-        """(tokens, 2): the frames at which each starts and ends."""
-        pauses = np.arange(len(reading.classes))[:, None] * (self.states + 1)
-        return np.searchsorted(self._path(reading), pauses + np.array([1, self.states + 1]))
+        """(tokens, states + 1): the frame at which each state starts, and last the token's end."""
+        places = np.arange(len(reading.classes) * (self.states + 1)) + 1
+        return np.searchsorted(self._path(reading), places).reshape(-1, self.states + 1)
 
     def _chain(self, reading: Reading) -> np.ndarray:
         """The rows of `weights` in the order of the text: a pause, a token, a pause and so on."""

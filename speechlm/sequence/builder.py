@@ -69,6 +69,8 @@ class TokenSequence(NamedTuple):
     heard: range = range(0)
     """The rows of the last audio among them."""
     transcript: Transcript | None = None
+    autoregressive: bool = True
+    """Otherwise the rows of the last target hold the added ids alone, and not its tokens."""
 
     @property
     def length(self) -> int:
@@ -79,15 +81,17 @@ def build_example(vocabulary: Vocabulary, task: str, segments: Sequence[Segment]
     """The last segment is a target. Its final row is only ever predicted, so it is no input."""
     *blocks, marker, written = (sequence := _lay_out(vocabulary, task, segments)).blocks
     last = [marker, written[:-1]]
-    added_ids = None
+    added_ids, autoregressive = None, task not in vocabulary.non_autoregressive
     if task in vocabulary.aligned and len(segments) > 1:
         added_ids = _aligned_ids(vocabulary, segments[-2], segments[-1].tokenizer, len(written))
     elif task in vocabulary.paces and len(segments) > 1:
         text, speech = text_and_voice(vocabulary, segments[:-1])[0], segments[-1].tokens
         added_ids = pace_rows(vocabulary, task, text, len(speech), len(written), speech)
     if added_ids is not None:
+        if not autoregressive:
+            last[1] = written[:-1, :0]
         last = [np.hstack(pair) for pair in zip(last, np.split(added_ids, [1]), strict=True)]
-    return sequence._replace(blocks=[*blocks, *last])
+    return sequence._replace(blocks=[*blocks, *last], autoregressive=autoregressive)
 
 
 def build_prompt(
@@ -107,7 +111,8 @@ def build_prompt(
     else:
         return sequence._replace(blocks=[*sequence.blocks, marker])
     blocks = [*sequence.blocks, np.hstack([marker, added_ids[:1]])]
-    return sequence._replace(blocks=blocks, added_ids=added_ids[1:])
+    autoregressive = task not in vocabulary.non_autoregressive
+    return sequence._replace(blocks=blocks, added_ids=added_ids[1:], autoregressive=autoregressive)
 
 
 def aligned_frames(vocabulary: Vocabulary, source: Segment, tokenizer: str) -> int:

@@ -4,8 +4,9 @@ A small model is very slow to learn that by attention, and meanwhile repeats and
 text is spread over the frames, each token by its usual duration, and a row also embeds the token
 that is due, the next one, and how far into its time it is. The model still reads the whole text.
 
-With forced alignment, training is told where each token and each pause really is. The model then
-learns to follow the pace, and not to second-guess it.
+With forced alignment, training is told where each token and each pause really is, and a token's
+phases are the aligner's states: its closure, its burst and so on. The model then learns to follow
+the pace, and not to second-guess it. In generation each state lasts as long as it usually does.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,14 @@ import numpy as np
 
 from speechlm.sequence.alignment import Aligner, Reading, neighbour_vectors
 from speechlm.sequence.delay import EMPTY
-from speechlm.sequence.vocabulary import PACE_TEXT_BLOCKS, PAD, PHASES, Pace, Vocabulary
+from speechlm.sequence.vocabulary import (
+    PACE_STATES,
+    PACE_TEXT_BLOCKS,
+    PAD,
+    PHASES,
+    Pace,
+    Vocabulary,
+)
 
 # A token's duration is drawn towards the mean as if by this many more occurrences.
 PRIOR_COUNT = 4
@@ -31,41 +39,45 @@ def pace_rows(
     rows: int,
     speech: np.ndarray | None = None,
 ) -> np.ndarray:
-    """(rows, 3) ids, for speech of `frames` frames that says the (tokens,) `text`.
+    """(rows, 3 or 4) ids, for speech of `frames` frames that says the (tokens,) `text`.
 
     Training knows the (frames, streams) `speech`, with which the text may then be aligned.
     """
     # A hidden token is -1, and so gets the last class, the end's, whose duration is the mean.
-    classes = vocabulary.ctc_classes[np.append(text, EMPTY)]
+    classes, pace = vocabulary.ctc_classes[np.append(text, EMPTY)], vocabulary.paces[task]
     hidden, times = np.append(text == EMPTY, False), np.arange(rows) + 0.5
     if speech is not None and task in vocabulary.aligners and len(text) and not hidden.any():
-        bounds = vocabulary.aligners[task].bounds(_reading(vocabulary, task, text, speech)).ravel()
+        bounds = vocabulary.aligners[task].bounds(_reading(pace, classes[:-1], speech))
     else:
-        bounds, length = _usual_bounds(vocabulary.paces[task], classes[:-1])
+        bounds, length = _usual_bounds(pace, classes[:-1])
         times = times / frames * length
-    moments = np.interp(
-        times, np.append(0, bounds), np.append(0, np.arange(1, len(bounds) + 1) // 2)
-    )
-    is_pause, reached = np.searchsorted(bounds, times, "right") % 2 == 0, moments.astype(np.intp)
+    # A pause comes before the phases of each token, and after the last.
+    reached, phases = np.divmod(np.searchsorted(bounds.ravel(), times, "right"), bounds.shape[1])
+    is_pause, phases = phases == 0, phases - 1
     # In a pause, as after the text, the end is due.
     due, following = np.where(is_pause, len(text), reached), reached + ~is_pause
-    columns = []
-    for places, block in zip((due, following), PACE_TEXT_BLOCKS, strict=True):
-        places = np.minimum(places, len(text))
-        ids = vocabulary.blocks[block].start + classes[places]
-        columns.append(np.where(hidden[places], PAD, ids))
-    phases = vocabulary.blocks["pace:phase"].start + (moments % 1 * PHASES).astype(np.intp)
-    return np.column_stack([*columns, np.where(is_pause, PAD, phases)])
+    columns = [
+        np.where(hidden[places], PAD, vocabulary.blocks[block].start + classes[places])
+        for places, block in zip((due, following), PACE_TEXT_BLOCKS, strict=True)
+    ]
+    columns.append(np.where(is_pause, PAD, vocabulary.blocks["pace:phase"].start + phases))
+    if pace.states is not None:
+        states = vocabulary.blocks[PACE_STATES].start + classes[due] * PHASES + phases
+        columns.append(np.where(is_pause | hidden[due], PAD, states))
+    return np.column_stack(columns)
 
 
 def _usual_bounds(pace: Pace, classes: np.ndarray) -> tuple[np.ndarray, float]:
-    """The start and the end of each token in turn, and the length of the whole."""
+    """For each token, the start of each phase and last its end; and the length of the whole."""
     durations = pace.durations(classes)
-    ends = np.cumsum([0, *durations])
     lead = 0 if pace.pause is None else max(pace.lead, 0)
+    ends = np.cumsum([0, *durations]) + lead / 2
     margins = np.minimum((pace.pause or 0) / 2, durations / 4)
-    bounds = np.column_stack([ends[:-1] + margins, ends[1:] - margins]) + lead / 2
-    return bounds.ravel(), ends[-1] + lead
+    shares = np.arange(PHASES + 1) / PHASES
+    if pace.states is not None:
+        shares = np.pad(pace.states, ((0, 0), (1, 0)))[classes]
+    firsts, lasts = (ends[:-1] + margins)[:, None], (ends[1:] - margins)[:, None]
+    return firsts * (1 - shares) + lasts * shares, ends[-1] + lead / 2
 
 
 def expected_frames(vocabulary: Vocabulary, task: str, conditions: Sequence[Any]) -> int:
@@ -106,38 +118,44 @@ def fit_pace(vocabulary: Vocabulary, examples: Sequence[Sequence[Any]]) -> Pace:
     return Pace(usual.tolist(), round(float(changes[-1]), 1), voiced)
 
 
-def add_aligner(
-    vocabulary: Vocabulary, task: str, examples: Sequence[Sequence[Any]], vectors: np.ndarray | None
-) -> None:
-    """The vocabulary has the task's pace already. `vectors` are those of the speech's codes."""
+def fit_aligner(
+    vocabulary: Vocabulary,
+    pace: Pace,
+    examples: Sequence[Sequence[Any]],
+    vectors: np.ndarray | None,
+) -> tuple[Aligner, Pace]:
+    """With the pace that its alignments tell. `vectors` are those of the speech's codes."""
     stride = -(-sum(len(one[-1].tokens) for one in examples) // ALIGNER_FRAMES)
     readings = [
-        _reading(vocabulary, task, text_and_voice(vocabulary, one[:-1])[0], one[-1].tokens)
+        _reading(pace, vocabulary.ctc_classes[text], one[-1].tokens)
         for one in examples[::stride]
+        if len(text := text_and_voice(vocabulary, one[:-1])[0])
     ]
-    readings = [one for one in readings if len(one.classes)]
-    if vectors is None:
-        size = vocabulary.spaces[examples[0][-1].tokenizer].codebook_size
-        vectors = neighbour_vectors(readings, size)
+    space = vocabulary.spaces[examples[0][-1].tokenizer]
+    if space.channels:  # Each token is the level of its own channel.
+        levels = np.arange(space.codebook_size, dtype=np.float32)[:, None]
+        vectors = np.eye(space.streams, dtype=np.float32)[:, None] * levels
+    elif vectors is None:
+        vectors = neighbour_vectors(readings, space.codebook_size)
     aligner = Aligner.fit(readings, int(vocabulary.ctc_classes[-1]), vectors)
-    vocabulary.aligners[task] = aligner
-    vocabulary.paces[task] = _measured(vocabulary.paces[task], aligner, readings)
+    return aligner, _measured(pace, aligner, readings)
 
 
 def _measured(pace: Pace, aligner: Aligner, readings: Sequence[Reading]) -> Pace:
     """An alignment tells the durations far better than whole lengths do."""
-    bounds = [aligner.bounds(one).ravel() for one in readings]
-    said, pauses = (np.concatenate([np.diff(one)[n::2] for one in bounds]) for n in (0, 1))
+    bounds = [aligner.bounds(one) for one in readings]
+    pauses = np.concatenate([one[1:, 0] - one[:-1, -1] for one in bounds])
     pause, size = pauses.sum() / max(len(pauses), 1), len(pace.usual)
-    classes = np.concatenate([one.classes for one in readings])
-    totals = np.bincount(classes, said, size) + said.mean()
-    usual = totals / (np.bincount(classes, minlength=size) + 1) + pause
-    silence = sum(len(one.tokens) for one in readings) - sum(one[-1] - one[0] for one in bounds)
+    classes, said = np.concatenate([one.classes for one in readings]), np.diff(np.vstack(bounds))
+    totals = np.tile(said.mean(axis=0), (size, 1))
+    np.add.at(totals, classes, said)
+    ends = totals.cumsum(axis=1) / (np.bincount(classes, minlength=size)[:, None] + 1)
+    silence = sum(len(one.tokens) for one in readings) - said.sum() - pauses.sum()
     lead, pause = (round(float(one), 1) for one in (silence / len(readings) - pause, pause))
-    return Pace(usual.round(1).clip(min=0.1).tolist(), lead, pace.voices, pause)
+    usual, states = (ends[:, -1] + pause).round(1).clip(min=0.1), (ends / ends[:, -1:]).round(2)
+    return Pace(usual.tolist(), lead, pace.voices, pause, states.tolist())
 
 
-def _reading(vocabulary: Vocabulary, task: str, text: np.ndarray, speech: np.ndarray) -> Reading:
-    classes = vocabulary.ctc_classes[text]
-    ends = np.cumsum([0, *vocabulary.paces[task].durations(classes)])
+def _reading(pace: Pace, classes: np.ndarray, speech: np.ndarray) -> Reading:
+    ends = np.cumsum([0, *pace.durations(classes)])
     return Reading(classes, speech, ends / max(ends[-1], 1e-9) * len(speech))

@@ -113,6 +113,13 @@ def resolve_task(name: str, config: Config) -> Task:
             raise UserError("paced needs the tokenizer `text`, and then audio as the last target.")
         if task.forced_alignment and not is_paced:
             raise UserError("forced_alignment is for a task that is paced. Set it to false.")
+        if not (task.autoregressive or is_paced or task.aligned):
+            raise UserError("`autoregressive: false` is for a task that is paced or aligned.")
+        if not task.autoregressive and config.model.stream_pattern == "delay":
+            raise UserError(
+                "with `autoregressive: false`, delayed streams would not see the earlier ones. "
+                "Set model.stream_pattern to parallel, or to depth."
+            )
     except UserError as error:
         raise UserError(f"tasks.{name}: {error}") from None
     return resolved

@@ -20,8 +20,11 @@ PAD = 0
 PHASES = 8
 # For the text token that is due, and for the next.
 PACE_TEXT_BLOCKS = "pace:due", "pace:next"
+# With forced alignment, for each state of each text token.
+PACE_STATES = "pace:state"
 # The arguments of a vocabulary, as an export holds them.
 STORED = "tasks", "spaces", "predicted", "stream_pattern", "aligned", "native", "paces"
+STORED_IF_ANY = "templated", "non_autoregressive"
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Pace:
     """By the values of the labels, a factor."""
     pause: float | None = setting(None, sparse=True)
     """With forced alignment, the silence between two tokens. It is part of their durations."""
+    states: list[list[float]] | None = setting(None, sparse=True)  # noqa: RUF009
+    """With forced alignment, by class, the share of a token's time at which each state ends."""
 
     def durations(self, classes: np.ndarray) -> np.ndarray:
         return np.array([self.usual[one] for one in classes.tolist()])
@@ -54,6 +59,7 @@ class Vocabulary:
         native: str | None = None,
         paces: Mapping[str, Pace] | None = None,
         templated: Iterable[str] = (),
+        non_autoregressive: Mapping[str, str] | None = None,
     ) -> None:
         self.tasks = sorted(tasks)
         self.spaces = dict(sorted(spaces.items()))
@@ -65,6 +71,8 @@ class Vocabulary:
         """By task with forced alignment. Only training has them, and they are not stored."""
         self.templated = sorted(templated)
         """The tasks that are written in the backbone's chat template."""
+        self.non_autoregressive = dict(non_autoregressive or {})
+        """The tasks whose speech is no input to its own later frames, each with its tokenizer."""
         self.prompts: Any = None
         """A `Prompts`, if any task is templated or has an instruction. It is not stored."""
         self.native = native
@@ -78,6 +86,8 @@ class Vocabulary:
         if self.paces:
             classes = int(self.ctc_classes[-1]) + 1
             sizes |= dict.fromkeys(PACE_TEXT_BLOCKS, classes) | {"pace:phase": PHASES}
+            if any(pace.states is not None for pace in self.paces.values()):
+                sizes[PACE_STATES] = classes * PHASES
         if native is not None:
             sizes[f"tokens:{native}"] = sizes.pop(f"tokens:{native}")
         self.blocks: dict[str, range] = {}
@@ -105,7 +115,13 @@ class Vocabulary:
 
     def has_depth(self, tokenizer: str) -> bool:
         """Whether the streams of its frames are predicted one after another."""
-        return self.stream_pattern == "depth" and self.spaces[tokenizer].streams > 1
+        is_deep = self.stream_pattern == "depth" and self.spaces[tokenizer].streams > 1
+        return is_deep and not self.has_level_head(tokenizer)
+
+    def has_level_head(self, tokenizer: str) -> bool:
+        """Whether it is dMel, and a task predicts its frames from the conditions alone."""
+        has_levels = self.spaces[tokenizer].channels is not None
+        return has_levels and tokenizer in self.non_autoregressive.values()
 
     def classes(self, tokenizer: str) -> int:
         return self.spaces[tokenizer].codebook_size + 1
@@ -138,8 +154,8 @@ class Vocabulary:
         return (self.spaces[tokenizer].frame_rate or 1) / (self.spaces[other].frame_rate or 1)
 
     def to_plain(self) -> dict[str, Any]:
-        plain = {name: to_plain(getattr(self, name)) for name in STORED}
-        return plain | ({"templated": self.templated} if self.templated else {})
+        names = *STORED, *(name for name in STORED_IF_ANY if getattr(self, name))
+        return {name: to_plain(getattr(self, name)) for name in names}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Vocabulary":

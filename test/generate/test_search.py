@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -32,9 +33,9 @@ def no_gradients():
         yield
 
 
-def make_model(pattern="delay", seed=0, aligned=()):
+def make_model(pattern="delay", seed=0, aligned=(), spaces=SPACES, **more):
     torch.manual_seed(seed)
-    vocabulary = Vocabulary(["task"], SPACES, SPACES, pattern, aligned)
+    vocabulary = Vocabulary(["task"], spaces, spaces, pattern, aligned, **more)
     model = MultiStreamLM(CausalConfig(hidden_size=32, layers=2, heads=2), vocabulary).eval()
     for parameter in model.parameters():
         parameter.mul_(8 if parameter.ndim > 1 else 1)
@@ -105,8 +106,13 @@ def test_cached_decoding_equals_uncached(name, pattern, guidance):
         assert best[cells >= 0].tolist() == cells[cells >= 0].tolist()
 
 
-def test_an_aligned_task_decodes_from_the_rows_that_it_was_trained_on():
-    model, inputs = make_model(aligned=["task"]), [conditions(frames) for frames in (7, 1, 12)]
+DIRECT = {"pattern": "depth", "non_autoregressive": {"task": "audio"}}
+LEVELS = SPACES | {"audio": replace(SPACES["audio"], channels=3)}
+
+
+@pytest.mark.parametrize("kind", [{}, DIRECT, DIRECT | {"spaces": LEVELS}])
+def test_an_aligned_task_decodes_from_the_rows_that_it_was_trained_on(kind):
+    model, inputs = make_model(aligned=["task"], **kind), [conditions(n) for n in (7, 1, 12)]
     limits = [bounds("audio", *[len(segment.tokens)] * 2) for [segment] in inputs]
     found = search(model, "audio", inputs, limits, batch_size=2)
     for segments, [(tokens, _, _, log_prob)] in zip(inputs, found, strict=True):

@@ -4,7 +4,7 @@ import copy
 import math
 
 import torch
-from torch.nn.functional import cross_entropy, scaled_dot_product_attention, silu
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention, silu, softplus
 from transformers import LlamaModel
 
 from speechlm.data.plan import StepPlan
@@ -57,7 +57,13 @@ class PlainModel(torch.nn.Module):
         if f"{name}_head" in self.depths:
             return self.deep_logits(name, hidden, cells)
         scores = hidden @ self.heads[f"{name}_head"].T
-        return scores.view(len(hidden), self.vocabulary.spaces[name].streams, -1)
+        scores = scores.view(len(hidden), self.vocabulary.spaces[name].streams, -1)
+        if not self.vocabulary.has_level_head(name):
+            return scores
+        mean, sharpness, end = scores.split(1, dim=-1)
+        bell = torch.distributions.Normal(mean, 1 / softplus(sharpness + 0.5))
+        levels = torch.linspace(-3, 3, self.vocabulary.spaces[name].codebook_size)
+        return torch.cat([bell.log_prob(levels) - bell.log_prob(mean), end - 5], dim=-1)
 
     def loss(self, sequence, stream_weights=None, smoothing=0.0, z_loss_weight=0.0):
         """The summed loss and the summed weight."""

@@ -5,10 +5,11 @@ from itertools import groupby
 import numpy as np
 import pytest
 
-from speechlm.config import load_config
+from speechlm.config import AugmentConfig, load_config
+from speechlm.data.augment import mask_spans
 from speechlm.errors import UserError
 from speechlm.sequence.builder import Segment, build_example, build_prompt, hide_conditions
-from speechlm.sequence.pace import add_aligner, expected_frames, fit_pace, pace_rows
+from speechlm.sequence.pace import expected_frames, fit_aligner, fit_pace, pace_rows
 from speechlm.sequence.task import resolve_task
 from speechlm.sequence.vocabulary import PAD, Pace, Vocabulary
 from speechlm.tokenizers.base import TokenSpace
@@ -20,8 +21,8 @@ SPACES = {
 }
 
 
-def vocabulary(pace=None):
-    return Vocabulary(["tts"], SPACES, ["audio"], "delay", paces=pace and {"tts": pace})
+def vocabulary(pace=None, spaces=SPACES):
+    return Vocabulary(["tts"], spaces, ["audio"], "delay", paces=pace and {"tts": pace})
 
 
 def example(voice, text, frames):
@@ -88,14 +89,20 @@ def aligning(request):
     generator = np.random.default_rng(0)
     texts = [generator.integers(3, size=generator.integers(1, 5)) for _ in range(300)]
     examples = [spoken(text, generator.integers(6, 15, len(text))) for text in texts]
-    fitted = vocabulary(fit_pace(vocabulary(), examples))
-    add_aligner(fitted, "tts", examples, request.param)
+    return aligned_vocabulary(examples, request.param)
+
+
+def aligned_vocabulary(examples, vectors=None, spaces=SPACES):
+    unpaced = vocabulary(spaces=spaces)
+    aligner, pace = fit_aligner(unpaced, fit_pace(unpaced, examples), examples, vectors)
+    fitted = vocabulary(pace, spaces)
+    fitted.aligners["tts"] = aligner
     return fitted
 
 
 def due_in_training(vocabulary, segments):
     *_, marker, written = build_example(vocabulary, "tts", segments).blocks
-    return np.append(marker[:, -3], written[:, -3]) - vocabulary.blocks["pace:due"].start
+    return np.append(marker[:, -4], written[:, -4]) - vocabulary.blocks["pace:due"].start
 
 
 def test_forced_alignment_finds_where_each_token_is_said(aligning):
@@ -122,6 +129,29 @@ def test_an_aligned_model_is_given_the_usual_pauses_to_speak(aligning):
     assert "pause" not in PACED.to_plain()["paces"]["tts"]
 
 
+def test_each_sound_of_a_token_has_its_own_states_and_gets_its_usual_time():
+    """In dMel, where the first channel tells nothing. A burst of 2 frames, then a vowel of 12."""
+    spaces = SPACES | {
+        "audio": TokenSpace(modality="audio", streams=3, codebook_size=9, channels=3)
+    }
+    silence, burst, vowel, generator = [1, 0, 0], [1, 3, 8], [1, 8, 4], np.random.default_rng(0)
+    examples = []
+    for frames in generator.integers(6, 19, 200):
+        sounds = np.repeat([silence, burst, vowel, silence], [3, 2, frames, 3], axis=0)
+        examples.append([*example(0, [1], 1)[:-1], Segment("audio", "assistant", sounds)])
+    fitted = aligned_vocabulary(examples, spaces=spaces)
+    heard = {}
+    for *_, (_, _, sounds, _) in examples:
+        states = pace_rows(fitted, "tts", np.array([1]), len(sounds), len(sounds), sounds)[:, 3]
+        for state, sound in zip(states, sounds.tolist(), strict=True):
+            assert heard.setdefault(state, sound) == sound
+    stored = Vocabulary.from_plain(fitted.to_plain())
+    frames = expected_frames(stored, "tts", examples[0][:-1])
+    said = [heard[state] for state in pace_rows(stored, "tts", np.array([1]), frames, frames)[:, 3]]
+    runs = [(sound, len([*run])) for sound, run in groupby(said)]
+    assert runs == [(silence, 3), (burst, 2), (vowel, 12), (silence, 3)]
+
+
 def test_speech_too_short_to_align_keeps_the_estimate(aligning):
     segments = example(0, [1, 0, 2], 3)
     assert due_in_training(aligning, segments)[:4].tolist() == [1, 0, 2, 3]
@@ -134,9 +164,34 @@ def test_forced_alignment_tells_nothing_of_a_hidden_text(aligning):
     assert all(np.array_equal(*pair) for pair in zip(*blocks, strict=True))
 
 
-def test_forced_alignment_is_refused_where_it_would_be_ignored(tmp_path):
-    (path := tmp_path / "config.yaml").write_text(
-        "data: {mix: [tts]}\ntasks: {tts: {paced: false, forced_alignment: true}}"
+def test_without_autoregression_the_speech_is_only_a_label_and_the_pace_is_never_masked():
+    direct = Vocabulary(
+        ["tts"],
+        SPACES,
+        ["audio"],
+        "parallel",
+        paces=PACED.paces,
+        non_autoregressive={"tts": "audio"},
     )
-    with pytest.raises(UserError, match="tts: forced_alignment is for a task that is paced"):
+    first, second = example(0, [1, 0], 9), example(0, [1, 0], 9)
+    second[-1].tokens[:] = 3
+    one, other = (build_example(direct, "tts", segments) for segments in (first, second))
+    other = mask_spans(other, AugmentConfig(span_mask=0.5), np.random.default_rng(0))
+    assert all(np.array_equal(*pair) for pair in zip(one.blocks, other.blocks, strict=True))
+    assert other.targets[0].cells[:9].tolist() == [[3, 3]] * 9
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        ("paced: false, forced_alignment: true", "forced_alignment is for a task that is paced"),
+        ("paced: false, autoregressive: false", "`autoregressive: false` is for a task that is"),
+        ("autoregressive: false", "Set model.stream_pattern to parallel"),
+    ],
+)
+def test_a_setting_is_refused_where_it_cannot_work(tmp_path, task, message):
+    (path := tmp_path / "config.yaml").write_text(
+        f"data: {{mix: [tts]}}\ntasks: {{tts: {{{task}}}}}"
+    )
+    with pytest.raises(UserError, match=f"tasks.tts: .*{message}"):
         resolve_task("tts", load_config(path))

@@ -16,7 +16,7 @@ from speechlm.models.causal_lm.network import MultiStreamLM
 from speechlm.models.folder import WEIGHTS, ModelFolder
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.layouts import layout_for
-from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.sequence.vocabulary import Pace, Vocabulary
 from speechlm.tokenizers.base import TokenSpace
 from speechlm.tokenizers.folder import train_tokenizer
 from speechlm.tokenizers.types.label import LabelConfig
@@ -110,6 +110,28 @@ def test_with_new_tokens_and_tasks_the_model_still_gives_the_sources_scores(tmp_
     for head in ("text", CTC):
         torch.testing.assert_close(after[head][..., [0, 1, 2, 3, 4, 8]], before[head])
         assert (after[head][..., 5:8].amax(dim=-1) < before[head].amax(dim=-1)).all()
+
+
+def speaker(letters, **more):
+    spaces = {
+        "text": TokenSpace(modality="text", streams=1, codebook_size=letters),
+        "audio": TokenSpace(modality="audio", streams=3, codebook_size=4, channels=3),
+    }
+    paces = {"tts": Pace([2] * (letters + 1), 0, {}, 0, [[0.5, 1]] * (letters + 1))}
+    vocabulary = Vocabulary(["tts"], spaces, spaces, "parallel", paces=paces, **more)
+    return MultiStreamLM(SMALL, vocabulary)
+
+
+@torch.no_grad()
+def test_a_speaker_keeps_its_states_and_level_head_and_another_head_starts_anew(tmp_path):
+    direct = {"non_autoregressive": {"tts": "audio"}}
+    old, new, other = speaker(5, **direct), speaker(8, **direct), speaker(5)
+    export(old, tmp_path)
+    initialise_from(new, tmp_path, {})
+    torch.testing.assert_close(logits(new)["audio"], logits(old)["audio"])
+    fresh = other.heads["audio_head"].weight.clone()
+    initialise_from(other, tmp_path, {})
+    assert torch.equal(other.heads["audio_head"].weight, fresh)
 
 
 @torch.no_grad()

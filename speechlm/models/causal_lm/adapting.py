@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from speechlm.nn.network import Weights
-from speechlm.sequence.vocabulary import PACE_TEXT_BLOCKS, Vocabulary
+from speechlm.sequence.vocabulary import PACE_STATES, PACE_TEXT_BLOCKS, PHASES, Vocabulary
 
 
 def copy_vocabulary(
@@ -16,12 +16,15 @@ def copy_vocabulary(
             # A pretrained backbone embeds its own text. Only the end has a row here, the last.
             rows = old["embedding.weight"][was.blocks[block].start : was.blocks[block].stop]
             own = new["embedding.weight"][now.blocks[block].start : now.blocks[block].stop]
-            if block in PACE_TEXT_BLOCKS:
+            if block == PACE_STATES:
+                _copy_by_class(was, now, *(x.unflatten(0, (-1, PHASES)) for x in (rows, own)))
+            elif block in PACE_TEXT_BLOCKS:
                 _copy_by_class(was, now, rows, own)
             else:
                 _copy_tokens(rows, own, now.spaces[name].streams if kind == "tokens" else 1)
     for name in kept:
-        if (head := f"heads.{name}_head.weight") in old and head in new:
+        is_alike = was.has_level_head(name) == now.has_level_head(name)
+        if (head := f"heads.{name}_head.weight") in old and head in new and is_alike:
             _copy_head(old[head], new[head], now.spaces[name].streams)
     if "text" in kept:
         for name in {"ctc_head.weight", "ctc_head.bias"} & old.keys() & new.keys():

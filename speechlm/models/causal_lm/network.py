@@ -13,6 +13,7 @@ from speechlm.data.packing import Inputs, Packed
 from speechlm.errors import UserError
 from speechlm.models.causal_lm.adapting import copy_vocabulary
 from speechlm.models.causal_lm.depth import DepthTransformer, StreamHeads
+from speechlm.models.causal_lm.levels import LevelHead
 from speechlm.models.causal_lm.loss import CTC, with_ctc
 from speechlm.nn import backbones
 from speechlm.nn.attention import IMPLEMENTATION, packed_attention
@@ -55,6 +56,9 @@ class MultiStreamLM(Network):
                     streams, self.width, len(self.layers())
                 )
                 self.heads[head] = StreamHeads(depth.width, streams, vocabulary.classes(name))
+            elif vocabulary.has_level_head(name):
+                space = vocabulary.spaces[name]
+                self.heads[head] = LevelHead(self.width, space.streams, space.codebook_size)
             elif outputs := self._head_size(name):
                 self.heads[head] = nn.Linear(self.width, outputs, bias=False)
         if self.sources.fetches:  # Otherwise every weight is loaded afterwards.

@@ -25,6 +25,24 @@ class Prompt(NamedTuple):
     with_ctc: bool = False
 
 
+class _Added(NamedTuple):
+    """What the next rows of paced or aligned speech embed, beside its own tokens or instead."""
+
+    ids: np.ndarray
+    autoregressive: bool
+
+    @classmethod
+    def of(cls, prompt: TokenSequence) -> "_Added | None":
+        return None if prompt.added_ids is None else cls(prompt.added_ids, prompt.autoregressive)
+
+    def row(self, own: np.ndarray) -> np.ndarray:
+        return np.append(own, self.ids[0]) if self.autoregressive else self.ids[0]
+
+    def rest(self) -> "_Added":
+        """The last row stands for all after it."""
+        return self if len(self.ids) == 1 else self._replace(ids=self.ids[1:])
+
+
 class CausalPredictor(Predictor):
     def __init__(self, model: MultiStreamLM) -> None:
         self._model, self._device = model, model.device
@@ -35,8 +53,7 @@ class CausalPredictor(Predictor):
         self._cache: KeyValueCache | BeamCache = self._caches[0]
         self._history = None if model.packs else EmbeddingHistory()
         self._hidden = torch.empty(0, model.width, device=self._device, dtype=model.dtype)
-        self._added: list[np.ndarray | None] = []
-        """For each sequence of paced or aligned speech, the ids that its next rows also embed."""
+        self._added: list[_Added | None] = []
         self._banned: dict[Head, Tensor] = {}
 
     def add(self, new: Sequence[Output], running: Sequence[Output]) -> dict:
@@ -68,7 +85,7 @@ class CausalPredictor(Predictor):
         hidden = self._model.transform_rows(embeddings, packed.inputs.positions, attend, wanted)
         last, *states = hidden.split([len(prompts), *map(len, heard)])
         self._hidden = torch.cat([self._hidden, last])
-        self._added += [one.sequence.added_ids for one in prompts]
+        self._added += [_Added.of(one.sequence) for one in prompts]
         for output, own in zip((one for one in new for _ in one.prompts), states, strict=True):
             if len(own):
                 log_probs = self._model.logits(CTC, own).log_softmax(-1, dtype=torch.float32)
@@ -117,10 +134,10 @@ class CausalPredictor(Predictor):
             self._hidden = self._hidden[:0]
             return
         rows = [self._model.vocabulary.rows(head.tokenizer, cells) for head, cells in blocks]
-        if any(ids is not None for ids in self._added):
+        if any(self._added):
             pairs = zip((row for block in rows for row in block), self._added, strict=True)
-            rows = [(row if ids is None else np.append(row, ids[0]))[None] for row, ids in pairs]
-            self._added = [ids if ids is None or len(ids) == 1 else ids[1:] for ids in self._added]
+            rows = [(added.row(row) if added else row)[None] for row, added in pairs]
+            self._added = [added and added.rest() for added in self._added]
         inputs = pack_rows(rows, cache.lengths)
         embeddings = self._model.embed(inputs)
         if self._history is not None:

@@ -16,7 +16,7 @@ from speechlm.errors import UserError
 from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.formats.datadir.tables import REJECTED_FILE, add_rejections, commonest_reason
 from speechlm.sequence.builder import Segment
-from speechlm.sequence.pace import add_aligner, fit_pace
+from speechlm.sequence.pace import fit_aligner, fit_pace
 from speechlm.sequence.prompts import Prompts
 from speechlm.sequence.task import ASSISTANT, TURNS_TABLE, Part, resolve_task
 from speechlm.sequence.vocabulary import Pace, Vocabulary
@@ -138,15 +138,16 @@ def training_data(workspace: Workspace) -> TrainingData:
                 f"Give one for each stream of a tokenizer that is predicted: {streams}."
             )
     unpaced = build_vocabulary(config, spaces, predicted, {})
-    paced = sorted({use.task.name for use in workspace.train if use.task.paced})
-    samples = {name: _sample(name, train) for name in paced}
-    paces = {name: fit_pace(unpaced, one) for name, one in samples.items()}
+    vectors = {name: read_code_vectors(workspace.tokenizer_dir(name)) for name in spaces}
+    paces, aligners = {}, {}
+    for name in sorted({use.task.name for use in workspace.train if use.task.paced}):
+        paces[name] = fit_pace(unpaced, sample := _sample(name, train))
+        if config.tasks[name].forced_alignment:
+            codes = vectors[sample[0][-1].tokenizer]
+            aligners[name], paces[name] = fit_aligner(unpaced, paces[name], sample, codes)
     vocabulary = build_vocabulary(config, spaces, predicted, paces)
     vocabulary.templated, vocabulary.prompts = sorted(_templated(workspace)), _prompts(workspace)
-    vectors = {name: read_code_vectors(workspace.tokenizer_dir(name)) for name in spaces}
-    for name, sample in samples.items():
-        if config.tasks[name].forced_alignment:
-            add_aligner(vocabulary, name, sample, vectors[sample[0][-1].tokenizer])
+    vocabulary.aligners = aligners
     return TrainingData(
         vocabulary, train, valid, {n: v for n, v in vectors.items() if v is not None}
     )
@@ -172,7 +173,12 @@ def build_vocabulary(
     aligned = [name for name, task in config.tasks.items() if task.aligned]
     native = config.native_tokenizer if config.native_tokenizer in spaces else None
     pattern = config.model.stream_pattern
-    return Vocabulary(config.tasks, spaces, predicted, pattern, aligned, native, paces)
+    direct = {
+        name: resolve_task(name, config).targets[-1].tokenizer
+        for name, task in config.tasks.items()
+        if not task.autoregressive
+    }
+    return Vocabulary(config.tasks, spaces, predicted, pattern, aligned, native, paces, (), direct)
 
 
 def _sample(task: str, train: list[Dataset]) -> list[list[Segment]]:

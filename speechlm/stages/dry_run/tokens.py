@@ -91,7 +91,10 @@ class Tokens:
             read = {part for use in workspace.train + workspace.valid for part in self._parts(use)}
             targets = [part for part in targets if part in read]
         predicted = {part.tokenizer for part in targets if not workspace.family.can_omit(part)}
-        paces = {use.task.name: Pace([], 0, {}) for use in workspace.train if use.task.paced}
+        paces = {
+            name: Pace([], 0, {}, states=[] if config.tasks[name].forced_alignment else None)
+            for name in (use.task.name for use in workspace.train if use.task.paced)
+        }
         return build_vocabulary(config, self.spaces, predicted, paces)
 
     def _seconds(self, set_name: str, table: str) -> float:

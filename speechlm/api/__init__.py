@@ -17,7 +17,8 @@ from speechlm.api.chat import Message, begin_reply
 from speechlm.api.inputs import clips_of_corpus
 from speechlm.api.limits import longest_seconds
 from speechlm.api.recording import Hear
-from speechlm.api.speaking import Sentence, joined, sentences_for
+from speechlm.api.sentence import Sentence
+from speechlm.api.speaking import joined, sentences_for
 from speechlm.api.transcription import Transcription
 from speechlm.api.waiting import each_result, growing_text
 from speechlm.config.decode import Precision
@@ -222,7 +223,8 @@ class SpeechLM:
         **options: Any,
     ) -> Speech:
         """Say `text` as a speaker of the training data, or in the voice of a recording."""
-        return joined(self.speak_stream(text, speaker=speaker, prompt=prompt, seed=seed, **options))
+        sentences = self.sentences(text, speaker, prompt, seed, **options)
+        return joined(self._spoken(one._replace(cuts=()) for one in sentences))
 
     @typechecked
     def speak_stream(
@@ -234,9 +236,8 @@ class SpeechLM:
         seed: int | None = None,
         **options: Any,
     ) -> Iterator[Speech]:
-        """What `speak` gives, a sentence at a time."""
-        sentences = self.sentences(text, speaker, prompt, seed, **options)
-        return (one.speech(one.begin()) for one in sentences)
+        """What `speak` gives, in pieces as it is made."""
+        return self._spoken(self.sentences(text, speaker, prompt, seed, **options))
 
     @typechecked
     def generate(
@@ -289,6 +290,10 @@ class SpeechLM:
     def work(self) -> None:
         """Until all that has begun is done."""
         self._decoder.scheduler.run()
+
+    def _spoken(self, sentences: Iterable[Sentence]) -> Iterator[Speech]:
+        for sentence in sentences:
+            yield from sentence.begin().stream(self._decoder.scheduler)
 
     def _task(self, name: str) -> Task:
         return trained_task(self._decoder, name)

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -78,6 +78,16 @@ class Answer:
     def text_so_far(self) -> str:
         """Needs `on_progress`. A letter of several tokens is left out until it is whole."""
         return str(self._decode(self._request.targets[-1], self._tokens)).rstrip("\ufffd")
+
+    @property
+    def frames_so_far(self) -> int:
+        """Needs `on_progress`."""
+        return len(self._tokens)
+
+    def start_of_speech(self, frames: int) -> Speech:
+        """What that many of the frames so far settle."""
+        tokenizer = cast(AudioTokenizer, self._decoder.tokenizer(self._request.targets[-1]))
+        return Speech(tokenizer.decode_start(self._tokens[:frames]), tokenizer.sample_rate)
 
     def generation(self) -> Generation:
         """Waits for it."""

@@ -1,23 +1,26 @@
 """A text of any length, as requests for speech: one for each sentence."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import numpy as np
 
-from speechlm.api.answer import Answer, Speech
+from speechlm.api.answer import Speech
 from speechlm.api.call import Call
+from speechlm.api.sentence import Sentence
 from speechlm.errors import UserError
 from speechlm.formats.audio import from_array, load_audio_file
 from speechlm.generate.request import Request
 from speechlm.generate.spelling import encode_text
 from speechlm.models.decoder import Decoder
 from speechlm.sequence.pace import expected_frames
+from speechlm.tokenizers.base import AudioTokenizer
 
-PAUSE_SECONDS = 0.25
+FIRST_CUT_SECONDS = 1
 SHORTEST_VOICE_SECONDS = 0.1
 QUIETEST_VOICE_PEAK = 1e-3  # 60 dB below full scale.
 
@@ -25,17 +28,6 @@ _SENTENCE_END = re.compile(r"[.?!…؟।][\"'”’»)\]]*\s+|[。？！][」�
 _ABBREVIATION = re.compile(r"(?:\b(?:[A-Z]|Mrs?|Ms|Dr|Prof|St|vs)|\.\w)\.\s+$")
 _CLAUSE_END, _WORD_END = re.compile(r"[,;:–—]\s+|[、，；]"), re.compile(r"\s+")
 _SPOKEN = re.compile(r"\w")
-
-
-class Sentence(NamedTuple):
-    begin: Callable[[], Answer]
-    is_first: bool
-
-    def speech(self, answer: Answer) -> Speech:
-        """Waits for it. Models learn from clips with little silence, so the pause is ours."""
-        samples, rate = cast(Speech, answer.whole())
-        pause = 0 if self.is_first else round(PAUSE_SECONDS * rate)
-        return Speech(np.pad(samples, (pause, 0)), rate)
 
 
 def joined(pieces: Iterable[Speech]) -> Speech:
@@ -105,7 +97,28 @@ def sentences_for(
         return frames <= decoder.room(task, segments, target)
 
     texts = (piece for one in split_sentences(text) for piece in cut_to_fit(one, fits))
-    return [Sentence(partial(call.submit, request(one, n)), not n) for n, one in enumerate(texts)]
+    requests = [request(one, number) for number, one in enumerate(texts)]
+    return [
+        Sentence(partial(call.submit, one), not number, _cuts(decoder, call, one))
+        for number, one in enumerate(requests)
+    ]
+
+
+def _cuts(decoder: Decoder, call: Call, request: Request) -> tuple[int, ...]:
+    """Only paced speech is sure to end, and only a single try to be the one that is kept.
+
+    Each piece decodes all frames before it again, so the cuts double, which keeps that cost linear.
+    """
+    task, target, vocabulary = call.task.name, request.targets[-1], decoder.vocabulary
+    tokenizer = decoder.tokenizer(target)
+    assert isinstance(tokenizer, AudioTokenizer)
+    tries = call.decode.search(task, "audio", is_last=True).tries
+    if task not in vocabulary.paces or tries > 1 or not tokenizer.decodes_start:
+        return ()
+    frames = expected_frames(vocabulary, task, request.segments)
+    first = math.ceil(FIRST_CUT_SECONDS * (vocabulary.spaces[target].frame_rate or 1))
+    # The end of a sentence is not worth a piece of its own.
+    return tuple(first << n for n in range((2 * frames // (3 * first)).bit_length()))
 
 
 def check_voice(audio: Any) -> None:

@@ -5,8 +5,7 @@ import weakref
 
 import numpy as np
 import soundfile
-
-from speechlm.formats.audio import to_mono_at
+import soxr
 
 # Clients assume this rate for headerless PCM, and MP3 and Opus allow only a few.
 OPENAI_RATE = 24_000
@@ -27,6 +26,7 @@ class Encoder:
         """Many programs cannot read a FLAC that does not state its length."""
         self._encoding, self._data, self._sent = encoding, io.BytesIO(), 0
         self._file: soundfile.SoundFile | None = None
+        self._resampler: soxr.ResampleStream | None = None
 
     def write(self, samples: np.ndarray, rate: int) -> None:
         _, kind, subtype, fixed_rate = ENCODINGS[self._encoding]
@@ -34,12 +34,19 @@ class Encoder:
         if self._file is None:
             self._file = soundfile.SoundFile(self._data, "w", wanted, 1, subtype, format=kind)
             weakref.finalize(self, self._file.close)  # If it is dropped: while it can still write.
-        # Resampling refuses samples far out of range, and overshoots at full scale.
-        self._file.write(np.clip(to_mono_at(np.clip(samples, -1, 1), rate, wanted), -1, 1))
+            # One for all pieces, or each seam would click.
+            self._resampler = soxr.ResampleStream(rate, wanted, 1) if rate != wanted else None
+        self._write(samples)
 
     def close(self) -> None:
+        self._write(np.zeros(0, np.float32), last=True).close()
+
+    def _write(self, samples: np.ndarray, last: bool = False) -> soundfile.SoundFile:
         assert self._file is not None
-        self._file.close()
+        if self._resampler:
+            samples = self._resampler.resample_chunk(samples.astype(np.float32), last)
+        self._file.write(np.clip(samples, -1, 1))  # Resampling overshoots at full scale.
+        return self._file
 
     def whole(self) -> bytes:
         return self._data.getvalue()

@@ -18,8 +18,7 @@ from speechlm.serve.requests import MAX_INPUT_CHARACTERS, ApiRequest, naming
 from speechlm.serve.workers import Workers
 
 if TYPE_CHECKING:
-    from speechlm.api.answer import Answer
-    from speechlm.api.speaking import Sentence
+    from speechlm.api.sentence import Piece, Sentence
 
 logger = logging.getLogger(__name__)
 
@@ -55,38 +54,21 @@ class SpeechStream(StreamingResponse):
 
 
 async def speak(workers: Workers, request: SpeechRequest) -> Response:
-    sentences: list[Sentence] = []
     encoder, media_type = Encoder(request.response_format), ENCODINGS[request.response_format][0]
+    sentences = await workers.in_thread(partial(_sentences, workers, request))
+    rest = _encoded(workers, sentences, encoder)
+    first = await anext(rest)  # Until then, a refusal can still have its own status.
 
-    def begin() -> "Answer":
-        if request.voice_sample is None:
-            speaker = _speaker(request.voice, workers.model.speakers)
-            sentences.extend(workers.model.sentences(request.input, speaker, None, request.seed))
-        else:
-            with workers.uploads() as uploads:
-                voice = uploads.as_wav(io.BytesIO(request.voice_sample), "voice_sample")
-                sentences.extend(workers.model.sentences(request.input, None, voice, request.seed))
-        return sentences[0].begin()
+    async def whole() -> AsyncIterator[bytes]:
+        yield first
+        async for data in rest:
+            yield data
 
-    def encode(sentence: "Sentence", answer: "Answer") -> None:
-        encoder.write(*sentence.speech(answer))
-
-    async def pieces() -> AsyncIterator[bytes]:
-        for sentence in sentences[1:]:
-            yield encoder.new_bytes()
-            answer = await workers.begin(sentence.begin)
-            await workers.finish(answer, partial(encode, sentence, answer))
-        encoder.close()
-        yield encoder.new_bytes()
-
-    # Until the first sentence is whole, a refusal can still have its own status.
-    first = await workers.begin(begin)
-    await workers.finish(first, partial(encode, sentences[0], first))
     response: Response
-    if len(sentences) > 1 and encoder.streams:
-        response = SpeechStream(pieces(), 200, UNBUFFERED, media_type)
+    if encoder.streams and (len(sentences) > 1 or sentences[0].cuts):
+        response = SpeechStream(whole(), 200, UNBUFFERED, media_type)
     else:
-        async for _ in pieces():
+        async for _ in rest:
             pass
         response = Response(encoder.whole(), media_type=media_type)
     ignored = request.ignored(
@@ -95,6 +77,33 @@ async def speak(workers: Workers, request: SpeechRequest) -> Response:
         voice=request.voice_sample is not None and request.voice,
     )
     return naming(ignored, response)
+
+
+def _sentences(workers: Workers, request: SpeechRequest) -> "list[Sentence]":
+    if request.voice_sample is None:
+        speaker = _speaker(request.voice, workers.model.speakers)
+        return workers.model.sentences(request.input, speaker, None, request.seed)
+    with workers.uploads() as uploads:
+        voice = uploads.as_wav(io.BytesIO(request.voice_sample), "voice_sample")
+        return workers.model.sentences(request.input, None, voice, request.seed)
+
+
+async def _encoded(
+    workers: Workers, sentences: "list[Sentence]", encoder: Encoder
+) -> AsyncIterator[bytes]:
+    def encode(piece: "Piece") -> None:
+        encoder.write(*piece.read())
+
+    for sentence in sentences:
+        speaking = await workers.begin(sentence.begin)
+        try:
+            for piece in speaking.pieces:
+                await workers.finish(piece, partial(encode, piece))
+                yield encoder.new_bytes()
+        finally:
+            speaking.future.cancel()
+    encoder.close()
+    yield encoder.new_bytes()
 
 
 def _speaker(voice: str | None, speakers: list[str]) -> str | None:

@@ -5,18 +5,22 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import LifoQueue
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from speechlm.serve.traffic import Metrics
 from speechlm.serve.uploads import UploadDecoder, Uploads
 
 if TYPE_CHECKING:
     from speechlm import SpeechLM
-    from speechlm.api.answer import Answer
-    from speechlm.api.transcription import Transcription
+
+
+class Pending(Protocol):
+    @property
+    def future(self) -> Future[None]: ...
+
 
 Result = TypeVar("Result")
-Begun = TypeVar("Begun", bound="Answer | Transcription")
+Begun = TypeVar("Begun", bound=Pending)
 
 AUDIO_THREADS = 4
 
@@ -49,10 +53,13 @@ class Workers:
             submitted.add_done_callback(_drop)  # A thread cannot be stopped midway.
             raise
 
-    async def finish(self, answer: "Answer | Transcription", read: Callable[[], Result]) -> Result:
+    async def finish(self, answer: Pending, read: Callable[[], Result]) -> Result:
         ended = asyncio.wrap_future(answer.future)
         await asyncio.gather(ended, return_exceptions=True)  # `read` raises what went wrong.
-        return await asyncio.wrap_future(self._audio.submit(read))
+        return await self.in_thread(read)
+
+    async def in_thread(self, work: Callable[[], Result]) -> Result:
+        return await asyncio.wrap_future(self._audio.submit(work))
 
 
 def _drop(submitted: "Future[Begun]") -> None:

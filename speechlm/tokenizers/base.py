@@ -124,6 +124,12 @@ class AudioTokenizer(Tokenizer):
 
     Config: ClassVar[Any] = AudioConfig
     sample_rate: int
+    decodes_start = False
+    """Whether `decode_start` holds, as it does for a causal codec. Then a sentence is streamed."""
+
+    def decode_start(self, tokens: np.ndarray) -> np.ndarray:
+        """The first samples of `decode`, as far as no further tokens could change them."""
+        return self.decode(tokens)
 
     def decode(self, tokens: np.ndarray) -> np.ndarray:
         raise UserError(

@@ -51,4 +51,11 @@ class Preprocessing(Tokenizer):
 
 
 class AudioPreprocessing(Preprocessing, AudioTokenizer):
-    pass
+    _inner: AudioTokenizer
+
+    def __init__(self, inner: AudioTokenizer, prepare: Callable[[Any], Any]) -> None:
+        super().__init__(inner, prepare)
+        self.decodes_start = inner.decodes_start
+
+    def decode_start(self, tokens: np.ndarray) -> np.ndarray:
+        return self._inner.decode_start(tokens)

@@ -6,7 +6,7 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from types import SimpleNamespace
 
 import av
@@ -20,7 +20,7 @@ from support import REPO
 
 from speechlm import UserError
 from speechlm.api.answer import Speech
-from speechlm.api.speaking import Sentence
+from speechlm.api.sentence import Sentence
 from speechlm.api.transcription import Details
 from speechlm.formats.audio import load_audio_file
 from speechlm.formats.transcript import Transcript, Word
@@ -104,7 +104,8 @@ class Tuner:
         self.calls.append({"speaker": speaker, "seed": seed})
         if prompt:
             self.calls[-1]["prompt"] = pitch(load_audio_file(prompt, RATE), RATE)
-        return [Sentence(partial(self.hum, one), not n) for n, one in enumerate(text.split(". "))]
+        texts = enumerate(text.split(". "))
+        return [Sentence(lambda _, one=one: self.hum(one), not n) for n, one in texts]
 
     def hum(self, text):
         if text == "crash":

@@ -1,4 +1,4 @@
-"""Texts of any length, spoken and sent a sentence at a time."""
+"""Texts of any length, spoken a sentence at a time and sent as they are made."""
 
 import base64
 import io
@@ -10,9 +10,11 @@ import numpy as np
 import openai
 import pytest
 import soundfile
+import soxr
 from serving import RATE, Tuner, connect, pitch, serving, tone
+from support import REPO
 
-from speechlm import UserError
+from speechlm import SpeechLM, UserError
 from speechlm.api.speaking import check_voice, cut_to_fit, split_sentences
 
 
@@ -51,6 +53,42 @@ def test_the_pieces_are_the_whole_and_each_says_its_sentence(demo):
     whole = demo.speak(text, speaker="john", seed=3)
     assert np.array_equal(whole.samples, np.concatenate([one.samples for one in pieces]))
     assert np.array_equal(pieces[0].samples, demo.speak("four two", speaker="john", seed=3).samples)
+
+
+LONG = "red blue green white " * 5
+
+
+@pytest.fixture
+def vocoded(monkeypatch):
+    """It is paced, and has a vocoder. With random weights, that would never settle on a pitch."""
+    monkeypatch.setattr("speechlm.tokenizers.vocoder.network.OCTAVE_COST", 0)
+    return SpeechLM.from_pretrained(REPO / "test" / "fixtures" / "formats_7" / "model")
+
+
+def test_a_long_sentence_is_heard_before_its_end_is_made(vocoded):
+    stream = vocoded.speak_stream(LONG, speaker="ann", seed=1)
+    pieces = [next(stream)]
+    assert vocoded._decoder.scheduler.running == 1
+    pieces += stream
+    whole = vocoded.speak(LONG, speaker="ann", seed=1).samples
+    assert 0 < len(pieces[0].samples) < len(whole) / 2
+    assert np.concatenate([one.samples for one in pieces]) == pytest.approx(whole, abs=1e-5)
+
+
+def test_a_stream_that_is_dropped_frees_its_place(vocoded):
+    next(stream := vocoded.speak_stream(LONG, speaker="ann"))
+    stream.close()
+    vocoded._decoder.scheduler.run(iter([False, True]).__next__)
+    assert vocoded._decoder.scheduler.running == 0
+
+
+def test_the_server_sends_a_sentence_in_pieces_without_seams(vocoded):
+    asked = {"model": "-", "voice": "ann", "input": LONG, "response_format": "pcm"}
+    with serving(vocoded) as address, connect(address) as client:
+        response = client.audio.speech.with_raw_response.create(**asked, extra_body={"seed": 1})
+    assert response.headers["transfer-encoding"] == "chunked"
+    whole = soxr.resample(*vocoded.speak(LONG, speaker="ann", seed=1), 24000)
+    assert decoded(response.content, "pcm")[0] / 2**15 == pytest.approx(whole, abs=1e-4)
 
 
 def test_a_sentence_beyond_the_context_is_spoken(demo):

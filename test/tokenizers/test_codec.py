@@ -176,7 +176,9 @@ def test_published_mimi_named_by_its_commit(build, hub, corpora, tmp_path, monke
         codes = [model.encode(torch.tensor(clip)[None, None]).audio_codes[0] for clip in clips]
     tokens = tokenizer.encode_batch(clips)
     assert [one.T.tolist() for one in tokens] == [one[:8].tolist() for one in codes]
-    assert stoi(clips[0], tokenizer.decode(tokens[0]), 24000) > 0.85
+    assert stoi(clips[0], sound := tokenizer.decode(tokens[0]), 24000) > 0.85
+    assert tokenizer.decodes_start
+    assert tokenizer.decode_start(tokens[0][:5]) == pytest.approx(sound[: 5 * 1920], abs=1e-5)
 
     (kept / "revision.json").write_text(json.dumps({"commit": "0" * 40}))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

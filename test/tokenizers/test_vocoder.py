@@ -74,6 +74,17 @@ def test_it_restores_harmonics_that_griffin_lim_cannot(trained, build):
         assert octave_levels(sound) == pytest.approx(octave_levels(real), abs=3)
 
 
+def test_the_start_of_the_sound_comes_soon_and_is_never_changed(trained):
+    tokenizer = load_tokenizer(trained)
+    clips = [vowel(*voice, 0.4, seed=3) for voice in [*VOICES.items()] * 2]
+    tokens = tokenizer.encode(np.concatenate([*clips[:2], np.zeros(800, np.float32), *clips[2:]]))
+    whole = tokenizer.decode(tokens)
+    for frames in range(0, len(tokens), 3):
+        start = tokenizer.decode_start(tokens[:frames])
+        assert start == pytest.approx(whole[: len(start)], abs=1e-5)
+        assert len(start) / RATE > frames / 50 - 0.7
+
+
 @pytest.mark.parametrize("more", [{"stack": 3}, {"frame_rate": 25}, {"frame_rate": 200}])
 def test_any_length_gives_whole_positions_and_the_same_sound_each_time(build, more):
     config, state = DMelConfig(type="dmel", **MEL, **more, vocoder_steps=2), torch.get_rng_state()

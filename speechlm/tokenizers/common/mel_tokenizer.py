@@ -27,6 +27,7 @@ class MelTokenizer(AudioTokenizer):
         self.sample_rate, self._config = config.sample_rate, config
         self._mel, self._tables = StackedMel(config), load_file(directory / TABLES)
         self._weights = load_file(directory / VOCODER) if config.vocoder_steps else None
+        self.decodes_start = self._weights is not None  # Griffin-Lim's phases all hang together.
 
     @classmethod
     @abstractmethod
@@ -53,6 +54,9 @@ class MelTokenizer(AudioTokenizer):
 
     def decode(self, tokens: np.ndarray) -> np.ndarray:
         return self._synthesiser.to_audio(self._frames(tokens))
+
+    def decode_start(self, tokens: np.ndarray) -> np.ndarray:
+        return self._synthesiser.to_audio(self._frames(tokens), goes_on=True)
 
     def _frames(self, tokens: np.ndarray) -> np.ndarray:
         return self.features(tokens).reshape(-1, self._config.channels)

@@ -52,6 +52,8 @@ class CodecTokenizer(ResidualCodec):
         self._kind = hf_config.model_type
         self.sample_rate, self._frame_samples = _timing(hf_config)
         self.space = _space(config, hf_config)
+        is_causal = self._kind == "mimi" and hf_config.use_causal_conv
+        self.decodes_start = is_causal and hf_config.trim_right_ratio == 1
 
     @classmethod
     def forecast(cls, config: CodecConfig) -> Forecast:

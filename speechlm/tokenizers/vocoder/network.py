@@ -68,15 +68,17 @@ class Vocoder(nn.Module):
         return self.front_end.spectrum(source) / np.linalg.norm(self.front_end.window)
 
     @torch.inference_mode()
-    def to_audio(self, log_mel: np.ndarray) -> np.ndarray:
-        """Equal frames give equal sound."""
-        if len(log_mel) == 0:
+    def to_audio(self, log_mel: np.ndarray, goes_on: bool = False) -> np.ndarray:
+        """Equal frames give equal sound. If more are to come, only what they will not change."""
+        if (frames := len(log_mel) - goes_on * BLOCKS * (KERNEL // 2)) <= 0:
             return np.zeros(0, np.float32)
         logits, filters = self(torch.tensor(log_mel, dtype=torch.float32)[None])
-        path = pitch.best_path(logits[0].log_softmax(dim=-1).numpy(), OCTAVE_COST)
+        scores = logits[0, : frames * self.factor].log_softmax(dim=-1).numpy()
+        if len(path := pitch.best_path(scores, OCTAVE_COST, goes_on)) == 0:
+            return np.zeros(0, np.float32)
         pulses = pitch.pulses(path, self.rate, self.front_end.hop)
         noise = np.random.default_rng(0).standard_normal(len(pulses), np.float32)
-        voiced, noisy = filters[0].numpy().swapaxes(0, 1)
+        voiced, noisy = filters[0, : len(path)].numpy().swapaxes(0, 1)
         voiced = voiced * self.source_spectrum(pulses)
         front_end = self.front_end
         samples = front_end.overlap_add(voiced + noisy * self.source_spectrum(noise), front_end.hop)
@@ -86,4 +88,6 @@ class Vocoder(nn.Module):
             spectrum = front_end.spectrum(samples)
             gains = np.sqrt(wanted / (np.abs(spectrum) ** 2 @ front_end.filters + 1e-20))
             samples = front_end.overlap_add(spectrum * (gains @ front_end.spread), front_end.hop)
-        return np.clip(samples, -1, 1)
+        # Each pass reaches a window further back from the end.
+        unsettled = goes_on * ((CORRECTIONS + 1) * len(front_end.window) + front_end.hop)
+        return np.clip(samples[: max(0, len(samples) - unsettled)], -1, 1)

@@ -19,15 +19,20 @@ _STEPS = np.arange(len(CANDIDATES), dtype=np.float32)
 _OCTAVES = np.abs(_STEPS[:, None] - _STEPS) / STEPS_PER_OCTAVE
 
 
-def best_path(scores: np.ndarray, octave_cost: float) -> np.ndarray:
-    """By Viterbi's method, a candidate for each row of the (frames, candidates) `scores`."""
+def best_path(scores: np.ndarray, octave_cost: float, goes_on: bool = False) -> np.ndarray:
+    """By Viterbi's method, a candidate for each row of the (frames, candidates) `scores`.
+
+    If more rows are to come, it ends where the best paths to all candidates part.
+    """
     costs, totals = octave_cost * _OCTAVES, scores.astype(np.float32)
     for before, now in pairwise(totals):
         now += (before - costs).max(axis=1) - before.max()
-    path = [totals[-1].argmax()]
+    ends = np.arange(len(CANDIDATES)) if goes_on else totals[-1].argmax()[None]
+    path = [] if goes_on else [ends[0]]
     for before in totals[-2::-1]:
-        path.append((before - costs[path[-1]]).argmax())
-    return np.array(path[::-1])
+        if len(ends := np.unique((before - costs[ends]).argmax(axis=1))) == 1:
+            path.append(ends[0])
+    return np.array(path[::-1], np.intp)
 
 
 def track(samples: np.ndarray, rate: int, hop: int) -> tuple[np.ndarray, np.ndarray]:

@@ -25,7 +25,7 @@ train:
   log_every: 250
   keep_best: 1
 decode:
-  audio: {temperature: 0, guidance: 1.3}
+  audio: {temperature: 0, guidance: 1.8}
 score:
   judge: openai/whisper-base
   judge_language: en

@@ -92,8 +92,8 @@ class Tuner:
         self.can_listen, self.listen = can_listen, LiveTuner
 
     def begin_text(self, task, audio, on_progress, timed=False, **options):
-        self.calls.append(options)
         samples = audio(RATE, None)[0][:]
+        self.calls.append(options)
         text = f"<b>{pitch(samples, RATE)}</b> Hz"
         seconds, language = len(samples) / RATE, options.get("language")
         answer = answered(text, Details([1], -0.5, 0.0, language, 0.0))

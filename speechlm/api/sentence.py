@@ -55,8 +55,8 @@ class Speaking:
 
     def _wake(self, has_ended: bool = False) -> None:
         for cut, future in self._reached.items():
-            if has_ended or self._answer.frames_so_far >= cut:
-                with suppress(InvalidStateError):
+            if not future.done() and (has_ended or self._answer.frames_so_far >= cut):
+                with suppress(InvalidStateError):  # Another thread may cancel it meanwhile.
                     future.set_result(None)
 
     def _start(self, cut: int) -> Speech:

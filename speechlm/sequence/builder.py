@@ -81,17 +81,17 @@ def build_example(vocabulary: Vocabulary, task: str, segments: Sequence[Segment]
     """The last segment is a target. Its final row is only ever predicted, so it is no input."""
     *blocks, marker, written = (sequence := _lay_out(vocabulary, task, segments)).blocks
     last = [marker, written[:-1]]
-    added_ids, autoregressive = None, task not in vocabulary.non_autoregressive
+    added_ids = None
     if task in vocabulary.aligned and len(segments) > 1:
         added_ids = _aligned_ids(vocabulary, segments[-2], segments[-1].tokenizer, len(written))
     elif task in vocabulary.paces and len(segments) > 1:
         text, speech = text_and_voice(vocabulary, segments[:-1])[0], segments[-1].tokens
         added_ids = pace_rows(vocabulary, task, text, len(speech), len(written), speech)
     if added_ids is not None:
-        if not autoregressive:
+        if not sequence.autoregressive:
             last[1] = written[:-1, :0]
         last = [np.hstack(pair) for pair in zip(last, np.split(added_ids, [1]), strict=True)]
-    return sequence._replace(blocks=[*blocks, *last], autoregressive=autoregressive)
+    return sequence._replace(blocks=[*blocks, *last])
 
 
 def build_prompt(
@@ -111,8 +111,7 @@ def build_prompt(
     else:
         return sequence._replace(blocks=[*sequence.blocks, marker])
     blocks = [*sequence.blocks, np.hstack([marker, added_ids[:1]])]
-    autoregressive = task not in vocabulary.non_autoregressive
-    return sequence._replace(blocks=blocks, added_ids=added_ids[1:], autoregressive=autoregressive)
+    return sequence._replace(blocks=blocks, added_ids=added_ids[1:])
 
 
 def aligned_frames(vocabulary: Vocabulary, source: Segment, tokenizer: str) -> int:
@@ -169,4 +168,5 @@ def _lay_out(vocabulary: Vocabulary, task: str, segments: Iterable[Segment]) -> 
         if not targets:
             prefix = row
             heard = range(row - len(cells), row) if space.modality == "audio" else heard
-    return TokenSequence(blocks, targets, None, tuple(features), prefix, heard)
+    sequence = TokenSequence(blocks, targets, None, tuple(features), prefix, heard)
+    return sequence._replace(autoregressive=task not in vocabulary.non_autoregressive)

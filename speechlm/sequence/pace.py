@@ -75,7 +75,8 @@ def _usual_bounds(pace: Pace, classes: np.ndarray) -> tuple[np.ndarray, float]:
     margins = np.minimum((pace.pause or 0) / 2, durations / 4)
     shares = np.arange(PHASES + 1) / PHASES
     if pace.states is not None:
-        shares = np.pad(pace.states, ((0, 0), (1, 0)))[classes]
+        own = [[0, *pace.states[one]] for one in classes.tolist()]
+        shares = np.reshape(own, (len(classes), len(pace.states[0]) + 1))
     firsts, lasts = (ends[:-1] + margins)[:, None], (ends[1:] - margins)[:, None]
     return firsts * (1 - shares) + lasts * shares, ends[-1] + lead / 2
 

@@ -36,7 +36,7 @@ class Encoder:
             weakref.finalize(self, self._file.close)  # If it is dropped: while it can still write.
             # One for all pieces, or each seam would click.
             self._resampler = soxr.ResampleStream(rate, wanted, 1) if rate != wanted else None
-        self._write(samples)
+        self._write(np.clip(samples, -1, 1))
 
     def close(self) -> None:
         self._write(np.zeros(0, np.float32), last=True).close()

@@ -56,6 +56,8 @@ class SpeechStream(StreamingResponse):
 async def speak(workers: Workers, request: SpeechRequest) -> Response:
     encoder, media_type = Encoder(request.response_format), ENCODINGS[request.response_format][0]
     sentences = await workers.in_thread(partial(_sentences, workers, request))
+    if not encoder.streams:
+        sentences = [one._replace(cuts=()) for one in sentences]
     rest = _encoded(workers, sentences, encoder)
     first = await anext(rest)  # Until then, a refusal can still have its own status.
 

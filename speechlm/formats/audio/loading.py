@@ -25,8 +25,8 @@ from speechlm.formats.audio.locations import (
     files_named,
     is_command,
     is_mixture,
-    is_shard,
     is_url,
+    place_in_shard,
     shard_of,
     split_archive,
     stream_of,
@@ -67,9 +67,9 @@ def _open_location(location: str) -> IO[bytes]:
             return io.BytesIO(base64.b64decode(location.removeprefix(EMBEDDED)))
         except ValueError:
             raise AudioError("the audio is not base64") from None
+    if place := place_in_shard(location):
+        return io.BytesIO(read_from_shard(*place))
     path, offset, size = split_archive(location)
-    if offset is not None and size is not None and is_shard(path):
-        return io.BytesIO(read_from_shard(path, offset, size))
     if offset is None or os.path.exists(location):
         return open_bytes(location)
     with open_bytes(path) as archive:
@@ -102,12 +102,11 @@ class ReadAhead:
 
     @staticmethod
     def _read(left: deque[str]) -> dict[str, bytes]:
-        found, total = {}, 0
+        found, total = dict[str, bytes](), 0
         with suppress(AudioError):
             while left:
-                path, place, size = split_archive(location := left.popleft())
-                if place is not None and size is not None and is_shard(path):
-                    found[location] = read_from_shard(path, place, size)
+                if place := place_in_shard(location := left.popleft()):
+                    found[location] = read_from_shard(*place, is_known=bool(found))
                     if (total := total + len(found[location])) >= AHEAD_BYTES and left:
                         return found
         forget_shard()

@@ -109,15 +109,24 @@ def in_shard(shard: Path, place: int, size: int) -> str:
     return f"{os.path.abspath(shard)}:{place:012}+{size}"
 
 
+def place_in_shard(location: str) -> tuple[str, int, int] | None:
+    """What `in_shard` was given, if it made the location."""
+    path, place, size = split_archive(location)
+    return None if place is None or size is None or not is_shard(path) else (path, place, size)
+
+
 def shard_of(location: str) -> str | None:
-    path, _, size = split_archive(location)
-    return path if size is not None and is_shard(path) else None
+    return place[0] if (place := place_in_shard(location)) else None
+
+
+def is_stream(shard: str) -> bool:
+    """Whether it is quick to read only from front to back."""
+    return not shard.lower().endswith(".tar")
 
 
 def stream_of(location: str) -> str | None:
-    """Its shard, if that is quick to read only from front to back."""
     shard = shard_of(location)
-    return shard if shard and not shard.lower().endswith(".tar") else None
+    return shard if shard and is_stream(shard) else None
 
 
 def files_named(location: str) -> list[str]:

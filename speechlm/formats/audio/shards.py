@@ -21,7 +21,7 @@ from speechlm.formats.audio.locations import PARQUET, AudioError
 from speechlm.text_files import BAD_GZIP
 
 _BUFFER_BYTES = 1 << 20
-_ROWS_AT_ONCE = 8
+_BATCH_BYTES = 4 << 20
 _LOST = object()
 
 _last = threading.local()
@@ -114,7 +114,10 @@ class _Parquet:
         unreadable = parquet_errors()  # Not later: nothing can be imported as Python exits.
         try:
             names = [self._file.schema_arrow.names[column]]
-            for batch in self._file.iter_batches(_ROWS_AT_ONCE, [group], names, use_threads=False):
+            # By size: each batch takes the interpreter from the thread that tokenizes.
+            whole = self._file.metadata.row_group(group)
+            rows = 1 + whole.num_rows * _BATCH_BYTES // max(whole.total_byte_size, _BATCH_BYTES)
+            for batch in self._file.iter_batches(rows, [group], names, use_threads=False):
                 yield from _values(batch.column(0))
         except unreadable:
             return
@@ -142,13 +145,19 @@ def _file_in(cell: Any) -> bytes | None:
     return file.getvalue()
 
 
-def read_from_shard(path: str, place: int, size: int) -> bytes:
-    """See `in_shard`."""
+def read_from_shard(path: str, place: int, size: int, is_known: bool = False) -> bytes:
+    """See `in_shard`. With `is_known`, the shard is taken to be as it was at the last read.
+
+    A thread that reads ahead holds up the others with each system call.
+    """
     is_parquet = path.lower().endswith(PARQUET)
     unreadable = parquet_errors() if is_parquet else (OSError,)
+    last = getattr(_last, "key", None)
     try:
+        if is_known and last and last[0] == path:
+            return _last.shard.read(place, size)
         # A forked process would share the file's position.
-        if getattr(_last, "key", None) != (key := (path, os.stat(path).st_ctime_ns, os.getpid())):
+        if last != (key := (path, os.stat(path).st_ctime_ns, os.getpid())):
             forget_shard()
             _last.shard, _last.key = (_Parquet if is_parquet else _Tar)(path), key
         return _last.shard.read(place, size)

@@ -11,10 +11,10 @@ from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.commands import check_commands
 from speechlm.formats.audio.locations import (
     Resolver,
+    is_stream,
+    place_in_shard,
     shard_of,
-    split_archive,
     started_from,
-    stream_of,
 )
 from speechlm.formats.datadir import TEXT_TURNS, has_segments, parse_segment, recording_of
 from speechlm.formats.datadir.tables import unescaped
@@ -115,9 +115,8 @@ class SortedAudioTable:
         firsts: dict[str, int] = {}
         for row, (_, value) in enumerate(self.index.rows()):
             location = self._recordings.get(recording_of(value), "") if self._recordings else value
-            if shard := shard_of(location):
-                place = split_archive(location)[1] or 0
-                yield firsts.setdefault(shard, row), place, not stream_of(location)
+            if found := place_in_shard(location):
+                yield firsts.setdefault(found[0], row), found[1], not is_stream(found[0])
             elif self._recordings and not location.lower().endswith(_SEEKABLE):
                 yield firsts.setdefault(location, row), 0, False
             else:

@@ -122,14 +122,17 @@ def test_chat_models_still_give_the_same_answer(name):
     assert [text, pytest.approx(score, rel=1e-4)] == expected
 
 
-@pytest.mark.parametrize("fixture", ["formats_7", "formats_8"])
+@pytest.mark.parametrize("fixture", ["formats_7", "formats_8", "formats_9"])
 def test_a_paced_model_still_gives_the_same_speech(fixture):
     """Their weights are random, as above.
 
     The first has a depth transformer, a vocoder and pauses; the second, states and a level head.
+    The third copies a voice, with guidance.
     """
     model = SpeechLM.from_pretrained(FIXTURES / fixture / "model")
-    [(speech, score)] = model.generate("tts", "ann", "red blue", temperature=0).nbest
+    voice = FIXTURES / fixture / "voice.wav"
+    task = ("tts_prompt", voice) if voice.exists() else ("tts", "ann")
+    [(speech, score)] = model.generate(*task, "red blue", temperature=0).nbest
     loudness = np.sqrt((speech.samples.reshape(-1, 320) ** 2).mean(axis=1))
     expected = json.loads((FIXTURES / fixture / "expected.json").read_text())
     assert loudness.tolist() == pytest.approx(expected["loudness"], rel=1e-2)

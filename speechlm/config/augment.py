@@ -29,6 +29,8 @@ class AugmentConfig:
     """Largest move up or down, in mel channels. For the same inputs as `channel_mask`."""
     level_shift: int = setting(0, low=0)
     """`dmel` only: largest change of loudness, in levels."""
+    equalize: float = setting(0.0, low=0, high=0.5, sparse=True)
+    """`copy_voice` only: spread of a random filter on prompt and target, as a share of levels."""
     span_mask: float = setting(0.0, low=0, high=0.9, sparse=True)
     """Share of a target's tokens that a causal LM is not shown as context. All are predicted."""
     span_mask_tokens: float = setting(3.0, low=1, sparse=True)
@@ -40,7 +42,7 @@ class AugmentConfig:
     hiss: float = setting(0.0, low=0, high=1, sparse=True)
     """Streaming only: share of the examples that get noise, 15 to 45 dB below the speech."""
     condition_dropout: float = setting(0.0, low=0, high=0.9)
-    """Share of speech-generating examples whose conditions are all hidden. Guidance needs it."""
+    """Share of the speaking examples whose conditions, or voice, are hidden. For guidance."""
 
     def __post_init__(self) -> None:
         if not self.speeds or not all(0.5 <= speed <= 2 for speed in self.speeds):

@@ -77,6 +77,8 @@ class TaskConfig:
     """If `paced`: in training, find where each token is said, in place of estimating it."""
     autoregressive: bool = setting(True, sparse=True)
     """False, if `paced` or `aligned`: a frame of speech is not shown the frames before it."""
+    copy_voice: bool = setting(False, sparse=True)
+    """If not `autoregressive`: each dMel frame [copies from the prompt](tasks.md#a-new-voice)."""
     verbatim: bool | None = setting(None, sparse=True)
     """The audio says the text, so stage 2 checks that it could. Unset: as `metrics` suggests."""
     streaming: StreamingConfig | None = setting(None, sparse=True)  # noqa: RUF009

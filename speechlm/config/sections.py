@@ -48,6 +48,8 @@ class Config:
             raise BadSetting(
                 ("augment", "span_mask"), f"is not for {self.model.family}; remove it."
             )
+        if self.augment.equalize and not any(task.copy_voice for task in self.tasks.values()):
+            raise BadSetting(("augment", "equalize"), "is for a task with `copy_voice`; remove it.")
         if self.decode.text.guidance != 1:
             raise BadSetting(("decode", "text", "guidance"), "applies to speech only; remove it.")
         for name in self.decode.tasks:

@@ -12,6 +12,7 @@ from speechlm.tokenizers.base import TokenSpace
 
 # Frames between the points at which a time warp may change speed.
 WARP_KNOT_FRAMES = 6
+EQUALIZER_RIPPLES = 32
 
 
 def augment(
@@ -20,10 +21,14 @@ def augment(
     config: AugmentConfig,
     change_audio: bool,
     generator: np.random.Generator,
+    voice: str | None = None,
 ) -> list[Segment]:
+    """`voice` is the tokenizer of the prompt, if the task copies one."""
     speaks = vocabulary.spaces[segments[-1].tokenizer].modality == "audio"
     if speaks and generator.random() < config.condition_dropout:
-        return hide_conditions(segments)
+        return hide_conditions(segments, voice)
+    if voice and change_audio and config.equalize:
+        segments = _equalized(segments, vocabulary, config.equalize, generator)
     changed, source = [], None
     for segment in segments:
         space = vocabulary.spaces[segment.tokenizer]
@@ -33,6 +38,28 @@ def augment(
         elif (times := segment.times) is not None and source is not None:  # Words move along.
             bounds = np.interp(times.bounds, source, np.linspace(0, len(tokens), len(source)))
             segment = segment._replace(times=times._replace(bounds=bounds))
+        changed.append(segment)
+    return changed
+
+
+def _equalized(
+    segments: list[Segment], vocabulary: Vocabulary, spread: float, generator: np.random.Generator
+) -> list[Segment]:
+    """The same filter on all dMel, so that only the prompt tells how the target sounds."""
+    ripples = np.arange(1, EQUALIZER_RIPPLES + 1)
+    sizes = generator.normal(0, spread, len(ripples)) / np.sqrt(ripples * (0.5 / ripples).sum())
+    changed = []
+    for segment in segments:
+        space = vocabulary.spaces[segment.tokenizer]
+        if space.channels and not space.continuous:
+            heights, top = (
+                (np.arange(space.channels) + 0.5) / space.channels,
+                space.codebook_size - 1,
+            )
+            gains = top * sizes @ np.cos(np.pi * ripples[:, None] * heights)
+            levels = segment.tokens + np.resize(gains, space.streams)
+            levels += generator.uniform(-0.5, 0.5, levels.shape)  # Or small gains round away.
+            segment = segment._replace(tokens=np.rint(levels).clip(0, top).astype(np.int64))
         changed.append(segment)
     return changed
 

@@ -113,9 +113,9 @@ class ShardedIterFactory(AbsIterFactory):
             seed = [self._seed, epoch, examples.draws[member]]
             if self._augmentation is not None:
                 generator = np.random.default_rng([*seed, 1])
-                segments = augment(
-                    segments, self._vocabulary, self._augmentation, dataset.augment, generator
-                )
+                voice = self._vocabulary.copied_voices.get(dataset.examples.task.name)
+                settings = self._vocabulary, self._augmentation, dataset.augment
+                segments = augment(segments, *settings, generator, voice)
             sequence = self._layout.example(dataset.examples.task.name, segments, seed)
             if self._augmentation is not None and dataset.augment:
                 sequence = mask_spans(sequence, self._augmentation, generator)

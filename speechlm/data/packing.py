@@ -84,6 +84,7 @@ class Packed:
     """`lengths`, with the frames that go to an encoder of their own."""
     seeds: list[int]
     """Of each sequence's dropout."""
+    voices: list[np.ndarray | None]
 
 
 def pack_rows(blocks: Sequence[np.ndarray], positions: np.ndarray) -> Inputs:
@@ -116,6 +117,7 @@ def pack(
             for length, sequence in zip(lengths, sequences, strict=True)
         ],
         seeds,
+        [sequence.voice for sequence in sequences],
     )
 
 

@@ -16,7 +16,7 @@ from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.storage import read_json, read_versioned, write_json
 from speechlm.tokenizers.base import HEADER as TOKENIZER_HEADER
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 HEADER = "config.json"
 WEIGHTS = "model.safetensors"
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 FRAMES_PER_STATE = 2
-MOST_STATES = 8  # No more than a pace has phases.
+MOST_STATES = 8  # Stored weights depend on it.
 ITERATIONS = 8
 COMPONENTS, SILENCE_COMPONENTS = 24, 4
 # A state's mean is drawn towards that of all speech as if by this many more frames.

@@ -71,6 +71,8 @@ class TokenSequence(NamedTuple):
     transcript: Transcript | None = None
     autoregressive: bool = True
     """Otherwise the rows of the last target hold the added ids alone, and not its tokens."""
+    voice: np.ndarray | None = None
+    """(frames, channels) from -0.5 to 0.5: the levels of a prompt whose voice is to be copied."""
 
     @property
     def length(self) -> int:
@@ -139,11 +141,14 @@ def hidden_value(tokens: np.ndarray) -> int:
     return 0 if tokens.dtype.kind == "f" else EMPTY
 
 
-def hide_conditions(segments: Iterable[Segment]) -> list[Segment]:
-    """The unconditional example that classifier-free guidance compares with."""
+def hide_conditions(segments: Iterable[Segment], voice: str | None = None) -> list[Segment]:
+    """The unconditional example that classifier-free guidance compares with.
+
+    Given the tokenizer of a copied `voice`, only that is hidden, so guidance brings the voice out.
+    """
     return [
         segment
-        if segment.role == ASSISTANT
+        if segment.role == ASSISTANT or voice not in (None, segment.tokenizer)
         else segment._replace(tokens=np.full_like(segment.tokens, hidden_value(segment.tokens)))
         for segment in segments
     ]
@@ -152,12 +157,15 @@ def hide_conditions(segments: Iterable[Segment]) -> list[Segment]:
 def _lay_out(vocabulary: Vocabulary, task: str, segments: Iterable[Segment]) -> TokenSequence:
     blocks, targets, features = [vocabulary.task_row(task)], [], []
     row = prefix = 1
-    heard = range(0)
+    heard, voice = range(0), None
     for tokenizer, role, cells, _ in segments:
         space = vocabulary.spaces[tokenizer]
         if role == ASSISTANT:
             cells = apply_delay(cells, vocabulary.delays[tokenizer], vocabulary.end(tokenizer))
             targets.append(Target(tokenizer, row, cells))
+        elif tokenizer == vocabulary.copied_voices.get(task):
+            levels = np.where(cells == EMPTY, 0, cells / (space.codebook_size - 1) - 0.5)
+            voice = levels.astype(np.float32).reshape(-1, space.channels or space.streams)
         blocks.append(vocabulary.marker_row(role, tokenizer))
         if space.continuous:
             features.append(Features(tokenizer, row + 1, cells))
@@ -168,5 +176,5 @@ def _lay_out(vocabulary: Vocabulary, task: str, segments: Iterable[Segment]) -> 
         if not targets:
             prefix = row
             heard = range(row - len(cells), row) if space.modality == "audio" else heard
-    sequence = TokenSequence(blocks, targets, None, tuple(features), prefix, heard)
+    sequence = TokenSequence(blocks, targets, None, tuple(features), prefix, heard, voice=voice)
     return sequence._replace(autoregressive=task not in vocabulary.non_autoregressive)

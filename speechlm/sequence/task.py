@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from speechlm.config import Config, SegmentConfig, TaskConfig
+from speechlm.config import Config, SegmentConfig, TaskConfig, to_plain
 from speechlm.config.model import family_of
 from speechlm.config.score import reference_tables
 from speechlm.errors import UserError, suggest
@@ -54,6 +54,11 @@ class Task:
     def speaks(self) -> bool:
         """Whether what is scored is speech."""
         return not self.is_dialogue and self.targets[-1].modality == "audio"
+
+    @property
+    def clips(self) -> tuple[Part, ...]:
+        """The conditions that are audio."""
+        return tuple(part for part in self.conditions if part.modality == "audio")
 
     def turn(self, role: str, modality: str) -> Part:
         for part in self.parts:
@@ -120,6 +125,8 @@ def resolve_task(name: str, config: Config) -> Task:
                 "with `autoregressive: false`, delayed streams would not see the earlier ones. "
                 "Set model.stream_pattern to parallel, or to depth."
             )
+        if task.copy_voice:
+            _check_voice(resolved, config)
     except UserError as error:
         raise UserError(f"tasks.{name}: {error}") from None
     return resolved
@@ -134,6 +141,19 @@ def _verbatim(task: TaskConfig, parts: tuple[Part, ...]) -> bool:
         return task.paced or "intelligibility" in metrics
     is_written = parts[-1].modality == "text"
     return is_written and bool(metrics & {"wer", "cer"}) and not metrics & {"bleu", "chrf"}
+
+
+def _check_voice(task: Task, config: Config) -> None:
+    if config.tasks[task.name].autoregressive or len(task.clips) != 1:
+        raise UserError("copy_voice needs `autoregressive: false`, and one clip as a condition.")
+    names = task.clips[0].tokenizer, task.targets[-1].tokenizer
+    given, made = (to_plain(config.tokenizers[name]) for name in names)
+    keys = "type", "sample_rate", "channels"
+    if made["type"] != "dmel" or any(given.get(key) != made[key] for key in keys):
+        raise UserError(
+            f"copy_voice copies mel channels from tokenizers.{names[0]} to tokenizers.{names[1]}. "
+            "Give both the type dmel, and the same `sample_rate` and `channels`."
+        )
 
 
 def _check_instruction(task: Task, config: Config) -> None:

@@ -10,21 +10,21 @@ import numpy as np
 from speechlm.config import to_plain
 from speechlm.config.schema import setting
 from speechlm.formats.datadir.messages import ROLES
-from speechlm.sequence.alignment import Aligner
+from speechlm.sequence.alignment import MOST_STATES, Aligner
 from speechlm.sequence.delay import EMPTY, stream_delays
 from speechlm.tokenizers.base import TURN_END, TokenSpace
 
 # Adds nothing to the sum of a position's embeddings.
 PAD = 0
 # The parts into which a paced task divides the time of each text token.
-PHASES = 8
+PHASES = MOST_STATES
 # For the text token that is due, and for the next.
 PACE_TEXT_BLOCKS = "pace:due", "pace:next"
 # With forced alignment, for each state of each text token.
 PACE_STATES = "pace:state"
 # The arguments of a vocabulary, as an export holds them.
 STORED = "tasks", "spaces", "predicted", "stream_pattern", "aligned", "native", "paces"
-STORED_IF_ANY = "templated", "non_autoregressive"
+STORED_IF_ANY = "templated", "non_autoregressive", "copied_voices"
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Vocabulary:
         paces: Mapping[str, Pace] | None = None,
         templated: Iterable[str] = (),
         non_autoregressive: Mapping[str, str] | None = None,
+        copied_voices: Mapping[str, str] | None = None,
     ) -> None:
         self.tasks = sorted(tasks)
         self.spaces = dict(sorted(spaces.items()))
@@ -73,6 +74,8 @@ class Vocabulary:
         """The tasks that are written in the backbone's chat template."""
         self.non_autoregressive = dict(non_autoregressive or {})
         """The tasks whose speech is no input to its own later frames, each with its tokenizer."""
+        self.copied_voices = dict(copied_voices or {})
+        """Those of them that copy a voice, each with its prompt's tokenizer."""
         self.prompts: Any = None
         """A `Prompts`, if any task is templated or has an instruction. It is not stored."""
         self.native = native
@@ -122,6 +125,10 @@ class Vocabulary:
         """Whether it is dMel, and a task predicts its frames from the conditions alone."""
         has_levels = self.spaces[tokenizer].channels is not None
         return has_levels and tokenizer in self.non_autoregressive.values()
+
+    def copies_voice(self, tokenizer: str) -> bool:
+        """Whether a task predicts its frames from those of a prompt."""
+        return any(self.non_autoregressive[task] == tokenizer for task in self.copied_voices)
 
     def classes(self, tokenizer: str) -> int:
         return self.spaces[tokenizer].codebook_size + 1

@@ -42,6 +42,7 @@ def test_a_number_without_a_point_is_a_number(load):
         ("train:\n  zero_stage: 4", r"c.yaml:2: .*3 or less"),
         ("train:\n  lr: .nan", r"c.yaml:2: .*a number"),
         ("decode:\n  audio: {guidance: 2}", r"c.yaml:2: .*condition_dropout"),
+        ("augment:\n  equalize: 0.1", r"c.yaml:2: .*copy_voice"),
         ("decode:\n  text: {nbest: 2}", r"c.yaml:2: .*beam_size"),
         ("", r"c.yaml:1: it holds no"),
         ("base: c.yaml", "its own `base`"),

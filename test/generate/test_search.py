@@ -68,7 +68,7 @@ def uncached(plain, name, segments, tokens):
         plain.vocabulary, "task", [*segments, Segment(name, "assistant", tokens)]
     )
     [(_, first, cells, _)] = example.targets
-    return cells, plain.logits(name, plain.hidden(example.blocks)[first:], cells)
+    return cells, plain.logits(name, plain.hidden(example.blocks)[first:], cells, example.voice)
 
 
 @pytest.mark.parametrize(
@@ -108,9 +108,10 @@ def test_cached_decoding_equals_uncached(name, pattern, guidance):
 
 DIRECT = {"pattern": "depth", "non_autoregressive": {"task": "audio"}}
 LEVELS = SPACES | {"audio": replace(SPACES["audio"], channels=3)}
+COPYING = DIRECT | {"spaces": LEVELS, "copied_voices": {"task": "audio"}}
 
 
-@pytest.mark.parametrize("kind", [{}, DIRECT, DIRECT | {"spaces": LEVELS}])
+@pytest.mark.parametrize("kind", [{}, DIRECT, DIRECT | {"spaces": LEVELS}, COPYING])
 def test_an_aligned_task_decodes_from_the_rows_that_it_was_trained_on(kind):
     model, inputs = make_model(aligned=["task"], **kind), [conditions(n) for n in (7, 1, 12)]
     limits = [bounds("audio", *[len(segment.tokens)] * 2) for [segment] in inputs]
@@ -118,7 +119,7 @@ def test_an_aligned_task_decodes_from_the_rows_that_it_was_trained_on(kind):
     for segments, [(tokens, _, _, log_prob)] in zip(inputs, found, strict=True):
         cells, logits = uncached(PlainModel(model), "audio", segments, tokens)
         chosen = logits.log_softmax(-1).gather(-1, torch.tensor(cells.clip(min=0))[..., None])
-        assert log_prob == pytest.approx(chosen[cells >= 0].sum().item(), abs=1e-3)
+        assert log_prob == pytest.approx(chosen[cells >= 0].sum().item(), 1e-6, 1e-3)
 
 
 @pytest.mark.parametrize("penalty", [0, 1, 2, -0.5])

@@ -25,6 +25,7 @@ class PlainModel(torch.nn.Module):
             {name: head.weight.detach().clone() for name, head in model.heads.items()}
         )
         self.depths, self.vocabulary = copy.deepcopy(model.depths), model.vocabulary
+        self.voices = copy.deepcopy(model.voices)
 
     def hidden(self, blocks):
         rows = [
@@ -53,7 +54,24 @@ class PlainModel(torch.nn.Module):
             inputs.append(inputs[0] + depth.from_tokens(depth.token_norm(known)))
         return torch.stack(logits, dim=1)
 
-    def logits(self, name, hidden, cells=None):
+    def copied(self, name, hidden, voice):
+        """The new hidden states and the copied levels, a head at a time."""
+        module, space = self.voices[f"{name}_head"], self.vocabulary.spaces[name]
+        frames = torch.zeros(1, space.channels) if voice is None else 6 * torch.tensor(voice)
+        pairs = zip(
+            module.queries(hidden).chunk(4, 1), module.keys(frames).chunk(4, 1), strict=True
+        )
+        found = [(q @ k.T / math.sqrt(space.channels)).softmax(1) @ frames for q, k in pairs]
+        hidden = hidden + module.found(torch.cat(found, 1))
+        hidden = hidden + module.feed_forward(hidden)
+        gates = module.gates(hidden).sigmoid().chunk(4, 1)
+        levels = sum(gate * one for gate, one in zip(gates, found, strict=True))
+        return hidden, torch.cat([levels] * (space.streams // space.channels), 1)[..., None]
+
+    def logits(self, name, hidden, cells=None, voice=None):
+        copied = 0
+        if f"{name}_head" in self.voices:
+            hidden, copied = self.copied(name, hidden, voice)
         if f"{name}_head" in self.depths:
             return self.deep_logits(name, hidden, cells)
         scores = hidden @ self.heads[f"{name}_head"].T
@@ -61,6 +79,7 @@ class PlainModel(torch.nn.Module):
         if not self.vocabulary.has_level_head(name):
             return scores
         mean, sharpness, end = scores.split(1, dim=-1)
+        mean = mean + copied
         bell = torch.distributions.Normal(mean, 1 / softplus(sharpness + 0.5))
         levels = torch.linspace(-3, 3, self.vocabulary.spaces[name].codebook_size)
         return torch.cat([bell.log_prob(levels) - bell.log_prob(mean), end - 5], dim=-1)
@@ -69,7 +88,7 @@ class PlainModel(torch.nn.Module):
         """The summed loss and the summed weight."""
         hidden, total, weight = self.hidden(sequence.blocks), 0, 0
         for name, first, cells, _ in sequence.targets:
-            logits = self.logits(name, hidden[first : first + len(cells)], cells)
+            logits = self.logits(name, hidden[first : first + len(cells)], cells, sequence.voice)
             for stream, labels in enumerate(torch.as_tensor(cells).T):
                 share = (stream_weights or {}).get(name, [1] * cells.shape[1])[stream]
                 options = {"ignore_index": -1, "reduction": "sum", "label_smoothing": smoothing}

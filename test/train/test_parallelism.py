@@ -28,7 +28,15 @@ COMMON += ["model.dropout=0.1"]
 MIXED = ["data.mix=[asr, textlm]", "train.tokens_per_step=45", "train.micro_batch_tokens=24"]
 WHISPER = ["train.tokens_per_step=110", "train.micro_batch_tokens=60"]
 CODES = "type: residual_mel, sample_rate: 8000, channels: 12, streams: 3, codebook_size: 16"
-SPEAKING = ["data.mix=[audiolm, textlm]", f"tokenizers.audio_output={{{CODES}, frame_rate: 25}}"]
+CLIPS = (
+    "conditions: [{file: noisy.scp, tokenizer: mel}], targets: [{file: wav.scp, tokenizer: mel}]"
+)
+SPEAKING = [
+    "data.mix=[audiolm, textlm, {task: se, weight: 0.5}]",
+    f"tasks.se={{{CLIPS}, autoregressive: false, copy_voice: true}}",
+    "tokenizers.mel={type: dmel, sample_rate: 8000, channels: 4, frame_rate: 25, stack: 2}",
+    f"tokenizers.audio_output={{{CODES}, frame_rate: 25}}",
+]
 DECODED = "asr/valid/decoded_perplexity"
 # By name, one of `tiny.settings` and what is added to it.
 MODELS = {

@@ -189,7 +189,7 @@ class CausalDecoder(Decoder):
         is_first = name == "text" and all(segment.role != ASSISTANT for segment in history)
         prompts = [Prompt(prompt, bool(search.ctc_weight and is_first and prompt.heard))]
         if search.guidance != 1:
-            hidden = hide_conditions(history)
+            hidden = hide_conditions(history, vocabulary.copied_voices.get(task.name))
             prompts.append(Prompt(self.layout.prompt(task.name, hidden, name, frames)))
         return Output(
             prompts=prompts,

@@ -19,12 +19,18 @@ class LevelHead(nn.Module):
 
     def __init__(self, width: int, streams: int, levels: int) -> None:
         super().__init__()
-        self._levels = levels
+        self._width, self._levels = width, levels
         self.weight = nn.Parameter(torch.zeros(3 * streams, width))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """(rows, streams, levels + 1) logits. The last is the end's."""
+        """(rows, streams, levels + 1) logits. The last is the end's.
+
+        After its hidden state, a row may have a copied level for each stream.
+        """
+        hidden, copied = hidden.tensor_split([self._width], dim=1)
         mean, sharpness, end = linear(hidden, self.weight).float().unflatten(1, (-1, 3)).split(1, 2)
+        if copied.shape[1]:
+            mean = mean + copied[..., None]
         levels = torch.linspace(-0.5 / SPREAD, 0.5 / SPREAD, self._levels, device=hidden.device)
         distances = (levels - mean) * softplus(sharpness + 0.5)
         return torch.cat([-0.5 * distances**2, end + END_LOGIT], dim=2)

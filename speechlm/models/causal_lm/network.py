@@ -15,6 +15,7 @@ from speechlm.models.causal_lm.adapting import copy_vocabulary
 from speechlm.models.causal_lm.depth import DepthTransformer, StreamHeads
 from speechlm.models.causal_lm.levels import LevelHead
 from speechlm.models.causal_lm.loss import CTC, with_ctc
+from speechlm.models.causal_lm.voice import VoiceCopy
 from speechlm.nn import backbones
 from speechlm.nn.attention import IMPLEMENTATION, packed_attention
 from speechlm.nn.audio_encoders import projected_encoder
@@ -48,7 +49,7 @@ class MultiStreamLM(Network):
         self._build_backbone()
         self.width = self.embedding.embedding_dim
         self._head_names = {name: f"{name}_head" for name in vocabulary.predicted}
-        self.heads, self.depths = nn.ModuleDict(), nn.ModuleDict()
+        self.heads, self.depths, self.voices = nn.ModuleDict(), nn.ModuleDict(), nn.ModuleDict()
         for name, head in self._head_names.items():
             if vocabulary.has_depth(name):
                 streams = vocabulary.spaces[name].streams
@@ -59,6 +60,9 @@ class MultiStreamLM(Network):
             elif vocabulary.has_level_head(name):
                 space = vocabulary.spaces[name]
                 self.heads[head] = LevelHead(self.width, space.streams, space.codebook_size)
+                if space.channels and vocabulary.copies_voice(name):
+                    stack = space.streams // space.channels
+                    self.voices[head] = VoiceCopy(self.width, space.channels, stack)
             elif outputs := self._head_size(name):
                 self.heads[head] = nn.Linear(self.width, outputs, bias=False)
         if self.sources.fetches:  # Otherwise every weight is loaded afterwards.
@@ -109,7 +113,14 @@ class MultiStreamLM(Network):
         for name in filter(self.vocabulary.has_depth, packed.labels):
             cells = on_device(packed.labels[name].cells, self.device)
             by_head[name] = self._depth_states(name, by_head[name], cells[:, :-1])
+        for name, labels in packed.labels.items():
+            if voice := self.voice_copy(name):
+                counts = labels.owners.bincount(minlength=len(packed.lengths)).tolist()
+                by_head[name] = voice(by_head[name], counts, packed.voices)
         return by_head
+
+    def voice_copy(self, tokenizer: str) -> VoiceCopy | None:
+        return getattr(self.voices, f"{tokenizer}_head", None)
 
     def loss(self, scores: ByHead, packed: Packed, stream_weights: StreamWeights) -> Sums:
         sums = super().loss(scores, packed, stream_weights)
@@ -124,7 +135,7 @@ class MultiStreamLM(Network):
 
     def tokenizer_of(self, weight: str) -> str | None:
         module, name, *_ = weight.split(".")
-        suffix = {"listeners": "_input", "depths": "_head"}.get(module)
+        suffix = {"listeners": "_input", "depths": "_head", "voices": "_head"}.get(module)
         return suffix and name.removesuffix(suffix)
 
     def embed(self, inputs: Inputs) -> Tensor:

@@ -1,7 +1,7 @@
 """A causal LM's next-token probabilities, from a key-value cache."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -54,6 +54,7 @@ class CausalPredictor(Predictor):
         self._history = None if model.packs else EmbeddingHistory()
         self._hidden = torch.empty(0, model.width, device=self._device, dtype=model.dtype)
         self._added: list[_Added | None] = []
+        self._voices: list[Tensor | None] = []
         self._banned: dict[Head, Tensor] = {}
 
     def slots(self, outputs: Sequence[Output]) -> float:
@@ -96,7 +97,10 @@ class CausalPredictor(Predictor):
         last, *states = hidden.split([len(prompts), *map(len, heard)])
         self._hidden = torch.cat([self._hidden, last])
         self._added += [_Added.of(one.sequence) for one in prompts]
-        for output, own in zip((one for one in new for _ in one.prompts), states, strict=True):
+        owners = (one for one in new for _ in one.prompts)
+        for output, prompt, own in zip(owners, prompts, states, strict=True):
+            voice = self._model.voice_copy(output.head.tokenizer)
+            self._voices += voice.memories([prompt.sequence.voice], last) if voice else [None]
             if len(own):
                 log_probs = self._model.logits(CTC, own).log_softmax(-1, dtype=torch.float32)
                 classes = self._model.vocabulary.ctc_classes
@@ -110,6 +114,9 @@ class CausalPredictor(Predictor):
         self, head: Head, sequences: np.ndarray, guidance: float, chosen: Tensor | None
     ) -> Tensor:
         hidden = self._hidden.index_select(0, on_device(sequences, self._device))
+        if voice := self._model.voice_copy(head.tokenizer):
+            memories = [self._voices[one] for one in sequences.tolist()]
+            hidden = voice.attend(hidden, [1] * len(hidden), cast(list[Tensor], memories))
         if chosen is not None and guidance != 1:
             chosen = chosen.repeat(2, 1)
         logits = self._model.next_logits(head.tokenizer, hidden, chosen)
@@ -140,6 +147,7 @@ class CausalPredictor(Predictor):
         cache = self._cache if self._history is None else self._history
         cache.select(parents)
         self._added = [self._added[parent] for parent in parents.tolist()]
+        self._voices = [self._voices[parent] for parent in parents.tolist()]
         if not blocks:
             self._hidden = self._hidden[:0]
             return

@@ -173,12 +173,12 @@ def build_vocabulary(
     aligned = [name for name, task in config.tasks.items() if task.aligned]
     native = config.native_tokenizer if config.native_tokenizer in spaces else None
     pattern = config.model.stream_pattern
-    direct = {
-        name: resolve_task(name, config).targets[-1].tokenizer
-        for name, task in config.tasks.items()
-        if not task.autoregressive
-    }
-    return Vocabulary(config.tasks, spaces, predicted, pattern, aligned, native, paces, (), direct)
+    tasks = [resolve_task(name, config) for name, t in config.tasks.items() if not t.autoregressive]
+    direct = {task.name: task.targets[-1].tokenizer for task in tasks}
+    voices = {t.name: t.clips[0].tokenizer for t in tasks if config.tasks[t.name].copy_voice}
+    return Vocabulary(
+        config.tasks, spaces, predicted, pattern, aligned, native, paces, (), direct, voices
+    )
 
 
 def _sample(task: str, train: list[Dataset]) -> list[list[Segment]]:

@@ -6,14 +6,15 @@ tasks:
     conditions: [{file: prompt.scp, tokenizer: voice}, text]
     forced_alignment: true
     autoregressive: false
+    copy_voice: true
 tokenizers:
   text: {type: sentencepiece, model_type: word}
   # A voice needs few positions.
-  voice: {type: dmel, channels: 40, frame_rate: 50, stack: 8}
+  voice: {type: dmel, channels: 64, levels: 24, normalize_loudness: true, stack: 8}
   audio_output: {type: dmel, channels: 64, levels: 24, normalize_loudness: true, vocoder_steps: 2000}
 model: {hidden_size: 128, layers: 4, heads: 4, max_length: 512, stream_pattern: parallel}
-# Of the prompt, which the model would else know by heart. Changes of speed blur what it says.
-augment: {time_mask: 0.4, time_warp: 0.7, condition_dropout: 0.1}
+# More voices than the corpus has, which the model would else know by heart.
+augment: {equalize: 0.035, speeds: [0.9, 1, 1.1], condition_dropout: 0.1}
 train:
   max_steps: 4000
   tokens_per_step: 1500
@@ -25,7 +26,7 @@ train:
   log_every: 250
   keep_best: 1
 decode:
-  audio: {temperature: 0, guidance: 1.8}
+  audio: {temperature: 0}  # Guidance would bring the voice out, at the cost of the words.
 score:
   judge: openai/whisper-base
   judge_language: en

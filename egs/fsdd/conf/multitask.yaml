@@ -10,7 +10,11 @@ data:
     - {task: vc, weight: 0.7}
 tasks:
   tts: {forced_alignment: true, autoregressive: false}
-  tts_prompt: {forced_alignment: true, autoregressive: false}
+  tts_prompt:
+    conditions: [{file: prompt.scp, tokenizer: fine}, text]
+    forced_alignment: true
+    autoregressive: false
+    copy_voice: true
   # Two takes share nothing but the word, so the model writes that down before it speaks.
   vc: {targets: [text, wav.scp], paced: true, forced_alignment: true, autoregressive: false}
   se:
@@ -48,6 +52,7 @@ train:
 decode:
   audio: {guidance: 2}
   tasks:
+    tts_prompt: {guidance: 1.3}
     vc: {guidance: 1.5}
     se: {guidance: 1}
     audiolm: {temperature: 0.5, top_k: 20}

@@ -9,10 +9,10 @@ tokenizers:
   text: {type: sentencepiece, model_type: word}
   audio: {type: dmel, sample_rate: 8000, channels: 32, frame_rate: 50, stack: 3}
   audio_output: {type: residual_mel, channels: 64, stack: 2, streams: 4}
-model: {hidden_size: 96, layers: 4, heads: 4, max_length: 256}
+model: {hidden_size: 96, layers: 4, heads: 4, max_length: 256, stream_pattern: depth}
 augment: {time_mask: 0.05, time_warp: 0.3, channel_mask: 0.1, level_shift: 1, condition_dropout: 0.1}
 train:
-  max_steps: 2500
+  max_steps: 2000
   tokens_per_step: 1000
   lr: 3e-3
   valid_every: 250

@@ -4,7 +4,7 @@ data:
 tokenizers:
   text: {type: sentencepiece, model_type: char}
   audio_output: {type: residual_mel, sample_rate: 16000, channels: 80, frame_rate: 50, streams: 4}
-model: {hidden_size: 128, layers: 4, heads: 4, max_length: 1024}
+model: {hidden_size: 128, layers: 4, heads: 4, max_length: 1024, stream_pattern: depth}
 augment: {condition_dropout: 0.1}
 train:
   max_steps: 300

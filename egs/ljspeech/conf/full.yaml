@@ -2,7 +2,7 @@
 base: default.yaml
 tokenizers:
   audio_output: {sample_rate: 22050, streams: 8, codebook_size: 1024}
-model: {hidden_size: 768, layers: 12, heads: 12, dropout: 0.1, stream_pattern: depth}
+model: {hidden_size: 768, layers: 12, heads: 12, dropout: 0.1}
 train:
   max_steps: 50000
   tokens_per_step: 32000

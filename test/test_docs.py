@@ -22,6 +22,7 @@ BRIEF = (
     # The stored model's, which the recipe's would contradict.
     "tokenizers.audio_output.channels=40",
     "tokenizers.audio_output.streams=3",
+    "model.stream_pattern=delay",
 )
 
 

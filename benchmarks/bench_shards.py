@@ -6,7 +6,6 @@
 import io
 import os
 import shutil
-import statistics
 import tarfile
 from functools import partial
 from pathlib import Path
@@ -60,13 +59,12 @@ def write_corpus(kind, contents, count, per_shard, workdir):
     (workdir / "config.yaml").write_text(CONFIG)
 
 
-def run_stage(workdir, number, wait=bool):
+def run_stage(workdir, number):
     workdir = Path(workdir)
     made = {1: "data", 2: "dump", 4: "dump/tokens"}
     shutil.rmtree(workdir / made[number], ignore_errors=True)
     if number == 4:
         harness.run_stages(workdir, 3, 3)
-    wait()
     growth, watch = memory.ResidentGrowth(), harness.Stopwatch()
     if number == 1:
         prepare(workdir / "corpus", workdir / "data" / "train")
@@ -97,20 +95,19 @@ def tokenize(workdir, is_evicted):
                 pass
     keep_some_freed_memory()  # As each job of a recipe does.
     counters = psutil.Process().io_counters
-    before, run = counters().read_bytes, run_stage(workdir, 4, harness.wait_for_turn)
+    before, run = counters().read_bytes, run_stage(workdir, 4)
     return run | {"megabytes_from_disk": (counters().read_bytes - before) / 1e6}
 
 
 def compare(folders, is_evicted):
-    sides = {kind: (workdir, is_evicted) for kind, workdir in folders.items()}
-    rounds = [harness.in_slices(tokenize, sides) for _ in range(harness.options.rounds or 3)]
-    runs = {kind: harness.medians([one[kind] for one in rounds]) for kind in sides}
+    job = partial(harness.in_new_process, tokenize)
+    sides = {kind: partial(job, workdir, is_evicted) for kind, workdir in folders.items()}
+    runs = {kind: harness.medians(one) for kind, one in harness.alternate(sides, 3).items()}
     tokens = list(map(tokens_of, folders.values()))
     harness.require(all(one == tokens[0] for one in tokens), "the tokens differ.")
-    each = {k: sorted(one["loose"]["seconds"] / one[k]["seconds"] for one in rounds) for k in KINDS}
-    slowest = min(KINDS, key=lambda kind: statistics.median(each[kind]))
-    figures = {"ratio": statistics.median(each[slowest]), "ratios": each, "runs": runs}
-    return harness.compare_times(runs[slowest], runs["loose"]) | figures
+    ratios = {kind: runs["loose"]["seconds"] / runs[kind]["seconds"] for kind in KINDS}
+    slowest = min(ratios, key=ratios.get)
+    return harness.compare_times(runs[slowest], runs["loose"]) | {"ratios": ratios, "runs": runs}
 
 
 def measure():

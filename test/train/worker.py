@@ -164,6 +164,7 @@ def closing_groups():
             torch.distributed.destroy_process_group(made.pop())
     groups._WORLD_GROUP = groups.mpu = None
     gc.collect()
+    gc.freeze()
 
 
 def main(workdir, output, scenarios):

@@ -37,6 +37,7 @@ def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
         from speechlm.train.deepspeed.accelerator import current_device, is_cpu, peak_memory_bytes
         from speechlm.train.ranks import join_ranks
 
+        gc.freeze()  # Or each of DeepSpeed's and our collections would visit all that is imported.
         if is_cpu() and run.config.train.zero_stage == 3:
             return_freed_memory()
         elif is_cpu():

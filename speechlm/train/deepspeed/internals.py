@@ -25,8 +25,11 @@ _SCALER_FIELDS = "cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
 
 
 def never_compile_operators() -> None:
-    """On a CPU it would compile one at the first start, and hang on the lock of a killed build."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    """On a CPU it would compile one at the first start, and hang on the lock of a killed build.
+
+    Reading the table would fill it, which runs a compiler and takes over a second.
+    """
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 
 
 def forget_topology() -> None:

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from support import REPO
+from warm_start import warm_starts
 
 # The models are tiny and the ranks many: idle threads would only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -45,6 +46,13 @@ def forget_plugins():
             del known[name]
     for name in [name for name in sys.modules if name.startswith("_speechlm_plugin_")]:
         del sys.modules[name]
+
+
+@pytest.fixture(scope="module")
+def warm():
+    """`warm_starts` for the rest of a file."""
+    with warm_starts():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,8 @@ from support import REPO, speechlm
 from speechlm import SpeechLM
 from speechlm.stages.common import pipeline
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md")), *sorted(REPO.glob("egs/*/*.md"))]
 DEMO = "egs/demo"
 BRIEF = (

@@ -24,6 +24,8 @@ from speechlm.tokenizers.token_store import TokenStore
 from speechlm.train.checkpoints import Checkpoints
 from speechlm.train.start import averaged_model
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 FIXTURES = Path(__file__).with_name("fixtures")
 WORK_FOLDERS = pytest.mark.parametrize("stored", ["formats_1", "formats_3/work"], indirect=True)
 

@@ -14,6 +14,8 @@ from support import REPO
 
 from speechlm.config import load_config
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 INIT = """
 import sys
 from speechlm.bin import init
@@ -35,7 +37,7 @@ def recipes(tmp_path_factory):
 
 
 def run(recipe, *options):
-    command = ["env", f"PYTHONPATH={REPO}", recipe / "run.sh", *options]
+    command = [recipe / "run.sh", *options]
     result = subprocess.run(command, cwd=recipe, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr
 

@@ -26,6 +26,8 @@ from speechlm.stages.s5_train import trial
 from speechlm.storage import read_json, write_json
 from speechlm.tokenizers.folder import load_tokenizer
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 SENTENCES = ["red green", "green blue white", "blue red red", "white green"]
 OVERFIT = [
     "data={valid_set: train, test_sets: [train]}",

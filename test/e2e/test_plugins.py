@@ -12,6 +12,8 @@ from support import REPO, speechlm
 
 from speechlm.formats.datadir.tables import read_table
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 EXAMPLE = REPO / "egs" / "demo" / "plugins" / "z_loss.py"
 WEIGHT = 0.05
 

@@ -17,6 +17,7 @@ import soundfile
 import toy
 from safetensors.numpy import load_file
 from support import REPO
+from warm_start import warm_starts
 
 from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
 
@@ -98,7 +99,8 @@ def finished(tmp_path_factory):
 @pytest.fixture
 def recipe(finished):
     """The finished run, put back as it was after the test."""
-    yield finished
+    with warm_starts():
+        yield finished
     shutil.rmtree(finished.root)
     shutil.copytree(finished.root.with_name("pristine"), finished.root)
 
@@ -410,6 +412,7 @@ def test_a_wrong_option_stops_before_any_work(finished, tmp_path, options, messa
     assert message in error and not (tmp_path / "new").exists()
 
 
+@warm_starts()
 def test_a_model_that_cannot_be_trained_is_refused_before_any_work(finished, tmp_path, tiny_models):
     (config := tmp_path / "c.yaml").write_text(f"model: {{pretrained: {tiny_models / 'llama'}}}")
     options = (
@@ -424,6 +427,7 @@ def test_a_model_that_cannot_be_trained_is_refused_before_any_work(finished, tmp
     assert "'nothing'" in error and not (tmp_path / "new" / "data").exists()
 
 
+@warm_starts()
 def test_signals_stop_training_and_decoding_and_the_same_command_goes_on(tmp_path):
     recipe = new_recipe(
         tmp_path,

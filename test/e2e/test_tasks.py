@@ -13,6 +13,8 @@ from support import speechlm
 from speechlm import SpeechLM, UserError
 from speechlm.formats.datadir.tables import read_table
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 # Each starts with its own word, so that a beginning tells which it is.
 SENTENCES = ["red green", "green blue white", "blue red red", "white green"]
 TEXT_TASKS = ["asr", "st", "st_transcript", "mt", "textlm", "speaker_id"]

@@ -19,6 +19,8 @@ from speechlm import SpeechLM
 from speechlm.formats.datadir.tables import read_rejections, read_table
 from speechlm.models.folder import ModelFolder
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 STEPS = 120
 
 
@@ -52,7 +54,8 @@ def work(tmp_path_factory):
     workdir = root / "work"
 
     def command(tree, tag, *options):
-        where = f"PYTHONPATH={tree}", f"SPEECHLM_BIN={Path(sys.executable).parent}"
+        where = [f"SPEECHLM_BIN={Path(sys.executable).parent}"]
+        where += [f"PYTHONPATH={tree}"] * (tree != REPO)
         script = ["env", "-C", root, *where, tree / "egs/TEMPLATE/run.sh", "--config", config]
         return [*script, "--workdir", workdir, "--tag", tag, "--nj", "1", *options]
 

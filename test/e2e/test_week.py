@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 import soundfile
 import toy
 import yaml
@@ -14,6 +15,8 @@ from markdown_it import MarkdownIt
 from support import REPO
 
 from speechlm.formats.datadir.tables import read_table
+
+pytestmark = pytest.mark.usefixtures("warm")
 
 
 def write_clips(folder, count, seed):

@@ -14,6 +14,7 @@ import toy
 import yaml
 from deepspeed.runtime import lr_schedules
 from safetensors.torch import load_file
+from warm_start import warm_starts
 
 from speechlm.bin import train as train_command
 from speechlm.config import TrainConfig, load_config
@@ -84,6 +85,7 @@ def project(tmp_path, monkeypatch, tiny_models):
     return tmp_path
 
 
+@warm_starts()
 def test_all_four_tasks_train_on_two_ranks_from_espnets_files(project):
     options = ["--train-config", "train.yaml", "--stats-dir", "stats", "--output-dir", "exp"]
     options += [

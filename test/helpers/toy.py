@@ -13,6 +13,7 @@ import numpy as np
 import soundfile
 import yaml
 from support import REPO
+from warm_start import warm_starts
 
 from speechlm.config import load_config
 from speechlm.formats.datadir import write_data_dir
@@ -209,6 +210,14 @@ class Background:
             assert self.process.poll() is None, self.output
             assert time.monotonic() < deadline, self.output
             time.sleep(0.01)
+
+
+def run_program(log, script, *arguments):
+    """One of the tests' own, which may import the helpers."""
+    with warm_starts():
+        path = f"{REPO / 'test/helpers'}:{os.environ['PYTHONPATH']}"
+        with Background(log, sys.executable, script, *arguments, PYTHONPATH=path) as job:
+            assert job.wait(600) == 0, job.output[-6000:]
 
 
 def torchrun(ranks):

@@ -22,6 +22,8 @@ from speechlm.nn.cpu import linear as cpu_linear
 from speechlm.nn.loss import sum_losses
 from speechlm.tokenizers import whisper_encoder
 
+pytestmark = pytest.mark.usefixtures("warm")
+
 RATE = 16000
 
 

@@ -11,6 +11,7 @@ import torch
 import toy
 import transformers
 from support import REPO
+from warm_start import warm_starts
 
 from speechlm.config import TrainConfig
 from speechlm.data.packing import pack
@@ -110,6 +111,7 @@ def test_activations_are_about_what_the_backward_pass_keeps(toy_workdir, toy_dat
     assert scores and expected == pytest.approx(sum(kept.values()), rel=0.3)
 
 
+@warm_starts()
 def test_a_large_model_is_sized_from_its_config_before_stage_1(tiny_models, tmp_path):
     large = shutil.copytree(tiny_models / "llama", tmp_path / "large")
     (large / "model.safetensors").write_text("no weights")

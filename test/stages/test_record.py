@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import toy
 from support import REPO
+from warm_start import warm_starts
 
 from speechlm.config import load_config
 from speechlm.formats.datadir.tables import read_table, write_table
@@ -49,6 +50,7 @@ def make_run(recipe, workdir, *overrides, config="conf/default.yaml", tag="defau
 
 
 @pytest.fixture(scope="module")
+@warm_starts()
 def made(tmp_path_factory):
     """Trained by one command, and decoded with a beam by a second."""
     root = tmp_path_factory.mktemp("secret root")

@@ -1,10 +1,8 @@
 import json
-import sys
 from pathlib import Path
 
 import pytest
 import toy
-from support import REPO
 
 
 @pytest.fixture(scope="session")
@@ -14,10 +12,8 @@ def train_scenarios(toy_workdir):
     def train(ranks, output, scenarios, workdir=toy_workdir):
         listing = output / "scenarios.json"
         listing.write_text(json.dumps(scenarios))
-        command = [sys.executable, Path(__file__).with_name("worker.py"), ranks, workdir]
-        log, path = output / f"{ranks}.log", f"{REPO}:{REPO / 'test' / 'helpers'}"
-        with toy.Background(log, *command, output, listing, PYTHONPATH=path) as job:
-            assert job.wait(600) == 0, job.output[-6000:]
+        worker = Path(__file__).with_name("worker.py")
+        toy.run_program(output / f"{ranks}.log", worker, ranks, workdir, output, listing)
         return output
 
     return train

@@ -20,6 +20,7 @@ import pytest
 import torch
 import toy
 from support import REPO, speechlm
+from warm_start import warm_starts
 
 from speechlm.errors import UserError
 from speechlm.stages import s5_train
@@ -41,6 +42,7 @@ def arguments(toy_workdir):
 
 
 @pytest.fixture(scope="module")
+@warm_starts()
 def unbroken(tmp_path_factory, arguments):
     experiment = tmp_path_factory.mktemp("unbroken")
     result = speechlm("train", *arguments(experiment))
@@ -102,6 +104,7 @@ if os.environ.get("RANK") == "1":
 """
 
 
+@warm_starts()
 def test_under_zero_the_ranks_start_again_when_one_runs_out_of_memory(
     tmp_path, toy_workdir, unbroken, caplog
 ):
@@ -218,6 +221,7 @@ def two_nodes(tmp_path, train_arguments):
     ]
 
 
+@warm_starts()
 def test_two_nodes_exit_when_a_rank_dies_then_resume_and_match_one(tmp_path, arguments, unbroken):
     experiment = tmp_path / "exp"
     first, second = two_nodes(tmp_path, arguments(experiment, "train.zero_stage=2"))

@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -16,11 +15,8 @@ from training_programs import EXAMPLE, UNEVEN, Model, batch_of
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, partition_everything):
-    output, path = tmp_path_factory.mktemp("programs"), f"{REPO}:{REPO / 'test' / 'helpers'}"
-    command = sys.executable, REPO / "test/helpers/training_programs.py", output
-    zero_json = partition_everything.partition("=")[2]
-    with toy.Background(output / "log", *command, zero_json, PYTHONPATH=path) as job:
-        assert job.wait(400) == 0, job.output[-6000:]
+    output, zero_json = tmp_path_factory.mktemp("programs"), partition_everything.partition("=")[2]
+    toy.run_program(output / "log", REPO / "test/helpers/training_programs.py", output, zero_json)
     return output
 
 

@@ -35,6 +35,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Everything is imported by now.
+
+
 @pytest.fixture(scope="module", autouse=True)
 def forget_plugins():
     """Test files share a process, in any order, and several load plug-ins of the same name."""

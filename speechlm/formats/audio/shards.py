@@ -21,7 +21,7 @@ from speechlm.formats.audio.locations import PARQUET, AudioError
 from speechlm.text_files import BAD_GZIP
 
 _BUFFER_BYTES = 1 << 20
-_BATCH_BYTES = 4 << 20
+_BATCH_BYTES, _BATCH_ROWS = 4 << 20, 32
 _LOST = object()
 
 _last = threading.local()
@@ -117,6 +117,7 @@ class _Parquet:
             # By size: each batch takes the interpreter from the thread that tokenizes.
             whole = self._file.metadata.row_group(group)
             rows = 1 + whole.num_rows * _BATCH_BYTES // max(whole.total_byte_size, _BATCH_BYTES)
+            rows = min(rows, _BATCH_ROWS)  # That size counts a file that repeats only once.
             for batch in self._file.iter_batches(rows, [group], names, use_threads=False):
                 yield from _values(batch.column(0))
         except unreadable:

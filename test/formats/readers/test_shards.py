@@ -5,6 +5,7 @@ import io
 import json
 import random
 import tarfile
+import tracemalloc
 import zlib
 
 import numpy as np
@@ -258,6 +259,18 @@ def test_reading_ahead_is_bounded_and_changes_no_result(tmp_path, monkeypatch):
                 assert file.read() == files[name] and len(ahead._ready) <= 2
         ahead.expect(names * 2)
         assert asked is order or not ahead._left
+
+
+def test_a_file_that_repeats_in_a_row_group_is_not_held_once_for_each_row(tmp_path):
+    content, path = random.Random(0).randbytes(100_000), tmp_path / "a.parquet"
+    parquet.write_table(arrow.table({"audio": [{"bytes": content, "path": ""}] * 500}), path)
+    assert path.stat().st_size < 4 * len(content)
+    tracemalloc.start()
+    try:
+        assert shards.read_from_shard(str(path), 0, 0) == content
+        assert tracemalloc.get_traced_memory()[1] < 50 * len(content)
+    finally:
+        tracemalloc.stop()
 
 
 def test_parquet_columns_become_tables(tmp_path):

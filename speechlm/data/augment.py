@@ -52,10 +52,8 @@ def _equalized(
     for segment in segments:
         space = vocabulary.spaces[segment.tokenizer]
         if space.channels and not space.continuous:
-            heights, top = (
-                (np.arange(space.channels) + 0.5) / space.channels,
-                space.codebook_size - 1,
-            )
+            heights = (np.arange(space.channels) + 0.5) / space.channels
+            top = space.codebook_size - 1
             gains = top * sizes @ np.cos(np.pi * ripples[:, None] * heights)
             levels = segment.tokens + np.resize(gains, space.streams)
             levels += generator.uniform(-0.5, 0.5, levels.shape)  # Or small gains round away.

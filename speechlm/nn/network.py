@@ -37,6 +37,8 @@ class Network(nn.Module):
     """Parameters lose it from their names in an export."""
     VOCABULARY_WEIGHTS: tuple[str, ...] = ()
     """How the names begin of the weights whose rows follow the vocabulary."""
+    TASK_WEIGHTS: tuple[str, ...] = ()
+    """And of those that a model has only if one of its tasks asks for them."""
     backbone: Any
     label_smoothing = 0.0
     """Like the family's penalty, it acts in training only."""

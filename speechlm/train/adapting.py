@@ -64,7 +64,8 @@ def _check_fit(
         )
 
     source = folder.directory
-    for name in sorted(old.keys() | new.keys()):
+    unshared = {name for name in old.keys() ^ new.keys() if name.startswith(model.TASK_WEIGHTS)}
+    for name in sorted((old.keys() | new.keys()) - unshared):
         shapes = [tuple(one[name].shape) if name in one else "absent" for one in (old.specs, new)]
         is_shared = model.tokenizer_of(name) in (None, *kept)
         if shapes[0] != shapes[1] and is_shared and not name.startswith(model.VOCABULARY_WEIGHTS):

@@ -134,6 +134,18 @@ def test_a_speaker_keeps_its_states_and_level_head_and_another_head_starts_anew(
     assert torch.equal(other.heads["audio_head"].weight, fresh)
 
 
+@pytest.mark.parametrize("copies", [(False, True), (True, False), (True, True)])
+def test_copying_a_voice_can_be_added_dropped_or_kept(tmp_path, copies):
+    direct = {"non_autoregressive": {"tts": "audio"}}
+    old, new = (speaker(5, **direct, copied_voices={"tts": "audio"} if c else {}) for c in copies)
+    export(old, tmp_path)
+    fresh = {name: tensor.clone() for name, tensor in new.state_dict().items()}
+    initialise_from(new, tmp_path, {})
+    assert any(name.startswith("voices.") for name in fresh) == copies[1]
+    for name in fresh.keys() - {"embedding.weight"}:
+        assert new.state_dict()[name].equal(old.state_dict().get(name, fresh[name])), name
+
+
 @torch.no_grad()
 def test_ctc_follows_its_tokens_when_more_have_been_seen(tmp_path):
     old, new = network(["tts"], 6, seen=[1, 4]), network(["tts"], 6, seen=[1, 2, 4])

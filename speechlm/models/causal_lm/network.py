@@ -39,6 +39,7 @@ class MultiStreamLM(Network):
     """Over a new Llama. `PretrainedLM` changes what a pretrained backbone needs."""
 
     VOCABULARY_WEIGHTS = "embedding.", "heads.", "ctc_head."
+    TASK_WEIGHTS = ("voices.",)
     packs = True
     """Whether the backbone keeps packed sequences apart. Otherwise they are padded."""
     takes_wanted_rows = True

@@ -91,11 +91,15 @@ class _Tar:
 class _Parquet:
     def __init__(self, path: str) -> None:
         self._path, self._file = path, open_parquet(path)
-        self.close, metadata = self._file.close, self._file.metadata
+        metadata = self._file.metadata
         sizes = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
         self._firsts = [0, *accumulate(sizes)]
         self._cells: Iterator[Any] = iter(())
         self._chunk, self._row, self._cell = (-1, -1), -1, _LOST
+
+    def close(self) -> None:
+        self._cells = iter(())  # It refers back here, and would keep its pages until a collection.
+        self._file.close()
 
     def read(self, row: int, column: int) -> bytes:
         group = bisect_right(self._firsts, row) - 1

@@ -1,5 +1,6 @@
 """Shards that pyarrow, webdataset and lhotse write, read where they lie."""
 
+import gc
 import gzip
 import io
 import json
@@ -271,6 +272,19 @@ def test_a_file_that_repeats_in_a_row_group_is_not_held_once_for_each_row(tmp_pa
         assert tracemalloc.get_traced_memory()[1] < 50 * len(content)
     finally:
         tracemalloc.stop()
+
+
+def test_a_parquet_file_that_has_been_read_leaves_nothing_in_memory(tmp_path):
+    paths = [write_parquet(tmp_path / f"{number}.parquet", KEYS) for number in range(4)]
+    held = []
+    gc.disable()  # In a job, a full collection may be thousands of shards away.
+    try:
+        for path in paths:
+            assert shards.read_from_shard(str(path), 0, 0) == flac(KEYS[0])
+            held.append(arrow.total_allocated_bytes())
+    finally:
+        gc.enable()
+    assert held == held[:1] * 4
 
 
 def test_parquet_columns_become_tables(tmp_path):

@@ -6,12 +6,14 @@
 import io
 import os
 import shutil
+import statistics
 import tarfile
 from functools import partial
 from pathlib import Path
 
 import harness
 import memory
+import numpy as np
 import psutil
 
 from speechlm.allocator import keep_some_freed_memory
@@ -59,12 +61,13 @@ def write_corpus(kind, contents, count, per_shard, workdir):
     (workdir / "config.yaml").write_text(CONFIG)
 
 
-def run_stage(workdir, number):
+def run_stage(workdir, number, wait=bool):
     workdir = Path(workdir)
     made = {1: "data", 2: "dump", 4: "dump/tokens"}
     shutil.rmtree(workdir / made[number], ignore_errors=True)
     if number == 4:
         harness.run_stages(workdir, 3, 3)
+    wait()
     growth, watch = memory.ResidentGrowth(), harness.Stopwatch()
     if number == 1:
         prepare(workdir / "corpus", workdir / "data" / "train")
@@ -94,20 +97,26 @@ def tokenize(workdir, is_evicted):
             while not is_evicted and file.read(1 << 16):
                 pass
     keep_some_freed_memory()  # As each job of a recipe does.
+    wait = bool if is_evicted else harness.wait_for_turn
     counters = psutil.Process().io_counters
-    before, run = counters().read_bytes, run_stage(workdir, 4)
+    before, run = counters().read_bytes, run_stage(workdir, 4, wait)
     return run | {"megabytes_from_disk": (counters().read_bytes - before) / 1e6}
 
 
 def compare(folders, is_evicted):
-    job = partial(harness.in_new_process, tokenize)
-    sides = {kind: partial(job, workdir, is_evicted) for kind, workdir in folders.items()}
-    runs = {kind: harness.medians(one) for kind, one in harness.alternate(sides, 3).items()}
+    if is_evicted:  # Not in slices: the disk would go on reading for a side that stands still.
+        job = partial(harness.in_new_process, tokenize)
+        found = harness.alternate({k: partial(job, one, True) for k, one in folders.items()}, 3)
+    else:
+        found = harness.in_slices(tokenize, {k: (one, False) for k, one in folders.items()}, 3)
+    runs = {kind: harness.medians(own) for kind, own in found.items()}
     tokens = list(map(tokens_of, folders.values()))
     harness.require(all(one == tokens[0] for one in tokens), "the tokens differ.")
-    ratios = {kind: runs["loose"]["seconds"] / runs[kind]["seconds"] for kind in KINDS}
-    slowest = min(ratios, key=ratios.get)
-    return harness.compare_times(runs[slowest], runs["loose"]) | {"ratios": ratios, "runs": runs}
+    seconds = {kind: np.array([run["seconds"] for run in own]) for kind, own in found.items()}
+    each = {kind: sorted((seconds["loose"] / seconds[kind]).tolist()) for kind in KINDS}
+    slowest = min(KINDS, key=lambda kind: statistics.median(each[kind]))
+    figures = {"ratio": statistics.median(each[slowest]), "ratios": each, "runs": runs}
+    return harness.compare_times(runs[slowest], runs["loose"]) | figures
 
 
 def measure():

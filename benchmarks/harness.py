@@ -2,6 +2,9 @@
 
 import json
 import os
+import random
+import select
+import signal
 import statistics
 import subprocess
 import sys
@@ -25,6 +28,7 @@ REPO = HERE.parent
 CACHE = Path(os.environ.get("SPEECHLM_BENCHMARK_CACHE", HERE / ".cache")).absolute()
 LHOTSE = "lhotse==1.33.0", "lilcom==1.8.2"
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+SLICE_SECONDS = 0.1
 
 
 @dataclass
@@ -138,6 +142,10 @@ def in_new_process(
     function: Callable[..., Any], *arguments: object, python: str = sys.executable
 ) -> Any:
     """Call a benchmark's function in a new Python with one thread, passing JSON both ways."""
+    return _result(function, _start(function, *arguments, python=python))
+
+
+def _start(function: Callable[..., Any], *arguments: object, python: str = sys.executable) -> Any:
     script = f"""
 import json, os, sys
 result = os.fdopen(os.dup(1), "w")
@@ -148,9 +156,49 @@ with result:
     json.dump(function(*json.loads(sys.argv[1])), result)
 """
     command = [python, "-c", script, json.dumps(arguments, default=str)]
-    done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | ONE_THREAD, check=False)
-    require(done.returncode == 0, f"{function.__name__} failed; its words are above.")
-    return json.loads(done.stdout)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | ONE_THREAD)
+
+
+def _result(function: Callable[..., Any], process: Any) -> Any:
+    output, _ = process.communicate()
+    require(process.returncode == 0, f"{function.__name__} failed; its words are above.")
+    return json.loads(output)
+
+
+def in_slices(
+    function: Callable[..., Any], sides: Mapping[str, tuple], rounds: int
+) -> dict[str, list[Any]]:
+    """Like `alternate`, but in new processes that take turns of 0.1 s from their `wait_for_turn`.
+
+    A machine's speed drifts by a tenth within seconds. So it is the same for all, and `seconds`,
+    the sum of a side's turns, can tell differences of a per cent.
+    """
+    found = [_round_in_slices(function, sides) for _ in range(options.rounds or rounds)]
+    return {name: [one[name] for one in found] for name in sides}
+
+
+def _round_in_slices(function: Callable[..., Any], sides: Mapping[str, tuple]) -> dict[str, Any]:
+    processes = {name: _start(function, *arguments) for name, arguments in sides.items()}
+    seconds, results = dict.fromkeys(sides, 0.0), {}
+    stopped_or_ended = os.WSTOPPED | os.WEXITED | os.WNOWAIT
+    for process in processes.values():
+        os.waitid(os.P_PID, process.pid, stopped_or_ended)
+    while left := [name for name in sides if name not in results]:
+        for name in random.sample(left, len(left)):
+            process, watch = processes[name], time.perf_counter()
+            process.send_signal(signal.SIGCONT)
+            has_ended = select.select([process.stdout], [], [], SLICE_SECONDS)[0]
+            if not has_ended:
+                os.kill(process.pid, signal.SIGSTOP)
+                os.waitid(os.P_PID, process.pid, stopped_or_ended)
+            seconds[name] += time.perf_counter() - watch
+            if has_ended:
+                results[name] = _result(function, process) | {"seconds": seconds[name]}
+    return results
+
+
+def wait_for_turn() -> None:
+    signal.raise_signal(signal.SIGSTOP)
 
 
 def rounded(value: Any) -> Any:

@@ -65,7 +65,7 @@ fi
 # DeepSpeed builds none of its compiled ops, so no compiler is needed.
 cd "${root}"
 DS_BUILD_OPS=0 step "speechlm and its dependencies" \
-    "${pip[@]}" --constraint tools/constraints.txt --editable ".${extras:+[${extras}]}"
+    "${pip[@]}" --use-pep517 --constraint tools/constraints.txt --editable ".${extras:+[${extras}]}"
 # Only for AbsIterFactory. Its own pins conflict with torch's.
 if ! "${venv}/bin/python" -m pip show --quiet espnet 2> /dev/null; then
     step "ESPnet's base class" "${pip[@]}" --no-deps espnet==202511

@@ -18,6 +18,8 @@ _BLOCK_VALUES = 1 << 18
 # Beyond any codec's packet. Ogg's last one gets such a duration from a page that is out of step.
 _LONGEST_PACKET_SECONDS = 100
 _SLACK_SECONDS = 0.5
+# A tag need not be UTF-8. From version 19, PyAV allows that unasked, and refuses the option.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__[:2]) < 19 else {}
 
 
 class Demuxer:
@@ -81,7 +83,7 @@ class Demuxer:
         options |= {"ignore_length": "1"} if self._name == "wav" else {}
         try:
             with av.open(
-                self._file, "r", self._name, container_options=options, metadata_errors="ignore"
+                self._file, "r", self._name, container_options=options, **_ANY_TAGS
             ) as container:
                 if not container.streams.audio or not container.streams.audio[0].codec_context:
                     raise AudioError(f"the file has no audio track that is read ({self._location})")

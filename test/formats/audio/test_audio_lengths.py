@@ -97,6 +97,15 @@ def test_metadata_is_not_taken_for_samples_or_for_another_file(save):
     assert inspect_audio(save(ID3V2 + mp3 + b"APETAGEX" + picture)) == inspect_audio(save(mp3))
 
 
+def test_a_tag_need_not_be_utf_8(save):
+    with soundfile.SoundFile(file := io.BytesIO(), "w", RATE, 1, format="FLAC") as sound:
+        sound.title = "cafe"
+        sound.write(noise(0.5))
+    latin = file.getvalue().replace(b"cafe", b"caf\xe9")
+    assert latin != file.getvalue()
+    assert inspect_audio(save(latin)) == inspect_audio(save(file.getvalue()))
+
+
 def test_mp3_without_a_xing_frame_is_read_to_its_end(save):
     # The first frame is the largest, so a guess from its size is far too short.
     samples = np.concatenate([noise(0.5), np.zeros(2 * RATE), tone(0.5, 700, RATE)])

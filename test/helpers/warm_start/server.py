@@ -34,11 +34,11 @@ def accept():
         caller.close()
 
 
-def watch(program, caller):
+def watch(program, caller, ended):
     """Tells the caller how the program ended. If the caller ends first, so does the program."""
     with suppress(OSError):
         caller.sendall(pickle.dumps(program))
-        if caller in select.select([caller, os.pidfd_open(program)], [], [])[0]:
+        if caller in select.select([caller, ended], [], [])[0]:
             os.killpg(program, signal.SIGKILL)
         caller.sendall(pickle.dumps(os.waitstatus_to_exitcode(os.waitpid(program, 0)[1])))
     os._exit(0)
@@ -49,10 +49,13 @@ def become(caller):
     files = socket.recv_fds(caller, 1, 4)[1]
     with caller.makefile("rb") as stream:
         words, folder, environment = pickle.load(stream)
+    ended, running = os.pipe()
     if program := os.fork():
+        os.close(running)
         os.setpgid(program, program)
-        watch(program, caller)
+        watch(program, caller, ended)
     caller.close()
+    os.close(ended)
     for number, file in enumerate(files):
         os.dup2(file, number)
         os.close(file)

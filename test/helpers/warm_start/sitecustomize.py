@@ -33,4 +33,8 @@ def stand_in(words):
 words = sys.orig_argv[1:]
 words = words[1:] if words[:1] == ["-u"] else words
 if words and os.path.basename(words[words[0] == "-m"]) in SLOW:
-    stand_in(words)
+    try:
+        stand_in(words)
+    except Exception as error:  # Python would go on, and run the program a second time.
+        print(f"the warm start failed: {error!r}", file=sys.stderr, flush=True)
+        os._exit(1)

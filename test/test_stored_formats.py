@@ -97,6 +97,21 @@ def test_exports_of_each_kind_still_listen(name):
         assert model.transcribe((toy.say(sentence.split(), speaker), toy.RATE)) == sentence
 
 
+@pytest.mark.parametrize("name", ["formats_2/whisper_trimmed", "formats_10/whisper"])
+def test_a_whisper_listens_and_its_header_is_written_as_transformers_defines_it(name, tmp_path):
+    model, clip = SpeechLM.from_pretrained(FIXTURES / name), toy.say(["red", "green"], "ann")
+    assert model.transcribe((clip, toy.RATE)) == "red green"
+    folder = ModelFolder.open(shutil.copytree(FIXTURES / name, tmp_path / "model"))
+    # As if it had been the `model.pretrained` of this export.
+    source = json.loads((folder.directory / "config.json").read_text())
+    replace(folder, architectures=folder.architectures | {"backbone": source}).write_header()
+    folder.add_transformers_config()
+    header = json.loads((folder.directory / "config.json").read_text())
+    assert header.get("architectures") in (None, ["WhisperForConditionalGeneration"])
+    assert header["parts"]["backbone"].keys().isdisjoint({"format_version", "config", "parts"})
+    assert SpeechLM.from_pretrained(folder.directory).transcribe((clip, toy.RATE)) == "red green"
+
+
 def test_the_masked_lm_still_fills_in():
     model = SpeechLM.from_pretrained(VERSION_2 / "bert")
     assert model.generate("mlm", "rot grün", start="red [MASK]").output == "red green"

@@ -16,7 +16,7 @@ from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.storage import read_json, read_versioned, write_json
 from speechlm.tokenizers.base import HEADER as TOKENIZER_HEADER
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 HEADER = "config.json"
 WEIGHTS = "model.safetensors"
 
@@ -72,7 +72,7 @@ class ModelFolder:
             header["length_ratios"],
             header["tokenizer_digests"],
             header["steps"],
-            header.get("architectures", {}),
+            header["parts"] if header["format_version"] > 7 else header.get("architectures", {}),
             header.get("clip_seconds", {}),
         )
 
@@ -91,6 +91,11 @@ class ModelFolder:
     def is_for_transformers(self) -> bool:
         """Whether its family has made it a folder that transformers loads as it is."""
         return "model_type" in read_json(self.directory / HEADER)
+
+    def add_transformers_config(self) -> None:
+        """One header then serves both."""
+        header = read_json(self.directory / HEADER)
+        write_json(self.directory / HEADER, header["parts"]["backbone"] | header)
 
     def copy_for_transformers(self, target: Path) -> None:
         """Such a folder, without what only speechlm reads."""
@@ -115,8 +120,14 @@ class ModelFolder:
             "clip_seconds": self.clip_seconds,
             "tokenizer_digests": self.tokenizer_digests,
             "steps": self.steps,
-            "architectures": without_places(self.architectures),
+            # Not `architectures`, under which transformers expects a list of classes.
+            "parts": without_places(self.architectures),
         }
+        if backbone := header["parts"].get("backbone"):
+            # One that was loaded from an export has that export's header among its settings.
+            is_earlier = isinstance(backbone.get("architectures"), dict)
+            for key in [*header, *["architectures"] * is_earlier]:
+                backbone.pop(key, None)
         write_json(self.directory / HEADER, header)
 
 

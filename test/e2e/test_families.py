@@ -210,6 +210,7 @@ def test_whispers_export_runs_in_plain_transformers(workdir):
         folder, output_loading_info=True
     )
     assert not any(report.values())
+    assert read_json(folder / "config.json")["architectures"] == [type(model).__name__]
     processor = WhisperProcessor.from_pretrained(folder)
     clips = [soxr.resample(soundfile.read(p)[0], toy.RATE, 16000) for p in recordings(workdir)]
     mel = processor(clips, sampling_rate=16000, return_tensors="pt").input_features

@@ -12,7 +12,7 @@ from speechlm.models.audio_llm.layout import AudioLLMLayout
 from speechlm.models.family import PretrainedFamily
 from speechlm.registry import register
 from speechlm.sequence.task import ASSISTANT, TURN_TABLES, Part, Task
-from speechlm.storage import read_json, write_json
+from speechlm.storage import write_json
 from speechlm.tokenizers.common.processor_template import TRANSCRIBE
 from speechlm.tokenizers.types.processor_audio import PROCESSOR
 
@@ -94,10 +94,9 @@ class AudioLLM(PretrainedFamily):
         }
 
     def finish_export(self, folder: "ModelFolder") -> None:
-        from speechlm.models.folder import HEADER, without_places
+        from speechlm.models.folder import without_places
 
-        header = read_json(folder.directory / HEADER)
-        own, processor = header["architectures"], folder.tokenizer_dir("text") / PROCESSOR
+        own, processor = folder.architectures, folder.tokenizer_dir("text") / PROCESSOR
         shutil.copytree(processor, folder.directory, dirs_exist_ok=True)
-        write_json(folder.directory / HEADER, own["backbone"] | header)
+        folder.add_transformers_config()
         write_json(folder.directory / "generation_config.json", without_places(own["generation"]))

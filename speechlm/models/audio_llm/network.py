@@ -71,7 +71,8 @@ class AudioLLMNetwork(PretrainedLM):
             with torch.no_grad():
                 logits = [one.eval()(input_ids=ids).logits for one in (backbone, whole)]
             if not probe.are_alike(*logits):
-                raise probe.refusal(whole, "changes its language model's logits. Choose another.")
+                cause = "changes its language model's logits"
+                raise probe.refusal(whole, f"{cause}. Upgrade transformers, or choose another.")
         self.audio = AudioTower(whole)
         return backbone
 

@@ -15,8 +15,7 @@ from speechlm.tokenizers.pretrained import quiet
 
 
 def add_transformers_files(folder: ModelFolder, whisper: WhisperConfig) -> None:
-    header = read_json(folder.directory / HEADER)
-    write_json(folder.directory / HEADER, header["architectures"]["backbone"] | header)
+    folder.add_transformers_config()
 
     text_files = folder.tokenizer_dir("text").glob("*/*")
     preprocessor_files = folder.tokenizer_dir("audio").glob("*/pre*")

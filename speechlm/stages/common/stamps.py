@@ -16,7 +16,7 @@ REVISIONS = {
     "train_tokenizers": 1,
     "tokenize": 1,
     "train": 2,
-    "export": 3,
+    "export": 4,
     "decode": 2,
     "score": 3,
     "pack": 2,

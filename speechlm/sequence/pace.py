@@ -44,7 +44,7 @@ def pace_rows(
     Training knows the (frames, streams) `speech`, with which the text may then be aligned.
     """
     # A hidden token is -1, and so gets the last class, the end's, whose duration is the mean.
-    classes, pace = vocabulary.ctc_classes[np.append(text, EMPTY)], vocabulary.paces[task]
+    classes, pace = vocabulary.ctc_classes[np.append(text, [EMPTY])], vocabulary.paces[task]
     hidden, times = np.append(text == EMPTY, False), np.arange(rows) + 0.5
     if speech is not None and task in vocabulary.aligners and len(text) and not hidden.any():
         bounds = vocabulary.aligners[task].bounds(_reading(pace, classes[:-1], speech))

@@ -94,9 +94,10 @@ class AudioLLM(PretrainedFamily):
         }
 
     def finish_export(self, folder: "ModelFolder") -> None:
-        from speechlm.models.folder import without_places
+        from speechlm.models.folder import HEADER, without_places
 
         own, processor = folder.architectures, folder.tokenizer_dir("text") / PROCESSOR
-        shutil.copytree(processor, folder.directory, dirs_exist_ok=True)
+        others = shutil.ignore_patterns(HEADER)
+        shutil.copytree(processor, folder.directory, ignore=others, dirs_exist_ok=True)
         folder.add_transformers_config()
         write_json(folder.directory / "generation_config.json", without_places(own["generation"]))

@@ -289,7 +289,7 @@ def test_every_metric_takes_the_best_alternative_and_kaldi_text_has_no_markup(sc
 
 
 def assert_like_sclite(result, table, points):
-    totals = re.search(r"\| Sum +\|(.*)", table)[1]
+    totals = re.search(r"\| +Sum +\|(.*)", table)[1]
     utterances, words, _, _, _, _, errors, _ = map(int, re.findall(r"\d+", totals))
     assert (result["utterances"], result["words"]) == (utterances, words)
     assert result["wer"] == pytest.approx(100 * errors / words, abs=points + 1e-9)

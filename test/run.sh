@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-tools/install.sh test
+if [[ -z ${SPEECHLM_BIN:-} ]]; then tools/install.sh test; fi
 . egs/TEMPLATE/path.sh
 # Hundreds of processes start, and each would compile the sources again.
 unset PYTHONDONTWRITEBYTECODE

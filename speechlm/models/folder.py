@@ -125,9 +125,10 @@ class ModelFolder:
         }
         if backbone := header["parts"].get("backbone"):
             # One that was loaded from an export has that export's header among its settings.
-            is_earlier = isinstance(backbone.get("architectures"), dict)
-            for key in [*header, *["architectures"] * is_earlier]:
+            for key in header:
                 backbone.pop(key, None)
+            if isinstance(backbone.get("architectures"), dict):  # `parts`, before version 8.
+                del backbone["architectures"]
         write_json(self.directory / HEADER, header)
 
 

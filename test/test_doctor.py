@@ -1,7 +1,6 @@
 import os
 
 from support import speechlm
-from warm_start import warm_starts
 
 
 def findings(result):
@@ -9,7 +8,6 @@ def findings(result):
     return {line[6:20].strip(): (line[:6].strip(), line[20:]) for line in lines}
 
 
-@warm_starts()
 def test_a_sound_installation_trains_on_two_ranks():
     result = speechlm("doctor", timeout=400)
     assert result.returncode == 0, result.stdout + result.stderr

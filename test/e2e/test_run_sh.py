@@ -427,7 +427,6 @@ def test_a_model_that_cannot_be_trained_is_refused_before_any_work(finished, tmp
     assert "'nothing'" in error and not (tmp_path / "new" / "data").exists()
 
 
-@warm_starts()
 def test_signals_stop_training_and_decoding_and_the_same_command_goes_on(tmp_path):
     recipe = new_recipe(
         tmp_path,

@@ -212,12 +212,10 @@ class Background:
             time.sleep(0.01)
 
 
-def run_program(log, script, *arguments):
+def run_program(log, script, *arguments, timeout):
     """One of the tests' own, which may import the helpers."""
-    with warm_starts():
-        path = f"{REPO / 'test/helpers'}:{os.environ['PYTHONPATH']}"
-        with Background(log, sys.executable, script, *arguments, PYTHONPATH=path) as job:
-            assert job.wait(600) == 0, job.output[-6000:]
+    with warm_starts(), Background(log, sys.executable, script, *arguments) as job:
+        assert job.wait(timeout) == 0, job.output[-6000:]
 
 
 def torchrun(ranks):

@@ -12,8 +12,8 @@ def train_scenarios(toy_workdir):
     def train(ranks, output, scenarios, workdir=toy_workdir):
         listing = output / "scenarios.json"
         listing.write_text(json.dumps(scenarios))
-        worker = Path(__file__).with_name("worker.py")
-        toy.run_program(output / f"{ranks}.log", worker, ranks, workdir, output, listing)
+        log, worker = output / f"{ranks}.log", Path(__file__).with_name("worker.py")
+        toy.run_program(log, worker, ranks, workdir, output, listing, timeout=600)
         return output
 
     return train

@@ -221,7 +221,6 @@ def two_nodes(tmp_path, train_arguments):
     ]
 
 
-@warm_starts()
 def test_two_nodes_exit_when_a_rank_dies_then_resume_and_match_one(tmp_path, arguments, unbroken):
     experiment = tmp_path / "exp"
     first, second = two_nodes(tmp_path, arguments(experiment, "train.zero_stage=2"))

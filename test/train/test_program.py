@@ -16,7 +16,8 @@ from training_programs import EXAMPLE, UNEVEN, Model, batch_of
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, partition_everything):
     output, zero_json = tmp_path_factory.mktemp("programs"), partition_everything.partition("=")[2]
-    toy.run_program(output / "log", REPO / "test/helpers/training_programs.py", output, zero_json)
+    script = REPO / "test/helpers/training_programs.py"
+    toy.run_program(output / "log", script, output, zero_json, timeout=400)
     return output
 
 

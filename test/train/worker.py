@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import peft  # noqa: F401
 import syncs
 import torch
 import toy

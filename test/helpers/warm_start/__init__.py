@@ -17,20 +17,29 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
+from support import REPO
+
 from speechlm.signals import die_with_parent
 
 HERE = Path(__file__).parent
 
 
+def _search_path(*first):
+    """The checkout comes before an installed speechlm."""
+    folders = *first, REPO, HERE.parent, os.environ.get("PYTHONPATH")
+    return os.pathsep.join(str(folder) for folder in folders if folder)
+
+
 @cache
 def _server_folder():
     folder = tempfile.TemporaryDirectory()
+    variables = {"OPENBLAS_NUM_THREADS": "1", "PYTHONUTF8": "1", "PYTHONPATH": _search_path()}
     with socket.create_server(f"{folder.name}/socket", family=socket.AF_UNIX) as listener:
         subprocess.Popen(
             [sys.executable, HERE / "server.py"],
             stdin=listener,
             stdout=subprocess.DEVNULL,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONUTF8": "1"},
+            env=os.environ | variables,
             preexec_fn=die_with_parent,
         )
     return folder
@@ -39,7 +48,6 @@ def _server_folder():
 @contextmanager
 def warm_starts():
     """Also a decorator."""
-    path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
     address = f"{_server_folder().name}/socket"
-    with mock.patch.dict(os.environ, PYTHONPATH=path, WARM_START_SOCKET=address):
+    with mock.patch.dict(os.environ, PYTHONPATH=_search_path(HERE), WARM_START_SOCKET=address):
         yield

@@ -5,7 +5,7 @@ import sys
 
 COMMANDS = "main plan train_tokenizers tokenize_data train export_model decode_data score_outputs"
 SLOW = {f"speechlm.bin.{name}" for name in COMMANDS.split()}
-SLOW |= {"speechlm", "speechlm.train.deepspeed.smoke_test", "worker.py", "training_programs.py"}
+SLOW |= {"speechlm", "worker.py", "training_programs.py"}
 
 
 def stand_in(words):

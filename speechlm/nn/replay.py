@@ -13,9 +13,6 @@ from speechlm.nn.transfer import on_device
 
 logger = logging.getLogger(__name__)
 
-# Takes a step's work, and returns its output with a function that redoes it in the same memory.
-Record = Callable[[Callable[[], Tensor]], tuple[Tensor, Callable[[], object]] | None]
-
 
 class CudaGraphs:
     """They share one pool of memory, since only one runs at a time."""
@@ -24,6 +21,7 @@ class CudaGraphs:
         self._device, self._pool = device, torch.cuda.graph_pool_handle()
 
     def __call__(self, work: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], object]] | None:
+        """The work's output, with a function that redoes it in the same memory."""
         with torch.cuda.device(self._device):
             work()  # Libraries set themselves up on first use, which cannot be recorded.
             if _waits_for_device(work):
@@ -47,20 +45,17 @@ def _waits_for_device(work: Callable[[], Tensor]) -> bool:
     return any("called a synchronizing" in str(warning.message) for warning in caught)
 
 
-RECORDERS: dict[str, Callable[[torch.device], Record]] = {"cuda": CudaGraphs}
-
-
 class Replayed:
     """Calls one step, which must be free to run twice, with a recording for each set of shapes."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.replays = device.type in RECORDERS
+        self.replays = device.type == "cuda"
         self.forget()
 
     def forget(self) -> None:
         """For when a tensor that the step uses has been replaced."""
-        self._record = RECORDERS[self._device.type](self._device) if self.replays else None
+        self._record = CudaGraphs(self._device) if self.replays else None
         self._recordings: dict[tuple, Any] = {}
 
     def __call__(self, step: Callable[..., Tensor], *given: Tensor | np.ndarray) -> Tensor:

@@ -2,20 +2,22 @@
 
 import itertools
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from decoding import Tape, causal_output, write_causal
+from decoding import causal_output, write_causal
 from reference import PlainModel
+from simulated_gpu import DEVICE, simulated_gpu
 
 from speechlm.config import SearchConfig
 from speechlm.data.packing import pack
 from speechlm.generate.hypothesis import Bounds
 from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.causal_lm.network import MultiStreamLM
-from speechlm.nn import replay
+from speechlm.nn.precision import set_precision
 from speechlm.sequence.builder import Segment, build_example, build_prompt, hide_conditions
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers.base import TokenSpace
@@ -159,13 +161,11 @@ MIXED = [
 ]
 
 
-@pytest.mark.parametrize("replayed", [False, True])
+@pytest.mark.parametrize("place", [nullcontext, simulated_gpu])
 @pytest.mark.parametrize(
     ("pattern", "aligned"), [("delay", ()), ("delay", ["task"]), ("depth", ["task"])]
 )
-def test_an_answer_does_not_depend_on_what_else_is_in_the_batch(
-    monkeypatch, replayed, pattern, aligned
-):
+def test_an_answer_does_not_depend_on_what_else_is_in_the_batch(place, pattern, aligned):
     model = make_model(pattern, aligned=aligned)
     kinds = [kind for kind in MIXED if not aligned or kind[0] == "audio"]
 
@@ -181,14 +181,14 @@ def test_an_answer_does_not_depend_on_what_else_is_in_the_batch(
         ]
 
     alone = [hypothesis for number in range(24) for hypothesis in answers([number])]
-    if replayed:
-        monkeypatch.setitem(replay.RECORDERS, "cpu", Tape)
-    before = Tape.recordings, Tape.replays
-    for batch_size in (5, 64):
-        together = answers(range(24), batch_size)
-        assert [(tokens, score.expected) for tokens, score in together] == alone
-    assert not replayed or Tape.replays - before[1] > 4 * (Tape.recordings - before[0]) > 0
     assert [one[0] for one in answers(range(24), 64, seed=1)] != [one[0] for one in alone]
+    with place() as gpu:
+        if gpu is not None:
+            set_precision(model, "fp32", DEVICE)
+        for batch_size in (5, 64):
+            together = answers(range(24), batch_size)
+            assert [(tokens, score.expected) for tokens, score in together] == alone
+    assert gpu is None or gpu["replays"] > 4 * gpu["graphs"] > 0
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 4}, {"top_p": 0.6}, {"top_k": 6, "top_p": 0.7}])

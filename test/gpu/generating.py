@@ -2,6 +2,8 @@
 
 import json
 import sys
+from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import torch
@@ -14,7 +16,6 @@ from speechlm.generate.scheduler import Scheduler
 from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.causal_lm.predictor import CausalPredictor
 from speechlm.models.preflight import network_over
-from speechlm.nn import replay
 from speechlm.nn.precision import set_precision
 from speechlm.sequence.builder import TokenSequence
 
@@ -22,6 +23,7 @@ sys.path.append(str(REPO / "test" / "helpers"))
 import decoding
 import tiny
 import toy
+from simulated_gpu import simulated_gpu
 
 
 def answers(device, folder):
@@ -39,19 +41,11 @@ def answers(device, folder):
                 found += model.transcribe(clips, max_frames=8, **options)
         return found
 
-    expected, replays = ask("cpu"), []
-    record = replay.RECORDERS.get(device, decoding.Tape)
-
-    def counting(place):
-        def counted(work):
-            output, again = recorder(work)
-            return output, lambda: replays.append(again())
-
-        recorder = record(place)
-        return counted
-
-    replay.RECORDERS[device] = counting
-    results = {"cpu": expected, "fp32": ask(device), "bf16": ask(device, "bf16")}
+    results, replays = {"cpu": ask("cpu")}, []
+    with simulated_gpu() if device == "cpu" else nullcontext():
+        graphs, replay = torch.cuda.CUDAGraph, torch.cuda.CUDAGraph.replay
+        with mock.patch.object(graphs, "replay", lambda graph: replays.append(replay(graph))):
+            results |= {"fp32": ask("cuda"), "bf16": ask("cuda", "bf16")}
     (folder / "answers.json").write_text(json.dumps(results | {"replays": len(replays)}))
 
 

@@ -40,12 +40,20 @@ def kernels(*kinds):
     with ExitStack() as stack:
         for owner, name, value in [
             (attention, "PackedAttention", lambda sizes, device, _: real(sizes, device, kinds)),
-            (varlen, "has_flash_attention", varlen.has_flash_attention.__wrapped__),
             (flex_attention, "_validate_device", lambda *_: None),
             (block_sparse, "_RUNS", {}),
         ]:
             stack.enter_context(mock.patch.object(owner, name, value))
-        library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        stack.enter_context(flash_attention())
+        yield
+
+
+@contextmanager
+def flash_attention():
+    with (
+        mock.patch.object(varlen, "has_flash_attention", varlen.has_flash_attention.__wrapped__),
+        torch.library._scoped_library("aten", "IMPL") as library,
+    ):
         library.impl("_flash_attention_forward", _flash_forward, "CPU")
         library.impl("_flash_attention_backward", _flash_backward, "CPU")
         yield

@@ -1,11 +1,9 @@
-"""Running outputs through the scheduler without a decoder, and a CUDA graph's stand-in."""
+"""Running outputs through the scheduler without a decoder."""
 
 from functools import partial
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from speechlm.config import SearchConfig
 from speechlm.generate.hypothesis import Bounds
@@ -82,39 +80,3 @@ def scripted_output(rule, bounds=None, **options):
     head, bounds = Head("text", Scripted.END), bounds or Bounds(0, 99, NOTHING)
     search = SearchConfig(**options)
     return Output(prompts=[rule], size=1, head=head, bounds=bounds, search=search, seed=[0])
-
-
-class Tape(TorchDispatchMode):
-    """Like a CUDA graph, it redoes the same operations in the same memory, and runs no Python.
-
-    So a step that depends on anything but its tensors gives wrong answers.
-    """
-
-    recordings = replays = 0
-
-    def __init__(self, device):
-        super().__init__()
-
-    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        result = operation(*arguments, **options or {})
-        self._steps.append((operation, arguments, options or {}, result))
-        return result
-
-    def __call__(self, work):
-        self._steps = steps = []
-        with self:
-            output = work()
-        if not all(isinstance(x, torch.Tensor) for *_, out in steps for x in tree_leaves(out)):
-            return None
-        Tape.recordings += 1
-        output.fill_(torch.nan)  # Recording a graph computes nothing.
-
-        def replay():
-            Tape.replays += 1
-            for operation, arguments, options, kept in steps:
-                made = tree_leaves(operation(*arguments, **options))
-                for old, new in zip(tree_leaves(kept), made, strict=True):
-                    if old.data_ptr() != new.data_ptr():
-                        old.copy_(new)
-
-        return output, replay

@@ -1,6 +1,7 @@
 """Whisper on packed rows, against transformers' processor, loss and `generate`."""
 
 import platform
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,7 @@ import soundfile
 import soxr
 import torch
 import toy
-from decoding import Tape
+from simulated_gpu import simulated_gpu
 from torch.nn.functional import cross_entropy
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
@@ -17,7 +18,6 @@ from speechlm import SpeechLM, UserError
 from speechlm.data.packing import pack
 from speechlm.formats.datadir.tables import read_table
 from speechlm.models.whisper.decoder import identify_languages, split_at_pauses
-from speechlm.nn import replay
 from speechlm.nn.cpu import linear as cpu_linear
 from speechlm.nn.loss import sum_losses
 from speechlm.tokenizers import whisper_encoder
@@ -134,22 +134,21 @@ def test_a_saved_whisper_transcribes_as_generate_does(tiny_models, clips, langua
     assert len(set(expected)) > 1 and model.languages == ["en", "de"]
 
 
-@pytest.mark.parametrize("replayed", [False, True])
-def test_answers_do_not_depend_on_batch_mates(tiny_models, clips, monkeypatch, replayed):
+@pytest.mark.parametrize("place", [nullcontext, simulated_gpu])
+def test_answers_do_not_depend_on_batch_mates(tiny_models, clips, place):
     options = [{"beam_size": 3}, {}, {"temperature": 1, "prompt": "a b"}, {"language": "de"}]
     calls = [
         ((clip, RATE), options[n % 4] | {"max_frames": 5 + 2 * n}) for n, clip in enumerate(clips)
     ]
     model = SpeechLM.from_pretrained(tiny_models / "whisper")
     alone = [model.transcribe(audio, **options) for audio, options in calls]
-    if replayed:
-        monkeypatch.setitem(replay.RECORDERS, "cpu", Tape)
-    model, before, answers = SpeechLM.from_pretrained(tiny_models / "whisper"), Tape.replays, []
-    for audio, options in calls:  # Each joins two steps after the last.
-        answers.append(model.begin_text("asr", audio, **options))
-        model._decoder.scheduler.run(iter([False, False, True]).__next__)
-    assert [answer.whole() for answer in answers] == alone
-    assert (Tape.replays > before) == replayed
+    with place() as gpu:
+        model, answers = SpeechLM.from_pretrained(tiny_models / "whisper", precision="fp32"), []
+        for audio, options in calls:  # Each joins two steps after the last.
+            answers.append(model.begin_text("asr", audio, **options))
+            model._decoder.scheduler.run(iter([False, False, True]).__next__)
+        assert [answer.whole() for answer in answers] == alone
+    assert gpu is None or gpu["replays"]
 
 
 def test_a_prompt_is_read_as_generate_reads_it(tiny_models, clips):

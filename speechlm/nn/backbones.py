@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from speechlm.config.schema import BadSetting
 from speechlm.nn.attention import Attend
 from speechlm.nn.cpu.llama import decode_directly, decodes_directly
+from speechlm.nn.fused_llama import decodes_fused
 from speechlm.nn.sources import PRETRAINED
 from speechlm.tokenizers.pretrained import quiet
 
@@ -65,6 +66,8 @@ def run_packed(
 ) -> Tensor:
     if decodes_directly(inner, embeddings):
         return decode_directly(inner, embeddings, positions, attend, **extras)
+    if not extras and decodes_fused(inner, embeddings):
+        return inner.fused(embeddings, positions, attend)
     batch = {name: tensor[None] for name, tensor in {"position_ids": positions, **extras}.items()}
     # Given a view, the first layer would be compiled apart from the others.
     batch["inputs_embeds"] = embeddings[None].clone()

@@ -40,6 +40,13 @@ def _indexable(tensor: Tensor) -> Any:
     return (tensor.view(torch.int16) if tensor.element_size() == 2 else tensor.detach()).numpy()
 
 
+def _mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """An accelerator's attention adds it to the scores, and would convert it in every layer."""
+    if visible.is_cpu:
+        return visible
+    return torch.full_like(visible, -torch.inf, dtype=dtype).masked_fill_(visible, 0)
+
+
 class _Prompts:
     """An `Attend` that also stores the keys and values."""
 
@@ -168,11 +175,10 @@ class KeyValueCache:
     def extend(self, places: Tensor, visible: Tensor) -> Attend:
         """The rows are by slot."""
         slots = torch.arange(len(places), device=self._device)
-        is_plain = (
-            places.is_cpu and not self._fixed_shapes and visible.shape[-1] <= EXPLICIT_UP_TO_KEYS
-        )
+        is_plain = places.is_cpu and visible.shape[-1] <= EXPLICIT_UP_TO_KEYS
         is_ragged = is_plain and len(places) >= RAGGED_FROM_SEQUENCES
         ragged = cache(lambda *shape: RaggedAttention(places.numpy() + 1, *shape))
+        mask = cache(partial(_mask, visible))
 
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
             keys, values = self._layers[module]
@@ -181,7 +187,7 @@ class KeyValueCache:
                 return ragged(*keys.shape[1:3])(query, keys, values, scale)
             # The heads that share keys stand in for several queries.
             queries = query.unflatten(1, (keys.shape[1], -1))
-            return self._attend(module, queries, 0, visible, scale).flatten(1, 2)
+            return self._attend(module, queries, 0, mask(query.dtype), scale).flatten(1, 2)
 
         return attend
 
@@ -200,15 +206,18 @@ class KeyValueCache:
 
     def read(self, askers: Tensor, cells: Tensor, visible: Tensor, first: int = 0) -> Attend:
         """Over the stored keys alone. The rows of one sequence share one pass over them."""
+        mask = cache(partial(_mask, visible))
 
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
             queries = query.index_select(0, askers.flatten()).unflatten(0, askers.shape)
             queries, heads = queries.transpose(1, 2), self._layers[module][0].shape[1]
             if (sharing := query.shape[1] // heads) == 1:
-                output = self._attend(module, queries, first, visible, scale)
+                output = self._attend(module, queries, first, mask(query.dtype), scale)
             else:  # As in `extend`.
                 rows = queries.reshape(len(askers), heads, -1, query.shape[-1])
-                seen = visible.expand(-1, -1, askers.shape[1], -1).repeat(1, 1, sharing, 1)
+                seen = (
+                    mask(query.dtype).expand(-1, -1, askers.shape[1], -1).repeat(1, 1, sharing, 1)
+                )
                 output = self._attend(module, rows, first, seen, scale).reshape(
                     *queries.shape[:3], -1
                 )

@@ -8,6 +8,7 @@ from speechlm.errors import UserError
 from speechlm.nn.cpu.int8 import use_int8
 from speechlm.nn.cpu.linear import pack_weights
 from speechlm.nn.cpu.llama import join_projections
+from speechlm.nn.fused_llama import fuse_llamas
 
 
 def has_bf16_units(device: torch.device) -> bool:
@@ -32,7 +33,9 @@ def set_precision(model: nn.Module, precision: str, device: torch.device) -> str
             if parameter.is_floating_point():
                 parameter.data = parameter.data.bfloat16()
     model.to(device)
-    if precision != "bf16" and device.type == "cpu":
+    if device.type != "cpu":
+        fuse_llamas(model)
+    elif precision != "bf16":
         pack_weights(model)
         join_projections(model)
         encourage_reuse()

@@ -1,6 +1,7 @@
 """A decoding step as a CUDA graph: launching its many small kernels takes longer than they run."""
 
 import logging
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -34,15 +35,20 @@ class CudaGraphs:
 
 def _waits_for_device(work: Callable[[], Tensor]) -> bool:
     """As a mixture of experts may. Asked beforehand: a failed recording spoils the stream."""
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    mode, waiting = torch.cuda.get_sync_debug_mode(), set()
+
+    def note(message: Warning | str, *_: Any, **__: Any) -> None:
+        if "called a synchronizing" in str(message):
+            waiting.add(threading.get_ident())
+
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = note
         torch.cuda.set_sync_debug_mode("warn")
         try:
             work()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    return any("called a synchronizing" in str(warning.message) for warning in caught)
+    return threading.get_ident() in waiting  # The mode is the whole process's.
 
 
 class Replayed:

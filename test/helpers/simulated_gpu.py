@@ -225,7 +225,7 @@ def simulated_gpu():
         "get_sync_debug_mode": lambda: gpu.sync_debug_mode,
         "set_sync_debug_mode": lambda mode: setattr(gpu, "sync_debug_mode", mode),
     }
-    found = {"current_accelerator": lambda **_: torch.device("cuda"), "device_count": lambda: 1}
+    found = {"current_accelerator": lambda *_, **__: DEVICE, "device_count": lambda: 1}
     with ExitStack() as stack:
         stack.enter_context(accelerator.flash_attention())
         stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))

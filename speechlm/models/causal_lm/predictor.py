@@ -65,7 +65,7 @@ class CausalPredictor(Predictor):
         return sum((prompt + beams * own) / (prompt + own) for prompt, beams, own in sizes)
 
     def _cache_for(self, outputs: Sequence[Output]) -> KeyValueCache | BeamCache:
-        if self._added or self._device.type != "cpu" or self._step.replays or not self._model.packs:
+        if self._added or self._device.type != "cpu" or not self._model.packs:
             return self._cache
         return self._caches[all(one.search.beam_size > 1 for one in outputs)]
 

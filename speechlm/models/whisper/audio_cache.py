@@ -52,7 +52,7 @@ class ProjectedAudio:
 def audio_cache(model: WhisperNetwork, fixed_shapes: bool) -> ProjectedAudio | EncodedAudio:
     """oneDNN would compile its kernels anew for the length of each trimmed window."""
     attentions = [layer.encoder_attn for layer in model.backbone.model.decoder.layers]
-    is_whole = not model.config.whisper.trim and not fixed_shapes
+    is_whole = not model.config.whisper.trim
     if model.uses_onednn and is_whole and all(map(EncodedAudio.supports, attentions)):
         return EncodedAudio(attentions[0].num_heads)
     return ProjectedAudio(model, fixed_shapes)

@@ -107,10 +107,10 @@ class _Layer(LlamaDecoderLayer):
 def decodes_directly(backbone: Any, embeddings: Tensor) -> bool:
     is_ours = type(getattr(backbone, "norm", None)) is _Norm
     is_decoding = _is_cpu_fp32(embeddings) and torch.is_inference_mode_enabled()
-    return is_ours and is_decoding and not _has_hooks(backbone)
+    return is_ours and is_decoding and not has_hooks(backbone)
 
 
-def _has_hooks(backbone: nn.Module) -> bool:
+def has_hooks(backbone: nn.Module) -> bool:
     """They would be passed by. Dropout's do nothing in decoding."""
     modules = [backbone]
     for one in modules:  # Several times faster than `modules()`, and this runs in every step.

@@ -53,7 +53,7 @@ extras=$(IFS=, && echo "$*")
 
 # A moved environment keeps its old path in its scripts.
 if ! grep -qsF "${venv}" "${venv}/bin/pip"; then
-    rm -rf "${venv:?}/bin" "${venv:?}/lib"
+    rm -rf "${venv}"/.installed-* "${venv:?}/bin" "${venv:?}/lib"
     step "a virtual environment" "${python}" -m venv "${venv}"
 fi
 if [[ -n ${TORCH:-} ]]; then

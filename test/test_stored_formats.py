@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 import torch
 import toy
 from safetensors.torch import load_file
+from simulated_gpu import simulated_gpu
 from support import speechlm
 
 from speechlm import SpeechLM
@@ -37,6 +39,13 @@ def stored(tmp_path, request):
     expected = json.loads((workdir / "expected.json").read_text())
     toy.write_set(workdir / "data" / "train", expected["sentences"])
     return workdir, expected
+
+
+@pytest.fixture(params=["cpu", "simulated GPU"])
+def anywhere(request):
+    with nullcontext() if request.param == "cpu" else simulated_gpu(has_bf16=False) as gpu:
+        yield
+    assert gpu is None or gpu["uploads"]
 
 
 @WORK_FOLDERS
@@ -76,7 +85,7 @@ def test_the_checkpoint_resumes_to_the_same_losses(stored, later, step):
     assert losses == pytest.approx(expected["losses"], rel=1e-3)
 
 
-def test_the_exported_model_still_listens_and_speaks(stored):
+def test_the_exported_model_still_listens_and_speaks(stored, anywhere):
     workdir, expected = stored
     model = SpeechLM.from_pretrained(workdir / "model")
     for number, sentence in enumerate(expected["sentences"]):
@@ -91,7 +100,7 @@ VERSION_2 = FIXTURES / "formats_2"
 
 
 @pytest.mark.parametrize("name", ["whisper_trimmed", "frozen_whisper", "log_mel", "lora"])
-def test_exports_of_each_kind_still_listen(name):
+def test_exports_of_each_kind_still_listen(name, anywhere):
     model = SpeechLM.from_pretrained(VERSION_2 / name)
     for speaker, sentence in zip(toy.SPEAKERS, ["red green", "green blue white"], strict=True):
         assert model.transcribe((toy.say(sentence.split(), speaker), toy.RATE)) == sentence
@@ -112,7 +121,7 @@ def test_a_whisper_listens_and_its_header_is_written_as_transformers_defines_it(
     assert SpeechLM.from_pretrained(folder.directory).transcribe((clip, toy.RATE)) == "red green"
 
 
-def test_the_masked_lm_still_fills_in():
+def test_the_masked_lm_still_fills_in(anywhere):
     model = SpeechLM.from_pretrained(VERSION_2 / "bert")
     assert model.generate("mlm", "rot grün", start="red [MASK]").output == "red green"
 
@@ -120,7 +129,7 @@ def test_the_masked_lm_still_fills_in():
 VERSION_6 = FIXTURES / "formats_6"
 
 
-def test_the_streaming_model_still_listens():
+def test_the_streaming_model_still_listens(anywhere):
     stream, words = SpeechLM.from_pretrained(VERSION_6 / "streaming").listen(), ["bc", "a", "cb"]
     samples, times = live.say(words)
     heard = stream.feed(samples, live.RATE) + stream.finish()
@@ -129,7 +138,7 @@ def test_the_streaming_model_still_listens():
 
 
 @pytest.mark.parametrize("name", ["chat", "qwen2_audio"])
-def test_chat_models_still_give_the_same_answer(name):
+def test_chat_models_still_give_the_same_answer(name, anywhere):
     """Their weights are random, so the answer and its score are those of when they were stored."""
     clip = toy.say(["red", "blue"], "ann"), toy.RATE
     turns = [("user", "audio", clip), ("user", "text", "Which tone?")]
@@ -140,7 +149,7 @@ def test_chat_models_still_give_the_same_answer(name):
 
 
 @pytest.mark.parametrize("fixture", ["formats_7", "formats_8", "formats_9"])
-def test_a_paced_model_still_gives_the_same_speech(fixture):
+def test_a_paced_model_still_gives_the_same_speech(fixture, anywhere):
     """Their weights are random, as above.
 
     The first has a depth transformer, a vocoder and pauses; the second, states and a level head.

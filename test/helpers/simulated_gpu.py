@@ -203,7 +203,7 @@ def _masked_attention(query, key, value, mask, scale):
 
 
 @contextmanager
-def simulated_gpu():
+def simulated_gpu(has_bf16=True):
     """This process has one, in every thread that starts meanwhile. Yields its `counts`."""
     gpu, start = Gpu(), threading.Thread.start
 
@@ -221,7 +221,7 @@ def simulated_gpu():
         "CUDAGraph": type("CUDAGraph", (Graph,), {"counts": gpu.counts}),
         "graph": gpu.recording,
         "device": lambda _: nullcontext(),
-        "is_bf16_supported": lambda **_: True,
+        "is_bf16_supported": lambda **_: has_bf16,
         "get_sync_debug_mode": lambda: gpu.sync_debug_mode,
         "set_sync_debug_mode": lambda mode: setattr(gpu, "sync_debug_mode", mode),
     }

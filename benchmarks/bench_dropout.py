@@ -50,8 +50,8 @@ def step_times(folder):
         sides, steps = [], Feed(factory, "training", ranks, config.seed).after(0, None, None)
         without = replace(config, model=replace(config.model, dropout=0.0))
         for one, is_peer in (config, False), (config, True), (without, False):
-            one = replace(one, train=tuned(one.train, None, ranks))
             model = starting_model(one, data, {})
+            one = replace(one, train=tuned(one.train, model, None, ranks))
             model = with_torchs_dropout(model) if is_peer else model
             stepper = Stepper(Engine(model, one.train, ranks, saves_frozen=False), ranks)
             sides.append((stepper, TokenLoss(model, data.train, one.train), []))

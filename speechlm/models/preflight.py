@@ -10,16 +10,16 @@ from speechlm.config.schema import BadSetting
 from speechlm.data.packing import Packed, pack
 from speechlm.nn.backbones import text_settings
 from speechlm.nn.cuts import cut_layers
-from speechlm.nn.miniature import miniature
+from speechlm.nn.miniature import some_ids, working_miniature
 from speechlm.nn.network import Network
-from speechlm.nn.sources import Sources, auto_model, backbone_config
+from speechlm.nn.precision import settled_precision
+from speechlm.nn.sources import Sources, backbone_config
 from speechlm.nn.spans import check_cut
 from speechlm.sequence.builder import Target, TokenSequence
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers.base import TokenSpace
 from speechlm.tokenizers.pretrained import quiet
 
-MOST_PARAMETERS = 300_000_000
 # Our names for the sizes of a new Llama, and transformers'.
 SIZES = {
     "hidden_size": "hidden_size",
@@ -41,31 +41,23 @@ def check_model(config: Config) -> None:
                 ("model", ours), f"is {value}, but {model.pretrained} has its own size. Remove it."
             )
     with quiet():
-        # The parts that see or hear may not shrink, and take no part.
-        backbone = _working_miniature(hf_config, model) or _working_miniature(
-            hf_config.get_text_config(), model
-        )
-        if backbone is None:  # Stage 5 tries the model itself.
+        if (backbone := working_miniature(hf_config, model)) is None:  # Stage 5 tries it whole.
             cut_layers(settings.get("num_hidden_layers") or stages, stages)
             return
         network = network_over(backbone, model, is_native=config.native_tokenizer is not None)
+        settled_precision(network, config.train.precision, has_bf16=False)
         if model.lora is not None:
             network.add_lora(model.lora)
         spans = cut_layers(len(network.layers()), stages)
         if hf_config.is_encoder_decoder:  # Text alone does not run it.
             return
-        text = _some_ids(network.backbone).numpy()[:, None]
+        text = some_ids(network.backbone).numpy()[:, None]
         sequence = TokenSequence([network.vocabulary.rows("text", text)], [Target("text", 0, text)])
         example = pack([sequence], network.vocabulary)
         if model.lora is not None:
             _check_adapted(network, example)
         if stages > 1:
             check_cut(network, spans, example)
-
-
-def _some_ids(backbone: Any) -> torch.Tensor:
-    """Past the first, which are often special."""
-    return torch.arange(8, 16) % len(backbone.get_input_embeddings().weight)
 
 
 @torch.no_grad()
@@ -99,23 +91,3 @@ class _Given(Sources):
 
     def backbone(self, config: ModelConfig) -> Any:
         return self._backbone
-
-
-def _working_miniature(hf_config: Any, config: ModelConfig) -> Any:
-    """None if transformers cannot run it, which says nothing of the model at its full size."""
-    kind = auto_model(config)
-    try:
-        small = miniature(hf_config)
-        with torch.device("meta"):
-            if kind.from_config(small).num_parameters() > MOST_PARAMETERS:
-                return None
-        torch.manual_seed(0)
-        backbone = kind.from_config(small, dtype=torch.float32).eval()
-        for parameter in backbone.parameters():
-            if not parameter.any():  # A gate that starts at 0 would hide its branch.
-                torch.nn.init.normal_(parameter, std=0.1)
-        if not hf_config.is_encoder_decoder:
-            backbone(input_ids=_some_ids(backbone)[None], use_cache=False)
-    except Exception:
-        return None
-    return backbone

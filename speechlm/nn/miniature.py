@@ -4,10 +4,14 @@ import math
 import re
 from typing import Any
 
+import torch
 from transformers import PreTrainedConfig
 
+from speechlm.config import ModelConfig
 from speechlm.nn.backbones import plain_settings
+from speechlm.nn.sources import auto_model
 
+MOST_PARAMETERS = 300_000_000
 TOKENS = 128
 HEADS = 2
 # Heads keep their size, on which too many other settings depend. These shrink with their number.
@@ -29,6 +33,37 @@ LIMITS = {
 def miniature(hf_config: Any) -> Any:
     """A transformers config with every layer, each of its own kind."""
     return type(hf_config)(**_shrunk(hf_config))
+
+
+def working_miniature(hf_config: Any, config: ModelConfig) -> Any:
+    """None if transformers cannot run it, which says nothing of the model at its full size."""
+    kind = auto_model(config)
+    # The parts that see or hear may not shrink, and take no part.
+    return _working(hf_config, kind) or _working(hf_config.get_text_config(), kind)
+
+
+def some_ids(backbone: Any) -> torch.Tensor:
+    """Past the first, which are often special, and more than a recurrent layer's chunk."""
+    return torch.arange(8, 32) % len(backbone.get_input_embeddings().weight)
+
+
+@torch.random.fork_rng(devices=[])
+def _working(hf_config: Any, kind: Any) -> Any:
+    try:
+        small = miniature(hf_config)
+        with torch.device("meta"):
+            if kind.from_config(small).num_parameters() > MOST_PARAMETERS:
+                return None
+        torch.default_generator.manual_seed(0)
+        backbone = kind.from_config(small, dtype=torch.float32).eval()
+        for parameter in backbone.parameters():
+            if not parameter.any():  # A gate that starts at 0 would hide its branch.
+                torch.nn.init.normal_(parameter, std=0.1)
+        if not hf_config.is_encoder_decoder:
+            backbone(input_ids=some_ids(backbone)[None], use_cache=False)
+    except Exception:
+        return None
+    return backbone
 
 
 def _shrunk(hf_config: Any) -> dict[str, Any]:

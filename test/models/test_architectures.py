@@ -20,6 +20,7 @@ from speechlm.errors import UserError
 from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.causal_lm.pretrained import PretrainedLM
 from speechlm.models.preflight import check_model
+from speechlm.nn.precision import set_precision, settled_precision
 from speechlm.nn.sources import Sources
 from speechlm.sequence.builder import TokenSequence
 
@@ -90,6 +91,16 @@ def test_greedy_search_gives_the_tokens_of_generate_as_sequences_join_and_leave(
         assert tokens == expected[0, -count:].tolist()
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_by_default_a_gpu_takes_bf16_unless_the_backbone_cannot(kind):
+    ours, theirs = build(tiny_config(kind, **CHANGES.get(kind, {})))
+    precision = settled_precision(ours, "auto", has_bf16=True)
+    assert precision == ("fp32" if kind == "xglm" else "bf16")
+    set_precision(ours, precision, torch.device("cpu"))
+    with torch.no_grad():
+        assert_close(our_losses(ours), their_losses(theirs), 0.02)
+
+
 @pytest.mark.parametrize("kind", ["mixtral", "gemma3", "bloom", "mamba"])
 @torch.no_grad()
 def test_dropout_works_in_any_kind_of_layer(kind):
@@ -142,6 +153,7 @@ def test_a_model_of_full_size_is_accepted_from_its_config(tmp_path, kind, overri
         ("xlm", "model.family=causal_lm", "is a xlm model, which looks ahead"),
         ("electra", "model.family=causal_lm", "is a electra model, which embeds at another width"),
         ("moshi", "seed=0", "is a moshi model, which embeds 129 tokens but predicts 128"),
+        ("xglm", "train.precision=bf16", "is bf16, but a xglm model mixes .* fp32 or auto"),
         ("bart", "seed=0", "is a bart model, which is no causal LM"),
         ("zaya", "train.pipeline_stages=2", "is 2, but the layers of a zaya model share more"),
         ("gemma3", "train.pipeline_stages=5", "has 4 layer.*4 or less"),

@@ -235,10 +235,12 @@ class MultiStreamLM(Network):
         self, embeddings: Tensor, positions: Tensor, attend: Any, **extras: Tensor
     ) -> Tensor:
         body = backbones.body(self.backbone)
-        if not self.packs:
-            return attend(body, inputs_embeds=embeddings, **extras)
-        positions = on_device(positions, self.device)
-        return backbones.run_packed(body, embeddings, positions, attend, **extras)
+        if self.packs:
+            positions = on_device(positions, self.device)
+            hidden = backbones.run_packed(body, embeddings, positions, attend, **extras)
+        else:
+            hidden = attend(body, inputs_embeds=embeddings, **extras)
+        return hidden.to(embeddings.dtype)  # Mamba, for one, ends in fp32.
 
     def transform_rows(
         self, embeddings: Tensor, positions: Tensor, attend: Any, rows: Tensor

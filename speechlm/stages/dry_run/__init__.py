@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -14,6 +13,7 @@ from speechlm.config import TrainConfig
 from speechlm.errors import UserError
 from speechlm.models.folder import ModelFolder, is_foreign
 from speechlm.nn.network import Network
+from speechlm.nn.precision import settled_precision
 from speechlm.stages import s1_prepare, s8_score
 from speechlm.stages.common import experiment, pipeline
 from speechlm.stages.common.pipeline import STAGES, TRAIN
@@ -120,9 +120,8 @@ class DryRun:
         """With what the ranks would make of `auto`, on a GPU that has bf16 or on a CPU."""
         run, train = self._run, self._run.config.train
         on_cpu = run.stays_on_cpu or not (run.ngpu or torch.accelerator.is_available())
-        precision: Any = train.precision
-        if precision == "auto":
-            precision = "fp32" if on_cpu else "bf16"
+        precision = settled_precision(self._network, train.precision, has_bf16=not on_cpu)
+        if train.precision == "auto":
             checkpoints = Checkpoints(run.experiment / "checkpoints")
             with suppress(IndexError, UserError, OSError):  # It has no whole checkpoint.
                 precision = checkpoints.read_state(checkpoints.steps()[-1]).precision

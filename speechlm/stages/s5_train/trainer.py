@@ -30,19 +30,6 @@ def build_trainer(
     metric: BestMetric | None = None,
 ) -> DeepSpeedTrainer:
     saved = ranks.on_leader(lambda: Checkpoints(directory / "checkpoints").latest(quiet=True))
-    config = replace(config, train=tuned(config.train, saved, ranks))
-    settings, place = config.train, ranks.place(config.train.pipeline_stages)
-    factory = partial(
-        ShardedIterFactory,
-        vocabulary=data.vocabulary,
-        tokens_per_step=settings.tokens_per_step,
-        micro_batch_tokens=int(settings.micro_batch_tokens),
-        rank=place.data_rank,
-        world_size=place.data_ranks,
-        seed=config.seed,
-        model=config.model,
-        accelerator=None if is_cpu() else current_device(),
-    )
 
     def build() -> tuple[Network, str]:
         model = start.starting_model(config, data, digests, resuming=saved is not None)
@@ -51,6 +38,19 @@ def build_trainer(
         return model, saved.frozen_digest if saved else start.frozen_digest(model, config)
 
     with shared_start(build, config, data.vocabulary, directory, ranks) as (model, frozen_digest):
+        config = replace(config, train=tuned(config.train, model, saved, ranks))
+        settings, place = config.train, ranks.place(config.train.pipeline_stages)
+        factory = partial(
+            ShardedIterFactory,
+            vocabulary=data.vocabulary,
+            tokens_per_step=settings.tokens_per_step,
+            micro_batch_tokens=int(settings.micro_batch_tokens),
+            rank=place.data_rank,
+            world_size=place.data_ranks,
+            seed=config.seed,
+            model=config.model,
+            accelerator=None if is_cpu() else current_device(),
+        )
         if settings.compile:
             compile_model(model)
         if settings.activation_checkpointing:

@@ -12,7 +12,7 @@ from speechlm.registry import FAMILIES
 
 LAYERS = """
 errors storage progress text_files signals extras devices threads allocator languages normalizers
-registry formats config tokenizers sequence data nn generate models train scoring stages
+uploading registry formats config tokenizers sequence data nn generate models train scoring stages
 api doctor serve espnet bin
 """.split()  # noqa: SIM905
 PACKAGE = REPO / "speechlm"

@@ -15,7 +15,7 @@ from speechlm.generate.beam import Beam
 from speechlm.generate.hypothesis import Hypothesis
 from speechlm.generate.output import Head, Output, Predictor
 from speechlm.generate.sampling import Sampler
-from speechlm.nn.transfer import on_device
+from speechlm.uploading import on_device
 
 
 @dataclass

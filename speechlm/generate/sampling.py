@@ -9,8 +9,8 @@ from torch import Tensor
 from speechlm.config import SearchConfig
 from speechlm.generate.hypothesis import Hypothesis, scored
 from speechlm.generate.output import Output, Predict
-from speechlm.nn.transfer import on_device
 from speechlm.sequence.delay import EMPTY, extra_rows, undo_delay
+from speechlm.uploading import on_device
 
 
 class Sampler:

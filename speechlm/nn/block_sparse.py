@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from speechlm.nn.compiling import compiled
-from speechlm.nn.transfer import on_device
+from speechlm.uploading import on_device
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from speechlm.nn.cpu.attention import (
     RaggedAttention,
     few_queries_attention,
 )
-from speechlm.nn.transfer import on_device
+from speechlm.uploading import on_device
 
 # With `fixed_shapes`, attention reads at least this many positions.
 FEWEST_POSITIONS = 64

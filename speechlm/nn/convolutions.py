@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import glu, pad, silu
 
 from speechlm.nn.dropout import Dropout
-from speechlm.nn.transfer import on_device
+from speechlm.uploading import on_device
 
 MAPS = 32
 KERNEL = 7

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 
-from speechlm.nn.transfer import on_device
+from speechlm.uploading import on_device
 
 # Few enough that the mask stays in a CPU's cache.
 PLACE_BITS = 16

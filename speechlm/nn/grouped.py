@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from speechlm.nn.transfer import on_device
+from speechlm.uploading import on_device
 
 # A group of sequences is padded to its longest; these bound the waste and the number of groups.
 GROUP_LENGTH_RATIO = 1.5

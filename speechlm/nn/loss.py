@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from speechlm.data.packing import Labels, Packed
-from speechlm.nn.transfer import on_device
 from speechlm.sequence.delay import EMPTY
+from speechlm.uploading import on_device
 
 StreamWeights = Mapping[str, tuple[float, ...]]
 

@@ -18,8 +18,8 @@ from speechlm.nn.dropout import DRAWN, Dropout, Site
 from speechlm.nn.loss import StreamWeights, Sums, sum_losses
 from speechlm.nn.scores import chunked_scores, count_chunks, joined, recomputed, token_scores
 from speechlm.nn.sources import Sources
-from speechlm.nn.transfer import on_device
 from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.uploading import on_device
 
 # What passes from one stage of a pipeline to the next.
 State = tuple[Tensor, ...]

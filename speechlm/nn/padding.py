@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from speechlm.nn.transfer import on_device
+from speechlm.uploading import on_device
 
 # Runs the backbone on tensors that have one element for each row of the packed sequences.
 Padded = Callable[..., Tensor]

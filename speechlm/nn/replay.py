@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from speechlm.nn.transfer import on_device
+from speechlm.uploading import on_device
 
 logger = logging.getLogger(__name__)
 

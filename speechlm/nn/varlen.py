@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from speechlm.nn.transfer import on_device
+from speechlm.uploading import on_device
 
 # torch 2.11 shares keys among heads without being asked, and has no such argument.
 _SHARING = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, pad
 
+from speechlm.uploading import on_device
+
 # Whisper's log-mel values span at most this much, and digital silence is the least there is.
 MEL_RANGE, MEL_OF_SILENCE = 2.0, -1.5
 # Five minutes. The spectrum of hours at once would take gigabytes.
@@ -89,8 +91,7 @@ class PackedWhisperEncoder:
         sources[whole.cumsum() - 1] = gaps - 1
         real = np.isin(np.arange(gaps[-1] + 1), gaps, invert=True)
         keep, rows, positions = (
-            torch.from_numpy(array).to(self._device, non_blocking=True)
-            for array in (real.repeat(2), sources, places)
+            on_device(array, self._device) for array in (real.repeat(2), sources, places)
         )
         frames = torch.cat(clips).reshape(1, len(keep), -1).transpose(1, 2)
         hidden = gelu(encoder.conv2(gelu(encoder.conv1(frames)) * keep))[0].T.index_select(0, rows)

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_map_only
 from speechlm.config import TrainConfig
 from speechlm.config.schema import changed_keys
 from speechlm.errors import UserError
-from speechlm.nn.transfer import on_device
 from speechlm.train.contract import Loss, Pass, Tally
 from speechlm.train.deepspeed.accelerator import current_device
+from speechlm.uploading import on_device
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # By setting that only speechlm's own models and data follow, what a program does in its place.

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from speechlm.devices import is_out_of_memory
 from speechlm.errors import UserError, reworded
-from speechlm.nn.transfer import on_device
 from speechlm.train.contract import Criterion, Pass, Tally
 from speechlm.train.deepspeed.accelerator import release_memory
 from speechlm.train.deepspeed.engine import Call, Engine
 from speechlm.train.feed import Step
 from speechlm.train.ranks import Ranks
 from speechlm.train.restarts import RestartNeeded
+from speechlm.uploading import on_device
 
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.WARNING)  # On every rank, since no other knows what this one has redone.

@@ -16,8 +16,8 @@ from speechlm.data.micro_batch import MicroBatch
 from speechlm.errors import UserError
 from speechlm.nn.loss import Sums, target_weights
 from speechlm.nn.network import ByHead, Network
-from speechlm.nn.transfer import on_device
 from speechlm.train.contract import Loss, Pass, Tally
+from speechlm.uploading import on_device
 
 # Checkpoints store rows of these, so new ones go last.
 COLUMNS = *Sums._fields[:5], "examples", "positions", *Sums._fields[5:]

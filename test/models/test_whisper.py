@@ -151,6 +151,14 @@ def test_answers_do_not_depend_on_batch_mates(tiny_models, clips, place):
     assert gpu is None or gpu["replays"]
 
 
+def test_the_host_does_not_wait_for_the_encoder(tiny_models):
+    with simulated_gpu() as gpu:
+        network = SpeechLM.from_pretrained(tiny_models / "whisper")._decoder.model
+        gpu.clear()
+        network.encode([np.zeros((20, 2 * network.backbone.config.num_mel_bins), np.float32)])
+    assert gpu["uploads"] and not gpu["waits"]
+
+
 def test_a_prompt_is_read_as_generate_reads_it(tiny_models, clips):
     plain, processor = theirs(tiny_models / "whisper")
     model, options = SpeechLM.from_pretrained(tiny_models / "whisper"), {"language": "en"}

@@ -10,9 +10,9 @@ from speechlm.models.audio_llm.parts import AudioTower, language_model, merge_ad
 from speechlm.models.causal_lm.pretrained import PretrainedLM
 from speechlm.nn import probe
 from speechlm.nn.network import Weights
-from speechlm.nn.transfer import on_device
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers.types.processor_audio import samples_of
+from speechlm.uploading import on_device
 
 # How the weights' names begin here, and in transformers.
 PREFIXES = {"backbone.model.": "model.language_model.", "backbone.": "", "audio.": ""}

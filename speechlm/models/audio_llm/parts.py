@@ -13,8 +13,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from speechlm.nn.audio_encoders import ClipByClip
 from speechlm.nn.scores import recomputed
-from speechlm.nn.transfer import on_device
 from speechlm.tokenizers.pretrained import quiet
+from speechlm.uploading import on_device
 
 
 def merge_adapters(whole: Any) -> None:

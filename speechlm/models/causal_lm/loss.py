@@ -6,7 +6,7 @@ from torch.nn.functional import ctc_loss
 
 from speechlm.data.packing import Transcripts
 from speechlm.nn.loss import Sums
-from speechlm.nn.transfer import on_device
+from speechlm.uploading import on_device
 
 # The name of its head; no tokenizer can have this name.
 CTC = "<ctc>"

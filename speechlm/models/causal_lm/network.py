@@ -27,9 +27,9 @@ from speechlm.nn.loss import StreamWeights, Sums
 from speechlm.nn.network import ByHead, Network, State, Weights
 from speechlm.nn.padding import padded, real_cells
 from speechlm.nn.spans import SpanRunner
-from speechlm.nn.transfer import on_device
 from speechlm.sequence.delay import EMPTY
 from speechlm.sequence.vocabulary import Vocabulary
+from speechlm.uploading import on_device
 
 INIT_STD = 0.02
 CODE_AMPLITUDE = 0.15

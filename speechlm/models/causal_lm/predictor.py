@@ -16,8 +16,8 @@ from speechlm.nn.beam_cache import BeamCache
 from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.padding import EmbeddingHistory
 from speechlm.nn.replay import Replayed
-from speechlm.nn.transfer import on_device
 from speechlm.sequence.builder import TokenSequence
+from speechlm.uploading import on_device
 
 
 class Prompt(NamedTuple):

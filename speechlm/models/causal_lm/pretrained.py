@@ -14,8 +14,8 @@ from speechlm.models.causal_lm.network import INIT_STD, MultiStreamLM
 from speechlm.nn import backbones, probe
 from speechlm.nn.attention import IMPLEMENTATION
 from speechlm.nn.sources import PRETRAINED
-from speechlm.nn.transfer import on_device
 from speechlm.tokenizers.base import TURN_END
+from speechlm.uploading import on_device
 
 logger = logging.getLogger(__name__)
 

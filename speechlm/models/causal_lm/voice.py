@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from speechlm.models.causal_lm.levels import SPREAD
 from speechlm.nn.attention import packed_attention
-from speechlm.nn.transfer import on_device
+from speechlm.uploading import on_device
 
 # Stored weights depend on it.
 HEADS = 4

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from speechlm.models.causal_lm.pretrained import PretrainedLM
 from speechlm.nn import probe
-from speechlm.nn.transfer import on_device
 from speechlm.sequence.task import ASSISTANT
+from speechlm.uploading import on_device
 
 
 class MaskedNetwork(PretrainedLM):

@@ -9,7 +9,7 @@ from speechlm.models.whisper.network import WhisperNetwork
 from speechlm.nn.attention import Attend
 from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.cpu.whisper import EncodedAudio
-from speechlm.nn.transfer import on_device
+from speechlm.uploading import on_device
 
 
 class ProjectedAudio:

@@ -16,10 +16,10 @@ from speechlm.nn.cpu import linear
 from speechlm.nn.cpu.whisper import feed_forward
 from speechlm.nn.dropout import layer_dropout
 from speechlm.nn.network import ByHead, Network, State, Weights
-from speechlm.nn.transfer import on_device
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers.common.whisper_marks import marked_languages
 from speechlm.tokenizers.whisper_encoder import PackedWhisperEncoder
+from speechlm.uploading import on_device
 
 
 def both(own: Attend, audio: Attend) -> Attend:

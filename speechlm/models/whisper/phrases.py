@@ -6,7 +6,7 @@ import numpy as np
 
 from speechlm.models.whisper.network import WhisperNetwork, both
 from speechlm.nn.attention import packed_attention
-from speechlm.nn.transfer import on_device
+from speechlm.uploading import on_device
 
 
 def log_likelihoods(

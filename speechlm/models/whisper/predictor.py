@@ -15,8 +15,8 @@ from speechlm.models.whisper.network import WhisperNetwork
 from speechlm.nn.attention import Attend, packed_attention
 from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.replay import Replayed
-from speechlm.nn.transfer import on_device
 from speechlm.threads import fit_threads
+from speechlm.uploading import on_device
 
 # Encoder positions in one batch, which decide the memory. A window's beams share them.
 BATCH_FRAMES = 24_000

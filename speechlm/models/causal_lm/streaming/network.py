@@ -15,8 +15,8 @@ from speechlm.models.causal_lm.streaming.layout import Mark
 from speechlm.nn.convolutions import ConvolutionalEncoder
 from speechlm.nn.loss import StreamWeights, Sums, sum_losses
 from speechlm.nn.network import ByHead
-from speechlm.nn.transfer import on_device
 from speechlm.nn.window import WindowCache, windowed_attention
+from speechlm.uploading import on_device
 
 # The marks are read where CTC would be: by a small head, on all rows that are heard.
 MARKS = CTC

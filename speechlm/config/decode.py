@@ -58,7 +58,7 @@ class DecodeConfig:
     batch_size: int = setting(64, low=1, free=True)
     """Sequences decoded at once."""
     precision: Precision = "auto"
-    """`auto` is bf16 on a GPU that has it, and otherwise fp32. `int8` is for a CPU."""
+    """`auto` is bf16 if both a GPU and the backbone take it, else fp32. `int8` is for a CPU."""
     max_utterances: int | None = setting(None, low=1)
     """Generate speech for only a seeded sample of each set. Text is always decoded in full."""
 

@@ -211,13 +211,12 @@ class KeyValueCache:
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
             queries = query.index_select(0, askers.flatten()).unflatten(0, askers.shape)
             queries, heads = queries.transpose(1, 2), self._layers[module][0].shape[1]
+            seen = mask(query.dtype)
             if (sharing := query.shape[1] // heads) == 1:
-                output = self._attend(module, queries, first, mask(query.dtype), scale)
+                output = self._attend(module, queries, first, seen, scale)
             else:  # As in `extend`.
                 rows = queries.reshape(len(askers), heads, -1, query.shape[-1])
-                seen = (
-                    mask(query.dtype).expand(-1, -1, askers.shape[1], -1).repeat(1, 1, sharing, 1)
-                )
+                seen = seen.expand(-1, -1, askers.shape[1], -1).repeat(1, 1, sharing, 1)
                 output = self._attend(module, rows, first, seen, scale).reshape(
                     *queries.shape[:3], -1
                 )

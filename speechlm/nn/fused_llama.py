@@ -24,7 +24,7 @@ def fuse_llamas(model: Any) -> None:
     """For a model whose weights no longer change or move."""
     for body in (one for one in model.modules() if hasattr(one, "rotary_emb")):
         is_known = all(type(one).__module__ in _KNOWN for one in body.modules())
-        if is_known and body.config.hidden_act == "silu":
+        if is_known and all("SiLU" in repr(layer.mlp.act_fn) for layer in body.layers):
             body.fused = FusedLlama(body)
 
 

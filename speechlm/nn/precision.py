@@ -46,8 +46,8 @@ def _needs_fp32(model: Network) -> bool:
         _to_bf16(backbone)
         try:
             backbone(input_ids=some_ids(backbone)[None], use_cache=False)
-        except RuntimeError:
-            return True
+        except RuntimeError as error:  # Not one that only the host's kernels would raise.
+            return "dtype" in str(error) or "scalar type" in str(error)
     return False
 
 

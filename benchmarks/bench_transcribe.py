@@ -95,7 +95,9 @@ def compare(name, converted, references, rounds):
         own, *others = (results[f"{precision}_{side}"] for side in ("ours", "peer", "batched"))
         for other in others:
             other["ratio"] = other["seconds"] / own["seconds"]
-    return results
+    # A GPU's default. Its time on a CPU says nothing.
+    halved = SpeechLM.from_pretrained(name, device="cpu", precision="bf16")
+    return results | {"bf16_wer": timed(partial(halved.transcribe, language="en"))["wer"]}
 
 
 def measure():

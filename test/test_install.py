@@ -1,8 +1,7 @@
 import os
 import subprocess
-from pathlib import Path
 
-REPO = Path(__file__).parents[1]
+from support import REPO
 
 
 def test_a_rebuild_that_was_cut_off_does_not_pass_for_installed(tmp_path):

@@ -70,7 +70,7 @@ class TrainConfig:
     keep_start: Literal["never", "if_better", "unless_beaten"] = setting("never", was="never")
     """When [the starting model](finetuning.md) is exported, and not the trained one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", was="fp32")
-    """`auto`: what the run began with; at first bf16 if a GPU and the backbone take it."""
+    """`auto`: what the experiment began with; at first bf16 if a GPU can run it so, else fp32."""
     zero_stage: int = setting(0, low=0, high=3, free=True)
     """DeepSpeed's ZeRO stage."""
     pipeline_stages: int = setting(1, low=1, free=True)

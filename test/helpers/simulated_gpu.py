@@ -25,8 +25,8 @@ _ANSWERS = {"device": DEVICE, "is_cpu": False, "is_cuda": True}
 # Their result, or its shape, depends on the values.
 _READING = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"}
 _READING |= {"nonzero", "masked_select", "unique", "unique_consecutive", "bincount"}
-# They compute nothing, or take lengths on the host.
-_MAY_MIX = {"_parse_to", "_has_compatible_shallow_copy_type", "expand_as", "view_as", "ctc_loss"}
+# They compute nothing.
+_UNCHECKED = {"__set__", "_parse_to", "_has_compatible_shallow_copy_type", "expand_as", "view_as"}
 
 
 class Fault(BaseException):
@@ -43,7 +43,7 @@ def _marked(tensor, place):
     return tensor
 
 
-def _tensors(nested):
+def tensors(nested):
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
 
 
@@ -71,7 +71,7 @@ class Gpu(TorchFunctionMode):
 
     def __torch_function__(self, function, types, given=(), options=None):
         options, name = dict(options or {}), getattr(function, "__name__", "")
-        inputs = _tensors((given, options))
+        inputs = tensors((given, options))
         placed = [one for one in inputs if _mark(one) == "gpu"]
         if name == "__get__":
             name, result = function.__self__.__name__, function(*given)
@@ -84,7 +84,7 @@ class Gpu(TorchFunctionMode):
             if placed:
                 raise Fault("only the host's memory can be pinned")
             return _marked(given[0].clone(), "pinned")
-        if name in _MAY_MIX - {"ctc_loss"} or name == "__set__":
+        if name in _UNCHECKED:
             return function(*given, **options)
         is_placed = bool(placed)
         if (asked := options.get("device")) is not None:
@@ -97,7 +97,7 @@ class Gpu(TorchFunctionMode):
             self._check(name, given, options, [one for one in inputs if _mark(one) != "gpu"])
         result = function(*given, **options)
         if is_placed and name != "copy_":
-            for tensor in _tensors(result):
+            for tensor in tensors(result):
                 _marked(tensor, "gpu")
         return result
 
@@ -106,7 +106,7 @@ class Gpu(TorchFunctionMode):
             raise Fault("a tensor on the GPU cannot be NumPy's")
         if name in _READING or (name == "where" and len(given) == 1):
             self._transfer(name)
-        elif name == "repeat_interleave" and len(_tensors((given, options))) > 1:
+        elif name == "repeat_interleave" and len(tensors((given, options))) > 1:
             self._transfer(name, waits="output_size" not in options)
         if name == "copy_" and on_host:
             if on_host[0] is given[0]:
@@ -121,9 +121,9 @@ class Gpu(TorchFunctionMode):
                 elif isinstance(index, list | range | np.ndarray) or (is_tensor and index.ndim):
                     self._transfer("an index from the host", is_upload=True)
             on_host = [one for one in on_host if name == "__setitem__" and one is given[2]]
-            if on_host and not _tensors(given[1]):  # Into a slice, that is a copy.
+            if on_host and not tensors(given[1]):  # Into a slice, that is a copy.
                 return self._upload(on_host[0], False)
-        if name not in _MAY_MIX and any(one.ndim for one in on_host):
+        if name != "ctc_loss" and any(one.ndim for one in on_host):  # Its lengths may be there.
             raise Fault(f"{name} is given tensors of both the host and the GPU")
         return None
 
@@ -171,17 +171,17 @@ class Graph(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, given=(), options=None):
         result = operator(*given, **options or {})
-        read = {one.untyped_storage() for one in _tensors((given, options))}
-        is_view = all(one.untyped_storage() in read for one in _tensors(result))
+        read = {one.untyped_storage() for one in tensors((given, options))}
+        is_view = all(one.untyped_storage() in read for one in tensors(result))
         if operator._schema.is_mutable or not is_view:
-            self._steps.append((operator, given, options or {}, [] if is_view else result))
+            self._steps.append((operator, given, options or {}, [] if is_view else tensors(result)))
         return result
 
     def forget_results(self):
         """Recording computes nothing."""
         self.counts.update(graphs=1)
         with torch._C.DisableTorchFunction():
-            for result in _tensors([step[-1] for step in self._steps]):
+            for result in tensors([step[-1] for step in self._steps]):
                 result.fill_(torch.nan if result.is_floating_point() else 0)
 
     def replay(self):
@@ -189,7 +189,7 @@ class Graph(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             for operator, given, options, kept in self._steps:
                 made = operator(*given, **options)
-                for old, new in zip(_tensors(kept), _tensors(made), strict=False):
+                for old, new in zip(kept, tensors(made), strict=bool(kept)):
                     old.copy_(new)
 
 

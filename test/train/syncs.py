@@ -12,8 +12,8 @@ from unittest import mock
 
 import torch
 from deepspeed.accelerator import get_accelerator
+from simulated_gpu import tensors
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 # Their result, or its shape, depends on the values.
 READING = {"_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select", "_unique2"}
@@ -34,10 +34,6 @@ def is_host_array(tensor):
 def placed(tensor):
     tensor.untyped_storage().on_device = True
     return tensor
-
-
-def tensors(nested):
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
 
 
 def caller():

@@ -46,30 +46,42 @@ def check_model(config: Config) -> None:
             return
         network = network_over(backbone, model, is_native=config.native_tokenizer is not None)
         settled_precision(network, config.train.precision, has_bf16=False)
+        kind = network.backbone.config.model_type
+        # SqueezeBERT's layers, for one, return a dict.
+        if model.dropout and _runs(network.eval()) and not _runs(network.train()):
+            raise BadSetting(
+                ("model", "dropout"), f"cannot act on the layers of a {kind} model. Set it to 0."
+            )
         if model.lora is not None:
             network.add_lora(model.lora)
+            if not _runs(network):  # Llama 4's router is a linear layer that returns a pair.
+                raise BadSetting(
+                    ("model", "lora", "targets"),
+                    f"covers a layer of a {kind} model that cannot be adapted. "
+                    "Name the layers, as in [q_proj, v_proj].",
+                )
         spans = cut_layers(len(network.layers()), stages)
-        if hf_config.is_encoder_decoder:  # Text alone does not run it.
-            return
-        text = some_ids(network.backbone).numpy()[:, None]
-        sequence = TokenSequence([network.vocabulary.rows("text", text)], [Target("text", 0, text)])
-        example = pack([sequence], network.vocabulary)
-        if model.lora is not None:
-            _check_adapted(network, example)
-        if stages > 1:
+        if stages > 1 and (example := _example(network)):
             check_cut(network, spans, example)
 
 
+def _example(network: Network) -> Packed | None:
+    """None for an encoder-decoder, which text alone does not run."""
+    if network.backbone.config.is_encoder_decoder:
+        return None
+    text = some_ids(network.backbone).numpy()[:, None]
+    sequence = TokenSequence([network.vocabulary.rows("text", text)], [Target("text", 0, text)])
+    return pack([sequence], network.vocabulary)
+
+
 @torch.no_grad()
-def _check_adapted(network: Network, example: Packed) -> None:
-    try:
-        network(example)
-    except Exception:  # Llama 4's router, for one, is a linear layer that returns a pair.
-        raise BadSetting(
-            ("model", "lora", "targets"),
-            f"covers a layer of a {network.backbone.config.model_type} model that cannot be "
-            "adapted. Name the layers, as in [q_proj, v_proj].",
-        ) from None
+def _runs(network: Network) -> bool:
+    if example := _example(network):
+        try:
+            network(example)
+        except Exception:
+            return False
+    return True
 
 
 def network_over(backbone: Any, config: ModelConfig, *, is_native: bool = True) -> Network:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 
 from speechlm.config import Config
 from speechlm.config.model import LoraConfig, family_of
@@ -264,6 +265,8 @@ def build_network(
 
 def _recomputed(forward: Callable[..., Any], *given: Any, **options: Any) -> Any:
     drawn = dict(DRAWN)
+    # XLM makes a cache unasked, and a second run would add to it.
+    options = {key: None if isinstance(one, Cache) else one for key, one in options.items()}
 
     def run(*arguments: Any) -> Any:
         # In a pipeline, later micro-batches have drawn theirs before this one's backward pass.

@@ -7,9 +7,10 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from speechlm.config import load_config
 from speechlm.data.packing import pack
 from speechlm.models.causal_lm.config import CausalConfig
-from speechlm.models.preflight import network_over
+from speechlm.models.preflight import check_model, network_over
 from speechlm.nn.loss import sum_losses
 from speechlm.nn.miniature import miniature
 from speechlm.nn.scores import token_scores
@@ -56,6 +57,13 @@ def build(hf_config, **settings):
     backbone.load_state_dict(theirs.state_dict())
     ours = network_over(backbone.eval(), CausalConfig(pretrained=hf_config.model_type, **settings))
     return ours, theirs.eval()
+
+
+def check_config(folder, hf_config, *overrides):
+    """The folder holds no weights and no tokenizer."""
+    hf_config.save_pretrained(folder)
+    (folder / "config.yaml").write_text(f"model: {{pretrained: '{folder}'}}")
+    check_model(load_config(folder / "config.yaml", overrides))
 
 
 def texts():

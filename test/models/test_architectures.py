@@ -5,6 +5,7 @@ import torch
 from architectures import (
     LAYERS,
     build,
+    check_config,
     gradient,
     our_losses,
     texts,
@@ -14,12 +15,10 @@ from architectures import (
 from decoding import greedy_text
 from transformers import AutoConfig, GenerationConfig
 
-from speechlm.config import load_config
 from speechlm.config.model import LoraConfig
 from speechlm.errors import UserError
 from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.causal_lm.pretrained import PretrainedLM
-from speechlm.models.preflight import check_model
 from speechlm.nn.precision import set_precision, settled_precision
 from speechlm.nn.sources import Sources
 from speechlm.sequence.builder import TokenSequence
@@ -125,13 +124,6 @@ def test_an_export_computes_what_the_adapted_model_does(kind):
     assert_close(our_losses(exported), our_losses(adapted))
 
 
-def check(folder, hf_config, *overrides):
-    """The folder holds no weights and no tokenizer."""
-    hf_config.save_pretrained(folder)
-    (folder / "config.yaml").write_text(f"model: {{pretrained: '{folder}'}}")
-    check_model(load_config(folder / "config.yaml", overrides))
-
-
 @pytest.mark.parametrize(
     ("kind", "overrides"),
     [
@@ -142,7 +134,7 @@ def check(folder, hf_config, *overrides):
     ],
 )
 def test_a_model_of_full_size_is_accepted_from_its_config(tmp_path, kind, overrides):
-    check(tmp_path, AutoConfig.for_model(kind), *overrides)
+    check_config(tmp_path, AutoConfig.for_model(kind), *overrides)
 
 
 @pytest.mark.parametrize(
@@ -168,11 +160,11 @@ def test_a_model_of_full_size_is_accepted_from_its_config(tmp_path, kind, overri
 )
 def test_what_would_be_another_model_is_refused_from_the_config(tmp_path, kind, override, message):
     with pytest.raises(UserError, match=message):
-        check(tmp_path, tiny_config(kind), override)
+        check_config(tmp_path, tiny_config(kind), override)
 
 
 def test_a_context_in_which_batch_mates_change_the_positions_is_refused(tmp_path):
     hf_config = tiny_config("phi3", **LONG_ROPE)
-    check(tmp_path, hf_config, "model.max_length=1024")
+    check_config(tmp_path, hf_config, "model.max_length=1024")
     with pytest.raises(UserError, match=r"is a phi3 model.*passes 1024. Set model.max_length"):
-        check(tmp_path, hf_config)
+        check_config(tmp_path, hf_config)

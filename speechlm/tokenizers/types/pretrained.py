@@ -89,6 +89,8 @@ class PretrainedTextTokenizer(Tokenizer):
             context = network.max_target_positions - WHISPER_PROMPT_TOKENS
         else:
             specials = _marks(inner) | _chat_marks(inner, config)
+            if context and context % 8 == 2 and "mask" in specials:
+                context -= 2  # RoBERTa and its kin count from 2, and so state 514 for 512.
             context = context and min(context, inner.model_max_length)
         seen = _seen_ids(inner, data, config, specials)
         size = max(len(inner), network.vocab_size + len(added))

@@ -166,9 +166,9 @@ def hub():
     """Returns the name of a published model, or skips the test if it cannot be had."""
     from huggingface_hub import snapshot_download
 
-    def fetch(name):
+    def fetch(name, weights="model.safetensors"):
         try:
-            snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+            snapshot_download(name, allow_patterns=["*.json", "*.txt", weights])
         except Exception as error:
             pytest.skip(f"{name} cannot be downloaded ({type(error).__name__})")
         return name

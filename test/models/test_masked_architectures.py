@@ -8,14 +8,17 @@ import tiny
 import torch
 from architectures import check_config, gradient, tiny_config
 from torch.nn.functional import cross_entropy
-from transformers import AutoConfig, AutoModelForMaskedLM
+from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer
 
 from speechlm.data.packing import pack
 from speechlm.errors import UserError
 from speechlm.models.masked_lm.config import MaskedConfig
+from speechlm.models.masked_lm.decoder import encode_masked
 from speechlm.models.preflight import network_over
 from speechlm.nn.precision import set_precision, settled_precision
 from speechlm.sequence.builder import Target, TokenSequence
+from speechlm.tokenizers.folder import load_tokenizer, train_tokenizer
+from speechlm.tokenizers.types.pretrained import PretrainedTextConfig
 
 PACKED = ["bert", "albert", "distilbert", "electra", "eurobert", "nomic_bert"]
 PADDED = ["roberta", "xlm-roberta", "modernbert", "deberta-v2", "mpnet", "flaubert"]
@@ -91,3 +94,18 @@ def test_the_context_is_what_the_model_takes_if_its_tokenizer_does_not_say(
     assert theirs(torch.full((1, context), 9)).logits.shape[1] == context
     with pytest.raises((IndexError, RuntimeError)):
         theirs(torch.full((1, context + 1), 9))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"],
+)
+def test_a_typed_mask_leaves_the_other_tokens_as_in_the_whole_sentence(hub, tmp_path, name):
+    config = PretrainedTextConfig(type="pretrained", model=hub(name, weights=""))
+    train_tokenizer("text", config, [], tmp_path)
+    ours, theirs = load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(name)
+    for text in "the {0} is busy", "hold the {0}, or a {0}.", "one {0} {0} IS FREE", "my {0}":
+        ids = np.array(theirs.encode(text.format("line"), add_special_tokens=False))
+        ids[ids == theirs.encode("a line", add_special_tokens=False)[1]] = theirs.mask_token_id
+        for mask in "[MASK]", "<mask>":
+            assert encode_masked(ours, text.format(mask))[:, 0].tolist() == ids.tolist()

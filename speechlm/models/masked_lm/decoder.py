@@ -1,5 +1,6 @@
 """A masked LM fills in every mask of a given text at once."""
 
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,6 +14,25 @@ from speechlm.models.decoder import Decoder
 from speechlm.models.masked_lm.layout import MaskedLayout
 from speechlm.nn.network import Network
 from speechlm.sequence.task import Task
+from speechlm.tokenizers.base import Tokenizer
+
+
+def encode_masked(tokenizer: Tokenizer, text: str) -> np.ndarray:
+    """The whole text, with [MASK] or <mask> for each token to fill in."""
+    mask = np.array([[tokenizer.space.specials["mask"]]])
+    first, *rest = re.split(r"\[MASK\]|<mask>", text)
+    pieces = [tokenizer.encode(first)]
+    for piece in rest:
+        pieces += [mask, _after_a_word(tokenizer, piece)]
+    return np.concatenate(pieces).astype(np.int64)
+
+
+def _after_a_word(tokenizer: Tokenizer, text: str) -> np.ndarray:
+    """At the start of a text, RoBERTa's tokens have no space before them, and XLM-R's have one."""
+    word = "A" if text.isupper() else "a"  # A text in capitals may be lowered.
+    before, both = tokenizer.encode(word), tokenizer.encode(word + text)
+    is_apart = not text[:1].isalnum() and np.array_equal(both[: len(before)], before)
+    return both[len(before) :] if is_apart else tokenizer.encode(text)
 
 
 class MaskedPredictor(Predictor):
@@ -40,14 +60,7 @@ class MaskedDecoder(Decoder):
     predictor_class = MaskedPredictor
 
     def encode_start(self, text: str, name: str) -> np.ndarray:
-        """The whole text, with [MASK] for each token to fill in."""
-        tokenizer = self.tokenizer(name)
-        mask = np.array([[tokenizer.space.specials["mask"]]])
-        first, *rest = map(tokenizer.encode, text.split("[MASK]"))
-        pieces = [first]
-        for tokens in rest:
-            pieces += [mask, tokens]
-        return np.concatenate(pieces).astype(np.int64)
+        return encode_masked(self.tokenizer(name), text)
 
     def test_start(
         self, task: Task, reference: Callable[[], np.ndarray], seed: Sequence[int]

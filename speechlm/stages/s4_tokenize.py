@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,11 +63,15 @@ class _Table:
         else:
             self._entries = SortedTable(folder / part.table)
         # Enough shards to share among jobs, each small enough that a kill loses little.
-        count = max(min(-(-self.size // SHARD_UTTERANCES), 64), -(-self.size // 5000))
-        self.shards = self._entries.shards(count)
+        self.shards = max(min(-(-self.size // SHARD_UTTERANCES), 64), -(-self.size // 5000))
+
+    @cached_property
+    def _lines(self) -> list[Iterable[int]]:
+        """Of each shard. Finding them may read the whole table, which only the jobs need."""
+        return self._entries.shards(self.shards)
 
     def rows(self, shard: int) -> Iterator[tuple[str, Any]]:
-        numbers = self.shards[shard]
+        numbers = self._lines[shard]
         if isinstance(self._entries, SortedTable):
             return self._entries.rows(numbers)
         pairs = zip(self._entries.rows(numbers), self._clips.rows(numbers), strict=True)
@@ -147,17 +151,17 @@ def _make(run: Run, workspace: Workspace, tables: list[_Table]) -> None:
     pairs = [(table, store) for table in tables for store in table.stores]
     for table, store in pairs:
         _keep_sound_shards(table, store.directory, _token_format(workspace, store))
-    shards = [shard_dir(s.directory, n) for t, s in pairs for n in range(len(t.shards))]
-    most_jobs = min(sum(len(t.shards) for t in tables), max(t.size for t in tables))
+    shards = [shard_dir(s.directory, n) for t, s in pairs for n in range(t.shards)]
+    most_jobs = min(sum(t.shards for t in tables), max(t.size for t in tables))
     run_array(run, job, most_jobs, shards, _run_networks(run, (store for _, store in pairs)))
     for table, store in pairs:
-        join_shards(store.directory, len(table.shards), _token_format(workspace, store))
+        join_shards(store.directory, table.shards, _token_format(workspace, store))
 
 
 def _keep_sound_shards(table: _Table, directory: Path, token_format: TokenFormat) -> None:
     for name in HEADER, CHECKSUMS, REJECTED_FILE:
         (directory / name).unlink(missing_ok=True)
-    for shard in range(len(table.shards)):
+    for shard in range(table.shards):
         if (folder := shard_dir(directory, shard)).exists() and not (
             is_sound_shard(folder, token_format, thorough=True)
             # An earlier release may have cut the table in other places.
@@ -171,7 +175,7 @@ def job(run: Run, number: int, jobs: int) -> None:
     allocator.use_for_arrow()
     workspace, load, ahead = run.workspace(), cache(load_tokenizer), ReadAhead()
     tables = _tables(workspace, itertools.filterfalse(_is_finished, _stores(workspace)))
-    shards = [(table, shard) for table in tables for shard in range(len(table.shards))]
+    shards = [(table, shard) for table in tables for shard in range(table.shards)]
     begun = (
         (shard, stores, table.begin(shard, ahead))
         for table, shard in shards[number::jobs]

@@ -17,7 +17,7 @@ HEADS = 2
 # Heads keep their size, on which too many other settings depend. These shrink with their number.
 SCALED = re.compile(
     r"(hidden_size|d_model|n_embd|emb_dim|embed_dim|embedding_size|embedding_dim|embed_proj_dim"
-    r"|lru_width|d_ssm|(?<!index_n_)heads|n_head)$"
+    r"|^dim|lru_width|d_ssm|(?<!index_n_)heads|n_head)$"
 )
 # By the ending of a setting, its largest value.
 LIMITS = {

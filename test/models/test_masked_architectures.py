@@ -62,6 +62,7 @@ def our_losses(model):
 def test_plain_recomputed_and_in_bf16_the_losses_are_those_of_transformers(kind):
     torch.manual_seed(0)
     theirs = AutoModelForMaskedLM.from_config(masked_config(kind)).eval()
+    assert theirs.config.hidden_size <= 256  # Wider random layers magnify bf16's rounding.
     ours = network_over(copy.deepcopy(theirs), MaskedConfig(pretrained=kind, family="masked_lm"))
     assert ours.training and ours.packs == (kind in PACKED)
     expected = their_losses(theirs)

@@ -163,7 +163,7 @@ class _Reader:
             return {}
         found = {role: read_folders(own, self._skip) for role, own in paths.items()}
         texts = [corpus.tables["text"] for corpus in found.values() if "text" in corpus.tables]
-        if any(all(map(is_plain_role, text.values())) for text in texts):
+        if any(text and all(map(is_plain_role, text.values())) for text in texts):
             return {}  # The folders are named for words that people said.
         for role, corpus in list(found.items()):
             names = shown([path.name for path in paths[role]])

@@ -55,10 +55,14 @@ def read_folders(folders: list[Path], skip: Callable[[str], bool]) -> Corpus:
 
     def entries(folder: Path) -> Iterator[Entry]:
         files = Spool((path,) for path in files_below(os.path.abspath(folder), skip, bool, _refuse))
-        if clips := Spool(row for row in files if row[0].lower().endswith(AUDIO_SUFFIXES)):
-            yield from _with_speakers(folder, Spool(_with_texts(clips, files, rejected)))
+        clips = Spool(row for row in files if row[0].lower().endswith(AUDIO_SUFFIXES))
+        if clips and (utterances := Spool(_with_texts(clips, files, rejected))):
+            yield from _with_speakers(folder, utterances)
 
     corpus = corpus_of(chain.from_iterable(map(entries, folders)))
+    if rejected and not corpus.tables:
+        # Subtitles without one usable cue. This is still a set, and no other may take its place.
+        corpus.tables |= {"wav.scp": {}, "text": {}}
     corpus.rejected += rejected
     return corpus
 

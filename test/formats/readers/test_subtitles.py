@@ -5,10 +5,13 @@ import sys
 import numpy as np
 import pytest
 import soundfile
+from sample_data import write_files
 
 from speechlm.bin import prepare
+from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import read_rejections, read_table
 from speechlm.formats.readers.subtitles import SEGMENT_SECONDS
+from speechlm.formats.splitting import prepare_sets
 
 CUES = [
     (1, 4, "one & two"),
@@ -128,3 +131,25 @@ def test_a_cue_that_cannot_be_used_is_listed_and_no_segment_spans_it(prepared):
         ("22", True),
         (":6", False),
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("", "no cue"), (srt([(1, 2, "[music]")]), "no cue"), (srt([(40, 41, "a")]), "past the end")],
+)
+def test_a_corpus_without_one_usable_cue_stops_with_the_cause(prepared, text, cause):
+    with pytest.raises(UserError, match=rf"no usable utterance.*{cause}.*a\.srt:\d"):
+        prepared("a.srt", text)
+
+
+@pytest.mark.parametrize(("folder", "cause"), [("test", "no cue"), ("extra", "in no set")])
+def test_a_folder_without_one_usable_cue_is_listed_and_stays_its_set(tmp_path, folder, cause):
+    files = {"train/a.srt": srt(CUES), "train/b.srt": srt(CUES), f"{folder}/c.srt": ""}
+    corpus, out = write_files(tmp_path / "talks", files), tmp_path / "out"
+    for seed, name in enumerate(files):
+        noise = np.random.default_rng(seed).normal(0, 0.1, 33_000)
+        soundfile.write((corpus / name).with_suffix(".wav"), noise, 1000)
+    prepare_sets(corpus, out)
+    (row,) = (row for path in out.glob("*/rejected.tsv") for row in read_rejections(path))
+    assert row.id == "c.srt-line1" and cause in row.reason
+    assert bool(read_table(out / "test" / "text")) == (folder != "test")

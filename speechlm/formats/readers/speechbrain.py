@@ -1,5 +1,6 @@
 """SpeechBrain's manifests, whose `start` and `stop` count samples."""
 
+import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -12,6 +13,8 @@ from speechlm.formats.readers.fields import AudioFinder, Cells, seconds
 _NAMES = "wav", "start", "stop", "duration"
 _USUAL_SECONDS = 30
 """Stands for a duration that is missing."""
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+"""As a German spreadsheet shows 16000, which must not pass for 16."""
 
 
 def in_seconds(rows: Iterable[Cells]) -> Iterator[Cells]:
@@ -34,12 +37,17 @@ def in_seconds(rows: Iterable[Cells]) -> Iterator[Cells]:
             yield manifest, position, names, values
             continue
         try:
+            if any(_THOUSANDS.fullmatch(str(row[name])) for name in ("start", "stop")):
+                raise ValueError
             start, stop = (_whole(row[name] or 0) for name in ("start", "stop"))
             rate = rate_of(manifest, str(row["wav"])) if start or stop else 1
             # As in SpeechBrain, an empty range runs to the end.
             row |= {"start": start / rate, "stop": -1 if stop in (0, start) else stop / rate}
         except ValueError:
-            row["wav"] = AudioError("`start` and `stop` are not whole numbers of samples")
+            row["wav"] = AudioError(
+                "`start` and `stop` must count samples in plain digits, such as 16000 "
+                f"(they are {str(row['start'])[:20]!r} and {str(row['stop'])[:20]!r})"
+            )
         except AudioError as error:
             row["wav"] = error
         yield manifest, position, tuple(row), list(row.values())

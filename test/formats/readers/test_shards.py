@@ -419,6 +419,15 @@ def test_speechbrain_counts_samples(tmp_path, content):
     np.testing.assert_equal(heard(tmp_path / "out"), {"part": samples[101:1203], "whole": samples})
 
 
+def test_samples_with_a_point_for_thousands_are_listed_and_not_read_as_fewer(tmp_path):
+    save_wav(tmp_path / "a.wav", SAMPLES[KEYS[-1]])
+    rows = "ID;duration;wav;start;stop\nplain;0,1;a.wav;101;1203\ngrouped;1,5;a.wav;16.000;40.000\n"
+    prepare(write_files(tmp_path, {"a.csv": rows}) / "a.csv", tmp_path / "out")
+    assert list(table(tmp_path / "out" / "segments")) == ["plain"]
+    (row,) = read_rejections(tmp_path / "out" / "rejected.tsv")
+    assert "plain digits" in row.reason and "'16.000'" in row.reason
+
+
 def test_whole_seconds_under_speechbrains_names_stay_seconds(tmp_path):
     write_files(tmp_path, {"a.csv": "ID,duration,wav,start,stop,wrd\nu,30,a.wav,100,130,yes\n"})
     prepare(tmp_path / "a.csv", tmp_path / "out")

@@ -1,7 +1,9 @@
 """SpeechBrain's manifests, whose `start` and `stop` count samples."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -13,8 +15,8 @@ from speechlm.formats.readers.fields import AudioFinder, Cells, seconds
 _NAMES = "wav", "start", "stop", "duration"
 _USUAL_SECONDS = 30
 """Stands for a duration that is missing."""
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
-"""As a German spreadsheet shows 16000, which must not pass for 16."""
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\u2019\s])\d{3}(\1\d{3}){0,2}")
+"""As spreadsheets show 16000. One of the forms, 16.000, could also be 16."""
 
 
 def in_seconds(rows: Iterable[Cells]) -> Iterator[Cells]:
@@ -37,16 +39,19 @@ def in_seconds(rows: Iterable[Cells]) -> Iterator[Cells]:
             yield manifest, position, names, values
             continue
         try:
-            if any(_THOUSANDS.fullmatch(str(row[name])) for name in ("start", "stop")):
-                raise ValueError
-            start, stop = (_whole(row[name] or 0) for name in ("start", "stop"))
+            start, stop = _samples(row["start"] or 0), _samples(row["stop"] or 0)
             rate = rate_of(manifest, str(row["wav"])) if start or stop else 1
+            is_grouped = any(_GROUPED.fullmatch(str(row[name])) for name in ("start", "stop"))
+            agrees = math.isclose((stop - start) / rate, _duration(row), rel_tol=0.1, abs_tol=0.05)
+            if is_grouped and not agrees:
+                raise ValueError
             # As in SpeechBrain, an empty range runs to the end.
             row |= {"start": start / rate, "stop": -1 if stop in (0, start) else stop / rate}
         except ValueError:
             row["wav"] = AudioError(
-                "`start` and `stop` must count samples in plain digits, such as 16000 "
-                f"(they are {str(row['start'])[:20]!r} and {str(row['stop'])[:20]!r})"
+                "`start` and `stop` must count samples in plain digits, such as 16000, or agree "
+                f"with `duration` (they are {str(row['start'])[:20]!r} and "
+                f"{str(row['stop'])[:20]!r})"
             )
         except AudioError as error:
             row["wav"] = error
@@ -58,20 +63,29 @@ def _spelt(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name.lower() if name.lower() in _NAMES else name for name in names)
 
 
-def _whole(value: Any) -> int:
+def _samples(value: Any) -> int:
+    if grouped := _GROUPED.fullmatch(str(value)):
+        return int(grouped[0].replace(grouped[1], ""))
     if not (number := float(str(value))).is_integer():
         raise ValueError
     return int(number)
 
 
+def _duration(row: dict[str, Any]) -> float:
+    try:
+        return seconds(row.get("duration"), "duration") or _USUAL_SECONDS
+    except UserError:
+        return _USUAL_SECONDS
+
+
 def _counts_samples(row: dict[str, Any]) -> bool:
     """Its `duration` is in seconds, and too short for the range to be."""
     try:
-        length, stated = _whole(row["stop"]) - _whole(row["start"]), row["duration"]
+        length = _samples(row["stop"]) - _samples(row["start"])
     except (KeyError, ValueError):
         return False
-    try:
-        duration = seconds(stated, "duration") or _USUAL_SECONDS
-    except UserError:
-        duration = _USUAL_SECONDS
-    return length == 0 or length > 10 * max(duration, 1)
+    duration = _duration(row)
+    with suppress(ValueError):  # Taken for seconds, 8.000 samples at 8 kHz are 8 times too long.
+        if 0 < float(row["stop"]) - float(row["start"]) <= 5 * duration:
+            return False
+    return "duration" in row and (length == 0 or length > 10 * max(duration, 1))

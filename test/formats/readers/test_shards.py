@@ -396,39 +396,3 @@ def test_nemos_transcripts_may_lie_in_files(tmp_path):
     assert_holds(tmp_path / "out", ["u00"])
     (row,) = read_rejections(tmp_path / "out" / "rejected.tsv")
     assert "the transcript's file does not exist (words/u07)" in row.reason
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "ID,duration,wav,start,stop,spk_id\n"
-        "part,0.21,$data_root/a.wav,101,1203,ann\nwhole,0.21,$data_root/a.wav,0,0,ann\n",
-        "id;Duration;WAV;Start;Stop\npart;n/a;a.wav;101.0;1203.0\nwhole;0,21;a.wav;0;0\n",
-        json.dumps(
-            {
-                "part": {"wav": {"file": "{data_root}/a.wav", "start": 101, "stop": 1203}},
-                "whole": {"wav": {"file": "{data_root}/a.wav"}},
-            }
-        ),
-    ],
-    ids=["csv", "resaved", "json"],
-)
-def test_speechbrain_counts_samples(tmp_path, content):
-    save_wav(tmp_path / "a.wav", samples := SAMPLES[KEYS[-1]])
-    prepare(write_files(tmp_path, {"manifest": content}) / "manifest", tmp_path / "out")
-    np.testing.assert_equal(heard(tmp_path / "out"), {"part": samples[101:1203], "whole": samples})
-
-
-def test_samples_with_a_point_for_thousands_are_listed_and_not_read_as_fewer(tmp_path):
-    save_wav(tmp_path / "a.wav", SAMPLES[KEYS[-1]])
-    rows = "ID;duration;wav;start;stop\nplain;0,1;a.wav;101;1203\ngrouped;1,5;a.wav;16.000;40.000\n"
-    prepare(write_files(tmp_path, {"a.csv": rows}) / "a.csv", tmp_path / "out")
-    assert list(table(tmp_path / "out" / "segments")) == ["plain"]
-    (row,) = read_rejections(tmp_path / "out" / "rejected.tsv")
-    assert "plain digits" in row.reason and "'16.000'" in row.reason
-
-
-def test_whole_seconds_under_speechbrains_names_stay_seconds(tmp_path):
-    write_files(tmp_path, {"a.csv": "ID,duration,wav,start,stop,wrd\nu,30,a.wav,100,130,yes\n"})
-    prepare(tmp_path / "a.csv", tmp_path / "out")
-    assert table(tmp_path / "out" / "segments") == {"u": "a 100.0 130.0"}

@@ -249,6 +249,8 @@ def _fill_from_tracks(entry: Entry, cut: Record, finder: AudioFinder) -> Entry:
                 start, end = _time(inner, "start") * part.speed, _end(inner) * part.speed
                 offset = _time(track, "offset")
                 tracks.append(part._replace(start=start, end=end, offset=offset, snr=snr))
+        if not tracks:
+            raise AudioError("every track of the cut is muted or is padding")
         length = max(_time(track, "offset") + _time(track["cut"], "duration") for track in audible)
         entry.audio = AudioSource(format_mixture(tracks, length))
     except AudioError as error:

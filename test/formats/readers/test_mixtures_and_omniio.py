@@ -87,6 +87,17 @@ def test_mixed_padded_faster_and_split_cuts_are_read(folder):
     assert {row.id for row in validate_dir(out).rejected} == {"mixed", "split"}
 
 
+@pytest.mark.parametrize("padding", [[], [{"cut": {"duration": 1}, "type": "PaddingCut"}]])
+def test_a_cut_with_nothing_to_hear_is_listed_and_the_rest_is_read(folder, padding):
+    tracks = [{"cut": cut("a", "unheard"), "type": "MonoCut", "mute": True}, *padding]
+    cuts = [{"id": "silent", "type": "MixedCut", "tracks": tracks}, cut("b", "heard")]
+    (folder / "cuts.jsonl").write_text("".join(json.dumps(one) + "\n" for one in cuts))
+    prepare(folder / "cuts.jsonl", folder / "out")
+    report = validate_dir(folder / "out")
+    assert report.utterances == 1
+    assert [(row.id, "muted" in row.reason) for row in report.rejected] == [("silent", True)]
+
+
 def test_a_second_audio_entry_may_hold_parts_of_recordings(folder):
     (folder / "parts").mkdir()
     (folder / "parts" / "cuts.jsonl.gz").write_bytes(

@@ -45,10 +45,13 @@ def preparing(source: Path, output: Path, folders: list[Path]) -> Iterator[None]
 
 
 def require_utterances(corpus: Corpus, source: Path) -> None:
-    if corpus.ids() and ("wav.scp" not in corpus.tables or corpus.tables["wav.scp"]):
+    empty = [n for n in ("wav.scp", "segments") if n in corpus.tables and not corpus.tables[n]]
+    if corpus.ids() and not empty:
         return
     if corpus.rejected:
         raise UserError(f"{source} has no usable utterance. {commonest_reason(corpus.rejected)}")
+    if corpus.ids():
+        raise UserError(f"{source}: {empty[0]} is empty, so no utterance has audio. Write it anew.")
     raise UserError(f"{source} is empty: it lists no utterance.")
 
 

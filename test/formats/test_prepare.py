@@ -151,6 +151,35 @@ def test_spreadsheet_exports(prepared, delimiter, quoting, encoding):
 @pytest.mark.parametrize(
     "content",
     [
+        "file,text,duration\na.wav,x,1\nTotal,,1\n",
+        "id;file;text;duration\na;a.wav;x;1\nSUMME:;1;;0:00:01,0\n",
+        "file\ttext\tspeaker\na.wav\tx\t7\n\t\tGrand Total: 1\n",
+    ],
+)
+def test_a_row_of_totals_is_no_utterance(prepared, caplog, content):
+    caplog.set_level("INFO")
+    report = validate_dir(prepared(content), held_out=True)
+    assert (report.utterances, report.rejected) == (1, [])
+    assert "manifest:3: a row of totals" in caplog.text
+
+
+def test_an_utterance_may_be_called_total_or_say_it(prepared, tmp_path):
+    save_wav(tmp_path / "total.wav", tone(1))
+    output = prepared("file,text\ntotal,42\n,total\n")
+    assert table(output / "text") == {"total": "42", "line3": "total"}
+
+
+@pytest.mark.parametrize("name", ["wav.scp", "segments"])
+def test_an_empty_table_of_audio_is_named(tmp_path, name):
+    files = {"wav.scp": "r a.wav\n", "segments": "u r 0 1\n", "text": "u yes\n"}
+    with pytest.raises(UserError, match=f"{name} is empty"):
+        prepare(write_files(tmp_path / "in", files | {name: "\n"}), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
         "file;text;start;end\na.wav;x;0;0,25\na.wav;y;0,5;1\n",
         "file,text,Start (ms),End (ms)\na.wav,x,0,250\na.wav,y,500,1000\n",
         "file,text,start,end\na.wav,x,0:00:00,0:00:00.25\na.wav,y,0:00.5,0:01\n",

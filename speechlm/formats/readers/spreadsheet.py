@@ -1,6 +1,7 @@
 """CSV and TSV files, including Common Voice's and LJSpeech's."""
 
 import csv
+import logging
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -12,10 +13,13 @@ from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.fields import TIMES, AudioFinder, Cells, match_fields, usual_names
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_lines, read_raw_lines
 
+logger = logging.getLogger(__name__)
+
 MAX_TITLE_ROWS = 50
 _DELIMITERS = "\t|;,"
 _AUDIO_NAME = re.compile(rf"\w({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\b", re.IGNORECASE)
 _ESCAPED = re.compile(r'"[^"]*+(""[^"]*+)++"')
+_TOTALS = re.compile(r"((grand |sub)?totals?|sum(me)?|gesamt(ergebnis)?)[\d\s.,:]*", re.IGNORECASE)
 _HOW_TO_QUOTE = 'Put a cell that holds quotes in quotes and double those, as in "say ""yes""".'
 
 
@@ -100,6 +104,9 @@ class _Sheet:
                 continue
             if not any(cells) or tuple(cells) == self._names:
                 continue
+            if self._is_totals(cells):
+                logger.info(f"{self._path}:{number}: a row of totals is skipped.")
+                continue
             # A delimiter at the end of every row is harmless; one more in some rows shifts cells.
             width = width or max(len(cells), len(self._names))
             if len(cells) > width or any(cells[named:]):
@@ -112,6 +119,14 @@ class _Sheet:
                 if self._delimiter != "," and column < len(cells) and "." not in cells[column]:
                     cells[column] = cells[column].replace(",", ".")
             yield str(self._path), number, self._names, cells
+
+    def _is_totals(self, cells: list[str]) -> bool:
+        """A word such as Total, and numbers. As a transcript, the word may be what was said."""
+        if not _TOTALS.fullmatch(" ".join(filter(None, cells))):
+            return False
+        own = dict(enumerate(cells))
+        audio, text = own.get(self._fields["audio"]), own.get(self._fields.get("text", -1), "")
+        return not (_TOTALS.fullmatch(text) or (audio and self._is_audio(audio)))
 
     def _is_csv(self) -> bool:
         """Tabs and | are also used without quoting. Then quotes belong to the transcript."""

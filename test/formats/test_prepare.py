@@ -281,6 +281,37 @@ def test_lhotse_supervisions_keep_their_channel_and_their_offset_in_the_cut(prep
     assert "no supervision" in pause.reason
 
 
+def lhotse_pair(folder, channel=1, recording=None, heading=""):
+    sources = [{"type": "file", "channels": [n], "source": f"{n}.wav"} for n in (0, 1)]
+    sound = {"id": "r", "sources": sources, "sampling_rate": 8000, "duration": 1}
+    span = {"id": "u", "recording_id": "r", "start": 0, "duration": 1, "channel": channel}
+    files = {
+        "recordings.jsonl": heading + json_lines([sound | {"id": "q"}, sound | (recording or {})]),
+        "supervisions.jsonl": json_lines([span | {"text": "yes"}]),
+    }
+    return write_files(folder, files)
+
+
+@pytest.mark.parametrize("channel", [1, 1.0, "1", ["1"]])
+def test_a_lhotse_channel_is_a_number_however_it_is_written(tmp_path, channel):
+    prepare(lhotse_pair(tmp_path / "in", channel), tmp_path / "out")
+    assert table(tmp_path / "out" / "wav.scp") == {"u": str(tmp_path / "in" / "1.wav")}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"recording": {"duration": None}}, "recordings.jsonl:2: .*duration"),
+        ({"recording": {"sources": [{"channels": [1]}]}}, "recordings.jsonl:2: .*lacks 'type'"),
+        ({"heading": "// exported\n"}, "recordings.jsonl: not valid JSON at line 1"),
+        ({"channel": "left"}, "supervisions.jsonl:1: .*'left'"),
+    ],
+)
+def test_a_fault_in_lhotses_two_files_is_named_where_it_is(tmp_path, fault, message):
+    with pytest.raises(UserError, match=message):
+        prepare(lhotse_pair(tmp_path / "in", **fault), tmp_path / "out")
+
+
 def test_espnet_entries_become_tables(prepared, tmp_path):
     cut = {"id": "u", "type": "MonoCut", "start": 0.5, "duration": 0.25, "channel": 0}
     cut |= {"supervisions": [], "recording": lhotse_recording("r", "a.wav")}

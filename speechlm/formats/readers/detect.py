@@ -15,7 +15,7 @@ from speechlm.formats.datadir import table_names
 from speechlm.formats.listing import AUDIO_SUFFIXES, files_below, folders_in
 from speechlm.formats.readers.columns import name_alike
 from speechlm.formats.readers.folder import read_folders
-from speechlm.formats.readers.formats import FORMATS
+from speechlm.formats.readers.formats import FORMATS, format_of
 from speechlm.formats.readers.kaldi import is_kaldi_dir
 from speechlm.formats.readers.names import ROLES, is_mark, is_plain_role, role_of, stem_of, words_of
 from speechlm.formats.readers.sets import Sets
@@ -82,6 +82,8 @@ class _Reader:
                 if FORMATS[one.format].is_last_resort
                 and not (self._all_clips.tables and is_shard(one.path.name))
             ]
+            folders = {one.path.parent for one in self._left if one.path.suffix == ".tar"}
+            _require_readable(one for one in self._not_manifests if one.path.parent in folders)
             self._not_manifests = _without(self._not_manifests, self._left)
 
     @cached_property
@@ -185,6 +187,7 @@ class _Reader:
         elif sources:
             first = near or sources
             if len({one.series for one in first}) > 1:
+                _require_readable(first)
                 raise UserError(
                     f"{self._top} holds {len(first)} data sets ({_names(first)}). Name one of "
                     "them; or call them train, valid and test, and use --split."
@@ -282,6 +285,13 @@ def _names(sources: list[Source]) -> str:
 
 def _without(sources: list[Source], others: list[Source]) -> list[Source]:
     return list(filterfalse(set(others).__contains__, sources))
+
+
+def _require_readable(sources: Iterable[Source]) -> None:
+    """A damaged manifest may be the one that has the others' transcripts: name its fault."""
+    for one in sources:
+        if one.format == "unreadable" and one.path.suffix != ".txt":
+            format_of(one.path)
 
 
 def _is_text_alone(source: Source) -> bool:

@@ -1,6 +1,7 @@
 """Lhotse's cuts, also as Shar, and its recordings with supervisions."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
@@ -83,7 +84,13 @@ def read_supervisions(paths: list[Path]) -> Iterator[Entry]:
             (line, {"id": span.get("id"), "recording": recordings.get(key), "supervisions": [span]})
             for key, line, span in spans
         )
-        yield from _entries(path, cuts)
+        try:
+            yield from _entries(path, cuts)
+        except UserError:
+            for shard in shards:  # If the fault is a recording's, name its own file and line.
+                own = ((line, one | {"recording": one}) for line, one in read_records(shard))
+                deque(_entries(shard, own), 0)
+            raise
 
 
 def read_whole(folder: Path) -> Iterator[Entry]:
@@ -276,10 +283,11 @@ def _speed_and_gain(
 def _tracks(recording: Record, channel: Any, finder: AudioFinder) -> list[Track]:
     """The files, or channels of them, whose mean is the wanted channels."""
     speed, gain = _speed_and_gain(recording)
-    wanted = [channel] if isinstance(channel, int) else channel
+    # A table's export may have turned 1 into 1.0 or "1".
+    wanted = {float(c) for c in (channel if type(channel) is list else [channel]) if c is not None}
     found: list[tuple[str, int | None]] = []
     for source in recording["sources"]:
-        indices = [n for n, name in enumerate(source["channels"]) if not wanted or name in wanted]
+        indices = [n for n, c in enumerate(source["channels"]) if not wanted or float(c) in wanted]
         if not indices:
             continue
         if (kind := source["type"]) not in ("file", "url", "command"):

@@ -31,7 +31,7 @@ def in_tars(manifest: Path, rows: Iterable[Cells]) -> Iterator[Cells]:
     if not tars:  # They have been unpacked.
         yield from rows
         return
-    by_shard = ordered((str(dict(zip(*row[2:], strict=True)).get("shard_id")), row) for row in rows)
+    by_shard = ordered((_shard_of(row), row) for row in rows)
     for shard, own in groupby(by_shard, key_of):
         clips, fault = audio_by_name(tars[shard]) if shard in tars else ({}, None)
         for _, (place, position, names, values) in own:
@@ -45,3 +45,8 @@ def in_tars(manifest: Path, rows: Iterable[Cells]) -> Iterator[Cells]:
                 row[column] = found or fault or absent
                 row |= {} if "id" in fields else {"id": stem}
             yield place, position, tuple(row), list(row.values())
+
+
+def _shard_of(row: Cells) -> str:
+    """Its number, which pandas may have written as 1.0."""
+    return str(dict(zip(*row[2:], strict=True)).get("shard_id")).removesuffix(".0")

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import random
+import shutil
 import tarfile
 import tracemalloc
 import zlib
@@ -357,6 +358,27 @@ def test_shards_of_audio_alone_are_a_corpus_without_text(tmp_path):
         write_tar(tmp_path / f"corpus/a{number}.tar", {f"{key}.flac": flac(key) for key in keys})
     prepare(tmp_path / "corpus", tmp_path / "out")
     assert list(heard(tmp_path / "out")) == sorted(KEYS[:8])
+
+
+def test_nemos_shard_numbers_may_have_passed_through_pandas(tmp_path):
+    as_nemo(tmp_path, "in", KEYS[:2], 10)
+    manifest = tmp_path / "in" / "tarred_audio_manifest.json"
+    manifest.write_text(manifest.read_text().replace('"shard_id": 10', '"shard_id": 10.0'))
+    prepare(tmp_path / "in", tmp_path / "out")
+    assert_holds(tmp_path / "out", KEYS[:2])
+
+
+@pytest.mark.parametrize("start", [b"// exported\n", b"\xe9"])
+@pytest.mark.parametrize("damaged", [["train"], ["test"], ["train", "test"]])
+def test_tars_are_not_read_without_their_damaged_manifest(tmp_path, start, damaged):
+    corpus = corpus_of(as_nemo, tmp_path / "in")
+    for name in damaged:
+        shutil.rmtree(corpus / name / "sharded_manifests")  # They would stand in for it.
+        manifest = corpus / name / "tarred_audio_manifest.json"
+        manifest.write_bytes(start + manifest.read_bytes())
+    for read, source in ((prepare, corpus / damaged[0]), (prepare_sets, corpus)):
+        with pytest.raises(UserError, match=r"tarred_audio_manifest\.json:.*(JSON|UTF-8)"):
+            read(source, tmp_path / "out")
 
 
 def test_what_is_no_shard_gets_the_right_advice(tmp_path):

@@ -72,10 +72,10 @@ def _samples(value: Any) -> int:
 
 
 def _duration(row: dict[str, Any]) -> float:
-    try:
-        return seconds(row.get("duration"), "duration") or _USUAL_SECONDS
-    except UserError:
-        return _USUAL_SECONDS
+    with suppress(UserError):
+        if (duration := seconds(row.get("duration"), "duration") or 0) > 0:
+            return duration
+    return _USUAL_SECONDS
 
 
 def _counts_samples(row: dict[str, Any]) -> bool:

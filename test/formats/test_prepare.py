@@ -169,6 +169,11 @@ def test_an_utterance_may_be_called_total_or_say_it(prepared, tmp_path):
     assert table(output / "text") == {"total": "42", "line3": "total"}
 
 
+def test_a_question_that_asks_for_a_sum_is_no_row_of_totals(prepared):
+    output = prepared("file;question;answer\na.wav;Who?;Ann\n;Sum 2, 3;5\n")
+    assert "Sum 2, 3" in (output / "dialogue.jsonl").read_text()
+
+
 @pytest.mark.parametrize("name", ["wav.scp", "segments"])
 def test_an_empty_table_of_audio_is_named(tmp_path, name):
     files = {"wav.scp": "r a.wav\n", "segments": "u r 0 1\n", "text": "u yes\n"}

@@ -121,12 +121,13 @@ class _Sheet:
             yield str(self._path), number, self._names, cells
 
     def _is_totals(self, cells: list[str]) -> bool:
-        """A word such as Total, and numbers. As a transcript, the word may be what was said."""
+        """A word such as Total, and numbers. But the word may be what was said or asked."""
         if not _TOTALS.fullmatch(" ".join(filter(None, cells))):
             return False
         own = dict(enumerate(cells))
         audio, text = own.get(self._fields["audio"]), own.get(self._fields.get("text", -1), "")
-        return not (_TOTALS.fullmatch(text) or (audio and self._is_audio(audio)))
+        asks = "question" in content_fields(dict.fromkeys(self._names, ""))
+        return not (asks or _TOTALS.fullmatch(text) or (audio and self._is_audio(audio)))
 
     def _is_csv(self) -> bool:
         """Tabs and | are also used without quoting. Then quotes belong to the transcript."""

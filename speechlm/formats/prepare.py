@@ -46,11 +46,12 @@ def preparing(source: Path, output: Path, folders: list[Path]) -> Iterator[None]
 
 def require_utterances(corpus: Corpus, source: Path) -> None:
     empty = [n for n in ("wav.scp", "segments") if n in corpus.tables and not corpus.tables[n]]
-    if corpus.ids() and not empty:
+    ids = corpus.ids()
+    if ids and not empty:
         return
     if corpus.rejected:
         raise UserError(f"{source} has no usable utterance. {commonest_reason(corpus.rejected)}")
-    if corpus.ids():
+    if ids:
         raise UserError(f"{source}: {empty[0]} is empty, so no utterance has audio. Write it anew.")
     raise UserError(f"{source} is empty: it lists no utterance.")
 

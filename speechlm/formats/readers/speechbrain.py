@@ -42,8 +42,8 @@ def in_seconds(rows: Iterable[Cells]) -> Iterator[Cells]:
             start, stop = _samples(row["start"] or 0), _samples(row["stop"] or 0)
             rate = rate_of(manifest, str(row["wav"])) if start or stop else 1
             is_grouped = any(_GROUPED.fullmatch(str(row[name])) for name in ("start", "stop"))
-            agrees = math.isclose((stop - start) / rate, _duration(row), rel_tol=0.1, abs_tol=0.05)
-            if is_grouped and not agrees:
+            length = (stop - start) / rate
+            if is_grouped and not math.isclose(length, _duration(row), rel_tol=0.1, abs_tol=0.05):
                 raise ValueError
             # As in SpeechBrain, an empty range runs to the end.
             row |= {"start": start / rate, "stop": -1 if stop in (0, start) else stop / rate}

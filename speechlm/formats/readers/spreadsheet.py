@@ -42,6 +42,10 @@ def _split(line: str, delimiter: str) -> list[str]:
     return [cell.strip().strip('"') for cell in line.split(delimiter)]
 
 
+def _asks(names: tuple[str, ...]) -> bool:
+    return "question" in content_fields(dict.fromkeys(names, ""))
+
+
 def find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
     """The delimiter, the names of the columns, and the header's line, which is 0 without one."""
     head = list(islice(read_raw_lines(path), MAX_TITLE_ROWS + 1))
@@ -49,8 +53,7 @@ def find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
         for delimiter in _DELIMITERS:
             names = tuple(_split(line[:10_000], delimiter))
             fields = match_fields(names)
-            asks = "question" in content_fields(dict.fromkeys(names, ""))
-            if "audio" in fields and ("text" in fields or "text_file" in fields or asks):
+            if "audio" in fields and ("text" in fields or "text_file" in fields or _asks(names)):
                 return delimiter, names, number
     line = next((line for _, line in head if line.strip()), "")
     for delimiter in _DELIMITERS:
@@ -126,8 +129,8 @@ class _Sheet:
             return False
         own = dict(enumerate(cells))
         audio, text = own.get(self._fields["audio"]), own.get(self._fields.get("text", -1), "")
-        asks = "question" in content_fields(dict.fromkeys(self._names, ""))
-        return not (asks or _TOTALS.fullmatch(text) or (audio and self._is_audio(audio)))
+        is_content = _asks(self._names) or _TOTALS.fullmatch(text)
+        return not (is_content or (audio and self._is_audio(audio)))
 
     def _is_csv(self) -> bool:
         """Tabs and | are also used without quoting. Then quotes belong to the transcript."""

@@ -8,6 +8,7 @@ import random
 import numpy as np
 import pytest
 import soundfile
+from sample_data import json_lines
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
@@ -67,7 +68,7 @@ def test_mixed_padded_faster_and_split_cuts_are_read(folder):
     fast = cut("fast", "quick", duration=0.5, files=["a.wav"], transforms=speed)
     cuts = [{"id": "mixed", "type": "MixedCut", "tracks": tracks}, fast]
     cuts.append(cut("split", "both", files=["a.wav", "b.wav"]))
-    (folder / "cuts.jsonl").write_text("".join(json.dumps(one) + "\n" for one in cuts))
+    (folder / "cuts.jsonl").write_text(json_lines(cuts))
     prepare(folder / "cuts.jsonl", out := folder / "out")
 
     expected = np.zeros(12000)
@@ -91,7 +92,7 @@ def test_mixed_padded_faster_and_split_cuts_are_read(folder):
 def test_a_cut_with_nothing_to_hear_is_listed_and_the_rest_is_read(folder, padding):
     tracks = [{"cut": cut("a", "unheard"), "type": "MonoCut", "mute": True}, *padding]
     cuts = [{"id": "silent", "type": "MixedCut", "tracks": tracks}, cut("b", "heard")]
-    (folder / "cuts.jsonl").write_text("".join(json.dumps(one) + "\n" for one in cuts))
+    (folder / "cuts.jsonl").write_text(json_lines(cuts))
     prepare(folder / "cuts.jsonl", folder / "out")
     report = validate_dir(folder / "out")
     assert report.utterances == 1

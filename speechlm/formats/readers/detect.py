@@ -72,8 +72,7 @@ class _Reader:
     def _weigh_against_clips(self) -> None:
         """Tars may be a backup of the clips, and a table of labels a note about them."""
         if self._left:
-            are_tars = all(one.path.name.lower().endswith(TARS) for one in self._left)
-            if are_tars and "text" in self._all_clips.tables:
+            if all(map(_is_tar, self._left)) and "text" in self._all_clips.tables:
                 self._pass_over(self._left, "archives beside clips with transcripts")
         elif "text" not in self._all_clips.tables:
             self._left = [
@@ -82,7 +81,7 @@ class _Reader:
                 if FORMATS[one.format].is_last_resort
                 and not (self._all_clips.tables and is_shard(one.path.name))
             ]
-            folders = {one.path.parent for one in self._left if one.path.suffix == ".tar"}
+            folders = {one.path.parent for one in self._left if _is_tar(one)}
             _require_readable(one for one in self._not_manifests if one.path.parent in folders)
             self._not_manifests = _without(self._not_manifests, self._left)
 
@@ -292,6 +291,10 @@ def _require_readable(sources: Iterable[Source]) -> None:
     for one in sources:
         if one.format == "unreadable" and one.path.suffix != ".txt":
             format_of(one.path)
+
+
+def _is_tar(source: Source) -> bool:
+    return source.path.name.lower().endswith(TARS)
 
 
 def _is_text_alone(source: Source) -> bool:

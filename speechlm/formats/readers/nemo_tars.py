@@ -7,13 +7,14 @@ from pathlib import Path
 from posixpath import splitext
 
 from speechlm.formats.audio import AudioError
+from speechlm.formats.audio.locations import TARS
 from speechlm.formats.listing import paths_in
 from speechlm.formats.readers.fields import Cells, match_fields
 from speechlm.formats.readers.tars import audio_by_name
 from speechlm.formats.spool import key_of, ordered
 from speechlm.text_files import note_input
 
-_TAR = re.compile(r"[^.].*[_-]([0-9]{1,9})\.tar")
+_TAR = re.compile(rf"[^.].*[_-]([0-9]{{1,9}})({'|'.join(map(re.escape, TARS))})", re.IGNORECASE)
 # Several rows of one file are told apart like this.
 _REPEAT = re.compile(r"-sub[0-9]+$")
 
@@ -25,7 +26,7 @@ def in_tars(manifest: Path, rows: Iterable[Cells]) -> Iterator[Cells]:
     note_input(folder)
     tars = {
         str(int(match[1])): path
-        for path in paths_in(folder, _TAR.fullmatch)
+        for path in reversed(paths_in(folder, _TAR.fullmatch))  # So a.tar wins over a.tar.gz.
         if (match := _TAR.fullmatch(path.name))
     }
     if not tars:  # They have been unpacked.

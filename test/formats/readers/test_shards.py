@@ -91,6 +91,17 @@ def as_nemo(folder, name, keys, number):
     write_tar(folder / name / f"audio_{number}.tar", {f"{key}.flac": flac(key) for key in keys})
 
 
+def as_gzipped_nemo(folder, name, keys, number, suffix=".tar.gz"):
+    as_nemo(folder, name, keys, number)
+    tar = folder / name / f"audio_{number}.tar"
+    tar.with_suffix(suffix).write_bytes(gzip.compress(tar.read_bytes()))
+    tar.unlink()
+
+
+def as_nemo_tgz(folder, name, keys, number):
+    as_gzipped_nemo(folder, name, keys, number, ".TGZ")
+
+
 def as_shar(folder, name, keys, number):
     from lhotse import Recording, SupervisionSegment
     from lhotse.shar import SharWriter
@@ -106,7 +117,7 @@ def as_shar(folder, name, keys, number):
             writer.write(cut)
 
 
-WRITERS = as_parquet, as_webdataset, as_gzipped_webdataset, as_nemo, as_shar
+WRITERS = as_parquet, as_webdataset, as_gzipped_webdataset, as_nemo, as_gzipped_nemo, as_shar
 EVERY_KIND = pytest.mark.parametrize("write", WRITERS, ids=lambda write: write.__name__)
 PARTS = {"train": (KEYS[:4], KEYS[4:8]), "test": (KEYS[8:10], KEYS[10:])}
 
@@ -370,8 +381,9 @@ def test_nemos_shard_numbers_may_have_passed_through_pandas(tmp_path):
 
 @pytest.mark.parametrize("start", [b"// exported\n", b"\xe9"])
 @pytest.mark.parametrize("damaged", [["train"], ["test"], ["train", "test"]])
-def test_tars_are_not_read_without_their_damaged_manifest(tmp_path, start, damaged):
-    corpus = corpus_of(as_nemo, tmp_path / "in")
+@pytest.mark.parametrize("write", [as_nemo, as_gzipped_nemo, as_nemo_tgz])
+def test_tars_are_not_read_without_their_damaged_manifest(tmp_path, start, damaged, write):
+    corpus = corpus_of(write, tmp_path / "in")
     for name in damaged:
         shutil.rmtree(corpus / name / "sharded_manifests")  # They would stand in for it.
         manifest = corpus / name / "tarred_audio_manifest.json"
@@ -379,6 +391,15 @@ def test_tars_are_not_read_without_their_damaged_manifest(tmp_path, start, damag
     for read, source in ((prepare, corpus / damaged[0]), (prepare_sets, corpus)):
         with pytest.raises(UserError, match=r"tarred_audio_manifest\.json:.*(JSON|UTF-8)"):
             read(source, tmp_path / "out")
+
+
+def test_of_a_nemo_tar_and_its_gzipped_copy_the_tar_is_read(tmp_path):
+    corpus = corpus_of(as_nemo_tgz, tmp_path / "in") / "train"
+    packed = (corpus / "audio_0.TGZ").rename(corpus / "audio_0.tar.gz")
+    (corpus / "audio_0.tar").write_bytes(gzip.decompress(packed.read_bytes()))
+    prepare(corpus, tmp_path / "out")
+    assert_holds(tmp_path / "out", KEYS[:8])
+    assert ".tar.gz" not in (tmp_path / "out" / "wav.scp").read_text()
 
 
 def test_what_is_no_shard_gets_the_right_advice(tmp_path):

@@ -187,6 +187,10 @@ def test_an_empty_table_of_audio_is_named(tmp_path, name):
     [
         "file;text;start;end\na.wav;x;0;0,25\na.wav;y;0,5;1\n",
         "file,text,Start (ms),End (ms)\na.wav,x,0,250\na.wav,y,500,1000\n",
+        "file,text,start,end\n,,s,s\na.wav,x,0,0.25\na.wav,y,0.5,1\n",
+        "file;text;start;end;snr\n-;-;[ms];[ms];[dB]\na.wav;x;0;250;9\na.wav;y;500;1000;9\n",
+        "file\ttext\tstart_ms\tduration\n\t\tms\t(MS)\na.wav\tx\t0\t250\na.wav\ty\t500\t500\n",
+        "file,text,start_ms,end\n,,-,sec\na.wav,x,0,0.25\na.wav,y,500,1\n",
         "file,text,start,end\na.wav,x,0:00:00,0:00:00.25\na.wav,y,0:00.5,0:01\n",
         json_lines(
             [
@@ -197,13 +201,17 @@ def test_an_empty_table_of_audio_is_named(tmp_path, name):
     ],
 )
 def test_times_become_segments(prepared, content):
-    assert list(table(prepared(content) / "segments").values()) == ["a 0.0 0.25", "a 0.5 1.0"]
+    output = prepared(content)
+    assert list(table(output / "segments").values()) == ["a 0.0 0.25", "a 0.5 1.0"]
+    assert not (output / "rejected.tsv").exists()
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("path,text\na.wav,yes, please\n", ":2: .*more cells"),
+        ("path,text,end_s\n,,ms\na.wav,x,1\n", ":2: 'end_s' is given the unit 'ms'"),
+        ("path,text,end_ms\n,,s\na.wav,x,1\n", ":2: 'end_ms' is given the unit 's'"),
         ("path,text,speaker\na.wav,x,\nb.wav,yes, please,\n", ":3: .*more cells"),
         ('path,text\na.wav,"opens\nb.wav,closes"\n', ":2: .*quote"),
         ('path\ttext\na.wav\t"Open\nb.wav\t"say ""hi"""\n', ":3: .*as in CSV, but line 2"),

@@ -46,7 +46,7 @@ _FATES = {
     "language": "utt2lang",
     "set": MARKS_TABLE,
 }
-_UNITS = {"": 1.0, "s": 1.0, "sec": 1.0, "secs": 1.0, "seconds": 1.0, "ms": 0.001}
+_UNITS = ["", "s", "sec", "secs", "seconds", "ms"]
 TIMES = ("start", "end", "duration")
 
 Cells = tuple[str, int, tuple[str, ...], Sequence[Any]]
@@ -122,7 +122,11 @@ def seconds(value: Any, name: str) -> float | None:
         total = math.nan
     if not abs(total) < 1e12:
         raise UserError(f"a time is not in seconds, such as 1.5 ({name} is {str(value)[:40]!r})")
-    return total * (0.001 if _plain(name).endswith("ms") else 1.0)
+    return total * (0.001 if in_milliseconds(name) else 1.0)
+
+
+def in_milliseconds(name: str) -> bool:
+    return _plain(name).endswith("ms")
 
 
 def scalar(value: Any, name: str) -> str:

@@ -10,7 +10,14 @@ from pathlib import Path
 from speechlm.errors import UserError
 from speechlm.formats.datadir.messages import content_fields
 from speechlm.formats.listing import AUDIO_SUFFIXES
-from speechlm.formats.readers.fields import TIMES, AudioFinder, Cells, match_fields, usual_names
+from speechlm.formats.readers.fields import (
+    TIMES,
+    AudioFinder,
+    Cells,
+    in_milliseconds,
+    match_fields,
+    usual_names,
+)
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_lines, read_raw_lines
 
 logger = logging.getLogger(__name__)
@@ -20,6 +27,7 @@ _DELIMITERS = "\t|;,"
 _AUDIO_NAME = re.compile(rf"\w({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\b", re.IGNORECASE)
 _ESCAPED = re.compile(r'"[^"]*+(""[^"]*+)++"')
 _TOTALS = re.compile(r"((grand |sub)?totals?|sum(me)?|gesamt(ergebnis)?)[\d\s.,:]*", re.IGNORECASE)
+_UNIT = re.compile(r"[(\[]?(ms|s|secs?|seconds|k?hz|db|%|-|)[)\]]?", re.IGNORECASE)
 _HOW_TO_QUOTE = 'Put a cell that holds quotes in quotes and double those, as in "say ""yes""".'
 
 
@@ -99,7 +107,7 @@ class _Sheet:
                 raise self._error(number, "this row is above the header. Move it below.")
         named = max(column for column, name in enumerate(self._names) if name) + 1
         times = [column for field, column in self._fields.items() if field in TIMES]
-        width = 0
+        names, width = self._names, 0
         for number, cells, line in self._csv_rows() if self._is_csv() else self._split_rows():
             cells = [cell.strip() for cell in cells]
             is_comment = line.lstrip('" ').startswith("#" if len(cells) < named else "# ")
@@ -109,6 +117,10 @@ class _Sheet:
                 continue
             if self._is_totals(cells):
                 logger.info(f"{self._path}:{number}: a row of totals is skipped.")
+                continue
+            if all(map(_UNIT.fullmatch, cells)) and any(cells[n] for n in times if n < len(cells)):
+                names = self._with_units(number, cells, times)
+                logger.info(f"{self._path}:{number}: this row is read as the columns' units.")
                 continue
             # A delimiter at the end of every row is harmless; one more in some rows shifts cells.
             width = width or max(len(cells), len(self._names))
@@ -121,7 +133,21 @@ class _Sheet:
             for column in times:
                 if self._delimiter != "," and column < len(cells) and "." not in cells[column]:
                     cells[column] = cells[column].replace(",", ".")
-            yield str(self._path), number, self._names, cells
+            yield str(self._path), number, names, cells
+
+    def _with_units(self, line: int, units: list[str], times: list[int]) -> tuple[str, ...]:
+        """The names, with `ms` added to times that a row of units gives in milliseconds."""
+        names = list(self._names)
+        for column, unit in enumerate(cell.lower().strip("([-])") for cell in units):
+            if column in times and unit:
+                if unit == "ms" and match_fields((name := f"{names[column]} (ms)",)):
+                    names[column] = name
+                if in_milliseconds(names[column]) != (unit == "ms"):
+                    cause = (
+                        f"{names[column]!r} is given the unit {unit!r}, but its name has another"
+                    )
+                    raise self._error(line, f"{cause}. Correct one of the two.")
+        return tuple(names)
 
     def _is_totals(self, cells: list[str]) -> bool:
         """A word such as Total, and numbers. But the word may be what was said or asked."""

@@ -1,4 +1,4 @@
-"""Parquet files, as Hugging Face's datasets are stored. Listing them reads none of their audio."""
+"""Parquet files, as Hugging Face's datasets are stored. Listing them leaves their audio unread."""
 
 import json
 from collections.abc import Iterator
@@ -39,6 +39,27 @@ def _is_plain(kind: Any) -> bool:
     return "binary" not in str(kind)
 
 
+def _schema(file: Any) -> Any:
+    """Some writers store strings as bare bytes. Only the values tell those from audio."""
+    import pyarrow
+
+    schema = file.schema_arrow
+    for number, field in enumerate(schema):
+        if str(field.type) in _BINARY and _is_text(file, field.name):
+            schema = schema.set(number, field.with_type(pyarrow.string()))
+    return schema
+
+
+def _is_text(file: Any, column: str) -> bool:
+    """By its first few values. Any audio file has a byte 0 or 255, and text has neither."""
+    for group in range(file.num_row_groups):
+        with suppress(*parquet_errors()):
+            for batch in file.iter_batches(8, [group], [column], use_threads=False):
+                if values := b"".join(filter(None, batch.column(0).to_pylist())):
+                    return 0 not in values and 255 not in values
+    return False
+
+
 def _audio_columns(schema: Any) -> list[str]:
     """The utterance's own first. It is embedded, or else a path."""
     embedded = [field.name for field in schema if _holds_audio(field)]
@@ -51,7 +72,7 @@ def kind_of(path: Path) -> Literal["samples", "archive", "damaged"]:
     note_input(path)
     try:
         with open_parquet(path) as file:
-            schema = file.schema_arrow
+            schema = _schema(file)
             is_index = "start_byte_offset" in schema.names  # omniio's, which a dataset JSON names.
             return "samples" if _audio_columns(schema) and not is_index else "archive"
     except parquet_errors():
@@ -66,9 +87,9 @@ def samples(path: Path) -> Iterator[Sample]:
     with open_parquet(path) as file:
         if kind == "archive":
             raise UserError(
-                f"{path}: none of the columns {file.schema_arrow.names[:20]} holds audio or names "
-                f"its files. Call that one of: {usual_names('audio')}. For omniio's index, name "
-                "the dataset's JSON."
+                f"{path}: none of the columns {file.schema_arrow.names[:20]} holds one clip a row, "
+                f"or its file's name. Call that one of: {usual_names('audio')}. Give each clip of "
+                "a list its own row. For omniio's index, name the dataset's JSON."
             )
         reader, first, missing = _Reader(path, file), 0, 0
         for group in range(file.num_row_groups):
@@ -84,7 +105,7 @@ def samples(path: Path) -> Iterator[Sample]:
 
 class _Reader:
     def __init__(self, path: Path, file: Any) -> None:
-        self._path, self._file, schema = path, file, file.schema_arrow
+        self._path, self._file, schema = path, file, _schema(file)
         self._audio = _audio_columns(schema)
         self._embedded = {
             name: schema.names.index(name)
@@ -94,6 +115,10 @@ class _Reader:
         others = [field for field in schema if field.name not in self._embedded]
         self._columns = [field.name for field in others if _is_plain(field.type)]
         self._with_paths = [n for n in self._embedded if "path" in _parts(schema.field(n).type)]
+        # A second clip may be called `target`, as a transcript may.
+        self._renamed = {
+            n: f"{n}_audio" for n in self._embedded if match_fields((n,)).keys() - {"audio"}
+        }
         self._labels = _class_labels(schema)
         dropped = [field.name for field in others if not _is_plain(field.type)]
         log_fates(path.name, dict.fromkeys(dropped, "not kept, as it is no text or number"))
@@ -115,19 +140,28 @@ class _Reader:
         name = ""
         for column, number in reversed(self._embedded.items()):
             cell = record.get(column) or {}
-            name = str(cell.get("path") or "")
+            name = _as_string(cell.get("path") or "")
             is_outside = name and "bytes" in cell and not (cell["bytes"] or cell.get("array"))
             record[column] = name if is_outside else in_shard(self._path, row, number)
-        # Dates and decimals become text.
-        cells = json.loads(json.dumps(record, default=str))
+        cells = json.loads(json.dumps(record, default=_as_string))
+        fault = None
+        for column, value in record.items():
+            if isinstance(value, bytes) and cells[column].encode() != value:
+                fault = UserError(f"a cell is not UTF-8 text (column {column!r}; convert it)")
         for column, labels in self._labels.items():
             if isinstance(cells.get(column), int):
                 cells[column] = labels.get(cells[column], "")
         audio = str(cells.pop(self._audio[0]) or "")
+        cells = {self._renamed.get(column, column): cell for column, cell in cells.items()}
         stem = splitext(name if self._embedded else audio)[0]
         return Sample(
-            str(self._path), row + 1, audio, cells, (basename(stem),), bool(self._embedded)
+            str(self._path), row + 1, fault or audio, cells, (basename(stem),), bool(self._embedded)
         )
+
+
+def _as_string(value: Any) -> str:
+    """Of bytes, a date or a decimal."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 def _class_labels(schema: Any) -> dict[str, dict[int, str]]:

@@ -21,7 +21,7 @@ from sample_data import json_lines, save_wav, snapshot, table, write_files
 from speechlm.errors import UserError
 from speechlm.formats.audio import loading, shards
 from speechlm.formats.audio.loading import load_many
-from speechlm.formats.audio.locations import in_shard
+from speechlm.formats.audio.locations import in_shard, place_in_shard
 from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import read_rejections
 from speechlm.formats.datadir.validation import validate_dir
@@ -197,6 +197,46 @@ def test_a_gzipped_tar_can_be_read_in_any_order(tmp_path):
     (path := tmp_path / "a.tgz").write_bytes(gzip.compress(content, 1))
     for at in 700_000, 5, 5, 900_000, 800_000:
         assert shards.read_from_shard(str(path), at, 1_100_000) == content[at : at + 1_100_000]
+
+
+@pytest.mark.parametrize("kind", [arrow.binary(), arrow.large_binary()])
+def test_parquet_text_that_is_stored_as_bytes_is_text(tmp_path, kind):
+    keys = KEYS[:4]
+    columns = {
+        "mood": [None, b"", b"calm", b"cross"],
+        "key": [key.encode() for key in keys],
+        "txt": [TEXTS[keys[0]].encode("latin-1"), *(TEXTS[key].encode() for key in keys[1:])],
+        "flac": list(map(flac, keys)),
+    }
+    rows = arrow.table({name: arrow.array(own, kind) for name, own in columns.items()})
+    parquet.write_table(rows, tmp_path / "a.parquet", row_group_size=2)
+    prepare(tmp_path / "a.parquet", out := tmp_path / "out")
+    assert table(out / "utt2mood")[keys[3]] == "cross"
+    np.testing.assert_equal(heard(out), {key: SAMPLES[key] for key in keys[1:]})
+    assert table(out / "text").items() >= {key: TEXTS[key] for key in keys[1:]}.items()
+    (row,) = read_rejections(out / "rejected.tsv")
+    assert row.id == keys[0] and "not UTF-8 text (column 'txt'" in row.reason
+
+
+def test_an_error_page_among_parquet_clips_costs_its_own_row(tmp_path):
+    rows = {"flac": [b"<html>Not found", flac("u00")], "text": ["x", "y"], "id": ["a", "b"]}
+    parquet.write_table(arrow.table(rows), tmp_path / "a.parquet")
+    prepare(tmp_path / "a.parquet", tmp_path / "out")
+    report = validate_dir(tmp_path / "out")
+    assert report.utterances == 1 and [row.id for row in report.rejected] == ["a"]
+
+
+@pytest.mark.parametrize("format", ["WAV", "FLAC", "OGG", "MP3", "AIFF", "NIST"])
+def test_a_second_clip_that_is_called_target_is_no_transcript(tmp_path, format):
+    soundfile.write(file := io.BytesIO(), SAMPLES["u00"], RATE, format=format)
+    rows = {"source": [flac("u00")], "target": [file.getvalue()], "words": ["yes"], "id": ["a"]}
+    parquet.write_table(arrow.table(rows), tmp_path / "a.parquet")
+    prepare(tmp_path / "a.parquet", out := tmp_path / "out")
+    assert table(out / "text") == {"a": "yes"}
+    assert (
+        shards.read_from_shard(*place_in_shard(table(out / "target_audio.scp")["a"]))
+        == rows["target"][0]
+    )
 
 
 def test_a_damaged_row_group_costs_only_its_rows(tmp_path):

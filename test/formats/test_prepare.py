@@ -187,6 +187,7 @@ def test_an_empty_table_of_audio_is_named(tmp_path, name):
     [
         "file;text;start;end\na.wav;x;0;0,25\na.wav;y;0,5;1\n",
         "file,text,Start (ms),End (ms)\na.wav,x,0,250\na.wav,y,500,1000\n",
+        "```csv\nfile,text,start,end\na.wav,x,0,0.25\na.wav,y,0.5,1\n```\n",
         "file,text,start,end\n,,s,s\na.wav,x,0,0.25\na.wav,y,0.5,1\n",
         "file;text;start;end;snr\n-;-;[ms];[ms];[dB]\na.wav;x;0;250;9\na.wav;y;500;1000;9\n",
         "file\ttext\tstart_ms\tduration\n\t\tms\t(MS)\na.wav\tx\t0\t250\na.wav\ty\t500\t500\n",

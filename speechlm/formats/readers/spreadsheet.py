@@ -113,7 +113,7 @@ class _Sheet:
             is_comment = line.lstrip('" ').startswith("#" if len(cells) < named else "# ")
             if is_comment and not _AUDIO_NAME.search(line):
                 continue
-            if not any(cells) or tuple(cells) == self._names:
+            if not any(cells) or tuple(cells) == self._names or line.strip() == "```":
                 continue
             if self._is_totals(cells):
                 logger.info(f"{self._path}:{number}: a row of totals is skipped.")

@@ -63,6 +63,7 @@ class _Reader:
                 self._left, self._not_manifests = derived
         if top.is_dir():
             self._weigh_against_clips()
+            self._pass_over(_gzipped_copies(self._left), "gzipped copies of the tars beside them")
             require_all_shards(self._left)
         # Such as a language model's, which may be far larger than the corpus.
         texts = [one for one in self._left if one.depth and _is_text_alone(one)]
@@ -295,6 +296,12 @@ def _require_readable(sources: Iterable[Source]) -> None:
 
 def _is_tar(source: Source) -> bool:
     return source.path.name.lower().endswith(TARS)
+
+
+def _gzipped_copies(sources: list[Source]) -> list[Source]:
+    tars = [one.path for one in sources if one.path.suffix == ".tar"]
+    copies = {tar.with_suffix(suffix) for tar in tars for suffix in TARS[1:]}
+    return [one for one in sources if one.path in copies]
 
 
 def _is_text_alone(source: Source) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError
+from speechlm.formats.audio.decoding import open_bytes
 from speechlm.formats.readers.columns import as_text
 from speechlm.formats.readers.entries import as_id
 from speechlm.formats.readers.fields import Cells, match_fields
@@ -13,6 +14,7 @@ from speechlm.formats.spool import Spool, ordered
 
 # The audio in a shard has been cut already: these say where it came from.
 _OF_THE_SOURCE = "start", "end", "channel"
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class Sample(NamedTuple):
@@ -28,6 +30,9 @@ class Sample(NamedTuple):
 
 
 def lost(shard: Path, cost: str) -> AudioError:
+    with open_bytes(str(shard)) as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            return AudioError(f"the shard is only Git LFS's pointer ({shard}; run `git lfs pull`)")
     return AudioError(f"the shard is damaged or cut off ({shard}; lost: {cost}; fetch it again)")
 
 

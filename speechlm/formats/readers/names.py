@@ -17,6 +17,7 @@ ROLES = {
 HOLD_OUT = re.compile(r"h[eo]ld[ _-]?out", re.IGNORECASE)
 """It is not for training, but may be for validation or for testing."""
 _NUMBER = re.compile(r"[._-]?((part|shard|chunk)[._-]?)?(?<![v0-9])[0-9]+(-of-[0-9]+)?|\.a[a-z]$")
+_HASH = re.compile(r"[._-]?([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,})")
 
 
 def words_of(name: str) -> list[str]:
@@ -51,12 +52,17 @@ def stem_of(name: str) -> str:
     return before + after if dot else name
 
 
+def _without_hash(name: str) -> str:
+    """The stem. Spark, pandas and Hugging Face put a hash in each Parquet file's name."""
+    return _HASH.sub("", stem_of(name)) if suffix_of(name) == "parquet" else stem_of(name)
+
+
 def series_of(name: str) -> str:
     """What the shards of one manifest have in common."""
-    return _NUMBER.sub("", stem_of(name))
+    return _NUMBER.sub("", _without_hash(name))
 
 
 def shape_of(name: str, number: re.Pattern[str] = _NUMBER) -> str:
     """What the manifests of a corpus's sets have in common: the stem without number and role."""
-    stem = number.sub("", stem_of(name))
+    stem = number.sub("", _without_hash(name))
     return re.sub("[a-z]+", lambda word: "" if role_of(word[0]) else word[0], stem)

@@ -3,9 +3,11 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
-from posixpath import basename, splitext
+from posixpath import abspath, basename, splitext
 from typing import Any, Literal
+from urllib.parse import unquote
 
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import in_shard
@@ -119,6 +121,7 @@ class _Reader:
         self._renamed = {
             n: f"{n}_audio" for n in self._embedded if match_fields((n,)).keys() - {"audio"}
         }
+        self._partitions = _partitions(path)
         self._labels = _class_labels(schema)
         dropped = [field.name for field in others if not _is_plain(field.type)]
         log_fates(path.name, dict.fromkeys(dropped, "not kept, as it is no text or number"))
@@ -152,11 +155,21 @@ class _Reader:
             if isinstance(cells.get(column), int):
                 cells[column] = labels.get(cells[column], "")
         audio = str(cells.pop(self._audio[0]) or "")
-        cells = {self._renamed.get(column, column): cell for column, cell in cells.items()}
+        cells = self._partitions | {self._renamed.get(n, n): cell for n, cell in cells.items()}
         stem = splitext(name if self._embedded else audio)[0]
         return Sample(
             str(self._path), row + 1, fault or audio, cells, (basename(stem),), bool(self._embedded)
         )
+
+
+def _partitions(path: Path) -> dict[str, str]:
+    """A partitioned set has these columns only in its folders' names, such as `lang=de`."""
+    cells = {}
+    for folder in takewhile(lambda one: "=" in one.name, Path(abspath(path)).parents):
+        column, _, value = map(unquote, folder.name.partition("="))
+        if "set" not in match_fields((column,)):  # Any folder's name gives that.
+            cells[column] = "" if value == "__HIVE_DEFAULT_PARTITION__" else value
+    return cells
 
 
 def _as_string(value: Any) -> str:

@@ -9,6 +9,7 @@ import shutil
 import tarfile
 import tracemalloc
 import zlib
+from uuid import NAMESPACE_URL, uuid5
 
 import numpy as np
 import pyarrow as arrow
@@ -216,6 +217,56 @@ def test_parquet_text_that_is_stored_as_bytes_is_text(tmp_path, kind):
     assert table(out / "text").items() >= {key: TEXTS[key] for key in keys[1:]}.items()
     (row,) = read_rejections(out / "rejected.tsv")
     assert row.id == keys[0] and "not UTF-8 text (column 'txt'" in row.reason
+
+
+def test_partition_folders_are_columns_and_appended_files_one_set(tmp_path):
+    corpus, out = tmp_path / "rate=2" / "corpus", tmp_path / "out"
+    moods = dict(zip(KEYS, ["so/so", "calm", None] * 4, strict=True))
+    for keys in KEYS[:6], KEYS[6:]:
+        own = {"mood": [moods[key] for key in keys], "lang": ["de"] * 6}
+        rows = parquet.read_table(write_parquet(tmp_path / "a.parquet", keys, **own))
+        parquet.write_to_dataset(rows, corpus, partition_cols=list(own))
+    prepare(corpus, out)
+    assert_holds(out, KEYS)
+    assert table(out / "utt2mood") == {key: mood or "" for key, mood in moods.items()}
+    assert table(out / "utt2lang") == dict.fromkeys(KEYS, "de") and not (out / "utt2rate").exists()
+
+
+@pytest.mark.parametrize(
+    "name", ["part-0000{}-{}-c000.snappy.parquet", "data-0000{}-of-00002-{.hex:.16}.parquet"]
+)
+def test_a_hash_in_each_name_does_not_part_the_shards(tmp_path, name):
+    for number, keys in enumerate([KEYS[:6], KEYS[6:]]):
+        write_parquet(tmp_path / name.format(number, uuid5(NAMESPACE_URL, keys[0])), keys)
+    prepare(tmp_path, tmp_path / "out")
+    assert_holds(tmp_path / "out", KEYS)
+
+
+def test_a_test_set_with_another_hash_is_found_beside_a_named_training_file(tmp_path):
+    write_parquet(tmp_path / "test-00000-of-00001-0c8d2e6f1b77a9e4.parquet", KEYS[8:])
+    train = write_parquet(tmp_path / "train-00000-of-00001-3f2a9c1e7b4d4e0a.parquet", KEYS[:8])
+    prepare_sets(train, tmp_path / "out")
+    assert_holds(tmp_path / "out" / "test", KEYS[8:])
+
+
+@pytest.mark.parametrize("suffix", [".tar.gz", ".tgz"])
+def test_a_shard_that_lies_beside_its_gzipped_copy_is_read_once(tmp_path, suffix):
+    corpus = corpus_of(as_webdataset, tmp_path / "in", {"a": [KEYS[:6], KEYS[6:]]})
+    for tar in sorted(corpus.iterdir()):
+        tar.with_suffix(suffix).write_bytes(gzip.compress(tar.read_bytes()))
+    tar.unlink()
+    prepare(corpus, tmp_path / "out")
+    assert_holds(tmp_path / "out", KEYS)
+
+
+@pytest.mark.parametrize("write", [as_parquet, as_webdataset, as_nemo, as_shar])
+def test_a_shard_that_git_lfs_has_not_fetched_is_listed_with_the_remedy(tmp_path, write):
+    corpus = corpus_of(write, tmp_path / "in", {"train": (KEYS[:6], KEYS[6:])})
+    shard = max(path for path in corpus.rglob("*") if path.suffix in (".tar", ".parquet"))
+    shard.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 9\n")
+    prepare(corpus, tmp_path / "out")
+    assert set(heard(tmp_path / "out")) == set(KEYS[:6])
+    assert "git lfs pull" in read_rejections(tmp_path / "out" / "rejected.tsv")[0].reason
 
 
 def test_an_error_page_among_parquet_clips_costs_its_own_row(tmp_path):

@@ -46,7 +46,7 @@ _FATES = {
     "language": "utt2lang",
     "set": MARKS_TABLE,
 }
-_UNITS = ["", "s", "sec", "secs", "seconds", "ms"]
+TIME_UNITS = ["", "s", "sec", "secs", "seconds", "ms"]
 TIMES = ("start", "end", "duration")
 
 Cells = tuple[str, int, tuple[str, ...], Sequence[Any]]
@@ -66,7 +66,7 @@ def match_fields(names: tuple[str, ...]) -> dict[str, list[int]]:
         positions[_plain(name)].append(position)
     found = {}
     for field, choices in _NAMES.items():
-        units = _UNITS if field in TIMES else [""]
+        units = TIME_UNITS if field in TIMES else [""]
         spellings = (_plain(choice) + unit for choice in choices.split() for unit in units)
         if spelling := next((name for name in spellings if name in positions), None):
             found[field] = positions[spelling]

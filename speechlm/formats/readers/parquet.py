@@ -1,4 +1,4 @@
-"""Parquet files, as Hugging Face's datasets are stored. Listing them leaves their audio unread."""
+"""Parquet files, as Hugging Face's datasets are stored. Listing them decodes no audio."""
 
 import json
 from collections.abc import Iterator
@@ -41,15 +41,20 @@ def _is_plain(kind: Any) -> bool:
     return "binary" not in str(kind)
 
 
-def _schema(file: Any) -> Any:
-    """Some writers store strings as bare bytes. Only the values tell those from audio."""
+def _schema(path: Path) -> Any:
+    """None if the file is damaged. Strings that were stored as bare bytes count as strings."""
     import pyarrow
 
-    schema = file.schema_arrow
-    for number, field in enumerate(schema):
-        if str(field.type) in _BINARY and _is_text(file, field.name):
-            schema = schema.set(number, field.with_type(pyarrow.string()))
-    return schema
+    note_input(path)
+    try:
+        with open_parquet(path) as file:
+            schema = file.schema_arrow
+            for number, field in enumerate(schema):
+                if str(field.type) in _BINARY and _is_text(file, field.name):
+                    schema = schema.set(number, field.with_type(pyarrow.string()))
+            return schema
+    except parquet_errors():
+        return None
 
 
 def _is_text(file: Any, column: str) -> bool:
@@ -70,30 +75,30 @@ def _audio_columns(schema: Any) -> list[str]:
     return list(dict.fromkeys([names[first] for first in at[:1]] + embedded))
 
 
+def _has_samples(schema: Any) -> bool:
+    is_index = "start_byte_offset" in schema.names  # omniio's, which a dataset JSON names.
+    return bool(_audio_columns(schema)) and not is_index
+
+
 def kind_of(path: Path) -> Literal["samples", "archive", "damaged"]:
-    note_input(path)
-    try:
-        with open_parquet(path) as file:
-            schema = _schema(file)
-            is_index = "start_byte_offset" in schema.names  # omniio's, which a dataset JSON names.
-            return "samples" if _audio_columns(schema) and not is_index else "archive"
-    except parquet_errors():
+    if (schema := _schema(path)) is None:
         return "damaged"
+    return "samples" if _has_samples(schema) else "archive"
 
 
 def samples(path: Path) -> Iterator[Sample]:
-    if (kind := kind_of(path)) == "damaged":
+    if (schema := _schema(path)) is None:
         fault = lost(path, f"all of its {path.stat().st_size:,} bytes")
         yield Sample(str(path), 0, fault, {}, (path.name,))
         return
+    if not _has_samples(schema):
+        raise UserError(
+            f"{path}: none of the columns {schema.names[:20]} holds one clip a row, "
+            f"or its file's name. Call that one of: {usual_names('audio')}. Give each clip of "
+            "a list its own row. For omniio's index, name the dataset's JSON."
+        )
     with open_parquet(path) as file:
-        if kind == "archive":
-            raise UserError(
-                f"{path}: none of the columns {file.schema_arrow.names[:20]} holds one clip a row, "
-                f"or its file's name. Call that one of: {usual_names('audio')}. Give each clip of "
-                "a list its own row. For omniio's index, name the dataset's JSON."
-            )
-        reader, first, missing = _Reader(path, file), 0, 0
+        reader, first, missing = _Reader(path, file, schema), 0, 0
         for group in range(file.num_row_groups):
             row, end = first, first + file.metadata.row_group(group).num_rows
             with suppress(*parquet_errors()):
@@ -106,8 +111,8 @@ def samples(path: Path) -> Iterator[Sample]:
 
 
 class _Reader:
-    def __init__(self, path: Path, file: Any) -> None:
-        self._path, self._file, schema = path, file, _schema(file)
+    def __init__(self, path: Path, file: Any, schema: Any) -> None:
+        self._path, self._file = path, file
         self._audio = _audio_columns(schema)
         self._embedded = {
             name: schema.names.index(name)

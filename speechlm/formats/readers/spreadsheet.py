@@ -11,6 +11,7 @@ from speechlm.errors import UserError
 from speechlm.formats.datadir.messages import content_fields
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.fields import (
+    TIME_UNITS,
     TIMES,
     AudioFinder,
     Cells,
@@ -27,7 +28,7 @@ _DELIMITERS = "\t|;,"
 _AUDIO_NAME = re.compile(rf"\w({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\b", re.IGNORECASE)
 _ESCAPED = re.compile(r'"[^"]*+(""[^"]*+)++"')
 _TOTALS = re.compile(r"((grand |sub)?totals?|sum(me)?|gesamt(ergebnis)?)[\d\s.,:]*", re.IGNORECASE)
-_UNIT = re.compile(r"[(\[]?(ms|s|secs?|seconds|k?hz|db|%|-|)[)\]]?", re.IGNORECASE)
+_UNIT = re.compile(rf"[(\[]?({'|'.join(TIME_UNITS)}|k?hz|db|%|-)[)\]]?", re.IGNORECASE)
 _HOW_TO_QUOTE = 'Put a cell that holds quotes in quotes and double those, as in "say ""yes""".'
 
 

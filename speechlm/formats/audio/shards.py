@@ -40,8 +40,19 @@ def open_tar(path: Path | str) -> IO[bytes]:
 def open_parquet(path: Path | str) -> Any:
     import pyarrow.parquet
 
-    # Otherwise a whole row group is loaded, which may be the whole file.
-    return pyarrow.parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+    # Without the buffer a whole row group is loaded, which may be the whole file.
+    file = pyarrow.parquet.ParquetFile(
+        path, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+    )
+    # pyarrow believes a damaged count: rows would vanish, or get the audio of others.
+    if sum(row_group_sizes(file)) != file.metadata.num_rows:
+        file.close()
+        raise ValueError("the counts of rows in its footer disagree")
+    return file
+
+
+def row_group_sizes(file: Any) -> list[int]:
+    return [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
 
 
 def parquet_errors() -> tuple[type[Exception], ...]:
@@ -91,9 +102,7 @@ class _Tar:
 class _Parquet:
     def __init__(self, path: str) -> None:
         self._path, self._file = path, open_parquet(path)
-        metadata = self._file.metadata
-        sizes = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
-        self._firsts = [0, *accumulate(sizes)]
+        self._firsts = [0, *accumulate(row_group_sizes(self._file))]
         self._cells: Iterator[Any] = iter(())
         self._chunk, self._row, self._cell = (-1, -1), -1, _LOST
 

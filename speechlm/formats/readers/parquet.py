@@ -1,6 +1,8 @@
 """Parquet files, as Hugging Face's datasets are stored. Listing them decodes no audio."""
 
 import json
+import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
@@ -11,7 +13,7 @@ from urllib.parse import unquote
 
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import in_shard
-from speechlm.formats.audio.shards import open_parquet, parquet_errors
+from speechlm.formats.audio.shards import open_parquet, parquet_errors, row_group_sizes
 from speechlm.formats.readers.columns import log_fates
 from speechlm.formats.readers.embedded import Sample, lost
 from speechlm.formats.readers.fields import match_fields, usual_names
@@ -99,8 +101,8 @@ def samples(path: Path) -> Iterator[Sample]:
         )
     with open_parquet(path) as file:
         reader, first, missing = _Reader(path, file, schema), 0, 0
-        for group in range(file.num_row_groups):
-            row, end = first, first + file.metadata.row_group(group).num_rows
+        for group, size in enumerate(row_group_sizes(file)):
+            row, end = first, first + size
             with suppress(*parquet_errors()):
                 for record in reader.records(group):
                     yield reader.sample(row, record)
@@ -108,6 +110,21 @@ def samples(path: Path) -> Iterator[Sample]:
             first, missing = end, missing + end - row
     if missing:
         yield Sample(str(path), 0, lost(path, f"{missing} of its {first} rows"), {}, (path.name,))
+
+
+def _may_have_nulls(metadata: Any, column: str) -> bool:
+    """A child reads the footer's statistics, since pyarrow aborts the process on damaged ones."""
+    if child := os.fork():
+        return os.waitpid(child, 0)[1] != 0
+    try:
+        os.close(2)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        chunks = (group.column(n) for group in groups for n in range(group.num_columns))
+        nulls = {one.statistics.null_count for one in chunks if one.path_in_schema == column}
+        os._exit(bool(nulls - {0}))
+    finally:
+        os._exit(1)
 
 
 class _Reader:
@@ -121,7 +138,12 @@ class _Reader:
         }
         others = [field for field in schema if field.name not in self._embedded]
         self._columns = [field.name for field in others if _is_plain(field.type)]
-        self._with_paths = [n for n in self._embedded if "path" in _parts(schema.field(n).type)]
+        # A row without bytes names a file. Only then are they read, to find which rows those are.
+        self._columns += [
+            name if _may_have_nulls(file.metadata, f"{name}.bytes") else f"{name}.path"
+            for name in self._embedded
+            if "path" in _parts(schema.field(name).type)
+        ]
         # A second clip may be called `target`, as a transcript may.
         self._renamed = {
             n: f"{n}_audio" for n in self._embedded if match_fields((n,)).keys() - {"audio"}
@@ -132,16 +154,11 @@ class _Reader:
         log_fates(path.name, dict.fromkeys(dropped, "not kept, as it is no text or number"))
 
     def records(self, group: int) -> Iterator[dict[str, Any]]:
-        metadata = self._file.metadata.row_group(group)
-        chunks = map(metadata.column, range(metadata.num_columns))
-        nulls = {one.path_in_schema: one.statistics and one.statistics.null_count for one in chunks}
-        # A row without bytes names a file. Only then are they read, to find which rows those are.
-        parts = [n if nulls.get(f"{n}.bytes", 0) != 0 else f"{n}.path" for n in self._with_paths]
-        if not (columns := self._columns + parts):
-            yield from ({} for _ in range(metadata.num_rows))
+        if not self._columns:
+            yield from ({} for _ in range(self._file.metadata.row_group(group).num_rows))
             return
-        size = 8 if set(parts) & set(self._embedded) else _ROWS_AT_ONCE
-        for batch in self._file.iter_batches(size, [group], columns, use_threads=False):
+        size = 8 if set(self._columns) & set(self._embedded) else _ROWS_AT_ONCE
+        for batch in self._file.iter_batches(size, [group], self._columns, use_threads=False):
             yield from batch.to_pylist()
 
     def sample(self, row: int, record: dict[str, Any]) -> Sample:

@@ -18,6 +18,7 @@ import pytest
 import soundfile
 import toy
 from sample_data import json_lines, save_wav, snapshot, table, write_files
+from support import speechlm
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import loading, shards
@@ -27,6 +28,7 @@ from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import read_rejections
 from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import prepare
+from speechlm.formats.readers import parquet as parquet_reader
 from speechlm.formats.splitting import prepare_sets
 from speechlm.stages import s4_tokenize
 from speechlm.stages.common import pipeline
@@ -298,6 +300,56 @@ def test_a_damaged_row_group_costs_only_its_rows(tmp_path):
     prepare(path, tmp_path / "out")
     report = validate_dir(tmp_path / "out")
     assert report.utterances == 8 and {row.id for row in report.rejected} == set(KEYS[4:8])
+
+
+def test_statistics_on_which_pyarrow_aborts_cost_only_their_row_group(tmp_path):
+    path = write_parquet(tmp_path / "a.parquet", KEYS)
+    # In Thrift: how many cells lack the struct, lack its bytes, and have them.
+    histogram = b"\x19\x36\x00\x00\x08"
+    path.write_bytes(path.read_bytes().replace(histogram, b"\x19\x26\x00\x88\x00", 1))
+    result = speechlm("prepare", path, tmp_path / "out")
+    assert result.returncode == 0 and "terminate" not in result.stderr
+    assert_holds(tmp_path / "out", KEYS[4:])
+    (row,) = read_rejections(tmp_path / "out" / "rejected.tsv")
+    assert "lost: 4 of its 12 rows" in row.reason
+
+
+@pytest.mark.parametrize("count", [0, 3, 5, -4])
+def test_a_damaged_count_of_rows_is_listed(tmp_path, count):
+    corpus = corpus_of(as_parquet, tmp_path / "in", {"train": (KEYS[:4], KEYS[4:])})
+    content = bytearray((path := max(corpus.iterdir())).read_bytes())
+    # In Thrift: a row group's 4 rows, and then its offset of 4.
+    content[content.rindex(b"\x16\x08\x26\x08\x16") + 1] = count << 1 ^ count >> 63
+    path.write_bytes(content)
+    assert parquet.read_metadata(path).row_group(0).num_rows == count
+    prepare(corpus, tmp_path / "out")
+    assert_holds(tmp_path / "out", KEYS[:4])
+    (row,) = read_rejections(tmp_path / "out" / "rejected.tsv")
+    assert path.name in row.reason and "lost: all" in row.reason
+
+
+@pytest.mark.parametrize("damaged", [TEXTS[KEYS[5]].encode(), flac(KEYS[5])], ids=["text", "audio"])
+def test_a_parquet_page_that_fails_its_checksum_is_not_used(tmp_path, damaged):
+    rows = parquet.read_table(path := write_parquet(tmp_path / "a.parquet", KEYS))
+    plain = {"compression": "none", "write_statistics": False}
+    parquet.write_table(rows, path, row_group_size=4, write_page_checksum=True, **plain)
+    # In FLAC, these are the last bytes of a digest that no decoder checks.
+    path.write_bytes(path.read_bytes().replace(damaged[:42], damaged[:42][:-2] + b"xx"))
+    prepare(path, tmp_path / "out")
+    report = validate_dir(tmp_path / "out", tmp_path / "dump")
+    assert_holds(tmp_path / "dump", KEYS[:4] + KEYS[8:])
+    assert report.rejected and all("damaged" in row.reason for row in report.rejected)
+
+
+def test_stage_1_reads_no_audio_of_a_parquet_file_whose_rows_all_have_it(tmp_path):
+    audio = [{"bytes": random.Random(key).randbytes(300_000), "path": key} for key in KEYS]
+    path = write_parquet(tmp_path / "a.parquet", KEYS, audio=audio)
+    tracemalloc.start()
+    try:
+        assert len(list(parquet_reader.samples(path))) == 12
+        assert tracemalloc.get_traced_memory()[1] < 300_000
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("write", [as_parquet, as_gzipped_webdataset])

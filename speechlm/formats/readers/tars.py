@@ -5,10 +5,11 @@ Nothing is unpacked, so a member's name is only ever an id or a column.
 
 import json
 import logging
+import os
 import re
 import tarfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import groupby, islice
 from pathlib import Path
 from posixpath import basename, dirname, splitext
@@ -89,12 +90,24 @@ def members(path: Path) -> Iterator[Member | AudioError]:
         yield lost(path, f"the files in {skipped:,} bytes of it; {count} others were read")
 
 
+def _garbled(path: Path) -> AudioError | None:
+    """gzip's checksum covers the whole, so any file in it may be the wrong one. Not so a cut."""
+    try:
+        with suppress(EOFError), open_tar(path) as file:
+            file.seek(0, os.SEEK_END)
+    except BAD_GZIP as error:
+        if not str(error).startswith("Not a gzipped file"):  # Bytes after a sound end.
+            return lost(path, "all of it, since gzip cannot tell which files are garbled")
+    return None
+
+
 def kind_of(path: Path) -> Literal["samples", "audio", "archive", "damaged"]:
     """`samples` have text or JSON beside each clip; an `archive` holds a corpus of its own."""
     with closing(members(path)) as found:  # type: ignore[type-var]
-        head = [one for one in islice(found, _MEMBERS_TO_TELL_BY) if isinstance(one, Member)]
+        first = list(islice(found, _MEMBERS_TO_TELL_BY))
+    head = [one for one in first if isinstance(one, Member)]
     clips = [one for one in head if one.is_audio]
-    if not head:
+    if not head or (head != first and _garbled(path)):
         return "damaged"
     if len(clips) == len(head) or _shar_cuts(path):
         return "audio"
@@ -119,7 +132,10 @@ def audio_by_name(path: Path) -> tuple[DiskTable, AudioError | None]:
             elif one.is_audio:
                 yield splitext(one.name)[0].removeprefix("./"), one.location
 
-    return DiskTable(rows()), next(iter(faults), None)
+    clips = DiskTable(rows())
+    if faults and (fault := _garbled(path)):
+        return DiskTable(()), fault
+    return clips, next(iter(faults), None)
 
 
 def samples(path: Path) -> Iterator[Sample]:
@@ -139,8 +155,11 @@ def samples(path: Path) -> Iterator[Sample]:
             else:
                 yield one.name.removesuffix(_suffixes(one.name)), number, one
 
-    # Sorted, since plain tar does not keep a sample's files together.
-    for _, group in groupby(ordered(keyed()), key_of):
+    found = ordered(keyed())  # Plain tar does not keep a sample's files together.
+    if faults and (fault := _garbled(path)):
+        yield Sample(str(path), 0, fault, {}, (path.name,))
+        return
+    for _, group in groupby(found, key_of):
         own = [(number, one) for _, number, one in group]
         clips = [(number, one) for number, one in own if one.is_audio]
         stems = {splitext(one.name)[0] for _, one in clips}

@@ -195,6 +195,26 @@ def test_damage_in_a_gzipped_tar_costs_no_file_before_it(tmp_path, ending):
             shards.read_from_shard(str(path), len(first), len(second))
 
 
+@pytest.mark.parametrize("write", [as_gzipped_webdataset, as_gzipped_nemo])
+@pytest.mark.parametrize("damage", ["in a clip", "in the stream", "after the end"])
+def test_nothing_is_used_of_a_gzipped_tar_that_may_be_garbled(tmp_path, write, damage):
+    corpus = corpus_of(write, tmp_path / "in", {"train": (KEYS[:6], KEYS[6:])})
+    shard, clip = max(corpus.rglob("*.gz")), flac(KEYS[7])
+    stored = gzip.compress(gzip.decompress(shard.read_bytes()), 0)
+    damaged = {
+        "in a clip": stored.replace(clip, clip[:-1] + b"x"),
+        "in the stream": stored[:10] + b"\0" + stored[11:-8] + b"\xff" * 8,
+        "after the end": stored + b"<html>",
+    }
+    shard.write_bytes(damaged[damage])
+    prepare(corpus, out := tmp_path / "out")
+    if damage == "after the end":
+        assert_holds(out, KEYS)
+    else:
+        assert set(heard(out)) == set(KEYS[:6])
+        assert "lost: all of it" in read_rejections(out / "rejected.tsv")[0].reason
+
+
 def test_a_gzipped_tar_can_be_read_in_any_order(tmp_path):
     content = random.Random(0).randbytes(2_000_000)
     (path := tmp_path / "a.tgz").write_bytes(gzip.compress(content, 1))

@@ -192,6 +192,11 @@ def test_an_empty_table_of_audio_is_named(tmp_path, name):
         "file;text;start;end;snr\n-;-;[ms];[ms];[dB]\na.wav;x;0;250;9\na.wav;y;500;1000;9\n",
         "file\ttext\tstart_ms\tduration\n\t\tms\t(MS)\na.wav\tx\t0\t250\na.wav\ty\t500\t500\n",
         "file,text,start_ms,end\n,,-,sec\na.wav,x,0,0.25\na.wav,y,500,1\n",
+        "file,text,start_msec,End in milliseconds\na.wav,x,0,250\na.wav,y,500,1000\n",
+        "file,text,start,end,f0\npath,words,msec,millis,Bark\na.wav,x,0,250,9\na.wav,y,500,1e3,9\n",
+        "file,text,Start (m:s),End (h:mm:ss)\na.wav,x,0:00,0:00:00.25\na.wav,y,0:00.5,0:00:01\n",
+        "file,text,start,end\n,,mm:ss,mm:ss\na.wav,x,0:00,0:00.25\na.wav,y,0:00.5,0:01\n",
+        "file,text,start_sample,start,end\na.wav,x,0,0,0.25\na.wav,y,4000,0.5,1\n",
         "file,text,start,end\na.wav,x,0:00:00,0:00:00.25\na.wav,y,0:00.5,0:01\n",
         json_lines(
             [
@@ -207,12 +212,28 @@ def test_times_become_segments(prepared, content):
     assert not (output / "rejected.tsv").exists()
 
 
+def test_samples_that_say_where_each_clip_was_cut_from_are_only_a_column(prepared):
+    output = prepared("id,file,text,start_sample\nu,a.wav,x,70\nv,b.wav,y,9\nw,b.wav,z,9\n")
+    assert table(output / "utt2start_sample") == {"u": "70", "v": "9", "w": "9"}
+    assert not (output / "segments").exists()
+
+
+def test_a_clip_with_a_unit_for_its_time_is_listed(prepared):
+    output = prepared("file,text,start\na.wav,x,ms\nb.wav,y,0.5\n")
+    assert list(table(output / "segments").values()) == ["b 0.5 -1"]
+    assert "start is 'ms'" in (output / "rejected.tsv").read_text()
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("path,text\na.wav,yes, please\n", ":2: .*more cells"),
         ("path,text,end_s\n,,ms\na.wav,x,1\n", ":2: 'end_s' is given the unit 'ms'"),
         ("path,text,end_ms\n,,s\na.wav,x,1\n", ":2: 'end_ms' is given the unit 's'"),
+        ("path,text,end\n,,min\na.wav,x,1\n", ":2: 'end' is given the unit 'min', which is not"),
+        ("path,text,start\n,,[samples]\na.wav,x,1\n", ":2: .*'samples'.* in seconds"),
+        ("id,path,text,start_frame\nu,a.wav,x,0\nw,b.wav,z,0\nv,a.wav,y,5\n", ":4: 'start_frame'"),
+        ("path,text,start,duration_min\na.wav,x,0,.01\na.wav,y,1,.01\n", ":3: 'duration_min' div"),
         ("path,text,speaker\na.wav,x,\nb.wav,yes, please,\n", ":3: .*more cells"),
         ('path,text\na.wav,"opens\nb.wav,closes"\n', ":2: .*quote"),
         ('path\ttext\na.wav\t"Open\nb.wav\t"say ""hi"""\n', ":3: .*as in CSV, but line 2"),

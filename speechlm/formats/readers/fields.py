@@ -1,12 +1,11 @@
 """From a row with named cells to an `Entry`. JSON keys and spreadsheet columns share the names."""
 
-import math
 import os
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,8 @@ from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.channels import counted_from_zero, names_no_channels, parse_channel
 from speechlm.formats.readers.columns import as_text, cells_of, log_fates
 from speechlm.formats.readers.entries import Entry
-from speechlm.formats.spool import Spool, key_of
+from speechlm.formats.readers.times import HOW_TO_CONVERT, REFUSED_UNITS, UNITS, plain_name, seconds
+from speechlm.formats.spool import Spool, key_of, ordered
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_text
 
 # Compared without case, spaces and punctuation. Where several occur, the earliest here wins.
@@ -46,16 +46,20 @@ _FATES = {
     "language": "utt2lang",
     "set": MARKS_TABLE,
 }
-TIME_UNITS = ["", "s", "sec", "secs", "seconds", "ms"]
 TIMES = ("start", "end", "duration")
 
 Cells = tuple[str, int, tuple[str, ...], Sequence[Any]]
 """A manifest, the position of a row in it, and that row's names and values."""
 
 
-@lru_cache(maxsize=256)
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.casefold())
+def _spellings(field: str, units: tuple[str, ...]) -> Iterator[str]:
+    """Such as `start_ms` and `Start in seconds`."""
+    for choice, joint, unit in product(_NAMES[field].split(), ("", "in"), units):
+        if unit or not joint:
+            yield plain_name(choice) + joint + unit
+
+
+_UNREAD_TIMES = {name: field for field in TIMES for name in _spellings(field, REFUSED_UNITS)}
 
 
 @lru_cache(maxsize=256)
@@ -63,11 +67,10 @@ def match_fields(names: tuple[str, ...]) -> dict[str, list[int]]:
     """For each field that is there, its positions in `names`: several if a name is repeated."""
     positions = defaultdict(list)
     for position, name in enumerate(names):
-        positions[_plain(name)].append(position)
+        positions[plain_name(name)].append(position)
     found = {}
-    for field, choices in _NAMES.items():
-        units = TIME_UNITS if field in TIMES else [""]
-        spellings = (_plain(choice) + unit for choice in choices.split() for unit in units)
+    for field in _NAMES:
+        spellings = _spellings(field, UNITS if field in TIMES else ("",))
         if spelling := next((name for name in spellings if name in positions), None):
             found[field] = positions[spelling]
     return found
@@ -108,25 +111,6 @@ class AudioFinder:
         if found := self.find(name):
             return found
         return name if is_url(name) else os.path.join(self._folder, name)
-
-
-def seconds(value: Any, name: str) -> float | None:
-    """A time given as a number, or as hours:minutes:seconds. None if there is none."""
-    if value is None or value == "":
-        return None
-    total = 0.0
-    try:
-        for part in str(value).split(":", 2):
-            total = 60 * total + float(part)
-    except ValueError:
-        total = math.nan
-    if not abs(total) < 1e12:
-        raise UserError(f"a time is not in seconds, such as 1.5 ({name} is {str(value)[:40]!r})")
-    return total * (0.001 if in_milliseconds(name) else 1.0)
-
-
-def in_milliseconds(name: str) -> bool:
-    return _plain(name).endswith("ms")
 
 
 def scalar(value: Any, name: str) -> str:
@@ -175,15 +159,36 @@ class _Row:
 def entries_of(cells: Iterable[Cells]) -> Iterator[Entry]:
     """Read the rows of a manifest's shards."""
     spool = Spool(cells)
-    headers = (names for names, _ in groupby(names for _, _, names, _ in spool))
-    fields = {n[at[0]]: field for n in headers for field, at in match_fields(n).items()}
+    fields: dict[str, str] = {}
+    in_other_units: dict[str, str] = {}
+    for names, _ in groupby(names for _, _, names, _ in spool):
+        fields |= {names[at[0]]: field for field, at in match_fields(names).items()}
+        in_other_units |= {n: field for n in names if (field := _UNREAD_TIMES.get(plain_name(n)))}
     present = set(fields.values())
+    for name, field in in_other_units.items():
+        if present.isdisjoint({field} if field == "start" else {"end", "duration"}):
+            _refuse_if_it_divides(spool, name)
     if "channel" in present and names_no_channels(_Row(row).cell("channel") for row in spool):
         present.remove("channel")
     fates = {n: _FATES.get(f, "segments, for parts") for n, f in fields.items() if f in present}
     log_fates(f"The columns of {next(map(key_of, spool), '')}", fates)
     entries = _entries(spool, present)
     return counted_from_zero(entries) if "channel" in present else entries
+
+
+def _refuse_if_it_divides(spool: Spool, name: str) -> None:
+    """Each row would get the whole recording. With a clip to each, such times are only a note."""
+    rows = ordered(
+        (row.cell("audio"), row.manifest, row.position, row.cell("start"), row.columns.get(name))
+        for row in map(_Row, spool)
+        if row.cell("audio")
+    )
+    for (audio, manifest, _, *times), (*recording, position, start, time) in pairwise(rows):
+        if recording == [audio, manifest] and times != [start, time]:
+            raise UserError(
+                f"{manifest}:{position}: {name!r} divides a recording, in a unit that is not read. "
+                f"{HOW_TO_CONVERT}, or rename the column to ignore it."
+            )
 
 
 def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:

@@ -17,10 +17,11 @@ from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.listing import MANIFEST_NAME, paths_in
 from speechlm.formats.readers.columns import cells_of
 from speechlm.formats.readers.entries import Entry
-from speechlm.formats.readers.fields import AudioFinder, scalar, seconds
+from speechlm.formats.readers.fields import AudioFinder, scalar
 from speechlm.formats.readers.json_manifest import first_record, is_manifest
 from speechlm.formats.readers.names import role_of, series_of
 from speechlm.formats.readers.tars import audio_by_name
+from speechlm.formats.readers.times import seconds
 from speechlm.formats.spool import ordered
 from speechlm.text_files import note_input
 

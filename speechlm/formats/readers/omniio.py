@@ -16,7 +16,8 @@ from speechlm.formats.datadir.messages import Turn, parse_messages
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.readers.entries import Entry, as_id
-from speechlm.formats.readers.fields import scalar, seconds
+from speechlm.formats.readers.fields import scalar
+from speechlm.formats.readers.times import seconds
 from speechlm.text_files import MAX_LINE_CHARACTERS, note_input, parse_json
 
 COLUMNS = "utt_id", "path", "start_byte_offset", "file_size_bytes"

@@ -10,7 +10,8 @@ from typing import Any
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.decoding import open_recording
-from speechlm.formats.readers.fields import AudioFinder, Cells, seconds
+from speechlm.formats.readers.fields import AudioFinder, Cells
+from speechlm.formats.readers.times import seconds
 
 _NAMES = "wav", "start", "stop", "duration"
 _USUAL_SECONDS = 30

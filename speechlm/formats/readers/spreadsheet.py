@@ -10,14 +10,13 @@ from pathlib import Path
 from speechlm.errors import UserError
 from speechlm.formats.datadir.messages import content_fields
 from speechlm.formats.listing import AUDIO_SUFFIXES
-from speechlm.formats.readers.fields import (
-    TIME_UNITS,
-    TIMES,
-    AudioFinder,
-    Cells,
+from speechlm.formats.readers.fields import TIMES, AudioFinder, Cells, match_fields, usual_names
+from speechlm.formats.readers.times import (
+    HOW_TO_CONVERT,
+    REFUSED_UNITS,
+    UNITS,
     in_milliseconds,
-    match_fields,
-    usual_names,
+    plain_name,
 )
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_lines, read_raw_lines
 
@@ -28,7 +27,6 @@ _DELIMITERS = "\t|;,"
 _AUDIO_NAME = re.compile(rf"\w({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\b", re.IGNORECASE)
 _ESCAPED = re.compile(r'"[^"]*+(""[^"]*+)++"')
 _TOTALS = re.compile(r"((grand |sub)?totals?|sum(me)?|gesamt(ergebnis)?)[\d\s.,:]*", re.IGNORECASE)
-_UNIT = re.compile(rf"[(\[]?({'|'.join(TIME_UNITS)}|k?hz|db|%|-)[)\]]?", re.IGNORECASE)
 _HOW_TO_QUOTE = 'Put a cell that holds quotes in quotes and double those, as in "say ""yes""".'
 
 
@@ -119,8 +117,8 @@ class _Sheet:
             if self._is_totals(cells):
                 logger.info(f"{self._path}:{number}: a row of totals is skipped.")
                 continue
-            if all(map(_UNIT.fullmatch, cells)) and any(cells[n] for n in times if n < len(cells)):
-                names = self._with_units(number, cells, times)
+            if units := self._units_in(cells, times):
+                names = self._with_units(number, units)
                 logger.info(f"{self._path}:{number}: this row is read as the columns' units.")
                 continue
             # A delimiter at the end of every row is harmless; one more in some rows shifts cells.
@@ -136,18 +134,28 @@ class _Sheet:
                     cells[column] = cells[column].replace(",", ".")
             yield str(self._path), number, names, cells
 
-    def _with_units(self, line: int, units: list[str], times: list[int]) -> tuple[str, ...]:
-        """The names, with `ms` added to times that a row of units gives in milliseconds."""
+    def _units_in(self, cells: list[str], times: list[int]) -> dict[int, str]:
+        """By column, if this is a row of units."""
+        units = {}
+        for column in times:
+            if unit := plain_name("".join(cells[column : column + 1])):
+                if unit not in UNITS and unit not in REFUSED_UNITS:
+                    return {}
+                units[column] = unit
+        audio = dict(enumerate(cells)).get(self._fields["audio"]) if units else None
+        return {} if audio and self._is_audio(audio) else units
+
+    def _with_units(self, line: int, units: dict[int, str]) -> tuple[str, ...]:
+        """The names, with `ms` added to times that are in milliseconds."""
         names = list(self._names)
-        for column, unit in enumerate(cell.lower().strip("([-])") for cell in units):
-            if column in times and unit:
-                if unit == "ms" and match_fields((name := f"{names[column]} (ms)",)):
-                    names[column] = name
-                if in_milliseconds(names[column]) != (unit == "ms"):
-                    cause = (
-                        f"{names[column]!r} is given the unit {unit!r}, but its name has another"
-                    )
-                    raise self._error(line, f"{cause}. Correct one of the two.")
+        for column, unit in units.items():
+            given = f"{names[column]!r} is given the unit {unit!r}"
+            if unit in REFUSED_UNITS:
+                raise self._error(line, f"{given}, which is not read. {HOW_TO_CONVERT}.")
+            if in_milliseconds(unit) and match_fields((name := f"{names[column]} (ms)",)):
+                names[column] = name
+            if in_milliseconds(names[column]) != in_milliseconds(unit):
+                raise self._error(line, f"{given}, but its name has another. Correct one of them.")
         return tuple(names)
 
     def _is_totals(self, cells: list[str]) -> bool:

@@ -59,6 +59,9 @@ def _spellings(field: str, units: tuple[str, ...]) -> Iterator[str]:
             yield plain_name(choice) + joint + unit
 
 
+_SPELLINGS = {
+    field: list(_spellings(field, UNITS if field in TIMES else ("",))) for field in _NAMES
+}
 _UNREAD_TIMES = {name: field for field in TIMES for name in _spellings(field, REFUSED_UNITS)}
 
 
@@ -69,8 +72,7 @@ def match_fields(names: tuple[str, ...]) -> dict[str, list[int]]:
     for position, name in enumerate(names):
         positions[plain_name(name)].append(position)
     found = {}
-    for field in _NAMES:
-        spellings = _spellings(field, UNITS if field in TIMES else ("",))
+    for field, spellings in _SPELLINGS.items():
         if spelling := next((name for name in spellings if name in positions), None):
             found[field] = positions[spelling]
     return found

@@ -49,6 +49,11 @@ def _split(line: str, delimiter: str) -> list[str]:
     return [cell.strip().strip('"') for cell in line.split(delimiter)]
 
 
+def _cell(cells: list[str], column: int) -> str:
+    """A row may be shorter than the header."""
+    return cells[column] if column < len(cells) else ""
+
+
 def _asks(names: tuple[str, ...]) -> bool:
     return "question" in content_fields(dict.fromkeys(names, ""))
 
@@ -138,12 +143,11 @@ class _Sheet:
         """By column, if this is a row of units."""
         units = {}
         for column in times:
-            if unit := plain_name("".join(cells[column : column + 1])):
+            if unit := plain_name(_cell(cells, column)):
                 if unit not in UNITS and unit not in REFUSED_UNITS:
                     return {}
                 units[column] = unit
-        audio = dict(enumerate(cells)).get(self._fields["audio"]) if units else None
-        return {} if audio and self._is_audio(audio) else units
+        return {} if units and self._has_audio(cells) else units
 
     def _with_units(self, line: int, units: dict[int, str]) -> tuple[str, ...]:
         """The names, with `ms` added to times that are in milliseconds."""
@@ -162,10 +166,12 @@ class _Sheet:
         """A word such as Total, and numbers. But the word may be what was said or asked."""
         if not _TOTALS.fullmatch(" ".join(filter(None, cells))):
             return False
-        own = dict(enumerate(cells))
-        audio, text = own.get(self._fields["audio"]), own.get(self._fields.get("text", -1), "")
-        is_content = _asks(self._names) or _TOTALS.fullmatch(text)
-        return not (is_content or (audio and self._is_audio(audio)))
+        is_said = "text" in self._fields and _TOTALS.fullmatch(_cell(cells, self._fields["text"]))
+        return not (_asks(self._names) or is_said or self._has_audio(cells))
+
+    def _has_audio(self, cells: list[str]) -> bool:
+        name = _cell(cells, self._fields["audio"])
+        return bool(name) and self._is_audio(name)
 
     def _is_csv(self) -> bool:
         """Tabs and | are also used without quoting. Then quotes belong to the transcript."""

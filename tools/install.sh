@@ -73,5 +73,9 @@ fi
 # The tests stay with the usual numpy, which its pin would replace. The extra has what else it needs.
 if [[ ,${extras}, == *,test,* ]]; then
     step "Voxtral's tokenizer" "${pip[@]}" --constraint tools/constraints.txt --no-deps mistral-common
+    # Its interpreter runs the GPU's kernels in the tests. A torch for GPUs brings its own version.
+    if ! "${venv}/bin/python" -m pip show --quiet triton 2> /dev/null; then
+        step "Triton" "${pip[@]}" triton==3.7.1
+    fi
 fi
 for extra in base "$@"; do echo "${wanted}" > "${venv}/.installed-${extra}"; done

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from speechlm.generate.beam import Beam
 from speechlm.generate.hypothesis import Hypothesis
-from speechlm.generate.output import Head, Output, Predictor
+from speechlm.generate.output import Block, Output, Predictor
 from speechlm.generate.sampling import Sampler
 from speechlm.uploading import on_device
 
@@ -61,11 +60,12 @@ class Batch:
         for writing in self._writings.values():
             groups[writing.kind].append(writing)
         parents: list[int] = []
-        blocks: list[tuple[Head, np.ndarray]] = []
-        ended = {}
+        blocks: list[Block] = []
+        ended, is_ahead = {}, len(groups) == 1 and self._may_run_ahead()
         for group in groups.values():
             searches = [one.search for one in group]
-            grown = searches[0].step(searches, partial(self._log_probs, group))
+            meanwhile = [partial(self._run_ahead, group)] * is_ahead
+            grown = searches[0].step(searches, partial(self._log_probs, group), *meanwhile)
             for writing, (kept, cells) in zip(group, grown, strict=True):
                 output = writing.output
                 if not kept:
@@ -80,14 +80,28 @@ class Batch:
             if rows := [row for _, cells in grown for row in cells]:
                 for prompt in range(len(group[0].sequences)):
                     blocks.append((group[0].output.head, np.array(rows)))
-                    places = count(len(parents))
-                    for writing, (kept, _) in zip(group, grown, strict=True):
-                        parents += [writing.sequences[prompt][number] for number in kept]
-                        writing.sequences[prompt] = list(islice(places, len(kept)))
-        if self._sequences:
+                    _renumber(group, prompt, [kept for kept, _ in grown], parents)
+        if is_ahead and len(parents) < self._sequences:
+            self.predictor.keep(np.array(parents, np.int64))
+        elif self._sequences and not is_ahead:
             self.predictor.advance(np.array(parents, np.int64), blocks)
         self._sequences = len(parents)
         return ended
+
+    def _may_run_ahead(self) -> bool:
+        searches = (one.search for one in self._writings.values())
+        return self.predictor.runs_ahead and all(
+            isinstance(search, Sampler) and search.keeps_choices() for search in searches
+        )
+
+    def _run_ahead(self, group: list[_Writing], choices: Tensor) -> None:
+        """As if all went on, so that the device has work while the host finds out which do."""
+        parents: list[int] = []
+        for prompt in (prompts := range(len(group[0].sequences))):
+            _renumber(group, prompt, [[0]] * len(group), parents)
+        blocks = [(group[0].output.head, choices)] * len(prompts)
+        self.predictor.advance(np.array(parents, np.int64), blocks)
+        self._sequences = len(parents)
 
     def _log_probs(self, group: list[_Writing], chosen: Tensor | None) -> Tensor:
         first = group[0].output
@@ -103,6 +117,15 @@ class Batch:
         other = on_device(np.concatenate(others)[:, None], log_probs.device)
         joint = (1 - first.search.ctc_weight) * log_probs + first.search.ctc_weight * other
         return joint.masked_fill(log_probs.isinf(), -torch.inf)
+
+
+def _renumber(
+    group: list[_Writing], prompt: int, kept: list[list[int]], parents: list[int]
+) -> None:
+    """The hypotheses that each keeps take the next sequences. Their old ones join `parents`."""
+    for writing, own in zip(group, kept, strict=True):
+        parents += [writing.sequences[prompt][number] for number in own]
+        writing.sequences[prompt] = list(range(len(parents) - len(own), len(parents)))
 
 
 def _kind(output: Output) -> tuple:

@@ -59,12 +59,20 @@ Job = Generator[Sequence[Output], list[list[Hypothesis]], None]
 # A search's log-probabilities: first for None, and then for the streams chosen, while any are left.
 Predict = Callable[[Tensor | None], Tensor]
 
+# A head's (sequences, streams) cells, as an array; or as a tensor, if a predictor `runs_ahead`.
+Block = tuple[Head, Any]
+
 
 class Predictor(ABC):
     """Next-token probabilities for a list of sequences that join, grow, fork and end."""
 
     prefill_size = 2048
     """Prompts of about this many positions are read between two steps."""
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether `advance` now takes cells on the device, so that the host need not read them."""
+        return False
 
     def slots(self, outputs: Sequence[Output]) -> float:
         """What they take of `decode.batch_size`, if they run together."""
@@ -90,9 +98,13 @@ class Predictor(ABC):
         """If `log_probs` gave the first stream alone: the one after the (sequences, n) `chosen`."""
         raise NotImplementedError
 
-    def advance(self, parents: np.ndarray, blocks: Sequence[tuple[Head, np.ndarray]]) -> None:
+    def advance(self, parents: np.ndarray, blocks: Sequence[Block]) -> None:
         """Sequence i becomes the old `parents[i]`, followed by row i of the blocks of cells.
 
         With no parents, all end.
         """
+        raise NotImplementedError
+
+    def keep(self, sequences: np.ndarray) -> None:
+        """If it `runs_ahead`: the others turn out to have ended a token ago."""
         raise NotImplementedError

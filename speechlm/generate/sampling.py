@@ -1,6 +1,6 @@
 """Greedy search and sampling, over one stream or several."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from speechlm.config import SearchConfig
 from speechlm.generate.hypothesis import Hypothesis, scored
 from speechlm.generate.output import Output, Predict
 from speechlm.sequence.delay import EMPTY, extra_rows, undo_delay
-from speechlm.uploading import on_device
+from speechlm.uploading import fetching, on_device
 
 
 class Sampler:
@@ -20,18 +20,27 @@ class Sampler:
         self._output, self._bounds = output, output.bounds
         self._delays = np.array(output.head.delays)
         self._extra_rows = extra_rows(self._delays)
+        self._first_free_row = len(output.bounds.given) + max(output.head.delays)
         self._generator = np.random.default_rng(output.seed) if output.search.temperature else None
         self._rows: list[list[int]] = []
         self._frames, self._log_prob, self._cut_off = output.bounds.max_frames, 0.0, False
 
     @staticmethod
-    def step(samplers: Sequence["Sampler"], predict: Predict) -> list[tuple[list[int], list]]:
-        """For each, the parents and the cells of the hypotheses that go on: one or none."""
+    def step(
+        samplers: Sequence["Sampler"],
+        predict: Predict,
+        meanwhile: Callable[[Tensor], None] | None = None,
+    ) -> list[tuple[list[int], list]]:
+        """For each, the parents and the cells of the hypotheses that go on: one or none.
+
+        `meanwhile` is given the choices before the host has read them.
+        """
         output = samplers[0]._output
         allowed = log_probs = predict(None)
         if early := [number for number, one in enumerate(samplers) if not one._may_end()]:
             allowed = log_probs.clone()
-            allowed[on_device(np.array(early), allowed.device), 0, output.head.end] = -torch.inf
+            ends = allowed[:, 0, output.head.end]  # Assigning to an index would wait.
+            ends.index_fill_(0, on_device(np.array(early), allowed.device), -torch.inf)
         uniform = None
         if output.search.temperature:
             uniform = on_device(np.stack([one._draw() for one in samplers]), allowed.device).float()
@@ -43,12 +52,20 @@ class Sampler:
                 more = deeper, *_choose(deeper, output.search, uniform, stream)
                 pairs = zip((log_probs, scores, choices), more, strict=True)
                 log_probs, scores, choices = (torch.cat(pair, dim=1) for pair in pairs)
-        # The step's one wait for the device.
-        read = zip(*torch.stack([choices.double(), scores.double()]).tolist(), strict=True)
+        fetched = fetching(torch.stack([choices.double(), scores.double()]))
+        if meanwhile is not None:
+            meanwhile(choices)
+        read = zip(*fetched().tolist(), strict=True)  # The step's one wait for the device.
         return [
             one._grow(list(map(int, chosen)), values, log_probs, number)
             for number, (one, (chosen, values)) in enumerate(zip(samplers, read, strict=True))
         ]
+
+    def keeps_choices(self) -> bool:
+        """Whether its next cells will be the tokens that are chosen, if it goes on at all."""
+        row = len(self._rows)
+        may_be_stopped = self._extra_rows > 1 and row >= self._bounds.loop_frames
+        return self._first_free_row <= row < self._frames and not may_be_stopped
 
     def certain(self) -> np.ndarray:
         return self._tokens(min(self._frames, max(0, len(self._rows) - self._delays.max())))

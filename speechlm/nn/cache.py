@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -73,6 +74,17 @@ class _Prompts:
         self._store(module, key, value)
         attention = packed_attention([1] * len(query), key.device, self.lengths, self.lengths)
         return attention(module, query, key, value, scale)
+
+
+@dataclass(frozen=True)
+class Extension:
+    """An `Attend` for one more token of each slot, which shows a kernel where the cache lies."""
+
+    attend: Attend
+    layers: dict[Any, list[Tensor]]
+
+    def __call__(self, *given: Any) -> Tensor:
+        return self.attend(*given)
 
 
 class KeyValueCache:
@@ -174,7 +186,7 @@ class KeyValueCache:
 
     def extend(self, places: Tensor, visible: Tensor) -> Attend:
         """The rows are by slot."""
-        slots = torch.arange(len(places), device=self._device)
+        slots = cache(lambda: torch.arange(len(places), device=self._device))
         is_plain = places.is_cpu and visible.shape[-1] <= EXPLICIT_UP_TO_KEYS
         is_ragged = is_plain and len(places) >= RAGGED_FROM_SEQUENCES
         ragged = cache(lambda *shape: RaggedAttention(places.numpy() + 1, *shape))
@@ -182,14 +194,14 @@ class KeyValueCache:
 
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
             keys, values = self._layers[module]
-            keys[slots, :, places], values[slots, :, places] = key, value
+            keys[slots(), :, places], values[slots(), :, places] = key, value
             if is_ragged and query.shape == key.shape and query.dtype == torch.float32:
                 return ragged(*keys.shape[1:3])(query, keys, values, scale)
             # The heads that share keys stand in for several queries.
             queries = query.unflatten(1, (keys.shape[1], -1))
             return self._attend(module, queries, 0, mask(query.dtype), scale).flatten(1, 2)
 
-        return attend
+        return Extension(attend, self._layers)
 
     def plan_read(self, owners: np.ndarray, first: int = 0) -> list[np.ndarray]:
         """For rows that each attend to the sequence `owners[row]`, in the slots from `first` on."""

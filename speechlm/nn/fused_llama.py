@@ -1,5 +1,6 @@
 """Llama and its near kin in few kernels, whose number bounds a small batch on an accelerator."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm, silu
 
+from speechlm.devices import is_out_of_memory
 from speechlm.nn.attention import Attend
+from speechlm.nn.cache import Extension
 from speechlm.nn.cpu.llama import has_hooks
+
+logger = logging.getLogger(__name__)
 
 # Each row has a matrix of its own, and with more rows the products' time is all that counts.
 MOST_ROWS = 1024
+# Our kernel multiplies row by row, so with more the matrix library is faster.
+MOST_TRITON_ROWS = 2
+TRITON_DEVICES = ("cuda",)
 # The modules of these alone: one from elsewhere, such as a plug-in's, may compute anything.
 _KNOWN = {
     *(f"transformers.models.{x}.modeling_{x}" for x in ("llama", "mistral", "qwen2", "qwen3")),
@@ -42,9 +50,22 @@ class FusedLlama:
         self._same = torch.eye(size, dtype=weight.dtype, device=weight.device)
         low, high = self._same.chunk(2, dim=1)
         self._turned = torch.cat([-high, low], dim=1)
+        self._has_triton = weight.device.type in TRITON_DEVICES
 
     def __call__(self, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         cos, sin = (table.transpose(0, 1) for table in self._rotary(embeddings, positions[None]))
+        if self._has_triton and isinstance(attend, Extension):
+            rows, rotary = embeddings.clone(), (cos.contiguous(), sin.contiguous())
+            try:
+                for layer in self._layers:
+                    layer.step(rows, rotary, positions, attend)
+                return _normed(self._norm, rows)
+            except Exception as error:  # It needs a C compiler, and has no narrower class.
+                if is_out_of_memory(error):
+                    raise
+                cause = str(error).strip().partition("\n")[0]
+                logger.info(f"Triton cannot run here, so decoding takes torch's kernels: {cause}")
+                self._has_triton = False
         # As a matrix, a row's rotary position takes one product in each layer.
         rotations, rows = torch.addcmul(self._same * cos, self._turned, sin), embeddings.clone()
         for layer in self._layers:
@@ -71,7 +92,26 @@ class _FusedLayer:
             heads = rms_norm(heads, [own.head_dim], eps=own.q_norm.variance_epsilon)
             heads *= self._head_weights
         query, key = heads.bmm(rotations).split(self._heads, dim=1)
-        _add_product(rows, own.o_proj, attend(own, query, key, value, own.scaling).flatten(1))
+        self._add_rest(rows, attend(own, query, key, value, own.scaling).flatten(1))
+
+    def step(self, rows: Tensor, rotary: Any, places: Tensor, cache: Extension) -> None:
+        """As `add_to`, for one new token of each slot, in Triton's kernels."""
+        from speechlm.nn.llama_kernels import attend, project
+
+        layer, own, down = self._layer, self._layer.self_attn, self._layer.mlp.down_proj
+        if len(rows) > MOST_TRITON_ROWS:
+            projected = linear(_normed(layer.input_layernorm, rows), *self._qkv)
+            self._add_rest(rows, attend(projected, rotary, own, places, *cache.layers[own]))
+            return
+        projected = project(rows, *self._qkv, norm=layer.input_layernorm)
+        attended = attend(projected, rotary, own, places, *cache.layers[own])
+        project(attended, own.o_proj.weight, own.o_proj.bias, onto=rows)
+        inner = project(rows, *self._gated, norm=layer.post_attention_layernorm, gated=True)
+        project(inner, down.weight, down.bias, onto=rows)
+
+    def _add_rest(self, rows: Tensor, attended: Tensor) -> None:
+        layer = self._layer
+        _add_product(rows, layer.self_attn.o_proj, attended)
         gate, up = linear(_normed(layer.post_attention_layernorm, rows), *self._gated).chunk(2, 1)
         _add_product(rows, layer.mlp.down_proj, silu(gate).mul_(up))
 

@@ -225,7 +225,8 @@ class Network(nn.Module):
             return self.logits(name, hidden)
         cells = on_device(packed.labels[name].cells, self.device)
         rows = USUAL_ROWS if self.even_chunks else len(cells)
-        chunks = count_chunks(rows, cells.shape[1] * self.vocabulary.classes(name))
+        is_lean = self.is_compiled and hidden.element_size() == 2
+        chunks = count_chunks(rows, cells.shape[1] * self.vocabulary.classes(name), is_lean)
         options: dict[str, Any] = {}
         if self.training:
             options = {"smoothing": self.label_smoothing, "penalty": self.family.penalty}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from speechlm.uploading import on_device
+from speechlm.uploading import on_device, staged
 
 logger = logging.getLogger(__name__)
 
@@ -66,17 +66,17 @@ class Replayed:
 
     def __call__(self, step: Callable[..., Tensor], *given: Tensor | np.ndarray) -> Tensor:
         """The next call may overwrite the result. Keeping `step` would keep its owner's caches."""
-        tensors = [on_device(one, self._device) for one in given]
         if self._record is None:
-            return step(*tensors)
-        if (shapes := tuple(one.shape for one in tensors)) not in self._recordings:
-            inputs = [one.clone() for one in tensors]
+            return step(*(on_device(one, self._device) for one in given))
+        if (shapes := tuple(one.shape for one in given)) not in self._recordings:
+            inputs = [on_device(one, self._device).clone() for one in given]
             if (recording := self._record(lambda: step(*inputs))) is None:
                 logger.info("this model reads values back in each step, so none is a CUDA graph")
                 self.replays, self._record = False, None
-                return step(*tensors)
+                return step(*inputs)
             self._recordings[shapes] = inputs, *recording
         inputs, output, replay = self._recordings[shapes]
-        torch._foreach_copy_(inputs, tensors)
+        for target, values in zip(inputs, given, strict=True):
+            target.copy_(staged(values, self._device), non_blocking=True)
         replay()
         return output

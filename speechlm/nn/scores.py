@@ -13,6 +13,8 @@ from speechlm.sequence.delay import EMPTY
 
 # In one chunk: 0.5 GB in fp32. Each chunk costs a pass over the gradient of the whole head.
 MOST_LOGITS = 1 << 27
+# Compiled in half precision, no copy in fp32 is made, so this many times as many take that memory.
+LEAN_FACTOR = 4
 
 Head = Callable[[Tensor], Sequence[Tensor]]
 Penalty = Callable[[Tensor], Tensor | None]
@@ -51,8 +53,9 @@ def token_scores(
     return torch.stack([loss, nll.detach(), correct.float()], dim=-1)
 
 
-def count_chunks(rows: int, logits_per_row: int) -> int:
-    return max(1, -(-rows * logits_per_row // MOST_LOGITS))
+def count_chunks(rows: int, logits_per_row: int, is_lean: bool = False) -> int:
+    most = MOST_LOGITS * (LEAN_FACTOR if is_lean else 1)
+    return max(1, -(-rows * logits_per_row // most))
 
 
 def chunked_scores(

@@ -4,6 +4,8 @@ import itertools
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from speechlm.data.packing import pack
 from speechlm.generate.hypothesis import Bounds
 from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.causal_lm.network import MultiStreamLM
+from speechlm.models.causal_lm.predictor import CausalPredictor
 from speechlm.nn.precision import set_precision
 from speechlm.sequence.builder import Segment, build_example, build_prompt, hide_conditions
 from speechlm.sequence.vocabulary import Vocabulary
@@ -189,6 +192,39 @@ def test_an_answer_does_not_depend_on_what_else_is_in_the_batch(place, pattern, 
             together = answers(range(24), batch_size)
             assert [(tokens, score.expected) for tokens, score in together] == alone
     assert gpu is None or gpu["replays"] > 4 * gpu["graphs"] > 0
+
+
+@pytest.mark.parametrize("pattern", ["delay", "parallel", "depth"])
+@pytest.mark.parametrize(("name", "options"), [MIXED[2], MIXED[4]])
+def test_a_gpu_that_runs_ahead_of_the_host_gives_the_same_answers(pattern, name, options):
+    model, events = make_model(pattern), []
+
+    def answers():
+        outputs = []
+        for n in range(12):
+            given = np.ones((n % 3, SPACES[name].streams), int)
+            limit = Bounds(n % 4, 20 + n, given, loop_frames=25)
+            outputs.append(output(model, name, conditions(1 + n), limit, n, **options))
+        return [one for [one] in write_causal(model, outputs, batch_size=3)]
+
+    def noting(method):
+        own = getattr(CausalPredictor, method)
+
+        def call(predictor, *given):
+            events.append((method, gpu["waits"]))
+            return own(predictor, *given)
+
+        return mock.patch.object(CausalPredictor, method, call)
+
+    expected = answers()
+    assert any(not one.cut_off for one in expected)
+    with simulated_gpu() as gpu, noting("log_probs"), noting("advance"):
+        set_precision(model, "fp32", DEVICE)
+        found = answers()
+    assert [one.tokens.tolist() for one in found] == [one.tokens.tolist() for one in expected]
+    assert [one.score for one in found] == pytest.approx([one.score for one in expected], abs=1e-3)
+    steps = [(a, b) for a, b in pairwise(events) if (a[0], b[0]) == ("log_probs", "advance")]
+    assert sum(a[1] == b[1] for a, b in steps) > len(steps) / 4
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 4}, {"top_p": 0.6}, {"top_k": 6, "top_p": 0.7}])

@@ -1,5 +1,6 @@
 """Each check takes a `Machine`, and returns its figures or raises `Failed` or `Skipped`."""
 
+import importlib
 import json
 import math
 import os
@@ -15,7 +16,11 @@ LOSS_TOLERANCE = 1e-3
 NORM_TOLERANCE = 1e-2
 # In half precision, many micro-batches may be this many times as far from fp32 as one is.
 MOST_GROWTH = 2
+# Of a loss in bf16 and compiled, relative to that in fp32.
+DEFAULTS_TOLERANCE = 0.03
 MOST_STARTS = 5
+# Relative to the norm of a hidden state.
+KERNEL_TOLERANCES = {"fp32": 1e-4, "bf16": 0.05}
 _SHRUNK = "smaller pieces"
 DEMO_LIMITS = {("asr/test", "wer"): 2.0, ("tts/test", "mcd"): 5.0}
 FSDD_LIMITS = {("asr/test", "wer"): 1.5}
@@ -222,14 +227,18 @@ def resume(machine, name, first_on_gpu, zero_stage=0):
     return gaps(_metrics(machine, name), _reference(machine))
 
 
-def _answers(device, folder):
-    import generating  # With torch, which the first process does without.
+def _call(name, *arguments):
+    module, function = name.split(".")
+    getattr(importlib.import_module(module), function)(*arguments)
 
-    generating.answers(device, folder)
+
+def _apart(machine, log, function, *arguments):
+    """By its name, since its module imports torch, which the first process does without."""
+    Child(machine, log, _call, function, *arguments).output()
 
 
 def same_answers(machine):
-    Child(machine, "answers", _answers, machine.device, machine.folder / "answers").output()
+    _apart(machine, "answers", "generating.answers", machine.device, machine.folder / "answers")
     found = json.loads((machine.folder / "answers" / "answers.json").read_text())
     if not found["replays"]:
         raise Failed("no step was replayed as a graph")
@@ -237,6 +246,40 @@ def same_answers(machine):
         raise Failed(f"the answers in fp32 differ from a CPU's; see {machine.folder / 'answers'}")
     alike = statistics.mean(a == b for a, b in zip(found["bf16"], found["cpu"], strict=True))
     return {"replays": found["replays"], "alike_in_bf16": float(alike)}
+
+
+def kernels(machine):
+    path = machine.folder / "kernels.json"
+    _apart(machine, "kernels", "generating.kernel_gaps", machine.device, path)
+    gaps = json.loads(path.read_text())
+    for precision, gap in gaps.items():
+        if not gap <= KERNEL_TOLERANCES[precision]:
+            raise Failed(f"in {precision}, a step is {gap:.1e} off transformers' own")
+    return {f"{precision}_gap": gap for precision, gap in gaps.items()}
+
+
+def family(machine, name):
+    _apart(machine, name, "families.prepare", name, folder := machine.folder / name)
+    overrides = json.loads((folder / "overrides.json").read_text())
+    overrides += [f"train.max_steps={2 if machine.rehearses else 10}", "train.warmup_steps=1"]
+    arguments = ["--train-config", folder / "config.yaml", "--workdir", folder, *overrides]
+    plain = ["train.precision=fp32", "train.compile=false"]
+    machine.train(f"{name}_cpu", "cpu", [*arguments, *plain])
+    machine.train(f"{name}_fp32", machine.device, [*arguments, *plain])
+    figures = gaps(_metrics(machine, f"{name}_fp32"), reference := _metrics(machine, f"{name}_cpu"))
+
+    machine.train(f"{name}_default", machine.device, arguments)
+    lines = _differences(_metrics(machine, f"{name}_default"), reference)
+    gap = statistics.fmean(gap / (line["loss"] or math.nan) for line, gap, _ in lines)
+    if not gap <= DEFAULTS_TOLERANCE:
+        raise Failed(f"with the defaults, the loss is {gap:.1%} off; see {folder}_default.log")
+
+    given = machine.device, folder, machine.folder / f"{name}_default", overrides
+    _apart(machine, f"{name}_answers", "families.answers", *given)
+    found = json.loads((folder / "answers.json").read_text())
+    if found["fp32"] != found["cpu"]:
+        raise Failed(f"the answers in fp32 differ from a CPU's; see {folder / 'answers.json'}")
+    return figures | {"gap_with_defaults": gap}
 
 
 def _named(part, check, variants):
@@ -280,13 +323,16 @@ _MOVES = {
     "cpu_to_gpu_zero2": {"first_on_gpu": False, "zero_stage": 2},
     "cpu_to_gpu_zero3": {"first_on_gpu": False, "zero_stage": 3},
 }
+_FAMILIES = "whisper", "audio_llm", "encoder", "lora", "log_mel", "streaming", "padded", "masked_lm"
 # The longest start first.
 CHECKS = {
     "recipes/fsdd": fsdd,
     "recipes/demo": demo,
+    **_named("families", family, {name: {} for name in _FAMILIES}),
     **_named("same_losses", half_precision, _HALVES),
     **_named("same_losses", same_losses, _PARALLELISM),
     "decoding/same_answers": same_answers,
+    "decoding/kernels": kernels,
     **_named("resume", resume, _MOVES),
     **_named("memory", memory, _SHORTAGES),
 }

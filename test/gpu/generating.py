@@ -16,14 +16,26 @@ from speechlm.generate.scheduler import Scheduler
 from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.causal_lm.predictor import CausalPredictor
 from speechlm.models.preflight import network_over
+from speechlm.nn import fused_llama
+from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.precision import set_precision
+from speechlm.nn.replay import Replayed
 from speechlm.sequence.builder import TokenSequence
 
 sys.path.append(str(REPO / "test" / "helpers"))
+import architectures
 import decoding
 import tiny
 import toy
 from simulated_gpu import simulated_gpu
+
+# Sizes that fill no block of a kernel, heads that share keys, biases, and norms of heads.
+KERNEL_MODELS = {
+    "llama": {"num_key_value_heads": 6, "head_dim": 24, "attention_bias": True, "mlp_bias": True},
+    "qwen3": {"num_key_value_heads": 2, "head_dim": 128},
+}
+KERNEL_SIZES = {"hidden_size": 72, "intermediate_size": 100, "num_attention_heads": 6}
+KERNEL_SIZES |= {"num_hidden_layers": 2, "vocab_size": 8, "initializer_range": 0.1}
 
 
 def answers(device, folder):
@@ -47,6 +59,53 @@ def answers(device, folder):
         with mock.patch.object(graphs, "replay", lambda graph: replays.append(replay(graph))):
             results |= {"fp32": ask("cuda"), "bf16": ask("cuda", "bf16")}
     (folder / "answers.json").write_text(json.dumps(results | {"replays": len(replays)}))
+
+
+@torch.inference_mode()
+def kernel_gaps(device, path):
+    """Writes, by precision, how far steps in Triton's kernels are from transformers' in fp32."""
+    from speechlm.nn import llama_kernels
+
+    llama_kernels.FEWEST_PROGRAMS = 12  # So that small batches take both ways.
+    device, gaps = torch.device(device), {}
+    # Triton's interpreter, which stands in on a CPU, has no bf16.
+    for precision in ("fp32",) if device.type == "cpu" else ("fp32", "bf16"):
+        for kind, own in KERNEL_MODELS.items():
+            ours, theirs = architectures.build(
+                transformers.AutoConfig.for_model(kind, **KERNEL_SIZES, **own)
+            )
+            if device.type == "cpu":
+                with mock.patch.object(fused_llama, "TRITON_DEVICES", ("cpu",)):
+                    fused_llama.fuse_llamas(ours)
+            else:
+                set_precision(ours, precision, device)
+            for lengths in ([150], [1, 40], [33, 5, 150, 64, 2]):
+                with mock.patch.object(llama_kernels, "attend", wraps=llama_kernels.attend) as used:
+                    gap = _gap_in_steps(ours, theirs.model, lengths)
+                if not (used.called and ours.backbone.model.fused._has_triton):
+                    raise RuntimeError("the steps did without Triton's kernels")
+                gaps.setdefault(precision, []).append(gap)
+    path.write_text(json.dumps({precision: np.max(own) for precision, own in gaps.items()}))
+
+
+def _gap_in_steps(ours, theirs, lengths, steps=2):
+    whole = [torch.randn(length + steps, ours.width) for length in lengths]
+    expected = torch.stack([theirs(inputs_embeds=x[None])[0][0, -steps:] for x in whole], 1)
+    whole = [x.to(ours.device, ours.dtype) for x in whole]
+    cache, replayed = KeyValueCache(ours.device, True), Replayed(ours.device)
+    cache.reserve(len(lengths), max(lengths) + steps)
+    positions = torch.cat(list(map(torch.arange, lengths)))
+    ours.transform(torch.cat([x[:-steps] for x in whole]), positions, cache.add(lengths))
+
+    def step(rows, places, visible):
+        return ours.transform(rows, places, cache.extend(places, visible))
+
+    found = []
+    for number in range(-steps, 0):
+        order, *plan = cache.plan_step()
+        rows = torch.stack([whole[one][number] for one in order])
+        found.append(replayed(step, rows, *plan)[: len(lengths)].float().cpu())
+    return ((torch.stack(found) - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
 
 
 def speeds(turn, now, device, sizes, batches, prompt_length, tokens):
@@ -81,8 +140,10 @@ def speeds(turn, now, device, sizes, batches, prompt_length, tokens):
         for side in (ours, peer):
             side(count)
             side(count)  # The peer's graphs are recorded in a second call.
-            start = now()
-            side(count)
-            rates[f"{side.__name__}_{count}"] = count * tokens / (now() - start)
+            times = [now()]
+            for _ in range(3):
+                side(count)
+                times.append(now())
+            rates[f"{side.__name__}_{count}"] = count * tokens / np.median(np.diff(times)).item()
     read = sum(one.nbytes for name, one in backbone.named_parameters() if "embed" not in name)
     return rates | {"weight_bytes": read}

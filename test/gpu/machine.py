@@ -36,8 +36,10 @@ class Machine:
         first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
         os.environ["CUDA_VISIBLE_DEVICES"] = "" if self.rehearses else first_gpu
         self.context = multiprocessing.get_context("forkserver")
-        if self.rehearses:  # It saves each run its imports, but a GPU's driver cannot be forked.
-            os.environ["DS_ACCELERATOR"] = "cpu"
+        # It saves each run its imports. A GPU's driver, which DeepSpeed opens, cannot be forked.
+        self.context.set_forkserver_preload(["torch._dynamo"])
+        if self.rehearses:
+            os.environ |= {"DS_ACCELERATOR": "cpu", "TRITON_INTERPRET": "1"}
             self.context.set_forkserver_preload(
                 ["speechlm.bin.train", "speechlm.stages.s5_train.trainer", "workloads"]
             )
@@ -145,6 +147,7 @@ def _call(log, function, arguments):
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(output, stream)
+    os.nice(5)  # The recipes take longest, so they come first.
     cli.run(partial(function, *arguments))
 
 

@@ -24,8 +24,8 @@ NAMES = [*TIMINGS, *CHECKS]
 # Of the 8 minutes, the rest is for the table. A rehearsal may have few cores, and busy ones.
 SECONDS = {"gpu": 470, "cpu": 1200}
 # Of that time, this share is kept for the timings, whatever the checks before them do.
-TIMINGS_SHARE = 0.25
-FALLBACK = "(FlexAttention cannot run|training without compiling|this model reads values back).*"
+TIMINGS_SHARE = 0.2
+FALLBACK = ".*(cannot run here, so|training without compiling|reads values back).*"
 LOG_TAIL_BYTES = 100_000
 FIND_GPU = """
 import torch

@@ -225,7 +225,7 @@ def losses(turn, device, rows, width, classes):
         def liger(hidden, weight):
             return LigerFusedLinearCrossEntropyLoss()(weight, hidden, labels)
 
-    score, chunks = compiled(token_scores), count_chunks(rows, classes)
+    score, chunks = compiled(token_scores), count_chunks(rows, classes, is_lean=True)
 
     def ours(hidden, weight):
         def head(chunk):

@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import accelerator
@@ -18,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from speechlm.nn import block_sparse
+from speechlm.nn import block_sparse, fused_llama
 
 DEVICE = torch.device("cuda", 0)
 _ANSWERS = {"device": DEVICE, "is_cpu": False, "is_cuda": True}
@@ -55,8 +56,8 @@ class Gpu(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.counts = Counter()
-        """`waits` for it, `uploads` to it, `graphs`, `replays` and `replayed_operators`."""
-        self.sync_debug_mode, self._recorder = 0, None
+        """`waits` for it, `uploads` to it, `graphs`, `replays`, and `most_operators` in one."""
+        self.sync_debug_mode, self._recorder, self._arriving = 0, None, []
 
     def _transfer(self, what, waits=True, is_upload=False):
         if self._recorder is threading.current_thread():
@@ -118,6 +119,8 @@ class Gpu(TorchFunctionMode):
                 if is_tensor and _mark(index) == "gpu":
                     if index.dtype == torch.bool or not index.ndim:
                         self._transfer("an index that must be read")
+                    elif name == "__setitem__" and isinstance(given[2], int | float):
+                        self._transfer("a number for indexed cells", is_upload=True)
                 elif isinstance(index, list | range | np.ndarray) or (is_tensor and index.ndim):
                     self._transfer("an index from the host", is_upload=True)
             on_host = [one for one in on_host if name == "__setitem__" and one is given[2]]
@@ -140,10 +143,24 @@ class Gpu(TorchFunctionMode):
         if goes_there and not is_there:
             self._upload(tensor, non_blocking)
         elif is_there and not goes_there:
-            self._transfer("a copy to the host")
+            self._transfer("a copy to the host", waits=not non_blocking)
         real = None if goes_there else device
         result = tensor.to(real, dtype, copy=copy or goes_there != is_there)
+        if is_there and not goes_there and non_blocking:
+            self._arriving.append((result, result.clone()))
+            result.zero_()
         return _marked(result, "gpu") if goes_there else result
+
+    def record_event(self):
+        """As a stream's. What is copied without blocking arrives only if the host waits for it."""
+        arriving, self._arriving = self._arriving, []
+
+        def synchronize():
+            self._transfer("waiting for an event")
+            for target, values in arriving:
+                target.copy_(values)
+
+        return SimpleNamespace(synchronize=synchronize)
 
     @contextmanager
     def recording(self, graph, *_, **__):
@@ -185,7 +202,8 @@ class Graph(TorchDispatchMode):
                 result.fill_(torch.nan if result.is_floating_point() else 0)
 
     def replay(self):
-        self.counts.update(replays=1, replayed_operators=len(self._steps))
+        self.counts.update(replays=1)
+        self.counts["most_operators"] = max(self.counts["most_operators"], len(self._steps))
         with torch._C.DisableTorchFunction():
             for operator, given, options, kept in self._steps:
                 made = operator(*given, **options)
@@ -221,6 +239,7 @@ def simulated_gpu(has_bf16=True):
         "CUDAGraph": type("CUDAGraph", (Graph,), {"counts": gpu.counts}),
         "graph": gpu.recording,
         "device": lambda _: nullcontext(),
+        "current_stream": lambda _: gpu,
         "is_bf16_supported": lambda **_: has_bf16,
         "get_sync_debug_mode": lambda: gpu.sync_debug_mode,
         "set_sync_debug_mode": lambda mode: setattr(gpu, "sync_debug_mode", mode),
@@ -231,6 +250,7 @@ def simulated_gpu(has_bf16=True):
         stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
         stack.enter_context(mock.patch.multiple(torch.accelerator, **found))
         stack.enter_context(mock.patch.object(threading.Thread, "start", start_with_gpu))
+        stack.enter_context(mock.patch.object(fused_llama, "TRITON_DEVICES", ()))
         flex = {"_RUNS": {}, "_compiled_attend": lambda: _masked_attention}
         stack.enter_context(mock.patch.multiple(block_sparse, **flex))
         with gpu:

@@ -34,14 +34,14 @@ def replayed_operators(ours, theirs):
     for [one], [expected] in zip(found, on_cpu, strict=True):
         assert one.tokens.tolist() == expected.tokens.tolist()
         assert one.score == pytest.approx(expected.score, abs=1e-4)
-    return gpu["replayed_operators"] / gpu["replays"]
+    return gpu["most_operators"]
 
 
 @pytest.mark.parametrize(("kind", "changes"), FUSED + OTHERS)
 def test_known_layers_take_few_operators_and_all_give_the_same_answers(kind, changes):
     ours, theirs = (build(tiny_config(kind, **changes))[0] for _ in range(2))
     for_each_layer = replayed_operators(ours, theirs) / LAYERS
-    assert (for_each_layer < 22) == ((kind, changes) in FUSED)
+    assert (for_each_layer < 28) == ((kind, changes) in FUSED)
 
 
 class Halved(torch.nn.Linear):
@@ -62,4 +62,4 @@ def test_what_a_plugin_changes_in_a_layer_is_kept(change):
     ours, theirs = (build(tiny_config("llama"))[0] for _ in range(2))
     for model in (ours, theirs):
         change(model.backbone.model.layers[1].mlp.up_proj)
-    assert replayed_operators(ours, theirs) > 22 * LAYERS
+    assert replayed_operators(ours, theirs) > 28 * LAYERS

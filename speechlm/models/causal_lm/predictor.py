@@ -1,14 +1,16 @@
 """A causal LM's next-token probabilities, from a key-value cache."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from speechlm.data.packing import pack, pack_rows
-from speechlm.generate.output import Head, Output, Predictor
+from speechlm.data.packing import Inputs, pack, padded_rows
+from speechlm.generate.output import Block, Head, Output, Predictor
 from speechlm.models.causal_lm.ctc import CtcPrefixes
 from speechlm.models.causal_lm.loss import CTC
 from speechlm.models.causal_lm.network import MultiStreamLM
@@ -17,7 +19,10 @@ from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.padding import EmbeddingHistory
 from speechlm.nn.replay import Replayed
 from speechlm.sequence.builder import TokenSequence
-from speechlm.uploading import on_device
+from speechlm.uploading import on_device, taken
+
+# One request's, with guidance. More rows hide the head's launches, and each number needs a graph.
+MOST_REPLAYED_HEAD_ROWS = 2
 
 
 class Prompt(NamedTuple):
@@ -56,6 +61,12 @@ class CausalPredictor(Predictor):
         self._added: list[_Added | None] = []
         self._voices: list[Tensor | None] = []
         self._banned: dict[Head, Tensor] = {}
+        self._starts: dict[Head, tuple[Tensor, np.ndarray]] = {}
+        self._heads: dict[Head, Replayed] = defaultdict(partial(Replayed, self._device))
+
+    @property
+    def runs_ahead(self) -> bool:
+        return self._step.replays and self._history is None and not any(self._added)
 
     def slots(self, outputs: Sequence[Output]) -> float:
         """Beams that share their prompt count for what they store."""
@@ -113,21 +124,17 @@ class CausalPredictor(Predictor):
     def deeper_log_probs(
         self, head: Head, sequences: np.ndarray, guidance: float, chosen: Tensor | None
     ) -> Tensor:
-        hidden = self._hidden.index_select(0, on_device(sequences, self._device))
+        hidden = taken(self._hidden, sequences)
         if voice := self._model.voice_copy(head.tokenizer):
             memories = [self._voices[one] for one in sequences.tolist()]
             hidden = voice.attend(hidden, [1] * len(hidden), cast(list[Tensor], memories))
         if chosen is not None and guidance != 1:
             chosen = chosen.repeat(2, 1)
-        logits = self._model.next_logits(head.tokenizer, hidden, chosen)
-        scores = logits.log_softmax(-1, dtype=torch.float32)
-        if (end := self._model.vocabulary.end(head.tokenizer)) != head.end:
-            # The model ends with a token of its own, which a search expects as the last class.
-            ends = {end, self._model.vocabulary.spaces[head.tokenizer].specials.get("end", end)}
-            ending = torch.stack([scores[..., one] for one in ends], -1).amax(-1, keepdim=True)
-            scores = torch.cat([scores, ending], -1)
-            for one in ends:
-                scores[..., one] = -torch.inf
+        given = [hidden] if chosen is None else [hidden, chosen]
+        if self._step.replays and len(hidden) <= MOST_REPLAYED_HEAD_ROWS:
+            scores = self._heads[head](partial(self._scores, head), *given).clone()
+        else:
+            scores = self._scores(head, *given)
         if guidance != 1:
             # Only among the codes: guiding the end as well makes speech far too short or long.
             conditional, plain = scores[..., :-1].chunk(2)
@@ -143,28 +150,67 @@ class CausalPredictor(Predictor):
         first = 0 if chosen is None else chosen.shape[1]
         return scores.masked_fill_(self._banned[head][first : first + scores.shape[1]], -torch.inf)
 
-    def advance(self, parents: np.ndarray, blocks: Sequence[tuple[Head, np.ndarray]]) -> None:
-        cache = self._cache if self._history is None else self._history
-        cache.select(parents)
-        self._added = [self._added[parent] for parent in parents.tolist()]
-        self._voices = [self._voices[parent] for parent in parents.tolist()]
+    def _scores(self, head: Head, hidden: Tensor, chosen: Tensor | None = None) -> Tensor:
+        logits = self._model.next_logits(head.tokenizer, hidden, chosen)
+        scores = logits.log_softmax(-1, dtype=torch.float32)
+        if (end := self._model.vocabulary.end(head.tokenizer)) != head.end:
+            # The model ends with a token of its own, which a search expects as the last class.
+            ends = {end, self._model.vocabulary.spaces[head.tokenizer].specials.get("end", end)}
+            ending = torch.stack([scores[..., one] for one in ends], -1).amax(-1, keepdim=True)
+            scores = torch.cat([scores, ending], -1)
+            for one in ends:
+                scores[..., one].fill_(-torch.inf)
+        return scores
+
+    def advance(self, parents: np.ndarray, blocks: Sequence[Block]) -> None:
         if not blocks:
-            self._hidden = self._hidden[:0]
+            self.keep(parents)
             return
-        rows = [self._model.vocabulary.rows(head.tokenizer, cells) for head, cells in blocks]
+        self._select(parents)
+        ids, scales = self._next_inputs(blocks)
+        if self._history is not None:
+            places = on_device(self._history.lengths, self._device)
+            embeddings = self._embed(torch.from_numpy(ids), torch.from_numpy(scales), places)
+            self._hidden = self._model.transform(embeddings, places, self._history.extend)
+            return
+        order, *plan = self._cache.plan_step()
+        by_slot = self._step(self._extend, taken(ids, order), scales[order], *plan)
+        self._hidden = taken(by_slot, self._cache.slots)
+
+    def keep(self, sequences: np.ndarray) -> None:
+        self._select(sequences)
+        self._hidden = taken(self._hidden, sequences)
+
+    def _select(self, sequences: np.ndarray) -> None:
+        (self._cache if self._history is None else self._history).select(sequences)
+        self._added = [self._added[one] for one in sequences.tolist()]
+        self._voices = [self._voices[one] for one in sequences.tolist()]
+
+    def _next_inputs(self, blocks: Sequence[Block]) -> tuple[Any, np.ndarray]:
+        """The ids and their scales, as (sequences, width): a recorded step has fixed shapes."""
+        vocabulary, (head, cells) = self._model.vocabulary, blocks[0]
+        if isinstance(cells, Tensor):  # Then all are of one head, and no cell is empty.
+            if head not in self._starts:
+                zeros = np.zeros((1, cells.shape[1]), np.int64)
+                ids, scales = padded_rows([vocabulary.rows(head.tokenizer, zeros)])
+                self._starts[head] = on_device(ids, self._device), scales
+            starts, scales = self._starts[head]
+            if len(blocks) > 1:
+                cells = torch.cat([own for _, own in blocks])
+            if head.end != vocabulary.end(head.tokenizer):  # That class has no embedding.
+                cells = cells.clamp(max=head.end - 1)
+            return cells + starts, scales.repeat(len(cells), 0)
+        rows = [vocabulary.rows(head.tokenizer, cells) for head, cells in blocks]
         if any(self._added):
             pairs = zip((row for block in rows for row in block), self._added, strict=True)
             rows = [(added.row(row) if added else row)[None] for row, added in pairs]
             self._added = [added and added.rest() for added in self._added]
-        inputs = pack_rows(rows, cache.lengths)
-        embeddings = self._model.embed(inputs)
-        if self._history is not None:
-            self._hidden = self._model.transform(embeddings, inputs.positions, self._history.extend)
-            return
-        order, *plan = self._cache.plan_step()
-        ordered = embeddings.index_select(0, on_device(order, self._device))
-        by_slot = self._step(self._extend, ordered, *plan)
-        self._hidden = by_slot.index_select(0, on_device(self._cache.slots, self._device))
+        return padded_rows(rows)
 
-    def _extend(self, embeddings: Tensor, places: Tensor, visible: Tensor) -> Tensor:
+    def _embed(self, ids: Tensor, scales: Tensor, places: Tensor) -> Tensor:
+        offsets = torch.arange(0, ids.numel(), ids.shape[1], device=ids.device)
+        return self._model.embed(Inputs(ids.flatten(), scales.flatten(), offsets, places))
+
+    def _extend(self, ids: Tensor, scales: Tensor, places: Tensor, visible: Tensor) -> Tensor:
+        embeddings = self._embed(ids, scales, places)
         return self._model.transform(embeddings, places, self._cache.extend(places, visible))

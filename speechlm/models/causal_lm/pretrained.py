@@ -102,11 +102,13 @@ class PretrainedLM(MultiStreamLM):
         summed = super()._embed_tokens(new)
         if not own:
             return summed
+        table = self.backbone.get_input_embeddings()
+        if not ids.is_cpu:  # A decoding step's, in rows of one width. Searching them would wait.
+            vectors = table((ids - own.start) * is_own) * is_own[:, None]
+            return summed + vectors.unflatten(0, (len(summed), -1)).sum(1)
         places = is_own.nonzero()[:, 0]
         rows = torch.searchsorted(inputs.offsets, places, right=True) - 1
-        vectors = self.backbone.get_input_embeddings()(
-            on_device(ids[places] - own.start, self.device)
-        )
+        vectors = table(on_device(ids[places] - own.start, self.device))
         return summed.index_add(0, on_device(rows, self.device), vectors)
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from speechlm.generate.output import Head, Output, Predictor
+from speechlm.generate.output import Block, Head, Output, Predictor
 from speechlm.models.whisper.audio_cache import audio_cache
 from speechlm.models.whisper.layout import WhisperLayout
 from speechlm.models.whisper.network import WhisperNetwork
@@ -16,7 +16,7 @@ from speechlm.nn.attention import Attend, packed_attention
 from speechlm.nn.cache import KeyValueCache
 from speechlm.nn.replay import Replayed
 from speechlm.threads import fit_threads
-from speechlm.uploading import on_device
+from speechlm.uploading import on_device, taken
 
 # Encoder positions in one batch, which decide the memory. A window's beams share them.
 BATCH_FRAMES = 24_000
@@ -62,6 +62,10 @@ class WhisperPredictor(Predictor):
         bans[..., list(model.generation.suppress_tokens or ())] = -np.inf
         bans[::2, :, list(model.generation.begin_suppress_tokens or ())] = -np.inf
         self._bans = on_device(bans[..., : end + 1].copy(), self._device)
+
+    @property
+    def runs_ahead(self) -> bool:
+        return self._step.replays
 
     def fits(self, outputs: Sequence[Output]) -> bool:
         return len(outputs) * max(one.size for one in outputs) <= self._most_frames
@@ -118,20 +122,27 @@ class WhisperPredictor(Predictor):
             logits, self._starts = logits[: len(hidden)], ((), starts[:0])
         return self._bans.index_select(0, begun).add_(logits[..., : head.end + 1]).log_softmax(-1)
 
-    def advance(self, parents: np.ndarray, blocks: Sequence[tuple[Head, np.ndarray]]) -> None:
-        kept, self._windows = np.unique(self._windows[parents], return_inverse=True)
-        self._begun = self._begun[parents] | 1
-        self._reserve(len(parents), int(self._text.lengths[parents].max(initial=0)) + 1)
-        self._text.select(parents)
-        self._audio.select(kept)
+    def advance(self, parents: np.ndarray, blocks: Sequence[Block]) -> None:
         if not blocks:
-            self._hidden = self._hidden[:0]
+            self.keep(parents)
             return
+        self._reserve(len(parents), int(self._text.lengths[parents].max()) + 1)
+        self._select(parents)
         order, places, visible = self._text.plan_step()
         audio_plan = self._audio.plan(self._windows[order[: len(parents)]], len(order))
-        tokens = np.concatenate([block[:, 0] for _, block in blocks])[order]
-        by_slot = self._step(self._extend, tokens, places, visible, *audio_plan)
-        self._hidden = by_slot.index_select(0, on_device(self._text.slots, self._device))
+        cells = blocks[0][1] if len(blocks) == 1 else np.concatenate([own for _, own in blocks])
+        by_slot = self._step(self._extend, taken(cells[:, 0], order), places, visible, *audio_plan)
+        self._hidden = taken(by_slot, self._text.slots)
+
+    def keep(self, sequences: np.ndarray) -> None:
+        self._select(sequences)
+        self._hidden = taken(self._hidden, sequences)
+
+    def _select(self, sequences: np.ndarray) -> None:
+        kept, self._windows = np.unique(self._windows[sequences], return_inverse=True)
+        self._begun = self._begun[sequences] | 1
+        self._text.select(sequences)
+        self._audio.select(kept)
 
     def _extend(self, tokens: Tensor, places: Tensor, visible: Tensor, *audio_plan: Any) -> Tensor:
         own, listening = self._text.extend(places, visible), self._audio.read(*audio_plan)

@@ -57,6 +57,9 @@ def take_device(require_accelerator: bool) -> str:
             )
         accelerator.set_device(local_rank)
         use_true_fp32()
+        # torch's advice, none of which a user can or should follow.
+        for advice in r"\s*Online softmax", "TensorFloat32 tensor cores", r"barrier\(\): using":
+            warnings.filterwarnings("ignore", advice, UserWarning)
     elif require_accelerator:
         raise UserError(
             "DeepSpeed finds no accelerator here. Use --ngpu 0, or install a build of torch "

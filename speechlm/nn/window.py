@@ -62,6 +62,8 @@ class WindowCache:
         if module in self._layers:
             stored = torch.cat([self._layers[module], stored], dim=3)[:, :, :, -self._window :]
         self._layers[module] = keys, values = stored
-        bias = self._bias[..., -keys.shape[2] :]
+        bias = self._bias
+        if keys.shape[2] < self._window:  # A GPU's kernel needs the aligned address of a copy.
+            bias = bias[..., -keys.shape[2] :].clone()
         queries = query[:, :, None]
         return scaled_dot_product_attention(queries, keys, values, bias, scale=scale)[:, :, 0]

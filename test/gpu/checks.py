@@ -5,6 +5,8 @@ import json
 import math
 import os
 import statistics
+from collections import ChainMap
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +21,7 @@ MOST_GROWTH = 2
 # Of a loss in bf16 and compiled, relative to that in fp32.
 DEFAULTS_TOLERANCE = 0.03
 MOST_STARTS = 5
+ARCHITECTURE_JOBS = 6
 # Relative to the norm of a hidden state.
 KERNEL_TOLERANCES = {"fp32": 1e-4, "bf16": 0.05}
 _SHRUNK = "smaller pieces"
@@ -248,6 +251,21 @@ def same_answers(machine):
     return {"replays": found["replays"], "alike_in_bf16": float(alike)}
 
 
+def architectures(machine):
+    def faults_of(number):
+        path = machine.folder / f"architectures_{number}.json"
+        share = slice(number, number + 1 if machine.rehearses else None, ARCHITECTURE_JOBS)
+        _apart(machine, path.stem, "generating.architecture_faults", machine.device, share, path)
+        return json.loads(path.read_text())
+
+    with ThreadPoolExecutor() as pool:
+        shares = pool.map(faults_of, range(2 if machine.rehearses else ARCHITECTURE_JOBS))
+    faults = ChainMap(*shares)
+    if found := [f"{kind}: {fault}" for kind, fault in faults.items() if fault]:
+        raise Failed(f"{'; '.join(found)}; see {machine.folder}/architectures_*.log")
+    return {"architectures": len(faults)}
+
+
 def kernels(machine):
     path = machine.folder / "kernels.json"
     _apart(machine, "kernels", "generating.kernel_gaps", machine.device, path)
@@ -332,6 +350,7 @@ CHECKS = {
     **_named("same_losses", half_precision, _HALVES),
     **_named("same_losses", same_losses, _PARALLELISM),
     "decoding/same_answers": same_answers,
+    "decoding/architectures": architectures,
     "decoding/kernels": kernels,
     **_named("resume", resume, _MOVES),
     **_named("memory", memory, _SHORTAGES),

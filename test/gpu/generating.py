@@ -1,8 +1,11 @@
 """The checks of decoding that run in a process of their own."""
 
 import json
+import logging
 import sys
+import traceback
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -59,6 +62,38 @@ def answers(device, folder):
         with mock.patch.object(graphs, "replay", lambda graph: replays.append(replay(graph))):
             results |= {"fp32": ask("cuda"), "bf16": ask("cuda", "bf16")}
     (folder / "answers.json").write_text(json.dumps(results | {"replays": len(replays)}))
+
+
+def architecture_faults(device, share, path):
+    """Writes what went wrong with each of that slice of transformers' architectures."""
+    logging.getLogger("speechlm").setLevel(logging.WARNING)  # Experts may go without graphs.
+    faults = {}
+    for kind in list(architectures.KINDS)[share]:
+        try:
+            faults[kind] = _architecture_fault(device, kind)
+        except Exception as error:
+            traceback.print_exc()
+            faults[kind] = repr(error)[:100]
+    path.write_text(json.dumps(faults))
+
+
+@torch.no_grad()
+def _architecture_fault(device, kind):
+    config = architectures.tiny_config(kind, **architectures.CHANGES.get(kind, {}))
+    ours, theirs = architectures.build(config)
+    prompts = [TokenSequence([ours.vocabulary.rows("text", x)], []) for x in architectures.texts()]
+    write = partial(decoding.greedy_text, sequences=prompts, counts=[7, 3, 6], batch_size=2)
+    tokens, losses = write(ours.eval()), architectures.their_losses(theirs)
+    for precision, tolerance in ("fp32", 1e-4), ("auto", 0.02):
+        model = architectures.build(config)[0].eval()
+        with simulated_gpu() if device == "cpu" else nullcontext():
+            set_precision(model, precision, torch.device("cuda"))
+            found, own_losses = write(model), architectures.our_losses(model).cpu()
+        if not (own_losses - losses).norm() < tolerance * losses.norm():
+            return f"other losses in {precision}"
+        if precision == "fp32" and found != tokens:
+            return "other tokens than on a CPU"
+    return None
 
 
 @torch.inference_mode()

@@ -23,6 +23,37 @@ REACHES = {"sliding_window": 6, "window_size": 6, "attention_window_size": 6, "l
 REACHES |= {"keep_window_size": 6, "attention_chunk_size": 8, "floor_scale": 4, "index_topk": 8}
 REACHES |= {"num_kv_shared_layers": 2}
 
+PACKED = {
+    "plain": "llama qwen2 qwen3 olmo2 phi3 smollm3 gpt_neox",
+    "learnt positions": "gpt2 opt gpt_bigcode",
+    "scaled embeddings or logits": "gemma granite cohere ctrl",
+    "experts": "mixtral qwen3_moe phimoe olmoe",
+    "latent attention": "deepseek_v3",
+}
+PADDED = {
+    "windows": "mistral gemma3_text olmo3 cohere2 exaone4 gpt_neo",
+    "a window under text_config": "gemma3",
+    "soft caps": "gemma2",
+    "sinks": "gpt_oss",
+    "chunks, and a scale by position": "llama4_text",
+    "ALiBi": "bloom mpt",
+    "attention that cannot be replaced": "falcon xglm",
+    "sparse attention": "deepseek_v32",
+    "recurrent": "mamba mamba2 rwkv",
+    "hybrid": "qwen3_5_text falcon_h1 lfm2 recurrent_gemma",
+}
+CHANGES = {
+    "bloom": {"n_layer": LAYERS},
+    "gemma2": {"attn_logit_softcapping": 0.5},
+    "granite": {"attention_multiplier": 0.1, "logits_scaling": 2.0},
+    "lfm2": {"full_attn_idxs": [1, 3]},
+    "mixtral": {"router_jitter_noise": 0.1},
+    "rwkv": {"rescale_every": 0},
+}
+KINDS = {
+    kind: group is PACKED for group in (PACKED, PADDED) for kind in " ".join(group.values()).split()
+}
+
 
 def tiny_config(kind, **changes):
     settings = miniature(hf_config := AutoConfig.for_model(kind, **changes)).to_dict()
@@ -87,7 +118,8 @@ def our_losses(model, chosen=slice(None), spans=None):
     for span in spans or [range(len(model.layers()))]:
         output = model.run_layers(packed, span, output)
     own = model.head("text", output["text"])[:1]  # Without our end token.
-    return sum_losses({"text": token_scores(own, packed.labels["text"].cells)}, packed, {}).loss
+    cells = packed.labels["text"].cells.to(model.device)
+    return sum_losses({"text": token_scores(own, cells)}, packed, {}).loss
 
 
 def gradient(losses, backbone):

@@ -105,6 +105,10 @@ class Gpu(TorchFunctionMode):
     def _check(self, name, given, options, on_host):
         if name in ("numpy", "__array__"):
             raise Fault("a tensor on the GPU cannot be NumPy's")
+        if name == "scaled_dot_product_attention":
+            mask = given[3] if len(given) > 3 else options.get("attn_mask")
+            if mask is not None and mask.storage_offset() * mask.element_size() % 16:
+                raise Fault("attention would read its mask at a misaligned address")
         if name in _READING or (name == "where" and len(given) == 1):
             self._transfer(name)
         elif name == "repeat_interleave" and len(tensors((given, options))) > 1:

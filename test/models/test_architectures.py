@@ -3,6 +3,8 @@
 import pytest
 import torch
 from architectures import (
+    CHANGES,
+    KINDS,
     LAYERS,
     build,
     check_config,
@@ -23,36 +25,6 @@ from speechlm.nn.precision import set_precision, settled_precision
 from speechlm.nn.sources import Sources
 from speechlm.sequence.builder import TokenSequence
 
-PACKED = {
-    "plain": "llama qwen2 qwen3 olmo2 phi3 smollm3 gpt_neox",
-    "learnt positions": "gpt2 opt gpt_bigcode",
-    "scaled embeddings or logits": "gemma granite cohere ctrl",
-    "experts": "mixtral qwen3_moe phimoe olmoe",
-    "latent attention": "deepseek_v3",
-}
-PADDED = {
-    "windows": "mistral gemma3_text olmo3 cohere2 exaone4 gpt_neo",
-    "a window under text_config": "gemma3",
-    "soft caps": "gemma2",
-    "sinks": "gpt_oss",
-    "chunks, and a scale by position": "llama4_text",
-    "ALiBi": "bloom mpt",
-    "attention that cannot be replaced": "falcon xglm",
-    "sparse attention": "deepseek_v32",
-    "recurrent": "mamba mamba2 rwkv",
-    "hybrid": "qwen3_5_text falcon_h1 lfm2 recurrent_gemma",
-}
-CHANGES = {
-    "bloom": {"n_layer": LAYERS},
-    "gemma2": {"attn_logit_softcapping": 0.5},
-    "granite": {"attention_multiplier": 0.1, "logits_scaling": 2.0},
-    "lfm2": {"full_attn_idxs": [1, 3]},
-    "mixtral": {"router_jitter_noise": 0.1},
-    "rwkv": {"rescale_every": 0},
-}
-KINDS = {
-    kind: group is PACKED for group in (PACKED, PADDED) for kind in " ".join(group.values()).split()
-}
 FACTORS = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
 LONG_ROPE = {"max_position_embeddings": 8192, "original_max_position_embeddings": 1024}
 LONG_ROPE |= {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **FACTORS}}

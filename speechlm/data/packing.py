@@ -95,7 +95,7 @@ def pack_rows(blocks: Sequence[np.ndarray], positions: np.ndarray) -> Inputs:
     return Inputs(tensor(ids), tensor(scales), tensor(widths.cumsum() - widths), tensor(positions))
 
 
-def padded_rows(blocks: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def input_tables(blocks: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The ids and scales of `Inputs` as two tables, with PAD to the right of the narrower rows."""
     widths = np.repeat([block.shape[1] for block in blocks], [len(block) for block in blocks])
     ids = np.full((len(widths), widths.max()), PAD)

@@ -57,8 +57,9 @@ class FusedLlama:
         if self._has_triton and isinstance(attend, Extension):
             rows, rotary = embeddings.clone(), (cos.contiguous(), sin.contiguous())
             try:
-                for layer in self._layers:
-                    layer.step(rows, rotary, positions, attend)
+                with torch.cuda.device_of(rows):  # Triton launches on the current one.
+                    for layer in self._layers:
+                        layer.step(rows, rotary, positions, attend)
                 return _normed(self._norm, rows)
             except Exception as error:  # It needs a C compiler, and has no narrower class.
                 if is_out_of_memory(error):

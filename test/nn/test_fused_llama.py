@@ -1,5 +1,7 @@
 """The decoding step of an accelerator, on a simulated GPU, against transformers' own layers."""
 
+from unittest import mock
+
 import pytest
 import torch
 from architectures import LAYERS, build, texts, tiny_config
@@ -7,6 +9,7 @@ from decoding import NOTHING, causal_output, write_causal
 from simulated_gpu import DEVICE, simulated_gpu
 
 from speechlm.generate.hypothesis import Bounds
+from speechlm.nn import fused_llama
 from speechlm.nn.precision import set_precision
 from speechlm.sequence.builder import TokenSequence
 
@@ -22,12 +25,12 @@ FUSED = [
 OTHERS = [("llama", {"hidden_act": "gelu"}), ("granite", {"residual_multiplier": 0.5})]
 
 
-def replayed_operators(ours, theirs):
+def replayed_operators(ours, theirs, triton_devices=()):
     """Of one step, after checking the tokens and their scores."""
     prompts, count = texts(), 5
     sequences = [TokenSequence([ours.vocabulary.rows("text", text)], []) for text in prompts]
     outputs = [causal_output(ours, "text", [x], Bounds(count, count, NOTHING)) for x in sequences]
-    with simulated_gpu() as gpu:
+    with simulated_gpu() as gpu, mock.patch.object(fused_llama, "TRITON_DEVICES", triton_devices):
         set_precision(ours.eval(), "fp32", DEVICE)
         found = write_causal(ours, outputs, batch_size=2)
     on_cpu = write_causal(theirs.eval(), outputs)
@@ -42,6 +45,18 @@ def test_known_layers_take_few_operators_and_all_give_the_same_answers(kind, cha
     ours, theirs = (build(tiny_config(kind, **changes))[0] for _ in range(2))
     for_each_layer = replayed_operators(ours, theirs) / LAYERS
     assert (for_each_layer < 28) == ((kind, changes) in FUSED)
+
+
+def test_where_triton_fails_the_answers_are_the_same_and_the_log_says_so_once(caplog):
+    def fail(layer, rows, *_):
+        rows.zero_()
+        raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
+
+    ours, theirs = (build(tiny_config("llama"))[0] for _ in range(2))
+    with mock.patch.object(fused_llama._FusedLayer, "step", fail), caplog.at_level("INFO"):
+        assert replayed_operators(ours, theirs, ["cuda"]) < 28 * LAYERS
+    [message] = [one for one in caplog.messages if "Triton" in one]
+    assert message.endswith("torch's kernels: Failed to find C compiler.")
 
 
 class Halved(torch.nn.Linear):

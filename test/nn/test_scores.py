@@ -94,6 +94,20 @@ def test_no_more_than_a_chunk_of_logits_is_made_or_kept(monkeypatch):
     assert largest.size == max(kept) == chunk and sum(kept) <= 2 * chunk
 
 
+@pytest.mark.parametrize(
+    ("dtype", "is_compiled", "chunks"),
+    [(torch.float32, True, 8), (torch.bfloat16, False, 8), (torch.bfloat16, True, 2)],
+)
+@torch.no_grad()
+def test_chunks_are_larger_where_no_copy_in_fp32_is_made(monkeypatch, dtype, is_compiled, chunks):
+    monkeypatch.setattr(scores, "MOST_LOGITS", 10 * 50)
+    (model, packed), calls = long_text(80, 50), []
+    model.is_compiled = is_compiled
+    model.heads["text_head"].register_forward_hook(lambda *_: calls.append(1))
+    model.to(dtype)(packed)
+    assert len(calls) == chunks
+
+
 def test_compiled_scores_have_one_graph_for_all_chunks(monkeypatch):
     monkeypatch.setattr(scores, "MOST_LOGITS", 30 * 50)
     with counting_graphs() as graphs:

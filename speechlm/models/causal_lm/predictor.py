@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from speechlm.data.packing import Inputs, pack, padded_rows
+from speechlm.data.packing import Inputs, input_tables, pack
 from speechlm.generate.output import Block, Head, Output, Predictor
 from speechlm.models.causal_lm.ctc import CtcPrefixes
 from speechlm.models.causal_lm.loss import CTC
@@ -192,7 +192,7 @@ class CausalPredictor(Predictor):
         if isinstance(cells, Tensor):  # Then all are of one head, and no cell is empty.
             if head not in self._starts:
                 zeros = np.zeros((1, cells.shape[1]), np.int64)
-                ids, scales = padded_rows([vocabulary.rows(head.tokenizer, zeros)])
+                ids, scales = input_tables([vocabulary.rows(head.tokenizer, zeros)])
                 self._starts[head] = on_device(ids, self._device), scales
             starts, scales = self._starts[head]
             if len(blocks) > 1:
@@ -205,7 +205,7 @@ class CausalPredictor(Predictor):
             pairs = zip((row for block in rows for row in block), self._added, strict=True)
             rows = [(added.row(row) if added else row)[None] for row, added in pairs]
             self._added = [added and added.rest() for added in self._added]
-        return padded_rows(rows)
+        return input_tables(rows)
 
     def _embed(self, ids: Tensor, scales: Tensor, places: Tensor) -> Tensor:
         offsets = torch.arange(0, ids.numel(), ids.shape[1], device=ids.device)

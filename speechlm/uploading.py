@@ -34,10 +34,10 @@ def taken(rows: Any, numbers: np.ndarray) -> Any:
 
 def fetching(tensor: Tensor) -> Callable[[], Tensor]:
     """Starts a copy to the host. The function waits for that, and not for what is queued later."""
-    if not tensor.is_cuda:
+    if tensor.is_cpu:
         return tensor.cpu
     copy = tensor.to("cpu", non_blocking=True)
-    arrival = torch.cuda.current_stream(tensor.device).record_event()
+    arrival = torch.accelerator.current_stream(tensor.device).record_event()
 
     def wait() -> Tensor:
         arrival.synchronize()

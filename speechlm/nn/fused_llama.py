@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 MOST_ROWS = 1024
 # Our kernel multiplies row by row, so with more the matrix library is faster.
 MOST_TRITON_ROWS = 2
-TRITON_DEVICES = ("cuda",)
+TRIES_TRITON = True
 # The modules of these alone: one from elsewhere, such as a plug-in's, may compute anything.
 _KNOWN = {
     *(f"transformers.models.{x}.modeling_{x}" for x in ("llama", "mistral", "qwen2", "qwen3")),
@@ -50,14 +50,15 @@ class FusedLlama:
         self._same = torch.eye(size, dtype=weight.dtype, device=weight.device)
         low, high = self._same.chunk(2, dim=1)
         self._turned = torch.cat([-high, low], dim=1)
-        self._has_triton = weight.device.type in TRITON_DEVICES
+        self._has_triton = TRIES_TRITON
 
     def __call__(self, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         cos, sin = (table.transpose(0, 1) for table in self._rotary(embeddings, positions[None]))
         if self._has_triton and isinstance(attend, Extension):
             rows, rotary = embeddings.clone(), (cos.contiguous(), sin.contiguous())
             try:
-                with torch.cuda.device_of(rows):  # Triton launches on the current one.
+                # Triton launches on the current device.
+                with torch.accelerator.device_index(rows.device.index):
                     for layer in self._layers:
                         layer.step(rows, rotary, positions, attend)
                 return _normed(self._norm, rows)

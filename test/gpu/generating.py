@@ -19,8 +19,8 @@ from speechlm.generate.scheduler import Scheduler
 from speechlm.models.causal_lm.config import CausalConfig
 from speechlm.models.causal_lm.predictor import CausalPredictor
 from speechlm.models.preflight import network_over
-from speechlm.nn import fused_llama
 from speechlm.nn.cache import KeyValueCache
+from speechlm.nn.fused_llama import fuse_llamas
 from speechlm.nn.precision import set_precision
 from speechlm.nn.replay import Replayed
 from speechlm.sequence.builder import TokenSequence
@@ -110,8 +110,7 @@ def kernel_gaps(device, path):
                 transformers.AutoConfig.for_model(kind, **KERNEL_SIZES, **own)
             )
             if device.type == "cpu":
-                with mock.patch.object(fused_llama, "TRITON_DEVICES", ("cpu",)):
-                    fused_llama.fuse_llamas(ours)
+                fuse_llamas(ours)
             else:
                 set_precision(ours, precision, device)
             for lengths in ([150], [1, 40], [33, 5, 150, 64, 2]):

@@ -243,18 +243,18 @@ def simulated_gpu(has_bf16=True):
         "CUDAGraph": type("CUDAGraph", (Graph,), {"counts": gpu.counts}),
         "graph": gpu.recording,
         "device": lambda _: nullcontext(),
-        "current_stream": lambda _: gpu,
         "is_bf16_supported": lambda **_: has_bf16,
         "get_sync_debug_mode": lambda: gpu.sync_debug_mode,
         "set_sync_debug_mode": lambda mode: setattr(gpu, "sync_debug_mode", mode),
     }
     found = {"current_accelerator": lambda *_, **__: DEVICE, "device_count": lambda: 1}
+    found |= {"current_stream": lambda _: gpu, "device_index": nullcontext}
     with ExitStack() as stack:
         stack.enter_context(accelerator.flash_attention())
         stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
         stack.enter_context(mock.patch.multiple(torch.accelerator, **found))
         stack.enter_context(mock.patch.object(threading.Thread, "start", start_with_gpu))
-        stack.enter_context(mock.patch.object(fused_llama, "TRITON_DEVICES", ()))
+        stack.enter_context(mock.patch.object(fused_llama, "TRIES_TRITON", False))
         flex = {"_RUNS": {}, "_compiled_attend": lambda: _masked_attention}
         stack.enter_context(mock.patch.multiple(block_sparse, **flex))
         with gpu:

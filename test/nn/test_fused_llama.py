@@ -25,12 +25,12 @@ FUSED = [
 OTHERS = [("llama", {"hidden_act": "gelu"}), ("granite", {"residual_multiplier": 0.5})]
 
 
-def replayed_operators(ours, theirs, triton_devices=()):
+def replayed_operators(ours, theirs, tries_triton=False):
     """Of one step, after checking the tokens and their scores."""
     prompts, count = texts(), 5
     sequences = [TokenSequence([ours.vocabulary.rows("text", text)], []) for text in prompts]
     outputs = [causal_output(ours, "text", [x], Bounds(count, count, NOTHING)) for x in sequences]
-    with simulated_gpu() as gpu, mock.patch.object(fused_llama, "TRITON_DEVICES", triton_devices):
+    with simulated_gpu() as gpu, mock.patch.object(fused_llama, "TRIES_TRITON", tries_triton):
         set_precision(ours.eval(), "fp32", DEVICE)
         found = write_causal(ours, outputs, batch_size=2)
     on_cpu = write_causal(theirs.eval(), outputs)
@@ -54,7 +54,7 @@ def test_where_triton_fails_the_answers_are_the_same_and_the_log_says_so_once(ca
 
     ours, theirs = (build(tiny_config("llama"))[0] for _ in range(2))
     with mock.patch.object(fused_llama._FusedLayer, "step", fail), caplog.at_level("INFO"):
-        assert replayed_operators(ours, theirs, ["cuda"]) < 28 * LAYERS
+        assert replayed_operators(ours, theirs, tries_triton=True) < 28 * LAYERS
     [message] = [one for one in caplog.messages if "Triton" in one]
     assert message.endswith("torch's kernels: Failed to find C compiler.")
 

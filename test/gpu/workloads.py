@@ -105,7 +105,7 @@ def trainer_steps(turn, device, workdir, batch_tokens):
         transformers.Trainer(model, arguments, collate, batches, callbacks=[clock]).train()
         return clock.times
 
-    # Liger's kernels are compiled, and cuDNN plans its attention for every shape that is to come.
+    # Kernels are compiled or planned for every shape that is to come.
     train(layers=1, steps=settings.max_steps)
     _wait_for(turn)
     start, end = train(sizes.layers, settings.max_steps)[:2]

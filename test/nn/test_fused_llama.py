@@ -44,7 +44,7 @@ def replayed_operators(ours, theirs, tries_triton=False):
 def test_known_layers_take_few_operators_and_all_give_the_same_answers(kind, changes):
     ours, theirs = (build(tiny_config(kind, **changes))[0] for _ in range(2))
     for_each_layer = replayed_operators(ours, theirs) / LAYERS
-    assert (for_each_layer < 28) == ((kind, changes) in FUSED)
+    assert for_each_layer < 22 if (kind, changes) in FUSED else for_each_layer > 28
 
 
 def test_where_triton_fails_the_answers_are_the_same_and_the_log_says_so_once(caplog):
@@ -54,7 +54,7 @@ def test_where_triton_fails_the_answers_are_the_same_and_the_log_says_so_once(ca
 
     ours, theirs = (build(tiny_config("llama"))[0] for _ in range(2))
     with mock.patch.object(fused_llama._FusedLayer, "step", fail), caplog.at_level("INFO"):
-        assert replayed_operators(ours, theirs, tries_triton=True) < 28 * LAYERS
+        assert replayed_operators(ours, theirs, tries_triton=True) < 22 * LAYERS
     [message] = [one for one in caplog.messages if "Triton" in one]
     assert message.endswith("torch's kernels: Failed to find C compiler.")
 

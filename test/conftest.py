@@ -117,17 +117,14 @@ def tiny_models(tmp_path_factory):
 def plain_workdir(tmp_path_factory):
     """The toy corpus with no tokenizer or model chosen; ann speaks English and bob German."""
     import toy
-    import yaml
 
     from speechlm.formats.datadir.tables import read_table, write_table
 
     workdir = tmp_path_factory.mktemp("plain")
-    for seed, (name, count) in enumerate([("train", 24), ("valid", 5), ("test", 4)]):
-        toy.write_set(folder := workdir / "data" / name, toy.random_sentences(count, seed))
+    for folder in toy.write_plain_workdir(workdir):
         speakers = read_table(folder / "utt2spk").items()
         languages = {key: "en-US" if speaker == "ann" else "German" for key, speaker in speakers}
         write_table(folder / "utt2lang", languages)
-    (workdir / "config.yaml").write_text(yaml.safe_dump({"train": toy.CONFIG["train"]}))
     return workdir
 
 

@@ -87,20 +87,26 @@ class Packed:
     voices: list[np.ndarray | None]
 
 
+def _widths_and_scales(blocks: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Of each row."""
+    widths = np.repeat([block.shape[1] for block in blocks], [len(block) for block in blocks])
+    return widths, (widths**-0.5).astype(np.float32)
+
+
 def pack_rows(blocks: Sequence[np.ndarray], positions: np.ndarray) -> Inputs:
     ids = np.concatenate([block.ravel() for block in blocks])
-    widths = np.repeat([block.shape[1] for block in blocks], [len(block) for block in blocks])
-    scales = (widths**-0.5).astype(np.float32).repeat(widths) * (ids != PAD)
+    widths, scales = _widths_and_scales(blocks)
+    scales = scales.repeat(widths) * (ids != PAD)
     tensor = torch.from_numpy
     return Inputs(tensor(ids), tensor(scales), tensor(widths.cumsum() - widths), tensor(positions))
 
 
 def input_tables(blocks: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The ids and scales of `Inputs` as two tables, with PAD to the right of the narrower rows."""
-    widths = np.repeat([block.shape[1] for block in blocks], [len(block) for block in blocks])
+    widths, scales = _widths_and_scales(blocks)
     ids = np.full((len(widths), widths.max()), PAD)
     ids[np.arange(ids.shape[1]) < widths[:, None]] = np.concatenate(blocks, axis=None)
-    return ids, (widths[:, None] ** -0.5).astype(np.float32) * (ids != PAD)
+    return ids, scales[:, None] * (ids != PAD)
 
 
 def pack(

@@ -32,9 +32,7 @@ def prepare(name, folder):
         tiny_audio_llms.write_corpus(folder)
         overrides = [f"model.pretrained={tiny_audio_llms.save('qwen2_audio', folder / 'source')}"]
     else:
-        for seed, (part, count) in enumerate([("train", 24), ("valid", 5), ("test", 4)]):
-            toy.write_set(folder / "data" / part, toy.random_sentences(count, seed))
-        (folder / "config.yaml").write_text(json.dumps({"train": toy.CONFIG["train"]}))
+        toy.write_plain_workdir(folder)
         overrides = tiny.settings(tiny.save_all(folder / "source"))[TINY.get(name, name)]
         overrides += ["model.whisper.language=en"] * (name == "whisper")
     toy.tokenize(folder, *overrides)

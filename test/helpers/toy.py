@@ -95,6 +95,15 @@ def random_sentences(count, seed):
     return [" ".join(generator.choice(list(WORDS), generator.integers(1, 6))) for _ in range(count)]
 
 
+def write_plain_workdir(workdir):
+    """Three sets, and a config that chooses no tokenizer or model. Returns the sets' folders."""
+    sizes = {workdir / "data" / name: n for name, n in [("train", 24), ("valid", 5), ("test", 4)]}
+    for seed, (folder, count) in enumerate(sizes.items()):
+        write_set(folder, random_sentences(count, seed))
+    (workdir / "config.yaml").write_text(yaml.safe_dump({"train": CONFIG["train"]}))
+    return list(sizes)
+
+
 def write_config(path, **sections):
     path.parent.mkdir(parents=True, exist_ok=True)
     base = path.with_name("toy_base.yaml")

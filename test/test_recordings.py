@@ -1,9 +1,11 @@
 """Recordings of any length: their pieces, their words' times, and `speechlm align`."""
 
 import json
+import shutil
 import sys
 import tracemalloc
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +13,11 @@ import soundfile
 import toy
 
 from speechlm import SpeechLM, UserError
+from speechlm.api import transcription
 from speechlm.bin import align, transcribe
+from speechlm.config import DecodeConfig
 from speechlm.formats.audio import spooled
+from speechlm.formats.audio.commands import CONSENT_VARIABLE
 from speechlm.formats.datadir.tables import read_rejections, read_table
 from speechlm.generate.hypothesis import Hypothesis
 from speechlm.generate.output import Predictor
@@ -103,6 +108,20 @@ def test_a_talk_is_cut_in_its_pauses_into_pieces_like_those_of_training(model):
     assert model.transcribe((samples, toy.RATE)) == found.text
 
 
+@pytest.mark.parametrize("name", ["transcription.BATCH_SECONDS", "call.with_options"])
+def test_pieces_keep_their_order_and_times_across_batches(model, monkeypatch, name):
+    samples, _, _ = talk(PAUSES)
+    together, sizes = model.transcribe_timed((samples, toy.RATE)), []
+    limit = 3 if name.endswith("SECONDS") else lambda *_: DecodeConfig(batch_size=2)
+    monkeypatch.setattr(f"speechlm.api.{name}", limit)
+    join = transcription._together
+    monkeypatch.setattr(
+        transcription, "_together", lambda jobs: sizes.append(len(jobs)) or join(jobs)
+    )
+    assert model.transcribe_timed((samples, toy.RATE)) == together
+    assert len(sizes) > 2 and max(sizes) <= 3
+
+
 def test_a_model_that_cannot_time_words_has_them_spread_over_the_speech(model):
     model._decoder.times_tokens = False
     samples, _, starts = talk(PAUSES)
@@ -137,6 +156,14 @@ def test_what_a_model_leaves_at_the_end_of_a_piece_is_decoded_too(model):
     assert model.transcribe((samples, toy.RATE)).split() == words
 
 
+def test_words_that_a_model_places_too_early_are_not_written_twice(model, monkeypatch):
+    model._decoder.folder.clip_seconds["asr"], frames = [9, 9], ByEar.token_frames
+    monkeypatch.setattr(ByEar, "token_frames", lambda *given: frames(*given) // 2)
+    samples, words, _ = talk([5, *[0.24] * 7], seed=1)
+    assert model.transcribe((samples, toy.RATE)).split() == words
+    assert len(model._decoder.seconds) == 2
+
+
 def test_memory_does_not_grow_with_the_length_of_a_file(model, tmp_path, monkeypatch):
     monkeypatch.setattr(spooled, "IN_MEMORY_BYTES", 1)
     samples, words, _ = talk([0.5, 0.24, 66])
@@ -152,10 +179,10 @@ def test_memory_does_not_grow_with_the_length_of_a_file(model, tmp_path, monkeyp
 
 @pytest.fixture
 def command(monkeypatch, capsys):
-    def run(module, model, *arguments):
+    def run(module, model, *arguments, status=0):
         monkeypatch.setattr(SpeechLM, "from_pretrained", lambda _, precision: model)
         monkeypatch.setattr(sys, "argv", ["speechlm", "any/model", *map(str, arguments)])
-        assert module.main() == 0
+        assert module.main() == status
         return capsys.readouterr().out
 
     return run
@@ -197,6 +224,79 @@ def test_align_lists_what_is_doubtful_and_keeps_a_users_folder(model, command, t
         command(align, model, folder / "a.wav", folder / "a.txt", "--output", folder)
     silent = model.align((np.zeros(8000), toy.RATE), "red blue")
     assert [word[1:] for word in silent.words] == [(0, 0)] * 2
+
+
+@pytest.fixture
+def talks(tmp_path):
+    """A folder with one recording of two words, and their text."""
+    samples, words, _ = talk([1, 0.24])
+    (folder := tmp_path / "talks").mkdir()
+    soundfile.write(folder / "a.wav", samples, toy.RATE)
+    (folder / "a.txt").write_text(" ".join(words))
+    return folder
+
+
+def test_align_lists_each_bad_recording_under_the_file_to_mend(model, command, talks, tmp_path):
+    for name in "bad.wav", "bad.txt", "lone.txt":
+        (talks / name).write_text("red")
+    shutil.copy(talks / "a.wav", talks / "untold.wav")
+    out, text = tmp_path / "out", (talks / "a.txt").read_text()
+    printed = command(align, model, talks, "--output", out, "--format", "text", status=2)
+    assert printed == f"a\t{text}\nbad\t\nlone.txt\t\nuntold\t\n"
+    assert read_table(out / "text") == {"a-00001": text}
+    listed = {row.id: row.file for row in read_rejections(out / "rejected.tsv")}
+    assert listed == {"bad": "wav.scp", "lone.txt": "lone.txt", "untold": "text"}
+    # Nothing was listened to, so the text is not blamed.
+    command(align, model, talks / "bad.wav", talks / "a.txt", "--output", out, status=2)
+
+
+@pytest.mark.parametrize(
+    ("files", "arguments", "message"),
+    [
+        ({}, "talks --language en", "only a Whisper model takes a language"),
+        ({"wav.scp": "a true |", "text": "a red"}, "other", "--allow-commands"),
+        ({"text": "a red"}, "other", "other has no audio"),
+        ({"wav.scp": "a talks/a.wav"}, "other", "other has no text"),
+        ({"a.srt": "1\n00:00:01,000 --> 00:00:02,000\n♪"}, "talks/a.wav other/a.srt", "no text"),
+        ({}, "talks talks/a.txt", "talks is no file"),
+    ],
+)
+def test_a_mistake_in_the_command_leaves_an_earlier_alignment(
+    model, command, talks, monkeypatch, files, arguments, message
+):
+    monkeypatch.chdir(talks.parent)
+    monkeypatch.delenv(CONSENT_VARIABLE, raising=False)
+    Path("other").mkdir()
+    for name, content in files.items():
+        Path("other", name).write_text(content)
+    command(align, model, talks, "--output", "out")
+    with pytest.raises(UserError, match=message):
+        command(align, model, *arguments.split(), "--output", "out")
+    assert list(read_table(Path("out/text"))) == ["a-00001"]
+
+
+def test_a_text_of_which_nothing_is_heard_is_an_error(model, command, talks, tmp_path):
+    (talks / "a.txt").write_text("so much")
+    with pytest.raises(UserError, match="no part of the text was heard"):
+        command(align, model, talks, "--output", tmp_path / "out")
+
+
+def test_text_that_is_not_said_is_an_utterance_of_no_time(model):
+    samples, words, starts = talk([1, 0.24, 0.24, 3, 0.24, 0.24], seed=2)
+    texts = " ".join(words[:3]), "as many as oops", " ".join(words[3:])
+    found = list(model.alignment((samples, toy.RATE), " ".join(texts)).utterances(20, 0.5))
+    assert [(one.text, one.confidence) for one in found] == list(zip(texts, [1, 0, 1], strict=True))
+    assert found[1].start == found[1].end == pytest.approx(starts[2] + WORD_SECONDS, abs=0.05)
+
+
+@pytest.mark.parametrize("opens", [True, False])
+def test_an_unheard_word_stays_beside_the_text_in_speech_that_the_text_lacks(model, opens):
+    words = ["green"] * 12 + ["white"] * 2 if opens else ["white"] * 2 + ["green"] * 12
+    clip = np.hstack([np.pad(toy.say([word] * 3, "ann"), (6 * HOP, 0)) for word in words])
+    text = "so white white" if opens else "white white so"
+    found = {word.word: word for word in model.align((clip, toy.RATE), text).words}["so"]
+    edge = 0.6 * (12 if opens else 2)  # Each word and the pause before it take 0.6 s.
+    assert edge - 2 < found.start < found.end < edge + 2
 
 
 def test_whisper_aligns_past_an_opening_and_a_paragraph_that_is_not_said(

@@ -8,6 +8,7 @@ from speechlm.bin.cli import Parser, run, seconds, share
 from speechlm.bin.transcribe import FORMATS, add_model_options, check_count, open_named, show
 from speechlm.errors import UserError
 from speechlm.formats import aligned as corpus
+from speechlm.formats.audio.commands import CommandsNotAllowed
 
 logger = logging.getLogger("speechlm.align")
 
@@ -46,11 +47,14 @@ def main() -> int:
         items = corpus.items_of(Path(arguments.audio))
     check_count(form, len(items) > 1)
     model, failed = open_named(arguments), []
+    model.transcribe([], language=arguments.language)  # A wrong option is no recording's fault.
 
     def aligned() -> Iterator[tuple[corpus.Item, Iterable[corpus.Utterance] | UserError]]:
         for item in items:
             try:
                 found = model.alignment(item.audio(), item.text, language=arguments.language)
+            except CommandsNotAllowed:
+                raise
             except UserError as error:
                 logger.error(f"{item.name}: {error}")
                 failed.append(item.name)

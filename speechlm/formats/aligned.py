@@ -33,6 +33,8 @@ class Item(NamedTuple):
     text: str
     speaker: str = ""
     language: str = ""
+    table: str = "wav.scp"
+    """The one that is named if it cannot be aligned."""
 
     def audio(self) -> Any:
         """As `SpeechLM` takes it."""
@@ -72,21 +74,20 @@ def item_of(audio: str, transcript: Path) -> Item:
 def items_of(path: Path) -> list[Item]:
     corpus = read_corpus(path)
     require_utterances(corpus, path)
-    for table in "wav.scp", "text":
+    for table, kind in ("wav.scp", "audio"), ("text", "text"):
         if table not in corpus.tables:
-            raise UserError(f"{path} has no {table}. Put a text file beside each recording.")
-    faults = {row.id: UserError(row.reason) for row in corpus.rejected}
+            raise UserError(f"{path} has no {kind}. Put each recording beside its text file.")
+    faults = {row.id: row for row in corpus.rejected}
     languages = corpus.tables.get("utt2lang", {})
-    return [
-        Item(
-            key,
-            faults.get(key) or corpus.source(key),
-            corpus.text(key),
-            corpus.speaker(key),
-            languages.get(key, ""),
-        )
-        for key in corpus.ids().union(faults)
-    ]
+
+    def item(key: str) -> Item:
+        if fault := faults.get(key):
+            return Item(key, UserError(fault.reason), "", table=fault.file)
+        if not (text := corpus.text(key)).strip():
+            return Item(key, UserError("its transcript is empty or missing"), "", table="text")
+        return Item(key, corpus.source(key), text, corpus.speaker(key), languages.get(key, ""))
+
+    return list(map(item, corpus.ids().union(faults)))
 
 
 def check_output(output: Path) -> None:
@@ -105,7 +106,7 @@ def write_aligned(
     def entries() -> Iterator[Entry]:
         for item, utterances in aligned:
             if isinstance(utterances, UserError):
-                faults.append(Rejection(item.name, "wav.scp", str(utterances)))
+                faults.append(Rejection(item.name, item.table, str(utterances)))
                 continue
             source = item.source
             assert isinstance(source, AudioSource)
@@ -139,7 +140,7 @@ def write_aligned(
         logger.info(f"{len(unsure)} doubtful one(s) are left out; see {output / UNSURE_FILE}")
     if faults:
         logger.warning(f"{len(faults)} could not be aligned; see {output / REJECTED_FILE}")
-    if not confidences:
+    if unsure and not confidences:
         raise UserError(
             "no part of the text was heard. Check that it is the recording's, and that the "
             "model knows its language."

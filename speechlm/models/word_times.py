@@ -44,14 +44,21 @@ def align_clips(
     task = resolve_task("asr", decoder.folder.config)
     front_end = audio_tokenizer(decoder, task)
     window = front_end.space.max_frames if decoder.clip_seconds(task) is None else 0
-    rate, group, size = front_end.sample_rate, list[tuple[np.ndarray, str]](), 0
-    for samples, text in clips:
-        own = len(samples) + round(GAP_SECONDS * rate)
-        if group and (size + own) * FRAME_RATE > (window or 0) * rate:
+    rate, speller = front_end.sample_rate, decoder.tokenizer(task.targets[-1].tokenizer)
+
+    def fit(group: Sequence[tuple[np.ndarray, str]]) -> bool:
+        """Some scripts fill the room for text in half a window."""
+        size = sum(len(samples) + round(GAP_SECONDS * rate) for samples, _ in group)
+        tokens = len(speller.encode(" ".join(text for _, text in group)))
+        room = speller.space.max_frames or tokens
+        return size * FRAME_RATE <= (window or 0) * rate and tokens <= room
+
+    group: list[tuple[np.ndarray, str]] = []
+    for clip in clips:
+        if group and not fit([*group, clip]):
             yield from _align_together(decoder, group, rate, language)
-            group, size = [], 0
-        group.append((samples, text))
-        size += own
+            group = []
+        group.append(clip)
     yield from _align_together(decoder, group, rate, language)
 
 
@@ -144,7 +151,14 @@ def _spelt(tokenizer: Tokenizer, words: Sequence[str]) -> tuple[np.ndarray, np.n
 
 def tokens_before(tokenizer: Tokenizer, text: str, places: Iterable[int]) -> np.ndarray:
     """How many of the text's tokens come before each of these rising places in it."""
-    size = cache(lambda start, stop: len(tokenizer.encode(text[start:stop])))
+    length = cache(lambda part: len(tokenizer.encode(part)))
+    small = next((f" {word}" for word in text.split() if not f"A{word}".isupper()), "")
+
+    def size(start: int, stop: int) -> int:
+        """Alone, an acronym would be taken for a text in capitals, which a tokenizer may lower."""
+        if small and text[start:stop].isupper():
+            return length(text[start:stop] + small) - length(2 * small) + length(small)
+        return length(text[start:stop])
 
     @cache
     def count(place: int) -> int:

@@ -1,5 +1,6 @@
 """Word times from CTC and from attention, and the timestamps that Whisper is trained on."""
 
+import re
 from dataclasses import replace
 from itertools import groupby, product
 
@@ -10,13 +11,15 @@ import toy
 from transformers import WhisperFeatureExtractor
 from transformers.models.whisper.generation_whisper import _dynamic_time_warping
 
+from speechlm.formats.audio import load_audio_file
+from speechlm.formats.datadir.tables import read_table
 from speechlm.models.causal_lm.ctc import forced_frames
 from speechlm.models.causal_lm.loss import CTC
 from speechlm.models.folder import ModelFolder
-from speechlm.models.opening import decoder_for
+from speechlm.models.opening import decoder_for, open_model
 from speechlm.models.whisper.timestamps import with_timestamps
 from speechlm.models.whisper.token_times import warping_path
-from speechlm.models.word_times import align_clips
+from speechlm.models.word_times import align_clips, tokens_before
 from speechlm.sequence.builder import Segment
 from speechlm.tokenizers.folder import load_tokenizer
 from speechlm.tokenizers.whisper_encoder import whisper_mel
@@ -69,6 +72,59 @@ def test_ctc_times_are_those_of_the_clip_before_its_pauses_were_trimmed(
     assert [word.word for word in found] == ["Red,", "blue", "green."]
     assert [word.start for word in found] == pytest.approx(starts, abs=0.05)
     assert [word.end - 0.24 for word in found] == pytest.approx(starts, abs=0.05)
+
+
+@pytest.fixture(scope="module")
+def whisper(hub):
+    return open_model(hub("openai/whisper-tiny"))
+
+
+@pytest.mark.parametrize(
+    "text", ["OK, so the FBI report on NASA, BBC and CNN is out.", "IT IS 1984 AT THE BBC."]
+)
+def test_a_word_in_capitals_does_not_shift_the_tokens_of_later_words(whisper, text):
+    tokenizer, ends = whisper.tokenizer("text"), [one.end() for one in re.finditer(r"\w+", text)]
+    spelt = f" {text.lower() if text.isupper() else text}"
+    spans = tokenizer.inner(spelt, add_special_tokens=False, return_offsets_mapping=True)
+    expected = [sum(last <= end + 1 for _, last in spans["offset_mapping"]) for end in ends]
+    assert tokens_before(tokenizer, text, ends).tolist() == expected
+
+
+def placings(decoder, monkeypatch):
+    """Grows by whether the model could place the tokens, each time that it is asked."""
+    placed, token_frames = [], decoder.token_frames
+
+    def watched(*given):
+        placed.append((frames := token_frames(*given)) is not None)
+        return frames
+
+    monkeypatch.setattr(decoder, "token_frames", watched)
+    return placed
+
+
+def test_clips_heard_together_have_the_times_that_each_has_alone(whisper, corpora, monkeypatch):
+    listings = sorted(corpora.glob("librispeech/LibriSpeech/test-clean/*/*/*.trans.txt"))
+    clips = []
+    for listing in listings[:2]:
+        key, text = min(read_table(listing).items())
+        clips.append((load_audio_file(listing.with_name(f"{key}.flac"), 16000), text))
+    alone = [next(align_clips(whisper, [clip], "en")) for clip in clips]
+    # One has no words, and one is too short for its words, which stray.
+    clips.insert(1, (np.zeros(8001, np.float32), ""))
+    clips.append((np.zeros(10, np.float32), "so long"))
+    placed = placings(whisper, monkeypatch)
+    first, wordless, last, strayed = align_clips(whisper, clips, "en")
+    assert placed == [True, True] and wordless == []
+    assert [word.word for word in strayed] == ["so", "long"] and strayed[-1].end <= 0.001
+    for found, expected in zip(first + last, alone[0] + alone[1], strict=True):
+        assert found.word == expected.word and found[1:] == pytest.approx(expected[1:], abs=0.2)
+
+
+def test_clips_are_not_heard_together_if_their_texts_do_not_fit_together(tiny_models, monkeypatch):
+    decoder, tone = open_model(str(tiny_models / "whisper")), np.sin(np.arange(4000, dtype="f4"))
+    placed = placings(decoder, monkeypatch)
+    found = list(align_clips(decoder, [(tone, "a" * 30), (tone, "b" * 30)]))
+    assert [word.word for [word] in found] == ["a" * 30, "b" * 30] and placed == [True, True]
 
 
 class Utterances:

@@ -4,7 +4,9 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import groupby
+from statistics import multimode
 from typing import Any
 
 from speechlm.errors import UserError
@@ -12,6 +14,7 @@ from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.decoding import open_recording
 from speechlm.formats.readers.fields import AudioFinder, Cells
 from speechlm.formats.readers.times import seconds
+from speechlm.formats.spool import Spool
 
 _NAMES = "wav", "start", "stop", "duration"
 _USUAL_SECONDS = 30
@@ -22,29 +25,39 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\u2019\s])\d{3}(\1\d{3}){0,2}")
 
 def in_seconds(rows: Iterable[Cells]) -> Iterator[Cells]:
     """Rows of any other kind pass unchanged."""
-    finder_of = lru_cache(1)(AudioFinder)
+    for (_, has_wav), own in groupby(rows, lambda row: (row[0], "wav" in _spelt(row[2]))):
+        yield from (_converted if has_wav else iter)(own)
+
+
+def _converted(given: Iterable[Cells]) -> Iterator[Cells]:
+    rows, finder_of = Spool(given), lru_cache(1)(AudioFinder)
 
     @lru_cache(256)
     def rate_of(manifest: str, name: str) -> int:
         with open_recording(finder_of(manifest).locate(name)) as recording:
             return recording.rate
 
-    for manifest, position, names, values in rows:
-        spelt = _spelt(names)
-        row = dict(zip(spelt, values, strict=False)) if "wav" in spelt else {}
-        is_nested = isinstance(row.get("wav"), dict) and "file" in row["wav"]
-        if is_nested:
+    @cache
+    def usually_samples() -> bool | None:
+        """Of the rows with a range and a duration; None if there are none."""
+        timed = (row for row in map(_by_name, rows) if _has_range(row) and _duration(row))
+        return next(iter(multimode(map(_counts_samples, timed))), None)
+
+    for cells in rows:
+        row = _by_name(cells)
+        known = usually_samples() if _has_range(row) and not _duration(row) else None
+        if isinstance(row.get("wav"), dict) and "file" in row["wav"]:
             row |= {"start": 0, "stop": 0} | row["wav"]
             row["wav"] = row.pop("file")
-        elif not _counts_samples(row):
-            yield manifest, position, names, values
+        elif not (_counts_samples(row) if known is None else known):
+            yield cells
             continue
         try:
             start, stop = _samples(row["start"] or 0), _samples(row["stop"] or 0)
-            rate = rate_of(manifest, str(row["wav"])) if start or stop else 1
+            rate = rate_of(cells[0], str(row["wav"])) if start or stop else 1
             is_grouped = any(_GROUPED.fullmatch(str(row[name])) for name in ("start", "stop"))
-            length = (stop - start) / rate
-            if is_grouped and not math.isclose(length, _duration(row), rel_tol=0.1, abs_tol=0.05):
+            agrees = math.isclose((stop - start) / rate, _duration(row), rel_tol=0.1, abs_tol=0.05)
+            if is_grouped and not (agrees or known):
                 raise ValueError
             # As in SpeechBrain, an empty range runs to the end.
             row |= {"start": start / rate, "stop": -1 if stop in (0, start) else stop / rate}
@@ -56,12 +69,20 @@ def in_seconds(rows: Iterable[Cells]) -> Iterator[Cells]:
             )
         except AudioError as error:
             row["wav"] = error
-        yield manifest, position, tuple(row), list(row.values())
+        yield cells[0], cells[1], tuple(row), list(row.values())
 
 
 @lru_cache(256)
 def _spelt(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name.lower() if name.lower() in _NAMES else name for name in names)
+
+
+def _by_name(cells: Cells) -> dict[str, Any]:
+    return dict(zip(_spelt(cells[2]), cells[3], strict=False))
+
+
+def _has_range(row: dict[str, Any]) -> bool:
+    return row.get("start") != row.get("stop") and "start" in row and "stop" in row
 
 
 def _samples(value: Any) -> int:
@@ -73,10 +94,10 @@ def _samples(value: Any) -> int:
 
 
 def _duration(row: dict[str, Any]) -> float:
+    """0 if it is missing."""
     with suppress(UserError):
-        if (duration := seconds(row.get("duration"), "duration") or 0) > 0:
-            return duration
-    return _USUAL_SECONDS
+        return max(seconds(row.get("duration"), "duration") or 0, 0)
+    return 0
 
 
 def _counts_samples(row: dict[str, Any]) -> bool:
@@ -85,7 +106,7 @@ def _counts_samples(row: dict[str, Any]) -> bool:
         length = _samples(row["stop"]) - _samples(row["start"])
     except (KeyError, ValueError):
         return False
-    duration = _duration(row)
+    duration = _duration(row) or _USUAL_SECONDS
     with suppress(ValueError):  # Taken for seconds, 8.000 samples at 8 kHz are 8 times too long.
         if 0 < float(row["stop"]) - float(row["start"]) <= 5 * duration:
             return False

@@ -58,7 +58,7 @@ def test_samples_grouped_by_thousands_are_the_same_samples(tmp_path, sign):
     np.testing.assert_equal(heard(prepared(tmp_path, *rows)), expected)
 
 
-@pytest.mark.parametrize("row", ["u;1,5;16.000;40.000", "u;;16.000;400.000", "u;0,5;2.125;36.250"])
+@pytest.mark.parametrize("row", ["u;1,5;16.000;40.000", "u;0,5;2.125;36.250"])
 def test_a_range_that_fits_its_duration_in_neither_unit_is_listed(tmp_path, row):
     out = prepared(tmp_path, "plain;0,1;101;1203", row)
     assert list(table(out / "segments")) == ["plain"]
@@ -79,3 +79,24 @@ def test_a_range_that_fits_its_duration_in_neither_unit_is_listed(tmp_path, row)
 )
 def test_seconds_under_speechbrains_names_stay_seconds(tmp_path, row, segment):
     assert table(prepared(tmp_path, row) / "segments") == {"u": segment}
+
+
+@pytest.mark.parametrize("blank", ["", "-1", "n/a"])
+@pytest.mark.parametrize(
+    ("other", "times", "segment"),
+    [
+        ("0,1;101;1203", "16.000;40.000", "a 2.0 5.0"),
+        ("0,1;101;1203", "80;280", "a 0.01 0.035"),
+        ("1,5;2;3,5", "0;400", "a 0.0 400.0"),
+    ],
+)
+def test_a_row_without_a_duration_has_the_unit_of_the_others(
+    tmp_path, blank, other, times, segment
+):
+    out = prepared(tmp_path, f"u;{blank};{times}", f"other;{other.replace(',', '.')}")
+    assert table(out / "segments")["u"] == segment
+
+
+def test_a_grouped_count_that_nothing_confirms_is_listed(tmp_path):
+    out = prepared(tmp_path, "plain;;101;1203", "u;;16.000;400.000")
+    assert [row.id for row in read_rejections(out / "rejected.tsv")] == ["u"]

@@ -22,6 +22,7 @@ from support import speechlm
 from speechlm.errors import UserError
 from speechlm.formats.audio.loading import load_audio
 from speechlm.formats.datadir.sorted_table import SortedAudioTable
+from speechlm.formats.datadir.tables import read_rejections
 from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import prepare
 
@@ -408,3 +409,18 @@ def test_real_corpora(corpora, tmp_path, source, count):
     prepare(corpora / source, tmp_path)
     report = validate_dir(tmp_path)
     assert (report.utterances, len(table(tmp_path / "text")), report.rejected) == (count, count, [])
+
+
+def test_speakers_come_from_spk2utt_alone_unless_it_gives_two(tmp_path):
+    source = kaldi_dir(tmp_path / "in")
+    (source / "utt2spk").unlink()
+    (source / "text").rename(source / "text.txt")
+    prepare(write_files(source, {"spk2utt": "ann u1 u2\nbob u2 u3\n"}), out := tmp_path / "out")
+    assert table(out / "utt2spk") == {"u1": "ann", "u2": "u2", "u3": "bob"}
+    assert table(out / "text")["u3"] == "say u3"
+    (row,) = read_rejections(out / "rejected.tsv")
+    assert row.id == "u2" and "spk2utt:1 and 2" in row.reason
+
+
+def test_two_columns_without_a_header_are_clips_and_transcripts(prepared):
+    assert table(prepared("a.wav\tgo left\nb\tstop\n") / "text") == {"a": "go left", "b": "stop"}

@@ -66,6 +66,13 @@ def test_copy_with_affixes(data, tmp_path):
     assert table(tmp_path / "out/spk2gender") == {"xa": "f", "xb": "m"}
 
 
+def test_a_copys_segments_follow_their_renamed_recordings(tmp_path):
+    files = {"wav.scp": "r /a.wav\n", "segments": "u r 1 2\n", "text": "u hi\n"}
+    source, out = write_files(tmp_path / "in", files), tmp_path / "out"
+    assert tool("copy_data_dir", "--utt-prefix", "x-", source, out) == 0
+    assert table(out / "wav.scp")[table(out / "segments")["x-u"].split()[0]] == "/a.wav"
+
+
 def test_combine_directories_with_and_without_segments(data, tmp_path):
     files = {"wav.scp": f"r {data}/audio/a1.wav\n", "segments": "c r 0 0.05\n", "text": "c x\n"}
     other = write_files(tmp_path / "other", files)

@@ -9,7 +9,14 @@ from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DERIVED_TABLE, DIALOGUE_FILE, known_modality, table_names
 from speechlm.formats.datadir.dialogues import ID_FIELDS, identified_records, scan_dialogues
 from speechlm.formats.datadir.messages import content_fields
-from speechlm.formats.datadir.tables import REJECTED_FILE, Rejection, read_rejections, scan_table
+from speechlm.formats.datadir.tables import (
+    REJECTED_FILE,
+    Rejection,
+    conflict_reason,
+    read_rejections,
+    scan_table,
+    unique_rows,
+)
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.json_records import Record
 from speechlm.formats.listing import paths_in
@@ -93,9 +100,18 @@ def read_kaldi_dir(directory: Path, *, derived: bool = False, resolve: bool = Tr
         elif is_table(path.name):
             corpus.add(read_table_as(path.name, path, resolve=resolve))
     if "utt2spk" not in names and (directory / "spk2utt").is_file():
-        rows = (line.split() for _, line in read_lines(directory / "spk2utt"))
-        corpus.tables["utt2spk"] = DiskTable((key, row[0]) for row in rows for key in row[1:])
+        corpus.add(_speakers_in(directory / "spk2utt"))
     return corpus
+
+
+def _speakers_in(path: Path) -> Corpus:
+    lines = ((number, *line.split()) for number, line in read_lines(path))
+    speakers, conflicts = unique_rows((key, name, n) for n, name, *keys in lines for key in keys)
+    rejected = [
+        Rejection(key, path.name, conflict_reason(key, f"{path}:{line}", other[2]))
+        for (key, _, line), other in conflicts
+    ]
+    return Corpus({"utt2spk": speakers}, rejected)
 
 
 def read_kaldi_index(path: Path) -> Corpus:

@@ -110,6 +110,11 @@ def test_untidy_subtitles_give_the_segments_of_clean_ones(prepared, name):
     assert prepared(name, FILES[name]) == (SEGMENTS, [])
 
 
+def test_a_cue_within_another_stays_in_its_segment(prepared):
+    cues = srt([(1, 25, "a long speech"), (3, 4, "yes"), (25, 30, "the end")])
+    assert prepared("a.srt", cues) == ([(1, 25, "a long speech yes"), (25, 30, "the end")], [])
+
+
 def test_cues_are_merged_up_to_the_length_that_is_asked_for(prepared):
     segments, _ = prepared("a.srt", srt(CUES), "--max-seconds", "8")
     assert [segment[:2] for segment in segments] == [(1, 9), (9, 16), (16, 20), (20, 26), (30, 32)]

@@ -215,6 +215,26 @@ def test_a_list_of_everything_beside_a_test_set_is_trained_on_without_it(tmp_pat
     assert (sorted(train + valid), test) == (["a", "b", "c"], ["d"])
 
 
+def test_a_training_manifest_further_down_does_not_displace_the_list_of_everything(tmp_path):
+    own = rows(tmp_path, *"abcde")
+    sets = split(tmp_path, {"data.csv": sheet(own[:4]), "more/train.csv": sheet(own[3:])})
+    assert sorted(key for keys in sets for key in keys) == list("abcde")
+
+
+def test_a_named_training_manifest_gets_a_test_set_in_another_format(tmp_path):
+    own = rows(tmp_path, *"abcd")
+    files = {"train.csv": sheet(own[:2]), "test.jsonl": json_lines(own[2:])}
+    assert split(tmp_path, files, "train.csv")[2] == ["c", "d"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"), [(("dev", "test"), "none to train on"), (("x", "y"), "2 data sets")]
+)
+def test_a_corpus_without_one_set_to_train_on_stops(tmp_path, names, message):
+    with pytest.raises(UserError, match=message):
+        split(tmp_path, {f"{name}.csv": sheet(rows(tmp_path, name)) for name in names})
+
+
 def test_a_named_training_shard_gets_the_whole_test_set_and_a_fold_its_own(tmp_path):
     names = "train.00", "test.00", "test.01", "train_1", "test_1", "test_2"
     files = {f"{n}.csv": sheet(rows(tmp_path, f"{n}a", f"{n}b")) for n in names}

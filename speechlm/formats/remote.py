@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import is_url
+from speechlm.formats.audio.locations import is_url, parts_of, with_parts
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE, known_modality
 from speechlm.formats.datadir.messages import Turn
@@ -162,15 +162,21 @@ def fetch_audio(corpus: Corpus, store: Path) -> None:
         return url, ""
 
     def faults_of(locations: Iterable[str]) -> DiskTable:
-        return DiskTable(_fetch_all(fetch, DiskSet.of(filter(is_url, locations))))
+        parts = chain.from_iterable(map(parts_of, locations))
+        return DiskTable(_fetch_all(fetch, DiskSet.of(filter(is_url, parts))))
+
+    def copy_of(location: str) -> str:
+        return with_parts(location, lambda one: str(place_of(one, store)) if is_url(one) else one)
+
+    def list_if_failed(key: str, table: str, location: str) -> None:
+        if fault := next(filter(None, map(faults.get, parts_of(location))), None):
+            corpus.rejected.append(Rejection(key, table, fault))
 
     def with_copies(key: str, turns: list[Turn]) -> Iterator[Turn]:
         for role, modality, content in turns:
-            if modality == "audio" and is_url(content):
-                if fault := faults[content]:
-                    corpus.rejected.append(Rejection(key, DIALOGUE_FILE, fault))
-                content = str(place_of(content, store))
-            yield role, modality, content
+            if modality == "audio":
+                list_if_failed(key, DIALOGUE_FILE, content)
+            yield role, modality, copy_of(content) if modality == "audio" else content
 
     store = store.absolute()
     dialogues = corpus.tables.get(DIALOGUE_FILE, {}).items()
@@ -181,9 +187,5 @@ def fetch_audio(corpus: Corpus, store: Path) -> None:
         if known_modality(name) == "audio" and (faults := faults_of(table.values())):
             for key in corpus.ids():
                 location = corpus.location(key) if name == "wav.scp" else table.get(key, "")
-                if fault := faults.get(location):
-                    corpus.rejected.append(Rejection(key, name, fault))
-            corpus.tables[name] = DiskTable(
-                (key, str(place_of(value, store)) if value in faults else value)
-                for key, value in table.items()
-            )
+                list_if_failed(key, name, location)
+            corpus.tables[name] = DiskTable((key, copy_of(value)) for key, value in table.items())

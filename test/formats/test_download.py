@@ -6,17 +6,20 @@ import threading
 from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from unittest.mock import Mock
 
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from sample_data import snapshot, table
+from sample_data import json_lines, save_wav, snapshot, table, tone
 
 from speechlm.errors import UserError
 from speechlm.formats import remote, transfer
 from speechlm.formats.datadir.tables import read_rejections
+from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.download import Archive, fetch, unpack
 from speechlm.formats.prepare import prepare
+from speechlm.formats.splitting import prepare_sets
 
 
 def tarball(files, compression="gz"):
@@ -42,10 +45,15 @@ def server(monkeypatch):
         def do_GET(self):
             server.requests += 1
             start = int(self.headers.get("Range", "bytes=0-")[6:-1]) * server.has_ranges
+            start *= self.headers.get("If-Range", server.version) == server.version
+            if start >= len(BODY):
+                return self.send_error(416)
             self.send_response(206 if start else server.status)
+            self.send_header("ETag", server.version)
             self.send_header("Content-Length", len(BODY) - start)
             self.end_headers()
             server.sent += len(body := server.body[start:][: server.most])
+            server.then()
             self.wfile.write(body)
 
     monkeypatch.setattr(transfer, "RETRY_AFTER_SECONDS", (0, 0))
@@ -53,6 +61,7 @@ def server(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.status, server.body = 0, 200, BODY
         server.sent, server.most, server.has_ranges = 0, None, True
+        server.version, server.then = '"1"', lambda: None
         url = f"http://127.0.0.1:{server.server_port}/corpus-1.1.tar.bz2"
         server.archive = Archive(url, f"sha256:{sha256(BODY)}")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -101,6 +110,22 @@ def test_a_later_run_goes_on_with_it_if_the_server_can(server, tmp_path, has_ran
     assert server.sent == len(BODY) - 20 * has_ranges
 
 
+def test_a_file_that_changes_during_its_download_is_fetched_from_its_start(server, tmp_path):
+    server.body = bytes(30)
+    server.then = lambda: vars(server).update(body=BODY, version='"2"')
+    for _ in range(2):
+        assert remote.located(server.archive.url, tmp_path).read_bytes() == BODY
+    assert server.requests == 2
+
+
+def test_a_download_that_was_whole_but_had_no_name_yet_is_finished(server, tmp_path):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(transfer.Progress, "__exit__", Mock(side_effect=KeyboardInterrupt))
+        fetch(server.archive, tmp_path)
+    assert [path.read_bytes() for path in tmp_path.glob(".*.part")] == [BODY]
+    assert (fetch(server.archive, tmp_path) / "corpus/wavs/b.wav").read_bytes() == b"B"
+
+
 @pytest.mark.parametrize(("status", "requests"), [(503, 3), (403, 1)])
 def test_only_a_fault_that_may_pass_is_tried_again(server, tmp_path, status, requests):
     server.status = status
@@ -141,6 +166,19 @@ def bucket(monkeypatch):
     system = fsspec.filesystem("memory")
     system.pipe({"/b/c/train.csv": b"1", "/b/c/wav/a.wav": b"A", "/b/c2/other.csv": b"2"})
     return system
+
+
+def test_questions_about_parts_of_recordings_at_urls_get_their_audio(bucket, tmp_path):
+    for number, key in enumerate("abc"):
+        bucket.pipe(f"/{key}.wav", save_wav(tmp_path / "x.wav", tone(1, 99 + number)).read_bytes())
+    asked = {"offset": 0.5, "duration": 0.25, "question": "What?", "answer": "A tone."}
+    rows = [{"id": key, "audio": f"memory://{key}.wav", **asked} for key in "abcd"]
+    (tmp_path / "a.jsonl").write_text(json_lines(rows))
+    prepare_sets(tmp_path / "a.jsonl", tmp_path / "out", fetch_to=tmp_path / "store")
+    reports = [validate_dir(tmp_path / "out" / name) for name in ("train", "valid", "test")]
+    assert [report.utterances for report in reports] == [1, 1, 1]
+    listed = read_rejections(tmp_path / "out/train/rejected.tsv")
+    assert {(row.id, row.reason[:19]) for row in listed} == {("d", "the download failed")}
 
 
 def test_a_copy_holds_what_the_url_names_and_follows_its_changes(bucket, tmp_path):

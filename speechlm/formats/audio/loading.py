@@ -17,9 +17,10 @@ import numpy as np
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
+from speechlm.formats.audio.archives import open_stored
 from speechlm.formats.audio.commands import run_command
 from speechlm.formats.audio.cutting import Decoded, can_seek_to, load_from_recording
-from speechlm.formats.audio.decoding import open_bytes, open_recording
+from speechlm.formats.audio.decoding import open_recording
 from speechlm.formats.audio.locations import (
     EMBEDDED,
     files_named,
@@ -28,7 +29,6 @@ from speechlm.formats.audio.locations import (
     is_url,
     place_in_shard,
     shard_of,
-    split_archive,
     stream_of,
 )
 from speechlm.formats.audio.mixing import render
@@ -67,13 +67,7 @@ def _open_location(location: str) -> IO[bytes]:
             return io.BytesIO(base64.b64decode(location.removeprefix(EMBEDDED)))
         except ValueError:
             raise AudioError("the audio is not base64") from None
-    if place := place_in_shard(location):
-        return io.BytesIO(read_from_shard(*place))
-    path, offset, size = split_archive(location)
-    if offset is None or os.path.exists(location):
-        return open_bytes(location)
-    with open_bytes(path) as archive:
-        return io.BytesIO(_embedded_audio(archive, offset, size))
+    return open_stored(location)
 
 
 class ReadAhead:
@@ -111,32 +105,6 @@ class ReadAhead:
                         return found
         forget_shard()
         return found
-
-
-def _embedded_audio(file: IO[bytes], offset: int, size: int | None) -> bytes:
-    """A file in a Kaldi archive; or, with a `size`, in any archive.
-
-    kaldiio's reader is not used, because it unpickles whatever it finds at the offset.
-    """
-    length = file.seek(0, os.SEEK_END)
-    file.seek(min(offset, length))
-    head = file.read(16)
-    if size is not None:
-        start = offset
-    elif head.startswith(b"RIFF"):
-        start, size = offset, 8 + int.from_bytes(head[4:8], "little")
-    elif head.startswith(b"AUDIO") and len(head) == 16:
-        width = head[5]
-        start, size = offset + 6 + width, int.from_bytes(head[6 : 6 + width], "little")
-    else:
-        raise AudioError(
-            f"the archive holds no audio at that offset ({file.name}:{offset}; "
-            "features, NumPy arrays and pickles are not read)"
-        )
-    if start + size > length:
-        raise AudioError(f"the archive is cut off ({file.name}:{offset})")
-    file.seek(start)
-    return file.read(size)
 
 
 def inspect_audio(location: str) -> AudioInfo:

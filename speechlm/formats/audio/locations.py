@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -82,6 +82,21 @@ def parse_mixture(location: str) -> tuple[list[Track], float | None]:
     raise AudioError(f"the mixture is not well formed ({location[:200]})")
 
 
+def parts_of(location: str) -> list[str]:
+    """Where each track of a mixture lies; any other location is its own only part."""
+    if is_mixture(location):
+        with suppress(AudioError):  # Opening it reports that.
+            return [track.file for track in parse_mixture(location)[0]]
+    return [location]
+
+
+def with_parts(location: str, moved: Callable[[str], str]) -> str:
+    if parts_of(location) == [location]:
+        return moved(location)
+    tracks, seconds = parse_mixture(location)
+    return format_mixture([track._replace(file=moved(track.file)) for track in tracks], seconds)
+
+
 def is_command(location: str) -> bool:
     return location.rstrip().endswith("|")
 
@@ -125,7 +140,7 @@ def is_stream(shard: str) -> bool:
 
 
 def stream_of(location: str) -> str | None:
-    shard = shard_of(location)
+    shard = shard_of(parts_of(location)[0])
     return shard if shard and is_stream(shard) else None
 
 
@@ -133,13 +148,8 @@ def files_named(location: str) -> list[str]:
     """The file of a location; for a command, every word that looks like a file."""
     if location.startswith(EMBEDDED):
         return []
-    if is_mixture(location):
-        try:
-            return [track.file for track in parse_mixture(location)[0]]
-        except AudioError:
-            return []
     if not is_command(location):
-        return [split_archive(location)[0]]
+        return [split_archive(part)[0] for part in parts_of(location) if not is_mixture(part)]
     words = location.split()
     if "'" in location or '"' in location or "\\" in location:
         try:
@@ -155,10 +165,7 @@ def started_from(root: Path | None, location: str) -> str:
     if root and is_command(location) and not location.startswith(("cd /", "cd '/")):
         return f"cd {shlex.quote(str(root))} && {location}"
     if root and is_mixture(location):
-        with suppress(AudioError):  # Opening it reports that.
-            tracks, seconds = parse_mixture(location)
-            tracks = [track._replace(file=os.path.join(root, track.file)) for track in tracks]
-            return format_mixture(tracks, seconds)
+        return with_parts(location, lambda part: os.path.join(root, part))
     return location
 
 

@@ -1,4 +1,4 @@
-"""Rendering a `mix:` location. Its tracks are only ever opened as files."""
+"""Rendering a `mix:` location. Its tracks are never run as commands."""
 
 import io
 from functools import lru_cache
@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 import soundfile
 
+from speechlm.formats.audio.archives import open_stored
 from speechlm.formats.audio.cutting import (
     MAX_CLIP_SECONDS,
     Decoded,
@@ -13,14 +14,20 @@ from speechlm.formats.audio.cutting import (
     load_from_recording,
 )
 from speechlm.formats.audio.decoding import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE, open_recording
-from speechlm.formats.audio.locations import AudioError, AudioSource, Track, parse_mixture
+from speechlm.formats.audio.locations import (
+    AudioError,
+    AudioSource,
+    Track,
+    parse_mixture,
+    split_archive,
+)
 from speechlm.storage import file_status
 
 
 def render(location: str) -> io.BytesIO:
     """A WAV file at the sample rate of the first track."""
     tracks, seconds = parse_mixture(location)
-    with open_recording(tracks[0].file) as first:
+    with open_recording(tracks[0].file, open_stored) as first:
         rate = first.rate
     clips = [_load(track, rate) for track in tracks]
     starts = [round(track.offset * rate) for track in tracks]
@@ -46,12 +53,13 @@ def _load(track: Track, rate: int) -> np.ndarray:
     sampled = rate / track.speed
     if not MIN_SAMPLE_RATE <= sampled <= MAX_SAMPLE_RATE:
         raise AudioError(f"a speed of {track.speed} is out of range ({track.file})")
-    with open_recording(track.file) as recording:
+    with open_recording(track.file, open_stored) as recording:
         source = AudioSource(track.file, track.start, track.end, track.channel)
         if can_seek_to(recording, source) or (not track.start and track.end is None):
             (samples,) = load_from_recording(recording, source, [sampled])
         else:
-            (samples,) = _decoded(track.file, file_status(track.file)).load(source, [sampled])
+            status = file_status(split_archive(track.file)[0])
+            (samples,) = _decoded(track.file, status).load(source, [sampled])
     if len(samples) == 0:
         raise AudioError(f"a track of the mixture is empty ({track.file})")
     return track.gain * samples
@@ -59,6 +67,6 @@ def _load(track: Track, rate: int) -> np.ndarray:
 
 # Mixtures that follow each other tend to be cut from the same recordings.
 @lru_cache(8)
-def _decoded(path: str, _status: bytes) -> Decoded:
-    with open_recording(path) as recording:
+def _decoded(location: str, _status: bytes) -> Decoded:
+    with open_recording(location, open_stored) as recording:
         return Decoded(recording)

@@ -65,6 +65,8 @@ class _Tar:
     def __init__(self, path: str) -> None:
         self._path, self._is_gzipped = path, _is_gzipped(path)
         self._sound_until: float = float("inf")
+        # A mixture opens its track several times, and going back means unpacking anew.
+        self._range, self._content = (-1, -1), b""
         self._open()
 
     def _open(self) -> None:
@@ -79,6 +81,8 @@ class _Tar:
         self._file.close()
 
     def read(self, offset: int, size: int) -> bytes:
+        if (offset, size) == self._range:
+            return self._content
         blocks, left = [], size
         if offset < self._sound_until:
             if self._is_gzipped and offset < self._position:  # zlib-ng garbles a seek backwards.
@@ -96,7 +100,8 @@ class _Tar:
                 self._sound_until = offset
         if left:
             raise AudioError(f"the shard is damaged or cut off ({self._path}, at byte {offset})")
-        return b"".join(blocks)
+        self._range, self._content = (offset, size), b"".join(blocks)
+        return self._content
 
 
 class _Parquet:

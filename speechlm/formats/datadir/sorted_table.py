@@ -12,6 +12,7 @@ from speechlm.formats.audio.commands import check_commands
 from speechlm.formats.audio.locations import (
     Resolver,
     is_stream,
+    parts_of,
     place_in_shard,
     shard_of,
     started_from,
@@ -101,7 +102,7 @@ class SortedAudioTable:
             is_plain = all(path.lower().endswith(_SEEKABLE) for path in self._recordings.values())
         else:  # A sample will do, since only speed depends on it.
             sample = self.index.rows(range(0, len(self), 1 + len(self) // 100))
-            is_plain = not any(shard_of(location) for _, location in sample)
+            is_plain = not any(shard_of(parts_of(location)[0]) for _, location in sample)
         if is_plain:
             return self.index.shards(count)
         places = np.fromiter(self._places(), [("group", "i4"), ("at", "i8"), ("may_cut", "?")])
@@ -115,7 +116,7 @@ class SortedAudioTable:
         firsts: dict[str, int] = {}
         for row, (_, value) in enumerate(self.index.rows()):
             location = self._recordings.get(recording_of(value), "") if self._recordings else value
-            if found := place_in_shard(location):
+            if found := place_in_shard(parts_of(location)[0]):
                 yield firsts.setdefault(found[0], row), found[1], not is_stream(found[0])
             elif self._recordings and not location.lower().endswith(_SEEKABLE):
                 yield firsts.setdefault(location, row), 0, False

@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError
+from speechlm.formats.audio.archives import open_stored
 from speechlm.formats.audio.decoding import open_recording
 from speechlm.formats.readers.entries import Entry
 from speechlm.formats.spool import Spool
@@ -43,9 +45,9 @@ def counted_from_zero(entries: Iterable[Entry]) -> Iterator[Entry]:
     """Of entries whose channels are as their manifest counts them."""
 
     @lru_cache(1024)
-    def count(path: str) -> int | None:
+    def count(location: str) -> int | None:
         try:
-            with open_recording(path) as recording:
+            with open_recording(location, open_stored) as recording:
                 return recording.channels
         except AudioError:
             return None  # Stage 2 lists it.
@@ -53,6 +55,11 @@ def counted_from_zero(entries: Iterable[Entry]) -> Iterator[Entry]:
     rows = Spool((entry.position, entry) for entry in entries)
     sources = (entry.audio for _, entry in rows if entry.audio)
     pairs = {(one.channel, count(one.location)) for one in sources if one.channel is not None}
+    if pairs >= {(1, None), (2, None)} and all(channel and not total for channel, total in pairs):
+        raise UserError(
+            f"{next(iter(rows))[1].manifest}: the channels may count from 0 or from 1, and no "
+            "recording is here to tell. Write `left` and `right`, or name files on this machine."
+        )
     spare = {total - channel for channel, total in pairs if total and total > 1}
     first = int(min(spare, default=1) == 0 and all(channel for channel, _ in pairs))
     is_count = first == 1 and spare == {0}

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from speechlm.formats.audio.locations import shard_of
@@ -34,11 +34,18 @@ def as_text(value: Any) -> str:
     return text.replace("\0", " ").strip()
 
 
-def cells_of(name: str, value: Any) -> dict[str, str]:
-    """An object of plain values gives a column for each."""
-    if isinstance(value, dict) and not any(isinstance(v, dict | list) for v in value.values()):
-        return {f"{name}.{key}": as_text(inner) for key, inner in value.items()}
-    return {name: as_text(value)}
+def cells_of(values: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    """By name. An object of plain values gives a column for each."""
+    cells = {}
+    for name, value in values:
+        own = {name: value}
+        if isinstance(value, dict) and not any(isinstance(v, dict | list) for v in value.values()):
+            own = {f"{name}.{key}": inner for key, inner in value.items()}
+        for column, cell in own.items():
+            while column in cells:
+                column += "_"
+            cells[column] = as_text(cell)
+    return cells
 
 
 def question_in(cells: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
@@ -57,11 +64,12 @@ def column_tables(rows: Spool) -> dict[str, DiskTable]:
     for name in names[MAX_COLUMNS : MAX_COLUMNS + 1]:
         fates[name] = f"not kept, nor any later one: the limit is {MAX_COLUMNS} columns"
     tables = {}
-    for word, spellings in _by_word(names[:MAX_COLUMNS], rows).items():
+    for word, spellings in _by_word(names[:MAX_COLUMNS], rows):
         table = DiskTable(
             (key, next(filter(None, map(cells.get, spellings)), "")) for key, cells in rows
         )
-        name = _table_name(word, table)
+        while (name := _table_name(word, table)) in tables:
+            word += "_2"
         if not name.endswith(".scp"):
             table = DiskTable((key, " ".join(value.split())) for key, value in table.items())
         tables[name] = table
@@ -78,17 +86,18 @@ def log_fates(title: str, fates: Mapping[str, str]) -> None:
         )
 
 
-def _by_word(names: list[str], rows: Spool) -> dict[str, list[str]]:
+def _by_word(names: list[str], rows: Spool) -> list[tuple[str, list[str]]]:
     """Shards may spell one column in two ways; but two columns of one row are not the same."""
     spellings: dict[str, list[str]] = {}
     for name in names:
         word = re.sub(r"[\W_]+", "_", name.lower()).strip("_")[:40] or "unnamed"
         spellings.setdefault(word, []).append(name)
-    for word, own in list(spellings.items()):
+    numbered = []
+    for word, own in spellings.items():
         if len(own) > 1 and any(sum(bool(cells.get(n)) for n in own) > 1 for _, cells in rows):
-            spellings[word] = own[:1]
-            spellings |= {f"{word}_{number}": [name] for number, name in enumerate(own[1:], 2)}
-    return spellings
+            numbered += [(f"{word}_{number}", [name]) for number, name in enumerate(own[1:], 2)]
+            del own[1:]
+    return [*spellings.items(), *numbered]
 
 
 def _table_name(word: str, table: Mapping[str, str]) -> str:

@@ -6,13 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import (
-    Resolver,
-    Track,
-    format_mixture,
-    is_mixture,
-    split_archive,
-)
+from speechlm.formats.audio.locations import Resolver, Track, format_mixture, is_mixture
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE, may_be_blank, parse_segment
 from speechlm.formats.datadir.tables import Rejection
@@ -128,8 +122,8 @@ def _as_audio(table: str, part: Corpus) -> Corpus:
     mixtures = {}
     for key, value in segments.items():
         source = parse_segment(value, locations)
-        if is_mixture(source.location) or split_archive(source.location)[1] is not None:
-            reason = "only audio1 may hold parts of archived or transformed recordings"
+        if is_mixture(source.location):
+            reason = "only audio1 may hold parts of mixed or transformed recordings"
             part.rejected.append(Rejection(key, table, reason))
         else:
             mixtures[key] = format_mixture([Track(*source)])

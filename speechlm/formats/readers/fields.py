@@ -140,12 +140,13 @@ class _Row:
                     raise UserError(f"{place}: {names[at]!r} is given twice. Rename one.")
         if isinstance(audio := self.values.get("audio"), dict):  # As Hugging Face exports it.
             self.values["audio"] = audio.get("path")
-        self.columns: dict[str, str] = {}
+        named, numbered = [], []
         for at, value in others.items():
             if names[at] and names.index(names[at]) == at:
-                self.columns |= cells_of(names[at], value)
+                named.append((names[at], value))
             elif as_text(value):  # Its name is missing, or is that of an earlier one.
-                self.columns |= cells_of(f"{names[at]} {at + 1}", value)
+                numbered.append((f"{names[at]} {at + 1}", value))
+        self.columns = cells_of(named + numbered)
 
     def cell(self, field: str) -> str:
         value = self.values.get(field)

@@ -184,8 +184,7 @@ def _describe(entry: Entry, span: Record) -> None:
     entry.speaker = scalar(span.get("speaker"), "speaker")
     entry.language = scalar(span.get("language"), "language")
     others = {name: span.get(name) for name in ("gender", "alignment")} | (span.get("custom") or {})
-    cells = (cell for name, value in others.items() for cell in cells_of(name, value).items())
-    entry.columns = {name: value for name, value in cells if value}
+    entry.columns = {name: value for name, value in cells_of(others.items()).items() if value}
     entry.set = entry.columns.pop("split", "")
 
 

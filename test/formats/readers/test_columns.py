@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from sample_data import json_lines, lhotse_recording, save_wav, table, tone, write_files
 
+from speechlm.errors import UserError
 from speechlm.formats.audio.loading import load_audio
 from speechlm.formats.corpus import combine
 from speechlm.formats.datadir.sorted_table import SortedAudioTable
@@ -47,6 +48,14 @@ def test_mono_files_are_whole_whatever_their_channel(prepared, names):
     output = prepared(f"path,text,channel\na,x,{names[0]}\nb,y,{names[1]}\n")
     assert validate_dir(output).utterances == 2
     assert not (output / "segments").exists()
+
+
+def test_channels_that_no_file_tells_how_to_count_stop(prepared):
+    rows = "path,text,channel\nmemory://a.wav,x,{}\nmemory://a.wav,y,{}\n"
+    with pytest.raises(UserError, match="manifest: the channels may count from 0 or from 1"):
+        prepared(rows.format(1, 2))
+    segments = table(prepared(rows.format("left", "right")) / "segments")
+    assert sorted(line.split()[-1] for line in segments.values()) == ["0", "1"]
 
 
 def test_a_misspelt_channel_is_listed(prepared, tmp_path):
@@ -122,3 +131,17 @@ def test_any_cell_that_the_csv_module_writes_is_read(prepared, delimiter, order,
     rows = [["path", "text"], ["a.wav", cell], ["b.wav", "y"]]
     csv.writer(text, delimiter=delimiter).writerows(row[::order] for row in rows)
     assert table(prepared(text.getvalue()) / "text") == {"a": " ".join(cell.split()), "b": "y"}
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("path,text,Mood,mood,mood_2\na,hi,x,y,z", {"mood": "x", "mood_2": "z", "mood_2_2": "y"}),
+        ("path,text,mood,mood,mood 4\na,hi,x,y,z", {"mood": "x", "mood_4": "z", "mood_4_2": "y"}),
+        ('{"path": "a", "text": "hi", "m": {"a": 1}, "m.a": 2}', {"m_a": "1", "m_a_2": "2"}),
+        ("path,text,speaker,spk,column_spk\na,hi,a,x,y", {"column_spk": "x", "column_spk_2": "y"}),
+    ],
+)
+def test_columns_that_would_give_one_table_are_all_kept(prepared, content, expected):
+    tables = {path.name[4:]: table(path)["a"] for path in prepared(content).glob("utt2*")}
+    assert tables == expected | {"spk": "a"}

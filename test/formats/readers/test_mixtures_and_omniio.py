@@ -156,6 +156,8 @@ def test_omniio_audio_and_text_are_read_and_damage_is_listed(folder):
     np.testing.assert_allclose(heard(out, "u2"), B[2000:4000], atol=1e-4)
     assert read_table(out / "text") == {"u1": "grüß dich", "u2": "two"}
     assert [row.id for row in validate_dir(out).rejected] == ["u3"]
+    out = dataset_json(folder, list(audio), *entries, "audio2 audio.parquet omniio_audio")
+    np.testing.assert_allclose(heard(out, "u2", "audio2.scp"), B[2000:4000], atol=1e-4)
 
     (folder / "text.parquet").write_bytes(b"PAR1 and no more")
     with pytest.raises(UserError, match="not a readable Parquet file"):

@@ -602,3 +602,66 @@ def test_nemos_transcripts_may_lie_in_files(tmp_path):
     assert_holds(tmp_path / "out", ["u00"])
     (row,) = read_rejections(tmp_path / "out" / "rejected.tsv")
     assert "the transcript's file does not exist (words/u07)" in row.reason
+
+
+def test_nemos_tars_may_have_been_unpacked(tmp_path):
+    as_nemo(tmp_path, "a", KEYS, 0)
+    (tmp_path / "a/audio_0.tar").unlink()
+    prepare(write_files(tmp_path / "a", {f"{k}.flac": flac(k) for k in KEYS}), tmp_path / "out")
+    assert_holds(tmp_path / "out", KEYS)
+
+
+def test_a_file_beside_a_clip_that_cannot_be_read_costs_its_own_sample(tmp_path):
+    files = {f"{key}.flac": flac(key) for key in ("u00", "u01", "u02")}
+    files |= {"u00.txt": TEXTS["u00"].encode("utf-16"), "u00.npy": b"\x93NUMPY\1\0"}
+    files |= {"u01.txt": TEXTS["u01"].encode("latin-1"), "u02.json": b'{"text":'}
+    prepare(write_tar(tmp_path / "a.tar", files), tmp_path / "out")
+    assert_holds(tmp_path / "out", ["u00"])
+    first, second = read_rejections(tmp_path / "out/rejected.tsv")
+    assert "not UTF-8 text" in first.reason and "u02.json: not valid JSON" in second.reason
+
+
+def test_some_channels_of_a_shar_recording_are_mixed(tmp_path):
+    from lhotse import Recording, SupervisionSegment
+    from lhotse.shar import SharWriter
+
+    channels = np.stack([SAMPLES[key][:800] for key in KEYS[:3]], axis=1)
+    cut = Recording.from_file(save_wav(tmp_path / "a.wav", channels)).to_cut()
+    cut.id, cut.supervisions = "u", [SupervisionSegment("u", "a", 0, 0.1, [0, 2], text="both")]
+    (tmp_path / "shar").mkdir()
+    with SharWriter(tmp_path / "shar", {"recording": "flac"}) as writer:
+        writer.write(cut)
+    prepare(tmp_path / "shar", tmp_path / "out")
+    np.testing.assert_allclose(heard(tmp_path / "out")["u"], channels[:, ::2].mean(1), atol=1e-4)
+
+
+@pytest.mark.parametrize("write", [as_nemo, as_gzipped_nemo])
+def test_questions_about_parts_of_clips_in_shards_take_one_pass(tmp_path, write, monkeypatch):
+    write(tmp_path, "a", KEYS, 0)
+    asked = {"offset": 0.01, "duration": 0.05, "question": "red", "answer": "blue", "shard_id": 0}
+    rows = json_lines({"audio_filepath": f"{key}.flac", **asked} for key in KEYS)
+    prepare(write_files(tmp_path / "a", {"tarred_audio_manifest.json": rows}), tmp_path / "out")
+    opened, real = [], shards._Tar._open
+    monkeypatch.setattr(shards._Tar, "_open", lambda tar: opened.append(real(tar)))
+    assert validate_dir(tmp_path / "out", tmp_path / "dump").utterances == 12
+    turns = SortedAudioTable(tmp_path / "dump", "dialogue.scp")
+    opened.clear()
+    shards.forget_shard()
+    clips = dict(one for own in turns.shards(3) for one in load_many(turns.rows(own), RATE))
+    np.testing.assert_equal(clips, {f"{key}#0": SAMPLES[key][80:480] for key in KEYS})
+    assert len(opened) == 1
+
+
+def test_channels_in_nemos_tars_may_count_from_one(tmp_path):
+    sides = {key: SAMPLES[key][:800] for key in KEYS[:2]}
+    call = save_wav(tmp_path / "call.wav", np.stack(list(sides.values()), axis=1)).read_bytes()
+    rows = json_lines(
+        {"id": key, "audio_filepath": "call.wav", "channel": n, "text": "hi", "shard_id": 0}
+        for n, key in enumerate(sides, 1)
+    )
+    corpus = write_files(tmp_path / "a", {"tarred_audio_manifest.json": rows})
+    write_tar(corpus / "audio_0.tar", {"call.wav": call})
+    prepare(corpus, tmp_path / "out")
+    np.testing.assert_allclose(
+        *(list(d.values()) for d in (heard(tmp_path / "out"), sides)), atol=1e-4
+    )

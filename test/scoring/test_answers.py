@@ -70,6 +70,12 @@ def test_a_choice_is_right_if_it_alone_is_named(work, reference, answer, exact, 
     assert [5 * result[name] - 400 for name in METRICS[:2]] == pytest.approx([exact, chosen])
 
 
+def test_without_a_normalizer_articles_count(work):
+    scored(work, ["the cat"], ["cat"])
+    result = work.score(normalizer="none")["qa/test"]
+    assert (result["exact_match"], result["token_f1"]) == (0, pytest.approx(200 / 3))
+
+
 def test_each_kind_has_each_score_and_its_interval(work):
     references = ["even", "odd"] * 50 + ["ann lee"] * 4 + ["x"]
     answers = ["even"] * 100 + ["ann lee", "ann", "ann", "bob", "x"]

@@ -3,6 +3,7 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import yaml
 from scipy import stats
@@ -104,6 +105,19 @@ def test_an_unscored_or_damaged_experiment_is_named(work, tmp_path, compare):
         (tmp_path / "statistics.npz").write_bytes(whole[:length])
         with pytest.raises(UserError, match="damaged"):
             compare(experiment, tmp_path)
+
+
+def test_what_cannot_be_compared_is_named(add, compare, tmp_path):
+    good, wordless = add("good", {1}), add("wordless", {1}, references={"u": ""})
+    with pytest.raises(UserError, match="asr/test wer: the score of wordless is undefined"):
+        compare(good, wordless)
+    with pytest.raises(UserError, match="absent does not exist"):
+        compare(good, tmp_path / "absent")
+    with pytest.raises(UserError, match=r"not among those compared\. Did you mean '.*good'"):
+        compare(good, wordless, "--baseline", f"{good}s")
+    np.savez(wordless / "statistics.npz", header=json.dumps({"format_version": 99}))
+    with pytest.raises(UserError, match="written by a newer release"):
+        compare(good, wordless)
 
 
 def test_a_glob_is_one_table_with_p_values_adjusted_for_its_size(add, compare, tmp_path, caplog):

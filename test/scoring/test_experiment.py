@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from markdown_it import MarkdownIt
 
 from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import Rejection, write_rejections
+from speechlm.formats.transcript import Word
 from speechlm.scoring.report.summary import summary_lines
 
 TEXTS = {"u1": "a b c", "u2": "d e"}
@@ -100,6 +102,35 @@ def test_perplexity_is_per_token_over_the_set(work):
     assert (result["perplexity"], result["unigram_perplexity"]) == pytest.approx((16, 3))
 
 
+@pytest.mark.parametrize("lines", [{"u1": "1 1"}, {"u1": "1 1 1", "u2": "1 1"}, {"u1": "1 x 1"}])
+def test_damaged_likelihoods_are_named(work, lines):
+    work.add("textlm", ("perplexity",), {"text": TEXTS}, {"likelihood": lines})
+    with pytest.raises(UserError, match="likelihood is damaged: each line must be `id nll tokens"):
+        work.score()
+
+
+def test_a_set_of_which_nothing_could_be_scored_lists_it_all(work):
+    work.add("textlm", ("perplexity",), {"text": TEXTS}, {"likelihood": {}})
+    assert summary_lines(work.score()) == ["textlm/test  no score on 2 utterances, 2 listed"]
+
+
+def test_the_lag_is_reported_or_else_why_not_without_a_path(work):
+    def unknown():
+        raise UserError(f"{work.dump / 'bare'} has no word times.")
+
+    words = [Word(word, end - 1, end) for end, word in enumerate("abc", 1)]
+    outputs = {"text": TEXTS, "emitted": {"u1": "a 1.2 b 2.3 c 3.7"}}
+    for name, times in {"timed": lambda: {"u1": words}, "bare": unknown, "whole": None}.items():
+        work.add("asr", ("wer", "lag"), {"text": TEXTS}, outputs, set_name=name)
+        work.sets[-1] = replace(work.sets[-1], word_times=times)
+    timed, bare, whole = work.score().values()
+    assert (timed["lag"], timed["lag_90"]) == (0.3, 0.7)
+    row = "| 90th percentile 0.70 s, 99th percentile 0.70 s | after the ends of 3 right words |"
+    assert row in (work.experiment / "RESULTS.md").read_text()
+    assert bare["notes"] == ["There is no lag: .../bare has no word times."]
+    assert whole["notes"] == ["There is no lag: the task has no `streaming`."]
+
+
 def test_speech_is_scored_beside_its_baselines(work, voice):
     clean = {f"u{number}": voice(0.4, number) for number in range(7)}
     random = np.random.default_rng(0)
@@ -133,6 +164,17 @@ def test_speech_that_is_missing_counts_as_silence(work, voice, fault):
     assert result["stoi"] == pytest.approx(0.5)
     assert result["mcd"] > 1
     assert result["listed"] == 1
+
+
+def test_a_silent_reference_is_listed_and_has_no_score(work, voice):
+    generated = {"u1": voice(0.2, 1), "u2": voice(0.2, 2)}
+    for name, first in {"one": generated["u1"], "both": np.zeros(800)}.items():
+        real = {"wav.scp": {"u1": first, "u2": np.zeros(800)}}
+        work.add("tts", ("stoi", "mcd"), real, {"wav.scp": generated}, set_name=name)
+    one, both = results = work.score().values()
+    assert one["mcd"] == pytest.approx(0, abs=1e-3) and one["mcd_utterances"] == 1
+    assert (one["listed"], both["listed"]) == (1, 2) and "mcd" not in both
+    assert all("stoi" not in own and "less than 0.4 s" in own["notes"][0] for own in results)
 
 
 def test_a_metric_of_the_other_modality_is_refused(work):
@@ -180,7 +222,8 @@ def test_a_score_on_fewer_utterances_says_so_and_lists_the_rest(work):
 
 def test_training_without_gain_and_validation_on_training_data_are_told(work):
     valid = {"is_training_set": True, "left_out_of_training": 0, "seen_in_training": 9}
-    facts = {"training_improved": False, "validation": {"asr/train": valid}}
+    others = {"asr/valid": {"left_out_of_training": 2}}
+    facts = {"training_improved": False, "validation": {"asr/train": valid, **others}}
     facts |= {"left_out_of_training": 3, "seen_in_training": 1}
     work.add("asr", ("wer",), {"text": TEXTS}, {"text": TEXTS}, facts=facts)
     printed = "\n".join(summary_lines(work.score()))
@@ -189,6 +232,7 @@ def test_training_without_gain_and_validation_on_training_data_are_told(work):
         assert "did not improve on the starting model" in text
         assert "chosen on asr/train: a training set" in text
         assert "1 of its utterances were trained on" in text
+        assert "2 training utterance(s) equal items of asr/valid" in text
     assert all("3 training utterance(s) equal its items" in page for page in pages)
 
 

@@ -97,6 +97,27 @@ def test_speakers_come_from_utt2spk(score, save):
         score(KALDI, KALDI, utt2spk=save("v1 ann\n"))
 
 
+def test_speakers_and_kinds_are_printed_as_tables(score, save):
+    speakers, kinds = save("u1 ann\nu2 bob\nu3 bob", "spk"), save("u1 who\nu2 what for", "kind")
+    lines = detailed_lines(score(KALDI, "u1 a b c\nu2 d\nu3", utt2spk=speakers, utt2kind=kinds))
+    assert lines[:-2] == [
+        "speaker  utterances  WER",
+        "ann      1           0.00%",
+        "bob      2           50.00%",
+        "",
+        "kind       utterances  WER",
+        "(unknown)  1           n/a",
+        "what for   1           50.00%",
+        "who        1           0.00%",
+        "",
+    ]
+
+
+def test_only_a_metric_for_text_scores_files(score):
+    with pytest.raises(UserError, match=r"'mcd' is not a metric for text\. Choose from: accuracy"):
+        score(KALDI, KALDI, metric="mcd")
+
+
 def test_the_normalised_rate_stands_beside_the_exact_one_where_it_differs(score):
     result = score("u1 A B\n", "u1 a c.\n")
     assert (result["wer"], result["wer_normalized"]) == (100, 50)

@@ -2,9 +2,10 @@
 
 import shutil
 
+import pytest
 from support import REPO
 
-from speechlm import SpeechLM
+from speechlm import SpeechLM, UserError
 from speechlm.scoring.report.summary import summary_lines
 
 DEMO = REPO / "test" / "fixtures" / "formats_3" / "demo"
@@ -26,3 +27,17 @@ def test_the_words_come_first_and_the_other_keys_keep_their_meaning(work):
     assert result["ci95"] == unheard["tts/test"]["ci95"] and "mcd_ci95" not in result
     assert summary_lines(results)[0].startswith("tts/test  WER by its own recognition 25.00%")
     assert "WER by its own recognition" in (work.experiment / "report.html").read_text()
+
+
+def test_a_set_without_transcripts_is_not_judged(work, voice):
+    clips = {"wav.scp": {"a": voice(0.3, 1)}}
+    work.add("se", ("intelligibility",), clips, clips)
+    [note] = work.score(judge=str(DEMO))["se/test"]["notes"]
+    assert note == "Intelligibility was skipped: the set has no transcripts."
+
+
+def test_another_model_of_ones_own_is_refused_as_the_judge(work, voice):
+    clips = {"wav.scp": {"a": voice(0.3, 1)}}
+    work.add("tts", ("intelligibility",), clips | {"text": {"a": "four"}}, clips)
+    with pytest.raises(UserError, match=r"demo: it is no Whisper\. Set score\.judge"):
+        work.score(judge=str(DEMO))

@@ -12,6 +12,7 @@ from scipy.signal import lfilter
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource, load_audio_file
+from speechlm.formats.audio.commands import CommandsNotAllowed
 from speechlm.formats.datadir import write_data_dir
 from speechlm.scoring.report.summary import summary_lines
 from speechlm.stages import s7_decode, s8_score
@@ -100,6 +101,26 @@ def test_training_audio_that_is_gone_and_unnamed_speakers_do_not_stop_scoring(wo
     assert "no training clips" in work.score()["vc/test"]["notes"][0]
     add(other_work, {"ann": "ann", "bob": "bob"}, {"ann": say("ann", 1)})
     assert "names no speakers" in other_work.score()["vc/test"]["notes"][0]
+
+
+def test_a_reference_alone_does_not_tell_a_voice(work, verifier):
+    add(work, {"a": "cat", "b": "dan"}, {"a": say("cat", 1)})
+    work.sets[0] = replace(work.sets[0], metrics=("speaker_similarity",))
+    similarity, match = work.score()["vc/test"]["notes"]
+    assert "it needs a judge" in similarity and "too few real clips" in match
+    similarity, match = work.score(speaker_model=str(verifier))["vc/test"]["notes"]
+    assert "no other real clip of the same speaker" in similarity and "too few real clips" in match
+
+
+def test_training_audio_behind_commands_is_done_without(work, verifier):
+    def refuse():
+        raise CommandsNotAllowed("wav.scp:1", "true |")
+
+    add(work, {"a": "ann", "b": "ann", "c": "bob", "d": "bob"}, {"a": say("ann", 1)})
+    work.sets[0] = replace(work.sets[0], training_clips=refuse)
+    result = work.score(speaker_model=str(verifier))["vc/test"]
+    [note] = result["notes"]
+    assert "--allow_commands" in note and {"speaker_accuracy", "speaker_similarity"} < result.keys()
 
 
 def test_a_models_similarity_is_the_cosine_to_the_prompt(work, verifier):

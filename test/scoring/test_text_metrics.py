@@ -197,6 +197,7 @@ def test_under_basic_what_a_reader_cannot_see_is_no_error(texts):
         ("क्\u200dष", "क्ष"),
         ("عل\u064a", "عل\u06cc"),
         ("sık", "sik"),
+        ("wiфi", "wіфі"),  # No one alphabet has both w and ф.
         ("Maße", "Masse"),
         ("we're", "were"),
         ("ไม้", "ไม่"),

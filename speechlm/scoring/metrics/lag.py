@@ -40,7 +40,7 @@ class Lag(Metric):
                 raise UserError("the task has no `streaming`.")
             references = decoded.word_times()
         except UserError as error:
-            scored.notes.append(f"There is no lag: {error}")
+            scored.notes.append(f"There is no lag: {scored.redact(str(error))}")
             return None
         path = decoded.directory / EMITTED
         emitted = read_table(path) if path.is_file() else {}

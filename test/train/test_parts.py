@@ -88,9 +88,11 @@ def merged(tmp_path, own, **settings):
 def test_a_users_json_is_merged_in(tmp_path):
     zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": 7}
     own = {"zero_optimization": zero, "gradient_clipping": "auto", "wall_clock_breakdown": True}
+    own |= {"flops_profiler": {"enabled": False}}
     result = merged(tmp_path, own, zero_stage=2, clip_norm=3.0)
     assert zero.items() <= result["zero_optimization"].items()
     assert (result["gradient_clipping"], result["wall_clock_breakdown"]) == (3.0, True)
+    assert result["flops_profiler"] == {"enabled": False}
 
 
 @pytest.mark.parametrize(
@@ -102,6 +104,13 @@ def test_a_users_json_is_merged_in(tmp_path):
         ({"gradient_accumulation_steps": 4}, "train.tokens_per_step"),
         ({"zero_optimisation": {"stage": 0}}, r"ds.json:2: .*'zero_optimization'"),
         ({"zero_optimization": {"offload_param": {"devise": "cpu"}}}, r"ds.json:4: .*'device'"),
+        ({"activation_checkpointing": True}, "ds.json:2: activation_checkpointing is a section"),
+        ({"data_types": "fp32"}, "ds.json:2: data_types is a section"),
+        ({"zero_optimization": 3}, "ds.json:2: zero_optimization is a section"),
+        ({"dump_state": {"enabled": True}}, "ds.json:2: dump_state is no section"),
+        ({"fp16": {"loss_scale": {"type": 1}}}, "ds.json:3: fp16.loss_scale is no section"),
+        ({"steps_per_print": "often"}, "ds.json:2: steps_per_print is 'often'. Set it to a number"),
+        ([], "ds.json:1: a DeepSpeed config is one JSON object"),
     ],
 )
 def test_a_conflict_or_a_misspelt_key_is_an_error(tmp_path, own, message):

@@ -45,12 +45,14 @@ _SECTIONS = {
     **{name: field.annotation for name, field in DeepSpeedMonitorConfig.model_fields.items()},
 }
 # What DeepSpeed reads at the top, beside those. Its other names count only inside a section.
-_TOP_LEVEL = """
-activation_checkpointing aio checkpoint communication_data_type data_types dataloader_drop_last
-disable_allgather disable_python_gc dump_state flops_profiler gradient_accumulation_steps
-gradient_allreduce_op gradient_clipping gradient_predivide_factor log_level
-managed_gradient_accumulation memory_breakdown optimizer prescale_gradients scheduler
-seq_parallel_communication_data_type steps_per_print torch_autocast train_batch_size
+_PLAIN_SECTIONS = """
+activation_checkpointing aio checkpoint data_types flops_profiler optimizer scheduler torch_autocast
+"""
+_VALUES = """
+communication_data_type dataloader_drop_last disable_allgather disable_python_gc dump_state
+gradient_accumulation_steps gradient_allreduce_op gradient_clipping gradient_predivide_factor
+log_level managed_gradient_accumulation memory_breakdown prescale_gradients
+seq_parallel_communication_data_type steps_per_print train_batch_size
 train_micro_batch_size_per_gpu use_data_before_expert_parallelism wall_clock_breakdown
 zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
 """
@@ -138,25 +140,34 @@ def _merge_file(generated: dict[str, Any], path: Path) -> None:
                 f"{place}: {dotted(key)} is {value!r}, which conflicts with the experiment's "
                 f"config. Remove it, and set {instead} there."
             )
+        _check_form(key, value, place)
         section = generated
         for name in key[:-1]:
             section = section.setdefault(str(name), {})
-        if not isinstance(section, dict) or isinstance(section.get(str(key[-1])), dict):
-            raise UserError(f"{place}: {dotted(key)} is not in the form that DeepSpeed expects.")
         section[str(key[-1])] = value
+
+
+def _check_form(key: KeyPath, value: Any, place: str) -> None:
+    """DeepSpeed would use these as they are, and fail somewhere else."""
+    if len(key) == 1 and key[0] not in _VALUES.split():
+        raise UserError(f"{place}: {key[0]} is a section. Give it an object of settings, in {{}}.")
+    if key == ("steps_per_print",) and not isinstance(value, int | float | None):
+        raise UserError(f"{place}: steps_per_print is {value!r}. Set it to a number.")
 
 
 def _check_spelling(key: KeyPath, path: Path, lines: dict[KeyPath, int]) -> None:
     """DeepSpeed passes over most keys that it does not know."""
-    known = dict.fromkeys(_TOP_LEVEL.split()) | _SECTIONS
+    known = dict.fromkeys((_PLAIN_SECTIONS + _VALUES).split()) | _SECTIONS
     for depth, name in enumerate(key, 1):
+        named = f"{path}:{lines.get(key[:depth], 1)}: {dotted(key[:depth])}"
         if name not in known:
-            raise UserError(
-                f"{path}:{lines.get(key[:depth], 1)}: {dotted(key[:depth])} is not a DeepSpeed "
-                f"setting. {suggest(str(name), known)}"
-            )
-        model = known[str(name)]
-        known = _fields(model) if model else dict.fromkeys(_plain_keys())
+            raise UserError(f"{named} is not a DeepSpeed setting. {suggest(str(name), known)}")
+        if model := known[str(name)]:
+            known = _fields(model)
+        elif key[0] in _PLAIN_SECTIONS.split():
+            known = dict.fromkeys(_plain_keys())
+        elif depth < len(key):
+            raise UserError(f"{named} is no section. Give it one value.")
 
 
 def _fields(model: Any) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Training a tokenizer into a folder, and opening it again."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
@@ -82,17 +82,24 @@ def train_tokenizer(
 
 
 def _check_same(config: TokenizerConfig, old: TokenizerConfig, adjustable: tuple[str, ...]) -> None:
-    was, adjustable = to_plain(old), (*adjustable, "text_normalizer")
+    # Field by field: the plain form of a whole config leaves some defaults out.
+    now, was = (
+        {field.name: to_plain(getattr(one, field.name)) for field in fields(one)}
+        for one in (config, old)
+    )
+    adjustable += ("text_normalizer",)
+    if now.get("vocoder_steps") == 0:  # Griffin-Lim decodes the same tokens.
+        adjustable += ("vocoder_steps",)
     if old.trains_encoder:  # Its weights come with the source's.
         adjustable += ("model",)
-    for key, value in to_plain(config).items():  # The type comes first.
+    for key, value in now.items():  # The type comes first.
         # An export knows a model's folder by its name alone.
         same_model = key == "model" and Path(str(value)).name == Path(str(was[key])).name
-        if value != was.get(key) and not same_model and key not in adjustable:
+        if value != was[key] and not same_model and key not in adjustable:
             raise BadSetting(
                 (key,),
                 f"is {value!r}, but the model in train.init_from was trained with "
-                f"{was.get(key)!r}, and would not understand other tokens. Remove the setting, "
+                f"{was[key]!r}, and would not understand other tokens. Remove the setting, "
                 "or train.init_from.",
             )
 

@@ -10,6 +10,7 @@ from scipy.signal import periodogram
 
 from speechlm.errors import UserError
 from speechlm.tokenizers.folder import load_tokenizer, train_tokenizer
+from speechlm.tokenizers.preprocessing import AudioPreprocessing
 from speechlm.tokenizers.types.dmel import DMelConfig
 from speechlm.tokenizers.types.residual_mel import ResidualMelConfig
 from speechlm.tokenizers.vocoder import pitch
@@ -74,8 +75,19 @@ def test_it_restores_harmonics_that_griffin_lim_cannot(trained, build):
         assert octave_levels(sound) == pytest.approx(octave_levels(real), abs=3)
 
 
-def test_the_start_of_the_sound_comes_soon_and_is_never_changed(trained):
+def test_a_model_that_starts_from_another_may_drop_its_vocoder(trained, tmp_path):
+    config = ResidualMelConfig(type="residual_mel", **MEL, codebook_size=8)
+    plain, sound = train_tokenizer("mine", config, vowels, tmp_path, trained), vowel(150, 900)
+    assert plain.encode(sound).tolist() == load_tokenizer(trained).encode(sound).tolist()
+    assert not plain.decodes_start
+
+
+@pytest.mark.parametrize("is_preprocessed", [False, True])
+def test_the_start_of_the_sound_comes_soon_and_is_never_changed(trained, is_preprocessed):
     tokenizer = load_tokenizer(trained)
+    if is_preprocessed:
+        tokenizer = AudioPreprocessing(tokenizer, lambda samples: samples)
+    assert tokenizer.decodes_start
     clips = [vowel(*voice, 0.4, seed=3) for voice in [*VOICES.items()] * 2]
     tokens = tokenizer.encode(np.concatenate([*clips[:2], np.zeros(800, np.float32), *clips[2:]]))
     whole = tokenizer.decode(tokens)

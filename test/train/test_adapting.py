@@ -1,5 +1,6 @@
 """`train.init_from`: tokenizers that grow, and weights that follow them."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +21,7 @@ from speechlm.sequence.vocabulary import Pace, Vocabulary
 from speechlm.tokenizers.base import TokenSpace
 from speechlm.tokenizers.folder import train_tokenizer
 from speechlm.tokenizers.types.label import LabelConfig
+from speechlm.tokenizers.types.log_mel import LogMelConfig
 from speechlm.tokenizers.types.pretrained import PretrainedTextConfig
 from speechlm.tokenizers.types.sentencepiece import SentencePieceConfig
 from speechlm.train.adapting import initialise_from
@@ -67,6 +69,33 @@ def test_a_pretrained_tokenizer_remembers_what_the_source_saw(tmp_path, tiny_mod
     trained(tmp_path / "old", config, ["red"])
     new = trained(tmp_path / "new", config, ["blue"], tmp_path / "old")
     assert new.space.seen == sorted(new.encode("red blue")[:, 0])
+
+
+def test_a_pretrained_tokenizer_may_be_renamed_but_not_replaced(tmp_path, tiny_models):
+    def config(name):
+        return PretrainedTextConfig(type="pretrained", model=str(tiny_models / name))
+
+    old = trained(tmp_path / "old", config("llama"), ["red"])
+    same = trained(tmp_path / "same", config("gpt2"), ["blue"], tmp_path / "old")
+    assert np.array_equal(same.encode("red blue"), old.encode("red blue"))
+    with pytest.raises(UserError, match=r"whisper', but the model in train.init_from has the tok"):
+        trained(tmp_path / "other", config("whisper"), ["blue"], tmp_path / "old")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("key", "values"), [("causal", [True, False]), ("chat_template", ["auto", "none"])]
+)
+def test_a_setting_that_changes_the_tokens_stops_also_at_its_default(
+    tmp_path, tiny_models, key, values, order
+):
+    config = PretrainedTextConfig(type="pretrained", model=str(tiny_models / "llama"))
+    if key == "causal":
+        config = LogMelConfig(type="log_mel", trim_silence=False, normalize_loudness=False)
+    was, now = values[::order]
+    trained(tmp_path / "old", replace(config, **{key: was}), [])
+    with pytest.raises(UserError, match=f"{key} is {now!r}, but .* was trained with {was!r}"):
+        trained(tmp_path / "new", replace(config, **{key: now}), [], tmp_path / "old")
 
 
 def test_a_pretrained_tokenizer_that_lacks_the_script_stops(tmp_path, tiny_models):
@@ -159,6 +188,15 @@ def test_another_network_than_the_sources_stops(tmp_path, change):
     export(network(["tts"], 5), tmp_path)
     with pytest.raises(UserError, match="same `model` section"):
         initialise_from(network(["tts"], 5, replace(SMALL, **change)), tmp_path, {})
+
+
+def test_a_source_with_more_tokens_or_damaged_weights_stops(tmp_path):
+    export(network(["tts"], 8), tmp_path)
+    with pytest.raises(UserError, match=r"tokenizers.text is not that of"):
+        initialise_from(network(["tts"], 5), tmp_path, {})
+    os.truncate(tmp_path / WEIGHTS, 3000)
+    with pytest.raises(UserError, match="safetensors is damaged"):
+        initialise_from(network(["tts"], 8), tmp_path, {})
 
 
 def test_a_run_that_began_with_tokenizers_of_its_own_still_resumes(tmp_path):

@@ -109,11 +109,6 @@ class PretrainedTextTokenizer(Tokenizer):
                 f"is {config.model!r}, but the model in train.init_from has the tokens "
                 f"of {was['model']!r}. Remove the setting, or train.init_from.",
             )
-        if config.chat_template != was.get("chat_template", "none"):
-            raise BadSetting(
-                ("chat_template",),
-                "is not what the model in train.init_from learnt. Remove one of the two settings.",
-            )
         if config.new_languages.keys() == was.get("new_languages", {}).keys():
             super().extend(config, data, source, directory)
         else:  # The text's tokens come before the languages, and so keep their ids.

@@ -96,7 +96,7 @@ class Prompts:
 
         if self._tasks[task].is_dialogue:
             has_own = any(segment.role == SYSTEM for segment in segments)
-            return [*written(SYSTEM, "" if has_own else text), *segments]
+            return [*written(SYSTEM, "" if has_own else text.replace(INPUT_MARK, "")), *segments]
         before, _, after = text.rpartition(INPUT_MARK)
         known = sum(segment.role != ASSISTANT for segment in segments)
         return [*written(USER, before), *segments[:known], *written(USER, after), *segments[known:]]

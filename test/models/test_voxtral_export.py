@@ -64,7 +64,7 @@ def convert(monkeypatch, model, directory):
 def test_transformers_alone_gives_the_same_answer(workdir, tmp_path, monkeypatch, audio):
     settings = (
         "model={projector: voxtral, lora: {rank: 2}}",
-        "tasks.dialogue.instruction=Be 'brief\"",
+        "tasks.dialogue.instruction=Be 'brief\"<input>",
     )
     audio += f", stack: 4, chunk_seconds: 2, {AS_RECORDED}"
     ours = SpeechLM.from_pretrained(trained(workdir, tmp_path, audio, *settings))
@@ -107,14 +107,14 @@ def test_transformers_alone_gives_the_same_answer(workdir, tmp_path, monkeypatch
 
 
 def test_another_shape_is_refused_with_every_setting_to_change(workdir, tmp_path, monkeypatch):
-    model = trained(workdir, tmp_path, "stack: 5, trim: true", "model.projector_size=9")
+    shape = "model={projector_size: 9, bidirectional_conditions: true, ctc_weight: 0.3}"
+    model = trained(workdir, tmp_path, "stack: 5, trim: true", shape, "decode.text.ctc_weight=0.3")
     with pytest.raises(UserError) as refusal:
         convert(monkeypatch, model, tmp_path / "voxtral")
     named = [line.split(":")[0].strip() for line in str(refusal.value).splitlines()[1:]]
     audio = "stack", "chunk_seconds", "trim_silence", "normalize_loudness"
-    assert named == ["model.projector", "model.projector_size"] + [
-        f"tokenizers.audio.{k}" for k in audio
-    ]
+    own = ["model.projector", "model.projector_size", "model.bidirectional_conditions", "decode"]
+    assert named == own + [f"tokenizers.audio.{key}" for key in audio]
     assert not (tmp_path / "voxtral").exists()
 
 

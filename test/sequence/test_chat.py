@@ -100,6 +100,22 @@ def test_so_are_those_of_a_published_model(hub):
     check_template(transformers.AutoTokenizer.from_pretrained(name), "<|im_end|>")
 
 
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{% for m in messages %}{{ m.content }}{% endfor %}", "with no special token"),
+        ("{{ messages[-1].content }}<|end|>", "writes nothing before the answer"),
+        ("say {{ messages[-1].content }}<|end|>", "leaves out or repeats a turn that holds a clip"),
+        ("{% for m in messages %} {{ m.content }}{% endfor %}<|end|>", "does not end each answer"),
+    ],
+)
+def test_a_template_that_would_lose_a_clip_or_an_answer_is_refused(template, message):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = template
+    with pytest.raises(UserError, match=message):
+        ChatTemplate(tokenizer).encode(messages([("user", CLIP), *TALKS[2][1:]]))
+
+
 @pytest.fixture(scope="module")
 def workdir(tmp_path_factory):
     """The toy corpus with `TALKS`, and a chat model whose end token is often the likeliest."""
@@ -179,8 +195,15 @@ def test_a_chat_model_has_the_loss_and_the_answers_of_transformers(workdir, tiny
     assert any(ended)
     assert ours.generate("dialogue", turns, beam_size=2, max_frames=3).nbest
 
-    with pytest.raises(UserError, match="the system comes first"):
-        ours.generate("dialogue", [*turns, ("system", "text", "red")])
+    clip = read_table(workdir / "data/test/wav.scp")["u0000"]
+    for turn, message in [
+        (("system", "text", "red"), "the system comes first"),
+        (("assistant", "text", "red"), "the assistant spoke last"),
+        (("assistant", "audio", clip), "tokenizers.audio cannot decode back to sound"),
+        (("robot", "text", "red"), "cannot be 'robot' 'text'. The roles are system, user"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            ours.generate("dialogue", [*turns, turn])
 
 
 def test_an_answer_may_be_longer_than_any_in_training(workdir, tmp_path):
@@ -235,3 +258,15 @@ def test_a_new_tokenizer_learns_the_words_of_an_instruction(plain_workdir, tmp_p
     tokens = example.blocks[4] - data.vocabulary.blocks["tokens:text"].start
     decoder = SpeechLM.from_pretrained(tmp_path)._decoder
     assert decoder.tokenizer("text").decode(np.array(tokens)) == "transcribe this"
+
+
+def test_without_a_template_an_instruction_is_the_system_turn_that_a_dialogue_lacks(
+    workdir, tmp_path
+):
+    settings = "tasks.dialogue.instruction=green<input>", "tokenizers.text.chat_template=none"
+    run, data, _ = exported(workdir, tmp_path, DMEL, *settings)
+    lacking, having = sequences = toy.examples(run.config, data, 2)
+    assert spelt(data.vocabulary, lacking) == "~~green~red?~green"
+    assert spelt(data.vocabulary, having).startswith("~~blue~")
+    assert lacking.blocks[1] == data.vocabulary.marker_row("system", "text")
+    assert data.train[0].examples.lengths[:2].tolist() == [one.length for one in sequences]

@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from speechlm.config.data import INPUT_MARK
 from speechlm.errors import UserError
 from speechlm.models.folder import WEIGHTS, ModelFolder
 from speechlm.tokenizers.base import TURN_END
@@ -140,6 +141,7 @@ def _processor(folder: ModelFolder) -> Any:
         task for task in folder.config.tasks.values() if task.targets[0].file.endswith(".jsonl")
     )
     system = next((task.instruction[0] for task in tasks if task.instruction), "")
+    system = system.replace(INPUT_MARK, "")
     processor.chat_template = tokenizer.chat_template = _template(template, system)
     return processor
 

@@ -16,6 +16,7 @@ from speechlm.nn.precision import settled_precision
 from speechlm.nn.sources import Sources, backbone_config
 from speechlm.nn.spans import check_cut
 from speechlm.sequence.builder import Target, TokenSequence
+from speechlm.sequence.task import resolve_task
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers.base import TokenSpace
 from speechlm.tokenizers.pretrained import quiet
@@ -44,7 +45,7 @@ def check_model(config: Config) -> None:
         if (backbone := working_miniature(hf_config, model)) is None:  # Stage 5 tries it whole.
             cut_layers(settings.get("num_hidden_layers") or stages, stages)
             return
-        network = network_over(backbone, model, is_native=config.native_tokenizer is not None)
+        network = network_over(backbone, model, is_native=_reads_own_text(config))
         settled_precision(network, config.train.precision, has_bf16=False)
         kind = network.backbone.config.model_type
         # SqueezeBERT's layers, for one, return a dict.
@@ -63,6 +64,14 @@ def check_model(config: Config) -> None:
         spans = cut_layers(len(network.layers()), stages)
         if stages > 1 and (example := _example(network)):
             check_cut(network, spans, example)
+
+
+def _reads_own_text(config: Config) -> bool:
+    """A classifier of clips, for one, has no use for the backbone's tokenizer."""
+    tasks = [resolve_task(name, config) for name in config.tasks]
+    used = {part.tokenizer for task in tasks for part in task.parts}
+    used.update("text" for task in tasks if task.instructions)
+    return config.native_tokenizer in used
 
 
 def _example(network: Network) -> Packed | None:

@@ -159,19 +159,26 @@ class Network(nn.Module):
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in self.backbone.modules()),
         )
         modules = dict(self.backbone.named_modules())
-        for target in config.targets:
-            if not any(f".{name}".endswith(f".{target}") for name in modules):
-                linear = (n for n, m in modules.items() if isinstance(m, nn.Linear | Conv1D))
-                known = sorted({name.rpartition(".")[2] for name in linear})
-                raise UserError(
-                    f"model.lora.targets: no layer is called {target!r}. "
-                    f"The linear ones are {', '.join(known)}."
-                )
+        linear = (name for name, one in modules.items() if isinstance(one, nn.Linear | Conv1D))
+        known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+        remedy = f"The linear ones are {known}."
+        targets = {
+            target: [one for name, one in modules.items() if f".{name}".endswith(f".{target}")]
+            for target in config.targets
+        }
+        for target, found in targets.items():
+            if not found:
+                raise UserError(f"model.lora.targets: no layer is called {target!r}. {remedy}")
         for site in self._parts(Site):
             site.detach()
         try:
             peft.inject_adapter_in_model(settings, self.backbone)
         except ValueError as error:
+            for target, found in targets.items():
+                if any(f"module {one} " in str(error) for one in found):  # peft prints it whole.
+                    raise UserError(
+                        f"model.lora.targets: the layer {target!r} takes no adapter. {remedy}"
+                    ) from None
             raise UserError(f"model.lora: {str(error).splitlines()[0]}") from None
         named = list(self.backbone.named_parameters(remove_duplicate=False))
         for _, weight in self._adapted():

@@ -15,7 +15,7 @@ from architectures import (
     tiny_config,
 )
 from decoding import greedy_text
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from speechlm.config.model import LoraConfig
 from speechlm.errors import UserError
@@ -101,7 +101,7 @@ def test_an_export_computes_what_the_adapted_model_does(kind):
     [
         ("gemma3", ["train.pipeline_stages=2", "model.lora.targets=[q_proj]"]),
         ("gpt2", ["model.layers=12", "model.bidirectional_conditions=true"]),
-        ("distilbert", ["model.family=masked_lm", "train.pipeline_stages=3"]),
+        ("distilbert", ["model.family=masked_lm", "data.mix=[mlm]", "train.pipeline_stages=3"]),
         ("whisper", ["train.pipeline_stages=8", "model.lora.rank=2"]),
     ],
 )
@@ -124,8 +124,11 @@ def test_a_model_of_full_size_is_accepted_from_its_config(tmp_path, kind, overri
         ("whisper", "train.pipeline_stages=9", "has 8 layer"),
         ("llama", "model.layers=2", "model.layers is 2, but .* has its own size"),
         ("gpt2", "tokenizers.text.type=sentencepiece", "takes 1024 positions"),
+        ("gpt2", "data.mix=[audiolm]", "takes 1024 positions"),
         ("olmo3", "model.bidirectional_conditions=true", "Remove that setting"),
         ("llama", "model.lora.targets=[qproj]", "no layer is called 'qproj'"),
+        ("llama", "model.lora.targets=[embed_tokens, mlp]", "'mlp' takes no adapter.*up_proj"),
+        ("mamba", "model.lora.targets=[out_proj]", "model.lora: .*'out_proj' is incompatible"),
         ("gemma", "model.lora.targets=[lm_head]", "embed_tokens.weight and lm_head.weight are one"),
         ("llama4_text", "model.lora.rank=2", "llama4_text model that cannot be adapted"),
     ],
@@ -140,3 +143,20 @@ def test_a_context_in_which_batch_mates_change_the_positions_is_refused(tmp_path
     check_config(tmp_path, hf_config, "model.max_length=1024")
     with pytest.raises(UserError, match=r"is a phi3 model.*passes 1024. Set model.max_length"):
         check_config(tmp_path, hf_config)
+
+
+def test_a_model_that_does_not_shrink_is_still_held_to_its_layers(tmp_path, monkeypatch):
+    hf_config = tiny_config("zaya")
+    monkeypatch.setattr("speechlm.nn.miniature.MOST_PARAMETERS", 0)
+    check_config(tmp_path, hf_config, "train.pipeline_stages=2")  # Only a trial would refuse it.
+    with pytest.raises(UserError, match="has 4 layer"):
+        check_config(tmp_path, hf_config, "train.pipeline_stages=5")
+
+
+@torch.no_grad()
+def test_running_rwkv_does_not_rescale_its_weights(tmp_path):
+    hf_config = tiny_config("rwkv", rescale_every=1)
+    (saved := AutoModelForCausalLM.from_config(hf_config)).save_pretrained(tmp_path)
+    backbone = Sources().backbone(CausalConfig(pretrained=str(tmp_path)))
+    backbone(input_ids=torch.arange(4)[None])
+    torch.testing.assert_close(backbone.state_dict(), saved.state_dict())

@@ -76,10 +76,10 @@ def test_plain_recomputed_and_in_bf16_the_losses_are_those_of_transformers(kind)
 
 
 def test_dropout_is_refused_where_the_layers_cannot_take_it(tmp_path):
-    hf_config, family = masked_config("squeezebert"), "model.family=masked_lm"
-    check_config(tmp_path, hf_config, family)
+    hf_config, family = masked_config("squeezebert"), ("model.family=masked_lm", "data.mix=[mlm]")
+    check_config(tmp_path, hf_config, *family)
     with pytest.raises(UserError, match=r"model.dropout .* squeezebert model. Set it to 0"):
-        check_config(tmp_path, hf_config, family, "model.dropout=0.1")
+        check_config(tmp_path, hf_config, *family, "model.dropout=0.1")
 
 
 @pytest.mark.parametrize(("kind", "positions"), [("roberta", 34), ("mpnet", 34), ("bert", 32)])

@@ -128,10 +128,6 @@ class Family(Registered):
         limit = native.max_frames if native else None
         return min(self.config.max_length, limit or self.config.max_length)
 
-    def predicted(self, targets: set[str]) -> set[str]:
-        """Of the tokenizers of the targets, those that have logits of their own."""
-        return targets
-
     def completed(
         self, examples: "ExampleSet", vocabulary: Vocabulary, tables: OptionalTables
     ) -> "ExampleSet":

@@ -52,9 +52,9 @@ def _less_input(decoder: Decoder, task: Task, request: Request) -> str | None:
 
 
 def why_unanswered(decoder: Decoder, task: Task, request: Request) -> str:
-    is_too_long = str(request.problem).startswith(TOO_LONG)
-    advice = _less_input(decoder, task, request) if is_too_long else None
-    return advice or f"{request.problem}."
+    if not str(request.problem).startswith(TOO_LONG):
+        return f"{request.problem}."
+    return _less_input(decoder, task, request) or f"{request.problem}. Shorten the input."
 
 
 def why_cut_off(decoder: Decoder, task: Task, request: Request, decode: DecodeConfig) -> str:

@@ -1,7 +1,7 @@
 """Ask a question about each audio file, and print its path, a tab and the answer."""
 
 import logging
-from pathlib import Path
+from os.path import isfile
 from typing import Any
 
 from speechlm.bin.cli import Parser, at_least, run
@@ -19,7 +19,7 @@ def main() -> int:
     parser.add_argument("--system", help="a system message")
     parser.add_argument("--max-tokens", type=at_least(1), help="cut each answer off there")
     arguments = parser.parse()
-    if not arguments.audio and Path(arguments.question[:255]).is_file():
+    if not arguments.audio and isfile(arguments.question):
         parser.error(f"{arguments.question} is a file. Put the question before it.")
     check_named(arguments.model)
     options = {"max_frames": arguments.max_tokens} if arguments.max_tokens else {}

@@ -78,6 +78,7 @@ def test_chat_hears_a_clip_in_any_form_and_reads_the_earlier_turns(model, tmp_pa
         (asking({"type": "image_url"}), "image_url"),
         (asking(input_audio("a.wav")), "base64"),
         (asking({"type": "audio", "audio": "absent.wav"}), "absent.wav"),
+        (asking({"type": "text", "text": "red " * 9000}), r"too long .* Shorten the input\."),
     ],
 )
 def test_a_mistake_in_the_messages_is_named(model, messages, cause):
@@ -104,6 +105,14 @@ def test_ask_prints_a_line_for_each_file_even_a_bad_one(talker, tmp_path, monkey
     monkeypatch.setattr(sys, "argv", ["ask", str(talker), paths[0]])
     with pytest.raises(SystemExit):
         ask.main()
+
+
+def test_ask_without_a_file_prints_the_answer_alone(model, talker, monkeypatch, capsys):
+    question = "weiß " * 60  # More bytes than a file's name may have.
+    monkeypatch.setattr(sys, "argv", ["ask", str(talker), question, "--max-tokens", "2"])
+    assert ask.main() == 0
+    answer = model.chat([{"role": "user", "content": question}], max_frames=2)
+    assert answer and capsys.readouterr().out == f"{answer}\n"
 
 
 def test_a_completion_has_the_types_of_openai_s_client(client):

@@ -56,10 +56,14 @@ class Recording:
         self.pieces = pieces_for(decoder, task, self.activity, self.seconds, pause)
 
     def request(self, span: Span) -> Request:
+        audio: Any
         if self._all is not None and span == (0, self.seconds):
-            request = make_request(self.decoder, self.task, [Encoded(self._all)])
+            audio = Encoded(self._all)
         else:
-            request = make_request(self.decoder, self.task, [(self._part(span), self._rate)])
+            audio = self._part(span), self._rate
+        # A Whisper's task may name a table of languages, but it also takes `language`, or none.
+        language = [None for _ in self.task.conditions[1:] if self.decoder.languages]
+        request = make_request(self.decoder, self.task, [audio, *language])
         vars(request).update(self._fields)
         return request
 

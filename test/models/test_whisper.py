@@ -10,6 +10,7 @@ import soundfile
 import soxr
 import torch
 import toy
+from live import Alone
 from simulated_gpu import simulated_gpu
 from torch.nn.functional import cross_entropy
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
@@ -20,6 +21,8 @@ from speechlm.formats.datadir.tables import read_table
 from speechlm.models.whisper.decoder import identify_languages, split_at_pauses
 from speechlm.nn.cpu import linear as cpu_linear
 from speechlm.nn.loss import sum_losses
+from speechlm.stages.common.datasets import training_data
+from speechlm.stages.s5_train.optional_tables import with_optional_tables
 from speechlm.tokenizers import whisper_encoder
 
 pytestmark = pytest.mark.usefixtures("warm")
@@ -170,6 +173,41 @@ def test_a_prompt_is_read_as_generate_reads_it(tiny_models, clips):
     assert hear(prompt="some name") == expected != hear()
     with pytest.raises(UserError, match="the prompt has 31 tokens; Whisper takes 22"):
         hear(prompt="a" * 30)
+    with pytest.raises(UserError, match="the start has 44 tokens; Whisper takes 43"):
+        model.generate("asr", (clips[0], RATE), start="a" * 43)
+
+
+def test_a_task_that_is_told_the_language_transcribes_too(plain_workdir, family, clips, tmp_path):
+    overrides = family("whisper", "tasks.asr={conditions: [wav.scp, utt2lang]}")
+    toy.export_untrained(run := toy.make_run(plain_workdir, *overrides, experiment=tmp_path))
+    told, plain = map(SpeechLM.from_pretrained, (tmp_path, run.config.model.pretrained))
+    clip, options = (clips[0], RATE), {"max_frames": 9}
+    for language in "en", "German", None:
+        expected = plain.generate("asr", clip, language=language, **options)
+        assert told.generate("asr", clip, language, **options).nbest == expected.nbest
+        assert told.transcribe(clip, language=language, **options) == expected.output
+
+
+def test_a_published_model_keeps_to_the_language_that_it_names(tiny_models, clips, tmp_path):
+    plain, processor = theirs(tiny_models / "whisper")
+    for code in "en", "de":
+        plain.generation_config.language = f"<|{code}|>"
+        for part in plain, processor:
+            part.save_pretrained(tmp_path / code)
+        model = SpeechLM.from_pretrained(tmp_path / code)
+        assert model.generate("asr", (clips[0], RATE), max_frames=1).outputs[0] == code
+
+
+def test_a_whisper_for_english_alone_transcribes_as_generate_does(hub, corpora):
+    plain, processor = theirs(name := hub("openai/whisper-tiny.en"))
+    path = min(corpora.glob("librispeech/LibriSpeech/test-clean/*/*/*.flac"))
+    mel = processor(soundfile.read(path)[0], sampling_rate=RATE, return_tensors="pt").input_features
+    expected = processor.decode(plain.generate(mel)[0], skip_special_tokens=True).strip()
+    model = SpeechLM.from_pretrained(name)
+    assert model.generate("asr", path).outputs == ("en", expected)
+    assert model._decoder.identify(mel[0].T.numpy()) == "en"
+    with pytest.raises(UserError, match="knows only English"):
+        model.transcribe(path, language="de")
 
 
 def test_what_is_no_whisper_or_no_language_is_refused(tiny_models, clips):
@@ -179,6 +217,15 @@ def test_what_is_no_whisper_or_no_language_is_refused(tiny_models, clips):
         SpeechLM.from_pretrained(tiny_models / "whisper").transcribe(
             (clips[0], RATE), language="xx"
         )
+
+
+def test_a_new_language_needs_a_table_that_names_it(tiny_models, tmp_path):
+    toy.write_plain_workdir(tmp_path)
+    overrides = f"model.pretrained={tiny_models}/whisper", "model.whisper.new_languages.tw=de"
+    toy.tokenize(tmp_path, *overrides)
+    run = toy.make_run(tmp_path, *overrides)
+    with pytest.raises(UserError, match="cannot identify the new language tw"):
+        with_optional_tables(run, training_data(run.workspace()), Alone())
 
 
 @pytest.mark.parametrize("frames", [1, 1500, 1501, 2999, 10_000])

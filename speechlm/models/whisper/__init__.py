@@ -109,10 +109,6 @@ class Whisper(PretrainedFamily):
         """Its tokenizer's limit is for the text alone."""
         return self.config.max_length
 
-    def predicted(self, targets: set[str]) -> set[str]:
-        """The language is a token of the text."""
-        return {"text"}
-
     def completed(
         self, examples: "ExampleSet", vocabulary: Vocabulary, tables: OptionalTables
     ) -> "ExampleSet":

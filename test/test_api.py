@@ -111,11 +111,34 @@ def test_digital_silence_has_no_words(talker):
     assert talker.transcribe((np.zeros(5000), toy.RATE)) == ""
 
 
-def test_an_option_that_would_be_ignored_is_refused(talker):
-    with pytest.raises(UserError, match="only a dialogue"):
-        talker.generate("asr", clip(1), reply="audio")
-    with pytest.raises(UserError, match="only a Whisper"):
-        talker.transcribe([], language="en")
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: model.generate("asr", clip(1), reply="audio"), "only a dialogue"),
+        (lambda model: model.transcribe([], language="en"), "only a Whisper"),
+        (lambda model: model.transcribe([], prompt="red"), "only a Whisper"),
+        (lambda model: model.speak("red", speaker="ann", prompt=clip(1)), "not both"),
+        (lambda model: model.speak("red", seed=-1), "the seed is -1"),
+        (lambda model: model.align(clip(1), " \n"), "the text is empty"),
+        (lambda model: model.transcribe([clip(1), "absent"], max_frames=1), "^input 2: .*absent"),
+    ],
+)
+def test_a_mistake_in_a_call_is_refused(talker, call, message):
+    with pytest.raises(UserError, match=message):
+        call(talker)
+
+
+def test_speech_continues_its_start(talker):
+    audio = talker._decoder.tokenizer("audio_output")
+    start = audio.encode(clip(3)[0].astype(np.float32))
+    answer = Call(talker._decoder, "tts", {}).answer(["ann", "red " * 6], start=clip(3))
+    answer.generation()
+    frames = answer._request.outputs[-1][0].tokens
+    assert len(frames) > len(start) and np.array_equal(frames[: len(start)], start)
+
+
+def test_the_alphabet_is_that_of_the_training_text(talker):
+    assert talker.alphabet == "".join(sorted(set("".join(toy.WORDS))))
 
 
 def test_one_bad_file_never_loses_the_lines_of_the_others(talker, tmp_path, monkeypatch, capsys):
@@ -219,6 +242,16 @@ def test_a_stream_that_is_left_frees_its_place(talker):
     assert len(next(stream).split()) == 1 and talker.batched == 1
     stream.close()
     talker.work()
+    assert talker.batched == 0
+
+
+def test_a_long_list_is_read_only_a_batch_ahead_and_dropped_when_left(talker):
+    clips, size = iter([clip(1), "absent.wav", *[clip(5)] * 999]), DecodeConfig().batch_size
+    texts = talker.transcribe_each(clips, max_frames=3)
+    assert next(texts) == talker.transcribe(clip(1), max_frames=3)
+    assert "absent.wav" in str(next(texts)) and len(list(clips)) == 1000 - size
+    texts.close()
+    talker._decoder.scheduler.run(iter([False, True]).__next__)
     assert talker.batched == 0
 
 

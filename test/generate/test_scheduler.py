@@ -86,6 +86,17 @@ def test_a_cancelled_request_takes_no_further_step(scheduler, sizes):
     assert lengths_of(results) == [4] and sizes == [2] + [1] * 5 and scheduler.running == 0
 
 
+def test_a_request_may_be_cancelled_in_its_last_step(scheduler):
+    def leaving():
+        yield from job([2], [])
+        future.cancel()
+
+    future = scheduler.submit(leaving(), batch_size=2)
+    scheduler.submit(job([4], results := []), batch_size=2)
+    scheduler.run()
+    assert future.cancelled() and lengths_of(results) == [4]
+
+
 def test_when_memory_runs_out_the_batch_shrinks_and_no_answer_changes(sizes):
     scheduler = Scheduler(lambda: Counted(sizes, most=3))
     scheduler.submit(job(lengths := list(range(12)), results := []), batch_size=64)

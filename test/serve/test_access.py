@@ -124,6 +124,12 @@ def test_a_flag_comes_before_the_environment(monkeypatch):
         rules("--api-key", "other", "--no-api-key")
 
 
+def test_a_port_out_of_range_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        rules("--port", "65536")
+    assert "ports run from 0 to 65535" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("key", ["", " ", "s3crét", "s3c\nret"])
 def test_a_key_that_no_client_could_send_is_refused_and_not_shown(key):
     with pytest.raises(UserError, match="--api-key must be") as caught:

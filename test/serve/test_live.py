@@ -5,8 +5,10 @@ from socket import create_connection
 
 import numpy as np
 import pytest
+import soundfile
 from live import say
 from serving import Tuner, metric, serving, tone, until
+from serving import connect as client_of
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 from websockets.sync.client import connect
 
@@ -50,6 +52,7 @@ def test_words_come_before_the_end_whatever_the_pieces(address, rate, size):
         data = pcm(440, 700, 880, rate=rate)[: -rate // 4 * 2]
         for start in range(0, len(data), size):
             socket.send(data[start : start + size])
+            socket.send(b"")
         assert event(socket) == {"type": "word", "word": "<b>440", "start": 0, "end": 0.5}
         assert event(socket)["word"] == "<b>700"
         socket.send("finish")
@@ -68,6 +71,16 @@ def test_a_trained_model_gives_over_the_socket_what_it_gives_in_python(live_run)
         *events, _ = map(json.loads, socket)
     assert events == [{"type": "word"} | word for word in words]
     assert [word["word"] for word in words] == ["a", "bc", "cb"]
+
+
+def test_an_upload_that_is_encoded_as_it_is_decoded_gives_the_same_words(live_run, tmp_path):
+    model = SpeechLM.from_pretrained(live_run.experiment)
+    soundfile.write(path := tmp_path / "a.wav", say(["a", "bc", "cb"], 1, 48000)[0], 48000)
+    options = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
+    with serving(model) as address, client_of(address) as client:
+        heard = client.audio.transcriptions.create(model="-", file=path, **options)
+    assert heard.text == "a bc cb"
+    assert [(w.word, w.start, w.end) for w in heard.words] == model.transcribe_timed(path).words
 
 
 def test_a_model_that_does_not_stream_says_so(demo):

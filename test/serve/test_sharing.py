@@ -4,8 +4,10 @@ import http.client
 import io
 import json
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
 import openai
 import pytest
@@ -71,6 +73,27 @@ def test_a_request_is_dropped_when_its_client_goes(model, steps, stream):
         assert metric(address, "speechlm_open_requests") == 0
         steps.release(4)
         assert hear(client).text == "white red blue"
+
+
+def test_a_request_is_dropped_when_its_client_goes_while_it_is_read(model, steps, monkeypatch):
+    has_gone, begun, begin_text = threading.Event(), [], model.begin_text
+
+    def slowly(*arguments):
+        begun.append(begin_text(*arguments))
+        assert has_gone.wait(60)
+        return begun[0]
+
+    monkeypatch.setattr(model, "begin_text", slowly)
+    route, file = "/v1/audio/transcriptions", wav(toy.say(WORDS, "ann"))
+    with serving(model) as address:
+        form = httpx.Request("POST", address, data={"model": "-"}, files={"file": file})
+        connection = http.client.HTTPConnection(address.removeprefix("http://"), timeout=60)
+        connection.request("POST", route, form.read(), form.headers)
+        until(lambda: begun)
+        connection.close()
+        until(lambda: metric(address, "speechlm_requests_total", status="499"))
+        has_gone.set()
+        until(begun[0].future.cancelled)
 
 
 def test_a_full_server_says_when_to_come_back_and_is_still_healthy(model, steps):

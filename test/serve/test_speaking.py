@@ -75,6 +75,13 @@ def test_a_long_sentence_is_heard_before_its_end_is_made(vocoded):
     assert np.concatenate([one.samples for one in pieces]) == pytest.approx(whole, abs=1e-5)
 
 
+def test_a_sentence_that_ends_before_its_first_piece_is_given_once(vocoded):
+    options = {"speaker": "ann", "seed": 1, "max_frames": 9}
+    pieces = [one.samples for one in vocoded.speak_stream(LONG, **options)]
+    assert len(pieces) > 1
+    assert np.array_equal(np.concatenate(pieces), vocoded.speak(LONG, **options).samples)
+
+
 def test_a_stream_that_is_dropped_frees_its_place(vocoded):
     next(stream := vocoded.speak_stream(LONG, speaker="ann"))
     stream.close()

@@ -9,6 +9,7 @@ import pytest
 import torch
 import toy
 from espnet2.iterators.abs_iter_factory import AbsIterFactory
+from sample_data import json_lines, write_files
 
 from speechlm.config import AugmentConfig
 from speechlm.data.examples import ExampleSet
@@ -183,3 +184,18 @@ def test_examples_beyond_the_context_are_listed_with_length_and_limit(toy_workdi
         assert f"{too_long[item.id]} positions" in item.reason and "is 16" in item.reason
     with pytest.raises(UserError, match=r"no usable example.*model\.max_length"):
         training_data(toy.make_run(toy_workdir, "model.max_length=4").workspace())
+
+
+def test_a_dialogue_ends_with_its_last_answer_and_is_listed_if_it_has_none(tmp_path):
+    for name in "train", "valid", "test":
+        turns = [[role, "text", name] for role in ("user", "assistant", "user")]
+        rows = [{"example_id": f"u{n:04d}", "messages": turns[: n + 1]} for n in range(3)]
+        toy.write_set(folder := tmp_path / "data" / name, ["red"] * 3)
+        write_files(folder, {"dialogue.jsonl": json_lines(rows)})
+    toy.write_config(tmp_path / "config.yaml", data={"mix": ["dialogue"]})
+    toy.tokenize(tmp_path)
+    examples = training_data(toy.make_run(tmp_path).workspace()).train[0].examples
+    roles = [[one.role for one in examples.segments(n)] for n in range(len(examples))]
+    assert roles == [["user", "assistant"]] * 2
+    [listed] = examples.left_out()
+    assert (listed.id, listed.reason) == ("u0000", "the assistant has no turn")

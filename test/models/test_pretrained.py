@@ -1,12 +1,15 @@
 """Pretrained backbones, against transformers' own forward pass and `generate`."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 import toy
 from decoding import greedy_text
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM
 
+from speechlm import SpeechLM
 from speechlm.data.packing import pack
 from speechlm.errors import UserError
 from speechlm.sequence.builder import Target, TokenSequence
@@ -51,6 +54,30 @@ def test_so_are_those_of_published_models(untrained, hub, name):
     config, data, model = untrained("llama", f"model.pretrained={hub(name)}")
     assert model.packs == PUBLISHED[name]
     check_logits(config, data, model)
+
+
+@torch.no_grad()
+def test_with_another_tokenizer_the_backbone_runs_on_new_embeddings_alone(untrained, tiny_models):
+    own = "tokenizers.text={type: sentencepiece, model_type: word}", "model.max_length=96"
+    _, data, model = untrained("gpt2", *own)
+    theirs = AutoModelForCausalLM.from_pretrained(tiny_models / "gpt2").transformer
+    sequences, _ = plain_text(data.vocabulary, [9, 2])
+    rows = (model.embedding.weight[one.blocks[0].T] for one in sequences)
+    hidden = torch.cat([theirs(inputs_embeds=one)[0][0] for one in rows])
+    logits = model.target_logits(pack(sequences, data.vocabulary))["text"][:, 0]
+    torch.testing.assert_close(logits, hidden @ model.heads["text_head"].weight.T)
+
+
+@pytest.mark.parametrize(
+    ("task", "frozen"), [("tts", ["lm_head"]), ("audiolm", ["model.embed_tokens", "lm_head"])]
+)
+def test_just_the_parts_that_no_task_uses_are_frozen(untrained, task, frozen):
+    config, data, model = untrained("mistral", f"data.mix=[{task}]", "model.max_length=96")
+    packed = pack(toy.examples(config, data, 2), data.vocabulary)
+    model.loss(model(packed), packed, {}).loss.sum().backward()
+    unused = [name for name, one in model.named_parameters() if one.grad is None]
+    assert unused == [f"backbone.{name}.weight" for name in frozen]
+    assert not any(model.get_parameter(name).requires_grad for name in unused)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "openai-gpt"])
@@ -149,6 +176,39 @@ def test_dumped_features_are_those_that_the_trainable_encoder_starts_with(untrai
     assert (live - torch.from_numpy(stored[:-2])).abs().mean() < 0.05 * stored.std()
 
 
+@torch.no_grad()
+def test_an_encoder_that_is_cut_off_gives_that_layer_of_transformers(
+    untrained, tiny_models, tmp_path
+):
+    folder = shutil.copytree(tiny_models / "wav2vec2", tmp_path / "stable")
+    theirs = AutoModel.from_pretrained(folder, do_stable_layer_norm=True)
+    theirs.save_pretrained(folder)
+    cut = f"tokenizers.audio.model={folder}", "tokenizers.audio.layer=1"
+    encoder = untrained("trainable_wav2vec2", *cut)[2].listeners["audio_input"].encoder
+    clip = torch.randn(1, 3200)
+    expected = theirs(clip, output_hidden_states=True).hidden_states[1]
+    torch.testing.assert_close(encoder.network(clip)[0], expected)
+
+
+def test_a_clip_beyond_a_trainable_whispers_window_is_listed(untrained):
+    _, data, _ = untrained("trainable_whisper", "augment.speeds=[0.5, 1]")
+    examples = data.train[0].examples
+    # At half the speed, only five words take over a second.
+    texts = enumerate(toy.random_sentences(24, 0))
+    expected = [f"u{number:04d}" for number, text in texts if len(text.split()) == 5]
+    assert [one.id for one in examples.left_out()] == expected != []
+    assert all("over the 25 positions" in one.reason for one in examples.left_out())
+    assert len(examples) == 48 - len(expected)
+
+
+def test_a_masked_lm_takes_a_full_context_and_no_more(family, plain_workdir, tmp_path):
+    toy.export_untrained(toy.make_run(plain_workdir, *family("bert"), experiment=tmp_path))
+    model = SpeechLM.from_pretrained(tmp_path)
+    assert model.generate("mlm", "rot " * 91, start="red [MASK]").output.startswith("red")
+    with pytest.raises(UserError, match="97 of 96 positions"):
+        model.generate("mlm", "rot " * 92, start="red [MASK]")
+
+
 @pytest.mark.parametrize(
     ("name", "override", "message"),
     [
@@ -158,6 +218,16 @@ def test_dumped_features_are_those_that_the_trainable_encoder_starts_with(untrai
         ("llama", "model.lora.targets=[qproj]", "no layer is called 'qproj'.*q_proj"),
         ("openai-gpt", "model.bidirectional_conditions=true", "Remove that setting"),
         ("bert", "data.mix=[mt]", "built-in task for that family is mlm"),
+        ("bert", "tasks.mlm.conditions=[wav.scp]", "takes texts as conditions"),
+        ("bert", "tokenizers.text.type=sentencepiece", "must be that of .*bert; remove it"),
+        ("bert", "model.pretrained=null", "is masked_lm; name a model"),
+        ("ctc", "data.mix=[audiolm]", "ctc_weight needs a task that writes text"),
+        ("llama", "decode.text.ctc_weight=0.3", "needs a model trained with model.ctc_weight"),
+        ("llama", "tokenizers.text.chat_template=chatml", "must be auto, none, or a template"),
+        ("llama", "tokenizers.text.chat_template='{{% if'", "chat_template cannot be used"),
+        ("llama", "train.freeze=['*']", "matches every parameter"),
+        ("frozen_wav2vec2", "tokenizers.audio.chunk_seconds=1", "is only for a Whisper"),
+        ("whisper", "tasks.asr.instruction=Write", "reads no instruction"),
         ("whisper", "data.mix=[mt]", "Whisper takes audio"),
         ("whisper", "tokenizers.audio.type=dmel", "fixed for Whisper"),
     ],

@@ -64,6 +64,16 @@ def example(decoder, features, tokens=(), bounds=(), is_last=(), delay=2):
     return decoder.layout.example("asr", [Segment("audio", "user", features), text], [0])
 
 
+def test_a_rank_without_examples_still_uses_every_parameter(decoder):
+    packed, parameters = (
+        pack([decoder.layout.dummy()], decoder.vocabulary),
+        decoder.model.parameters(),
+    )
+    loss = decoder.model.loss(decoder.model(packed), packed, {}).loss.sum()
+    gradients = torch.autograd.grad(loss, list(parameters), allow_unused=True)
+    assert all(one is not None and one.isfinite().all() for one in gradients)
+
+
 def test_later_audio_changes_no_earlier_output(decoder):
     samples, cut = live.say(live.sentence(4, 0))[0], 20
     changed = samples.copy()
@@ -269,6 +279,8 @@ def test_the_lag_counts_only_right_words():
         (["tokenizers.audio.normalize_loudness=true"], "needs the whole clip"),
         (["model.bidirectional_conditions=true"], "it would look ahead"),
         (["model.ctc_weight=0.3"], "does not go with streaming"),
+        (["augment.span_mask=0.1"], "span_mask does not go with streaming"),
+        (["tasks.asr.instruction=Write"], "instruction does not go with streaming"),
         (["data.mix=[asr, tts]"], "must stream, or none"),
         (["tasks.asr.targets=[src_text, text]"], "one text as the target"),
         (["tasks.asr.metrics=[perplexity]"], "cannot hold perplexity"),

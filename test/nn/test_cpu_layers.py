@@ -78,7 +78,11 @@ def test_in_int8_each_row_is_near_fp32_whatever_the_others_hold(bias):
     ("lengths", "wanted"),
     [([1], None), ([9, 3, 8], None), ([90, 70], None), ([9, 3, 8], [0, 7, 8, 19])],
 )
-def test_a_packed_llama_gives_what_transformers_gives_for_each_sequence(lengths, wanted):
+@pytest.mark.parametrize("joined_below", [32 * 48, 1 << 17])  # Attention alone, or all.
+def test_a_packed_llama_gives_what_transformers_gives_for_each_sequence(
+    monkeypatch, lengths, wanted, joined_below
+):
+    monkeypatch.setattr("speechlm.nn.cpu.llama.FEWEST_PACKED", joined_below)
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
     plain = LlamaModel(LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes))

@@ -3,8 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from speechlm.config import load_config
+from speechlm.errors import UserError
 from speechlm.sequence.builder import Segment, build_example, build_prompt
 from speechlm.sequence.delay import apply_delay, stream_delays, undo_delay
+from speechlm.sequence.task import resolve_task
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers.base import TokenSpace
 
@@ -69,3 +72,26 @@ def test_each_row_of_an_aligned_target_holds_the_input_of_the_frame_that_it_pred
     added_ids = np.concatenate(example.blocks[-2:])[:, 1]
     start = vocabulary.blocks["tokens:slow"].start
     assert added_ids.tolist() == [start + token for token in (3, 3, 4, 4, 5, 5)] + [0]
+
+
+KMEANS = "audio: {type: encoder_kmeans, deduplicate: true}, audio_output: {type: dmel}"
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "tokenizers", "message"),
+    [
+        ("asr", "conditions: [dialogue.jsonl]", "", "must be the task's only file"),
+        ("asr", "targets: [{file: text, tokenizer: txet}]", "", "Did you mean 'text'"),
+        ("asr", "paced: true", "", "paced needs the tokenizer `text`, and then audio"),
+        ("tts", "instruction: Say", "", "takes no instruction"),
+        ("se", "", KMEANS, "turn `deduplicate` off"),
+        ("se", "", "audio: {type: log_mel}, audio_output: {type: dmel}", "not continuous features"),
+    ],
+)
+def test_a_task_whose_parts_do_not_fit_is_refused(tmp_path, task, settings, tokenizers, message):
+    lines = f"data: {{mix: [{task}]}}", f"tasks: {{{task}: {{{settings}}}}}"
+    (path := tmp_path / "config.yaml").write_text(
+        "\n".join([*lines, f"tokenizers: {{{tokenizers}}}"])
+    )
+    with pytest.raises(UserError, match=f"tasks.{task}: .*{message}"):
+        resolve_task(task, load_config(path))

@@ -1,3 +1,4 @@
+import os
 import pickle
 import shutil
 
@@ -12,10 +13,13 @@ from speechlm.tokenizers.token_store import (
     TokenFormat,
     TokenStore,
     UnreadableTokens,
+    checksums,
     encode_ids,
     join_shards,
     shard_writer,
 )
+from speechlm.tokenizers.token_store.checks import store_problem
+from speechlm.tokenizers.token_store.checksums import CHECKSUMS
 
 
 def write_store(directory, shards, token_format):
@@ -103,6 +107,28 @@ def test_new_shards_may_lie_among_those_of_an_earlier_version(tmp_path, in_kaldi
     expected = dict(kaldiio.load_ark(str(old.directory / "shards/0/tokens.ark")))
     expected["new"] = expected[old.ids[0].decode()]
     np.testing.assert_equal(dict(in_kaldiio(tmp_path)), expected)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda rows: rows[:-1], lambda rows: np.r_[rows, rows[-1:]], np.flip]
+)
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_an_index_that_is_not_that_of_the_shards_is_noticed(stored, damage, has_checksums):
+    directory, token_format = stored[0], TokenFormat(3, 70000)
+    assert store_problem(directory, token_format, thorough=True) is None
+    for name in "ids.npy", "index.npy":
+        np.save(directory / name, damage(np.load(directory / name)))
+    if not has_checksums:  # As in a store of an earlier release.
+        (directory / CHECKSUMS).unlink()
+    assert "index in" in store_problem(directory, token_format, thorough=True)
+
+
+def test_a_store_that_was_touched_is_read_again_only_once(stored, monkeypatch):
+    monkeypatch.setattr(checksums, "QUICK_TO_READ_BYTES", 0)
+    os.utime(stored[0] / CHECKSUMS)
+    assert checksums.matches_checksums(stored[0], update=True)
+    monkeypatch.delattr(checksums, "file_digest")
+    assert checksums.matches_checksums(stored[0])
 
 
 def test_a_later_format_is_refused(stored):

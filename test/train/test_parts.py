@@ -2,6 +2,8 @@
 
 import json
 import os
+import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ import toy
 import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from speechlm.config import TrainConfig
+from speechlm.config import Config, TrainConfig
 from speechlm.config.train import Extension
 from speechlm.errors import UserError
 from speechlm.train import loggers, optimization, start
@@ -79,6 +81,12 @@ def test_what_followed_from_the_first_length_stays():
     assert "the 2 steps of warm-up that it began with, not 9" in schedule.describe_extension()
 
 
+def test_an_extension_before_the_end_tells_which_end_it_replaces():
+    config = TrainConfig(max_steps=90, extensions=(Extension(step=20, max_steps=50),))
+    told = Schedule(config, steps_per_epoch=10).describe_extension()
+    assert told.startswith("training goes on from step 20 to 90, in place of 50.")
+
+
 def merged(tmp_path, own, **settings):
     path = tmp_path / "ds.json"
     path.write_text(json.dumps(own, indent=1))
@@ -134,6 +142,22 @@ def test_tensorboard_and_offline_wandb_get_the_figures(tmp_path):
     assert b"train/loss" in run_file.read_bytes() and b"0.8125" in run_file.read_bytes()
 
 
+def test_a_run_that_is_extended_stays_one_run_in_wandb(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    longer = {"max_steps": 9, "extensions": (Extension(step=5, max_steps=5),)}
+    for settings in {"max_steps": 5}, longer, {"max_steps": 9}:
+        train = TrainConfig(wandb_mode="offline", **settings)
+        loggers.Wandb(tmp_path, train, Config(train=train))
+    first, extended, other = (call.kwargs["id"] for call in wandb.init.call_args_list)
+    assert first == extended != other
+
+
+def test_wandb_is_not_done_without_if_it_is_asked_for_and_missing(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(UserError, match="wandb"):
+        loggers.Loggers(tmp_path, TrainConfig(wandb_mode="offline", tensorboard=False), 0)
+
+
 def test_a_failing_logger_does_not_stop_the_others(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(loggers.TensorBoard, "write", lambda *_: 1 / 0)
     monkeypatch.setattr(loggers.Wandb, "__init__", lambda *_: 1 / 0)
@@ -182,6 +206,15 @@ def test_training_goes_back_to_before_a_damaged_best_or_newest(tmp_path, name, c
     state = checkpoints.latest()
     assert (state and state.step) == resumed
     assert state is None or 10 not in state.best_steps, "it was pruned"
+
+
+def test_what_a_kill_left_of_a_pruned_checkpoint_is_cleared_away(tmp_path, monkeypatch):
+    checkpoints = saved(tmp_path, {1: [], 2: []})
+    with monkeypatch.context() as killed:
+        killed.setattr("speechlm.storage.remove", lambda _: None)
+        checkpoints.prune(checkpoints.latest(), keep_last=1)
+    assert len([*tmp_path.iterdir()]) == 2
+    assert checkpoints.latest().step == 2 and [*tmp_path.iterdir()] == [checkpoints.path(2)]
 
 
 def test_pruning_and_saving_again_leave_a_users_files(tmp_path):

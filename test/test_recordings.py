@@ -259,6 +259,7 @@ def test_align_lists_each_bad_recording_under_the_file_to_mend(model, command, t
         ({"wav.scp": "a talks/a.wav"}, "other", "other has no text"),
         ({"a.srt": "1\n00:00:01,000 --> 00:00:02,000\n♪"}, "talks/a.wav other/a.srt", "no text"),
         ({}, "talks talks/a.txt", "talks is no file"),
+        ({}, "talks/a.wav", "Name its transcript after it"),
     ],
 )
 def test_a_mistake_in_the_command_leaves_an_earlier_alignment(

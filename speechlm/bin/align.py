@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run, seconds, share
-from speechlm.bin.transcribe import FORMATS, add_model_options, check_count, open_named, show
+from speechlm.bin.transcribe import FORMATS, add_model_options, check_count, local, open_named, show
 from speechlm.errors import UserError
 from speechlm.formats import aligned as corpus
 from speechlm.formats.audio.commands import CommandsNotAllowed
+from speechlm.formats.listing import AUDIO_SUFFIXES
 
 logger = logging.getLogger("speechlm.align")
 
@@ -16,7 +17,9 @@ logger = logging.getLogger("speechlm.align")
 def _parser() -> Parser:
     parser = Parser("align", __doc__)
     add_model_options(parser)
-    parser.add_argument("audio", metavar="AUDIO", help="a file; or a corpus that `prepare` reads")
+    parser.add_argument(
+        "audio", metavar="AUDIO", type=local, help="a file; or a corpus that `prepare` reads"
+    )
     parser.add_argument("text", metavar="TEXTFILE", type=Path, nargs="?", help="for a file")
     parser.add_argument("--format", choices=FORMATS, help="default: json, or none with --output")
     parser.add_argument("--output", type=Path, metavar="DIR", help="write a data directory")
@@ -43,6 +46,8 @@ def main() -> int:
         corpus.check_output(output)
     if arguments.text:
         items = [corpus.item_of(arguments.audio, arguments.text)]
+    elif arguments.audio.lower().endswith(AUDIO_SUFFIXES):
+        raise UserError(f"{arguments.audio} is one recording. Name its transcript after it.")
     else:
         items = corpus.items_of(Path(arguments.audio))
     check_count(form, len(items) > 1)

@@ -1,15 +1,17 @@
-"""Print the words of audio files or of a data directory: as text, as subtitles, or with times."""
+"""Print the words of audio files or of a corpus: as text, as subtitles, or with times."""
 
 import json
 import logging
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from itertools import groupby
-from os.path import isdir
+from os.path import basename, isdir
 from typing import TYPE_CHECKING, Any
 
 from speechlm.bin.cli import Parser, run
 from speechlm.errors import UserError
+from speechlm.formats.audio.locations import is_url
+from speechlm.formats.listing import MANIFEST_NAME
 from speechlm.formats.transcript import Transcript
 from speechlm.models.folder import check_named
 
@@ -19,6 +21,17 @@ if TYPE_CHECKING:
 logger = logging.getLogger("speechlm.transcribe")
 
 FORMATS = "text", "srt", "vtt", "json"
+
+
+def local(name: str) -> str:
+    """The type of an argument that names audio. These commands have no folder for downloads."""
+    if is_url(name):
+        raise ArgumentTypeError(f"{name} is a URL. Fetch it, or a corpus with `speechlm prepare`.")
+    return name
+
+
+def _is_corpus(name: str) -> bool:
+    return isdir(name) or bool(MANIFEST_NAME.fullmatch(basename(name)))
 
 
 def add_model_options(parser: Parser) -> None:
@@ -60,10 +73,10 @@ def show(name: str, transcript: Transcript | None, form: str | None) -> None:
 def _transcripts(
     model: "SpeechLM", names: list[str], options: dict[str, Any]
 ) -> Iterator[tuple[str, str | Transcript | UserError]]:
-    for are_folders, group in groupby(names, isdir):
-        if are_folders:
-            for folder in group:
-                yield from model.transcribe_corpus(folder, **options)
+    for are_corpora, group in groupby(names, _is_corpus):
+        if are_corpora:
+            for corpus in group:
+                yield from model.transcribe_corpus(corpus, **options)
         else:
             paths = list(group)
             yield from zip(paths, model.transcribe_each(paths, **options), strict=True)
@@ -72,14 +85,16 @@ def _transcripts(
 def main() -> int:
     parser = Parser("transcribe", __doc__)
     add_model_options(parser)
-    parser.add_argument("audio", nargs="+", help="a file, or a folder that `prepare` reads")
+    parser.add_argument(
+        "audio", type=local, nargs="+", help="a file, or a corpus that `prepare` reads"
+    )
     parser.add_argument(
         "--format", choices=FORMATS, default="text", help="default: the path, a tab and the text"
     )
     parser.add_argument("--beam-size", type=int)
     parser.add_argument("--prompt", help="for Whisper: text that shows how to spell names")
     arguments = parser.parse()
-    check_count(arguments.format, len(arguments.audio) > 1 or isdir(arguments.audio[0]))
+    check_count(arguments.format, len(arguments.audio) > 1 or _is_corpus(arguments.audio[0]))
     given = {key: vars(arguments)[key] for key in ("beam_size", "language", "prompt")}
     options = {key: value for key, value in given.items() if value is not None}
     options["timed"] = arguments.format != "text"

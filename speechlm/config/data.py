@@ -177,8 +177,11 @@ class DataConfig:
             raise BadSetting(("mix",), "needs at least one task with a weight above 0.")
         _check_set_names(self)
         for name in self.corpora:
-            if not re.fullmatch(r"\w+", name):
-                raise BadSetting(("corpora", name), "must be named by letters, digits and _.")
+            # In a dotted key, a number stands for an item of a list.
+            if name.isdecimal() or not re.fullmatch(r"\w+", name):
+                raise BadSetting(
+                    ("corpora", name), "must be named by letters, digits and _, and by no number."
+                )
             if shorter := [one for one in self.corpora if name.startswith(set_prefix(one))]:
                 raise BadSetting(
                     ("corpora", name), f"could be taken for a set of {shorter[0]}. Rename it."

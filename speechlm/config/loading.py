@@ -105,6 +105,9 @@ def build_config(
             data = replace(config.data, more_test_sets=tuple(dict.fromkeys(more)))
             config = replace(config, data=data)
         _check_sets_are_used(config, overridden)
+        if name := min(config.train.stream_weights.keys() - config.tokenizers.keys(), default=""):
+            problem = f"is no tokenizer. {suggest(name, config.tokenizers)}"
+            raise BadSetting(("train", "stream_weights", name), problem)
         check_scoring(config.score, config.tasks)
         # A saved config holds every key, and says which of them its maker wrote.
         recorded = written if config.written is None else {*config.written, *overridden}
@@ -225,6 +228,8 @@ _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.]*\d")
 
 
 def save_config(config: Config, path: Path) -> None:
+    """Without consent to commands, which never travels."""
+    config = replace(config, data=replace(config.data, allow_commands=False))
     write_text(
         path, yaml.dump(to_plain(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
     )
@@ -274,7 +279,10 @@ def _apply(plain: dict[str, Any], override: str, places: dict[KeyPath, str]) -> 
         head = rest[0]
         if isinstance(node, list):
             if not isinstance(head, int) or head >= len(node):
-                raise UserError(f"{override}: that list has items 0 to {len(node) - 1}.")
+                raise UserError(
+                    f"{override}: {dotted(path[: -len(rest)])} is a list of {len(node)} item(s), "
+                    "numbered from 0. Name one of them, or give the whole list."
+                )
             item = node[head]
             if isinstance(item, str) and rest[1:]:
                 item = {"task" if path[0] == "data" else "file": item}

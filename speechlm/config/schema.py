@@ -163,6 +163,8 @@ def _convert(hint: Any, value: Any, path: KeyPath, stored: bool) -> Any:
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return from_plain(hint, value, path, stored=stored)
     if origin is tuple:
+        if isinstance(value, dict) and any(type(key) is int for key in value):  # From KEY.0=VALUE.
+            raise BadSetting(path, "is written as no list, so give all of it, as in [a, b].")
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
         return tuple(
             _convert(arguments[0], item, (*path, i), stored) for i, item in enumerate(items)

@@ -39,7 +39,9 @@ class Config:
     def __post_init__(self) -> None:
         for name in self.tokenizers:
             if not re.fullmatch(r"[A-Za-z]\w*", name):
-                raise BadSetting(("tokenizers", name), "must be named by letters, digits and _.")
+                raise BadSetting(
+                    ("tokenizers", name), "must be named by a letter, then letters, digits and _."
+                )
         data = self.data
         if not (self.trains_nothing or data.valid_set or any(e.valid_set for e in data.mix)):
             raise BadSetting(("data", "valid_set"), "is unset, and no entry of `mix` names one.")

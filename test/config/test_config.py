@@ -1,4 +1,5 @@
 import random
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -44,6 +45,8 @@ def test_a_number_without_a_point_is_a_number(load):
         ("decode:\n  audio: {guidance: 2}", r"c.yaml:2: .*condition_dropout"),
         ("augment:\n  equalize: 0.1", r"c.yaml:2: .*copy_voice"),
         ("decode:\n  text: {nbest: 2}", r"c.yaml:2: .*beam_size"),
+        ("data:\n  corpora:\n    2020: {path: a}", r"c.yaml:2: data.corpora.2020 .*by no number"),
+        ("train:\n  stream_weights:\n    audoi: [1]", r"c.yaml:3: .*no tokenizer.*'audio'"),
         ("", r"c.yaml:1: it holds no"),
         ("base: c.yaml", "its own `base`"),
     ],
@@ -53,9 +56,38 @@ def test_a_mistake_names_the_file_the_line_and_the_remedy(load, text, message):
         load(text)
 
 
-def test_a_mistake_in_an_override_names_the_override(load):
-    with pytest.raises(UserError, match=r"^train.max_step=3: .*'max_steps'"):
-        load("train: {lr: 1}", "train.max_step=3")
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.max_step=3", "'max_steps'"),
+        ("data.mix.1.weight=2", "data.mix is a list of 1 item"),
+        ("augment.speeds.0=0.9", "augment.speeds is written as no list"),
+        ("augment.speeds=[3]", "from 0.5 to 2"),
+        ("augment.time_masks=2", "needs `time_mask`"),
+        ("augment.channel_masks=2", "needs `channel_mask`"),
+        ("data.train_set=../a", "names a folder"),
+        ("data.valid_set=null", "no entry of `mix` names one"),
+        ("data.mix.0.weight=0", "a weight above 0"),
+        ("data.corpora.2020.path=a", "by no number"),
+        ("data.temperature=2", "is for data.corpora"),
+        ("data={temperature: 2, corpora: {a: {share: 1}}}", "changes nothing"),
+        ("tasks.asr.targets=[]", "name at least one file"),
+        ("tasks.asr.instruction=<input> or <input>", "at most one <input>"),
+        ("tokenizers.2nd.type=dmel", "named by a letter"),
+        ("model.hidden_size=12", "even multiple"),
+        ("train.decay_steps=3", "schedule: wsd"),
+        ("train={lr: 0, new_lr: 1}", "train.freeze"),
+        ("train={pipeline_stages: 2, zero_stage: 2}", "ZeRO-2"),
+        ("train.stream_weights.audio=[0, 1]", "the first must be above 0"),
+        ("decode.text={beam_size: 2, temperature: 1}", "does not sample"),
+        ("decode.text.top_p=0.5", "top_p applies to sampling"),
+        ("decode.text.guidance=2", "speech only"),
+        ("decode.tasks.asd.beam_size=2", "'asr'"),
+    ],
+)
+def test_a_mistake_in_an_override_names_the_override(load, override, message):
+    with pytest.raises(UserError, match=f"^{re.escape(override)}: .*{message}"):
+        load("train: {lr: 1}", override)
 
 
 def test_overrides_beat_the_file_which_beats_its_base(load, tmp_path):

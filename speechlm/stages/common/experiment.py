@@ -3,7 +3,6 @@
 import itertools
 import logging
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -123,8 +122,7 @@ def begin(workspace: Workspace, experiment: Path) -> None:
     check_identity(workspace, experiment)
     if extension.is_asked_for(workspace) or not is_finished(experiment):
         write_json(experiment / RECORD, _inputs(workspace))
-        data = replace(workspace.config.data, allow_commands=False)  # Consent never travels.
-        save_config(replace(workspace.config, data=data), experiment / CONFIG)
+        save_config(workspace.config, experiment / CONFIG)
 
 
 def upgrade(workspace: Workspace, experiment: Path) -> None:

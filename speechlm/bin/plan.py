@@ -10,7 +10,6 @@ import re
 import shlex
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -133,9 +132,6 @@ def _build_run(arguments: Any) -> Run:
         assert request.config_path is not None
         earlier = request.overrides[: len(request.overrides) - len(overrides)]
         request = build(request.config_path, [*earlier, *again])
-    if name := request.config.train.deepspeed_config:
-        train = replace(request.config.train, deepspeed_config=str(request.find(name)))
-        return replace(request, config=replace(request.config, train=train))
     return request
 
 
@@ -151,7 +147,7 @@ def _check(request: Run) -> None:
     if request.decode_tag:
         recall.check_tag_is_ours(request)
     if _trains(request) and not experiment.is_finished(request.experiment):
-        s5_train.check_pipeline(request)
+        s5_train.check_before_queue(request)
 
 
 def main() -> None:

@@ -227,6 +227,20 @@ def test_ngpu_starts_a_rank_for_each_and_never_trains_on_a_cpu(recipe):
     assert not (recipe.workdir / "exp/new/checkpoints").exists()
 
 
+def test_two_nodes_train_together_and_a_killed_rank_is_named(recipe):
+    command = [recipe.script, "--workdir", recipe.workdir, "--stage", 5, "--tag", "new"]
+    command += ["--num_nodes", 2, "--nproc", 1, "--set", "train.max_steps=100000"]
+    with toy.Background(recipe.root / "log", *command) as job:
+        job.wait_until(lambda: "step 50/" in job.output)
+        for process in psutil.Process(job.process.pid).children(recursive=True):
+            if "speechlm.bin.train" in process.cmdline() and process.environ()["RANK"] == "1":
+                process.kill()
+        assert job.wait() == 2, job.output
+    assert "2 rank(s)" in job.output and "If the host's memory ran out" in job.output
+    log = recipe.workdir / "exp/new/log/train.1.node1.log"
+    assert str(log) in job.output and "rank 1 was ended by SIGKILL" in log.read_text()
+
+
 def test_a_copy_of_the_script_runs_a_stage_of_the_users_own(recipe):
     shutil.copy(REPO / "egs/TEMPLATE/speechlm.sh", recipe.script.parent)
     edit = 'sed -i "s/^u0000 .*/u0000 purple/" "${workdir}/data/test/text"'
@@ -289,6 +303,17 @@ def test_a_decode_tag_writes_only_to_its_own_folder(recipe):
     assert "--decode_tag b2" in result["command"]
 
 
+def test_consent_to_commands_reaches_the_jobs_of_its_own_run_alone(recipe):
+    clip = read_table(recipe.corpus / "valid/wav.scp")["u0000"]
+    recipe.edit("valid/wav.scp", u0000=f"cat '{clip}' |")
+    shutil.rmtree(tokens := recipe.workdir / "dump/tokens/valid")
+    recipe.run("--stop_stage", 3, "--allow_commands", "true")
+    assert "is a shell command" in recipe.run("--stop_stage", 4, "--nj", 1, status=2).stderr
+    recipe.run("--stop_stage", 4, "--nj", 1, "--allow_commands", "true")
+    [header] = tokens.glob("wav.scp-*/tokens.json")
+    assert json.loads(header.read_text())["utterances"] == 6
+
+
 def test_a_changed_reference_is_only_scored_again(recipe):
     recipe.edit("test/text", u0000="purple")
     assert "--stage 2" in recipe.run("--stage", 8, status=2).stderr
@@ -342,6 +367,13 @@ def test_a_run_goes_back_to_a_stage_that_has_been_mended(recipe, stamp, number):
     said = recipe.run("--stage", 9, "--nj", 1).stderr
     assert re.findall(r"Stage (\d):", said) == [str(n) for n in range(number, 10)]
     assert json.loads(path.read_text())["revision"] > 0
+
+
+def test_going_back_to_a_mended_stage_never_starts_a_training(recipe):
+    path = recipe.workdir / "dump/test/stamp.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"revision": 0}))
+    said = recipe.run("--stage", 7, "--tag", "new", status=2).stderr
+    assert "Stage 2: validate" in said and "new is not trained. Run stage 5" in said
 
 
 def test_a_renamed_experiment_exports_and_decodes(recipe):
@@ -402,6 +434,7 @@ def test_every_spelling_stops_at_the_stage(finished, option):
         (["--stage", "12"], "--stage: the stages are 1 to 9. Did you mean 9?"),
         (["--stage", "trian"], "'train'"),
         (["--stage", "5", "--stop_stage", "3"], "--stage 5 comes after --stop_stage 3"),
+        (["--tag", "../up"], "no slash"),
         (["--nj", "0"], "--nj: '0' is not"),
         (["--set", "score.normalizer=basik"], "'basic'"),
         (["--stage", "3"], "Run stage 1"),

@@ -5,6 +5,7 @@ import copy
 import json
 import random
 import re
+import shlex
 import shutil
 import sys
 
@@ -17,12 +18,14 @@ from safetensors.torch import load_file
 from warm_start import warm_starts
 
 from speechlm.bin import train as train_command
-from speechlm.config import TrainConfig, load_config
+from speechlm.config import TrainConfig, load_config, save_config
 from speechlm.config.loading import build_config
 from speechlm.config.schema import leaves
 from speechlm.errors import UserError
 from speechlm.espnet.specifiers import REGISTRY_VARIABLE, dataset_files, parse_specifiers
 from speechlm.espnet.training_config import Translation
+from speechlm.formats.audio.commands import CONSENT_VARIABLE, commands_allowed
+from speechlm.stages.common import experiment
 from speechlm.train.deepspeed.config import deepspeed_json
 from speechlm.train.optimization import learning_rate
 
@@ -130,6 +133,7 @@ def test_all_four_tasks_train_on_two_ranks_from_espnets_files(project):
         (["audio_to_txt:a:a_chat.json"], [], "'audio_to_text'"),
         (["text_only:a"], [], "task:name:data_json"),
         (["text_only:a:a_chat.json:0"], [], "above 0"),
+        (["text_only:a:a_chat.json:1,5"], [], "above 0"),
         (["text_only:a:absent.json"], [], "no file"),
         (["dialogue:a:a_chat.json dialogue:a:b_chat.json"], [], "its own name"),
         ([], ["dialogue:chats"], "'chat'"),
@@ -181,6 +185,7 @@ def adam(**params):
         ({"trainer": {"type": "titan", "optimizer": {"name": "SGD"}}}, "AdamW alone"),
         ({"trainer": {"type": "titan", "titan_config": {"pp_degree": 2}}}, "pp_degree"),
         ({"trainer": {"optimizer": {"lr": 0.1}}}, "trainer.optimizer.lr"),
+        ({"trainer": {"max_step": 0}}, "own.yaml:3: trainer.max_step is 0"),
         ({"trainer": {"type": "lightning"}}, "deepspeed, titan"),
         ({"trainer": {"model_init": "normal"}}, "trainer.model_init"),
         ({"preprocessor": {"loss_region": "all"}}, "own.yaml:2: preprocessor.loss_region"),
@@ -231,10 +236,11 @@ def test_titans_keys_are_honoured(tmp_path, monkeypatch):
     trainer = {"type": "titan", "max_step": 50, "optimizer": {"name": "AdamW", "beta2": 0.99}}
     trainer["lr_scheduler"] = {"warmup_steps": 5, "min_lr_ratio": 0.3, "decay_end_step": 40}
     trainer["titan_config"] = {"dp_shard": -1, "gradient_clipping": 2}
+    trainer["titan_config"]["activation_checkpoint"] = "full"
     trainer["titan_config"]["mixed_precision_param"] = "bfloat16"
     train = translated(tmp_path, trainer).train
     assert (train.betas, train.weight_decay, train.clip_norm) == ((0.9, 0.99), 0.1, 2)
-    assert train.precision == "bf16"
+    assert train.precision == "bf16" and train.activation_checkpointing
     rates = [learning_rate(train, step, 50) for step in (5, 40, 50)]
     assert rates == pytest.approx([1e-4, 3e-5, 3e-5])
 
@@ -296,6 +302,29 @@ def test_a_size_that_the_pretrained_model_would_ignore_stops_before_any_work(pro
     with pytest.raises(UserError, match="has its own size"):
         command(monkeypatch, "--train-config", "train.yaml", *ASR, "model.layers=12")
     assert not (project / "exp").exists()
+
+
+def test_a_run_whose_files_have_changed_goes_on_as_its_refusal_says(project, monkeypatch):
+    run = command(monkeypatch, "--train-config", "train.yaml", *ASR)
+    experiment.begin(run.workspace(), run.experiment)
+    (run.experiment / "checkpoints/step_1").mkdir(parents=True)
+    (project / "train.yaml").write_text(TRAIN_YAML.replace("seed: 7", "seed: 8"))
+    with pytest.raises(UserError, match="seed was 7, now 8") as raised:
+        command(monkeypatch, "--train-config", "train.yaml", *ASR)
+    again = command(monkeypatch, *shlex.split(str(raised.value).splitlines()[-1])[-2:], *ASR)
+    assert again.config == run.config
+
+
+@pytest.mark.parametrize("has_specifiers", [True, False])
+def test_the_config_can_give_consent(project, monkeypatch, has_specifiers):
+    monkeypatch.setenv(CONSENT_VARIABLE, "0")
+    toy.write_config(project / "own.yaml")
+    run = command(monkeypatch, "--train-config", "own.yaml", *ASR)
+    save_config(run.config, project / "saved.yaml")
+    assert not commands_allowed()
+    options = ASR * has_specifiers
+    command(monkeypatch, "--train-config", "saved.yaml", *options, "data.allow_commands=true")
+    assert commands_allowed()
 
 
 def test_a_share_of_a_validation_set_is_refused(project, monkeypatch):

@@ -1,4 +1,4 @@
-"""Which device a job gets, and which logs it replaces."""
+"""Which device a job gets, which logs it replaces, and what is told of its failure."""
 
 import subprocess
 import sys
@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import toy
+from support import REPO
 
 from speechlm.config import Config, load_config
 from speechlm.devices import computing_on
@@ -98,3 +99,43 @@ def test_only_our_own_logs_are_replaced(submit, tmp_path):
     numbered.write_text("of an earlier run")
     submit()
     assert notes.read_text() == "mine" and not numbered.exists()
+
+
+FAILING = """
+import sys
+from speechlm import UserError
+from speechlm.bin.cli import run
+
+def main():
+    print("working", flush=True)
+    if sys.argv[1] == "2":
+        raise RuntimeError("a fault\\nand a library's hint\\n")
+    if sys.argv[1] != "4":
+        raise UserError("the cause\\nThe remedy.")
+
+run(main)
+"""
+
+
+def test_each_cause_of_failed_jobs_is_told_once_and_whole(tmp_path):
+    log = tmp_path / "tokenize.JOB.log"
+    words = [REPO / "utils/run.py", "JOB=1:4", log, sys.executable, "-c", FAILING, "JOB"]
+    launch = Launch.parse([sys.executable, *map(str, words)])
+    run = Run(config=Config(), workdir=tmp_path, experiment=tmp_path / "exp", launch=launch)
+    with pytest.raises(UserError) as raised:
+        jobs.run_array(run, None, 4, [])
+    assert str(raised.value).splitlines()[1:] == [
+        f"{tmp_path}/tokenize.1.log: the cause",
+        "The remedy.",
+        f"{tmp_path}/tokenize.2.log: RuntimeError: a fault",
+        "and a library's hint",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("runner", "message"),
+    [("", "must begin with a runner"), ("absent.pl -q a", "'absent.pl' is no")],
+)
+def test_a_wrong_runner_leads_to_cmd_sh(tmp_path, runner, message):
+    with pytest.raises(UserError, match=f"{message}.* cmd.sh"):
+        jobs.run_one(Launch.parse([runner, "JOB=1:2", f"{tmp_path}/a.JOB.log", "program"]))

@@ -83,6 +83,34 @@ def test_a_plugin_that_only_the_experiment_names_is_not_run(ask, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_consent_that_only_the_experiment_gives_does_not_count(ask, tmp_path):
+    record = tmp_path / "exp/big/config.yaml"
+    record.write_text(record.read_text().replace("allow_commands: false", "allow_commands: true"))
+    (tmp_path / "conf/mine.yaml").unlink()
+    for words, is_allowed in ([], False), (["--allow_commands", "true"], True):
+        run = ask("--stage", "7", *words)
+        assert (run.config_path, run.config.data.allow_commands) == (record, is_allowed)
+
+
+@pytest.mark.parametrize("stage", ["5", "7"])
+@pytest.mark.parametrize("content", [None, "", "train: {lr: x}"])
+def test_a_lost_or_damaged_record_of_the_settings_is_named(ask, tmp_path, stage, content):
+    (record := tmp_path / "exp/big/config.yaml").unlink()
+    if content is not None:
+        record.write_text(content)
+    with pytest.raises(UserError, match=f"^{record}"):
+        ask("--stage", stage)
+
+
+def test_deepspeeds_file_is_found_beside_the_config_or_missed_before_any_work(ask, tmp_path):
+    words = "--tag", "new", "--set", "train.deepspeed_config=ds.json"
+    with pytest.raises(UserError, match=r"train.deepspeed_config: .*ds.json cannot be read"):
+        plan._check(ask(*words))
+    (path := tmp_path / "conf/ds.json").write_text("{}")
+    plan._check(run := ask(*words))
+    assert run.config.train.deepspeed_config == str(path)
+
+
 def test_a_decode_tag_keeps_its_settings_and_takes_no_folder_of_the_users(ask, tmp_path):
     recall.remember_tag(ask("--decode_tag", "b4", *BEAM))
     again = ask("--decode_tag", "b4", "--set", "score.normalizer=lower")

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,6 +24,10 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 def call(command: Sequence[str], watch: Callable[[], object], **environment: str) -> int:
     """Run a command to its end, passing stop signals on to it."""
+    if not shutil.which(command[0]):
+        raise UserError(
+            f"the runner {command[0]!r} is no program on PATH. In cmd.sh, name run.py or slurm.py."
+        )
     # It must not outlive this process, which holds the stage's lock.
     process = subprocess.Popen(command, env=os.environ | environment, preexec_fn=die_with_parent)
     with StopRequest(process.send_signal) as stop:
@@ -86,8 +91,10 @@ def run_array(
 
         status = call(command, count, **_ONE_THREAD)
     if status:
-        causes = "".join(map(_last_words, _logs(log_dir, stage)))
-        raise UserError(f"a job failed with status {status}.{causes}")
+        # Jobs mostly fail alike, so each cause is told once, with its first log.
+        causes = {_cause(log): log for log in reversed(_logs(log_dir, stage))}
+        told = sorted(f"\n{log}: {cause}" for cause, log in causes.items() if cause)
+        raise UserError(f"a job failed with status {status}.{''.join(told)}")
 
 
 def _logs(log_dir: Path, stage: str) -> list[Path]:
@@ -106,7 +113,8 @@ def _remove_logs(log_dir: Path, stage: str) -> None:
         log.unlink()
 
 
-def _last_words(log: Path) -> str:
-    lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
-    failed = any(line.startswith(("error:", "Traceback")) for line in lines)
-    return f"\n{log}: {lines[-1].removeprefix('error: ')}" if failed else ""
+def _cause(log: Path) -> str:
+    """Its last error, or what follows its last traceback. Either may have several lines."""
+    text = log.read_text(encoding="utf-8", errors="replace")
+    _, *causes = re.split(r"(?m)^(?:error: |Traceback .*\n(?: .*\n)*)", text)
+    return causes[-1].strip() if causes else ""

@@ -71,8 +71,10 @@ def recalled(build: Build, workdir: Path, experiment: Path, given: Path | None, 
     except UserError as error:
         cause = str(error).rstrip(".")
     record, trusted = experiment / CONFIG, note.get("plugins", [])
-    is_trusted = (read_yaml(record)[0].get("plugins") or []) == trusted
-    run = build(record, [] if is_trusted else [f"plugins={json.dumps(trusted)}"])
+    plain = read_yaml(record)[0]
+    is_trusted = isinstance(plain, dict) and (plain.get("plugins") or []) == trusted
+    plugins = [] if is_trusted else [f"plugins={json.dumps(trusted)}"]
+    run = build(record, [*plugins, "data.allow_commands=false"])
     if _is_as_trained(run):
         logger.info(f"The settings are those in {record}" + f", since {cause}" * bool(note) + ".")
     return run

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from speechlm.config import Config, read_stored_config
+from speechlm.errors import UserError
 from speechlm.storage import file_digest, read_versioned
 
 FORMAT_VERSION = 2
@@ -39,8 +40,10 @@ def has_begun(experiment: Path) -> bool:
 def read_begun(experiment: Path) -> Begun | None:
     if not (has_begun(experiment) and (record := read_record(experiment))):
         return None
+    if not ((path := experiment / CONFIG).is_file() and path.stat().st_size):
+        raise UserError(f"{path} is missing or empty. Restore it, or use another --tag.")
     return Begun(
-        _stored_config(experiment / CONFIG, file_digest(experiment / CONFIG)),
+        _stored_config(path, file_digest(path)),
         record["data"],
         record["tokenizers"],
         *(record.get(key, {}) for key in ("models", "left_out", "revisions")),  # From version 2.

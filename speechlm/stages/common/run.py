@@ -36,8 +36,10 @@ class Launch(NamedTuple):
     def parse(cls, words: Sequence[str]) -> "Launch":
         words = [*shlex.split(words[0]), *words[1:]]  # cmd.sh gives a runner with its options.
         at = next((at for at, word in enumerate(words) if word.endswith(".log")), 0)
-        if at == 0:
-            raise UserError(f"`{shlex.join(words)}` must begin with a runner and a NAME.log.")
+        if at == 0 or words[0].startswith("JOB="):
+            raise UserError(
+                f"`{shlex.join(words)}` must begin with a runner and a NAME.log. Check cmd.sh."
+            )
         runner, jobs = words[:at], 1
         if runner[-1].startswith("JOB=1:"):
             jobs = int(runner.pop().removeprefix("JOB=1:"))
@@ -74,7 +76,11 @@ class Run:
         config = load_config(path, [*overrides, local], begun=lambda: begun_config(experiment))
         config = with_extension(config, experiment)
         given = {"config_path": path, "overrides": tuple(overrides), **options}
-        return cls(config=config, workdir=workdir, experiment=experiment, **given)
+        run = cls(config=config, workdir=workdir, experiment=experiment, **given)
+        if name := config.train.deepspeed_config:
+            train = replace(config.train, deepspeed_config=str(run.find(name)))
+            return replace(run, config=replace(config, train=train))
+        return run
 
     @property
     def results(self) -> Path:

@@ -4,9 +4,11 @@ import logging
 import math
 import re
 import signal
+from pathlib import Path
 
 from speechlm.config import save_config
-from speechlm.errors import UserError
+from speechlm.config.yaml_files import read_yaml
+from speechlm.errors import UserError, reworded
 from speechlm.nn.cuts import cut_layers
 from speechlm.stages.common import experiment, extension
 from speechlm.stages.common.jobs import run_one
@@ -25,8 +27,11 @@ def problem(run: Run) -> str | None:
     return None if experiment.is_finished(run.experiment) else f"{run.experiment} is not trained"
 
 
-def check_pipeline(run: Run) -> None:
+def check_before_queue(run: Run) -> None:
     """Refuses what the ranks would, before they wait in a queue."""
+    if name := run.config.train.deepspeed_config:
+        with reworded("train.deepspeed_config: "):
+            read_yaml(Path(name))
     model, stages = run.config.model, run.config.train.pipeline_stages
     placement.check_ranks(run.world_size, stages)
     if model.pretrained is None:
@@ -57,7 +62,7 @@ def execute(run: Run) -> None:
     _review(run)
     # Rank 0 takes the lock for itself; this refuses a second run before it waits in a queue.
     with experiment.lock(run.experiment):
-        check_pipeline(run)
+        check_before_queue(run)
         save_config(run.config, run.config_copy(run.experiment / "log"))
     launch, options = run.launch, []
     assert launch is not None, "a program trains with `rank.train_rank`"

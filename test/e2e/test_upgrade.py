@@ -98,6 +98,12 @@ def test_its_run_resumes_on_its_own_tokens_and_is_scored_on_the_mended_set(work)
     assert (results["utterances"], results["seen_in_training"]) == (6, 2)
 
 
+def test_its_lost_tokenizers_are_made_again_and_still_fit_its_model(work):
+    shutil.rmtree(work.dir / "dump/tokenizers")
+    said = work.run("half", "--stage", 3, "--stop_stage", 5)
+    assert "text: sentencepiece" in said and said.count("up to date") == 2
+
+
 def test_its_export_learns_how_long_its_clips_were_without_the_checkpoints(work):
     weights = (work.whole / "model/model.safetensors").read_bytes()
     shutil.rmtree(work.whole / "checkpoints")

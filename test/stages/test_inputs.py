@@ -5,6 +5,7 @@ import os
 import shutil
 from dataclasses import replace
 
+import live
 import pytest
 import soundfile
 import toy
@@ -12,14 +13,14 @@ from support import REPO
 
 import speechlm.registry
 from speechlm.bin import validate
-from speechlm.config import load_config
+from speechlm.config import load_config, save_config
 from speechlm.errors import UserError
 from speechlm.formats.audio.commands import CONSENT_VARIABLE
 from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
 from speechlm.stages import s2_validate
 from speechlm.stages.common import experiment, pipeline, unsayable
-from speechlm.stages.common.datasets import open_examples
+from speechlm.stages.common.datasets import list_left_out, open_examples, training_data
 from speechlm.stages.common.record import begun_config
 from speechlm.stages.common.stamps import REVISIONS
 from speechlm.storage import staged_dir
@@ -219,6 +220,10 @@ def test_the_tables_beside_a_wav_scp_are_inputs_of_stage_1(tmp_path):
     write_table(source / "utt2lang", dict.fromkeys(read_table(source / "text"), "en"))
     assert pipeline.module(1).problem(run)
 
+    source.rename(tmp_path / "gone")  # data/ is still of use, unless --corpus names what is gone.
+    assert pipeline.module(1).problem(run)
+    assert pipeline.module(1).problem(replace(run, corpus=None)) is None
+
 
 def test_replaced_weights_are_noticed_and_moved_ones_are_not(workdir, tiny_models):
     source = shutil.copytree(tiny_models / "llama", workdir / "my_lm")
@@ -336,6 +341,57 @@ def test_audio_that_is_also_held_out_is_listed_and_not_trained_on(workdir):
     assert counts == {"is_training_set": False, "left_out_of_training": 1, "seen_in_training": 0}
 
 
+def test_a_held_out_conversation_is_kept_from_the_tokenizer_too(workdir):
+    twin = {
+        "example_id": "a#1",
+        "messages": [["user", "text", "secret"], ["assistant", "text", "x"]],
+    }
+    for name, folder in (("train", workdir / "data/train"), ("test", workdir / "data/chat")):
+        toy.write_set(workdir / name, SETS[name])
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        lines = (workdir / name / "dialogue.jsonl").read_text()
+        (folder / "dialogue.jsonl").write_text(f"{lines}{json.dumps(twin)}\n")
+    toy.tokenize(workdir, settings := "data={mix: [dialogue], test_sets: [chat]}")
+    assert listed(workdir, "train") == ["a#1"] and len(trained_on(workdir, settings)) == 6
+    model = (
+        workspace_of(workdir, settings).tokenizer_dir("text") / "sentencepiece.model"
+    ).read_bytes()
+    assert b"white" in model and b"secret" not in model
+
+
+def test_the_experiment_lists_what_its_last_start_left_out(workdir):
+    toy.write_set(workdir / "data/valid", ["green green", "red"])
+    toy.tokenize(workdir)
+    whole = training_data(workspace_of(workdir))
+    limit = int(whole.train[0].examples.lengths[0])  # That of one word.
+    list_left_out(training_data(workspace_of(workdir, f"model.max_length={limit}")), workdir)
+    assert [(row.id, row.file) for row in read_rejections(workdir / "rejected.tsv")] == [
+        ("u0000", "asr/valid text"),
+        ("u0004", "asr/train text"),
+        ("u0005", "asr/train text"),
+    ]
+    list_left_out(whole, workdir)
+    assert not (workdir / "rejected.tsv").exists()
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("data.mix=[asr, asr]", "one task twice"),
+        ("data.mix=[asr, {task: mt, weight: 0}]", "mt is evaluated but never trained"),
+        ("data.corpora.a.valid_set=null", "none of data.corpora has a valid_set"),
+        ("data.test_sets=[tokens]", "cannot be called 'tokens'"),
+        ("tasks.asr.conditions=[noise.scp]", "has no noise.scp.*'noisy.scp'"),
+        ("train.stream_weights.text=[1, 1]", "has 2 weight.*: 1 for text"),
+    ],
+)
+def test_a_config_that_does_not_fit_its_sets_is_refused(workdir, setting, message):
+    with pytest.raises(UserError, match=message):
+        toy.tokenize(workdir, setting)
+        training_data(workspace_of(workdir, setting))
+
+
 def spoil(workdir, name, key):
     text = workdir / "data" / name / "text"
     write_table(text, read_table(text) | {key: "red " * 20})
@@ -365,6 +421,13 @@ def test_an_unsayable_transcript_is_listed_where_the_audio_should_say_it(workdir
     assert listed(workdir, "train") + listed(workdir, "test") == ["u0004", "u0001"] * is_checked
     assert len(trained_on(workdir, *settings)) == 6 - is_checked
     assert len(read_table(workdir / "dump/test/text")) == 2
+
+
+def test_a_set_of_unsayable_transcripts_stops(workdir):
+    for key in read_table(workdir / "data/train/text"):
+        spoil(workdir, "train", key)
+    with pytest.raises(UserError, match=r"nothing to train on.*tasks.asr.verbatim: false"):
+        pipeline.execute(toy.make_run(workdir), 2)
 
 
 def test_validate_checks_transcripts_against_their_time_when_asked(workdir, monkeypatch, capsys):
@@ -486,9 +549,30 @@ def test_a_language_that_whisper_lacks_is_named_at_stage_2(workdir, tiny_models)
         pipeline.execute(toy.make_run(workdir), 2)
 
 
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_whisper_trains_in_the_languages_of_the_set_or_those_it_first_heard(
+    workdir, tiny_models, is_resumed
+):
+    model = {"pretrained": str(tiny_models / "whisper")}
+    languages = {f"u000{n}": "de" if n % 3 else "en" for n in range(6)}
+    if is_resumed:
+        write_table(workdir / "exp/toy/identified/asr/train/utt2lang", languages)
+    else:
+        model["whisper"] = {"language": "de"}
+        write_table(workdir / "data/train/utt2lang", languages | {"u0001": "tw"})
+    (workdir / "config.yaml").write_text(json.dumps({"model": model}))
+    run = begin(workdir)
+    data = live.timed(run, training_data(run.workspace()))
+    examples, marks = data.train[0].examples, data.vocabulary.spaces["text"].specials
+    tokens = {examples.id(n): examples.segments(n)[1].tokens.item() for n in range(6)}
+    assert tokens == {key: marks[f"@{code}"] for key, code in languages.items()}
+
+
 def test_consent_to_commands_is_not_recorded(workdir):
     run = begin(workdir, "data.allow_commands=true")
-    assert not load_config(run.experiment / "config.yaml").data.allow_commands
+    save_config(run.config, copy := run.config_copy(workdir))
+    for path in (run.experiment / "config.yaml", copy):
+        assert not load_config(path).data.allow_commands
 
 
 @pytest.mark.parametrize("umask", [0o022, 0o027])

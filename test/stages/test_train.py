@@ -27,7 +27,7 @@ class FirstWord(TextMetric):
     def statistics(self, reference, hypothesis):
         return reference.split()[:1] == hypothesis.split()[:1], 1
 """
-WER, OWN = "asr/valid/wer", "asr/valid/first_word"
+WER, CHRF, OWN = "asr/valid/wer", "asr/valid/chrf", "asr/valid/first_word"
 BY_WER = [f"train.best_metric={WER}", "decode.text.beam_size=2"]
 BY_OWN = [f"train.best_metric={OWN}", "plugins=[first_word.py]", "train.schedule=cosine"]
 BY_OWN += ["train.log_every=1"]
@@ -48,6 +48,7 @@ COMMANDS = {
     "by_own": [[*BY_OWN, "train.max_epochs=3"], [*BY_OWN, "train.max_epochs=12"]],
     "pooled": [[CORPORA, BY_WER[0], "train.max_steps=3"]],
     "impatient": [[*IMPATIENT, "train.patience=1"], [*IMPATIENT, "train.patience=2"]],
+    "tuned": [[f"train={{init_from: exp/plain, best_metric: {CHRF}, max_steps: 20, lr: 0.01}}"]],
 }
 
 # One start-up for all of them; stage 5 would launch a process for each.
@@ -62,9 +63,11 @@ from speechlm.train import ranks
 def command(config, name, overrides):
     run = Run.from_config(config, overrides, workdir, workdir / "exp" / name)
     logging.getLogger("speechlm").handlers = [logging.FileHandler(workdir / f"{name}.log")]
+    for stage in (3, 4) if name == "tuned" else ():
+        pipeline.execute(run, stage)
     if s5_train.problem(run):
         train_rank(run)
-    for stage in (6, 7, 8, 9) if name == "by_wer" else ():
+    for stage in {"by_wer": (6, 7, 8, 9), "plain": (6,)}.get(name, ()):
         pipeline.execute(run, stage)
 
 workdir = pathlib.Path(sys.argv[1])
@@ -147,6 +150,12 @@ def test_a_plugins_metric_can_be_better_when_higher(workdir):
     assert shares[best] == max(shares.values()) > min(shares.values())
 
 
+def test_a_decoded_metric_also_tries_the_trained_model_against_its_start(workdir):
+    scores = figures(workdir, "tuned", "valid", CHRF)
+    told = f"chrF: {scores[0]:.2f} at step 0, {scores[20]:.2f} after training"
+    assert told in (workdir / "tuned.log").read_text() and best_steps(workdir, "tuned") == [20]
+
+
 def test_a_decayed_rate_rises_again_as_told_and_the_record_repeats_it(workdir):
     rates = figures(workdir, "by_own", "train", "lr")
     [extension] = read_json(workdir / "exp/by_own/experiment.json")["extensions"]
@@ -183,11 +192,12 @@ def test_limits_that_would_train_no_further_are_refused(workdir, name, overrides
         s5_train.problem(make_run(workdir, name, *overrides))
 
 
-def test_without_checkpoints_there_is_nothing_to_go_on_from(workdir):
-    skipped = shutil.ignore_patterns("checkpoints")
-    shutil.copytree(workdir / "exp/plain", workdir / "exp/pruned", ignore=skipped)
+@pytest.mark.parametrize("lost", ["checkpoints", "optimizer.safetensors"])
+def test_without_checkpoints_there_is_nothing_to_go_on_from(workdir, lost):
+    skipped = shutil.ignore_patterns(lost)
+    shutil.copytree(workdir / "exp/plain", workdir / "exp" / lost, ignore=skipped)
     with pytest.raises(UserError, match=r"no checkpoint left.*train.init_from"):
-        s5_train.problem(make_run(workdir, "pruned", "train.max_steps=90"))
+        s5_train.problem(make_run(workdir, lost, "train.max_steps=90"))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from speechlm.data.examples import ExampleSet, write_examples
 from speechlm.data.mixing import passes
 from speechlm.errors import UserError
 from speechlm.formats.datadir.sorted_table import SortedTable
-from speechlm.formats.datadir.tables import REJECTED_FILE, add_rejections, commonest_reason
+from speechlm.formats.datadir.tables import REJECTED_FILE, commonest_reason, write_rejections
 from speechlm.sequence.builder import Segment
 from speechlm.sequence.pace import fit_aligner, fit_pace
 from speechlm.sequence.prompts import Prompts
@@ -129,9 +129,7 @@ def training_data(workspace: Workspace) -> TrainingData:
     # What a model finds out by itself, as Whisper does the language, has no head of its own.
     predicted -= {part.tokenizer for part in targets if workspace.family.can_omit(part)}
     for name, weights in config.train.stream_weights.items():
-        if name not in config.tokenizers or (
-            name in predicted and len(weights) != spaces[name].streams
-        ):
+        if name in predicted and len(weights) != spaces[name].streams:
             streams = ", ".join(f"{spaces[name].streams} for {name}" for name in sorted(predicted))
             raise UserError(
                 f"train.stream_weights.{name} has {len(weights)} weight(s). "
@@ -201,12 +199,13 @@ def tell_of_mix(data: TrainingData) -> None:
 
 
 def list_left_out(data: TrainingData, experiment: Path) -> None:
+    """In place of what an earlier start listed, whose data and settings may have been others."""
     rejected = {
         item._replace(file=f"{dataset.name} {item.file}")
         for dataset in data.train + data.valid
         for item in dataset.examples.left_out()
     }
+    (path := experiment / REJECTED_FILE).unlink(missing_ok=True)
     if rejected:
-        path = experiment / REJECTED_FILE
-        add_rejections(path, rejected)
+        write_rejections(path, sorted(rejected))
         logger.warning(f"{len(rejected)} example(s) are left out; see {path}")

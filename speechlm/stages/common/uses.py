@@ -30,8 +30,9 @@ class Uses:
         self.data, self.config = data_dir, config
         data = config.data
         pairs = [(resolve_task(entry.task, config), entry) for entry in data.mix]
+        speeds = tuple(dict.fromkeys(config.augment.speeds))
         self.train = [
-            Use(task, name, entry, config.augment.speeds, corpus)
+            Use(task, name, entry, speeds, corpus)
             for task, entry in pairs
             if entry.weight and not self.needs_no_training_set
             for name, corpus in data.folders(entry.train_set or data.train_set).items()

@@ -53,12 +53,13 @@ def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
             data, config = training_data(workspace), run.located_config()
             ranks.on_leader(lambda: list_left_out(data, run.experiment))
             ranks.on_leader(lambda: tell_of_mix(data))
-            data, digests = with_optional_tables(run, data, ranks), workspace.tokenizer_digests()
+            # For the trainer alone. Decoding needs the ids of clips, which these may have joined.
+            taught, digests = with_optional_tables(run, data, ranks), workspace.tokenizer_digests()
             if tokens := ranks.on_leader(lambda: take_noted_tokens(run.experiment)):
                 config = replace(config, train=replace(config.train, micro_batch_tokens=tokens))
             try:
                 metric = BestMetric.of(run, data)
-                trainer = build_trainer(config, data, digests, run.experiment, ranks, metric)
+                trainer = build_trainer(config, taught, digests, run.experiment, ranks, metric)
                 if ranks.is_rank_0:
                     note_start(run.experiment, Start(is_cpu(), peak_memory_bytes() >> 20))
                 state = trainer.run()

@@ -15,7 +15,7 @@ from speechlm.formats.datadir.tables import read_rejections, read_table, write_t
 from speechlm.stages.common import experiment, pipeline
 from speechlm.stages.common.datasets import training_data
 from speechlm.stages.common.record import begun_config
-from speechlm.stages.s1_prepare.sources import fetch_remote
+from speechlm.stages.s1_prepare.sources import fetch_remote, sources_of
 from speechlm.tokenizers.folder import load_tokenizer
 
 SMALL = ["RED, BLUE.", "GREEN!", "WHITE RED", "BLUE"]
@@ -164,6 +164,16 @@ def test_a_corpus_at_a_url_is_copied_and_followed(root):
         fetch_remote(run := run_of(root, f"data.corpora.far.path=file://{root}/far"))
         pipeline.execute(run, 1)
         assert read_table(root / "work/data/far_train/text") == {"far-u0000": word}
+
+
+def test_another_recipes_corpus_is_its_variable_of_db_sh(root, monkeypatch):
+    variables = {"AN4": str(root / "small"), "FSDD": f"file://{root}/small", "DEMO": "1"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    fetch_remote(run := run_of(root, *(f"data.corpora.{v}.recipe={v.lower()}" for v in variables)))
+    found = {source.name: source.existing_corpus() for source in sources_of(run)}
+    assert (found["AN4"], found["DEMO"]) == (root / "small", None)
+    assert read_table(found["FSDD"] / "test/text") == read_table(root / "small/test/text")
 
 
 def test_the_corpus_option_goes_to_a_corpus_without_a_path_or_is_refused(root):

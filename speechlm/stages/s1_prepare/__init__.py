@@ -16,7 +16,6 @@ from speechlm.formats.datadir import known_modality
 from speechlm.formats.datadir.fingerprint import fingerprint
 from speechlm.formats.listing import files_below, may_be_read, paths_in
 from speechlm.formats.spool import spilling_near
-from speechlm.stages.common.record import has_begun
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import REVISIONS, is_of_earlier_revision
 from speechlm.stages.s1_prepare import data_files
@@ -48,10 +47,10 @@ def _is_outdated(source: Source) -> bool:
 
 
 def problem(run: Run) -> str | None:
-    return next(filter(None, (_problem(run, source) for source in sources_of(run))), None)
+    return next(filter(None, map(_problem, sources_of(run))), None)
 
 
-def _problem(run: Run, source: Source) -> str | None:
+def _problem(source: Source) -> str | None:
     stamp, corpus = source.stamp, source.corpus
     if absent := source.absent_sets():
         return f"{source.data / absent[0]} is missing"
@@ -59,9 +58,6 @@ def _problem(run: Run, source: Source) -> str | None:
         return None  # The user made data/ some other way.
     if (source.name or source.given is None) and corpus is not None and not corpus.exists():
         return None  # The tables may have been pointed elsewhere; stage 2 checks them.
-    if _is_outdated(source):
-        is_kept = has_begun(run.experiment) and _has_same_corpus(source)
-        return None if is_kept else "stage 1 has been mended since data/ was made"
     if stamp["inputs"] != _inputs(source, stamp.get("read", [])):
         return "the corpus or the recipe's local/ has changed since data/ was made"
     return None

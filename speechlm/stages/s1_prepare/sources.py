@@ -31,7 +31,7 @@ class Source:
     language: str | None = None
     takes_corpus_option: bool = True
     path: str | None = None
-    """As the config has it."""
+    """As the config or db.sh has it."""
 
     @property
     def data(self) -> Path:
@@ -89,30 +89,34 @@ def sources_of(run: Run) -> list[Source]:
 
 def fetch_remote(run: Run) -> None:
     """Brings the copies of those of `data.corpora` that URLs name up to date."""
-    for corpus in run.config.data.corpora.values():
-        if corpus.path and is_url(corpus.path):
+    for source in sources_of(run):
+        if source.path and is_url(source.path):
             from speechlm.formats.remote import located
 
-            located(corpus.path, run.workdir / "downloads")
+            located(source.path, run.workdir / "downloads")
 
 
 def _named(run: Run, name: str, settings: CorpusConfig, sets: list[str]) -> Source:
     recipe = _recipe(run, name, settings.recipe) if settings.recipe else run.recipe
-    if takes_option := (not settings.path and recipe == run.recipe):
-        corpus = run.corpus
-    elif settings.path and is_url(settings.path):
+    takes_option = not settings.path and recipe == run.recipe
+    path = None if takes_option else settings.path or _from_db(recipe)
+    if path and is_url(path):
         from speechlm.formats.remote import place_of
 
-        corpus = place_of(settings.path, run.workdir / "downloads")
-    elif settings.path:
-        corpus = run.find(settings.path)
-    else:  # db.sh has a variable for each recipe that comes with speechlm.
-        is_ours = recipe and recipe.parent == RECIPES and recipe.name.islower()
-        variable = os.environ.get(recipe.name.upper()) if recipe and is_ours else None
-        corpus = run.find(variable) if variable else None
+        corpus: Path | None = place_of(path, run.workdir / "downloads")
+    else:
+        corpus = run.find(path) if path else run.corpus if takes_option else None
     own = [one for one in sets if one.startswith(set_prefix(name))]
-    facts = own, name, settings.language, takes_option, settings.path
+    facts = own, name, settings.language, takes_option, path
     return Source(run.workdir, recipe, corpus, settings.options or "", *facts)
+
+
+def _from_db(recipe: Path | None) -> str | None:
+    """Only a variable of db.sh counts: $DEMO may mean anything."""
+    if recipe is None or recipe.parent != RECIPES:
+        return None
+    variable, db = recipe.name.upper(), RECIPES / "TEMPLATE" / "db.sh"
+    return os.environ.get(variable) if f" {variable}=" in db.read_text("utf-8") else None
 
 
 def _recipe(run: Run, corpus: str, name: str) -> Path:

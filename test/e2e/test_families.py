@@ -22,6 +22,7 @@ from speechlm.formats.datadir.tables import read_table, write_table
 from speechlm.models.folder import WEIGHTS
 from speechlm.registry import METRICS
 from speechlm.stages.common import pipeline
+from speechlm.stages.dry_run import DryRun
 from speechlm.stages.s5_train import trial
 from speechlm.storage import read_json, write_json
 from speechlm.tokenizers.folder import load_tokenizer
@@ -190,6 +191,16 @@ def who_wins(metric, before, after):
     rows = [np.array([(count, 10) for count in side]) for side in (before, after)]
     wins = (trial.start_wins(r, METRICS[metric], *rows) for r in ("unless_beaten", "if_better"))
     return tuple("start" if won else "trained" for won in wins)
+
+
+def test_a_dry_run_takes_only_the_export_of_a_whisper_for_a_judge(workdir):
+    def report(judge):
+        settings = OVERFIT[0], "data.mix=[tts]", f"score.judge=exp/{judge}"
+        return DryRun(toy.make_run(workdir, *settings), start=1).report()
+
+    assert f"  judge: {workdir}/exp/whisper_trimmed" in report("whisper_trimmed")
+    with pytest.raises(UserError, match=r"score\.judge is .*log_mel, which is no Whisper"):
+        report("log_mel")
 
 
 def test_adapting_to_new_words_forgets_nothing(workdir):

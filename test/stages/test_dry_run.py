@@ -16,6 +16,7 @@ from warm_start import warm_starts
 from speechlm.config import TrainConfig
 from speechlm.data.packing import pack
 from speechlm.errors import UserError
+from speechlm.stages.common import experiment
 from speechlm.stages.dry_run import DryRun, model
 from speechlm.stages.dry_run.tokens import Tokens
 from speechlm.train.start import starting_model
@@ -109,6 +110,9 @@ def test_activations_are_about_what_the_backward_pass_keeps(toy_workdir, toy_dat
         kept.pop(parameter.untyped_storage().data_ptr(), None)
     expected = model.activation_bytes(foreseen(run, 3), FP32) * sum(packed.lengths)
     assert scores and expected == pytest.approx(sum(kept.values()), rel=0.3)
+    # With recomputation, one of the four layers and the input of each.
+    least = model.activation_bytes(foreseen(run, 3), replace(FP32, activation_checkpointing=True))
+    assert least == expected / sum(packed.lengths) / 4 + 4 * 128 * 4
 
 
 @warm_starts()
@@ -159,3 +163,18 @@ def test_what_would_stop_the_run_stops_the_dry_run(tiny_models, tmp_path, settin
     run = toy.make_run(tmp_path, setting.replace("LLAMA", str(tiny_models / "llama")))
     with pytest.raises(UserError, match=message):
         DryRun(run, start=1).report()
+
+
+def test_a_changed_setting_is_refused_even_if_the_data_must_be_checked_again(tmp_path):
+    toy.write_plain_workdir(tmp_path)
+    toy.write_config(tmp_path / "config.yaml")
+    toy.tokenize(tmp_path)
+    run = toy.make_run(tmp_path)
+    experiment.begin(run.workspace(), run.experiment)
+    (run.experiment / "checkpoints/step_1").mkdir(parents=True)
+    (tmp_path / "data/audio/train/u0000 wav.wav").touch()
+    lines = DryRun(run, start=2).report()
+    assert lines[0] == "Stage 2 (validate): would run"
+    assert "Stage 4 (tokenize): up to date, unless an earlier stage changes what it reads" in lines
+    with pytest.raises(UserError, match=r"train\.lr was 0\.003, now 1"):
+        DryRun(toy.make_run(tmp_path, "train.lr=1"), start=2).report()

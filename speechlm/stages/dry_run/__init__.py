@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 
 from speechlm.config import TrainConfig
+from speechlm.config.schema import BadSetting
 from speechlm.errors import UserError
-from speechlm.models.folder import ModelFolder, is_foreign
+from speechlm.models.folder import HEADER, ModelFolder, is_foreign
 from speechlm.nn.network import Network
 from speechlm.nn.precision import settled_precision
 from speechlm.stages import s1_prepare, s8_score
@@ -21,6 +22,7 @@ from speechlm.stages.common.run import Run
 from speechlm.stages.dry_run import model
 from speechlm.stages.dry_run.tokens import Tokens, hour_bytes
 from speechlm.stages.s1_prepare.sources import sources_of
+from speechlm.storage import read_json
 from speechlm.tokenizers import pretrained
 from speechlm.train.checkpoints import Checkpoints
 from speechlm.train.optimization import last_epoch
@@ -47,7 +49,9 @@ class DryRun:
     def report(self) -> list[str]:
         """Raises what would stop the run, as far as that can be told yet."""
         run, lines, needed = self._run, [], 0.0
-        if self._tokens.has_data and run.last_stage >= TRAIN and self._workspace.changes:
+        changes = self._workspace.changes if run.last_stage >= TRAIN else []
+        # Only stage 2 tells whether the data has changed.
+        if any(self._tokens.has_data or not one.startswith("data/") for one in changes):
             experiment.check_identity(self._workspace, run.experiment)
         for number in range(self._start, run.last_stage + 1):
             name, status = STAGES[number - 1], self._status(number)
@@ -179,8 +183,10 @@ class DryRun:
             with pretrained.loading_source(judge, ("score", "judge")):
                 if is_foreign(judge):
                     pretrained.source_config(judge, ["whisper"])
-                else:
-                    ModelFolder.open(Path(judge))
+                else:  # The export of a Whisper has transformers' header too.
+                    header = read_json(ModelFolder.open(Path(judge)).directory / HEADER)
+                    if header.get("model_type") != "whisper":
+                        raise BadSetting(("model",), f"is {judge}, which is no Whisper. Name one.")
             yield f"judge: {judge}"
 
     def pack(self) -> Lines:

@@ -1,5 +1,6 @@
 """Stage 7 on untrained models, with its jobs in this process."""
 
+import json
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ import toy
 
 from speechlm import SpeechLM, UserError
 from speechlm.formats.audio import loading
-from speechlm.formats.datadir.tables import read_table, write_table
+from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
 from speechlm.generate.settings import check_settings
 from speechlm.stages import s7_decode as decode
 from speechlm.stages.common import pipeline
@@ -170,6 +171,36 @@ def test_perplexity_counts_every_token_of_an_item_beyond_the_context(tmp_path, t
     lines = read_table(experiment.folder / "decode/textlm/test/likelihood")
     counts = {key: int(line.split()[1]) for key, line in lines.items()}
     assert counts == {key: len(text.split()) + 1 for key, text in texts.items()}
+
+
+def test_a_voice_that_training_never_saw_speaks_and_is_listed(experiment):
+    test = experiment.workdir / "data/test"
+    write_table(test / "utt2spk", read_table(test / "utt2spk") | {"u0001": "eve"})
+    (test / "spk2utt").unlink()
+    experiment.execute([2, 3, 4, 7])
+    reasons = {row.id: row.reason for row in read_rejections(experiment.tts / "listed.tsv")}
+    assert "never saw its value in utt2spk" in reasons["u0001"]
+    assert "u0001" in read_table(experiment.tts / "wav.scp")
+
+
+def test_a_conversation_that_cannot_be_scored_is_listed_and_has_no_likelihood(
+    tmp_path, tiny_models
+):
+    experiment = make_experiment(
+        tmp_path, *tiny.settings(tiny_models)["llama"], "data.mix=[dialogue]"
+    )
+    faulty = {"mute": [["user", "text", "red"]]}
+    faulty["lost"] = [["user", "audio", "absent.wav"], ["assistant", "text", "red"]]
+    lines = [json.dumps({"example_id": key, "messages": turns}) for key, turns in faulty.items()]
+    (chat := tmp_path / "data/chat").mkdir()
+    sound = (tmp_path / "data/test/dialogue.jsonl").read_text()
+    (chat / "dialogue.jsonl").write_text(sound + "\n".join(lines))
+    experiment.execute([2, 3, 4, 7], "data.test_sets=[chat]")
+    before, after = (experiment.folder / "decode/dialogue" / name for name in ("test", "chat"))
+    assert read_table(after / "text") == read_table(before / "text") | dict.fromkeys(faulty, "")
+    assert read_table(after / "likelihood") == read_table(before / "likelihood")
+    reasons = {row.id: row.reason for row in read_rejections(after / "listed.tsv")}
+    assert "no answer" in reasons["mute"] and "absent.wav" in reasons["lost"]
 
 
 def test_each_utterance_is_decoded_in_its_own_language(tmp_path, tiny_models):

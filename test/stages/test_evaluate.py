@@ -178,6 +178,7 @@ def test_no_file_of_the_users_is_written_over(recipe, model, data, tmp_path):
     ("override", "message"),
     [
         ("train.lr=1", "trained already"),
+        ("beam_size", "not KEY=VALUE"),
         ("decode.text.beam=2", "beam_size"),
         ("tasks.asd.metrics=[cer]", "Did you mean 'asr'"),
         ("decode.precision=fp8", "decode.precision"),

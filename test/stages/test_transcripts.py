@@ -160,6 +160,14 @@ def test_an_audit_puts_the_spoilt_first_and_loses_no_utterance(model, data, comm
     assert seconds == pytest.approx(0.48, abs=0.01)
 
 
+def test_a_clip_beyond_the_context_is_neither_judged_nor_labelled(model, command, tmp_path):
+    data = write_corpus(tmp_path / "long", ["red " * 700])
+    [[_, doubt, reason]] = command(audit, model, data)
+    assert doubt == "inf" and reason.startswith("not judged: too long for the model")
+    with pytest.raises(UserError, match=r"no utterance could be transcribed.*too long"):
+        command(label, model, data, "out")
+
+
 def test_an_audit_adds_ctcs_loss_under_faded_layers(command, monkeypatch, tmp_path):
     for name in "train", "valid", "test":
         data = write_corpus(tmp_path / "data" / name, SENTENCES[:2])
@@ -263,9 +271,31 @@ def test_mistakes_are_refused_and_nothing_is_overwritten(model, data, command, t
     change(tmp_path / "out/text", u0000="mended")
     with pytest.raises(UserError, match="edited by someone else"):
         command(label, model, data, "out")
+    with pytest.raises(UserError, match="belongs to `speechlm label`"):
+        command(audit, model, data, "--output", "out/.label/data")
+    write_table(tmp_path / "mute/text", {"a": "red"})
+    with pytest.raises(UserError, match=r"^mute has no wav\.scp"):
+        command(label, model, "mute", "of_mute")
+    write_table(tmp_path / "mute/wav.scp", {"a": "absent.wav"})
+    with pytest.raises(UserError, match=r"absent\.wav.*\n.* is made from mute"):
+        command(label, model, "mute", "of_mute")
     (few / "text").unlink()
     with pytest.raises(UserError, match="has no text"):
         command(audit, model, few)
+
+
+def test_transcribe_takes_a_manifest_or_a_shard_but_no_url(model, data, command, tmp_path, capsys):
+    import pyarrow.parquet
+
+    paths = read_table(data / "wav.scp")
+    (tmp_path / "a.csv").write_text(f"id,path,text\na,{paths['u0000']},\n")
+    clips = {"id": ["b"], "audio": [{"bytes": Path(paths["u0001"]).read_bytes()}]}
+    pyarrow.parquet.write_table(pyarrow.table(clips), tmp_path / "b.parquet")
+    lines = command(transcribe, model, tmp_path / "a.csv", tmp_path / "b.parquet", status=0)
+    assert lines == [["a", SENTENCES[0]], ["b", SENTENCES[1]]]
+    with pytest.raises(SystemExit):
+        command(transcribe, model, "memory://b.parquet")
+    assert "is a URL" in capsys.readouterr().err
 
 
 def test_transcribe_prints_the_ids_of_a_directory_for_score(model, data, command, tmp_path):

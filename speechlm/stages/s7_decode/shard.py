@@ -141,7 +141,9 @@ class ShardDecoder:
             tokenizer, best = self.decoder.tokenizer(part.tokenizer), hypotheses[0]
             prefix = "" if number == len(parts) else f"target{number}_"
             if best.cut_off:
-                tables[LISTED_FILE][utterance] = f"cut off at its limit ({len(best.tokens)} frames)"
+                reason = f"cut off at its limit ({len(best.tokens)} frames)"
+                earlier = tables[LISTED_FILE].get(utterance)  # It may be the cause.
+                tables[LISTED_FILE][utterance] = f"{reason}; {earlier}" if earlier else reason
             if isinstance(tokenizer, AudioTokenizer):
                 self._save(f"{prefix}wav", utterance, tokenizer, best.tokens, tables)
                 continue

@@ -69,7 +69,8 @@ class WorkFolder:
             sets = read_sets(self.source) if split else {name: read_corpus(self.source)}
             if name not in sets:
                 raise UserError(f"{self.source} has no {name} set. {suggest(name, sets)}")
-            for table in without:
+            # With no audio nothing would be left, and the refusal would call the corpus empty.
+            for table in without if any(one.endswith(".scp") for one in sets[name].tables) else ():
                 sets[name].tables.pop(table, None)
             require_utterances(sets[name], self.source)
             with guarded_outputs([prepared]) as [fresh]:

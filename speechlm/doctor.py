@@ -19,6 +19,7 @@ from speechlm import extras
 PRECISIONS = "fp32", "bf16", "fp16"
 SHOWN_PACKAGES = "torch", "deepspeed", "transformers", "numpy"
 TORCH_BUILDS = "install the build of torch that pytorch.org gives for it"
+NO_ANSWER = "no answer"
 LOOPBACK = "Set GLOO_SOCKET_IFNAME=lo, and let any firewall pass connections on that interface."
 
 
@@ -98,6 +99,8 @@ def _training(timeout_seconds: float) -> Iterator[Finding]:
 
 
 def _one_rank_remedy(failure: str, usable_precisions: list[str]) -> str:
+    if failure.startswith(NO_ANSWER):
+        return f"On a slow or busy machine, raise --timeout. If it hangs: {LOOPBACK}"
     if usable_precisions:
         return f"Set train.precision to {' or '.join(usable_precisions)}."
     if "gloo" in failure.lower():
@@ -141,7 +144,7 @@ def _smoke_test(
         )
         output, failure = done.stdout, _cause(done) if done.returncode else None
     except subprocess.TimeoutExpired as error:
-        output, failure = error.stdout or b"", f"no answer in {timeout_seconds:g} s (--timeout)"
+        output, failure = error.stdout or b"", f"{NO_ANSWER} in {timeout_seconds:g} s (--timeout)"
     found: dict[str, Any] = {}
     for line in output.splitlines():
         with suppress(ValueError, TypeError):  # Libraries print there too.

@@ -5,7 +5,7 @@ from support import speechlm
 
 def findings(result):
     lines = [line for line in result.stdout.splitlines() if not line.startswith(" ")]
-    return {line[6:20].strip(): (line[:6].strip(), line[20:]) for line in lines}
+    return {line[6:24].strip(): (line[:6].strip(), line[25:]) for line in lines}
 
 
 def test_a_sound_installation_trains_on_two_ranks():
@@ -13,6 +13,7 @@ def test_a_sound_installation_trains_on_two_ranks():
     assert result.returncode == 0, result.stdout + result.stderr
     found = findings(result)
     assert found["two ranks"][0] == found["extra serve"][0] == "ok"
+    assert "extra ctranslate2" in found  # The longest name.
     assert "fp32" in found["precisions"][1] and "deepspeed 0." in found["packages"][1]
 
 
@@ -35,3 +36,4 @@ def test_a_hang_is_ended_and_reported(tmp_path):
     (tmp_path / "torch.py").write_text("import time; time.sleep(600)")
     result = speechlm("doctor", "--timeout", "0.2", env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert findings(result)["one rank"] == ("FAIL", "no answer in 0.2 s (--timeout)")
+    assert "raise --timeout" in result.stdout and "--force-reinstall" not in result.stdout

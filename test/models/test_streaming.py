@@ -11,7 +11,8 @@ import soundfile
 import torch
 import toy
 from live import DELAY, RATE
-from support import REPO
+from safetensors.torch import load_file
+from support import REPO, speechlm
 
 from speechlm import SpeechLM, UserError
 from speechlm.config import AugmentConfig
@@ -27,6 +28,7 @@ from speechlm.stages.common import pipeline
 from speechlm.stages.common.datasets import training_data
 from speechlm.stages.s8_score import decoded_set
 from speechlm.tokenizers.types.log_mel import SILENCE
+from speechlm.train.adapting import initialise_from
 
 FRAME = 0.04
 
@@ -258,6 +260,41 @@ def test_stage_7_writes_what_listen_gives_and_stage_8_reports_its_lag(live_run, 
     assert lag.is_implied(scored) and result["words"] == len(lags)
     expected = np.quantile(lags, [0.5, 0.9], method="inverted_cdf")
     assert [result["lag"], result["lag_90"]] == pytest.approx(expected, abs=0.006)
+
+
+def test_fine_tuning_starts_from_every_weight_and_decodes_whole_clips(live_run, workdir):
+    toy.write_config(
+        config := workdir / "config.yaml",
+        **live.CONFIG,
+        train={
+            "init_from": str(live_run.experiment),
+            "max_steps": 1,
+            "best_metric": "asr/valid/wer",
+        },
+    )
+    toy.tokenize(workdir)
+    done = speechlm("train", "--train-config", config, "--output-dir", workdir / "exp/toy")
+    assert done.returncode == 0, done.stderr
+    first = toy.read_metrics(workdir / "exp/toy", "valid")[0]
+    assert (first["step"], first["asr/valid/wer"]) == (0, 0)
+
+
+@pytest.mark.parametrize("is_source", [True, False])
+def test_a_ctc_head_and_that_of_the_marks_do_not_start_each_other(live_run, workdir, is_source):
+    offline = "tasks.asr.streaming=null", "augment={gain_db: 0, hiss: 0}"
+    offline += ("model={attention_window: null, ctc_weight: 0.3}",)
+    _, ctc_model = toy.export_untrained(ctc := toy.make_run(workdir, *offline))
+    source = live_run if is_source else ctc
+    model = (
+        ctc_model
+        if is_source
+        else toy.export_untrained(toy.make_run(workdir, experiment=workdir))[1]
+    )
+    head = model.ctc_head.weight.clone()
+    initialise_from(model, source.experiment / "model", source.workspace().tokenizer_digests())
+    assert torch.equal(model.ctc_head.weight, head)
+    weights = load_file(source.experiment / "model/model.safetensors")
+    assert torch.equal(model.heads["text_head"].weight, weights["heads.text_head.weight"])
 
 
 def test_the_lag_counts_only_right_words():

@@ -28,7 +28,8 @@ def copy_vocabulary(
             _copy_head(old[head], new[head], now.spaces[name].streams)
     if "text" in kept:
         for name in {"ctc_head.weight", "ctc_head.bias"} & old.keys() & new.keys():
-            _copy_by_class(was, now, old[name], new[name])
+            if len(old[name]) == was.ctc_classes[-1] + 1:  # A streaming model's is for marks.
+                _copy_by_class(was, now, old[name], new[name])
 
 
 def _copy_head(old: Tensor, new: Tensor, streams: int) -> None:

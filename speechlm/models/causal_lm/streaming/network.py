@@ -14,8 +14,9 @@ from speechlm.models.causal_lm.network import MultiStreamLM
 from speechlm.models.causal_lm.streaming.layout import Mark
 from speechlm.nn.convolutions import ConvolutionalEncoder
 from speechlm.nn.loss import StreamWeights, Sums, sum_losses
-from speechlm.nn.network import ByHead
+from speechlm.nn.network import ByHead, Weights
 from speechlm.nn.window import WindowCache, windowed_attention
+from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.uploading import on_device
 
 # The marks are read where CTC would be: by a small head, on all rows that are heard.
@@ -65,6 +66,14 @@ class StreamingLM(MultiStreamLM):
             auxiliary_correct=sums.auxiliary_correct.index_add(0, owners, correct),
             auxiliary_tokens=sums.auxiliary_tokens.index_add(0, owners, torch.ones_like(correct)),
         )
+
+    def copy_vocabulary(self, was: Vocabulary, kept: set[str], old: Weights, new: Weights) -> None:
+        """The marks do not depend on the vocabulary, and a source's CTC head is of no use."""
+        others = {name: one for name, one in new.items() if not name.startswith("ctc_head.")}
+        super().copy_vocabulary(was, kept, old, others)
+        for name in (new.keys() - others.keys()) & old.keys():
+            if len(old[name]) == len(Mark):
+                new[name].copy_(old[name])
 
     def _audio_input(self, name: str, tokenizer: TokenizerConfig) -> nn.Module:
         config, space = self.config, self.vocabulary.spaces[name]

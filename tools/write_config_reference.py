@@ -21,7 +21,8 @@ INTRODUCTION = """\
 
 A config is YAML. `base: other.yaml` inherits from a file named relative to it, and
 `--set KEY=VALUE` overrides both (`--set data.mix.0.weight=2` reaches into a list). Mappings are
-merged and lists are replaced. An unknown key or a wrong type is an error.
+merged and lists are replaced. `null` takes an inherited part away, as in `model.lora: null`; a key
+that is left blank does not. An unknown key or a wrong type is an error.
 
 Keys marked *free*, and all of `decode` and `score`, may change between runs of one experiment. A
 change to any other needs a new `--tag`, but `train.max_steps`, `max_epochs` and `patience` may be

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,11 @@ from speechlm.config.score import check_scoring
 from speechlm.config.sections import Config
 from speechlm.config.shared import with_shared_settings
 from speechlm.config.train import LIMITS, limits_of
-from speechlm.config.yaml_files import parse_yaml_value, read_yaml
+from speechlm.config.yaml_files import null_keys, parse_yaml_value, read_yaml
 from speechlm.errors import UserError, suggest
 from speechlm.registry import load_plugin
 from speechlm.storage import found_in, write_text
+from speechlm.text_files import read_text
 
 BUILT_IN_TASKS = Path(__file__).with_name("tasks.yaml")
 _LENGTH_KEYS = {f"train.{name}" for name in (*LIMITS, "extensions")}
@@ -250,7 +252,7 @@ def read_with_bases(
     if (base := plain.pop("base", None)) is not None:
         inherited = read_with_bases(path.parent / str(base), places, (*children, path.resolve()))
     places.update({key: f"{path}:{line}" for key, line in lines.items()})
-    return merge(inherited, plain)
+    return reduce(_without_section, null_keys(read_text(path)), merge(inherited, plain))
 
 
 def merge(old: Any, new: Any) -> Any:
@@ -261,6 +263,15 @@ def merge(old: Any, new: Any) -> Any:
     if "type" in old and new.get("type", old["type"]) != old["type"]:
         return new  # Another kind of tokenizer inherits no settings.
     return old | {key: merge(old.get(key), value) for key, value in new.items()}
+
+
+def _without_section(settings: Any, path: KeyPath) -> Any:
+    """`null` takes away a part of a section, such as `model.lora`, which `merge` has kept."""
+    if len(path) < 2 or not isinstance(section(settings, path[0]).get(path[1]), dict):
+        return settings
+    own = settings[path[0]]
+    rest = {key: value for key, value in own.items() if key != path[1]}
+    return settings | {path[0]: _without_section(own, path[1:]) if path[2:] else rest}
 
 
 def _apply(plain: dict[str, Any], override: str, places: dict[KeyPath, str]) -> dict[str, Any]:
@@ -291,7 +302,8 @@ def _apply(plain: dict[str, Any], override: str, places: dict[KeyPath, str]) -> 
         changed = {head: assign(node.get(head), rest[1:])}
         return merge(node, changed) if rest == ("type",) else node | changed
 
-    return assign(plain, path)
+    assigned = assign(plain, path)
+    return reduce(_without_section, (path + keys for keys in null_keys(text)), assigned)
 
 
 def _keep_used_tasks(config: Config) -> Config:

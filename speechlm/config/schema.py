@@ -105,7 +105,7 @@ def to_plain(value: Any, keep: Callable[[dataclasses.Field], bool] = lambda _: T
     return value
 
 
-def section(plain: Any, key: str) -> dict[str, Any]:
+def section(plain: Any, key: str | int) -> dict[str, Any]:
     """Of settings whose types have not been checked yet. Empty, unless it is a mapping."""
     found = plain.get(key) if isinstance(plain, dict) else None
     return found if isinstance(found, dict) else {}

@@ -73,6 +73,14 @@ def parse_yaml_value(text: str) -> Any:
         raise UserError(f"cannot read the value {text[:200]!r}: {_explain(error, text)}") from error
 
 
+def null_keys(text: str) -> list[KeyPath]:
+    """Of YAML that has been read: the keys that say `null`, unlike those that are left blank."""
+    loader = _Loader(text)
+    root = loader.get_single_node()
+    nodes = _walk(loader, (), root, root, 1) if root else ()
+    return [path for path, _, node in nodes if node.tag == _TAG + "null" and node.value]
+
+
 def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 

@@ -21,6 +21,26 @@ def load(tmp_path):
     return of
 
 
+@pytest.mark.parametrize(
+    ("text", "overrides", "has_lora", "corpora"),
+    [
+        ("model:\n  lora:\n    # rank: 4\ndata:\n  corpora:\n    b:", [], True, "ab"),
+        ("model: null", ["model.lora=", "data=null"], True, "ab"),
+        ("model: {lora: null}", [], False, "ab"),
+        ("data: {corpora: {b: ~}}", [], True, "a"),
+        ("", ["model.lora=null", "data={corpora: {a: null}}"], False, "b"),
+    ],
+)
+def test_null_takes_an_inherited_part_away_and_a_blank_does_not(
+    load, tmp_path, text, overrides, has_lora, corpora
+):
+    base = "model: {family: causal_lm, pretrained: lm, lora: {rank: 2}}\n"
+    (tmp_path / "base.yaml").write_text(base + "data: {corpora: {a: {path: x}, b: {path: y}}}")
+    config = load(f"base: base.yaml\n{text}", *overrides)
+    assert (config.model.lora is not None, "".join(config.data.corpora)) == (has_lora, corpora)
+    assert config.train.lr == (2e-4 if has_lora else 1e-5)
+
+
 def test_a_number_without_a_point_is_a_number(load):
     config = load("train:\n  lr: 2e-5\n  max_steps: 1e4\n", "train.eps=1e-6")
     assert (config.train.lr, config.train.max_steps, config.train.eps) == (0.00002, 10000, 1e-6)

@@ -51,6 +51,8 @@ def make_request(
     if seed is not None and seed < 0:
         raise UserError(f"the seed is {seed}; set it to 0 or more.")
     if task.is_dialogue:
+        if any(isinstance(turn, str) or len(turn) != 3 for turn in conditions[0]):
+            raise UserError("each turn must be (role, modality, content), or use `chat`.")
         inputs = [(task.turn(role, kind), value) for role, kind, value in conditions[0]]
         targets: Sequence[Part] = [task.turn(ASSISTANT, reply)]
     else:

@@ -201,6 +201,7 @@ def test_a_chat_model_has_the_loss_and_the_answers_of_transformers(workdir, tiny
         (("assistant", "text", "red"), "the assistant spoke last"),
         (("assistant", "audio", clip), "tokenizers.audio cannot decode back to sound"),
         (("robot", "text", "red"), "cannot be 'robot' 'text'. The roles are system, user"),
+        (("user", "red"), "each turn must be"),
     ]:
         with pytest.raises(UserError, match=message):
             ours.generate("dialogue", [*turns, turn])

@@ -170,6 +170,6 @@ def commonest_reason(rejections: Iterable[Rejection]) -> str:
         examples.setdefault(cause, rejection)
     cause, count = counts.most_common(1)[0]
     return (
-        f"The commonest reason ({count} of {counts.total()}) is that {cause}. "
+        f"The commonest reason ({count} of {counts.total()}): {cause}. "
         f"For example, {examples[cause].id}: {examples[cause].reason}"
     )

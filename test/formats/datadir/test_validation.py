@@ -208,7 +208,7 @@ def test_no_usable_utterance_stops_with_the_commonest_reason(data):
     write_files(data, {"audio/u1.wav": b""})
     result = speechlm("validate", data, "--json")
     assert (result.returncode, json.loads(result.stdout)["utterances"]) == (2, 0)
-    assert "(2 of 3) is that the audio file does not exist. For example, u2" in result.stderr
+    assert "(2 of 3): the audio file does not exist. For example, u2" in result.stderr
 
 
 def test_digests_follow_content_not_place(tmp_path):

@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -134,3 +135,6 @@ def join_ranks(require_accelerator: bool = False) -> Iterator[Ranks]:
     if not had_group:
         dist.destroy_process_group()
         internals.forget_groups()
+        # Gloo's threads need the interpreter lock to free the last tensors, and abort the process
+        # if they still wait for it as Python exits. They cannot be joined while an engine lives.
+        time.sleep(0.1)

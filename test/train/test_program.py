@@ -3,6 +3,8 @@
 import itertools
 import json
 import re
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -195,3 +197,16 @@ def test_a_callback_gets_whole_weights_and_can_choose_the_best(runs):
 )
 def test_a_mistake_is_named(runs, name, message):
     assert re.search(message, outcomes(runs / name)[-1]["error"])
+
+
+def test_a_rank_that_exits_right_after_a_collective_does_not_abort():
+    program = """
+import sys, torch, torch.distributed as dist
+from speechlm.train import join_ranks
+with join_ranks():
+    held_by_an_engine = dist.group.WORLD
+    sys.setswitchinterval(100)  # Gloo's thread is kept waiting, as on a busy machine.
+    dist.all_reduce(torch.ones(1 << 22), async_op=True)
+    sum(range(10**7))
+"""
+    subprocess.run([sys.executable, "-c", program], timeout=120, check=True)

@@ -60,6 +60,8 @@ def needs_check(data: Path, folder: Path, inputs: dict[str, Any]) -> bool:
 def _problem(data: Path, folder: Path, inputs: dict[str, Any]) -> str | None:
     if not ((stamp := read_stamp(folder)) and (folder / REJECTED_FILE).is_file()):
         return f"{folder} is missing"
+    if stamp.get("inputs") == inputs | {"held_out": not inputs.get("held_out")}:
+        return f"{data} was checked {'before it was' if inputs['held_out'] else 'as'} a test set"
     if stamp.get("inputs") != inputs:
         return f"{data}, or its audio, has changed since it was checked"
     return damage(folder, stamp.get("files", {}))

@@ -65,6 +65,12 @@ def change_default(monkeypatch, section, name, value):
     monkeypatch.setattr(section.__dataclass_fields__[name], "default", value)
 
 
+def test_a_set_that_becomes_a_test_set_is_not_said_to_have_changed(workdir):
+    pipeline.execute(toy.make_run(workdir), 2)
+    problem = s2_validate.problem(toy.make_run(workdir, "data.test_sets=[test, valid]"))
+    assert problem == f"{workdir}/data/valid was checked before it was a test set"
+
+
 def test_a_changed_default_gives_new_tokens_but_not_to_a_begun_experiment(workdir, monkeypatch):
     run = begin(workdir)
     before = run.workspace().tokenizer_dir("audio")

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.config import Config
-from speechlm.config.loading import build_config, merge, read_with_bases
+from speechlm.config.loading import build_config
+from speechlm.config.merging import merge, read_with_bases
 from speechlm.config.schema import KeyPath, flattened
 from speechlm.errors import UserError, reworded
 from speechlm.espnet.specifiers import TASK_CHANGES, data_section, dataset_files, parse_specifiers

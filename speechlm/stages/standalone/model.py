@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.config import Config, DecodeConfig, from_plain, to_plain
-from speechlm.config.loading import merge
+from speechlm.config.merging import merge
 from speechlm.config.schema import flattened, section
 from speechlm.config.yaml_files import parse_yaml_value
 from speechlm.errors import UserError, suggest

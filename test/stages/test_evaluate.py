@@ -187,3 +187,9 @@ def test_no_file_of_the_users_is_written_over(recipe, model, data, tmp_path):
 def test_a_wrong_setting_is_refused(model, override, message):
     with pytest.raises(UserError, match=message):
         NamedModel.open(model.name, [override])
+
+
+def test_null_takes_away_a_tasks_own_search(model):
+    own = "decode.tasks.asr={beam_size: 3}"
+    assert NamedModel.open(str(model), [own]).config.decode.tasks["asr"].beam_size == 3
+    assert not NamedModel.open(str(model), [own, "decode.tasks.asr=null"]).config.decode.tasks

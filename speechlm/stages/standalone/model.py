@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.config import Config, DecodeConfig, from_plain, to_plain
-from speechlm.config.merging import merge
+from speechlm.config.merging import merge, with_override
 from speechlm.config.schema import flattened, section
 from speechlm.config.yaml_files import parse_yaml_value
 from speechlm.errors import UserError, suggest
@@ -51,10 +51,12 @@ class NamedModel:
             tasks = (one for one in own.decode.tasks if not resolve_task(one, own).speaks)
             searches = "text", *(f"tasks.{one}" for one in tasks)
             overrides = [*overrides, *(f"decode.{one}.beam_size={beam_size}" for one in searches)]
-        changes = _changes(overrides)
-        for task in section(changes, "tasks"):
+        for task in section(_changes(overrides), "tasks"):
             _check_task(name, own, task)
-        config = from_plain(Config, merge(to_plain(own), changes))
+        plain = to_plain(own)
+        for override in overrides:
+            plain = with_override(plain, override, {})
+        config = from_plain(Config, plain)
         check_settings(config)
         if language is not None:
             if not decoder.languages:

@@ -191,5 +191,5 @@ def test_a_wrong_setting_is_refused(model, override, message):
 
 def test_null_takes_away_a_tasks_own_search(model):
     own = "decode.tasks.asr={beam_size: 3}"
-    assert NamedModel.open(str(model), [own]).config.decode.tasks["asr"].beam_size == 3
-    assert not NamedModel.open(str(model), [own, "decode.tasks.asr=null"]).config.decode.tasks
+    assert NamedModel.open(model.name, [own]).config.decode.tasks["asr"].beam_size == 3
+    assert not NamedModel.open(model.name, [own, "decode.tasks.asr=null"]).config.decode.tasks

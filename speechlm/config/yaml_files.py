@@ -77,8 +77,10 @@ def null_keys(text: str) -> list[KeyPath]:
     """Of YAML that has been read: the keys that say `null`, unlike those that are left blank."""
     loader = _Loader(text)
     root = loader.get_single_node()
-    nodes = _walk(loader, (), root, root, 1) if root else ()
-    return [path for path, _, node in nodes if node.tag == _TAG + "null" and node.value]
+    nodes: dict[KeyPath, yaml.Node] = {}
+    for path, _, node in _walk(loader, (), root, root, 1) if root else ():
+        nodes.setdefault(path, node)  # A mapping's own key wins over a merged one.
+    return [path for path, node in nodes.items() if node.tag == _TAG + "null" and node.value]
 
 
 def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:

@@ -27,6 +27,7 @@ def load(tmp_path):
         ("model:\n  lora:\n    # rank: 4\ndata:\n  corpora:\n    b:", [], True, "ab"),
         ("model: null", ["model.lora=", "data=null"], True, "ab"),
         ("model: {lora: null}", [], False, "ab"),
+        ("model: {<<: {lora: null}, lora: {rank: 4}}", [], True, "ab"),
         ("data: {corpora: {b: ~}}", [], True, "a"),
         ("", ["model.lora=null", "data={corpora: {a: null}}"], False, "b"),
     ],

@@ -91,9 +91,12 @@ def parts_of(location: str) -> list[str]:
 
 
 def with_parts(location: str, moved: Callable[[str], str]) -> str:
-    if parts_of(location) == [location]:
+    if not is_mixture(location):
         return moved(location)
-    tracks, seconds = parse_mixture(location)
+    try:
+        tracks, seconds = parse_mixture(location)
+    except AudioError:  # Opening it reports that.
+        return location
     return format_mixture([track._replace(file=moved(track.file)) for track in tracks], seconds)
 
 

@@ -26,3 +26,7 @@ def test_a_relative_location_starts_at_the_root(tmp_path, monkeypatch, location)
 def test_naming_audio_imports_no_decoder():
     script = "import sys, speechlm.formats.audio.commands; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_a_malformed_mixture_is_not_taken_for_a_path(tmp_path):
+    assert started_from(tmp_path, location := 'mix:{"tracks": []}') == location

@@ -99,4 +99,6 @@ def test_a_row_without_a_duration_has_the_unit_of_the_others(
 
 def test_a_grouped_count_that_nothing_confirms_is_listed(tmp_path):
     out = prepared(tmp_path, "plain;;101;1203", "u;;16.000;400.000")
-    assert [row.id for row in read_rejections(out / "rejected.tsv")] == ["u"]
+    assert list(table(out / "segments")) == ["plain"]
+    (listed,) = read_rejections(out / "rejected.tsv")
+    assert listed.id == "u" and "plain digits" in listed.reason and "'400.000'" in listed.reason

@@ -16,7 +16,6 @@ from typing import Any
 from speechlm.bin.cli import Parser, at_least, resolved, run
 from speechlm.devices import computing_on
 from speechlm.errors import UserError, suggest
-from speechlm.formats.audio.commands import allow_commands
 from speechlm.formats.audio.locations import is_url
 from speechlm.generate.settings import check_settings
 from speechlm.signals import die_with_parent
@@ -157,8 +156,7 @@ def main() -> None:
     first, is_dry = request.first_stage, arguments.dry_run == "true"
     if is_dry:
         forbid_writing(*(request.workdir / name for name in ("data", "dump", "exp")))
-    if request.config.data.allow_commands:
-        allow_commands()
+    request.give_consent()
     _check(request)
     request = pipeline.with_earlier_tests(request)
     start = pipeline.first_outdated(request, first)

@@ -11,7 +11,6 @@ from speechlm.bin.cli import Parser, resolved, run
 from speechlm.config import load_config
 from speechlm.errors import UserError
 from speechlm.espnet import command as espnet
-from speechlm.formats.audio.commands import allow_commands
 from speechlm.signals import EXIT_STOPPED, die_with_parent
 from speechlm.stages.common import experiment, pipeline
 from speechlm.stages.common.record import begun_config
@@ -50,8 +49,7 @@ def _build_run(arguments: Any) -> Run:
         return espnet.espnet_run(arguments, overrides)
     workdir = arguments.workdir or _find_workdir(config, overrides, output)
     request = Run.from_config(config, overrides, workdir, output)
-    if request.config.data.allow_commands:
-        allow_commands()
+    request.give_consent()
     if is_leader():
         pipeline.check_earlier(request, pipeline.TRAIN, start=2)
         if config.resolve().parent != output / "log":  # Or run.sh has done this.

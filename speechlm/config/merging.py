@@ -21,11 +21,11 @@ def read_with_bases(
     plain, lines = read_yaml(path)
     if not isinstance(plain, dict):
         raise UserError(f"{path}:1: it holds no `key: value` lines, such as `seed: 0`.")
-    inherited = {}
     if (base := plain.pop("base", None)) is not None:
         inherited = read_with_bases(path.parent / str(base), places, (*children, path.resolve()))
+        plain = reduce(_without_section, null_keys(read_text(path)), merge(inherited, plain))
     places.update({key: f"{path}:{line}" for key, line in lines.items()})
-    return reduce(_without_section, null_keys(read_text(path)), merge(inherited, plain))
+    return plain
 
 
 def merge(old: Any, new: Any) -> Any:

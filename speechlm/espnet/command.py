@@ -14,7 +14,6 @@ from speechlm.config.schema import KeyPath, flattened
 from speechlm.errors import UserError, reworded
 from speechlm.espnet.specifiers import TASK_CHANGES, data_section, dataset_files, parse_specifiers
 from speechlm.espnet.training_config import MARKS, Translation
-from speechlm.formats.audio.commands import allow_commands
 from speechlm.formats.prepare import prepare
 from speechlm.models.folder import ModelFolder
 from speechlm.stages.common import experiment, pipeline
@@ -104,8 +103,7 @@ def espnet_run(args: Namespace, overrides: list[str]) -> Run:
             + "\n  ".join(changes)
             + f"\nTrain a new experiment in another --output-dir.{_how_to_go_on(output)}"
         )
-    if config.data.allow_commands:
-        allow_commands()
+    run.give_consent()
     files = dataset_files([*train, *valid])
     if is_leader():
         _make_tokens(run, files, rest)

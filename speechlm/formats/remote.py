@@ -176,7 +176,8 @@ def fetch_audio(corpus: Corpus, store: Path) -> None:
         for role, modality, content in turns:
             if modality == "audio":
                 list_if_failed(key, DIALOGUE_FILE, content)
-            yield role, modality, copy_of(content) if modality == "audio" else content
+                content = copy_of(content)
+            yield role, modality, content
 
     store = store.absolute()
     dialogues = corpus.tables.get(DIALOGUE_FILE, {}).items()

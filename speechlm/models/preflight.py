@@ -16,7 +16,7 @@ from speechlm.nn.precision import settled_precision
 from speechlm.nn.sources import Sources, backbone_config
 from speechlm.nn.spans import check_cut
 from speechlm.sequence.builder import Target, TokenSequence
-from speechlm.sequence.task import resolve_task
+from speechlm.sequence.task import tokenizers_of_tasks
 from speechlm.sequence.vocabulary import Vocabulary
 from speechlm.tokenizers.base import TokenSpace
 from speechlm.tokenizers.pretrained import quiet
@@ -68,9 +68,8 @@ def check_model(config: Config) -> None:
 
 def _reads_own_text(config: Config) -> bool:
     """A classifier of clips, for one, has no use for the backbone's tokenizer."""
-    tasks = [resolve_task(name, config) for name in config.tasks]
-    used = {part.tokenizer for task in tasks for part in task.parts}
-    used.update("text" for task in tasks if task.instructions)
+    used = tokenizers_of_tasks(config)
+    used.update("text" for task in config.tasks.values() if task.instruction)
     return config.native_tokenizer in used
 
 

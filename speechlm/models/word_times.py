@@ -49,9 +49,10 @@ def align_clips(
     def fit(group: Sequence[tuple[np.ndarray, str]]) -> bool:
         """Some scripts fill the room for text in half a window."""
         size = sum(len(samples) + round(GAP_SECONDS * rate) for samples, _ in group)
+        if size * FRAME_RATE > (window or 0) * rate:
+            return False
         tokens = len(speller.encode(" ".join(text for _, text in group)))
-        room = speller.space.max_frames or tokens
-        return size * FRAME_RATE <= (window or 0) * rate and tokens <= room
+        return tokens <= (speller.space.max_frames or tokens)
 
     group: list[tuple[np.ndarray, str]] = []
     for clip in clips:

@@ -132,6 +132,11 @@ def resolve_task(name: str, config: Config) -> Task:
     return resolved
 
 
+def tokenizers_of_tasks(config: Config) -> set[str]:
+    tasks = (resolve_task(name, config) for name in config.tasks)
+    return {part.tokenizer for task in tasks for part in task.parts}
+
+
 def _verbatim(task: TaskConfig, parts: tuple[Part, ...]) -> bool:
     """Translation and captioning have the tables of recognition, but not its metrics."""
     if task.verbatim is not None:

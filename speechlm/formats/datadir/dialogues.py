@@ -9,7 +9,7 @@ from typing import Any
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import EMBEDDED, Resolver, is_command
 from speechlm.formats.datadir.messages import Turn, parse_row
-from speechlm.formats.datadir.tables import conflict_reason, sorted_rows, unique_rows
+from speechlm.formats.datadir.tables import conflicts_in, sorted_rows, unique_rows
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.json_records import Record, records_by_line
 from speechlm.formats.spool import Row
@@ -22,8 +22,7 @@ def scan_dialogues(path: Path, root: Path | None = None) -> tuple[DiskTable, dic
     """The sound dialogues, as rows of (id, turns, line), and why each other one is not."""
     table, conflicts = unique_rows(_parsed_rows(path, root), lambda row: f"{path}:{row[2]}")
     faults = {key: fault for key, _, _, _, fault in table.rows if fault}
-    for (key, _, line, _, _), other in conflicts:
-        faults[key] = conflict_reason(key, f"{path}:{line}", other[2])
+    faults |= conflicts_in(path, conflicts)
     sound = DiskTable((key, turns, line) for key, _, line, turns, _ in table.rows if turns)
     return sound, faults
 

@@ -37,11 +37,14 @@ class Rejection(NamedTuple):
 def scan_table(path: Path) -> tuple[DiskTable, dict[str, str]]:
     """A table of any size, as rows of (id, value, line); and why any id is not among them."""
     values, pairs = unique_rows(_numbered_rows(path), lambda row: f"{path}:{row[2]}")
-    conflicts = {
-        key: conflict_reason(key, f"{path}:{line}", other_line)
-        for (key, _, line), (_, _, other_line) in pairs
+    return values, conflicts_in(path, pairs)
+
+
+def conflicts_in(path: Path, pairs: Iterable[tuple[Row, Row]]) -> dict[str, str]:
+    """By id, the reason for each conflict that `unique_rows` found among one file's lines."""
+    return {
+        key: conflict_reason(key, f"{path}:{line}", other[2]) for (key, _, line, *_), other in pairs
     }
-    return values, conflicts
 
 
 def _numbered_rows(path: Path) -> Iterator[tuple[str, str, int]]:

@@ -12,7 +12,7 @@ from speechlm.formats.datadir.messages import content_fields
 from speechlm.formats.datadir.tables import (
     REJECTED_FILE,
     Rejection,
-    conflict_reason,
+    conflicts_in,
     read_rejections,
     scan_table,
     unique_rows,
@@ -108,8 +108,7 @@ def _speakers_in(path: Path) -> Corpus:
     lines = ((number, *line.split()) for number, line in read_lines(path))
     speakers, conflicts = unique_rows((key, name, n) for n, name, *keys in lines for key in keys)
     rejected = [
-        Rejection(key, path.name, conflict_reason(key, f"{path}:{line}", other[2]))
-        for (key, _, line), other in conflicts
+        Rejection(key, path.name, why) for key, why in conflicts_in(path, conflicts).items()
     ]
     return Corpus({"utt2spk": speakers}, rejected)
 

@@ -25,16 +25,16 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\u2019\s])\d{3}(\1\d{3}){0,2}")
 
 def in_seconds(rows: Iterable[Cells]) -> Iterator[Cells]:
     """Rows of any other kind pass unchanged."""
-    for (_, has_wav), own in groupby(rows, lambda row: (row[0], "wav" in _spelt(row[2]))):
-        yield from (_converted if has_wav else iter)(own)
+    for (manifest, has_wav), own in groupby(rows, lambda row: (row[0], "wav" in _spelt(row[2]))):
+        yield from _converted(manifest, own) if has_wav else own  # noqa: B031
 
 
-def _converted(given: Iterable[Cells]) -> Iterator[Cells]:
-    rows, finder_of = Spool(given), lru_cache(1)(AudioFinder)
+def _converted(manifest: str, given: Iterable[Cells]) -> Iterator[Cells]:
+    rows, finder = Spool(given), AudioFinder(manifest)
 
     @lru_cache(256)
-    def rate_of(manifest: str, name: str) -> int:
-        with open_recording(finder_of(manifest).locate(name)) as recording:
+    def rate_of(name: str) -> int:
+        with open_recording(finder.locate(name)) as recording:
             return recording.rate
 
     @cache
@@ -54,7 +54,7 @@ def _converted(given: Iterable[Cells]) -> Iterator[Cells]:
             continue
         try:
             start, stop = _samples(row["start"] or 0), _samples(row["stop"] or 0)
-            rate = rate_of(cells[0], str(row["wav"])) if start or stop else 1
+            rate = rate_of(str(row["wav"])) if start or stop else 1
             is_grouped = any(_GROUPED.fullmatch(str(row[name])) for name in ("start", "stop"))
             agrees = math.isclose((stop - start) / rate, _duration(row), rel_tol=0.1, abs_tol=0.05)
             if is_grouped and not (agrees or known):
@@ -69,7 +69,7 @@ def _converted(given: Iterable[Cells]) -> Iterator[Cells]:
             )
         except AudioError as error:
             row["wav"] = error
-        yield cells[0], cells[1], tuple(row), list(row.values())
+        yield manifest, cells[1], tuple(row), list(row.values())
 
 
 @lru_cache(256)

@@ -122,9 +122,13 @@ class Run:
         fields["overrides"] = tuple(fields["overrides"])
         for name in "workdir", "experiment", "recipe", "corpus", "config_path":
             fields[name] = fields[name] and Path(fields[name])
-        if fields["config"].data.allow_commands:
+        (run := cls(**fields)).give_consent()
+        return run
+
+    def give_consent(self) -> None:
+        """To commands, for this process and its children, if the config gives it."""
+        if self.config.data.allow_commands:
             allow_commands()
-        return cls(**fields)
 
     def config_copy(self, log_dir: Path) -> Path:
         """Where the settings are kept beside the logs of the jobs that used them."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from speechlm.config import Config, MixEntry
 from speechlm.errors import UserError
 from speechlm.formats.datadir import DIALOGUE_FILE
-from speechlm.sequence.task import LANGUAGE_TABLE, Task, resolve_task
+from speechlm.sequence.task import LANGUAGE_TABLE, Task, resolve_task, tokenizers_of_tasks
 
 
 class Use(NamedTuple):
@@ -72,7 +72,7 @@ class Uses:
     def needs_no_training_set(self) -> bool:
         """A pretrained model is scored as it is, and its tokenizers have nothing to learn."""
         config = self.config
-        tokenizers = (config.tokenizers[name] for name in self.tokenizers_of_tasks())
+        tokenizers = (config.tokenizers[name] for name in tokenizers_of_tasks(config))
         return config.trains_nothing and not any(one.NEEDS_TRAINING_SET for one in tokenizers)
 
     @cached_property
@@ -82,10 +82,6 @@ class Uses:
     @cached_property
     def training_sets(self) -> set[str]:
         return {use.set_name for use in self.train}
-
-    def tokenizers_of_tasks(self) -> set[str]:
-        tasks = (resolve_task(name, self.config) for name in self.config.tasks)
-        return {part.tokenizer for task in tasks for part in task.parts}
 
     def _has_tables(self, use: Use) -> bool:
         tables = {DIALOGUE_FILE} if use.task.is_dialogue else {p.table for p in use.task.parts}

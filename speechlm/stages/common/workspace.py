@@ -16,7 +16,7 @@ from speechlm.config.train import lengthened
 from speechlm.errors import UserError, reworded, suggest
 from speechlm.models.folder import ModelFolder, plugin_classes
 from speechlm.registry import TOKENIZERS
-from speechlm.sequence.task import TURNS_TABLE, Part
+from speechlm.sequence.task import TURNS_TABLE, Part, tokenizers_of_tasks
 from speechlm.stages.common.model_digests import init_source, model_digests
 from speechlm.stages.common.overlap import Shared, Side, find_shared
 from speechlm.stages.common.record import Begun
@@ -189,7 +189,7 @@ class Workspace(Uses):
         """For each tokenizer in use, the (set, table) pairs that it is trained on."""
         sources: dict[str, set[tuple[str, str]]] = {}
         if self.needs_no_training_set:
-            sources = {name: set() for name in self.tokenizers_of_tasks()}
+            sources = {name: set() for name in tokenizers_of_tasks(self.config)}
         for use in self.train:
             for part in filter(self.family.can_omit, use.task.parts):
                 sources.setdefault(part.tokenizer, set())

@@ -7,7 +7,7 @@ from pathlib import Path
 from speechlm.config.schema import BadSetting
 from speechlm.formats.datadir.overlap import CLIPS_SUFFIX
 from speechlm.registry import TOKENIZERS
-from speechlm.sequence.task import Part, resolve_task
+from speechlm.sequence.task import Part, resolve_task, tokenizers_of_tasks
 from speechlm.sequence.vocabulary import Pace, Vocabulary
 from speechlm.stages.common.datasets import build_vocabulary
 from speechlm.stages.common.uses import Use
@@ -50,7 +50,9 @@ class Tokens:
     def forecasts(self) -> dict[str, Forecast | None]:
         """For each tokenizer in use. A model that one of them names is checked."""
         workspace = self._workspace
-        names = workspace.tokenizer_sources if self.has_data else workspace.tokenizers_of_tasks()
+        names = (
+            workspace.tokenizer_sources if self.has_data else tokenizers_of_tasks(workspace.config)
+        )
         return {name: self._forecast(name) for name in sorted(names)}
 
     def _forecast(self, name: str) -> Forecast | None:

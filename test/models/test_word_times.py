@@ -127,6 +127,21 @@ def test_clips_are_not_heard_together_if_their_texts_do_not_fit_together(tiny_mo
     assert [word.word for [word] in found] == ["a" * 30, "b" * 30] and placed == [True, True]
 
 
+@pytest.mark.parametrize("room", [15, 30, 48])
+def test_a_text_too_long_to_read_at_once_gets_the_same_times(whisper, corpora, monkeypatch, room):
+    listing = min(corpora.glob("librispeech/LibriSpeech/test-clean/*/*/*.trans.txt"))
+    keys, texts = zip(*sorted(read_table(listing).items())[:3], strict=True)
+    samples = [load_audio_file(listing.with_name(f"{key}.flac"), 16000) for key in keys]
+    clip = np.concatenate(samples), " ".join(texts)
+    assert len(clip[0]) < 30 * 16000 and len(whisper.tokenizer("text").encode(clip[1])) > room
+    [whole] = align_clips(whisper, [clip], "en")
+    spaces = whisper.vocabulary.spaces
+    monkeypatch.setitem(spaces, "text", replace(spaces["text"], max_frames=room))
+    [in_parts] = align_clips(whisper, [clip], "en")
+    for found, expected in zip(in_parts, whole, strict=True):
+        assert found[1:] == pytest.approx(expected[1:], abs=0.2)
+
+
 class Utterances:
     """Each is a tone between two pauses, whose text is its number."""
 

@@ -124,7 +124,7 @@ class WhisperDecoder(Decoder):
         fit_threads()
         mel, model, audio = request.segments[0].tokens, self.model, request.encoding
         room = self.vocabulary.spaces["text"].max_frames or 0
-        if len(mel) > self.layout.window or len(tokens) > room:
+        if len(mel) > self.layout.window:
             return None
         if audio is None or len(without_silence(mel)) < len(mel):
             audio, _ = model.encode([mel])
@@ -132,8 +132,8 @@ class WhisperDecoder(Decoder):
         language = tokens_of.get(request.heard_language or "") or self._language(request)
         if tokens_of and not language:
             language = tokens_of[languages_heard(self.layout, model, audio, [audio.shape[1]])[0]]
-        prompt = self.layout.prompt(task.name, language)
-        return token_frames(model, audio, len(mel), prompt[:, 0].tolist(), tokens[:, 0].tolist())
+        prompt = self.layout.prompt(task.name, language)[:, 0].tolist()
+        return token_frames(model, audio, len(mel), prompt, tokens[:, 0].tolist(), room)
 
     def _example(self, task: Task, request: Request, text: Segment) -> TokenSequence | None:
         """Of one window: nothing tells which words of a longer recording belong to which."""

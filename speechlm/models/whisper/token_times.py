@@ -14,9 +14,26 @@ MEDIAN_FRAMES = 7
 
 
 def token_frames(
+    model: WhisperNetwork, audio: Tensor, frames: int, prompt: list[int], text: list[int], room: int
+) -> np.ndarray:
+    """(tokens, 2): the first of the encoded `audio`'s `frames` for each, and that of the next.
+
+    A text of more than `room` tokens is read in parts that overlap, so that each finds its place.
+    """
+    found = _attention(model, audio, frames, prompt, text[:room])
+    while (done := found.shape[1] - 1) < len(text):
+        first = min(done - room // 2, len(text) - room)
+        more = _attention(model, audio, frames, prompt, text[first : first + room])
+        found = np.concatenate([found, more[:, done + 1 - first :]], axis=1)
+    found = (found - found.mean(1, keepdims=True)) / (found.std(1, keepdims=True) + 1e-9)
+    starts = warping_path(ndimage.median_filter(found.mean(0), (1, MEDIAN_FRAMES)))
+    return np.stack([starts[:-1], starts[1:]], axis=1)
+
+
+def _attention(
     model: WhisperNetwork, audio: Tensor, frames: int, prompt: list[int], text: list[int]
 ) -> np.ndarray:
-    """(tokens, 2): the first of the encoded `audio`'s `frames` for each, and that of the next."""
+    """(heads, tokens + 1, frames)"""
     rows, heads = [*prompt, *text], _alignment_heads(model)
     listening = packed_attention([len(rows)], model.device, [audio.shape[1]], [audio.shape[1]])
     weights = []
@@ -29,10 +46,7 @@ def token_frames(
 
     attend = both(packed_attention([len(rows)], model.device), watched)
     model.decode(model.embed(np.array(rows), np.arange(len(rows))), audio, attend)
-    found = torch.cat(weights).cpu().numpy()
-    found = (found - found.mean(1, keepdims=True)) / (found.std(1, keepdims=True) + 1e-9)
-    starts = warping_path(ndimage.median_filter(found.mean(0), (1, MEDIAN_FRAMES)))
-    return np.stack([starts[:-1], starts[1:]], axis=1)
+    return torch.cat(weights).cpu().numpy()
 
 
 def warping_path(scores: np.ndarray) -> np.ndarray:

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run, seconds, share
-from speechlm.bin.transcribe import FORMATS, add_model_options, check_count, local, open_named, show
+from speechlm.bin.transcribe import FORMATS, add_model_options, check_count, open_named, show
 from speechlm.errors import UserError
 from speechlm.formats import aligned as corpus
 from speechlm.formats.audio.commands import CommandsNotAllowed
+from speechlm.formats.audio.locations import is_url
 from speechlm.formats.listing import AUDIO_SUFFIXES
+from speechlm.models.folder import check_named
 
 logger = logging.getLogger("speechlm.align")
 
@@ -17,9 +19,7 @@ logger = logging.getLogger("speechlm.align")
 def _parser() -> Parser:
     parser = Parser("align", __doc__)
     add_model_options(parser)
-    parser.add_argument(
-        "audio", metavar="AUDIO", type=local, help="a file; or a corpus that `prepare` reads"
-    )
+    parser.add_argument("audio", metavar="AUDIO", help="a file; or a corpus that `prepare` reads")
     parser.add_argument("text", metavar="TEXTFILE", type=Path, nargs="?", help="for a file")
     parser.add_argument("--format", choices=FORMATS, help="default: json, or none with --output")
     parser.add_argument("--output", type=Path, metavar="DIR", help="write a data directory")
@@ -42,6 +42,10 @@ def _parser() -> Parser:
 def main() -> int:
     arguments = _parser().parse()
     form, output = arguments.format or (None if arguments.output else "json"), arguments.output
+    if is_url(arguments.audio):  # Its tables would point to a copy, which needs a lasting place.
+        raise UserError(
+            f"{arguments.audio} is a URL. Fetch it, or a corpus with `speechlm prepare`."
+        )
     if output:
         corpus.check_output(output)
     if arguments.text:
@@ -51,6 +55,7 @@ def main() -> int:
     else:
         items = corpus.items_of(Path(arguments.audio))
     check_count(form, len(items) > 1)
+    check_named(arguments.model)
     model, failed = open_named(arguments), []
     model.transcribe([], language=arguments.language)  # A wrong option is no recording's fault.
 

@@ -2,16 +2,19 @@
 
 import json
 import logging
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 from collections.abc import Iterator
 from itertools import groupby
 from os.path import basename, isdir
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from speechlm.bin.cli import Parser, run
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import is_url
 from speechlm.formats.listing import MANIFEST_NAME
+from speechlm.formats.remote import located
 from speechlm.formats.transcript import Transcript
 from speechlm.models.folder import check_named
 
@@ -21,13 +24,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("speechlm.transcribe")
 
 FORMATS = "text", "srt", "vtt", "json"
-
-
-def local(name: str) -> str:
-    """The type of an argument that names audio. These commands have no folder for downloads."""
-    if is_url(name):
-        raise ArgumentTypeError(f"{name} is a URL. Fetch it, or a corpus with `speechlm prepare`.")
-    return name
 
 
 def _is_corpus(name: str) -> bool:
@@ -41,8 +37,6 @@ def add_model_options(parser: Parser) -> None:
 
 
 def open_named(arguments: Namespace) -> "SpeechLM":
-    check_named(arguments.model)
-
     from speechlm.api import SpeechLM
 
     model = SpeechLM.from_pretrained(arguments.model, precision=arguments.precision)
@@ -71,22 +65,23 @@ def show(name: str, transcript: Transcript | None, form: str | None) -> None:
 
 
 def _transcripts(
-    model: "SpeechLM", names: list[str], options: dict[str, Any]
+    model: "SpeechLM", named: list[tuple[str, str]], options: dict[str, Any]
 ) -> Iterator[tuple[str, str | Transcript | UserError]]:
-    for are_corpora, group in groupby(names, _is_corpus):
+    """`named` holds each name as it was typed, and its path."""
+    for are_corpora, group in groupby(named, lambda one: _is_corpus(one[1])):
+        names, paths = zip(*group, strict=True)
         if are_corpora:
-            for corpus in group:
+            for corpus in paths:
                 yield from model.transcribe_corpus(corpus, **options)
         else:
-            paths = list(group)
-            yield from zip(paths, model.transcribe_each(paths, **options), strict=True)
+            yield from zip(names, model.transcribe_each(list(paths), **options), strict=True)
 
 
 def main() -> int:
     parser = Parser("transcribe", __doc__)
     add_model_options(parser)
     parser.add_argument(
-        "audio", type=local, nargs="+", help="a file, or a corpus that `prepare` reads"
+        "audio", nargs="+", help="the path or URL of a file, or of a corpus that `prepare` reads"
     )
     parser.add_argument(
         "--format", choices=FORMATS, default="text", help="default: the path, a tab and the text"
@@ -94,7 +89,14 @@ def main() -> int:
     parser.add_argument("--beam-size", type=int)
     parser.add_argument("--prompt", help="for Whisper: text that shows how to spell names")
     arguments = parser.parse()
-    check_count(arguments.format, len(arguments.audio) > 1 or _is_corpus(arguments.audio[0]))
+    check_named(arguments.model)
+    with TemporaryDirectory() as downloads:
+        paths = [str(located(n, Path(downloads))) if is_url(n) else n for n in arguments.audio]
+        return _transcribe(arguments, paths)
+
+
+def _transcribe(arguments: Namespace, paths: list[str]) -> int:
+    check_count(arguments.format, len(paths) > 1 or _is_corpus(paths[0]))
     given = {key: vars(arguments)[key] for key in ("beam_size", "language", "prompt")}
     options = {key: value for key, value in given.items() if value is not None}
     options["timed"] = arguments.format != "text"
@@ -102,7 +104,8 @@ def main() -> int:
 
     from speechlm.api import CutOff
 
-    for name, result in _transcripts(model, arguments.audio, options):
+    named = list(zip(arguments.audio, paths, strict=True))
+    for name, result in _transcripts(model, named, options):
         if isinstance(result, UserError):
             logger.error(f"{name}: {result}")
             found, status = result.transcript if isinstance(result, CutOff) else None, 2

@@ -284,7 +284,8 @@ def test_mistakes_are_refused_and_nothing_is_overwritten(model, data, command, t
         command(audit, model, few)
 
 
-def test_transcribe_takes_a_manifest_or_a_shard_but_no_url(model, data, command, tmp_path, capsys):
+def test_transcribe_takes_a_manifest_a_shard_or_a_url(model, data, command, tmp_path, monkeypatch):
+    import fsspec
     import pyarrow.parquet
 
     paths = read_table(data / "wav.scp")
@@ -293,9 +294,17 @@ def test_transcribe_takes_a_manifest_or_a_shard_but_no_url(model, data, command,
     pyarrow.parquet.write_table(pyarrow.table(clips), tmp_path / "b.parquet")
     lines = command(transcribe, model, tmp_path / "a.csv", tmp_path / "b.parquet", status=0)
     assert lines == [["a", SENTENCES[0]], ["b", SENTENCES[1]]]
-    with pytest.raises(SystemExit):
-        command(transcribe, model, "memory://b.parquet")
-    assert "is a URL" in capsys.readouterr().err
+
+    urls = [f"memory://{tmp_path.name}/{name}" for name in ("set/b.parquet", "c d.wav", "set")]
+    fsspec.filesystem("memory").put(str(tmp_path / "b.parquet"), urls[0])
+    fsspec.filesystem("memory").put(paths["u0002"], urls[1])
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    lines = command(transcribe, model, *urls, status=0)
+    assert lines == [["b", SENTENCES[1]], [urls[1], SENTENCES[2]], ["b", SENTENCES[1]]]
+    assert not any(scratch.rglob("*.*"))
+    with pytest.raises(UserError, match="names no file"):
+        command(transcribe, model, f"{urls[1]}.absent")
 
 
 def test_transcribe_prints_the_ids_of_a_directory_for_score(model, data, command, tmp_path):

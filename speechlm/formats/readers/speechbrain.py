@@ -38,18 +38,22 @@ def _converted(manifest: str, given: Iterable[Cells]) -> Iterator[Cells]:
             return recording.rate
 
     @cache
-    def usually_samples() -> bool | None:
-        """Of the rows with a range and a duration; None if there are none."""
-        timed = (row for row in map(_by_name, rows) if _has_range(row) and _duration(row))
-        return next(iter(multimode(map(_counts_samples, timed))), None)
+    def usually_samples(timed: bool) -> bool | None:
+        """Of the rows with a range, and with or without a duration; None if there are none."""
+        ranged = filter(_has_range, map(_by_name, rows))
+        votes = (_counts_samples(row) for row in ranged if bool(_duration(row)) == timed)
+        return max(multimode(votes), default=None)
 
     for cells in rows:
         row = _by_name(cells)
-        known = usually_samples() if _has_range(row) and not _duration(row) else None
+        known, counts_samples = None, _counts_samples(row)
+        if _has_range(row) and not _duration(row):
+            known = usually_samples(True)
+            counts_samples = bool(usually_samples(False) if known is None else known)
         if isinstance(row.get("wav"), dict) and "file" in row["wav"]:
             row |= {"start": 0, "stop": 0} | row["wav"]
             row["wav"] = row.pop("file")
-        elif not (_counts_samples(row) if known is None else known):
+        elif not counts_samples:
             yield cells
             continue
         try:

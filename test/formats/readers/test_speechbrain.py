@@ -97,6 +97,15 @@ def test_a_row_without_a_duration_has_the_unit_of_the_others(
     assert table(out / "segments")["u"] == segment
 
 
+@pytest.mark.parametrize(
+    ("other", "times", "segment"),
+    [("101;1203", "80;280", "a 0.01 0.035"), ("2;4", "0;400", "a 0.0 400.0")],
+)
+def test_rows_that_all_lack_a_duration_have_one_unit(tmp_path, other, times, segment):
+    out = prepared(tmp_path, f"u;;{times}", f"v;;{other}", f"w;;{other}")
+    assert table(out / "segments")["u"] == segment
+
+
 def test_a_grouped_count_that_nothing_confirms_is_listed(tmp_path):
     out = prepared(tmp_path, "plain;;101;1203", "u;;16.000;400.000")
     assert list(table(out / "segments")) == ["plain"]

@@ -122,17 +122,18 @@ def _select(
         # The space between two clips of a turn has no tokens in most tokenizers.
         may_be_empty = task.is_dialogue and part.role != ASSISTANT and part.modality == "text"
         for owner in owners[mine & (~found if may_be_empty else frames == 0)]:
-            reasons[owner] = (part.table, f"{task.name} needs a usable, non-empty entry here")
+            reasons[owner] = (part.file, f"{task.name} needs a usable, non-empty entry here")
         if limit := limits.get(part):
+            why = f"over the {limit} positions of the model behind tokenizers.{part.tokenizer}"
             for owner in owners[mine & (frames > limit)]:
-                reasons[owner] = (part.table, f"over the {limit} positions that the model takes")
+                reasons[owner] = (part.file, why)
 
     def per_example(values: np.ndarray) -> np.ndarray:
         return np.bincount(owners, values, len(ids)).astype(np.int64)
 
     lengths = per_example(rows)
     counts = np.bincount(owners, minlength=len(ids))
-    table = task.targets[-1].table
+    table = task.targets[-1].file
     for owner in np.flatnonzero(per_example(is_target) == 0).tolist():
         reasons[owner] = (table, "the assistant has no turn")
     for owner, end in enumerate(counts.cumsum().tolist() if measure else ()):

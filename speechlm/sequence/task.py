@@ -27,6 +27,11 @@ class Part(NamedTuple):
     tokenizer: str
     role: str
 
+    @property
+    def file(self) -> str:
+        """The user's, from which its table is made."""
+        return datadir.DIALOGUE_FILE if self.table in TURN_TABLES.values() else self.table
+
 
 @dataclass(frozen=True)
 class Task:

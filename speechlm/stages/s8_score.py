@@ -163,7 +163,9 @@ def _training_clips(decoding: Decoding, root: Path) -> list[tuple[str, AudioSour
 def _word_times(decoding: Decoding, root: Path | None) -> dict[str, list[Word]]:
     from speechlm.stages.common.word_times import SetTimes
 
-    times = SetTimes(decoding.config, decoding.use.task, decoding.checked, root or Path())
+    config, use = decoding.config, decoding.use
+    source = Workspace(root, config).data / use.set_name if root else None
+    times = SetTimes(config, use.task, decoding.checked, root or Path(), source)
     times.find()
     return times.read()
 

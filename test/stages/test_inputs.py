@@ -20,7 +20,12 @@ from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
 from speechlm.stages import s2_validate
 from speechlm.stages.common import experiment, pipeline, unsayable
-from speechlm.stages.common.datasets import list_left_out, open_examples, training_data
+from speechlm.stages.common.datasets import (
+    list_left_out,
+    open_examples,
+    tell_of_unused_weights,
+    training_data,
+)
 from speechlm.stages.common.record import begun_config
 from speechlm.stages.common.stamps import REVISIONS
 from speechlm.storage import staged_dir
@@ -396,6 +401,14 @@ def test_a_config_that_does_not_fit_its_sets_is_refused(workdir, setting, messag
     with pytest.raises(UserError, match=message):
         toy.tokenize(workdir, setting)
         training_data(workspace_of(workdir, setting))
+
+
+@pytest.mark.parametrize("name", ["audio", "text"])
+def test_stream_weights_that_have_no_effect_are_named(workdir, caplog, name):
+    toy.tokenize(workdir)
+    workspace = workspace_of(workdir, f"train.stream_weights.{name}=[2]")
+    tell_of_unused_weights(workspace.config, training_data(workspace))
+    assert (f"stream_weights.{name} has no effect" in caplog.text) == (name == "audio")
 
 
 def spoil(workdir, name, key):

@@ -198,6 +198,15 @@ def tell_of_mix(data: TrainingData) -> None:
         )
 
 
+def tell_of_unused_weights(config: Config, data: TrainingData) -> None:
+    """No error, since a recipe's config may be run with fewer of its tasks."""
+    for name in sorted(config.train.stream_weights.keys() - data.vocabulary.predicted):
+        logger.warning(
+            f"train.stream_weights.{name} has no effect, since no task predicts its tokens. "
+            f"Those of {', '.join(sorted(data.vocabulary.predicted))} are predicted."
+        )
+
+
 def list_left_out(data: TrainingData, experiment: Path) -> None:
     """In place of what an earlier start listed, whose data and settings may have been others."""
     rejected = {

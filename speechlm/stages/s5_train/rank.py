@@ -30,7 +30,7 @@ def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
             stack.enter_context(experiment.lock(run.experiment))
             experiment.begin(workspace, run.experiment)
 
-        from speechlm.stages.common.datasets import list_left_out, tell_of_mix, training_data
+        from speechlm.stages.common import datasets
         from speechlm.stages.s5_train.decoding import BestMetric
         from speechlm.stages.s5_train.optional_tables import with_optional_tables
         from speechlm.stages.s5_train.trainer import build_trainer
@@ -50,9 +50,10 @@ def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
                 return True
             if ranks.is_rank_0:
                 note_start(run.experiment, Start(is_cpu()))
-            data, config = training_data(workspace), run.located_config()
-            ranks.on_leader(lambda: list_left_out(data, run.experiment))
-            ranks.on_leader(lambda: tell_of_mix(data))
+            data, config = datasets.training_data(workspace), run.located_config()
+            ranks.on_leader(lambda: datasets.list_left_out(data, run.experiment))
+            ranks.on_leader(lambda: datasets.tell_of_mix(data))
+            ranks.on_leader(lambda: datasets.tell_of_unused_weights(config, data))
             # For the trainer alone. Decoding needs the ids of clips, which these may have joined.
             taught, digests = with_optional_tables(run, data, ranks), workspace.tokenizer_digests()
             if tokens := ranks.on_leader(lambda: take_noted_tokens(run.experiment)):

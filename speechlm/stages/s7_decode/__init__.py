@@ -241,7 +241,7 @@ def _join(decoding: Decoding) -> int:
     def table(wanted: str) -> DiskTable:
         return DiskTable((key, line) for key, line, name in spool if name == wanted)
 
-    listed, target = table(LISTED_FILE), task.targets[-1].table
+    listed, target = table(LISTED_FILE), task.targets[-1].file
     reasons = (Rejection(key, target, why) for key, why in listed.items())
     write_rejections(directory / LISTED_FILE, reasons)
     for name in names - {LISTED_FILE}:

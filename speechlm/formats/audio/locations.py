@@ -122,6 +122,7 @@ def is_shard(path: str) -> bool:
 def in_shard(shard: Path, place: int, size: int) -> str:
     """A byte range of an unpacked tar; or a row and a column of a Parquet file, counted from 0.
 
+    For each later clip of a cell, the column is counted on by the file's number of columns.
     The zeros make locations sort in the order in which they lie.
     """
     return f"{os.path.abspath(shard)}:{place:012}+{size}"

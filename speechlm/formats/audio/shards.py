@@ -8,7 +8,7 @@ import io
 import os
 import threading
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any, cast
@@ -108,6 +108,7 @@ class _Parquet:
     def __init__(self, path: str) -> None:
         self._path, self._file = path, open_parquet(path)
         self._firsts = [0, *accumulate(row_group_sizes(self._file))]
+        self._width = len(self._file.schema_arrow)
         self._cells: Iterator[Any] = iter(())
         self._chunk, self._row, self._cell = (-1, -1), -1, _LOST
 
@@ -116,7 +117,7 @@ class _Parquet:
         self._file.close()
 
     def read(self, row: int, column: int) -> bytes:
-        group = bisect_right(self._firsts, row) - 1
+        group, (clip, column) = bisect_right(self._firsts, row) - 1, divmod(column, self._width)
         if (group, column) != self._chunk or row < self._row:
             self._chunk, self._row = (group, column), self._firsts[group] - 1
             self._cells = self._cells_of(group, column)
@@ -124,7 +125,7 @@ class _Parquet:
             self._row, self._cell = self._row + 1, next(self._cells, _LOST)
         if self._cell is _LOST:
             raise AudioError(f"the shard is damaged or cut off ({self._path}, at row {row + 1})")
-        if not (content := _file_in(self._cell)):
+        if not (content := _file_in(self._cell, clip)):
             raise AudioError(f"the row holds no audio ({self._path}, row {row + 1})")
         return content
 
@@ -152,11 +153,25 @@ def _values(column: Any) -> Iterable[Any]:
     return column
 
 
-def _file_in(cell: Any) -> bytes | None:
-    """Hugging Face stores a file as `bytes`, and decoded audio as `array` and `sampling_rate`."""
-    value = cell.as_py() if hasattr(cell, "as_py") else cell
+def with_clips(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """A Parquet cell with something else for each of its clips, at any depth and in their order.
+
+    Hugging Face stores a file as `bytes`, and decoded audio as `array` and `sampling_rate`.
+    """
+    if isinstance(value, list):
+        return [with_clips(one, replace) for one in value]
     if not isinstance(value, dict):
-        return value if isinstance(value, bytes) else None
+        return replace(value) if isinstance(value, bytes) else value
+    if "bytes" in value or value.keys() >= {"array", "sampling_rate"}:
+        return replace(value)
+    return {key: with_clips(one, replace) for key, one in value.items()}
+
+
+def _file_in(cell: Any, number: int) -> bytes | None:
+    clips: list[Any] = []
+    with_clips(cell.as_py() if hasattr(cell, "as_py") else cell, clips.append)
+    if not isinstance(value := clips[number] if number < len(clips) else None, dict):
+        return value
     if value.get("bytes") or not (value.get("array") and value.get("sampling_rate")):
         return value.get("bytes")
     samples = np.array(value["array"], np.float32)

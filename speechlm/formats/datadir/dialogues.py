@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +17,26 @@ from speechlm.storage import digest, staged
 
 ID_FIELDS = "example_id", "id"
 
+Identified = Iterable[tuple[int, str, Record]]
+"""Each conversation with its line and its id."""
 
-def scan_dialogues(path: Path, root: Path | None = None) -> tuple[DiskTable, dict[str, str]]:
+
+def scan_dialogues(
+    path: Path, root: Path | None = None, records: Identified | None = None
+) -> tuple[DiskTable, dict[str, str]]:
     """The sound dialogues, as rows of (id, turns, line), and why each other one is not."""
-    table, conflicts = unique_rows(_parsed_rows(path, root), lambda row: f"{path}:{row[2]}")
+    rows = _parsed_rows(path, root, identified_records(path) if records is None else records)
+    table, conflicts = unique_rows(rows, lambda row: f"{path}:{row[2]}")
     faults = {key: fault for key, _, _, _, fault in table.rows if fault}
     faults |= conflicts_in(path, conflicts)
     sound = DiskTable((key, turns, line) for key, _, line, turns, _ in table.rows if turns)
     return sound, faults
 
 
-def _parsed_rows(path: Path, root: Path | None) -> Iterator[Row]:
+def _parsed_rows(path: Path, root: Path | None, records: Identified) -> Iterator[Row]:
     """(id, hash of the content, line, turns, fault)"""
     resolver = Resolver.for_index(path.parent, root)
-    for line, key, record in identified_records(path):
+    for line, key, record in records:
         turns, fault = [], ""
         try:
             turns = located(parse_row(record), resolver)
@@ -39,15 +45,17 @@ def _parsed_rows(path: Path, root: Path | None) -> Iterator[Row]:
         yield key, hash(repr(turns or record)), line, turns, fault
 
 
-def identified_records(path: Path) -> Iterator[tuple[int, str, Record]]:
-    """Each with its line and its id. One that is made up differs from those of other files."""
+def identified_records(path: Path) -> Identified:
+    """An id that is made up differs from those of other files."""
     for number, (line, record) in enumerate(records_by_line(path), 1):
-        given = (record[name] for name in ID_FIELDS if isinstance(record.get(name), str | int))
-        if (name := next(given, None)) is None:
-            yield line, f"row{number:06}-{digest(record)[:8]}", record
-        else:
-            words = str(name).replace("\0", " ").lstrip("\ufeff").split()
-            yield line, "_".join(words) or f"line{line}", record
+        yield line, own_id(record, line) or f"row{number:06}-{digest(record)[:8]}", record
+
+
+def own_id(record: Record, line: int) -> str | None:
+    given = (record[name] for name in ID_FIELDS if isinstance(record.get(name), str | int))
+    if (name := next(given, None)) is None:
+        return None
+    return "_".join(str(name).replace("\0", " ").lstrip("\ufeff").split()) or f"line{line}"
 
 
 def located(turns: list[Turn], resolver: Resolver) -> list[Turn]:

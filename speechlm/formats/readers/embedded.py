@@ -1,12 +1,13 @@
 """From the samples of shards that hold their own audio to the rows of a manifest."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.decoding import open_bytes
+from speechlm.formats.datadir.messages import content_fields
 from speechlm.formats.readers.columns import as_text
 from speechlm.formats.readers.entries import as_id
 from speechlm.formats.readers.fields import Cells, match_fields
@@ -15,6 +16,9 @@ from speechlm.formats.spool import Spool, ordered
 # The audio in a shard has been cut already: these say where it came from.
 _OF_THE_SOURCE = "start", "end", "channel"
 _LFS_POINTER = b"version https://git-lfs"
+
+Kind = Literal["samples", "conversations", "audio", "archive", "damaged"]
+"""Of a shard."""
 
 
 class Sample(NamedTuple):
@@ -34,6 +38,16 @@ def lost(shard: Path, cost: str) -> AudioError:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             return AudioError(f"the shard is only Git LFS's pointer ({shard}; run `git lfs pull`)")
     return AudioError(f"the shard is damaged or cut off ({shard}; lost: {cost}; fetch it again)")
+
+
+def is_conversation(names: Iterable[str], lists: Container[str], has_clip: bool) -> bool:
+    """By a sample's fields. As in JSON, one question about one clip is an ordinary sample."""
+    fields = content_fields(dict.fromkeys(names := tuple(names), ""))
+    if not fields or (has_clip and "text" in match_fields(names)):
+        return False
+    if "messages" in fields:
+        return fields["messages"] in lists
+    return not has_clip or "history" in fields
 
 
 def rows_of(samples: Iterable[Sample]) -> Iterator[Cells]:

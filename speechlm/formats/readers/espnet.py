@@ -12,10 +12,11 @@ from speechlm.formats.datadir import DIALOGUE_FILE, may_be_blank, parse_segment
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.json_records import read_records
 from speechlm.formats.readers import lhotse, omniio
+from speechlm.formats.readers.conversations import read_dialogues
 from speechlm.formats.readers.entries import as_id, corpus_of
 from speechlm.formats.readers.fields import entries_of
 from speechlm.formats.readers.json_manifest import json_rows
-from speechlm.formats.readers.kaldi import read_dialogues, read_table_as
+from speechlm.formats.readers.kaldi import read_table_as
 
 _READERS = {
     "audio": ("lhotse_audio", "kaldi_audio", "omniio_audio"),

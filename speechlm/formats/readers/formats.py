@@ -12,6 +12,7 @@ from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir.messages import content_fields
 from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.readers import (
+    conversations,
     espnet,
     json_manifest,
     kaldi,
@@ -95,6 +96,10 @@ def _read_shards(paths: list[Path]) -> Iterable[Entry]:
     return entries_of(rows_of(one for path in paths for one in _shard_reader(path).samples(path)))
 
 
+def _read_conversations(path: Path) -> Corpus:
+    return conversations.read_samples(path, _shard_reader(path).samples(path))
+
+
 def _never(*_: object) -> bool:
     return False
 
@@ -103,7 +108,7 @@ def _never(*_: object) -> bool:
 FORMATS = {
     "kaldi": Format(lambda path, _: path.is_dir(), 0, corpus=kaldi.read_kaldi_dir),
     "espnet": Format(lambda _, record: "data_entry" in record, 0, corpus=espnet.read_dataset_json),
-    "dialogues": Format(_has_conversations, 1, corpus=kaldi.read_dialogues),
+    "dialogues": Format(_has_conversations, 1, corpus=conversations.read_dialogues),
     "index": Format(kaldi.is_index, 4, corpus=kaldi.read_kaldi_index),
     "features": Format(_is_features, None, corpus=_refuse_features),
     "recordings": Format(lhotse.is_recordings, 3, lhotse.read_recordings),
@@ -117,6 +122,7 @@ FORMATS = {
     "unreadable": Format(_never, None, _read_rows),
     # What `kind_of` says of a shard.
     "samples": Format(_never, 5, _read_shards),
+    "conversations": Format(_never, 5, corpus=_read_conversations),
     "audio": Format(_never, None, _read_shards, is_last_resort=True),
     "damaged": Format(_never, None, _read_shards, is_last_resort=True),
     "archive": Format(_never, None, _read_shards),

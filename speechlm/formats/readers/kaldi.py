@@ -1,14 +1,11 @@
 """Kaldi data directories, and a lone index such as FunASR's train_wav.scp."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from speechlm.formats.audio.locations import Resolver
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DERIVED_TABLE, DIALOGUE_FILE, known_modality, table_names
-from speechlm.formats.datadir.dialogues import ID_FIELDS, identified_records, scan_dialogues
-from speechlm.formats.datadir.messages import content_fields
 from speechlm.formats.datadir.tables import (
     REJECTED_FILE,
     Rejection,
@@ -20,8 +17,7 @@ from speechlm.formats.datadir.tables import (
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.json_records import Record
 from speechlm.formats.listing import paths_in
-from speechlm.formats.readers.entries import corpus_of
-from speechlm.formats.readers.fields import Cells, entries_of, match_fields
+from speechlm.formats.readers.conversations import read_dialogues
 from speechlm.formats.readers.names import stem_of, suffix_of
 from speechlm.text_files import note_input, read_lines
 
@@ -45,37 +41,6 @@ def read_table_as(name: str, path: Path, *, resolve: bool = True) -> Corpus:
         values = DiskTable((key, resolver.resolve(value)) for key, value in values.items())
     rejected = [Rejection(key, path.name, why) for key, why in conflicts.items()]
     return Corpus({name: values}, rejected)
-
-
-def read_dialogues(path: Path) -> Corpus:
-    """The dialogues, with their other fields as tables."""
-
-    def rows() -> Iterator[Cells]:
-        for line, key, record in identified_records(path):
-            if key not in faults:
-                names = _other_fields(record)
-                labels = "utt_id", *map(_as_label, names)
-                yield str(path), line, labels, [key, *map(record.get, names)]
-
-    dialogues, faults = scan_dialogues(path)
-    has_labels = any(_other_fields(record) for *_, record in identified_records(path))
-    tables = corpus_of(entries_of(rows())).tables if has_labels else {}
-    rejected = [Rejection(key, path.name, why) for key, why in faults.items()]
-    return Corpus(tables | {DIALOGUE_FILE: dialogues}, rejected)
-
-
-def _other_fields(record: Record) -> list[str]:
-    own = [name for name in ID_FIELDS if name in record][:1]
-    if own == ["example_id"] and "messages" in record:  # ESPnet's
-        return [name for name in record if name not in ("example_id", "messages")]
-    own += content_fields(record).values()
-    return [name for name in record if name not in own]
-
-
-def _as_label(name: str) -> str:
-    """Beside `messages`, a field called `source` or `text` is not the utterance's own."""
-    is_content = match_fields((name,)).keys() - {"speaker", "language", "set"}
-    return f"dialogue {name}" if is_content else name
 
 
 def read_kaldi_dir(directory: Path, *, derived: bool = False, resolve: bool = True) -> Corpus:

@@ -5,22 +5,26 @@ import os
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
 from posixpath import abspath, basename, splitext
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import unquote
 
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import in_shard
-from speechlm.formats.audio.shards import open_parquet, parquet_errors, row_group_sizes
+from speechlm.formats.audio.shards import open_parquet, parquet_errors, row_group_sizes, with_clips
+from speechlm.formats.datadir.messages import content_fields
 from speechlm.formats.readers.columns import log_fates
-from speechlm.formats.readers.embedded import Sample, lost
+from speechlm.formats.readers.embedded import Kind, Sample, is_conversation, lost
 from speechlm.formats.readers.fields import match_fields, usual_names
+from speechlm.storage import digest
 from speechlm.text_files import note_input
 
 _ROWS_AT_ONCE = 512
 _BINARY = "binary", "large_binary", "binary_view"
+_INDEX_COLUMN = "start_byte_offset"
+"""Of omniio's index, which a dataset JSON names."""
 
 
 def _parts(kind: Any) -> list[str]:
@@ -78,13 +82,25 @@ def _audio_columns(schema: Any) -> list[str]:
 
 
 def _has_samples(schema: Any) -> bool:
-    is_index = "start_byte_offset" in schema.names  # omniio's, which a dataset JSON names.
-    return bool(_audio_columns(schema)) and not is_index
+    return bool(_audio_columns(schema)) and _INDEX_COLUMN not in schema.names
 
 
-def kind_of(path: Path) -> Literal["samples", "archive", "damaged"]:
+def _is_list(field: Any) -> bool:
+    return bool(field.type.num_fields) and not _parts(field.type)
+
+
+def _has_conversations(schema: Any) -> bool:
+    lists = [field.name for field in schema if _is_list(field)]
+    clips = content_fields(dict.fromkeys(schema.names, "")).get("audios")
+    has_clip = clips not in lists and bool(_audio_columns(schema))
+    return is_conversation(schema.names, lists, has_clip) and _INDEX_COLUMN not in schema.names
+
+
+def kind_of(path: Path) -> Kind:
     if (schema := _schema(path)) is None:
         return "damaged"
+    if _has_conversations(schema):
+        return "conversations"
     return "samples" if _has_samples(schema) else "archive"
 
 
@@ -93,7 +109,7 @@ def samples(path: Path) -> Iterator[Sample]:
         fault = lost(path, f"all of its {path.stat().st_size:,} bytes")
         yield Sample(str(path), 0, fault, {}, (path.name,))
         return
-    if not _has_samples(schema):
+    if not (_has_samples(schema) or _has_conversations(schema)):
         raise UserError(
             f"{path}: none of the columns {schema.names[:20]} holds one clip a row, "
             f"or its file's name. Call that one of: {usual_names('audio')}. Give each clip of "
@@ -129,45 +145,55 @@ def _may_have_nulls(metadata: Any, column: str) -> bool:
 
 class _Reader:
     def __init__(self, path: Path, file: Any, schema: Any) -> None:
-        self._path, self._file = path, file
-        self._audio = _audio_columns(schema)
+        self._path, self._file, self._names = path, file, schema.names
+        self._audio, self._turns = _audio_columns(schema), list[str]()
+        self._is_chat = _has_conversations(schema)
+        if self._is_chat:
+            self._audio = [name for name in self._audio if _holds_audio(schema.field(name))]
+            content = content_fields(dict.fromkeys(schema.names, "")).values()
+            self._turns = [name for name in content if _is_list(schema.field(name))]
         self._embedded = {
             name: schema.names.index(name)
             for name in self._audio
             if _holds_audio(schema.field(name))
         }
         others = [field for field in schema if field.name not in self._embedded]
-        self._columns = [field.name for field in others if _is_plain(field.type)]
+        self._columns = [f.name for f in others if _is_plain(f.type) or f.name in self._turns]
         # A row without bytes names a file. Only then are they read, to find which rows those are.
         self._columns += [
             name if _may_have_nulls(file.metadata, f"{name}.bytes") else f"{name}.path"
             for name in self._embedded
             if "path" in _parts(schema.field(name).type)
         ]
+        if self._is_chat:  # A row may also have no clip.
+            self._columns += [
+                n for n in self._embedded if "path" not in _parts(schema.field(n).type)
+            ]
         # A second clip may be called `target`, as a transcript may.
         self._renamed = {
             n: f"{n}_audio" for n in self._embedded if match_fields((n,)).keys() - {"audio"}
         }
         self._partitions = _partitions(path)
+        self._digest = digest([path.name, path.stat().st_size, self._partitions])[:8]
         self._labels = _class_labels(schema)
-        dropped = [field.name for field in others if not _is_plain(field.type)]
+        dropped = [field.name for field in others if field.name not in self._columns]
         log_fates(path.name, dict.fromkeys(dropped, "not kept, as it is no text or number"))
 
     def records(self, group: int) -> Iterator[dict[str, Any]]:
         if not self._columns:
             yield from ({} for _ in range(self._file.metadata.row_group(group).num_rows))
             return
-        size = 8 if set(self._columns) & set(self._embedded) else _ROWS_AT_ONCE
+        size = 8 if self._turns or set(self._columns) & set(self._embedded) else _ROWS_AT_ONCE
         for batch in self._file.iter_batches(size, [group], self._columns, use_threads=False):
             yield from batch.to_pylist()
 
     def sample(self, row: int, record: dict[str, Any]) -> Sample:
         name = ""
         for column, number in reversed(self._embedded.items()):
-            cell = record.get(column) or {}
-            name = _as_string(cell.get("path") or "")
-            is_outside = name and "bytes" in cell and not (cell["bytes"] or cell.get("array"))
-            record[column] = name if is_outside else in_shard(self._path, row, number)
+            name, is_null = _name_of(record.get(column)), record.get(column, True) is None
+            own = self._located(record.get(column), row, number)
+            record[column] = "" if is_null and self._is_chat else own
+        record |= {column: self._all_located(record[column], row, column) for column in self._turns}
         cells = json.loads(json.dumps(record, default=_as_string))
         fault = None
         for column, value in record.items():
@@ -176,12 +202,27 @@ class _Reader:
         for column, labels in self._labels.items():
             if isinstance(cells.get(column), int):
                 cells[column] = labels.get(cells[column], "")
-        audio = str(cells.pop(self._audio[0]) or "")
+        audio = str(cells.pop(self._audio[0]) or "") if self._audio else ""
         cells = self._partitions | {self._renamed.get(n, n): cell for n, cell in cells.items()}
         stem = splitext(name if self._embedded else audio)[0]
+        if self._is_chat:  # Many may be about one clip, or about none.
+            stem = f"row{row + 1:06}-{self._digest}"
         return Sample(
             str(self._path), row + 1, fault or audio, cells, (basename(stem),), bool(self._embedded)
         )
+
+    def _located(self, clip: Any, row: int, column: int) -> str:
+        name = _name_of(clip)
+        is_outside = name and "bytes" in clip and not (clip["bytes"] or clip.get("array"))
+        return name if is_outside else in_shard(self._path, row, column)
+
+    def _all_located(self, cell: Any, row: int, column: str) -> Any:
+        numbers = count(self._names.index(column), len(self._names))
+        return with_clips(cell, lambda clip: self._located(clip, row, next(numbers)))
+
+
+def _name_of(clip: Any) -> str:
+    return _as_string(clip.get("path") or "") if isinstance(clip, dict) else ""
 
 
 def _partitions(path: Path) -> dict[str, str]:

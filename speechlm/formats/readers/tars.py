@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from itertools import groupby, islice
 from pathlib import Path
 from posixpath import basename, dirname, splitext
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError
@@ -21,7 +21,7 @@ from speechlm.formats.audio.locations import in_shard
 from speechlm.formats.audio.shards import open_tar
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES
-from speechlm.formats.readers.embedded import Sample, lost
+from speechlm.formats.readers.embedded import Kind, Sample, is_conversation, lost
 from speechlm.formats.spool import key_of, ordered
 from speechlm.text_files import BAD_GZIP, MAX_LINE_CHARACTERS, note_input, parse_json
 
@@ -101,7 +101,7 @@ def _garbled(path: Path) -> AudioError | None:
     return None
 
 
-def kind_of(path: Path) -> Literal["samples", "audio", "archive", "damaged"]:
+def kind_of(path: Path) -> Kind:
     """`samples` have text or JSON beside each clip; an `archive` holds a corpus of its own."""
     with closing(members(path)) as found:  # type: ignore[type-var]
         first = list(islice(found, _MEMBERS_TO_TELL_BY))
@@ -113,7 +113,19 @@ def kind_of(path: Path) -> Literal["samples", "audio", "archive", "damaged"]:
         return "audio"
     folders = {dirname(one.name) for one in clips}
     beside = [one for one in head if _SIDECAR.search(one.name) and dirname(one.name) in folders]
-    return "samples" if clips and 3 * len(beside) >= len(clips) else "archive"
+    if not clips or 3 * len(beside) < len(clips):
+        return "archive"
+    return "conversations" if _has_conversations(beside) else "samples"
+
+
+def _has_conversations(sidecars: list[Member]) -> bool:
+    """By the first sample that can be read."""
+    for key in dict.fromkeys(map(_key, sidecars)):
+        with suppress(UserError):
+            cells = _cells([one for one in sidecars if _key(one) == key], key, set())
+            lists = [name for name, value in cells.items() if isinstance(value, list)]
+            return is_conversation(cells, lists, has_clip=True)
+    return False
 
 
 def _shar_cuts(path: Path) -> bool:
@@ -153,7 +165,7 @@ def samples(path: Path) -> Iterator[Sample]:
             if isinstance(one, AudioError):
                 faults.append(one)
             else:
-                yield one.name.removesuffix(_suffixes(one.name)), number, one
+                yield _key(one), number, one
 
     found = ordered(keyed())  # Plain tar does not keep a sample's files together.
     if faults and (fault := _garbled(path)):
@@ -177,6 +189,10 @@ def samples(path: Path) -> Iterator[Sample]:
     if unread:
         logger.info(f"{path.name}: not kept, as they are no text: {', '.join(sorted(unread)[:8])}")
     yield from (Sample(str(path), 0, fault, {}, (path.name,)) for fault in faults)
+
+
+def _key(member: Member) -> str:
+    return member.name.removesuffix(_suffixes(member.name))
 
 
 def _suffixes(name: str) -> str:

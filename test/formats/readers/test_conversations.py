@@ -4,6 +4,7 @@ import base64
 import csv
 import json
 
+import pyarrow.parquet
 import pytest
 from sample_data import json_lines, save_wav, table, tone, write_files
 
@@ -92,6 +93,97 @@ def test_each_style_gives_the_same_turns_with_their_whitespace(read, tmp_path, s
     assert read(json_lines(rows)) == ([LONG, WRITTEN], [])
     assert [*table(tmp_path / "checked/utt2kind").values()] == ["a", "b"]
     assert read(json.dumps(rows, indent=1), "rows.json") == ([LONG, WRITTEN], [])
+
+
+def write_parquet(path, rows, **options):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, **options)
+
+
+def embedded(path):
+    return {"bytes": path.read_bytes(), "path": "elsewhere.wav"}
+
+
+CLIPS = {
+    "named": lambda path: path.name,
+    "embedded": embedded,
+    "bare": lambda path: path.read_bytes(),
+    "outside": lambda path: {"bytes": None, "path": path.name},
+    "decoded": lambda path: {"array": tone(SECONDS[path.name]).tolist(), "sampling_rate": 8000},
+}
+
+
+@pytest.mark.parametrize("clip", CLIPS)
+@pytest.mark.parametrize("style", ["swift", "sharegpt", "parts"])
+def test_parquet_gives_the_same_turns_however_it_holds_the_clips(read, tmp_path, style, clip):
+    a, b = clips = [CLIPS[clip](tmp_path / name) for name in SECONDS]
+    if style == "parts":
+        parts = [{"audio": a}, {"text": " or "}, {"audio": b}, {"text": "?"}]
+        long, written = ([(role, [{"text": x}]) for role, x in one] for one in (LATER[1:], WRITTEN))
+        first = said(("system", [{"text": SYSTEM[1]}]), ("user", parts), *long)
+        rows = [{"messages": first}, {"messages": said(*written)}]
+    else:
+        rows = styles()[style]
+        rows[0]["audios"] = clips
+    write_parquet(tmp_path / "a.parquet", [{"source": "web"} | row for row in rows])
+    assert read(None, "a.parquet") == ([LONG, WRITTEN], [])
+    assert [*table(tmp_path / "checked/utt2dialogue_source").values()] == ["web", "web"]
+    assert "base64" not in (tmp_path / "data/dialogue.jsonl").read_text()
+
+
+WHO, HEARD = said(("user", "<audio>Who?"), ("assistant", "B")), [("user", "Who?"), LATER[1]]
+
+
+@pytest.mark.parametrize("clip", CLIPS)
+def test_a_parquet_row_may_have_one_clip_or_none(read, tmp_path, clip):
+    rows = [
+        {"audio": CLIPS[clip](tmp_path / "b.wav"), "messages": WHO},
+        {"audio": None, "messages": said(*WRITTEN)},
+        {"audio": None, "messages": WHO},
+    ]
+    write_parquet(tmp_path / "a.parquet", rows)
+    found, (reason,) = read(None, "a.parquet")
+    assert found == [[("user", 0.5), *HEARD], WRITTEN]
+    assert "do not match" in reason and "a.parquet:3" in reason
+
+
+def test_parquet_shards_of_questions_without_clips_are_one_set(read, tmp_path):
+    (tmp_path / "set").mkdir()
+    for number in range(2):
+        rows = [{"instruction": CODE, "input": "", "output": 4, "text": "both"}]
+        write_parquet(tmp_path / f"set/train-{number}-of-2.parquet", rows)
+    assert read(None, "set") == ([WRITTEN, WRITTEN], [])
+
+
+def test_damage_to_a_parquet_file_of_conversations_is_listed(read, tmp_path):
+    rows = [{"messages": WHO, "audios": [embedded(tmp_path / name)]} for name in SECONDS]
+    write_parquet(path := tmp_path / "a.parquet", rows, row_group_size=1)
+    start = pyarrow.parquet.read_metadata(path).row_group(0).column(0).dictionary_page_offset
+    with path.open("r+b") as file:
+        file.seek(start)
+        file.write(b"\xff" * 20)
+    found, (reason,) = read(None, "a.parquet")
+    assert found == [[("user", 0.5), *HEARD]] and "lost: 1 of its 2 rows" in reason
+
+
+def test_a_webdataset_sample_may_be_a_conversation_about_its_clip(read, tmp_path):
+    import webdataset
+
+    with webdataset.TarWriter(str(tmp_path / "a.tar")) as tar:
+        wav = (tmp_path / "b.wav").read_bytes()
+        tar.write({"__key__": "cut", "wav": wav, "json": b'{"messages": ['})
+        tar.write({"__key__": "one", "wav": wav, "json": {"messages": WHO, "audios": ["a.wav"]}})
+        tar.write({"__key__": "none", "json": {"messages": said(*WRITTEN)}})
+    found, (reason,) = read(None, "a.tar")
+    assert found == [[("user", 0.5), *HEARD], WRITTEN] and "cut.json" in reason
+    assert list(table(tmp_path / "checked/dialogue")) == ["none", "one"]
+
+
+def test_messages_beside_a_clips_transcript_are_no_conversation(tmp_path):
+    clip = embedded(save_wav(tmp_path / "a.wav", tone(0.25)))
+    write_parquet(tmp_path / "a.parquet", [{"audio": clip, "text": "yes", "messages": WHO}])
+    prepare(tmp_path / "a.parquet", tmp_path / "data")
+    assert table(tmp_path / "data/text") == {"elsewhere": "yes"}
+    assert not (tmp_path / "data/dialogue.jsonl").exists()
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv"])

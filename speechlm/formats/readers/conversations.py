@@ -1,0 +1,67 @@
+"""Conversations, in a JSON file or in a shard. Their other fields become tables."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from speechlm.errors import UserError
+from speechlm.formats.corpus import Corpus
+from speechlm.formats.datadir import DIALOGUE_FILE
+from speechlm.formats.datadir.dialogues import ID_FIELDS, identified_records, own_id, scan_dialogues
+from speechlm.formats.datadir.messages import content_fields
+from speechlm.formats.datadir.tables import Rejection
+from speechlm.formats.json_records import Record
+from speechlm.formats.readers.embedded import Sample
+from speechlm.formats.readers.entries import as_id, corpus_of
+from speechlm.formats.readers.fields import Cells, entries_of, match_fields
+from speechlm.formats.spool import Row, Spool
+
+
+def read_dialogues(path: Path) -> Corpus:
+    return _corpus(path, Spool(identified_records(path)))
+
+
+def read_samples(path: Path, samples: Iterable[Sample]) -> Corpus:
+    """Of a shard. A sample's clip takes the place of any that its fields name."""
+    lost = []
+
+    def records() -> Iterator[Row]:
+        for _, position, audio, cells, names, _ in samples:
+            key = own_id(cells, position) or as_id(names[-1])
+            if isinstance(audio, UserError):
+                lost.append(Rejection(key, path.name, str(audio)))
+                continue
+            clips = content_fields(cells).get("audios", "audios")
+            yield position, key, cells | ({clips: [audio]} if audio else {})
+
+    corpus = _corpus(path, Spool(records()))
+    corpus.rejected += lost
+    return corpus
+
+
+def _corpus(path: Path, records: Spool) -> Corpus:
+    def rows() -> Iterator[Cells]:
+        for line, key, record in records:
+            if key not in faults:
+                names = _other_fields(record)
+                labels = "utt_id", *map(_as_label, names)
+                yield str(path), line, labels, [key, *map(record.get, names)]
+
+    dialogues, faults = scan_dialogues(path, records=records)
+    has_labels = any(_other_fields(record) for *_, record in records)
+    tables = corpus_of(entries_of(rows())).tables if has_labels else {}
+    rejected = [Rejection(key, path.name, why) for key, why in faults.items()]
+    return Corpus(tables | {DIALOGUE_FILE: dialogues}, rejected)
+
+
+def _other_fields(record: Record) -> list[str]:
+    own = [name for name in ID_FIELDS if name in record][:1]
+    if own == ["example_id"] and "messages" in record:  # ESPnet's
+        return [name for name in record if name not in ("example_id", "messages")]
+    own += content_fields(record).values()
+    return [name for name in record if name not in own]
+
+
+def _as_label(name: str) -> str:
+    """Beside `messages`, a field called `source` or `text` is not the utterance's own."""
+    is_content = match_fields((name,)).keys() - {"speaker", "language", "set"}
+    return f"dialogue {name}" if is_content else name

@@ -50,7 +50,7 @@ setup(
         "peft>=0.19.1",
         "protobuf>=4",
         "psutil>=5.9",
-        "pyarrow>=16",
+        "pyarrow>=21",
         "pystoi>=0.4",
         "pyyaml>=6.0",
         "rapidfuzz>=3.9",

@@ -7,10 +7,12 @@ import base64
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
 from speechlm.errors import UserError
+from speechlm.text_files import parse_json
 
 ROLES = ("system", "user", "assistant")
 MODALITIES = ("text", "audio")
@@ -161,6 +163,7 @@ def parse_row(row: Mapping[str, Any]) -> list[Turn]:
     audios = fields.get("audios") or []
     audios = [_clip(one) for one in (audios if isinstance(audios, list) else [audios])]
     messages = _exchange(fields, len(audios)) if "question" in fields else fields.get("messages")
+    messages = _as_list(messages)
     if isinstance(messages, list) and all(isinstance(one, list) for one in messages):
         return parse_messages(messages)  # ESPnet's other fields are only labels.
     turns = parse_messages(messages, audios)
@@ -170,6 +173,17 @@ def parse_row(row: Mapping[str, Any]) -> list[Turn]:
     if not any(not isinstance(content, str) or content.strip() for content in answers):
         raise UserError("the conversation has no answer (add a turn of the assistant)")
     return turns
+
+
+def _as_list(messages: Any) -> Any:
+    """Tables also hold them as JSON text, or as a list for each of their keys."""
+    if isinstance(messages, str) and messages.lstrip().startswith("["):
+        return parse_json(messages, "the messages")
+    if isinstance(messages, dict) and all(isinstance(one, list) for one in messages.values()):
+        with suppress(ValueError):
+            rows = zip(*messages.values(), strict=True)
+            return [dict(zip(messages, row, strict=True)) for row in rows]
+    return messages
 
 
 def _exchange(fields: Mapping[str, Any], clips: int) -> list[dict[str, Any]]:

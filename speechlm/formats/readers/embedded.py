@@ -1,6 +1,6 @@
 """From the samples of shards that hold their own audio to the rows of a manifest."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -40,14 +40,12 @@ def lost(shard: Path, cost: str) -> AudioError:
     return AudioError(f"the shard is damaged or cut off ({shard}; lost: {cost}; fetch it again)")
 
 
-def is_conversation(names: Iterable[str], lists: Container[str], has_clip: bool) -> bool:
+def is_conversation(names: Iterable[str], has_clip: bool) -> bool:
     """By a sample's fields. As in JSON, one question about one clip is an ordinary sample."""
     fields = content_fields(dict.fromkeys(names := tuple(names), ""))
     if not fields or (has_clip and "text" in match_fields(names)):
         return False
-    if "messages" in fields:
-        return fields["messages"] in lists
-    return not has_clip or "history" in fields
+    return not has_clip or "messages" in fields or "history" in fields
 
 
 def rows_of(samples: Iterable[Sample]) -> Iterator[Cells]:

@@ -14,102 +14,41 @@ from urllib.parse import unquote
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import in_shard
 from speechlm.formats.audio.shards import open_parquet, parquet_errors, row_group_sizes, with_clips
-from speechlm.formats.datadir.messages import content_fields
 from speechlm.formats.readers.columns import log_fates
-from speechlm.formats.readers.embedded import Kind, Sample, is_conversation, lost
+from speechlm.formats.readers.embedded import Kind, Sample, lost
 from speechlm.formats.readers.fields import match_fields, usual_names
+from speechlm.formats.readers.parquet_schema import (
+    audio_columns,
+    class_labels,
+    has_conversations,
+    has_samples,
+    holds_audio,
+    holds_json,
+    is_plain,
+    parts,
+    read_schema,
+    turn_columns,
+    with_json_parsed,
+)
 from speechlm.storage import digest
-from speechlm.text_files import note_input
 
 _ROWS_AT_ONCE = 512
-_BINARY = "binary", "large_binary", "binary_view"
-_INDEX_COLUMN = "start_byte_offset"
-"""Of omniio's index, which a dataset JSON names."""
-
-
-def _parts(kind: Any) -> list[str]:
-    return [part.name for part in kind] if str(kind).startswith("struct") else []
-
-
-def _holds_audio(field: Any) -> bool:
-    parts = set(_parts(field.type))
-    if "bytes" in parts or str(field.type) in _BINARY:
-        return not {"image", "img", "video"} & set(field.name.lower().split("_"))
-    return {"array", "sampling_rate"} <= parts
-
-
-def _is_plain(kind: Any) -> bool:
-    """Not features or pictures, which would fill a table with numbers."""
-    if _parts(kind):
-        return all(_is_plain(part.type) for part in kind)
-    if kind.num_fields:
-        return str(kind.field(0).type) in ("string", "large_string")
-    return "binary" not in str(kind)
-
-
-def _schema(path: Path) -> Any:
-    """None if the file is damaged. Strings that were stored as bare bytes count as strings."""
-    import pyarrow
-
-    note_input(path)
-    try:
-        with open_parquet(path) as file:
-            schema = file.schema_arrow
-            for number, field in enumerate(schema):
-                if str(field.type) in _BINARY and _is_text(file, field.name):
-                    schema = schema.set(number, field.with_type(pyarrow.string()))
-            return schema
-    except parquet_errors():
-        return None
-
-
-def _is_text(file: Any, column: str) -> bool:
-    """By its first few values. Any audio file has a byte 0 or 255, and text has neither."""
-    for group in range(file.num_row_groups):
-        with suppress(*parquet_errors()):
-            for batch in file.iter_batches(8, [group], [column], use_threads=False):
-                if values := b"".join(filter(None, batch.column(0).to_pylist())):
-                    return 0 not in values and 255 not in values
-    return False
-
-
-def _audio_columns(schema: Any) -> list[str]:
-    """The utterance's own first. It is embedded, or else a path."""
-    embedded = [field.name for field in schema if _holds_audio(field)]
-    names = embedded or [field.name for field in schema if _is_plain(field.type)]
-    at = match_fields(tuple(names)).get("audio", [0] if embedded else [])
-    return list(dict.fromkeys([names[first] for first in at[:1]] + embedded))
-
-
-def _has_samples(schema: Any) -> bool:
-    return bool(_audio_columns(schema)) and _INDEX_COLUMN not in schema.names
-
-
-def _is_list(field: Any) -> bool:
-    return bool(field.type.num_fields) and not _parts(field.type)
-
-
-def _has_conversations(schema: Any) -> bool:
-    lists = [field.name for field in schema if _is_list(field)]
-    clips = content_fields(dict.fromkeys(schema.names, "")).get("audios")
-    has_clip = clips not in lists and bool(_audio_columns(schema))
-    return is_conversation(schema.names, lists, has_clip) and _INDEX_COLUMN not in schema.names
 
 
 def kind_of(path: Path) -> Kind:
-    if (schema := _schema(path)) is None:
+    if (schema := read_schema(path)) is None:
         return "damaged"
-    if _has_conversations(schema):
+    if has_conversations(schema):
         return "conversations"
-    return "samples" if _has_samples(schema) else "archive"
+    return "samples" if has_samples(schema) else "archive"
 
 
 def samples(path: Path) -> Iterator[Sample]:
-    if (schema := _schema(path)) is None:
+    if (schema := read_schema(path)) is None:
         fault = lost(path, f"all of its {path.stat().st_size:,} bytes")
         yield Sample(str(path), 0, fault, {}, (path.name,))
         return
-    if not (_has_samples(schema) or _has_conversations(schema)):
+    if not (has_samples(schema) or has_conversations(schema)):
         raise UserError(
             f"{path}: none of the columns {schema.names[:20]} holds one clip a row, "
             f"or its file's name. Call that one of: {usual_names('audio')}. Give each clip of "
@@ -146,36 +85,29 @@ def _may_have_nulls(metadata: Any, column: str) -> bool:
 class _Reader:
     def __init__(self, path: Path, file: Any, schema: Any) -> None:
         self._path, self._file, self._names = path, file, schema.names
-        self._audio, self._turns = _audio_columns(schema), list[str]()
-        self._is_chat = _has_conversations(schema)
-        if self._is_chat:
-            self._audio = [name for name in self._audio if _holds_audio(schema.field(name))]
-            content = content_fields(dict.fromkeys(schema.names, "")).values()
-            self._turns = [name for name in content if _is_list(schema.field(name))]
-        self._embedded = {
-            name: schema.names.index(name)
-            for name in self._audio
-            if _holds_audio(schema.field(name))
-        }
+        self._is_chat, audio = has_conversations(schema), audio_columns(schema)
+        self._embedded = {n: schema.names.index(n) for n in audio if holds_audio(schema.field(n))}
+        # A conversation's paths are among its fields, as in JSON.
+        self._audio = list(self._embedded) if self._is_chat else audio
+        self._turns = turn_columns(schema) if self._is_chat else []
         others = [field for field in schema if field.name not in self._embedded]
-        self._columns = [f.name for f in others if _is_plain(f.type) or f.name in self._turns]
-        # A row without bytes names a file. Only then are they read, to find which rows those are.
-        self._columns += [
-            name if _may_have_nulls(file.metadata, f"{name}.bytes") else f"{name}.path"
-            for name in self._embedded
-            if "path" in _parts(schema.field(name).type)
-        ]
-        if self._is_chat:  # A row may also have no clip.
-            self._columns += [
-                n for n in self._embedded if "path" not in _parts(schema.field(n).type)
-            ]
+        kept = [field for field in others if is_plain(field.type) or field.name in self._turns]
+        self._columns = [field.name for field in kept]
+        self._json = {field.name: field.type for field in kept if holds_json(field.type)}
+        for name in self._embedded:
+            if "path" in parts(schema.field(name).type):
+                # A row without bytes names a file. Only then are they read, to find those rows.
+                is_read = _may_have_nulls(file.metadata, f"{name}.bytes")
+                self._columns.append(name if is_read else f"{name}.path")
+            elif self._is_chat:  # A row may have no clip.
+                self._columns.append(name)
         # A second clip may be called `target`, as a transcript may.
         self._renamed = {
             n: f"{n}_audio" for n in self._embedded if match_fields((n,)).keys() - {"audio"}
         }
         self._partitions = _partitions(path)
         self._digest = digest([path.name, path.stat().st_size, self._partitions])[:8]
-        self._labels = _class_labels(schema)
+        self._labels = class_labels(schema)
         dropped = [field.name for field in others if field.name not in self._columns]
         log_fates(path.name, dict.fromkeys(dropped, "not kept, as it is no text or number"))
 
@@ -196,6 +128,12 @@ class _Reader:
         record |= {column: self._all_located(record[column], row, column) for column in self._turns}
         cells = json.loads(json.dumps(record, default=_as_string))
         fault = None
+        try:
+            for column, kind in self._json.items():
+                place = f"{self._path.name}:{row + 1}, {column!r}"
+                cells[column] = with_json_parsed(cells[column], kind, place)
+        except UserError as error:
+            fault = error
         for column, value in record.items():
             if isinstance(value, bytes) and cells[column].encode() != value:
                 fault = UserError(f"a cell is not UTF-8 text (column {column!r}; convert it)")
@@ -238,16 +176,3 @@ def _partitions(path: Path) -> dict[str, str]:
 def _as_string(value: Any) -> str:
     """Of bytes, a date or a decimal."""
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-
-
-def _class_labels(schema: Any) -> dict[str, dict[int, str]]:
-    """Such a column holds numbers, and the file's metadata their names."""
-    try:
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return {
-            column: dict(enumerate(feature["names"]))
-            for column, feature in features.items()
-            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-        }
-    except (TypeError, KeyError, ValueError, AttributeError):
-        return {}

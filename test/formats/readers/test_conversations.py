@@ -146,6 +146,27 @@ def test_a_parquet_row_may_have_one_clip_or_none(read, tmp_path, clip):
     assert "do not match" in reason and "a.parquet:3" in reason
 
 
+@pytest.mark.parametrize("stored", ["content", "message", "whole", "text", "by key"])
+def test_messages_may_be_stored_as_json_or_by_key(read, tmp_path, stored):
+    messages, string = said(("user", [text(CODE)]), ("assistant", "4")), pyarrow.string()
+    turn = [("role", string), ("content", string)], [("role", string), ("content", pyarrow.json_())]
+    cell, plain, kind = {
+        "content": (
+            [one | {"content": json.dumps(one["content"])} for one in messages],
+            *(pyarrow.list_(pyarrow.struct(fields)) for fields in turn),
+        ),
+        "message": ([*map(json.dumps, messages)], None, pyarrow.list_(pyarrow.json_())),
+        "whole": (json.dumps(messages), None, pyarrow.json_()),
+        "text": (json.dumps(messages), None, None),
+        "by key": ({"role": ["user", "assistant"], "content": [CODE, "4"]}, None, None),
+    }[stored]
+    column = pyarrow.array([cell, None], plain)
+    rows = pyarrow.table({"messages": column.cast(kind or column.type)})
+    pyarrow.parquet.write_table(rows, tmp_path / "a.parquet")
+    found, (reason,) = read(None, "a.parquet")
+    assert found == [WRITTEN] and 'no list of "messages" [a.parquet:2]' in reason
+
+
 def test_parquet_shards_of_questions_without_clips_are_one_set(read, tmp_path):
     (tmp_path / "set").mkdir()
     for number in range(2):

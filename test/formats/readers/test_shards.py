@@ -489,6 +489,18 @@ def test_parquet_columns_become_tables(tmp_path):
     assert not (out / "segments").exists() and not list(out.glob("*embedding*"))
 
 
+def test_a_parquet_column_of_json_gives_its_values(tmp_path):
+    sentences = [json.dumps(TEXTS[KEYS[0]]), "[cut off", json.dumps(TEXTS[KEYS[2]])]
+    columns = {"sentence": sentences, "about": ['{"mood": "calm"}'] * 3}
+    as_json = {name: arrow.array(cells, arrow.json_()) for name, cells in columns.items()}
+    prepare(write_parquet(tmp_path / "a.parquet", KEYS[:3], **as_json), tmp_path / "out")
+    assert list(heard(tmp_path / "out")) == [KEYS[0], KEYS[2]]
+    assert table(tmp_path / "out" / "text")[KEYS[2]] == TEXTS[KEYS[2]]
+    assert table(tmp_path / "out" / "utt2about_mood")[KEYS[0]] == "calm"
+    (listed,) = read_rejections(tmp_path / "out" / "rejected.tsv")
+    assert listed.id == KEYS[1] and "a.parquet:2, 'sentence'" in listed.reason
+
+
 def test_parquet_of_decoded_audio_without_names(tmp_path):
     audio = [{"array": SAMPLES[key], "sampling_rate": RATE} for key in KEYS]
     parquet.write_table(arrow.table({"speech": audio}), tmp_path / "a.parquet")

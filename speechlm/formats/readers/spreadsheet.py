@@ -3,7 +3,7 @@
 import csv
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -36,6 +36,11 @@ def spreadsheet_rows(path: Path) -> Iterator[Cells]:
     if (first := next(read_lines(path), None)) is None:
         return iter(())
     number, line = first
+    if any(_has_messages(_split(line[:10_000], delimiter)) for delimiter in _DELIMITERS):
+        raise UserError(
+            f"{path}:{number}: lists of messages are not read from a CSV or TSV file. Save the "
+            "conversations as JSON lines or Parquet; or rename the column, if it holds none."
+        )
     raise UserError(
         f"{path}:{number}: not a known manifest ({line[:80]!r}). A CSV or TSV file needs "
         f"a header row with an audio column ({usual_names('audio')}) and a text column "
@@ -56,6 +61,10 @@ def _cell(cells: list[str], column: int) -> str:
 
 def _asks(names: tuple[str, ...]) -> bool:
     return "question" in content_fields(dict.fromkeys(names, ""))
+
+
+def _has_messages(names: Iterable[str]) -> bool:
+    return "messages" in content_fields(dict.fromkeys(names, ""))
 
 
 def find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
@@ -85,7 +94,8 @@ def _header_of_labels(path: Path) -> tuple[str, tuple[str, ...], int] | None:
     for place, (number, header) in enumerate(head[: MAX_TITLE_ROWS + 1]):
         for delimiter in _DELIMITERS:
             names = tuple(_split(header[:10_000], delimiter))
-            if len(names) > 1 and (at := match_fields(names).get("audio")):
+            at = match_fields(names).get("audio")
+            if at and len(names) > 1 and not _has_messages(names):
                 rows = [_split(line, delimiter) for _, line in head[place + 1 :]]
                 others = ([cell for n, cell in enumerate(row) if n not in at] for row in rows)
                 sentences = sum(any(len(cell.split()) > 2 for cell in row) for row in others)

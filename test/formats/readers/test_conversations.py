@@ -199,6 +199,12 @@ def test_a_webdataset_sample_may_be_a_conversation_about_its_clip(read, tmp_path
     assert list(table(tmp_path / "checked/dialogue")) == ["none", "one"]
 
 
+@pytest.mark.parametrize("other", ["audio", "source", "id"])
+def test_a_csv_of_messages_is_told_how_to_be_saved(read, other):
+    with pytest.raises(UserError, match=r"a\.csv:1: .*JSON lines or Parquet"):
+        read(f'{other},messages\na.wav,"[[1]]"\n', "a.csv")
+
+
 def test_messages_beside_a_clips_transcript_are_no_conversation(tmp_path):
     clip = embedded(save_wav(tmp_path / "a.wav", tone(0.25)))
     write_parquet(tmp_path / "a.parquet", [{"audio": clip, "text": "yes", "messages": WHO}])

@@ -6,7 +6,7 @@ Nothing here opens a file, so requests from anywhere can be read with it.
 import base64
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
@@ -154,6 +154,10 @@ def content_fields(row: Mapping[str, Any]) -> dict[str, str]:
         found |= {"input": find("input"), "history": find("history")}
     found |= {"system": find("system"), "audios": find("audios", "audio")}
     return {kind: name for kind, name in found.items() if name}
+
+
+def has_messages(names: Iterable[str]) -> bool:
+    return "messages" in content_fields(dict.fromkeys(names, ""))
 
 
 def parse_row(row: Mapping[str, Any]) -> list[Turn]:

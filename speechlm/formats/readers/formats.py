@@ -1,7 +1,7 @@
 """The formats of manifests. A new one is a file beside this one, and a line in `FORMATS`."""
 
 from collections.abc import Callable, Iterable
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import PARQUET, is_shard
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir.messages import content_fields
+from speechlm.formats.datadir.messages import content_fields, has_messages
 from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.readers import (
     conversations,
@@ -27,6 +27,8 @@ from speechlm.formats.readers.fields import Cells, entries_of, match_fields
 from speechlm.formats.readers.names import suffix_of
 from speechlm.formats.readers.nemo_tars import in_tars
 from speechlm.formats.readers.speechbrain import in_seconds
+
+_ROWS_TO_TELL_BY = 100
 
 
 class Format(NamedTuple):
@@ -49,6 +51,9 @@ def _has_conversations(path: Path, record: Record) -> bool:
         return True
     if match_fields(tuple(record)).keys() >= {"audio", "text"}:  # A transcribed clip, with notes.
         return False
+    if not content_fields(record) and ("audios" in record or has_messages(record)):
+        # This row may be the faulty one.
+        return any(content_fields(row) for _, row in islice(read_records(path), _ROWS_TO_TELL_BY))
     if "question" not in content_fields(record):
         return bool(content_fields(record))
     has_audio = False

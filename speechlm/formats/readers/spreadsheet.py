@@ -3,12 +3,12 @@
 import csv
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.datadir.messages import content_fields
+from speechlm.formats.datadir.messages import content_fields, has_messages
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.fields import TIMES, AudioFinder, Cells, match_fields, usual_names
 from speechlm.formats.readers.times import (
@@ -36,7 +36,7 @@ def spreadsheet_rows(path: Path) -> Iterator[Cells]:
     if (first := next(read_lines(path), None)) is None:
         return iter(())
     number, line = first
-    if any(_has_messages(_split(line[:10_000], delimiter)) for delimiter in _DELIMITERS):
+    if any(has_messages(_split(line[:10_000], delimiter)) for delimiter in _DELIMITERS):
         raise UserError(
             f"{path}:{number}: lists of messages are not read from a CSV or TSV file. Save the "
             "conversations as JSON lines or Parquet; or rename the column, if it holds none."
@@ -61,10 +61,6 @@ def _cell(cells: list[str], column: int) -> str:
 
 def _asks(names: tuple[str, ...]) -> bool:
     return "question" in content_fields(dict.fromkeys(names, ""))
-
-
-def _has_messages(names: Iterable[str]) -> bool:
-    return "messages" in content_fields(dict.fromkeys(names, ""))
 
 
 def find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
@@ -95,7 +91,7 @@ def _header_of_labels(path: Path) -> tuple[str, tuple[str, ...], int] | None:
         for delimiter in _DELIMITERS:
             names = tuple(_split(header[:10_000], delimiter))
             at = match_fields(names).get("audio")
-            if at and len(names) > 1 and not _has_messages(names):
+            if at and len(names) > 1 and not has_messages(names):
                 rows = [_split(line, delimiter) for _, line in head[place + 1 :]]
                 others = ([cell for n, cell in enumerate(row) if n not in at] for row in rows)
                 sentences = sum(any(len(cell.split()) > 2 for cell in row) for row in others)

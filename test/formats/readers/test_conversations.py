@@ -205,6 +205,12 @@ def test_a_csv_of_messages_is_told_how_to_be_saved(read, other):
         read(f'{other},messages\na.wav,"[[1]]"\n', "a.csv")
 
 
+@pytest.mark.parametrize("first", [{"messages": None}, {"audios": ["a.wav"]}])
+def test_a_first_row_without_messages_is_listed_like_any_other(read, first):
+    found, (reason,) = read(json_lines([first, {"messages": said(*WRITTEN)}]))
+    assert found == [WRITTEN] and 'no list of "messages" [rows.jsonl:1]' in reason
+
+
 def test_messages_beside_a_clips_transcript_are_no_conversation(tmp_path):
     clip = embedded(save_wav(tmp_path / "a.wav", tone(0.25)))
     write_parquet(tmp_path / "a.parquet", [{"audio": clip, "text": "yes", "messages": WHO}])

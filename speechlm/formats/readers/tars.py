@@ -151,7 +151,7 @@ def audio_by_name(path: Path) -> tuple[DiskTable, AudioError | None]:
 
 def samples(path: Path) -> Iterator[Sample]:
     """One for each clip, with the files that share its name up to the first dot."""
-    if kind_of(path) == "archive":
+    if (kind := kind_of(path)) == "archive":
         raise UserError(
             f"{path} is a tar archive, but no shard: its clips have no text or JSON files of the "
             "same name beside them. Unpack it, and name the folder."
@@ -183,6 +183,12 @@ def samples(path: Path) -> Iterator[Sample]:
                 cells = _cells(mine, stem, unread)
             except UserError as error:
                 audio, cells = error, {}
+            is_shared = len(clips) > 1 and any(splitext(one.name)[0] != stem for one in mine)
+            if kind == "conversations" and is_shared:
+                audio = UserError(
+                    f"a conversation has several clips ({clip.name!r} is one; "
+                    "use Parquet or JSON lines, which tell their order)"
+                )
             names = basename(stem), stem.removeprefix("./").replace("/", "-")
             yield Sample(str(path), number, audio, cells, names)
     if unread:

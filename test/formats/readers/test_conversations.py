@@ -167,6 +167,13 @@ def test_messages_may_be_stored_as_json_or_by_key(read, tmp_path, stored):
     assert found == [WRITTEN] and 'no list of "messages" [a.parquet:2]' in reason
 
 
+def test_a_second_audio_column_is_no_clip_of_the_conversation(read, tmp_path):
+    a, b = (embedded(tmp_path / name) for name in SECONDS)
+    write_parquet(tmp_path / "a.parquet", [{"reply": a, "audio": b, "messages": WHO}])
+    assert read(None, "a.parquet") == ([[("user", 0.5), *HEARD]], [])
+    assert len(table(tmp_path / "checked/reply.scp")) == 1
+
+
 def test_parquet_shards_of_questions_without_clips_are_one_set(read, tmp_path):
     (tmp_path / "set").mkdir()
     for number in range(2):
@@ -194,8 +201,10 @@ def test_a_webdataset_sample_may_be_a_conversation_about_its_clip(read, tmp_path
         tar.write({"__key__": "cut", "wav": wav, "json": b'{"messages": ['})
         tar.write({"__key__": "one", "wav": wav, "json": {"messages": WHO, "audios": ["a.wav"]}})
         tar.write({"__key__": "none", "json": {"messages": said(*WRITTEN)}})
-    found, (reason,) = read(None, "a.tar")
+        tar.write({"__key__": "two", "q.wav": wav, "a.wav": wav, "json": {"messages": WHO}})
+    found, (reason, *of_two) = read(None, "a.tar")
     assert found == [[("user", 0.5), *HEARD], WRITTEN] and "cut.json" in reason
+    assert ["several clips" in one for one in of_two] == [True, True]
     assert list(table(tmp_path / "checked/dialogue")) == ["none", "one"]
 
 

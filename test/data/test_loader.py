@@ -198,4 +198,4 @@ def test_a_dialogue_ends_with_its_last_answer_and_is_listed_if_it_has_none(tmp_p
     roles = [[one.role for one in examples.segments(n)] for n in range(len(examples))]
     assert roles == [["user", "assistant"]] * 2
     [listed] = examples.left_out()
-    assert (listed.id, listed.reason) == ("u0000", "the assistant has no turn")
+    assert listed == ("u0000", "dialogue.jsonl", "the assistant has no turn")

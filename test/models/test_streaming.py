@@ -3,6 +3,7 @@
 import gc
 import re
 import shutil
+from dataclasses import replace
 
 import live
 import numpy as np
@@ -260,6 +261,10 @@ def test_stage_7_writes_what_listen_gives_and_stage_8_reports_its_lag(live_run, 
     assert lag.is_implied(scored) and result["words"] == len(lags)
     expected = np.quantile(lags, [0.5, 0.9], method="inverted_cdf")
     assert [result["lag"], result["lag_90"]] == pytest.approx(expected, abs=0.006)
+
+    untimed = shutil.copytree(inputs.folder, tmp_path / "untimed", ignore=lambda *_: ["utt2times"])
+    with pytest.raises(UserError, match="data/test has no word times"):
+        decoded_set(replace(decoding, checked=untimed), {}, workspace.root).word_times()
 
 
 def test_fine_tuning_starts_from_every_weight_and_decodes_whole_clips(live_run, workdir):

@@ -108,7 +108,7 @@ class _Parquet:
     def __init__(self, path: str) -> None:
         self._path, self._file = path, open_parquet(path)
         self._firsts = [0, *accumulate(row_group_sizes(self._file))]
-        self._width = len(self._file.schema_arrow)
+        self._width = len(self._file.schema_arrow) or 1
         self._cells: Iterator[Any] = iter(())
         self._chunk, self._row, self._cell = (-1, -1), -1, _LOST
 

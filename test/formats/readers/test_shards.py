@@ -489,6 +489,12 @@ def test_parquet_columns_become_tables(tmp_path):
     assert not (out / "segments").exists() and not list(out.glob("*embedding*"))
 
 
+def test_a_parquet_file_that_has_lost_its_columns_counts_as_damaged(tmp_path):
+    prepare(write_parquet(tmp_path / "a.parquet", KEYS[:1]), tmp_path / "out")
+    parquet.write_table(arrow.table({}), tmp_path / "a.parquet")
+    assert "damaged or cut off" in str(heard(tmp_path / "out")[KEYS[0]])
+
+
 def test_a_parquet_column_of_json_gives_its_values(tmp_path):
     sentences = [json.dumps(TEXTS[KEYS[0]]), "[cut off", json.dumps(TEXTS[KEYS[2]])]
     columns = {"sentence": sentences, "about": ['{"mood": "calm"}'] * 3}

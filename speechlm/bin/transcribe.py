@@ -14,7 +14,6 @@ from speechlm.bin.cli import Parser, run
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import is_url
 from speechlm.formats.listing import MANIFEST_NAME
-from speechlm.formats.remote import located
 from speechlm.formats.transcript import Transcript
 from speechlm.models.folder import check_named
 
@@ -91,8 +90,15 @@ def main() -> int:
     arguments = parser.parse()
     check_named(arguments.model)
     with TemporaryDirectory() as downloads:
-        paths = [str(located(n, Path(downloads))) if is_url(n) else n for n in arguments.audio]
-        return _transcribe(arguments, paths)
+        return _transcribe(arguments, [_path_of(name, downloads) for name in arguments.audio])
+
+
+def _path_of(name: str, downloads: str) -> str:
+    if not is_url(name):
+        return name
+    from speechlm.formats.remote import located
+
+    return str(located(name, Path(downloads)))
 
 
 def _transcribe(arguments: Namespace, paths: list[str]) -> int:

@@ -156,8 +156,9 @@ def content_fields(row: Mapping[str, Any]) -> dict[str, str]:
     return {kind: name for kind, name in found.items() if name}
 
 
-def has_messages(names: Iterable[str]) -> bool:
-    return "messages" in content_fields(dict.fromkeys(names, ""))
+def content_columns(names: Iterable[str]) -> dict[str, str]:
+    """`content_fields` by the names alone, whatever the values are."""
+    return content_fields(dict.fromkeys(names, ""))
 
 
 def parse_row(row: Mapping[str, Any]) -> list[Turn]:

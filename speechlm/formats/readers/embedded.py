@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.decoding import open_bytes
-from speechlm.formats.datadir.messages import content_fields
+from speechlm.formats.datadir.messages import content_columns
 from speechlm.formats.readers.columns import as_text
 from speechlm.formats.readers.entries import as_id
 from speechlm.formats.readers.fields import Cells, match_fields
@@ -40,9 +40,9 @@ def lost(shard: Path, cost: str) -> AudioError:
     return AudioError(f"the shard is damaged or cut off ({shard}; lost: {cost}; fetch it again)")
 
 
-def is_conversation(names: Iterable[str], has_clip: bool) -> bool:
+def is_conversation(names: tuple[str, ...], has_clip: bool) -> bool:
     """By a sample's fields. As in JSON, one question about one clip is an ordinary sample."""
-    fields = content_fields(dict.fromkeys(names := tuple(names), ""))
+    fields = content_columns(names)
     if not fields or (has_clip and "text" in match_fields(names)):
         return False
     return not has_clip or "messages" in fields or "history" in fields

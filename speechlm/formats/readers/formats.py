@@ -9,7 +9,7 @@ from typing import NamedTuple
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import PARQUET, is_shard
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir.messages import content_fields, has_messages
+from speechlm.formats.datadir.messages import content_columns, content_fields
 from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.readers import (
     conversations,
@@ -51,7 +51,7 @@ def _has_conversations(path: Path, record: Record) -> bool:
         return True
     if match_fields(tuple(record)).keys() >= {"audio", "text"}:  # A transcribed clip, with notes.
         return False
-    if not content_fields(record) and ("audios" in record or has_messages(record)):
+    if not content_fields(record) and ("audios" in record or "messages" in content_columns(record)):
         # This row may be the faulty one.
         return any(content_fields(row) for _, row in islice(read_records(path), _ROWS_TO_TELL_BY))
     if "question" not in content_fields(record):

@@ -20,11 +20,10 @@ from speechlm.formats.readers.fields import match_fields, usual_names
 from speechlm.formats.readers.parquet_schema import (
     audio_columns,
     class_labels,
-    has_conversations,
-    has_samples,
     holds_audio,
     holds_json,
     is_plain,
+    kind_by_schema,
     parts,
     read_schema,
     turn_columns,
@@ -36,26 +35,23 @@ _ROWS_AT_ONCE = 512
 
 
 def kind_of(path: Path) -> Kind:
-    if (schema := read_schema(path)) is None:
-        return "damaged"
-    if has_conversations(schema):
-        return "conversations"
-    return "samples" if has_samples(schema) else "archive"
+    return kind_by_schema(read_schema(path))
 
 
 def samples(path: Path) -> Iterator[Sample]:
-    if (schema := read_schema(path)) is None:
+    schema = read_schema(path)
+    if (kind := kind_by_schema(schema)) == "damaged":
         fault = lost(path, f"all of its {path.stat().st_size:,} bytes")
         yield Sample(str(path), 0, fault, {}, (path.name,))
         return
-    if not (has_samples(schema) or has_conversations(schema)):
+    if kind == "archive":
         raise UserError(
             f"{path}: none of the columns {schema.names[:20]} holds one clip a row, "
             f"or its file's name. Call that one of: {usual_names('audio')}. Give each clip of "
             "a list its own row. For omniio's index, name the dataset's JSON."
         )
     with open_parquet(path) as file:
-        reader, first, missing = _Reader(path, file, schema), 0, 0
+        reader, first, missing = _Reader(path, file, schema, kind == "conversations"), 0, 0
         for group, size in enumerate(row_group_sizes(file)):
             row, end = first, first + size
             with suppress(*parquet_errors()):
@@ -83,9 +79,9 @@ def _may_have_nulls(metadata: Any, column: str) -> bool:
 
 
 class _Reader:
-    def __init__(self, path: Path, file: Any, schema: Any) -> None:
+    def __init__(self, path: Path, file: Any, schema: Any, is_chat: bool) -> None:
         self._path, self._file, self._names = path, file, schema.names
-        self._is_chat, audio = has_conversations(schema), audio_columns(schema)
+        self._is_chat, audio = is_chat, audio_columns(schema)
         self._embedded = {n: schema.names.index(n) for n in audio if holds_audio(schema.field(n))}
         # A conversation's paths are among its fields, as in JSON.
         self._audio = list(self._embedded) if self._is_chat else audio

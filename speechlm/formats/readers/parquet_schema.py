@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.formats.audio.shards import open_parquet, parquet_errors
-from speechlm.formats.datadir.messages import content_fields
-from speechlm.formats.readers.embedded import is_conversation
+from speechlm.formats.datadir.messages import content_columns
+from speechlm.formats.readers.embedded import Kind, is_conversation
 from speechlm.formats.readers.fields import match_fields
 from speechlm.text_files import note_input, parse_json
 
 _BINARY = "binary", "large_binary", "binary_view"
 _JSON = "extension<arrow.json>"
-_INDEX_COLUMN = "start_byte_offset"
-"""Of omniio's index, which a dataset JSON names."""
 
 
 def parts(kind: Any) -> list[str]:
@@ -71,24 +69,26 @@ def audio_columns(schema: Any) -> list[str]:
     return list(dict.fromkeys([names[first] for first in at[:1]] + embedded))
 
 
-def has_samples(schema: Any) -> bool:
-    return bool(audio_columns(schema)) and _INDEX_COLUMN not in schema.names
-
-
 def _is_list(kind: Any) -> bool:
     return bool(kind.num_fields) and not parts(kind)
 
 
-def has_conversations(schema: Any) -> bool:
+def kind_by_schema(schema: Any) -> Kind:
+    if schema is None:
+        return "damaged"
+    if "start_byte_offset" in schema.names:  # omniio's index, which a dataset JSON names.
+        return "archive"
+    has_audio = bool(audio_columns(schema))
     lists = [field.name for field in schema if _is_list(field.type)]
-    clips = content_fields(dict.fromkeys(schema.names, "")).get("audios")
-    has_clip = clips not in lists and bool(audio_columns(schema))
-    return is_conversation(schema.names, has_clip) and _INDEX_COLUMN not in schema.names
+    has_clip = has_audio and content_columns(schema.names).get("audios") not in lists
+    if is_conversation(tuple(schema.names), has_clip):
+        return "conversations"
+    return "samples" if has_audio else "archive"
 
 
 def turn_columns(schema: Any) -> list[str]:
     """Those of a conversation that are nested, and so may hold clips at any depth."""
-    fields = map(schema.field, content_fields(dict.fromkeys(schema.names, "")).values())
+    fields = map(schema.field, content_columns(schema.names).values())
     return [field.name for field in fields if field.type.num_fields and not holds_audio(field)]
 
 

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.datadir.messages import content_fields, has_messages
+from speechlm.formats.datadir.messages import content_columns
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.fields import TIMES, AudioFinder, Cells, match_fields, usual_names
 from speechlm.formats.readers.times import (
@@ -36,7 +36,7 @@ def spreadsheet_rows(path: Path) -> Iterator[Cells]:
     if (first := next(read_lines(path), None)) is None:
         return iter(())
     number, line = first
-    if any(has_messages(_split(line[:10_000], delimiter)) for delimiter in _DELIMITERS):
+    if any("messages" in content_columns(_split(line[:10_000], one)) for one in _DELIMITERS):
         raise UserError(
             f"{path}:{number}: lists of messages are not read from a CSV or TSV file. Save the "
             "conversations as JSON lines or Parquet; or rename the column, if it holds none."
@@ -60,7 +60,7 @@ def _cell(cells: list[str], column: int) -> str:
 
 
 def _asks(names: tuple[str, ...]) -> bool:
-    return "question" in content_fields(dict.fromkeys(names, ""))
+    return "question" in content_columns(names)
 
 
 def find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
@@ -91,7 +91,7 @@ def _header_of_labels(path: Path) -> tuple[str, tuple[str, ...], int] | None:
         for delimiter in _DELIMITERS:
             names = tuple(_split(header[:10_000], delimiter))
             at = match_fields(names).get("audio")
-            if at and len(names) > 1 and not has_messages(names):
+            if at and len(names) > 1 and "messages" not in content_columns(names):
                 rows = [_split(line, delimiter) for _, line in head[place + 1 :]]
                 others = ([cell for n, cell in enumerate(row) if n not in at] for row in rows)
                 sentences = sum(any(len(cell.split()) > 2 for cell in row) for row in others)

@@ -123,7 +123,7 @@ def _has_conversations(sidecars: list[Member]) -> bool:
     for key in dict.fromkeys(map(_key, sidecars)):
         with suppress(UserError):
             cells = _cells([one for one in sidecars if _key(one) == key], key, set())
-            return is_conversation(cells, has_clip=True)
+            return is_conversation(tuple(cells), has_clip=True)
     return False
 
 

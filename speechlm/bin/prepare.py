@@ -4,6 +4,7 @@ from pathlib import Path
 
 from speechlm.bin.cli import Parser, run, seconds
 from speechlm.formats.prepare import prepare
+from speechlm.formats.readers.field_names import CHOOSABLE, CHOSEN_COLUMNS, ChosenColumns
 from speechlm.formats.readers.subtitles import SEGMENT_SECONDS
 from speechlm.formats.remote import located
 from speechlm.formats.splitting import prepare_sets
@@ -19,6 +20,13 @@ def main() -> None:
         help="write DIR/train, DIR/valid and DIR/test: the corpus's own sets, or seeded ones",
     )
     parser.add_argument("--seed", type=int, default=0, help="for --split (default: 0)")
+    parser.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        metavar="FIELD=NAME",
+        help=f"read the column NAME as one of: {', '.join(CHOOSABLE)}; may be repeated",
+    )
     parser.add_consent_option("do not point out commands in wav.scp; they are copied, never run")
     parser.add_argument(
         "--fetch-urls", action="store_true", help="download the audio that a manifest's URLs name"
@@ -33,6 +41,7 @@ def main() -> None:
         help="the cues of subtitles are merged up to this length (default: %(default)g)",
     )
     args = parser.parse()
+    CHOSEN_COLUMNS.set(ChosenColumns(args.column))
     SEGMENT_SECONDS.set(args.max_seconds)
     store = args.downloads or args.output.absolute().parent / "downloads"
     source, fetch_to = located(args.source, store), store if args.fetch_urls else None

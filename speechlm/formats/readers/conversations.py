@@ -12,7 +12,8 @@ from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.json_records import Record
 from speechlm.formats.readers.embedded import Sample
 from speechlm.formats.readers.entries import as_id, corpus_of
-from speechlm.formats.readers.fields import Cells, entries_of, match_fields
+from speechlm.formats.readers.field_names import match_fields
+from speechlm.formats.readers.fields import Cells, entries_of
 from speechlm.formats.spool import Row, Spool
 
 

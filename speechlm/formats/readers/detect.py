@@ -14,6 +14,7 @@ from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import table_names
 from speechlm.formats.listing import AUDIO_SUFFIXES, files_below, folders_in
 from speechlm.formats.readers.columns import name_alike
+from speechlm.formats.readers.field_names import require_chosen_columns
 from speechlm.formats.readers.folder import read_folders
 from speechlm.formats.readers.formats import FORMATS, format_of
 from speechlm.formats.readers.kaldi import is_kaldi_dir
@@ -269,6 +270,7 @@ class _Reader:
 
     def _finish(self) -> dict[str, Corpus]:
         self._list_the_rest()
+        require_chosen_columns(self._top)
         if self._top.is_dir() and "wav.scp" in self._sets["train"].tables:
             self._name_unused_folders()
         # A tar of audio alone is read through the manifest that points into it.

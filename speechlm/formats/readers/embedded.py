@@ -10,7 +10,8 @@ from speechlm.formats.audio.decoding import open_bytes
 from speechlm.formats.datadir.messages import content_columns
 from speechlm.formats.readers.columns import as_text
 from speechlm.formats.readers.entries import as_id
-from speechlm.formats.readers.fields import Cells, match_fields
+from speechlm.formats.readers.field_names import free_name, match_fields
+from speechlm.formats.readers.fields import Cells
 from speechlm.formats.spool import Spool, ordered
 
 # The audio in a shard has been cut already: these say where it came from.
@@ -57,11 +58,12 @@ def rows_of(samples: Iterable[Sample]) -> Iterator[Cells]:
         return ids.strictly_in_order and all(key for (key,) in ids)
 
     choice = next(filter(tells_apart, range(3)), None)
+    id_name, audio_name = free_name("id"), free_name("audio")
     for _, choices, (shard, position, audio, cells, names, is_cut) in spool:
         key = names[0] if isinstance(audio, UserError) or not audio else ""
         key = key if choice is None else choices[choice] or key
         own_id = _name_of("id", cells) if choice == 0 else None
-        row = {"id": key, "audio": audio}
+        row = {id_name: key, audio_name: audio}
         for name, value in cells.items():
             fields = match_fields((name,))
             is_taken = is_cut and any(field in fields for field in _OF_THE_SOURCE)

@@ -1,11 +1,11 @@
 """From a row with named cells to an `Entry`. JSON keys and spreadsheet columns share the names."""
 
+import logging
 import os
 import re
-from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby, pairwise, product
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,25 +18,13 @@ from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.channels import counted_from_zero, names_no_channels, parse_channel
 from speechlm.formats.readers.columns import as_text, cells_of, log_fates
 from speechlm.formats.readers.entries import Entry
-from speechlm.formats.readers.times import HOW_TO_CONVERT, REFUSED_UNITS, UNITS, plain_name, seconds
+from speechlm.formats.readers.field_names import match_fields, time_in_other_units
+from speechlm.formats.readers.times import HOW_TO_CONVERT, seconds
 from speechlm.formats.spool import Spool, key_of, ordered
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_text
 
-# Compared without case, spaces and punctuation. Where several occur, the earliest here wins.
-_NAMES = {
-    "audio": "audio_filepath audio_path audio_file audio_filename wav_filename wav_path wav_file "
-    "wav audio path file_path file_name file source clip recording",
-    "text": "text sentence transcript transcription target normalized_text raw_text txt wrd words",
-    "text_file": "text_filepath",
-    "id": "utt_id utterance_id id key uid utt segment_id",
-    "speaker": "speaker speaker_id spk spk_id client_id speaker_name",
-    "language": "lang language locale",
-    "start": "offset start start_time begin begin_time",
-    "end": "end end_time stop",
-    "duration": "duration",
-    "channel": "channel channel_id channel_index channel_selector chan",
-    "set": "split set",
-}
+logger = logging.getLogger(__name__)
+
 _FATES = {
     "audio": "wav.scp",
     "text": "text",
@@ -46,40 +34,9 @@ _FATES = {
     "language": "utt2lang",
     "set": MARKS_TABLE,
 }
-TIMES = ("start", "end", "duration")
 
 Cells = tuple[str, int, tuple[str, ...], Sequence[Any]]
 """A manifest, the position of a row in it, and that row's names and values."""
-
-
-def _spellings(field: str, units: tuple[str, ...]) -> Iterator[str]:
-    """Such as `start_ms` and `Start in seconds`."""
-    for choice, joint, unit in product(_NAMES[field].split(), ("", "in"), units):
-        if unit or not joint:
-            yield plain_name(choice) + joint + unit
-
-
-_SPELLINGS = {
-    field: list(_spellings(field, UNITS if field in TIMES else ("",))) for field in _NAMES
-}
-_UNREAD_TIMES = {name: field for field in TIMES for name in _spellings(field, REFUSED_UNITS)}
-
-
-@lru_cache(maxsize=256)
-def match_fields(names: tuple[str, ...]) -> dict[str, list[int]]:
-    """For each field that is there, its positions in `names`: several if a name is repeated."""
-    positions = defaultdict(list)
-    for position, name in enumerate(names):
-        positions[plain_name(name)].append(position)
-    found = {}
-    for field, spellings in _SPELLINGS.items():
-        if spelling := next((name for name in spellings if name in positions), None):
-            found[field] = positions[spelling]
-    return found
-
-
-def usual_names(field: str) -> str:
-    return ", ".join(_NAMES[field].split()[:10])
 
 
 class AudioFinder:
@@ -166,7 +123,7 @@ def entries_of(cells: Iterable[Cells]) -> Iterator[Entry]:
     in_other_units: dict[str, str] = {}
     for names, _ in groupby(names for _, _, names, _ in spool):
         fields |= {names[at[0]]: field for field, at in match_fields(names).items()}
-        in_other_units |= {n: field for n in names if (field := _UNREAD_TIMES.get(plain_name(n)))}
+        in_other_units |= {n: field for n in names if (field := time_in_other_units(n))}
     present = set(fields.values())
     for name, field in in_other_units.items():
         if present.isdisjoint({field} if field == "start" else {"end", "duration"}):
@@ -175,6 +132,8 @@ def entries_of(cells: Iterable[Cells]) -> Iterator[Entry]:
         present.remove("channel")
     fates = {n: _FATES.get(f, "segments, for parts") for n, f in fields.items() if f in present}
     log_fates(f"The columns of {next(map(key_of, spool), '')}", fates)
+    if "audio" in present and present.isdisjoint({"text", "text_file"}):
+        logger.info("None is named like a transcript. If one is that, pass `--column text=NAME`.")
     entries = _entries(spool, present)
     return counted_from_zero(entries) if "channel" in present else entries
 
@@ -190,7 +149,7 @@ def _refuse_if_it_divides(spool: Spool, name: str) -> None:
         if recording == [audio, manifest] and times != [start, time]:
             raise UserError(
                 f"{manifest}:{position}: {name!r} divides a recording, in a unit that is not read. "
-                f"{HOW_TO_CONVERT}, or rename the column to ignore it."
+                f"{HOW_TO_CONVERT}, or ignore it with `--column other={name}`."
             )
 
 

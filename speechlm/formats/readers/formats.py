@@ -23,7 +23,8 @@ from speechlm.formats.readers import (
 )
 from speechlm.formats.readers.embedded import rows_of
 from speechlm.formats.readers.entries import Entry
-from speechlm.formats.readers.fields import Cells, entries_of, match_fields
+from speechlm.formats.readers.field_names import match_fields
+from speechlm.formats.readers.fields import Cells, entries_of
 from speechlm.formats.readers.names import suffix_of
 from speechlm.formats.readers.nemo_tars import in_tars
 from speechlm.formats.readers.speechbrain import in_seconds

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.formats.json_records import Record, read_records
-from speechlm.formats.readers.fields import Cells, match_fields, usual_names
+from speechlm.formats.readers.field_names import how_to_name, match_fields
+from speechlm.formats.readers.fields import Cells
 from speechlm.text_files import read_lines
 
 # Not any bracket: a spreadsheet's title may begin with one.
@@ -36,5 +37,5 @@ def json_rows(path: Path) -> Iterator[Cells]:
     if not has_audio and keys - {"id", "text"}:
         raise UserError(
             f"{path}: none of the keys {sorted(keys)[:20]} names the audio. "
-            f"Call it one of: {usual_names('audio')}."
+            f"Call it one of: {how_to_name('audio')}."
         )

@@ -9,7 +9,8 @@ from posixpath import splitext
 from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.locations import TARS
 from speechlm.formats.listing import paths_in
-from speechlm.formats.readers.fields import Cells, match_fields
+from speechlm.formats.readers.field_names import free_name, match_fields
+from speechlm.formats.readers.fields import Cells
 from speechlm.formats.readers.tars import audio_by_name
 from speechlm.formats.spool import key_of, ordered
 from speechlm.text_files import note_input
@@ -44,7 +45,7 @@ def in_tars(manifest: Path, rows: Iterable[Cells]) -> Iterator[Cells]:
                 absent = AudioError(f"its shard does not hold it ({name!r}, shard {shard[:20]})")
                 found = clips.get(stem) or clips.get(_REPEAT.sub("", stem))
                 row[column] = found or fault or absent
-                row |= {} if "id" in fields else {"id": stem}
+                row |= {} if "id" in fields else {free_name("id"): stem}
             yield place, position, tuple(row), list(row.values())
 
 

@@ -16,7 +16,7 @@ from speechlm.formats.audio.locations import in_shard
 from speechlm.formats.audio.shards import open_parquet, parquet_errors, row_group_sizes, with_clips
 from speechlm.formats.readers.columns import log_fates
 from speechlm.formats.readers.embedded import Kind, Sample, lost
-from speechlm.formats.readers.fields import match_fields, usual_names
+from speechlm.formats.readers.field_names import how_to_name, match_fields
 from speechlm.formats.readers.parquet_schema import (
     audio_columns,
     class_labels,
@@ -47,7 +47,7 @@ def samples(path: Path) -> Iterator[Sample]:
     if kind == "archive":
         raise UserError(
             f"{path}: none of the columns {schema.names[:20]} holds one clip a row, "
-            f"or its file's name. Call that one of: {usual_names('audio')}. Give each clip of "
+            f"or its file's name. Call that one of: {how_to_name('audio')}. Give each clip of "
             "a list its own row. For omniio's index, name the dataset's JSON."
         )
     with open_parquet(path) as file:

@@ -8,7 +8,7 @@ from typing import Any
 from speechlm.formats.audio.shards import open_parquet, parquet_errors
 from speechlm.formats.datadir.messages import content_columns
 from speechlm.formats.readers.embedded import Kind, is_conversation
-from speechlm.formats.readers.fields import match_fields
+from speechlm.formats.readers.field_names import match_fields
 from speechlm.text_files import note_input, parse_json
 
 _BINARY = "binary", "large_binary", "binary_view"

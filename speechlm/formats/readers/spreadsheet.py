@@ -10,7 +10,8 @@ from pathlib import Path
 from speechlm.errors import UserError
 from speechlm.formats.datadir.messages import content_columns
 from speechlm.formats.listing import AUDIO_SUFFIXES
-from speechlm.formats.readers.fields import TIMES, AudioFinder, Cells, match_fields, usual_names
+from speechlm.formats.readers.field_names import TIMES, how_to_name, match_fields
+from speechlm.formats.readers.fields import AudioFinder, Cells
 from speechlm.formats.readers.times import (
     HOW_TO_CONVERT,
     REFUSED_UNITS,
@@ -43,8 +44,8 @@ def spreadsheet_rows(path: Path) -> Iterator[Cells]:
         )
     raise UserError(
         f"{path}:{number}: not a known manifest ({line[:80]!r}). A CSV or TSV file needs "
-        f"a header row with an audio column ({usual_names('audio')}) and a text column "
-        f"({usual_names('text')}), separated by commas, semicolons, tabs or |. Only a table of "
+        f"a header row with an audio column ({how_to_name('audio')}) and a text column "
+        f"({how_to_name('text')}), separated by commas, semicolons, tabs or |. Only a table of "
         "short labels can do without the text."
     )
 

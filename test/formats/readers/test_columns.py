@@ -7,8 +7,10 @@ import logging
 import numpy as np
 import pytest
 from sample_data import json_lines, lhotse_recording, save_wav, table, tone, write_files
+from support import speechlm
 
 from speechlm.errors import UserError
+from speechlm.formats.audio import AudioSource
 from speechlm.formats.audio.loading import load_audio
 from speechlm.formats.corpus import combine
 from speechlm.formats.datadir.sorted_table import SortedAudioTable
@@ -145,3 +147,93 @@ def test_any_cell_that_the_csv_module_writes_is_read(prepared, delimiter, order,
 def test_columns_that_would_give_one_table_are_all_kept(prepared, content, expected):
     tables = {path.name[4:]: table(path)["a"] for path in prepared(content).glob("utt2*")}
     assert tables == expected | {"spk": "a"}
+
+
+ODD_ROWS = [
+    {"take": f"t{n}", "mic": f"{name}.wav", "said": f"I say {name}", "source": f"person{n % 2}"}
+    | {"id": "7", "target": "1", "start_frame": str(n)}
+    for n, name in enumerate("abc")
+]
+ODD_COLUMNS = "id=take", "audio=mic", "text=Said", "speaker=source", "other=id", "other=target"
+
+
+def odd_csv(folder):
+    lines = [",".join(ODD_ROWS[0]), *(",".join(row.values()) for row in ODD_ROWS)]
+    write_files(folder, {"rows.csv": "\n".join(lines)})
+
+
+def odd_json(folder):
+    write_files(folder, {"rows.jsonl": json_lines(ODD_ROWS)})
+
+
+def odd_parquet(folder):
+    import pyarrow.parquet
+
+    rows = [row | {"mic": {"bytes": (folder / row["mic"]).read_bytes()}} for row in ODD_ROWS]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "rows.parquet")
+
+
+def odd_webdataset(folder):
+    import webdataset
+
+    with webdataset.TarWriter(str(folder / "rows.tar")) as tar:
+        for row in ODD_ROWS:
+            audio = (folder / row["mic"]).read_bytes()
+            tar.write({"__key__": row["mic"][0], "wav": audio, "json": row})
+
+
+def with_columns(source, output, *options):
+    return speechlm("prepare", source, output, *(f"--column={option}" for option in options))
+
+
+@pytest.mark.usefixtures("prepared")
+@pytest.mark.parametrize("write", [odd_csv, odd_json, odd_parquet, odd_webdataset])
+def test_the_user_says_which_column_is_which_field(tmp_path, write):
+    write(tmp_path)
+    out = tmp_path / "out"
+    result = with_columns(next(tmp_path.glob("rows.*")), out, *ODD_COLUMNS)
+    assert result.returncode == 0, result.stderr
+    assert table(out / "text") == {"t0": "I say a", "t1": "I say b", "t2": "I say c"}
+    assert table(out / "utt2spk") == {"t0": "person0", "t1": "person1", "t2": "person0"}
+    assert set(table(out / "utt2id").values()) == {"7"}
+    assert set(table(out / "utt2target").values()) == {"1"}
+    clip = load_audio(dict(SortedAudioTable(out, "wav.scp").rows())["t1"], 16000)
+    np.testing.assert_equal(clip, load_audio(AudioSource(str(tmp_path / "b.wav")), 16000))
+
+
+@pytest.mark.usefixtures("prepared")
+def test_a_column_that_is_other_divides_no_recording(tmp_path):
+    write_files(tmp_path, {"m.csv": "id,audio,text,start_frame\nu,a.wav,x,0\nv,a.wav,y,9\n"})
+    refused = with_columns(tmp_path / "m.csv", tmp_path / "out")
+    assert "--column other=start_frame" in refused.stderr
+    assert with_columns(tmp_path / "m.csv", tmp_path / "out", "other=start_frame").returncode == 0
+    assert table(tmp_path / "out" / "utt2start_frame") == {"u": "0", "v": "9"}
+
+
+@pytest.mark.usefixtures("prepared")
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["text=sayd"], "has that column"),
+        (["txt=said"], "Did you mean 'text'?"),
+        (["said"], "FIELD=NAME"),
+        (["text=said", "text=take"], "given twice"),
+        (["text=said", "speaker=SAID"], "given twice"),
+    ],
+)
+def test_a_wrong_choice_of_columns_writes_nothing(tmp_path, options, cause):
+    odd_parquet(tmp_path)
+    result = with_columns(tmp_path / "rows.parquet", tmp_path / "out", *options)
+    assert result.returncode == 2 and cause in result.stderr and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["text_normalized", "tgt_text"])
+def test_the_transcripts_of_libritts_and_fairseq_are_found(prepared, name):
+    output = prepared(json_lines([{"audio": "a.wav", "text_original": "Mr. A", name: "mister a"}]))
+    assert table(output / "text") == {"a": "mister a"}
+
+
+def test_a_manifest_without_a_transcript_tells_how_to_name_one(prepared, caplog):
+    with caplog.at_level(logging.INFO):
+        prepared(json_lines([{"audio": "a.wav", "ref_orig": "what was said"}]))
+    assert "--column text=NAME" in caplog.text

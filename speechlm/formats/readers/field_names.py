@@ -1,0 +1,112 @@
+"""Which column of a manifest is which field: by its usual names, or by the user's choice."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from functools import lru_cache
+from itertools import product
+from pathlib import Path
+
+from speechlm.errors import UserError, suggest
+from speechlm.formats.readers.times import REFUSED_UNITS, UNITS, plain_name
+
+# Compared without case, spaces and punctuation. Where several occur, the earliest here wins.
+_NAMES = {
+    "audio": "audio_filepath audio_path audio_file audio_filename wav_filename wav_path wav_file "
+    "wav audio path file_path file_name file source clip recording",
+    "text": "text sentence transcript transcription target normalized_text raw_text txt wrd words "
+    "text_normalized tgt_text",
+    "text_file": "text_filepath",
+    "id": "utt_id utterance_id id key uid utt segment_id",
+    "speaker": "speaker speaker_id spk spk_id client_id speaker_name",
+    "language": "lang language locale",
+    "start": "offset start start_time begin begin_time",
+    "end": "end end_time stop",
+    "duration": "duration",
+    "channel": "channel channel_id channel_index channel_selector chan",
+    "set": "split set",
+}
+TIMES = ("start", "end", "duration")
+# Not times, whose names also give their unit.
+CHOOSABLE = "audio", "text", "id", "speaker", "language", "channel", "set", "other"
+
+
+def _spellings(field: str, units: tuple[str, ...]) -> Iterator[str]:
+    """Such as `start_ms` and `Start in seconds`."""
+    for choice, joint, unit in product(_NAMES[field].split(), ("", "in"), units):
+        if unit or not joint:
+            yield plain_name(choice) + joint + unit
+
+
+_SPELLINGS = {
+    field: list(_spellings(field, UNITS if field in TIMES else ("",))) for field in _NAMES
+}
+_UNREAD_TIMES = {name: field for field in TIMES for name in _spellings(field, REFUSED_UNITS)}
+
+
+class ChosenColumns:
+    """From options such as `text=caption`. A column that is `other` is no field."""
+
+    def __init__(self, options: Iterable[str] = ()) -> None:
+        self.fields: dict[str, str] = {}
+        self.unmet: dict[str, str] = {}
+        """The options whose column no manifest has had yet. Both are by the plain name."""
+        for option in options:
+            field, _, name = option.partition("=")
+            if not (name := plain_name(name)):
+                raise UserError(f"--column {option}: write FIELD=NAME, such as text=caption.")
+            if field not in CHOOSABLE:
+                raise UserError(f"--column {option}: no such field. {suggest(field, CHOOSABLE)}")
+            if name in self.fields or (field != "other" and field in self.fields.values()):
+                raise UserError(f"--column {option}: its field or column is given twice. Drop one.")
+            self.fields[name], self.unmet[name] = field, option
+
+
+CHOSEN_COLUMNS = ContextVar("chosen_columns", default=ChosenColumns())  # noqa: B039
+
+
+def require_chosen_columns(source: Path) -> None:
+    for option in CHOSEN_COLUMNS.get().unmet.values():
+        raise UserError(
+            f"--column {option}: no table, JSON manifest or shard in {source} has that column. "
+            "Correct its name."
+        )
+
+
+def match_fields(names: tuple[str, ...]) -> dict[str, list[int]]:
+    """For each field that is there, its positions in `names`: several if a name is repeated."""
+    return _match(names, CHOSEN_COLUMNS.get())
+
+
+@lru_cache(maxsize=256)
+def _match(names: tuple[str, ...], chosen: ChosenColumns) -> dict[str, list[int]]:
+    positions = defaultdict(list)
+    for position, name in enumerate(names):
+        positions[plain_name(name)].append(position)
+    found = {}
+    for name, field in chosen.fields.items():
+        if name in positions:
+            found[field] = positions.pop(name)
+            chosen.unmet.pop(name, None)
+    found.pop("other", None)
+    for field, spellings in _SPELLINGS.items():
+        if spelling := next((name for name in spellings if name in positions), None):
+            found.setdefault(field, positions[spelling])
+    return found
+
+
+def time_in_other_units(name: str) -> str | None:
+    """The field of a column such as `start_frame`."""
+    name = plain_name(name)
+    return None if name in CHOSEN_COLUMNS.get().fields else _UNREAD_TIMES.get(name)
+
+
+def free_name(field: str) -> str:
+    """For a column that a reader adds: one that the user has not given another meaning."""
+    names = field, *_NAMES[field].split()
+    return next((n for n in names if plain_name(n) not in CHOSEN_COLUMNS.get().fields), field)
+
+
+def how_to_name(field: str) -> str:
+    usual = ", ".join(_NAMES[field].split()[:10])
+    return f"{usual}; or any other, with `--column {field}=NAME`"

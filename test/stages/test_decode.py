@@ -14,6 +14,7 @@ from speechlm.generate.settings import check_settings
 from speechlm.stages import s7_decode as decode
 from speechlm.stages.common import pipeline
 from speechlm.storage import read_json, write_json
+from speechlm.tokenizers.token_store import TokenStore
 
 SPEECH = f"tokenizers.audio_output={toy.CONFIG['tokenizers']['audio_output']}"
 
@@ -181,6 +182,27 @@ def test_a_voice_that_training_never_saw_speaks_and_is_listed(experiment):
     reasons = {row.id: row.reason for row in read_rejections(experiment.tts / "listed.tsv")}
     assert "never saw its value in utt2spk" in reasons["u0001"]
     assert "u0001" in read_table(experiment.tts / "wav.scp")
+
+
+def test_a_corpus_without_speakers_has_one_voice_in_training_and_in_the_test(experiment):
+    for name in "train", "valid", "test":
+        folder = experiment.workdir / "data" / name
+        speakers = {key: key for key in read_table(folder / "utt2spk")}
+        write_table(folder / "utt2spk", speakers | ({"u0001": "eve"} if name == "test" else {}))
+        (folder / "spk2utt").unlink()
+    experiment.execute([2, 3, 4])
+    shutil.rmtree(experiment.folder)
+    toy.export_untrained(experiment.run())
+    experiment.decode()
+    workspace = experiment.run().workspace()
+    speaker = workspace.train[-1].task.conditions[0]
+    stores = (TokenStore(workspace.tokens_dir(name, speaker)) for name in ("train", "test"))
+    train, test = ({store.read(row).item() for row in range(4)} for store in stores)
+    assert train == test and len(train) == 1
+    listed = read_rejections(experiment.tts / "listed.tsv")
+    assert [row.id for row in listed if "never saw" in row.reason] == ["u0001"]
+    model = SpeechLM.from_pretrained(experiment.folder / "model")
+    assert model.speakers == ["unknown_speaker"]
 
 
 def test_a_conversation_that_cannot_be_scored_is_listed_and_has_no_likelihood(

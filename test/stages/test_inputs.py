@@ -111,6 +111,26 @@ def test_a_mended_stage_is_stale_but_not_for_a_begun_experiment(workdir, monkeyp
     experiment.check_identity(run.workspace(), run.experiment)
 
 
+def test_an_earlier_releases_experiment_keeps_a_label_for_each_unknown_speaker(
+    workdir, monkeypatch
+):
+    def labels(run):
+        pipeline.execute(run, 3)
+        return json.loads((run.workspace().tokenizer_dir("label") / "labels.json").read_text())
+
+    ids = sorted(read_table(workdir / "data/train/text"))
+    write_table(workdir / "data/train/utt2spk", {key: key for key in ids})
+    (workdir / "data/train/spk2utt").unlink()
+    with monkeypatch.context() as patch:
+        patch.setitem(REVISIONS, "train", 1)
+        run = begin(workdir, "data.mix=[tts]")
+    assert labels(replace(run, experiment=workdir / "exp/new")) == ["unknown_speaker"]
+    assert labels(run) == ids
+    shutil.rmtree(workdir / "dump/tokenizers")
+    assert labels(run) == ids
+    experiment.check_identity(run.workspace(), run.experiment)
+
+
 def test_a_begun_experiments_lost_tokenizer_is_made_from_the_data_it_began_with(
     workdir, monkeypatch
 ):

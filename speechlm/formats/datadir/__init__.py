@@ -21,6 +21,8 @@ DIALOGUE_FILE = "dialogue.jsonl"
 TURNS_TABLE, TEXT_TURNS, AUDIO_TURNS = "dialogue", "dialogue_text", "dialogue.scp"
 MARKS_TABLE = "utt2split"
 """The set that a manifest gives for each utterance."""
+UNKNOWN_SPEAKER = "unknown_speaker"
+"""The one label of all utterances whose speaker in utt2spk is their own id."""
 DERIVED_TABLE = re.compile(r"(feats|cmvn|vad)\.scp|(utt|reco)2(dur|num_\w+)")
 
 _NAMES: dict[Modality, str] = {

@@ -14,6 +14,7 @@ from speechlm.config.score import reference_tables
 from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.config.train import lengthened
 from speechlm.errors import UserError, reworded, suggest
+from speechlm.formats.datadir import UNKNOWN_SPEAKER
 from speechlm.models.folder import ModelFolder, plugin_classes
 from speechlm.registry import TOKENIZERS
 from speechlm.sequence.task import TURNS_TABLE, Part, tokenizers_of_tasks
@@ -219,6 +220,10 @@ class Workspace(Uses):
         folder = source and ModelFolder.open(source).tokenizer_dir(name)
         return folder if folder and folder.is_dir() else None
 
+    def joins_unknown_speakers(self, table: str) -> bool:
+        """An experiment of an earlier revision has a label for each of their utterances."""
+        return table == "utt2spk" and self.revision("train") > 1
+
     def revision(self, stage: str) -> int:
         return self.kept.revisions.get(stage, 1) if self.kept else REVISIONS[stage]
 
@@ -240,6 +245,8 @@ class Workspace(Uses):
             others.append(code)
         if instructions := self.instructions_for(name):
             others.append(instructions)
+        if any(self.joins_unknown_speakers(table) for _, table in sources):
+            others.append(UNKNOWN_SPEAKER)
         old = parent / f"{name}-{digest([old_settings(config), tables])}"
         stored = None if any(others) else read_stamp(old, HEADER).get("config")
         if stored and from_plain(type(config), stored, stored=True) == config:

@@ -15,6 +15,7 @@ from speechlm.config.score import reference_tables
 from speechlm.errors import UserError
 from speechlm.formats.audio import write_wav
 from speechlm.formats.audio.loading import load_validated
+from speechlm.formats.datadir import UNKNOWN_SPEAKER
 from speechlm.formats.datadir.tables import LISTED_FILE, REJECTED_FILE, read_rejections
 from speechlm.generate.request import Request
 from speechlm.models.decoder import Decoder
@@ -126,14 +127,19 @@ class ShardDecoder:
                 raise Undecodable(
                     f"too short to decode ({seconds:.3f} s; the least is {SHORTEST_SECONDS})"
                 )
-            unknown = self.decoder.vocabulary.spaces[part.tokenizer].unknown
-            if part.modality == "label" and (segment.tokens == unknown).any():
+            if part.modality == "label" and self._is_unseen(part, utterance, segment.tokens):
                 tables[LISTED_FILE][utterance] = f"training never saw its value in {part.table}"
         seed = [self._settings.seed, zlib.crc32(utterance.encode())]
         given = self.decoder.test_start(self.task, partial(self._reference, utterance), seed)
         targets = [part.tokenizer for part, _ in parts[known:]]
         language = self.inputs.language or self._languages.get(utterance)
         return Request(segments, targets, seed, given, language)
+
+    def _is_unseen(self, part: Part, utterance: str, label: np.ndarray) -> bool:
+        tokenizer = self.decoder.tokenizer(part.tokenizer)
+        if UNKNOWN_SPEAKER in tokenizer.labels and tokenizer.decode(label) == UNKNOWN_SPEAKER:
+            return self.inputs.table(part.table)[utterance] not in (utterance, UNKNOWN_SPEAKER)
+        return bool((label == tokenizer.space.unknown).any())
 
     def _write_outputs(self, utterance: str, request: Request, tables: Tables) -> None:
         parts = [part for part, _ in self._parts(utterance)][-len(request.targets) :]

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from speechlm.config.tokenizers import TokenizerConfig
+from speechlm.formats.datadir import UNKNOWN_SPEAKER
 from speechlm.registry import register
 from speechlm.storage import read_json, write_json
 from speechlm.tokenizers.base import Texts, Tokenizer, TokenSpace
@@ -29,6 +30,7 @@ class LabelTokenizer(Tokenizer):
     def __init__(self, config: LabelConfig, directory: Path) -> None:
         self.labels: list[str] = read_json(directory / LABELS)
         self._ids = {label: number for number, label in enumerate(self.labels, UNKNOWN + 1)}
+        self._other = self._ids.get(UNKNOWN_SPEAKER, UNKNOWN)
         self.space = TokenSpace(
             modality="label", streams=1, codebook_size=len(self.labels) + 1, unknown=UNKNOWN
         )
@@ -43,7 +45,7 @@ class LabelTokenizer(Tokenizer):
         write_json(directory / LABELS, labels + sorted(set(data).difference(labels)))
 
     def encode(self, value: str) -> np.ndarray:
-        return one_stream([self._ids.get(value, UNKNOWN)])
+        return one_stream([self._ids.get(value, self._other)])
 
     def decode(self, tokens: np.ndarray) -> str:
         return " ".join(self.labels[token - 1] for token in tokens[:, 0] if token != UNKNOWN)

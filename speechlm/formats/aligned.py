@@ -60,10 +60,9 @@ class Utterance(NamedTuple):
 
 def item_of(audio: str, transcript: Path) -> Item:
     """Of subtitles, only the words count."""
-    if transcript.suffix.lower() in subtitles.SUFFIXES:
+    text = read_text(transcript, MAX_LINE_CHARACTERS)
+    if subtitles.holds_cues(transcript, text):
         text = subtitles.plain_text(transcript)
-    else:
-        text = read_text(transcript, MAX_LINE_CHARACTERS)
     if not text.strip():
         raise UserError(f"{transcript} holds no text. Name the recording's transcript.")
     if not os.path.isfile(audio):

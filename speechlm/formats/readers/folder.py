@@ -1,6 +1,7 @@
 """A folder of recordings, with their transcripts in text files, subtitles or lists."""
 
 import logging
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -29,9 +30,12 @@ _LISTS = ".trans.txt", "transcripts.txt", "transcriptions.txt", "transcript.txt"
 _NO_TRANSCRIPTS = "readme.txt", "license.txt", "licence.txt", ".original.txt"
 # As in talk.en-US.vtt, which is for talk.mp4.
 _LANGUAGE = re.compile(r"\.[a-z]{2,3}([-_]\w+)*$", re.IGNORECASE)
+# A clock's time, or two numbers before a word, as in the alignments of HTK and Festival.
+_TIMED = re.compile(r"\s*([\[(]?\d{1,2}:\d\d\b|(\d+(\.\d+)?\s+){2}[^\W\d])")
+# It begins with its first and last sample, at 16 kHz.
+_TIMIT = re.compile(r"\d{1,6} (\d{4,7}) (\D.*)")
 
-
-_Utterance = tuple[AudioSource, str]
+_Utterance = tuple[AudioSource, str | None]
 
 
 class _Transcript(NamedTuple):
@@ -42,11 +46,30 @@ class _Transcript(NamedTuple):
     line: str | None = None
     """The text, if the file is a list."""
 
-    def utterances(self, clip: str, rejected: list[Rejection]) -> list[_Utterance]:
-        if self.path.lower().endswith(subtitles.SUFFIXES):
-            return subtitles.read_subtitles(Path(self.path), clip, rejected)
-        text = read_text(Path(self.path), MAX_LINE_CHARACTERS) if self.line is None else self.line
+    def utterances(self, clip: str, rejected: list[Rejection]) -> Sequence[_Utterance]:
+        if self.line is not None:
+            return [(AudioSource(clip), self.line)]
+        text = read_text(path := Path(self.path), MAX_LINE_CHARACTERS)
+        if subtitles.holds_cues(path, text):
+            return subtitles.read_subtitles(path, clip, rejected)
+        if line := _first_timed_line(text):
+            reason = (
+                f"the transcript has times that are not read ({path}:{line}; remove them, or "
+                "save it as .srt, .vtt or Audacity's labels)"
+            )
+            rejected.append(Rejection(as_id(splitext(basename(clip))[0]), path.name, reason))
+            return [(AudioSource(clip), None)]
+        timit = _TIMIT.fullmatch(text.strip())
+        if timit and math.isclose(int(timit[1]) / 16000, subtitles.seconds_of(clip), rel_tol=0.2):
+            text = timit[2]
         return [(AudioSource(clip), text)]
+
+
+def _first_timed_line(text: str) -> int | None:
+    """Its number, if half of the lines have times: they would be learnt as words."""
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    timed = [number for number, line in lines.items() if _TIMED.match(line)]
+    return timed[0] if len(timed) > 1 and 2 * len(timed) >= len(lines) else None
 
 
 def read_folders(folders: list[Path], skip: Callable[[str], bool]) -> Corpus:

@@ -1,4 +1,4 @@
-"""SubRip and WebVTT files as transcripts: their cues, merged into segments of a recording."""
+"""Subtitles and labels as transcripts: their cues, merged into segments of a recording."""
 
 import html
 import math
@@ -25,6 +25,11 @@ INSTANT_SECONDS = 0.05
 _TIME = r"(?:(\d{1,4}):)?(\d{1,2}):(\d{1,2})(?:[.,](\d{1,6}))?"
 _TIMING = re.compile(rf"{_TIME}\s*-+>\s*{_TIME}(?:\s.*)?")
 _MEANT_AS_TIMING = re.compile(r"-?\d+:\S*\s*-+>")
+# Cues of one line: Audacity's labels, and what Whisper prints.
+_LABEL = re.compile(r"(\d{1,6}(?:[.,]\d+)?)\t(\d{1,6}(?:[.,]\d+)?)(?:\t(.*))?")
+_PRINTED = re.compile(rf"\[({_TIME}\s*-->\s*{_TIME})\](?P<words>.*)")
+_START = re.compile(rf"WEBVTT|\[?{_TIME}\s*-+>|\d+[.,]\d+\t\d+[.,]\d+(\t|$)")
+_FREQUENCIES = "\\\t"  # Of the label above.
 _NO_CUE = re.compile(r"(WEBVTT|NOTE|STYLE|REGION)(\s|$)")
 _MARKUP = re.compile(r"<rt>[^<]*|</?[a-zA-Z][^<>]*>|<\d[\d:.]*>|\{\\[^{}]*\}|\{/?[biu]\}")
 _UNSPOKEN = re.compile(r"\[[^\[\]]*\]|^\([^()]*\)$|^(-|>>)\s+|[♪♫\u2060\u200b\u200e\u200f]")
@@ -37,6 +42,12 @@ class Cue(NamedTuple):
     lines: list[str]
 
 
+def holds_cues(path: Path, text: str) -> bool:
+    """Subtitles are also saved as .txt."""
+    head = map(str.strip, text.lstrip().split("\n", 4)[:4])
+    return path.suffix.lower() in SUFFIXES or any(map(_START.match, head))
+
+
 def read_subtitles(
     path: Path, clip: str, rejected: list[Rejection]
 ) -> list[tuple[AudioSource, str]]:
@@ -47,7 +58,7 @@ def read_subtitles(
         key = as_id(f"{path.name}-line{line}")
         rejected.append(Rejection(key, path.name, f"{reason} ({path}:{line})"))
 
-    cues, seconds = _in_order(path), _seconds_of(clip)
+    cues, seconds = _in_order(path), seconds_of(clip)
     if not cues:
         reject(1, "the file holds no cue with words, as `00:00:01,000 --> 00:00:02,500` begins one")
     runs: list[list[Cue]] = [[]]
@@ -78,7 +89,7 @@ def _in_order(path: Path) -> list[Cue]:
     return _unrolled(sorted(once.values(), key=lambda cue: (cue.start, cue.line)))
 
 
-def _seconds_of(clip: str) -> float:
+def seconds_of(clip: str) -> float:
     """Without end if it cannot be read, which stage 2 reports."""
     from speechlm.formats.audio.decoding import open_recording
 
@@ -92,18 +103,23 @@ def _seconds_of(clip: str) -> float:
 
 def _cues(path: Path) -> Iterator[Cue]:
     """Blank lines and numbers are often missing or doubled, so the times alone part the cues."""
-    stripped = ((number, line.strip()) for number, line in read_raw_lines(path))
+    numbered = read_raw_lines(path)
+    stripped = ((n, line.strip()) for n, line in numbered if not line.startswith(_FREQUENCIES))
     blocks = (
         list(own) for has_text, own in groupby(stripped, lambda row: bool(row[1])) if has_text
     )
     is_vtt, cues = path.suffix.lower() == ".vtt", list[Cue]()
     for block in blocks:
+        is_vtt = is_vtt or block[0][1].startswith("WEBVTT")
         timings = [n for n, (_, line) in enumerate(block) if _MEANT_AS_TIMING.match(line)]
         if is_vtt and not timings and _NO_CUE.match(block[0][1]):
             continue
         for place, (number, line) in enumerate(block):
             if place in timings:
                 cues.append(Cue(*_times(line), number, []))
+                continue
+            if cue := _cue_of_line(number, line):
+                cues.append(cue)
                 continue
             is_name = place + 1 in timings and (not place or line.isdecimal())
             if cues and not is_name and not (len(block) == 1 and line == str(len(cues) + 1)):
@@ -114,6 +130,15 @@ def _cues(path: Path) -> Iterator[Cue]:
         )
         lines = (" ".join(_UNSPOKEN.sub("", line.strip()).split()) for line in plain.split("\n"))
         yield cue._replace(lines=list(filter(None, lines)))
+
+
+def _cue_of_line(number: int, line: str) -> Cue | None:
+    if label := _LABEL.fullmatch(line):
+        start, end = (round(float(time.replace(",", ".")), 3) for time in label.group(1, 2))
+        return Cue(start, end, number, [label[3] or ""])
+    if printed := _PRINTED.fullmatch(line):
+        return Cue(*_times(printed[1]), number, [printed["words"]])
+    return None
 
 
 def _times(line: str) -> tuple[float, float]:

@@ -10,6 +10,7 @@ from sample_data import write_files
 from speechlm.bin import prepare
 from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import read_rejections, read_table
+from speechlm.formats.readers.detect import read_corpus
 from speechlm.formats.readers.subtitles import SEGMENT_SECONDS
 from speechlm.formats.splitting import prepare_sets
 
@@ -73,6 +74,12 @@ FILES = {
     "unordered.srt": srt(CUES[::-1] + CUES[:2]),
     "overlapping.srt": srt([(start, end + 0.7 * (end < 26), text) for start, end, text in CUES]),
     "music.srt": srt([*CUES, (27, 29, "♪ [Music] ♪")]),
+    "subrip.txt": srt(CUES),
+    "webvtt.txt": vtt(CUES),
+    "audacity.txt": "".join(f"{start:f}\t{end:f}\t{text}\n" for start, end, text in CUES),
+    "spectral.txt": "".join(f"{a:f}\t{b:f}\t{text}\r\n\\\t80.0\t900.0\r\n" for a, b, text in CUES),
+    "edited.txt": "1,0\t4,0\tone & two\n" + "".join("{}\t{}\t{}\n".format(*c) for c in CUES[1:]),
+    "whisper.txt": "".join(f"[00:{a:06.3f} --> 00:{b:06.3f}]  {text}\n" for a, b, text in CUES),
     "rolling.en.vtt": vtt(rolling()),
     "growing.srt": srt(
         [
@@ -108,6 +115,47 @@ def prepared(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", FILES)
 def test_untidy_subtitles_give_the_segments_of_clean_ones(prepared, name):
     assert prepared(name, FILES[name]) == (SEGMENTS, [])
+
+
+def test_a_label_at_a_point_is_listed(prepared):
+    found, listed = prepared("a.txt", "1.000000\t2.000000\tyes\n5.000000\t5.000000\tno\n")
+    assert found == [(1, 2, "yes")] and len(listed) == 1 and "a.txt:2" in listed[0]
+
+
+def texts_of(tmp_path, name, text):
+    for clip in "ab":
+        soundfile.write(tmp_path / f"{clip}.wav", np.zeros(32_000), 16_000)
+    corpus = read_corpus(write_files(tmp_path, {name: text, "b.txt": "plain"}))
+    return dict(corpus.tables["text"]), corpus.rejected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "line"),
+    [
+        ("a.lab", "0 1250000 sil\n1250000 2000000 sh\n", 1),
+        ("a.lab", "separator ;\n#\n0.21 125 pau\n0.30 125 ao\n", 3),
+        ("a.txt", "0:00\nhello there\n0:01\nand welcome\n", 1),
+        ("a.txt", "Interview\n\n[00:00:01] hello\n[00:00:02] again\n", 3),
+    ],
+)
+def test_times_of_another_kind_are_listed_and_never_become_words(tmp_path, name, text, line):
+    texts, (listed,) = texts_of(tmp_path, name, text)
+    assert texts == {"b": "plain"} and listed.id == "a" and f"{name}:{line};" in listed.reason
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("0 31949 She had it.\n", "She had it."),  # TIMIT's.
+        ("0 8000 help line", None),
+        ("1 2 3\n4 5 6", None),
+        ("1.5 2.5 litres", None),
+        ("10:30 is fine\nfor me", None),
+    ],
+)
+def test_numbers_stay_unless_they_count_the_clips_samples(tmp_path, text, words):
+    expected = {"a": words or " ".join(text.split()), "b": "plain"}
+    assert texts_of(tmp_path, "a.TXT", text) == (expected, [])
 
 
 def test_a_cue_within_another_stays_in_its_segment(prepared):

@@ -106,7 +106,7 @@ def _table_name(word: str, table: Mapping[str, str]) -> str:
     if _holds_audio(table) and word != "wav" and known_modality(f"{word}.scp"):
         return f"{word}.scp"
     is_text = _TEXT.fullmatch(word) or (
-        not _LABEL.fullmatch(word) and any(map(_is_prose, table.values()))
+        not _LABEL.fullmatch(word) and any(map(is_prose, table.values()))
     )
     kind, prefix = ("text", "text.") if is_text else ("label", "utt2")
     name = prefix + word
@@ -124,7 +124,7 @@ def _holds_audio(table: Mapping[str, str]) -> bool:
     )
 
 
-def _is_prose(value: str) -> bool:
+def is_prose(value: str) -> bool:
     return len(value.split(None, 2)) > 2 or (len(value) > 10 and not value.isascii())
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cached_property
@@ -34,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 _PERTURBED = {"sp", "hires", "rvb"}
 _SUPERSEDED = {"old", "bak", "backup", "copy", "orig", "raw", "unfiltered", "tmp", "local"}
-_COMMON_VOICE_LISTS = "validated.tsv", "invalidated.tsv", "other.tsv"
+_COMMON_VOICE_LISTS = re.compile(r"(.*/)?((in)?validated|other)(\.tsv|[-/][^/]*\.parquet)")
 
 
 def read_corpus(source: Path, outputs: Collection[Path] = ()) -> Corpus:
@@ -191,7 +192,8 @@ class _Reader:
                 _require_readable(first)
                 raise UserError(
                     f"{self._top} holds {len(first)} data sets ({_names(first)}). Name one of "
-                    "them; or call them train, valid and test, and use --split."
+                    "them, or its folder; list several in data.corpora; or call them train, valid "
+                    "and test, and use --split."
                 )
             if len(first) > 1:
                 logger.info(f"Read as one set: {_names(first)}")
@@ -223,6 +225,8 @@ class _Reader:
 
     def _take(self, role: str, first: list[Source], sources: list[Source]) -> None:
         """`first` make the set, and the rest of `sources` add what is new in them."""
+        if first[0].format == "samples":  # Only so are their copies of one another found.
+            first = first + [one for one in _without(sources, first) if one.format == "samples"]
         first = _one_format_each(first)
         for group in (first, *_in_series(_without(sources, first))):
             self._sets.join(role, read_sources(group), _names(group), group[0].has_ids)
@@ -234,7 +238,9 @@ class _Reader:
             self._left = _without(self._left, sources)
 
     def _list_the_rest(self) -> None:
-        lists = [one for one in self._left if one.path.name in _COMMON_VOICE_LISTS]
+        lists = [one for one in self._left if _COMMON_VOICE_LISTS.fullmatch("/".join(one.below))]
+        if not any("validated" in "/".join(one.below) for one in lists):
+            lists = [one for one in lists if not is_shard(one.path.name)]
         self._pass_over(lists, "Common Voice's lists beside its sets")
         inside = [
             one for one in self._left if any(map(is_kaldi_dir, one.path.parents[: len(one.below)]))

@@ -27,6 +27,10 @@ from speechlm.formats.readers.columns import column_tables, question_in
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.storage import digest
 
+# Not NA or Nan, which may be someone's initials or name.
+_NO_SPEAKER = {"N/A", "n/a", "#N/A", "<NA>", "None", "null", "NULL", "nan", "NaN", "unknown"}
+_UNTRANSCRIBED = "ignore_time_segment_in_scoring"  # NIST's mark, as in TED-LIUM.
+
 FileIds = Callable[[], DiskTable]
 """Gives an id for each audio file. They are made only if they are needed."""
 
@@ -69,6 +73,11 @@ def corpus_of(entries: Iterable[Entry]) -> Corpus:
         for number, entry in enumerate(entries):
             if entry.audio and (fault := _location_fault(entry.audio.location)):
                 entry.audio, entry.fault = None, fault
+            if entry.speaker in _NO_SPEAKER:
+                entry.speaker = ""
+            if entry.text and entry.text.lower() == _UNTRANSCRIBED:
+                entry.audio = entry.text = None
+                entry.fault = f"the corpus marks it as not transcribed ({_UNTRANSCRIBED})"
             used.update(compress(vars(entry), vars(entry).values()))
             part = parts.setdefault(entry.manifest, len(parts))
             if not (entry.id.strip() or entry.audio):

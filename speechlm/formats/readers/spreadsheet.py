@@ -10,6 +10,8 @@ from pathlib import Path
 from speechlm.errors import UserError
 from speechlm.formats.datadir.messages import content_columns
 from speechlm.formats.listing import AUDIO_SUFFIXES
+from speechlm.formats.readers.classes import plain_words
+from speechlm.formats.readers.columns import is_prose
 from speechlm.formats.readers.field_names import TIMES, how_to_name, match_fields
 from speechlm.formats.readers.fields import AudioFinder, Cells
 from speechlm.formats.readers.times import (
@@ -24,6 +26,7 @@ from speechlm.text_files import MAX_LINE_CHARACTERS, read_lines, read_raw_lines
 logger = logging.getLogger(__name__)
 
 MAX_TITLE_ROWS = 50
+_ROWS_TO_TELL_BY = 5000
 _DELIMITERS = "\t|;,"
 _AUDIO_NAME = re.compile(rf"\w({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\b", re.IGNORECASE)
 _ESCAPED = re.compile(r'"[^"]*+(""[^"]*+)++"')
@@ -78,11 +81,31 @@ def find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
         name, *rest = _split(line, delimiter)
         has_suffix = name.lower().endswith(AUDIO_SUFFIXES)
         if name and rest and (has_suffix or AudioFinder(path).find(name + ".wav")):
-            if delimiter == "|" and len(rest) == 2 and not has_suffix:
-                return delimiter, ("audio", "raw_text", "text"), 0  # LJSpeech
+            if delimiter == "|" and len(rest) == 2:
+                names = _three_columns(path, has_suffix)
+                return (delimiter, names, 0) if names else None
             if len(rest) == 1 or (delimiter in ",;" and f'{delimiter}"' in line):
                 return delimiter, ("audio", "text"), 0
     return None
+
+
+def _three_columns(path: Path, has_suffix: bool) -> tuple[str, ...]:
+    """Lists for synthesis have a text in two forms, or a speaker, who says several texts."""
+    rows = (_split(line, "|") for _, line in islice(read_lines(path), _ROWS_TO_TELL_BY))
+    rests = [row[1:] for row in rows if len(row) == 3]
+    pairs = {tuple(map(plain_words, rest)) for rest in rests}
+    second, third = (
+        len(set(cells)) < 0.8 * len(pairs) and 2 * sum(map(is_prose, cells)) < len(pairs)
+        for cells in zip(*pairs, strict=True)
+    )
+    if third:
+        is_speaker = not second and all(re.fullmatch(r"\d*", last) for _, last in rests)
+        return ("audio", "text", "speaker") if is_speaker else ()
+    if all(re.fullmatch(r"\d+\.\d+", last) for _, last in rests):  # Durations.
+        return ()
+    if second:
+        return "audio", "speaker", "text"
+    return () if has_suffix else ("audio", "raw_text", "text")  # LJSpeech
 
 
 def _header_of_labels(path: Path) -> tuple[str, tuple[str, ...], int] | None:

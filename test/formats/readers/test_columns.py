@@ -237,3 +237,58 @@ def test_a_manifest_without_a_transcript_tells_how_to_name_one(prepared, caplog)
     with caplog.at_level(logging.INFO):
         prepared(json_lines([{"audio": "a.wav", "ref_orig": "what was said"}]))
     assert "--column text=NAME" in caplog.text
+
+
+@pytest.mark.parametrize("blank", ["N/A", "None", "null", float("nan")])
+def test_a_placeholder_is_no_speaker(prepared, blank):
+    speakers = {"a": blank, "b": blank, "c": "NA"}
+    rows = [{"audio": f"{key}.wav", "text": "x", "speaker": who} for key, who in speakers.items()]
+    assert table(prepared(json_lines(rows)) / "utt2spk") == {"a": "a", "b": "b", "c": "NA"}
+
+
+def test_a_segment_marked_as_untranscribed_is_listed_and_not_scored(prepared, tmp_path):
+    output = prepared("id,audio,text\na,a.wav,hello\nb,b.wav,IGNORE_TIME_SEGMENT_IN_SCORING\n")
+    report = validate_dir(output, tmp_path / "dump", held_out=True)
+    assert table(tmp_path / "dump" / "text") == {"a": "hello"}
+    assert [(row.id, "not transcribed" in row.reason) for row in report.rejected] == [("b", True)]
+
+
+def three_columns(tmp_path, row, texts):
+    """Six clips of two speakers, in a list without a header."""
+    lines = []
+    for n in range(6):
+        save_wav(tmp_path / "wavs" / f"u{n}.wav", tone())
+        lines.append(row.format(n=n, who=n // 3, text=texts[n % len(texts)]))
+    return write_files(tmp_path, {"metadata.csv": "\n".join(lines)})
+
+
+SENTENCES = [f"This is sentence {n}." for n in range(6)]
+
+
+@pytest.mark.parametrize("texts", [SENTENCES, SENTENCES[:3], list("一二三四五六")])
+@pytest.mark.parametrize(
+    "row", ["u{n}|{who}|{text}", "wavs/u{n}.wav|{who}|{text}", "u{n}|{text}|{who}"]
+)
+def test_the_speaker_of_a_list_without_a_header_is_not_its_text(tmp_path, row, texts):
+    tables = read_corpus(three_columns(tmp_path, row, texts)).tables
+    assert dict(tables["text"]) == {f"u{n}": texts[n % len(texts)] for n in range(6)}
+    assert dict(tables["utt2spk"]) == {f"u{n}": str(n // 3) for n in range(6)}
+
+
+def test_a_text_in_two_forms_is_no_speaker_though_it_repeats(tmp_path):
+    tables = read_corpus(three_columns(tmp_path, "u{n}|{text}", ["7|seven", "8|eight"])).tables
+    assert list(tables["text"].values()) == ["seven", "eight"] * 3
+    assert list(tables["text.raw_text"].values()) == ["7", "8"] * 3
+
+
+@pytest.mark.parametrize(
+    ("row", "texts"),
+    [
+        ("u{n}|{text}|mood{who}", SENTENCES),
+        ("u{n}|{text}|1.{n}", SENTENCES),
+        ("u{n}|name{who}|{text}", ["yes", "no", "stop"]),
+    ],
+)
+def test_three_columns_that_could_be_anything_need_a_header(tmp_path, row, texts):
+    with pytest.raises(UserError, match=r"metadata.csv:1: .* needs a header row"):
+        read_corpus(three_columns(tmp_path, row, texts))

@@ -489,6 +489,40 @@ def test_parquet_columns_become_tables(tmp_path):
     assert not (out / "segments").exists() and not list(out.glob("*embedding*"))
 
 
+@pytest.mark.parametrize("write", [as_parquet, as_gzipped_webdataset])
+def test_a_dataset_that_holds_its_parts_once_more_has_each_clip_once(tmp_path, write, caplog):
+    parts = {"clean": {"train": KEYS[:4], "dev": KEYS[8:10], "test": KEYS[10:]}}
+    parts["all"] = {f"{name}_clean": keys for name, keys in parts["clean"].items()}
+    parts["all"]["train_other"] = KEYS[4:8]
+    for config, sets in parts.items():
+        for name, keys in sets.items():
+            (folder := tmp_path / "hub" / config / name).mkdir(parents=True)
+            write(folder, "part", keys[:1], 0)
+            write(folder, "part", keys[1:], 1)
+    prepare_sets(tmp_path / "hub", out := tmp_path / "out")
+    for name, keys in ("train", KEYS[:8]), ("valid", KEYS[8:10]), ("test", KEYS[10:]):
+        assert_holds(out / name, keys)
+    assert "is used once (4 in all)" in caplog.text
+
+
+def test_rows_that_are_alike_but_for_their_audio_or_a_cell_are_all_kept(tmp_path):
+    for number, (key, mood) in enumerate([(KEYS[0], 0), (KEYS[1], 0), (KEYS[0], 1)]):
+        audio = [{"bytes": flac(key), "path": "0.flac"}]
+        write_parquet(tmp_path / f"{number}.parquet", KEYS[:1], audio=audio, id=[0], mood=[mood])
+    prepare(tmp_path, tmp_path / "out")
+    assert len(table(tmp_path / "out" / "wav.scp")) == 3
+
+
+@pytest.mark.parametrize("lists", [("other", "validated"), ("other",)])
+def test_common_voices_other_lists_are_not_read_from_parquet_either(tmp_path, lists):
+    (corpus := tmp_path / "de").mkdir()
+    for number, name in enumerate(["train", "validation", "test", *lists]):
+        write_parquet(corpus / f"{name}-00000-of-00001.parquet", KEYS[number : number + 1])
+    prepare_sets(corpus, tmp_path / "out")
+    assert_holds(tmp_path / "out" / "train", KEYS[:1])
+    assert (tmp_path / "out/train/rejected.tsv").exists() == ("validated" not in lists)
+
+
 def test_a_parquet_file_that_has_lost_its_columns_counts_as_damaged(tmp_path):
     prepare(write_parquet(tmp_path / "a.parquet", KEYS[:1]), tmp_path / "out")
     parquet.write_table(arrow.table({}), tmp_path / "a.parquet")

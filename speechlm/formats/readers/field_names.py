@@ -1,5 +1,6 @@
 """Which column of a manifest is which field: by its usual names, or by the user's choice."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
@@ -8,7 +9,8 @@ from itertools import product
 from pathlib import Path
 
 from speechlm.errors import UserError, suggest
-from speechlm.formats.readers.times import REFUSED_UNITS, UNITS, plain_name
+from speechlm.formats.readers.names import words_of
+from speechlm.formats.readers.times import HOW_TO_CONVERT, REFUSED_UNITS, UNITS, plain_name
 
 # Compared without case, spaces and punctuation. Where several occur, the earliest here wins.
 _NAMES = {
@@ -27,8 +29,7 @@ _NAMES = {
     "set": "split set",
 }
 TIMES = ("start", "end", "duration")
-# Not times, whose names also give their unit.
-CHOOSABLE = "audio", "text", "id", "speaker", "language", "channel", "set", "other"
+CHOOSABLE = *_NAMES, "other"
 
 
 def _spellings(field: str, units: tuple[str, ...]) -> Iterator[str]:
@@ -42,6 +43,7 @@ _SPELLINGS = {
     field: list(_spellings(field, UNITS if field in TIMES else ("",))) for field in _NAMES
 }
 _UNREAD_TIMES = {name: field for field in TIMES for name in _spellings(field, REFUSED_UNITS)}
+_LIKE_A_START = re.compile(r"(?<!answer)start|begin|onset|offset|timestamp|^(from|t0|times?)$")
 
 
 class ChosenColumns:
@@ -52,11 +54,13 @@ class ChosenColumns:
         self.unmet: dict[str, str] = {}
         """The options whose column no manifest has had yet. Both are by the plain name."""
         for option in options:
-            field, _, name = option.partition("=")
-            if not (name := plain_name(name)):
+            field, _, written = option.partition("=")
+            if not (name := plain_name(written)):
                 raise UserError(f"--column {option}: write FIELD=NAME, such as text=caption.")
             if field not in CHOOSABLE:
                 raise UserError(f"--column {option}: no such field. {suggest(field, CHOOSABLE)}")
+            if field in TIMES and not set(words_of(written)).isdisjoint(REFUSED_UNITS):
+                raise UserError(f"--column {option}: its unit is not read. {HOW_TO_CONVERT}.")
             if name in self.fields or (field != "other" and field in self.fields.values()):
                 raise UserError(f"--column {option}: its field or column is given twice. Drop one.")
             self.fields[name], self.unmet[name] = field, option
@@ -89,6 +93,8 @@ def _match(names: tuple[str, ...], chosen: ChosenColumns) -> dict[str, list[int]
             found[field] = positions.pop(name)
             chosen.unmet.pop(name, None)
     found.pop("other", None)
+    if "onset" in positions and "offset" in positions:  # Sound events end at their offset.
+        found = {"start": positions.pop("onset"), "end": positions.pop("offset")} | found
     for field, spellings in _SPELLINGS.items():
         if spelling := next((name for name in spellings if name in positions), None):
             found.setdefault(field, positions[spelling])
@@ -99,6 +105,12 @@ def time_in_other_units(name: str) -> str | None:
     """The field of a column such as `start_frame`."""
     name = plain_name(name)
     return None if name in CHOSEN_COLUMNS.get().fields else _UNREAD_TIMES.get(name)
+
+
+def may_be_start(name: str) -> bool:
+    """Of a column that is no field, such as `start_ts`."""
+    is_free = not match_fields((name,)) and plain_name(name) not in CHOSEN_COLUMNS.get().fields
+    return is_free and _LIKE_A_START.search(plain_name(name)) is not None
 
 
 def free_name(field: str) -> str:

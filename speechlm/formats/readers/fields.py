@@ -18,13 +18,17 @@ from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.channels import counted_from_zero, names_no_channels, parse_channel
 from speechlm.formats.readers.columns import as_text, cells_of, log_fates
 from speechlm.formats.readers.entries import Entry
-from speechlm.formats.readers.field_names import match_fields, time_in_other_units
+from speechlm.formats.readers.field_names import match_fields, may_be_start, time_in_other_units
 from speechlm.formats.readers.times import HOW_TO_CONVERT, seconds
-from speechlm.formats.spool import Spool, key_of, ordered
+from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_text
 
 logger = logging.getLogger(__name__)
 
+_NAME_THE_TIMES = (
+    "but no columns are named like both times of a part. Name them with "
+    "`--column start=NAME --column end=NAME`"
+)
 _FATES = {
     "audio": "wav.scp",
     "text": "text",
@@ -120,14 +124,12 @@ def entries_of(cells: Iterable[Cells]) -> Iterator[Entry]:
     """Read the rows of a manifest's shards."""
     spool = Spool(cells)
     fields: dict[str, str] = {}
-    in_other_units: dict[str, str] = {}
+    timelike: set[str] = set()
     for names, _ in groupby(names for _, _, names, _ in spool):
         fields |= {names[at[0]]: field for field, at in match_fields(names).items()}
-        in_other_units |= {n: field for n in names if (field := time_in_other_units(n))}
+        timelike.update(name for name in names if time_in_other_units(name) or may_be_start(name))
     present = set(fields.values())
-    for name, field in in_other_units.items():
-        if present.isdisjoint({field} if field == "start" else {"end", "duration"}):
-            _refuse_if_it_divides(spool, name)
+    _require_read_times(spool, fields, timelike)
     if "channel" in present and names_no_channels(_Row(row).cell("channel") for row in spool):
         present.remove("channel")
     fates = {n: _FATES.get(f, "segments, for parts") for n, f in fields.items() if f in present}
@@ -138,18 +140,34 @@ def entries_of(cells: Iterable[Cells]) -> Iterator[Entry]:
     return counted_from_zero(entries) if "channel" in present else entries
 
 
-def _refuse_if_it_divides(spool: Spool, name: str) -> None:
-    """Each row would get the whole recording. With a clip to each, such times are only a note."""
-    rows = ordered(
-        (row.cell("audio"), row.manifest, row.position, row.cell("start"), row.columns.get(name))
-        for row in map(_Row, spool)
-        if row.cell("audio")
-    )
-    for (audio, manifest, _, *times), (*recording, position, start, time) in pairwise(rows):
-        if recording == [audio, manifest] and times != [start, time]:
+def _require_read_times(spool: Spool, fields: dict[str, str], timelike: set[str]) -> None:
+    starts = [name for name, field in fields.items() if field == "start"]
+    has_end = not {"end", "duration"}.isdisjoint(fields.values())
+    for name in sorted(timelike):
+        if (field := time_in_other_units(name)) and not (starts if field == "start" else has_end):
+            _refuse_if_it_divides(spool, name, f"in a unit that is not read. {HOW_TO_CONVERT}")
+    if not (starts and has_end):
+        for name in starts or sorted(filter(may_be_start, timelike)):
+            _refuse_if_it_divides(spool, name, _NAME_THE_TIMES, is_guess=True)
+
+
+def _refuse_if_it_divides(spool: Spool, name: str, why: str, is_guess: bool = False) -> None:
+    """Each row would get the whole recording. With a clip to each, such times are only a note.
+
+    If it `is_guess` that the column holds starts, both rows need one, and no transcript in common.
+    """
+
+    def cells(row: _Row) -> Row:
+        times = row.cell("start"), row.columns.get(name)
+        return row.cell("audio"), row.manifest, row.position, times, row.cell("text")
+
+    rows = ordered(cells(row) for row in map(_Row, spool) if row.cell("audio"))
+    for (*before, _, times, text), (audio, manifest, position, *own) in pairwise(rows):
+        is_note = is_guess and (not (any(times) and any(own[0])) or "" != text == own[1])
+        if before == [audio, manifest] and times != own[0] and not is_note:
             raise UserError(
-                f"{manifest}:{position}: {name!r} divides a recording, in a unit that is not read. "
-                f"{HOW_TO_CONVERT}, or ignore it with `--column other={name}`."
+                f"{manifest}:{position}: {name!r} divides a recording, {why}, "
+                f"or ignore it with `--column other={name}`."
             )
 
 

@@ -28,10 +28,13 @@ logger = logging.getLogger(__name__)
 _TEXT_SUFFIXES = *subtitles.SUFFIXES, ".normalized.txt", ".txt", ".lab", ".text"
 _LISTS = ".trans.txt", "transcripts.txt", "transcriptions.txt", "transcript.txt"
 _NO_TRANSCRIPTS = "readme.txt", "license.txt", "licence.txt", ".original.txt"
-# As in talk.en-US.vtt, which is for talk.mp4.
-_LANGUAGE = re.compile(r"\.[a-z]{2,3}([-_]\w+)*$", re.IGNORECASE)
-# A clock's time, or two numbers before a word, as in the alignments of HTK and Festival.
-_TIMED = re.compile(r"\s*([\[(]?\d{1,2}:\d\d\b|(\d+(\.\d+)?\s+){2}[^\W\d])")
+# As in talk.en-US.vtt and Zoom's talk.transcript.vtt, which are for talk.mp4.
+_LANGUAGE = re.compile(r"\.([a-z]{2,3}([-_]\w+)*|transcript)$", re.IGNORECASE)
+_TIMED = re.compile(
+    r"\s*[\[(]?\d{1,2}:\d\d\b"
+    r"|.{1,40}(\s\s|\t|[\[(])\d{1,2}(:\d\d){1,2}[\])]?:?\s*$"  # After a speaker's name.
+    r"|\s*(\d+(\.\d+)?\s+){2}[^\W\d]"  # The alignments of HTK and Festival.
+)
 # It begins with its first and last sample, at 16 kHz.
 _TIMIT = re.compile(r"\d{1,6} (\d{4,7}) (\D.*)")
 
@@ -66,10 +69,10 @@ class _Transcript(NamedTuple):
 
 
 def _first_timed_line(text: str) -> int | None:
-    """Its number, if half of the lines have times: they would be learnt as words."""
+    """Its number, if a third of the lines have times: they would be learnt as words."""
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     timed = [number for number, line in lines.items() if _TIMED.match(line)]
-    return timed[0] if len(timed) > 1 and 2 * len(timed) >= len(lines) else None
+    return timed[0] if len(timed) > 1 and 3 * len(timed) >= len(lines) else None
 
 
 def read_folders(folders: list[Path], skip: Callable[[str], bool]) -> Corpus:

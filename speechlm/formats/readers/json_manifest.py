@@ -6,7 +6,7 @@ from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.formats.json_records import Record, read_records
-from speechlm.formats.readers.field_names import how_to_name, match_fields
+from speechlm.formats.readers.field_names import TIMES, how_to_name, match_fields
 from speechlm.formats.readers.fields import Cells
 from speechlm.text_files import read_lines
 
@@ -27,11 +27,20 @@ def is_manifest(path: Path, record: Record) -> bool:
     return "audio" in match_fields(tuple(record))
 
 
+def _part_of_audio(record: Record) -> Record:
+    """The times and the channel in `{"audio": {"path": ..., "start_time": ...}}`."""
+    at = match_fields(tuple(record)).get("audio")
+    if not (at and isinstance(audio := list(record.values())[at[0]], dict) and "path" in audio):
+        return {}
+    return {n: v for n, v in audio.items() if match_fields((n,)).keys() & {*TIMES, "channel"}}
+
+
 def json_rows(path: Path) -> Iterator[Cells]:
     has_audio, keys = False, set[str]()
     for position, record in read_records(path):
         if record:
             has_audio, keys = has_audio or is_manifest(path, record), keys or set(record)
+            record = record | _part_of_audio(record)
             yield str(path), position, tuple(record), list(record.values())
     # Ids and text alone are ESPnet's text format; anything more may be misnamed audio.
     if not has_audio and keys - {"id", "text"}:

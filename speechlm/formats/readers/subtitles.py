@@ -32,7 +32,8 @@ _START = re.compile(rf"WEBVTT|\[?{_TIME}\s*-+>|\d+[.,]\d+\t\d+[.,]\d+(\t|$)")
 _FREQUENCIES = "\\\t"  # Of the label above.
 _NO_CUE = re.compile(r"(WEBVTT|NOTE|STYLE|REGION)(\s|$)")
 _MARKUP = re.compile(r"<rt>[^<]*|</?[a-zA-Z][^<>]*>|<\d[\d:.]*>|\{\\[^{}]*\}|\{/?[biu]\}")
-_UNSPOKEN = re.compile(r"\[[^\[\]]*\]|^\([^()]*\)$|^(-|>>)\s+|[♪♫\u2060\u200b\u200e\u200f]")
+_SPEAKER = re.compile(r"[^\W\d][^:]{0,50}: ")
+_UNSPOKEN = re.compile(r"\[[^\[\]]*\]:?|^\([^()]*\)$|^(-|>>)\s+|[♪♫\u2060\u200b\u200e\u200f]")
 
 
 class Cue(NamedTuple):
@@ -81,12 +82,23 @@ def plain_text(path: Path) -> str:
 
 def _in_order(path: Path) -> list[Cue]:
     """With each word once. One with no usable time takes its place after the cue before it."""
-    cues = list(_cues(path))
+    cues = _without_speakers(list(_cues(path)))
     for number, cue in enumerate(cues):
         if math.isnan(cue.start):
             cues[number] = cue._replace(start=cues[number - 1].start if number else 0)
     once = {(cue.start, cue.end, *cue.lines): cue for cue in reversed(cues) if cue.lines}
     return _unrolled(sorted(once.values(), key=lambda cue: (cue.start, cue.line)))
+
+
+def _without_speakers(cues: list[Cue]) -> list[Cue]:
+    """Meetings have one before nearly every cue. In other files, a colon is punctuation."""
+    names = [_SPEAKER.match(cue.lines[0]) if cue.lines else None for cue in cues]
+    if sum(map(bool, names)) < max(2, 0.75 * len(cues)):
+        return cues
+    return [
+        cue._replace(lines=[cue.lines[0][name.end() :], *cue.lines[1:]]) if name else cue
+        for cue, name in zip(cues, names, strict=True)
+    ]
 
 
 def seconds_of(clip: str) -> float:

@@ -216,6 +216,7 @@ def test_a_column_that_is_other_divides_no_recording(tmp_path):
     [
         (["text=sayd"], "has that column"),
         (["txt=said"], "Did you mean 'text'?"),
+        (["start=start_frame"], "its unit is not read"),
         (["said"], "FIELD=NAME"),
         (["text=said", "text=take"], "given twice"),
         (["text=said", "speaker=SAID"], "given twice"),
@@ -292,3 +293,41 @@ def test_a_text_in_two_forms_is_no_speaker_though_it_repeats(tmp_path):
 def test_three_columns_that_could_be_anything_need_a_header(tmp_path, row, texts):
     with pytest.raises(UserError, match=r"metadata.csv:1: .* needs a header row"):
         read_corpus(three_columns(tmp_path, row, texts))
+
+
+@pytest.mark.parametrize("end", [{"end_time": 0.2}, {"duration": 0.1}])
+def test_times_inside_the_audio_field_choose_a_part(prepared, end):
+    row = {"id": "u", "audio": {"path": "a.wav", "start_time": 0.1, **end}, "duration": 9}
+    assert table(prepared(json_lines([row | {"text": "x"}])) / "segments") == {"u": "a 0.1 0.2"}
+
+
+def parts(texts, **times):
+    rows = [{"id": f"u{n}", "audio": "a.wav", "text": text} for n, text in enumerate(texts)]
+    return json_lines(row | {k: v[n] for k, v in times.items()} for n, row in enumerate(rows))
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        {"start_ts": [0, 0.1]},
+        {"segBegin": [0, 0.1]},
+        {"timestamp": [[0, 0.1], [0.1, 0.2]]},
+        {"start": [0, 0.1], "until": [0.1, 0.2]},
+    ],
+)
+def test_times_of_another_name_never_give_each_text_the_whole_recording(prepared, times):
+    with pytest.raises(UserError, match=f"manifest:2: '{min(times)}' divides .* --column end="):
+        prepared(parts(["one", "two"], **times))
+    assert len(table(prepared(parts(["same", "same"], **times)) / "text")) == 2
+
+
+def test_a_sound_event_ends_at_its_offset(prepared):
+    output = prepared("filename\tonset\toffset\tevent_label\na.wav\t0.1\t0.2\tdog\n")
+    assert list(table(output / "segments").values()) == ["a 0.1 0.2"]
+
+
+@pytest.mark.usefixtures("prepared")
+def test_the_user_names_the_times(tmp_path):
+    write_files(tmp_path, {"m.json": parts(["one", "two"], start_ts=[0, 0.1], to_ms=[100, 200])})
+    with_columns(tmp_path / "m.json", tmp_path / "out", "start=start_ts", "end=to_ms")
+    assert table(tmp_path / "out" / "segments") == {"u0": "a 0.0 0.1", "u1": "a 0.1 0.2"}

@@ -74,6 +74,8 @@ FILES = {
     "unordered.srt": srt(CUES[::-1] + CUES[:2]),
     "overlapping.srt": srt([(start, end + 0.7 * (end < 26), text) for start, end, text in CUES]),
     "music.srt": srt([*CUES, (27, 29, "♪ [Music] ♪")]),
+    "zoom.transcript.vtt": vtt(changed("Mary-Ann Lee (she/her): {}".format)),
+    "diarized.srt": srt(changed("[SPEAKER_00]: {}".format)),
     "subrip.txt": srt(CUES),
     "webvtt.txt": vtt(CUES),
     "audacity.txt": "".join(f"{start:f}\t{end:f}\t{text}\n" for start, end, text in CUES),
@@ -117,6 +119,11 @@ def test_untidy_subtitles_give_the_segments_of_clean_ones(prepared, name):
     assert prepared(name, FILES[name]) == (SEGMENTS, [])
 
 
+def test_a_colon_in_some_cues_is_punctuation(prepared):
+    cues = srt([(1, 2, "First: this."), (2, 3, "Second: that."), (3, 4, "The end.")])
+    assert prepared("a.srt", cues) == ([(1, 4, "First: this. Second: that. The end.")], [])
+
+
 def test_a_label_at_a_point_is_listed(prepared):
     found, listed = prepared("a.txt", "1.000000\t2.000000\tyes\n5.000000\t5.000000\tno\n")
     assert found == [(1, 2, "yes")] and len(listed) == 1 and "a.txt:2" in listed[0]
@@ -135,6 +142,7 @@ def texts_of(tmp_path, name, text):
         ("a.lab", "0 1250000 sil\n1250000 2000000 sh\n", 1),
         ("a.lab", "separator ;\n#\n0.21 125 pau\n0.30 125 ao\n", 3),
         ("a.txt", "0:00\nhello there\n0:01\nand welcome\n", 1),
+        ("a.txt", "Ann Lee  0:00  \nhello\n\nBo (00:04):\nbye\n\nMade by a program\n", 1),
         ("a.txt", "Interview\n\n[00:00:01] hello\n[00:00:02] again\n", 3),
     ],
 )
@@ -150,6 +158,7 @@ def test_times_of_another_kind_are_listed_and_never_become_words(tmp_path, name,
         ("0 8000 help line", None),
         ("1 2 3\n4 5 6", None),
         ("1.5 2.5 litres", None),
+        ("we meet at 10:30\nor at 11:00", None),
         ("10:30 is fine\nfor me", None),
     ],
 )

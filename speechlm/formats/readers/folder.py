@@ -33,7 +33,7 @@ _LANGUAGE = re.compile(r"\.([a-z]{2,3}([-_]\w+)*|transcript)$", re.IGNORECASE)
 _TIMED = re.compile(
     r"\s*[\[(]?\d{1,2}:\d\d\b"
     r"|.{1,40}(\s\s|\t|[\[(])\d{1,2}(:\d\d){1,2}[\])]?:?\s*$"  # After a speaker's name.
-    r"|\s*(\d+(\.\d+)?\s+){2}[^\W\d]"  # The alignments of HTK and Festival.
+    r'|\s*("?\d[\d.,E+]{0,20}"?[\s,;]{1,20}){2}"?[^\W\d]'  # As in HTK's and Festival's alignments.
 )
 # It begins with its first and last sample, at 16 kHz.
 _TIMIT = re.compile(r"\d{1,6} (\d{4,7}) (\D.*)")

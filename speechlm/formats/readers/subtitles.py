@@ -9,8 +9,10 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.datadir.tables import Rejection
+from speechlm.formats.readers import times
 from speechlm.formats.readers.entries import as_id
 from speechlm.text_files import read_raw_lines
 
@@ -25,11 +27,9 @@ INSTANT_SECONDS = 0.05
 _TIME = r"(?:(\d{1,4}):)?(\d{1,2}):(\d{1,2})(?:[.,](\d{1,6}))?"
 _TIMING = re.compile(rf"{_TIME}\s*-+>\s*{_TIME}(?:\s.*)?")
 _MEANT_AS_TIMING = re.compile(r"-?\d+:\S*\s*-+>")
-# Cues of one line: Audacity's labels, and what Whisper prints.
-_LABEL = re.compile(r"(\d{1,6}(?:[.,]\d+)?)\t(\d{1,6}(?:[.,]\d+)?)(?:\t(.*))?")
-_PRINTED = re.compile(rf"\[({_TIME}\s*-->\s*{_TIME})\](?P<words>.*)")
-_START = re.compile(rf"WEBVTT|\[?{_TIME}\s*-+>|\d+[.,]\d+\t\d+[.,]\d+(\t|$)")
-_FREQUENCIES = "\\\t"  # Of the label above.
+_PRINTED = re.compile(rf"\[({_TIME}\s*-->\s*{_TIME})\](?P<words>.*)")  # By Whisper.
+_LABEL = re.compile(r"\d+[.,]\d+\t\d+[.,]\d+(\t|$)")  # Audacity's.
+_START = re.compile(rf"WEBVTT|\[?{_TIME}\s*-+>|{_LABEL.pattern}")
 _NO_CUE = re.compile(r"(WEBVTT|NOTE|STYLE|REGION)(\s|$)")
 _MARKUP = re.compile(r"<rt>[^<]*|</?[a-zA-Z][^<>]*>|<\d[\d:.]*>|\{\\[^{}]*\}|\{/?[biu]\}")
 _SPEAKER = re.compile(r"[^\W\d][^:]{0,50}: ")
@@ -64,7 +64,7 @@ def read_subtitles(
         reject(1, "the file holds no cue with words, as `00:00:01,000 --> 00:00:02,500` begins one")
     runs: list[list[Cue]] = [[]]
     for cue in cues:
-        if not cue.end > cue.start:
+        if not cue.end > cue.start >= 0:
             reject(cue.line, "the cue's times are unreadable, or it does not end after its start")
         elif cue.start >= seconds or cue.end > seconds + SEGMENT_TOLERANCE_SECONDS:
             reject(cue.line, f"the cue goes past the end of the recording, at {seconds:.1f} s")
@@ -114,29 +114,9 @@ def seconds_of(clip: str) -> float:
 
 
 def _cues(path: Path) -> Iterator[Cue]:
-    """Blank lines and numbers are often missing or doubled, so the times alone part the cues."""
-    numbered = read_raw_lines(path)
-    stripped = ((n, line.strip()) for n, line in numbered if not line.startswith(_FREQUENCIES))
-    blocks = (
-        list(own) for has_text, own in groupby(stripped, lambda row: bool(row[1])) if has_text
-    )
-    is_vtt, cues = path.suffix.lower() == ".vtt", list[Cue]()
-    for block in blocks:
-        is_vtt = is_vtt or block[0][1].startswith("WEBVTT")
-        timings = [n for n, (_, line) in enumerate(block) if _MEANT_AS_TIMING.match(line)]
-        if is_vtt and not timings and _NO_CUE.match(block[0][1]):
-            continue
-        for place, (number, line) in enumerate(block):
-            if place in timings:
-                cues.append(Cue(*_times(line), number, []))
-                continue
-            if cue := _cue_of_line(number, line):
-                cues.append(cue)
-                continue
-            is_name = place + 1 in timings and (not place or line.isdecimal())
-            if cues and not is_name and not (len(block) == 1 and line == str(len(cues) + 1)):
-                cues[-1].lines.append(line)
-    for cue in cues:
+    rows = [(number, line.strip()) for number, line in read_raw_lines(path)]
+    are_labels = any(_LABEL.match(line) for _, line in rows)
+    for cue in _labels(rows) if are_labels else _subtitles(rows, path.suffix.lower() == ".vtt"):
         plain = html.unescape(
             _MARKUP.sub("", re.sub(r"(?i)<br ?/?>|\\N", "\n", "\n".join(cue.lines)))
         )
@@ -144,13 +124,35 @@ def _cues(path: Path) -> Iterator[Cue]:
         yield cue._replace(lines=list(filter(None, lines)))
 
 
-def _cue_of_line(number: int, line: str) -> Cue | None:
-    if label := _LABEL.fullmatch(line):
-        start, end = (round(float(time.replace(",", ".")), 3) for time in label.group(1, 2))
-        return Cue(start, end, number, [label[3] or ""])
-    if printed := _PRINTED.fullmatch(line):
-        return Cue(*_times(printed[1]), number, [printed["words"]])
-    return None
+def _labels(rows: list[tuple[int, str]]) -> Iterator[Cue]:
+    for number, line in rows:
+        if line.startswith("\\\t"):  # The frequencies of the label above.
+            continue
+        cells = line.split("\t")
+        try:
+            start, end = (times.seconds(one.replace(",", "."), "") or 0 for one in cells[:2])
+            yield Cue(round(start, 3), round(end, 3), number, cells[2:])
+        except (UserError, ValueError):
+            yield Cue(math.nan, math.nan, number, [line])
+
+
+def _subtitles(rows: list[tuple[int, str]], is_vtt: bool) -> list[Cue]:
+    """Blank lines and numbers are often missing or doubled, so the times alone part the cues."""
+    cues: list[Cue] = []
+    for block in (list(own) for has_text, own in groupby(rows, lambda r: bool(r[1])) if has_text):
+        is_vtt = is_vtt or block[0][1].startswith("WEBVTT")
+        timings = [n for n, (_, line) in enumerate(block) if _MEANT_AS_TIMING.match(line)]
+        if is_vtt and not timings and _NO_CUE.match(block[0][1]):
+            continue
+        for place, (number, line) in enumerate(block):
+            is_name = place + 1 in timings and (not place or line.isdecimal())
+            if place in timings:
+                cues.append(Cue(*_times(line), number, []))
+            elif printed := _PRINTED.fullmatch(line):
+                cues.append(Cue(*_times(printed[1]), number, [printed["words"]]))
+            elif cues and not is_name and not (len(block) == 1 and line == str(len(cues) + 1)):
+                cues[-1].lines.append(line)
+    return cues
 
 
 def _times(line: str) -> tuple[float, float]:

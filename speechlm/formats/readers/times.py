@@ -21,8 +21,10 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
+@lru_cache(maxsize=256)
 def in_milliseconds(name: str) -> bool:
-    return plain_name(name).endswith(_MILLISECONDS)
+    last_word = re.split(r"[\W_]+", f"{name}_".casefold())[-2]  # So that from_s is not.
+    return last_word.endswith(_MILLISECONDS)
 
 
 def seconds(value: Any, name: str) -> float | None:

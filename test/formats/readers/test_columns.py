@@ -328,6 +328,6 @@ def test_a_sound_event_ends_at_its_offset(prepared):
 
 @pytest.mark.usefixtures("prepared")
 def test_the_user_names_the_times(tmp_path):
-    write_files(tmp_path, {"m.json": parts(["one", "two"], start_ts=[0, 0.1], to_ms=[100, 200])})
-    with_columns(tmp_path / "m.json", tmp_path / "out", "start=start_ts", "end=to_ms")
+    write_files(tmp_path, {"m.json": parts(["one", "two"], from_s=[0, 0.1], to_ms=[100, 200])})
+    with_columns(tmp_path / "m.json", tmp_path / "out", "start=from_s", "end=to_ms")
     assert table(tmp_path / "out" / "segments") == {"u0": "a 0.0 0.1", "u1": "a 0.1 0.2"}

@@ -124,8 +124,9 @@ def test_a_colon_in_some_cues_is_punctuation(prepared):
     assert prepared("a.srt", cues) == ([(1, 4, "First: this. Second: that. The end.")], [])
 
 
-def test_a_label_at_a_point_is_listed(prepared):
-    found, listed = prepared("a.txt", "1.000000\t2.000000\tyes\n5.000000\t5.000000\tno\n")
+@pytest.mark.parametrize("times", ["5.0\t5.0\t", "n/a\t5.0\t", "\t5.0\t", "-1.0\t5.0\t", ""])
+def test_a_label_without_a_usable_range_is_listed(prepared, times):
+    found, listed = prepared("a.txt", f"1.000000\t2.000000\tyes\n{times}no\n")
     assert found == [(1, 2, "yes")] and len(listed) == 1 and "a.txt:2" in listed[0]
 
 
@@ -143,6 +144,7 @@ def texts_of(tmp_path, name, text):
         ("a.lab", "separator ;\n#\n0.21 125 pau\n0.30 125 ao\n", 3),
         ("a.txt", "0:00\nhello there\n0:01\nand welcome\n", 1),
         ("a.txt", "Ann Lee  0:00  \nhello\n\nBo (00:04):\nbye\n\nMade by a program\n", 1),
+        ("a.txt", '"0.5";"1.25";"hello"\n"1.25";"2";"again"\n', 1),
         ("a.txt", "Interview\n\n[00:00:01] hello\n[00:00:02] again\n", 3),
     ],
 )

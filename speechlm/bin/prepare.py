@@ -21,6 +21,11 @@ def main() -> None:
     )
     parser.add_argument("--seed", type=int, default=0, help="for --split (default: 0)")
     parser.add_argument(
+        "--share-speakers",
+        action="store_true",
+        help="for --split: draw utterances and not whole speakers, as tts with their names needs",
+    )
+    parser.add_argument(
         "--column",
         action="append",
         default=[],
@@ -46,7 +51,7 @@ def main() -> None:
     store = args.downloads or args.output.absolute().parent / "downloads"
     source, fetch_to = located(args.source, store), store if args.fetch_urls else None
     if args.split:
-        prepare_sets(source, args.output, args.seed, fetch_to)
+        prepare_sets(source, args.output, args.seed, fetch_to, args.share_speakers)
     else:
         prepare(source, args.output, fetch_to)
 

@@ -10,7 +10,6 @@ import numpy as np
 from speechlm.config import to_plain
 from speechlm.config.tokenizers import TokenizerConfig
 from speechlm.formats.audio import write_wav
-from speechlm.formats.datadir import UNKNOWN_SPEAKER
 from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.registry import TOKENIZERS
 from speechlm.sequence.task import TURN_TABLES
@@ -91,7 +90,7 @@ def _train(workspace: Workspace, name: str) -> None:
             yield clip
 
     texts = (
-        UNKNOWN_SPEAKER if text == key and workspace.joins_unknown_speakers(table) else text
+        workspace.as_learnt(table, key, text)
         for folder, table, left_out in tables
         for key, text in SortedTable(folder / table).rows()
         if text and key not in left_out

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import soundfile
 from sample_data import json_lines, kaldi_dir, save_wav, snapshot, table, tone, write_files
-from support import REPO
+from support import REPO, speechlm
 
 from speechlm.errors import UserError
 from speechlm.formats.datadir.validation import validate_dir
@@ -154,6 +154,15 @@ def test_speakers_who_are_words_are_not_held_out(tmp_path):
     write_files(source, {"text": "".join(f"{key} word{key[0]}\n" for key in keys)})
     prepare_sets(source, tmp_path / "out")
     assert len(set(table(tmp_path / "out/train/text").values())) == 5
+
+
+def test_shared_speakers_all_stay_in_training(tmp_path):
+    keys = [f"s{who}-{take}" for who in range(30) for take in range(2)]
+    source = kaldi_dir(tmp_path / "in", keys, lambda key: key.partition("-")[0])
+    result = speechlm("prepare", "--split", "--share-speakers", source, tmp_path / "out")
+    assert result.returncode == 0, result.stderr
+    train, valid, test = (table(tmp_path / "out" / name / "utt2spk") for name in SETS)
+    assert len(set(train.values())) == 30 and (len(valid), len(test)) == (5, 6)
 
 
 COPIES = {

@@ -111,6 +111,47 @@ def test_a_mended_stage_is_stale_but_not_for_a_begun_experiment(workdir, monkeyp
     experiment.check_identity(run.workspace(), run.experiment)
 
 
+SPEAKER_ID = "tasks.who={conditions: [wav.scp], targets: [utt2spk]}", "data.mix=[who]"
+
+
+def set_speakers(folder, name_of):
+    write_table(folder / "utt2spk", {key: name_of(key) for key in read_table(folder / "text")})
+    (folder / "spk2utt").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize("name", ["valid", "test"])
+@pytest.mark.parametrize("task", [["data.mix=[tts]"], SPEAKER_ID])
+def test_a_task_that_names_speakers_needs_some_that_it_has_learnt(workdir, name, task):
+    set_speakers(workdir / "data" / name, lambda _: "eve")
+    pipeline.execute(toy.make_run(workdir), 2)
+    with pytest.raises(UserError, match=f"no value of .*{name}/utt2spk, .* --share-speakers"):
+        pipeline.execute(toy.make_run(workdir, *task), 2)
+
+
+def test_a_classifier_needs_a_class_that_it_has_learnt(workdir):
+    for name in SETS:
+        ids = read_table(workdir / "data" / name / "text")
+        write_table(workdir / "data" / name / "utt2accent", dict.fromkeys(ids, name))
+    task = "tasks.who={conditions: [wav.scp], targets: [utt2accent]}", "data.mix=[who]"
+    with pytest.raises(UserError, match="valid/utt2accent, such as 'valid', is in the training"):
+        pipeline.execute(toy.make_run(workdir, *task), 2)
+
+
+def test_a_further_test_set_may_have_only_new_speakers(workdir):
+    shutil.copytree(workdir / "data/test", workdir / "data/other")
+    set_speakers(workdir / "data/other", lambda _: "eve")
+    run = toy.make_run(workdir, "data.mix=[tts]", "data.test_sets=[other, test]")
+    pipeline.execute(run, 2)
+    assert s2_validate.is_up_to_date(run)
+
+
+def test_speakers_cannot_be_identified_where_none_is_named(workdir):
+    for name in SETS:
+        set_speakers(workdir / "data" / name, str)
+    with pytest.raises(UserError, match="utt2spk names no speakers, which the task who"):
+        pipeline.execute(toy.make_run(workdir, *SPEAKER_ID), 2)
+
+
 def test_an_earlier_releases_experiment_keeps_a_label_for_each_unknown_speaker(
     workdir, monkeypatch
 ):
@@ -119,15 +160,15 @@ def test_an_earlier_releases_experiment_keeps_a_label_for_each_unknown_speaker(
         return json.loads((run.workspace().tokenizer_dir("label") / "labels.json").read_text())
 
     ids = sorted(read_table(workdir / "data/train/text"))
-    write_table(workdir / "data/train/utt2spk", {key: key for key in ids})
-    (workdir / "data/train/spk2utt").unlink()
+    set_speakers(workdir / "data/train", str)
     with monkeypatch.context() as patch:
         patch.setitem(REVISIONS, "train", 1)
+        patch.setattr(s2_validate, "require_seen_labels", bool)
         run = begin(workdir, "data.mix=[tts]")
     assert labels(replace(run, experiment=workdir / "exp/new")) == ["unknown_speaker"]
     assert labels(run) == ids
     shutil.rmtree(workdir / "dump/tokenizers")
-    assert labels(run) == ids
+    assert labels(run) == ids and s2_validate.is_up_to_date(run)
     experiment.check_identity(run.workspace(), run.experiment)
 
 

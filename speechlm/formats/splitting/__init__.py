@@ -28,7 +28,13 @@ MAX_HELD_OUT = 2000
 """More utterances than this would cost decoding time and barely narrow the interval."""
 
 
-def prepare_sets(source: Path, output: Path, seed: int = 0, fetch_to: Path | None = None) -> None:
+def prepare_sets(
+    source: Path,
+    output: Path,
+    seed: int = 0,
+    fetch_to: Path | None = None,
+    share_speakers: bool = False,
+) -> None:
     """Write `output`/train, valid and test, keeping whatever split the corpus has."""
     folders = [output / role for role in SETS]
     with preparing(source, output, folders):
@@ -36,10 +42,16 @@ def prepare_sets(source: Path, output: Path, seed: int = 0, fetch_to: Path | Non
         if fetch_to:
             for corpus in sets.values():
                 fetch_audio(corpus, fetch_to)
-        write_sets(sets, source, output, seed)
+        write_sets(sets, source, output, seed, share_speakers)
 
 
-def write_sets(given: dict[str, Corpus], source: Path, output: Path, seed: int = 0) -> None:
+def write_sets(
+    given: dict[str, Corpus],
+    source: Path,
+    output: Path,
+    seed: int = 0,
+    share_speakers: bool = False,
+) -> None:
     """Write the three sets. Those that `given` lacks, or has empty, are taken from "train"."""
     require_utterances(given["train"], source)
     sets = {role: corpus for role, corpus in given.items() if corpus.ids() or corpus.rejected}
@@ -48,7 +60,7 @@ def write_sets(given: dict[str, Corpus], source: Path, output: Path, seed: int =
         logger.info("There is no test set, so the corpus's validation set is used as one.")
         sets["test"] = sets.pop("valid")
     if missing := [role for role in ("test", "valid") if role not in sets]:
-        draw = _Draw(sets["train"], seed, source, len(missing))
+        draw = _Draw(sets["train"], seed, source, len(missing), share_speakers)
         for role in missing:
             ids, how = draw.take()
             logger.info(f"Made the {role} set from the training data with seed {seed}: {how}.")
@@ -68,7 +80,9 @@ def _rank(seed: int, name: str) -> bytes:
 class _Draw:
     """Takes sets from a corpus: whole speakers if it can, and always whole groups of twins."""
 
-    def __init__(self, corpus: Corpus, seed: int, source: Path, sets: int) -> None:
+    def __init__(
+        self, corpus: Corpus, seed: int, source: Path, sets: int, share_speakers: bool
+    ) -> None:
         self._rank, self._sets_left = partial(_rank, seed), sets
         ids = _usable(corpus, source, sets)
         twins: Mapping[str, str] = find_twins(corpus, ids)
@@ -79,12 +93,15 @@ class _Draw:
             logger.info(f"{copies} utterance(s) repeat another's content, and go to its set.")
         self._left = Spool((key, twins.get(key, key), corpus.speaker(key)) for key in ids)
         """Rows of (id, group of twins, speaker)."""
-        classes = corpus.tables.get("utt2class")
+        classes = [table] if (table := corpus.tables.get("utt2class")) else []
+        self._how = "speakers are unknown, so utterances are drawn"
         self._has_speakers = any(speaker != key for key, _, speaker in self._left)
-        if self._has_speakers and _speakers_are_words(corpus, ids):
-            classes, self._has_speakers = corpus.speakers(), False
+        if self._has_speakers and (share_speakers or _speakers_are_words(corpus, ids)):
+            classes, self._has_speakers = [*classes, corpus.speakers()], False
+            self._how = "utterances are drawn, and their speakers stay in training too"
         phrases = self._one_of_each(lambda key: plain_words(corpus.text(key)))
-        self._pinned = DiskSet.of(chain(self._one_of_each(classes.get), phrases) if classes else ())
+        own = (self._one_of_each(table.get) for table in classes)
+        self._pinned = DiskSet.of(chain(*own, phrases) if classes else ())
 
     def _one_of_each(self, label: Callable[[str], str | None]) -> Iterator[str]:
         """Groups that stay in training, so that it has every class and every repeated phrase."""
@@ -100,7 +117,7 @@ class _Draw:
         return ids, how
 
     def _choose(self) -> tuple[DiskSet, str]:
-        how = "speakers are unknown, so utterances are drawn"
+        how = self._how
         if self._has_speakers:
             linked = _linked_speakers(self._left)
             units = ordered((linked.get(name, name), key, group) for key, group, name in self._left)

@@ -220,7 +220,11 @@ class Workspace(Uses):
         folder = source and ModelFolder.open(source).tokenizer_dir(name)
         return folder if folder and folder.is_dir() else None
 
-    def joins_unknown_speakers(self, table: str) -> bool:
+    def as_learnt(self, table: str, key: str, value: str) -> str:
+        """What a tokenizer is trained on for an entry of a table."""
+        return UNKNOWN_SPEAKER if value == key and self._joins_unknown_speakers(table) else value
+
+    def _joins_unknown_speakers(self, table: str) -> bool:
         """An experiment of an earlier revision has a label for each of their utterances."""
         return table == "utt2spk" and self.revision("train") > 1
 
@@ -245,7 +249,7 @@ class Workspace(Uses):
             others.append(code)
         if instructions := self.instructions_for(name):
             others.append(instructions)
-        if any(self.joins_unknown_speakers(table) for _, table in sources):
+        if any(self._joins_unknown_speakers(table) for _, table in sources):
             others.append(UNKNOWN_SPEAKER)
         old = parent / f"{name}-{digest([old_settings(config), tables])}"
         stored = None if any(others) else read_stamp(old, HEADER).get("config")

@@ -27,6 +27,7 @@ from speechlm.stages import s1_prepare
 from speechlm.stages.common import unsayable
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import REVISIONS, STAMP, is_of_earlier_revision, read_stamp
+from speechlm.stages.common.translations import require_translation
 from speechlm.stages.common.unseen_labels import require_seen_labels
 from speechlm.stages.common.uses import Use
 from speechlm.stages.common.workspace import EARLIER, Workspace
@@ -110,6 +111,9 @@ def _check_against_config(workspace: Workspace) -> None:
                 table = Path(use.set_name, part.table)
                 workspace.family.check_table(part, workspace.dump / table, workspace.data / table)
         require_seen_labels(workspace)
+        for use in workspace.train + workspace.valid + workspace.test:
+            tables = workspace.table_digests(use.set_name)
+            require_translation(use.task, tables, workspace.data / use.set_name)
     for name in workspace.sets:
         _list_unfit(workspace, name)
 

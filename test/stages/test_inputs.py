@@ -137,6 +137,15 @@ def test_a_classifier_needs_a_class_that_it_has_learnt(workdir):
         pipeline.execute(toy.make_run(workdir, *task), 2)
 
 
+def test_transcripts_are_not_learnt_as_translations(workdir):
+    for name in SETS:
+        (workdir / "data" / name / "src_text").rename(workdir / "data" / name / "text.translation")
+    with pytest.raises(UserError, match=r"train has text\.translation, .*text=translation`"):
+        pipeline.execute(toy.make_run(workdir, "data.mix=[st]"), 2)
+    run = toy.make_run(workdir, "data.mix=[asr, st]", "tasks.st.targets=[text.translation]")
+    assert s2_validate.is_up_to_date(run)
+
+
 def test_a_further_test_set_may_have_only_new_speakers(workdir):
     shutil.copytree(workdir / "data/test", workdir / "data/other")
     set_speakers(workdir / "data/other", lambda _: "eve")

@@ -17,6 +17,7 @@ from speechlm.sequence.task import TURNS_TABLE, Task
 from speechlm.stages import s8_score
 from speechlm.stages.common import provenance
 from speechlm.stages.common.run import Run
+from speechlm.stages.common.translations import require_translation
 from speechlm.stages.s7_decode import Decoding
 from speechlm.stages.standalone.model import NamedModel
 from speechlm.stages.standalone.work import CheckedSet, WorkFolder, work_folder
@@ -44,6 +45,8 @@ def evaluate(
                 raise UserError(_refusal(source, data, {task.name: lacking}))
         tasks = named or _possible_tasks(model, source, data)
         scored = [task for task in tasks if _has_references(task, data)]
+        for task in scored:
+            require_translation(task, data.digests, source)
         check_scoring(
             model.config.score, {one.name: model.config.tasks[one.name] for one in scored}
         )

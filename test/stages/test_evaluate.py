@@ -113,6 +113,12 @@ def test_a_published_whisper_reads_a_manifest_and_says_what_its_class_does(
     assert (name, result["words"]) == ("asr/my_clips", 6)
 
 
+def test_translations_are_not_scored_against_transcripts(tiny_models, data, tmp_path):
+    (data / "src_text").rename(data / "text.translation")
+    with pytest.raises(UserError, match="--column text=translation"):
+        run(NamedModel.open(str(tiny_models / "whisper")), data, tmp_path / "out", "st")
+
+
 def test_data_without_references_gets_outputs_and_no_stale_score(recipe, model, data, tmp_path):
     run(model, data, output := tmp_path / "out", "asr")
     for name in "text", "dialogue.jsonl", "utt2spk", "spk2utt":

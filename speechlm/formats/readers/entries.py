@@ -28,7 +28,7 @@ from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.storage import digest
 
 # Not NA or Nan, which may be someone's initials or name.
-_NO_SPEAKER = {"N/A", "n/a", "#N/A", "<NA>", "None", "null", "NULL", "nan", "NaN", "unknown"}
+_NO_SPEAKER = {"N/A", "n/a", "#N/A", "<NA>", "None", "null", "NULL", "nan", "NaN"}
 _UNTRANSCRIBED = "ignore_time_segment_in_scoring"  # NIST's mark, as in TED-LIUM.
 
 FileIds = Callable[[], DiskTable]
@@ -73,8 +73,6 @@ def corpus_of(entries: Iterable[Entry]) -> Corpus:
         for number, entry in enumerate(entries):
             if entry.audio and (fault := _location_fault(entry.audio.location)):
                 entry.audio, entry.fault = None, fault
-            if entry.speaker in _NO_SPEAKER:
-                entry.speaker = ""
             if entry.text and entry.text.lower() == _UNTRANSCRIBED:
                 entry.audio = entry.text = None
                 entry.fault = f"the corpus marks it as not transcribed ({_UNTRANSCRIBED})"
@@ -194,6 +192,11 @@ def _location_fault(location: str) -> str:
     if re.search(r"[\0\r\n\ud800-\udfff]", location) or location != location.strip():
         return f"wav.scp cannot hold the audio file's name ({location!r}; rename the file)"
     return ""
+
+
+def as_speaker(cell: str) -> str:
+    """Empty for what programs write in place of a missing value."""
+    return "" if cell in _NO_SPEAKER else cell
 
 
 def as_id(name: str) -> str:

@@ -17,7 +17,7 @@ from speechlm.formats.disk_table import DiskSet
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.channels import counted_from_zero, names_no_channels, parse_channel
 from speechlm.formats.readers.columns import as_text, cells_of, log_fates
-from speechlm.formats.readers.entries import Entry
+from speechlm.formats.readers.entries import Entry, as_speaker
 from speechlm.formats.readers.field_names import match_fields, may_be_start, time_in_other_units
 from speechlm.formats.readers.times import HOW_TO_CONVERT, seconds
 from speechlm.formats.spool import Row, Spool, key_of, ordered
@@ -187,7 +187,7 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
         try:
             entry.id = row.word("id")
             entry.text = None if row.values.get("text") is None else row.word("text")
-            entry.speaker, entry.language = row.word("speaker"), row.word("language")
+            entry.speaker, entry.language = as_speaker(row.word("speaker")), row.word("language")
             if not entry.text and (name := row.word("text_file")):
                 entry.text = finder.read(name)
             if "audio" in fields and (row.word("audio") or not entry.asks):

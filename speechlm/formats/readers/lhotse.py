@@ -16,7 +16,7 @@ from speechlm.formats.datadir.tables import unique_rows
 from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.listing import MANIFEST_NAME, paths_in
 from speechlm.formats.readers.columns import cells_of
-from speechlm.formats.readers.entries import Entry
+from speechlm.formats.readers.entries import Entry, as_speaker
 from speechlm.formats.readers.fields import AudioFinder, scalar
 from speechlm.formats.readers.json_manifest import first_record, is_manifest
 from speechlm.formats.readers.names import role_of, series_of
@@ -181,7 +181,7 @@ def _within(cut: Record, supervision: Record) -> Record:
 
 
 def _describe(entry: Entry, span: Record) -> None:
-    entry.speaker = scalar(span.get("speaker"), "speaker")
+    entry.speaker = as_speaker(scalar(span.get("speaker"), "speaker"))
     entry.language = scalar(span.get("language"), "language")
     others = {name: span.get(name) for name in ("gender", "alignment")} | (span.get("custom") or {})
     entry.columns = {name: value for name, value in cells_of(others.items()).items() if value}

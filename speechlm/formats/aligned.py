@@ -62,7 +62,7 @@ def item_of(audio: str, transcript: Path) -> Item:
     """Of subtitles, only the words count."""
     text = read_text(transcript, MAX_LINE_CHARACTERS)
     if subtitles.holds_cues(transcript, text):
-        text = subtitles.plain_text(transcript)
+        text = subtitles.plain_text(transcript, text)
     if not text.strip():
         raise UserError(f"{transcript} holds no text. Name the recording's transcript.")
     if not os.path.isfile(audio):

@@ -54,7 +54,7 @@ class _Transcript(NamedTuple):
             return [(AudioSource(clip), self.line)]
         text = read_text(path := Path(self.path), MAX_LINE_CHARACTERS)
         if subtitles.holds_cues(path, text):
-            return subtitles.read_subtitles(path, clip, rejected)
+            return subtitles.read_subtitles(path, text, clip, rejected)
         if line := _first_timed_line(text):
             reason = (
                 f"the transcript has times that are not read ({path}:{line}; remove them, or "

@@ -14,7 +14,6 @@ from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.readers import times
 from speechlm.formats.readers.entries import as_id
-from speechlm.text_files import read_raw_lines
 
 SUFFIXES = ".srt", ".vtt"
 SEGMENT_SECONDS = ContextVar("segment_seconds", default=20.0)
@@ -50,7 +49,7 @@ def holds_cues(path: Path, text: str) -> bool:
 
 
 def read_subtitles(
-    path: Path, clip: str, rejected: list[Rejection]
+    path: Path, text: str, clip: str, rejected: list[Rejection]
 ) -> list[tuple[AudioSource, str]]:
     """Each segment of the recording `clip`, with its text. Unusable cues go to `rejected`."""
     from speechlm.formats.audio.cutting import SEGMENT_TOLERANCE_SECONDS
@@ -59,7 +58,7 @@ def read_subtitles(
         key = as_id(f"{path.name}-line{line}")
         rejected.append(Rejection(key, path.name, f"{reason} ({path}:{line})"))
 
-    cues, seconds = _in_order(path), seconds_of(clip)
+    cues, seconds = _in_order(path, text), seconds_of(clip)
     if not cues:
         reject(1, "the file holds no cue with words, as `00:00:01,000 --> 00:00:02,500` begins one")
     runs: list[list[Cue]] = [[]]
@@ -76,13 +75,13 @@ def read_subtitles(
     return [(AudioSource(clip, cue.start, cue.end), " ".join(cue.lines)) for cue in merged]
 
 
-def plain_text(path: Path) -> str:
-    return " ".join(line for cue in _in_order(path) for line in cue.lines)
+def plain_text(path: Path, text: str) -> str:
+    return " ".join(line for cue in _in_order(path, text) for line in cue.lines)
 
 
-def _in_order(path: Path) -> list[Cue]:
+def _in_order(path: Path, text: str) -> list[Cue]:
     """With each word once. One with no usable time takes its place after the cue before it."""
-    cues = _without_speakers(list(_cues(path)))
+    cues = _without_speakers(list(_cues(path, text)))
     for number, cue in enumerate(cues):
         if math.isnan(cue.start):
             cues[number] = cue._replace(start=cues[number - 1].start if number else 0)
@@ -113,8 +112,8 @@ def seconds_of(clip: str) -> float:
         return math.inf
 
 
-def _cues(path: Path) -> Iterator[Cue]:
-    rows = [(number, line.strip()) for number, line in read_raw_lines(path)]
+def _cues(path: Path, text: str) -> Iterator[Cue]:
+    rows = list(enumerate(map(str.strip, text.split("\n")), 1))
     are_labels = any(_LABEL.match(line) for _, line in rows)
     for cue in _labels(rows) if are_labels else _subtitles(rows, path.suffix.lower() == ".vtt"):
         plain = html.unescape(

@@ -162,13 +162,15 @@ def _refuse_if_it_divides(spool: Spool, name: str, why: str, is_guess: bool = Fa
         return row.cell("audio"), row.manifest, row.position, times, row.cell("text")
 
     rows = ordered(cells(row) for row in map(_Row, spool) if row.cell("audio"))
-    for (*before, _, times, text), (audio, manifest, position, *own) in pairwise(rows):
-        is_note = is_guess and (not (any(times) and any(own[0])) or "" != text == own[1])
-        if before == [audio, manifest] and times != own[0] and not is_note:
-            raise UserError(
-                f"{manifest}:{position}: {name!r} divides a recording, {why}, "
-                f"or ignore it with `--column other={name}`."
-            )
+    for (_, manifest), own in groupby(rows, lambda row: row[:2]):
+        for (*_, earlier_times, earlier_text), (*_, position, times, text) in pairwise(own):
+            have_times = any(earlier_times) and any(times)
+            share_text = bool(text) and text == earlier_text
+            if times != earlier_times and (not is_guess or (have_times and not share_text)):
+                raise UserError(
+                    f"{manifest}:{position}: {name!r} divides a recording, {why}, "
+                    f"or ignore it with `--column other={name}`."
+                )
 
 
 def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:

@@ -321,6 +321,12 @@ def test_times_of_another_name_never_give_each_text_the_whole_recording(prepared
     assert len(table(prepared(parts(["same", "same"], **times)) / "text")) == 2
 
 
+def test_unread_times_are_also_found_among_rows_that_lie_on_disk(prepared, monkeypatch):
+    monkeypatch.setattr("speechlm.formats.spool.HELD_PAGES", 0)
+    with pytest.raises(UserError, match="manifest:2: 'start_ts' divides"):
+        prepared(parts(["one", "two"], start_ts=[0, 0.1]))
+
+
 def test_a_sound_event_ends_at_its_offset(prepared):
     output = prepared("filename\tonset\toffset\tevent_label\na.wav\t0.1\t0.2\tdog\n")
     assert list(table(output / "segments").values()) == ["a 0.1 0.2"]

@@ -1,14 +1,15 @@
 """A data directory's content, for choosing from, joining and writing."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, Literal
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
+from speechlm.formats.audio.locations import parts_of, with_parts
 from speechlm.formats.datadir import (
     DERIVED_TABLE,
     DIALOGUE_FILE,
@@ -19,6 +20,7 @@ from speechlm.formats.datadir import (
     write_data_dir,
 )
 from speechlm.formats.datadir.dialogues import is_written, write_dialogues
+from speechlm.formats.datadir.messages import Turn
 from speechlm.formats.datadir.tables import REJECTED_FILE, Rejection, write_rejections
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import Row, Spool, key_of, ordered
@@ -105,6 +107,40 @@ class Corpus:
     def speakers(self) -> DiskTable:
         """The speaker of every utterance."""
         return DiskTable((key, self.speaker(key)) for key in self.ids())
+
+    def _audio_tables(self) -> list[str]:
+        return [name for name in self.tables if known_modality(name) == "audio"]
+
+    def audio_files(self) -> Iterator[str]:
+        """Every location in its tables and dialogues; of a mixture, those of its tracks."""
+        dialogues = self.tables.get(DIALOGUE_FILE, {}).values()
+        spoken = (clip for turns in dialogues for _, kind, clip in turns if kind == "audio")
+        locations = chain(*(self.tables[name].values() for name in self._audio_tables()), spoken)
+        return chain.from_iterable(map(parts_of, filter(None, locations)))
+
+    def move_audio(self, moved: Callable[[str], str], faults: Mapping[str, str]) -> None:
+        """Give each of `audio_files` its new place, and list what needs one that has a fault."""
+
+        def list_if_faulty(key: str, table: str, location: str) -> None:
+            if fault := next(filter(None, map(faults.get, parts_of(location))), None):
+                self.rejected.append(Rejection(key, table, fault))
+
+        def with_moved(key: str, turns: list[Turn]) -> Iterator[Turn]:
+            for role, modality, content in turns:
+                if modality == "audio":
+                    list_if_faulty(key, DIALOGUE_FILE, content)
+                    content = with_parts(content, moved)
+                yield role, modality, content
+
+        if dialogues := self.tables.get(DIALOGUE_FILE):
+            rows = ((key, list(with_moved(key, turns))) for key, turns in dialogues.items())
+            self.tables[DIALOGUE_FILE] = DiskTable(rows)
+        for name in self._audio_tables():
+            table = self.tables[name]
+            for key in self.ids() if faults else ():
+                location = self.location(key) if name == "wav.scp" else table.get(key, "")
+                list_if_faulty(key, name, location)
+            self.tables[name] = DiskTable((key, with_parts(at, moved)) for key, at in table.items())
 
     def add(self, part: "Corpus") -> None:
         """Further tables about the same utterances. They replace those of the same name."""

@@ -25,6 +25,12 @@ def may_be_read(name: str) -> bool:
     return bool(MANIFEST_NAME.fullmatch(name) or _TABLE_NAME.fullmatch(name))
 
 
+def clip_name(path: str) -> str:
+    """What a clip's file has in common with its transcript's, and with a copy in another format."""
+    name = os.path.basename(path).casefold()
+    return os.path.splitext(name)[0] if name.endswith(AUDIO_SUFFIXES) else name
+
+
 def paths_in(folder: Path, wanted: Callable[[str], object]) -> list[Path]:
     """Those whose names are `wanted`, sorted. `Path.iterdir` would hold all the others too."""
     with os.scandir(folder) as entries:

@@ -1,14 +1,13 @@
 """From any supported source to a clean Kaldi directory."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.formats.audio.commands import commands_allowed
-from speechlm.formats.audio.locations import files_named, is_command, is_url
+from speechlm.formats.audio.locations import is_absent, is_command, is_url
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import known_modality
 from speechlm.formats.datadir.output_dir import apart_from_sources, guarded_outputs
@@ -56,11 +55,6 @@ def require_utterances(corpus: Corpus, source: Path) -> None:
     raise UserError(f"{source} is empty: it lists no utterance.")
 
 
-def is_absent(location: str) -> bool:
-    """Whether a location names a file that is not on this machine."""
-    return not is_command(location) and not all(map(os.path.exists, files_named(location)))
-
-
 def write_corpus(corpus: Corpus, output: Path) -> None:
     write_corpora([(corpus, output, str(output))])
 
@@ -95,6 +89,8 @@ def _describe(corpus: Corpus, label: str) -> None:
     if absent := Spool((location,) for location in locations if is_absent(location)):
         (example,) = min(absent)
         advice = " URLs are fetched only with --fetch-urls." if is_url(example) else ""
+        if not advice and len(absent) == len(locations):
+            advice = " If they have moved, or lie in tars, name a folder that holds them too."
         logger.warning(
             f"{label}: {len(absent)} audio file(s) do not exist, such as {example}.{advice}"
         )

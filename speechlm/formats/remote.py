@@ -5,7 +5,7 @@ import hashlib
 import logging
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain, takewhile
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -13,11 +13,8 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import is_url, parts_of, with_parts
+from speechlm.formats.audio.locations import is_url
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir import DIALOGUE_FILE, known_modality
-from speechlm.formats.datadir.messages import Turn
-from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import batched
 from speechlm.formats.transfer import DownloadError, download, file_system, is_http
@@ -161,32 +158,6 @@ def fetch_audio(corpus: Corpus, store: Path) -> None:
             return url, f"the download failed ({error})"
         return url, ""
 
-    def faults_of(locations: Iterable[str]) -> DiskTable:
-        parts = chain.from_iterable(map(parts_of, locations))
-        return DiskTable(_fetch_all(fetch, DiskSet.of(filter(is_url, parts))))
-
-    def copy_of(location: str) -> str:
-        return with_parts(location, lambda one: str(place_of(one, store)) if is_url(one) else one)
-
-    def list_if_failed(key: str, table: str, location: str) -> None:
-        if fault := next(filter(None, map(faults.get, parts_of(location))), None):
-            corpus.rejected.append(Rejection(key, table, fault))
-
-    def with_copies(key: str, turns: list[Turn]) -> Iterator[Turn]:
-        for role, modality, content in turns:
-            if modality == "audio":
-                list_if_failed(key, DIALOGUE_FILE, content)
-                content = copy_of(content)
-            yield role, modality, content
-
     store = store.absolute()
-    dialogues = corpus.tables.get(DIALOGUE_FILE, {}).items()
-    if faults := faults_of(c for _, turns in dialogues for _, kind, c in turns if kind == "audio"):
-        copied = ((key, list(with_copies(key, turns))) for key, turns in dialogues)
-        corpus.tables[DIALOGUE_FILE] = DiskTable(copied)
-    for name, table in list(corpus.tables.items()):
-        if known_modality(name) == "audio" and (faults := faults_of(table.values())):
-            for key in corpus.ids():
-                location = corpus.location(key) if name == "wav.scp" else table.get(key, "")
-                list_if_failed(key, name, location)
-            corpus.tables[name] = DiskTable((key, copy_of(value)) for key, value in table.items())
+    if faults := DiskTable(_fetch_all(fetch, DiskSet.of(filter(is_url, corpus.audio_files())))):
+        corpus.move_audio(lambda one: str(place_of(one, store)) if is_url(one) else one, faults)

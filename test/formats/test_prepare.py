@@ -328,6 +328,15 @@ def lhotse_pair(folder, channel=1, recording=None, heading=""):
     return write_files(folder, files)
 
 
+def test_lhotses_features_are_not_taken_for_the_supervisions_of_its_recordings(tmp_path):
+    source = lhotse_pair(tmp_path / "in")
+    (source / "supervisions.jsonl").rename(source / "spans.jsonl")
+    features = {"type": "fbank", "recording_id": "r", "start": 0, "storage_type": "lilcom_files"}
+    write_files(source, {"features.jsonl": json_lines([features])})
+    prepare(source / "recordings.jsonl", tmp_path / "out")
+    assert table(tmp_path / "out/text") == {"u": "yes"}
+
+
 @pytest.mark.parametrize("channel", [1, 1.0, "1", ["1"]])
 def test_a_lhotse_channel_is_a_number_however_it_is_written(tmp_path, channel):
     prepare(lhotse_pair(tmp_path / "in", channel), tmp_path / "out")

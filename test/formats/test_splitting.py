@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from sample_data import json_lines, kaldi_dir, save_wav, snapshot, table, tone, 
 from support import REPO, speechlm
 
 from speechlm.errors import UserError
+from speechlm.formats.audio.locations import place_in_shard
 from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.splitting import prepare_sets
 
@@ -131,6 +133,26 @@ def test_real_common_voice(corpora, tmp_path):
     data_script("commonvoice", corpora / "commonvoice/tw", tmp_path)
     train, valid, test = (validate_dir(tmp_path / name).utterances for name in SETS)
     assert (train + valid, test) == (26, 10)
+
+
+@pytest.mark.parametrize("recipe", ["TEMPLATE", "commonvoice"])
+def test_common_voice_as_the_hub_has_it_gives_the_sets_of_its_release(corpora, tmp_path, recipe):
+    release, hub = corpora / "commonvoice/tw", tmp_path / "hub"
+    for name in "train", "test":
+        listed = (release / f"{name}.tsv").read_bytes()
+        write_files(hub, {f"transcript/tw/{name}.tsv": listed, f"audio/tw/{name}/.keep": ""})
+        with tarfile.open(hub / f"audio/tw/{name}/tw_{name}_0.tar", "w") as tar:
+            for clip in (line.split("\t")[1] for line in listed.decode().splitlines()[1:]):
+                tar.add(release / "clips" / clip, f"tw_{name}_0/{clip}")
+    data_script("commonvoice", release, tmp_path / "loose")
+    data_script(recipe, hub, tmp_path / "packed")
+    for name in SETS:
+        loose, packed = (tmp_path / kind / name for kind in ("loose", "packed"))
+        assert table(packed / "text") == table(loose / "text")
+        for key, location in table(packed / "wav.scp").items():
+            shard, offset, size = place_in_shard(location)
+            clip = release / "clips" / f"{key}.mp3"
+            assert Path(shard).read_bytes()[offset : offset + size] == clip.read_bytes()
 
 
 @pytest.mark.parametrize("layout", ["{word}/{take}", "{n}/{take}", "all/{word}/s{take}/clip"])

@@ -6,6 +6,7 @@ from speechlm.bin.cli import Parser, run
 from speechlm.errors import UserError, suggest
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.readers.detect import read_corpus
+from speechlm.formats.readers.moved_audio import MovedAudio
 from speechlm.formats.splitting import write_sets
 from speechlm.formats.spool import spilling_near
 
@@ -58,6 +59,10 @@ def main() -> None:
         if not sets["train"].ids():
             held_out = sets["valid"].ids() | sets["test"].ids()
             sets["train"] = read_list(folder, (VALIDATED,)).without(held_out)
+        if folder.parent.name == "transcript":  # As on the Hugging Face hub.
+            tars = MovedAudio(folder.parents[1] / "audio" / folder.name)
+            for role, corpus in sets.items():
+                tars.find(corpus, role)
         write_sets(sets, folder, args.output, args.seed)
 
 

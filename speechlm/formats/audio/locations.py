@@ -164,6 +164,11 @@ def files_named(location: str) -> list[str]:
     return [path for path in paths if re.search(r"\w/|/\w|\.[A-Za-z]", path)]
 
 
+def is_absent(location: str) -> bool:
+    """Whether a location names a file that is not on this machine."""
+    return not is_command(location) and not all(map(os.path.exists, files_named(location)))
+
+
 def started_from(root: Path | None, location: str) -> str:
     """What to open, so that a command runs in `root` and a mixture's relative paths start there."""
     if root and is_command(location) and not location.startswith(("cd /", "cd '/")):

@@ -19,6 +19,7 @@ from speechlm.formats.readers.field_names import require_chosen_columns
 from speechlm.formats.readers.folder import read_folders
 from speechlm.formats.readers.formats import FORMATS, format_of
 from speechlm.formats.readers.kaldi import is_kaldi_dir
+from speechlm.formats.readers.moved_audio import MovedAudio
 from speechlm.formats.readers.names import ROLES, is_mark, is_plain_role, role_of, stem_of, words_of
 from speechlm.formats.readers.sets import Sets
 from speechlm.formats.readers.sources import (
@@ -57,6 +58,8 @@ class _Reader:
         self._top, self._skip = top, derived_folders(outputs)
         self._sets = Sets()
         self._clips_in_no_set = Corpus()
+        self._named_for: dict[str, str | None] = {}
+        """By set, the role that its manifest's name gives."""
         self._left, self._not_manifests = find_sources(top, self._skip)
         if not self._left:
             # Derived tables are a last resort. If they are our output, reading them stops.
@@ -84,6 +87,8 @@ class _Reader:
                 if FORMATS[one.format].is_last_resort
                 and not (self._all_clips.tables and is_shard(one.path.name))
             ]
+            if any(one.format == "labels" for one in self._left):  # The tars hold its clips.
+                self._left = list(filterfalse(_is_tar, self._left))
             folders = {one.path.parent for one in self._left if _is_tar(one)}
             _require_readable(one for one in self._not_manifests if one.path.parent in folders)
             self._not_manifests = _without(self._not_manifests, self._left)
@@ -228,6 +233,7 @@ class _Reader:
         if first[0].format == "samples":  # Only so are their copies of one another found.
             first = first + [one for one in _without(sources, first) if one.format == "samples"]
         first = _one_format_each(first)
+        self._named_for[role] = first[0].role
         for group in (first, *_in_series(_without(sources, first))):
             self._sets.join(role, read_sources(group), _names(group), group[0].has_ids)
         self._left = _without(self._left, sources)
@@ -277,10 +283,15 @@ class _Reader:
     def _finish(self) -> dict[str, Corpus]:
         self._list_the_rest()
         require_chosen_columns(self._top)
-        if self._top.is_dir() and "wav.scp" in self._sets["train"].tables:
-            self._name_unused_folders()
+        moved = MovedAudio(self._top, self._skip)
+        if self._top.is_dir():
+            for role, named_for in self._named_for.items():
+                moved.find(self._sets[role], named_for)
+            if "wav.scp" in self._sets["train"].tables:
+                self._name_unused_folders()
         # A tar of audio alone is read through the manifest that points into it.
-        if others := [one for one in self._not_manifests if one.format != "audio"]:
+        others = [one for one in self._not_manifests if one.format != "audio"]
+        if others := [one for one in others if os.path.abspath(one.path) not in moved.tars]:
             logger.info(f"Not read, as they are no manifests of a known kind: {_names(others)}")
         self._sets["train"].rejected += self._sets.listed
         name_alike(list(self._sets.values()))

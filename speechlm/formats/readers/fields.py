@@ -69,8 +69,8 @@ class AudioFinder:
         """The file's absolute path, or where it was expected. URLs and commands stay."""
         if is_command(name) or (name.startswith("/") and shard_of(name)):
             return name
-        # SpeechBrain's manifests start their paths with this placeholder.
-        name = re.sub(r"^(\{data_root\}|\$data_root)/", "", name)
+        # SpeechBrain's manifests start their paths with such a placeholder.
+        name = re.sub(r"^(\{data_(root|folder)\}|\$data_(root|folder))/", "", name)
         if found := self.find(name):
             return found
         return name if is_url(name) else os.path.join(self._folder, name)

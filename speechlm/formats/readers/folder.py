@@ -14,7 +14,7 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir.tables import Rejection, strict_table
-from speechlm.formats.listing import AUDIO_SUFFIXES, files_below
+from speechlm.formats.listing import AUDIO_SUFFIXES, clip_name, files_below
 from speechlm.formats.readers import subtitles
 from speechlm.formats.readers.classes import are_classes
 from speechlm.formats.readers.entries import Entry, as_id, common_folder, corpus_of
@@ -97,16 +97,10 @@ def _refuse(folder: str) -> None:
     raise UserError(f"{folder} may not be read, so its clips would be missed. Make it readable.")
 
 
-def _stem(name: str) -> str:
-    """What the names of a clip and its transcript have in common."""
-    name = basename(name).casefold()
-    return splitext(name)[0] if name.endswith(AUDIO_SUFFIXES) else name
-
-
 def _transcripts(clips: Spool, files: Spool) -> Iterator[_Transcript]:
     # Beside a clip called transcript.wav, transcript.txt is no list.
-    stems = {stem for (path,) in clips if f"{(stem := _stem(path))}.txt".endswith(_LISTS)}
-    tagged = {stem for (path,) in clips if _LANGUAGE.search(stem := _stem(path))}
+    stems = {stem for (path,) in clips if f"{(stem := clip_name(path))}.txt".endswith(_LISTS)}
+    tagged = {stem for (path,) in clips if _LANGUAGE.search(stem := clip_name(path))}
     for (path,) in files:
         name = basename(path)
         if name.lower().endswith(_LISTS) and splitext(name)[0].casefold() not in stems:
@@ -114,7 +108,7 @@ def _transcripts(clips: Spool, files: Spool) -> Iterator[_Transcript]:
                 yield _Transcript(path, key, 0, line)
         elif suffix := next(filter(name.lower().endswith, _TEXT_SUFFIXES), None):
             name = name[: -len(suffix)]
-            if suffix in subtitles.SUFFIXES and _stem(name) not in tagged:
+            if suffix in subtitles.SUFFIXES and clip_name(name) not in tagged:
                 name = _LANGUAGE.sub("", name)
             yield _Transcript(path, name, _TEXT_SUFFIXES.index(suffix))
 
@@ -123,8 +117,8 @@ def _with_texts(
     clips: Spool, files: Spool, rejected: list[Rejection]
 ) -> Iterator[tuple[str, str | None, AudioSource]]:
     """Each utterance's file, text and audio. A transcript without a clip goes to `rejected`."""
-    named = ((_stem(one.name), one) for one in _transcripts(clips, files))
-    by_stem = ordered(chain(((_stem(path), path) for (path,) in clips), named))
+    named = ((clip_name(one.name), one) for one in _transcripts(clips, files))
+    by_stem = ordered(chain(((clip_name(path), path) for (path,) in clips), named))
     unused: list[_Transcript] = []
     used_folders = set()
     for _, group in groupby(by_stem, key_of):

@@ -37,7 +37,8 @@ def is_recordings(path: Path, record: Record) -> bool:
 
 
 def is_supervisions(path: Path, record: Record) -> bool:
-    return "recording_id" in record and "start" in record and not is_manifest(path, record)
+    is_other = "storage_type" in record or is_manifest(path, record)  # The first are features.
+    return "recording_id" in record and "start" in record and not is_other
 
 
 def read_cuts(paths: list[Path]) -> Iterator[Entry]:

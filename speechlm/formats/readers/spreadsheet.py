@@ -33,6 +33,9 @@ _ESCAPED = re.compile(r'"[^"]*+(""[^"]*+)++"')
 _TOTALS = re.compile(r"((grand |sub)?totals?|sum(me)?|gesamt(ergebnis)?)[\d\s.,:]*", re.IGNORECASE)
 _HOW_TO_QUOTE = 'Put a cell that holds quotes in quotes and double those, as in "say ""yes""".'
 
+_Header = tuple[str, tuple[str, ...], int]
+"""The delimiter, the names of the columns, and the header's line, which is 0 without one."""
+
 
 def spreadsheet_rows(path: Path) -> Iterator[Cells]:
     if header := find_header(path) or _header_of_labels(path):
@@ -58,6 +61,16 @@ def _split(line: str, delimiter: str) -> list[str]:
     return [cell.strip().strip('"') for cell in line.split(delimiter)]
 
 
+def _possible_headers(path: Path) -> Iterator[_Header]:
+    """A clip's row further down is none, though it may have a cell such as `wav` or `text`."""
+    filled = ((number, line) for number, line in read_raw_lines(path) if line.strip())
+    for place, (number, line) in enumerate(list(islice(filled, MAX_TITLE_ROWS + 1))):
+        for delimiter in _DELIMITERS:
+            names = tuple(_split(line[:10_000], delimiter))
+            if not (place and any(name.lower().endswith(AUDIO_SUFFIXES) for name in names)):
+                yield delimiter, names, number
+
+
 def _cell(cells: list[str], column: int) -> str:
     """A row may be shorter than the header."""
     return cells[column] if column < len(cells) else ""
@@ -67,16 +80,12 @@ def _asks(names: tuple[str, ...]) -> bool:
     return "question" in content_columns(names)
 
 
-def find_header(path: Path) -> tuple[str, tuple[str, ...], int] | None:
-    """The delimiter, the names of the columns, and the header's line, which is 0 without one."""
-    head = list(islice(read_raw_lines(path), MAX_TITLE_ROWS + 1))
-    for number, line in head:
-        for delimiter in _DELIMITERS:
-            names = tuple(_split(line[:10_000], delimiter))
-            fields = match_fields(names)
-            if "audio" in fields and ("text" in fields or "text_file" in fields or _asks(names)):
-                return delimiter, names, number
-    line = next((line for _, line in head if line.strip()), "")
+def find_header(path: Path) -> _Header | None:
+    for delimiter, names, number in _possible_headers(path):
+        fields = match_fields(names)
+        if "audio" in fields and ("text" in fields or "text_file" in fields or _asks(names)):
+            return delimiter, names, number
+    line = next((line for _, line in read_raw_lines(path) if line.strip()), "")
     for delimiter in _DELIMITERS:
         name, *rest = _split(line, delimiter)
         has_suffix = name.lower().endswith(AUDIO_SUFFIXES)
@@ -108,18 +117,16 @@ def _three_columns(path: Path, has_suffix: bool) -> tuple[str, ...]:
     return () if has_suffix else ("audio", "raw_text", "text")  # LJSpeech
 
 
-def _header_of_labels(path: Path) -> tuple[str, tuple[str, ...], int] | None:
+def _header_of_labels(path: Path) -> _Header | None:
     """Of a table without transcripts. One with sentences has probably misnamed their column."""
-    head = list(islice(read_lines(path), 2 * MAX_TITLE_ROWS))
-    for place, (number, header) in enumerate(head[: MAX_TITLE_ROWS + 1]):
-        for delimiter in _DELIMITERS:
-            names = tuple(_split(header[:10_000], delimiter))
-            at = match_fields(names).get("audio")
-            if at and len(names) > 1 and "messages" not in content_columns(names):
-                rows = [_split(line, delimiter) for _, line in head[place + 1 :]]
-                others = ([cell for n, cell in enumerate(row) if n not in at] for row in rows)
-                sentences = sum(any(len(cell.split()) > 2 for cell in row) for row in others)
-                return (delimiter, names, number) if 2 * sentences <= len(rows) else None
+    for delimiter, names, number in _possible_headers(path):
+        at = match_fields(names).get("audio")
+        if at and len(names) > 1 and "messages" not in content_columns(names):
+            head = islice(read_lines(path), 2 * MAX_TITLE_ROWS)
+            rows = [_split(line, delimiter) for below, line in head if below > number]
+            others = ([cell for n, cell in enumerate(row) if n not in at] for row in rows)
+            sentences = sum(any(len(cell.split()) > 2 for cell in row) for row in others)
+            return (delimiter, names, number) if 2 * sentences <= len(rows) else None
     return None
 
 

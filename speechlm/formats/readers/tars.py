@@ -22,7 +22,7 @@ from speechlm.formats.audio.shards import open_tar
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.embedded import Kind, Sample, is_conversation, lost
-from speechlm.formats.spool import key_of, ordered
+from speechlm.formats.spool import Spool, key_of, ordered
 from speechlm.text_files import BAD_GZIP, MAX_LINE_CHARACTERS, note_input, parse_json
 
 logger = logging.getLogger(__name__)
@@ -132,8 +132,8 @@ def _shar_cuts(path: Path) -> bool:
     return match is not None and path.with_name(f"cuts{match[1] or ''}.jsonl.gz").is_file()
 
 
-def audio_by_name(path: Path) -> tuple[DiskTable, AudioError | None]:
-    """The location of each clip, by its name without the suffix; and what the shard has lost."""
+def clips_in(path: Path) -> tuple[Spool, AudioError | None]:
+    """The name and location of each clip; and what the shard has lost."""
     faults: list[AudioError] = []
 
     def rows() -> Iterator[tuple[str, str]]:
@@ -141,12 +141,18 @@ def audio_by_name(path: Path) -> tuple[DiskTable, AudioError | None]:
             if isinstance(one, AudioError):
                 faults.append(one)
             elif one.is_audio:
-                yield splitext(one.name)[0].removeprefix("./"), one.location
+                yield one.name.removeprefix("./"), one.location
 
-    clips = DiskTable(rows())
+    clips = Spool(rows())
     if faults and (fault := _garbled(path)):
-        return DiskTable(()), fault
+        return Spool(), fault
     return clips, next(iter(faults), None)
+
+
+def audio_by_name(path: Path) -> tuple[DiskTable, AudioError | None]:
+    """As `clips_in`, by the names without their suffix."""
+    clips, fault = clips_in(path)
+    return DiskTable((splitext(name)[0], location) for name, location in clips), fault
 
 
 def samples(path: Path) -> Iterator[Sample]:

@@ -9,9 +9,10 @@ from operator import itemgetter
 from pathlib import Path
 
 from speechlm.errors import UserError
+from speechlm.formats.audio.locations import is_absent
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.disk_table import DiskSet
-from speechlm.formats.prepare import is_absent, preparing, require_utterances, write_corpora
+from speechlm.formats.prepare import preparing, require_utterances, write_corpora
 from speechlm.formats.readers.classes import are_classes, plain_words
 from speechlm.formats.readers.detect import read_sets
 from speechlm.formats.readers.sources import shown

@@ -295,6 +295,13 @@ def test_three_columns_that_could_be_anything_need_a_header(tmp_path, row, texts
         read_corpus(three_columns(tmp_path, row, texts))
 
 
+@pytest.mark.parametrize("cells", ["wav,1", "audio,text"])
+def test_a_row_is_not_taken_for_the_header_by_its_cells(tmp_path, cells):
+    rows = "".join(f"{name}.wav,{cells}\n" for name in "abc")
+    with pytest.raises(UserError, match=r"list.csv:1: .*'mixture,from,to'.* needs a header row"):
+        read_corpus(write_files(tmp_path, {"list.csv": "mixture,from,to\n" + rows}) / "list.csv")
+
+
 @pytest.mark.parametrize("end", [{"end_time": 0.2}, {"duration": 0.1}])
 def test_times_inside_the_audio_field_choose_a_part(prepared, end):
     row = {"id": "u", "audio": {"path": "a.wav", "start_time": 0.1, **end}, "duration": 9}

@@ -30,12 +30,12 @@ def prepared(folder, *rows):
     "content",
     [
         "ID,duration,wav,start,stop,spk_id\n"
-        "part,0.21,$data_root/a.wav,101,1203,ann\nwhole,0.21,$data_root/a.wav,0,0,ann\n",
+        "part,0.21,$data_root/a.wav,101,1203,ann\nwhole,0.21,$data_folder/a.wav,0,0,ann\n",
         "id;Duration;WAV;Start;Stop\npart;n/a;a.wav;101.0;1203.0\nwhole;0,21;a.wav;0;0\n",
         json.dumps(
             {
                 "part": {"wav": {"file": "{data_root}/a.wav", "start": 101, "stop": 1203}},
-                "whole": {"wav": {"file": "{data_root}/a.wav"}},
+                "whole": {"wav": {"file": "{data_folder}/a.wav"}},
             }
         ),
     ],

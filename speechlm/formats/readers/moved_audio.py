@@ -1,0 +1,132 @@
+"""Clips that are not where their manifest says, but elsewhere in the corpus's folder or in tars."""
+
+import heapq
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import groupby, takewhile
+from operator import eq
+from os.path import basename, splitext
+from pathlib import Path
+from typing import NamedTuple
+
+from speechlm.formats.audio.locations import TARS, is_absent, shard_of
+from speechlm.formats.corpus import Corpus
+from speechlm.formats.datadir.tables import Rejection
+from speechlm.formats.disk_table import DiskSet, DiskTable
+from speechlm.formats.listing import AUDIO_SUFFIXES, clip_name, files_below
+from speechlm.formats.readers.entries import as_id, common_folder
+from speechlm.formats.readers.names import role_of
+from speechlm.formats.readers.tars import clips_in
+from speechlm.formats.spool import Row, Spool, key_of, ordered
+
+logger = logging.getLogger(__name__)
+
+
+class _Clip(NamedTuple):
+    path: Path
+    """Below the corpus's folder. A tar counts as a folder."""
+    location: str
+
+    def lies_in(self, folders: tuple[str, ...], root_name: list[str]) -> bool:
+        """So clean/1.wav is not taken for noisy/1.wav. The corpus's own folder may be renamed."""
+        own = self.path.parts[:-1]
+        return own == folders or set(own) >= {*folders, *root_name}
+
+
+class MovedAudio:
+    """Finds the audio of sets below `top`, which it searches once at most."""
+
+    def __init__(self, top: Path, skip: Callable[[str], bool] = lambda _: False) -> None:
+        self._top, self._skip = os.path.join(os.path.abspath(top), ""), skip
+        self._damaged: dict[str, str] = {}
+        self.tars: set[str] = set()
+        """Those in which a set has audio."""
+
+    def find(self, corpus: Corpus, role: str | None) -> None:
+        """Only if all its audio is absent, since single clips may have been deleted on purpose."""
+        if not all(os.path.isabs(path) and is_absent(path) for path in corpus.audio_files()):
+            return
+        if not (paths := DiskSet.of(corpus.audio_files())):
+            return
+        found = DiskTable(self._matches(paths, self._loose, role))
+        if not any(location for location, _ in found.values()):
+            found = DiskTable(self._matches(paths, self._packed, role)) or found
+            for tar, fault in self._damaged.items():
+                if role is None or role_of(tar) in (role, None):
+                    corpus.rejected.append(Rejection(as_id(basename(tar)), basename(tar), fault))
+        moved = DiskTable((path, new) for path, (new, _) in found.items() if new)
+        faults = DiskTable((path, fault) for path, (_, fault) in found.items() if fault)
+        corpus.move_audio(lambda path: moved.get(path, path), faults)
+        self.tars.update(filter(None, map(shard_of, moved.values())))
+        if example := next(iter(moved), None):
+            logger.info(
+                f"No audio is where its manifest says. {len(moved)} of {len(paths)} file(s) were "
+                f"found by name, such as {example} at {moved[example]}."
+            )
+
+    def _files(self, suffixes: tuple[str, ...]) -> Iterator[str]:
+        return files_below(self._top, self._skip, lambda name: name.lower().endswith(suffixes))
+
+    def _row(self, path: str, location: str) -> Row:
+        return clip_name(path), _Clip(Path(path.removeprefix(self._top)), location)
+
+    @cached_property
+    def _loose(self) -> Spool:
+        return ordered(self._row(path, path) for path in self._files(AUDIO_SUFFIXES))
+
+    @cached_property
+    def _packed(self) -> Spool:
+        def rows() -> Iterator[Row]:
+            for tar in self._files(TARS):
+                folder = splitext(tar)[0].removesuffix(".tar")
+                if tar.endswith("gz") and os.path.exists(f"{folder}.tar"):  # That is its copy.
+                    continue
+                clips, fault = clips_in(Path(tar))
+                if fault:
+                    self._damaged[tar.removeprefix(self._top)] = str(fault)
+                yield from (self._row(f"{folder}/{name}", place) for name, place in clips)
+
+        return ordered(rows())
+
+    def _matches(self, paths: DiskSet, clips: Spool, role: str | None) -> Iterator[Row]:
+        """Each path that a clip fits, with that clip's location or with why it is not taken."""
+        root = common_folder(paths)
+        # One that exists is only where bare names were expected, and says nothing of them.
+        root_name = [] if os.path.isdir(root) else [Path(root).name]
+        wanted = ordered((clip_name(path), path) for path in paths)
+        for _, group in groupby(heapq.merge(wanted, clips, key=key_of), key_of):
+            items = [item for _, item in group]
+            own = [item for item in items if isinstance(item, str)]
+            by_folder = defaultdict(list)  # Every clip of a corpus may be called audio.wav.
+            for clip in items[len(own) :]:
+                for folder in {"", *clip.path.parts[:-1]}:
+                    by_folder[folder].append(clip)
+            for path in own:
+                folders = Path(path.removeprefix(root)).parts[:-1]
+                near = min((by_folder[folder] for folder in ("", *folders)), key=len)
+                if fitting := [clip for clip in near if clip.lies_in(folders, root_name)]:
+                    yield path, _best(fitting, Path(path.removeprefix(self._top)), role)
+
+
+def _best(clips: list[_Clip], wanted: Path, role: str | None) -> tuple[str, str]:
+    def rank(clip: _Clip) -> tuple[bool, int, bool, bool]:
+        folders = clip.path.parts[:-1]
+        unasked = role_of("/".join(folder for folder in folders if folder not in wanted.parts))
+        equal = map(eq, reversed(folders), reversed(wanted.parts[:-1]))
+        return (
+            role is None or unasked in (role, None),
+            sum(takewhile(bool, equal)),
+            role_of("/".join(folders)) == role,
+            clip.path.name == wanted.name,
+        )
+
+    best = max(map(rank, clips))
+    tied = [clip for clip in clips if rank(clip) == best][:2]
+    if best[0] and len(tied) == 1:
+        return tied[0].location, ""
+    cause = "several files have" if best[0] else "only another set has"
+    shown = ", ".join(str(clip.path) for clip in tied)
+    return "", f"the audio is not at its path, and {cause} its name ({shown}; correct the path)"

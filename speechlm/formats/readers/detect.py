@@ -89,8 +89,8 @@ class _Reader:
             ]
             if any(one.format == "labels" for one in self._left):  # The tars hold its clips.
                 self._left = list(filterfalse(_is_tar, self._left))
-            folders = {one.path.parent for one in self._left if _is_tar(one)}
-            _require_readable(one for one in self._not_manifests if one.path.parent in folders)
+            if any(map(_is_tar, self._left)):
+                _require_readable(self._not_manifests)
             self._not_manifests = _without(self._not_manifests, self._left)
 
     @cached_property

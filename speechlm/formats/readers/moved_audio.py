@@ -26,13 +26,13 @@ logger = logging.getLogger(__name__)
 
 
 class _Clip(NamedTuple):
-    path: Path
+    path: str
     """Below the corpus's folder. A tar counts as a folder."""
     location: str
 
-    def lies_in(self, folders: tuple[str, ...], root_name: list[str]) -> bool:
+    def lies_in(self, folders: list[str], root_name: list[str]) -> bool:
         """So clean/1.wav is not taken for noisy/1.wav. The corpus's own folder may be renamed."""
-        own = self.path.parts[:-1]
+        own = _folders(self.path)
         return own == folders or set(own) >= {*folders, *root_name}
 
 
@@ -52,8 +52,9 @@ class MovedAudio:
         if not (paths := DiskSet.of(corpus.audio_files())):
             return
         found = DiskTable(self._matches(paths, self._loose, role))
-        if not any(location for location, _ in found.values()):
-            found = DiskTable(self._matches(paths, self._packed, role)) or found
+        if 2 * _located(found) < len(paths):  # A few may have been unpacked, to listen to.
+            packed = DiskTable(self._matches(paths, self._packed, role))
+            found = max(found, packed, key=lambda one: (_located(one), len(one)))
             for tar, fault in self._damaged.items():
                 if role is None or role_of(tar) in (role, None):
                     corpus.rejected.append(Rejection(as_id(basename(tar)), basename(tar), fault))
@@ -71,7 +72,7 @@ class MovedAudio:
         return files_below(self._top, self._skip, lambda name: name.lower().endswith(suffixes))
 
     def _row(self, path: str, location: str) -> Row:
-        return clip_name(path), _Clip(Path(path.removeprefix(self._top)), location)
+        return clip_name(_tidy(path)), _Clip(_tidy(path).removeprefix(self._top), location)
 
     @cached_property
     def _loose(self) -> Spool:
@@ -93,34 +94,47 @@ class MovedAudio:
 
     def _matches(self, paths: DiskSet, clips: Spool, role: str | None) -> Iterator[Row]:
         """Each path that a clip fits, with that clip's location or with why it is not taken."""
-        root = common_folder(paths)
+        root = common_folder(map(_tidy, paths))
         # One that exists is only where bare names were expected, and says nothing of them.
         root_name = [] if os.path.isdir(root) else [Path(root).name]
-        wanted = ordered((clip_name(path), path) for path in paths)
+        wanted = ordered((clip_name(_tidy(path)), path) for path in paths)
         for _, group in groupby(heapq.merge(wanted, clips, key=key_of), key_of):
             items = [item for _, item in group]
             own = [item for item in items if isinstance(item, str)]
             by_folder = defaultdict(list)  # Every clip of a corpus may be called audio.wav.
             for clip in items[len(own) :]:
-                for folder in {"", *clip.path.parts[:-1]}:
+                for folder in {"", *_folders(clip.path)}:
                     by_folder[folder].append(clip)
             for path in own:
-                folders = Path(path.removeprefix(root)).parts[:-1]
+                folders = _folders(_tidy(path).removeprefix(root))
                 near = min((by_folder[folder] for folder in ("", *folders)), key=len)
                 if fitting := [clip for clip in near if clip.lies_in(folders, root_name)]:
-                    yield path, _best(fitting, Path(path.removeprefix(self._top)), role)
+                    yield path, _best(fitting, _tidy(path).removeprefix(self._top), role)
 
 
-def _best(clips: list[_Clip], wanted: Path, role: str | None) -> tuple[str, str]:
+def _located(found: DiskTable) -> int:
+    return sum(bool(location) for location, _ in found.values())
+
+
+def _tidy(path: str) -> str:
+    """The manifest may have been written on Windows."""
+    return os.path.normpath(path.replace("\\", "/"))
+
+
+def _folders(path: str) -> list[str]:
+    return path.split("/")[:-1]
+
+
+def _best(clips: list[_Clip], wanted: str, role: str | None) -> tuple[str, str]:
     def rank(clip: _Clip) -> tuple[bool, int, bool, bool]:
-        folders = clip.path.parts[:-1]
-        unasked = role_of("/".join(folder for folder in folders if folder not in wanted.parts))
-        equal = map(eq, reversed(folders), reversed(wanted.parts[:-1]))
+        folders, asked = _folders(clip.path), _folders(wanted)
+        unasked = role_of("/".join(folder for folder in folders if folder not in asked))
+        equal = map(eq, reversed(folders), reversed(asked))
         return (
             role is None or unasked in (role, None),
             sum(takewhile(bool, equal)),
             role_of("/".join(folders)) == role,
-            clip.path.name == wanted.name,
+            basename(clip.path) == basename(wanted),
         )
 
     best = max(map(rank, clips))
@@ -128,5 +142,5 @@ def _best(clips: list[_Clip], wanted: Path, role: str | None) -> tuple[str, str]
     if best[0] and len(tied) == 1:
         return tied[0].location, ""
     cause = "several files have" if best[0] else "only another set has"
-    shown = ", ".join(str(clip.path) for clip in tied)
+    shown = ", ".join(clip.path for clip in tied)
     return "", f"the audio is not at its path, and {cause} its name ({shown}; correct the path)"

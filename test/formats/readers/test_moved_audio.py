@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from sample_data import json_lines, lhotse_recording, save_wav, snapshot, table, write_files
 
+from speechlm.errors import UserError
 from speechlm.formats import spool
 from speechlm.formats.audio.loading import load_many
 from speechlm.formats.datadir.sorted_table import SortedAudioTable
@@ -59,6 +60,8 @@ def assert_paired(folder, count):
         ("clips/{}.wav", "clips.tar/{}.wav"),
         ("../clips/{}.wav", "packed/all.tar/clips/{}.wav"),
         ("/gone/corpus/wavs/{}.wav", "wavs/{}.wav"),
+        (r"C:\Users\ann\wavs\{}.WAV", "wavs/{}.wav"),
+        ("./wavs//{}.wav", "all/wavs/{}.wav"),
         ("/gone/corpus/{}.wav", "{}.wav"),
         ("/gone/corpus/s{}/audio.wav", "s{}/audio.wav"),
         ("/gone/corpus/s{}/audio.wav", "corpus/s{}.tar/audio.wav"),
@@ -130,6 +133,14 @@ def test_a_namesake_is_not_taken_for_a_missing_clip(tmp_path, written, clips):
     assert sorted(read_corpus(source).audio_files()) == [str(source / path) for path in written]
 
 
+@pytest.mark.parametrize(("unpacked", "place"), [("1", "all.tar:"), ("12", "all/")])
+def test_a_tar_is_read_unless_most_of_it_has_been_unpacked(tmp_path, unpacked, place):
+    files = {"list.csv": sheet({f"{name}.wav": "yes" for name in "123"})}
+    clips = [f"all.tar/{name}.wav" for name in "123"] + [f"all/{name}.wav" for name in unpacked]
+    found = read_corpus(corpus(tmp_path, files, *clips))
+    assert [place in found.location(key) for key in "123"] == [True, True, place == "all.tar:"]
+
+
 def test_a_name_that_two_clips_have_is_listed_with_both(tmp_path):
     files = {"list.csv": sheet({"1.wav": "", "2.wav": "b/2.wav"})}
     found = read_corpus(corpus(tmp_path, files, "a/1.wav", "b/1.wav", "b/2.wav"))
@@ -151,6 +162,12 @@ def test_a_tar_that_is_cut_off_is_listed_and_the_rest_is_used(tmp_path):
     reasons = {row.id: row.reason for row in read_rejections(tmp_path / "out/test/rejected.tsv")}
     assert sorted(reasons) == ["1", "test.tar"] and "cut off" in reasons["test.tar"]
     assert validate_dir(tmp_path / "out/test").utterances == 1
+
+
+def test_tars_are_not_read_without_a_manifest_elsewhere_that_cannot_be_read(tmp_path):
+    files = {"transcript/list.csv": sheet({"1.wav": "café"}).encode("cp1252")}
+    with pytest.raises(UserError, match=r"list\.csv:2: this line is not UTF-8"):
+        read_corpus(corpus(tmp_path, files, "audio/all.tar/1.wav"))
 
 
 def test_a_table_of_labels_is_the_manifest_of_the_tars_beside_it(tmp_path):

@@ -3,7 +3,7 @@
 import html
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -32,7 +32,11 @@ _START = re.compile(rf"WEBVTT|\[?{_TIME}\s*-+>|{_LABEL.pattern}")
 _NO_CUE = re.compile(r"(WEBVTT|NOTE|STYLE|REGION)(\s|$)")
 _MARKUP = re.compile(r"<rt>[^<]*|</?[a-zA-Z][^<>]*>|<\d[\d:.]*>|\{\\[^{}]*\}|\{/?[biu]\}")
 _SPEAKER = re.compile(r"[^\W\d][^:]{0,50}: ")
-_UNSPOKEN = re.compile(r"\[[^\[\]]*\]:?|^\([^()]*\)$|^(-|>>)\s+|[♪♫\u2060\u200b\u200e\u200f]")
+_SIGNS = re.compile(r"^\s*([-\u2013\u2014]+|>>+)(?!\d)|[♪♫\u2060\u200b\u200e\u200f]")
+# Other words in parentheses may have been said.
+_SOUNDS = re.compile(
+    r"\[[^\[\]]*\]:?|^\([^()]*\)$|(\A|(?<=[.?!…]\s))\([^\W\d]+(\s\w+){0,2}\):?", re.MULTILINE
+)
 
 
 class Cue(NamedTuple):
@@ -81,7 +85,7 @@ def plain_text(path: Path, text: str) -> str:
 
 def _in_order(path: Path, text: str) -> list[Cue]:
     """With each word once. One with no usable time takes its place after the cue before it."""
-    cues = _without_speakers(list(_cues(path, text)))
+    cues = _without_capital_names(_without_speakers(list(_cues(path, text))))
     for number, cue in enumerate(cues):
         if math.isnan(cue.start):
             cues[number] = cue._replace(start=cues[number - 1].start if number else 0)
@@ -98,6 +102,21 @@ def _without_speakers(cues: list[Cue]) -> list[Cue]:
         cue._replace(lines=[cue.lines[0][name.end() :], *cue.lines[1:]]) if name else cue
         for cue, name in zip(cues, names, strict=True)
     ]
+
+
+def _without_capital_names(cues: list[Cue]) -> list[Cue]:
+    """Captions for the deaf have `MAN:` here and there. A lone `NASA:` is a word."""
+
+    def spoken(line: str) -> str:
+        name = _SPEAKER.match(f"{line} ")
+        is_name = name and all(map(str.isupper, filter(str.isalpha, name[0].partition("(")[0])))
+        return line[name.end() :] if name and is_name else line
+
+    lines = [line for cue in cues for line in cue.lines]
+    in_capitals = sum(spoken(line).isupper() for line in lines)
+    if sum(spoken(line) != line for line in lines) < 2 or 3 * in_capitals > len(lines):
+        return cues
+    return [cue._replace(lines=_tidy(map(spoken, cue.lines))) for cue in cues]
 
 
 def seconds_of(clip: str) -> float:
@@ -119,8 +138,12 @@ def _cues(path: Path, text: str) -> Iterator[Cue]:
         plain = html.unescape(
             _MARKUP.sub("", re.sub(r"(?i)<br ?/?>|\\N", "\n", "\n".join(cue.lines)))
         )
-        lines = (" ".join(_UNSPOKEN.sub("", line.strip()).split()) for line in plain.split("\n"))
-        yield cue._replace(lines=list(filter(None, lines)))
+        plain = "\n".join(_tidy(_SIGNS.sub("", line) for line in plain.split("\n")))
+        yield cue._replace(lines=_tidy(_SOUNDS.sub("", plain).split("\n")))
+
+
+def _tidy(lines: Iterable[str]) -> list[str]:
+    return [" ".join(line.split()) for line in lines if line.strip()]
 
 
 def _labels(rows: list[tuple[int, str]]) -> Iterator[Cue]:

@@ -74,6 +74,12 @@ FILES = {
     "unordered.srt": srt(CUES[::-1] + CUES[:2]),
     "overlapping.srt": srt([(start, end + 0.7 * (end < 26), text) for start, end, text in CUES]),
     "music.srt": srt([*CUES, (27, 29, "♪ [Music] ♪")]),
+    "long_sounds.srt": srt(changed("[a door\nslams] {}\n(a dog barks\nfar away)".format)),
+    "laughter.srt": srt(changed("- (Laughter) {}".format)),
+    "dashes.srt": srt([(a, b, "-" * text[0].isalpha() + text) for a, b, text in CUES]),
+    "for_the_deaf.srt": srt(
+        [(1, 4, "MAN 2:\none & two"), (4, 9, "it is\n-ZOË (on TV): 3 < 4"), *CUES[2:]]
+    ),
     "zoom.transcript.vtt": vtt(changed("Mary-Ann Lee (she/her): {}".format)),
     "diarized.srt": srt(changed("[SPEAKER_00]: {}".format)),
     "subrip.txt": srt(CUES),
@@ -122,6 +128,23 @@ def test_untidy_subtitles_give_the_segments_of_clean_ones(prepared, name):
 def test_a_colon_in_some_cues_is_punctuation(prepared):
     cues = srt([(1, 2, "First: this."), (2, 3, "Second: that."), (3, 4, "The end.")])
     assert prepared("a.srt", cues) == ([(1, 4, "First: this. Second: that. The end.")], [])
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["NASA: what is it?", "An agency.", "Yes."],
+        ["ONE THING: GO.", "TWO THINGS: STAY.", "THE END."],
+        ["we met\n(as you know) twice", "-5 degrees", "(and this is what I meant) at once"],
+    ],
+)
+def test_what_may_have_been_said_is_kept(prepared, lines):
+    cues = srt((number, number + 1, line) for number, line in enumerate(lines))
+    assert prepared("a.srt", cues) == ([(0, 3, " ".join(" ".join(lines).split()))], [])
+
+
+def test_a_sound_between_two_sentences_is_no_word(prepared):
+    assert prepared("a.srt", srt([(1, 2, "Yes. (Applause) No.")])) == ([(1, 2, "Yes. No.")], [])
 
 
 @pytest.mark.parametrize("times", ["5.0\t5.0\t", "n/a\t5.0\t", "\t5.0\t", "-1.0\t5.0\t", ""])

@@ -1,4 +1,4 @@
-"""A conversation as people write it, in OpenAI's, ms-swift's, ShareGPT's or ESPnet's manner.
+"""A conversation as people write it, in the manner of OpenAI, ms-swift, ShareGPT, NeMo or ESPnet.
 
 Nothing here opens a file, so requests from anywhere can be read with it.
 """
@@ -12,6 +12,8 @@ from itertools import groupby
 from typing import Any
 
 from speechlm.errors import UserError
+from speechlm.formats.audio.locations import shard_of
+from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.text_files import parse_json
 
 ROLES = ("system", "user", "assistant")
@@ -22,6 +24,8 @@ _OTHER_ROLES = {"developer": "system", "human": "user", "gpt": "assistant"}
 _QUESTIONS = "question", "query", "instruction", "prompt"
 _ANSWERS = "answer", "response", "output"
 _LISTS = "messages", "conversations"
+# Qwen-Audio and FunASR put a clip's path into the text.
+_INLINE = re.compile(r"<audio>([^<\n]+)</audio>|<\|startofspeech\|>!([^<\n]+)<\|endofspeech\|>")
 _UNSUPPORTED = "images", "videos", "tools", "tool_calls"
 
 Turn = tuple[str, str, Any]
@@ -45,7 +49,19 @@ def parse_messages(messages: Any, audios: Sequence[Any] | None = None) -> list[T
             f"the marks and the clips do not match ({marks} {AUDIO_MARK} for "
             f"{len(audios or ())} in `audios`; give one mark for each clip)"
         )
+    if all(modality == "text" for _, modality, _ in turns):
+        _refuse_clips_beside_content(messages)
     return turns
+
+
+def _refuse_clips_beside_content(messages: Iterable[Any]) -> None:
+    fields = (field for one in messages if isinstance(one, Mapping) for field in one.items())
+    for name, value in fields:
+        if name not in ("content", "value") and names_clip(value):
+            raise UserError(
+                f"a message has a clip beside its content ({name!r:.40}; make it a part of the "
+                "content, or remove it)"
+            )
 
 
 def _turns(message: Any, audios: Sequence[Any] | None) -> Iterator[Turn]:
@@ -53,11 +69,13 @@ def _turns(message: Any, audios: Sequence[Any] | None) -> Iterator[Turn]:
         yield _triple(message)
         return
     role = _role(message.get("role", message.get("from")))
-    content = message.get("content", message.get("value"))
+    content = _content(message)
     _refuse_unsupported(message)
     if message.get("weight") == 0 or message.get("loss") is False:
         raise UserError("an answer cannot be left out of the loss (remove `weight` or `loss`)")
     parts = [content] if isinstance(content, str) else content
+    if isinstance(content, str) and audios is not None:
+        parts = _with_inline_clips(content)
     if not isinstance(parts, list | tuple) or not parts:
         raise UserError(f"a message has no content ({str(message)[:100]})")
     # In a list of parts, a mark is plain text unless there are clips for it.
@@ -73,6 +91,34 @@ def _turns(message: Any, audios: Sequence[Any] | None) -> Iterator[Turn]:
                 yield role, "audio", None
             elif piece or (not text and len(values) == len(parts)):
                 yield role, "text", piece
+
+
+def _with_inline_clips(text: str) -> list[Any]:
+    pieces = _INLINE.split(text)  # A text, and the two groups of each match with the next text.
+    return [{"audio": one} if n % 3 else one for n, one in enumerate(pieces) if one] or [text]
+
+
+def _content(message: Mapping[str, Any]) -> Any:
+    """NeMo and Kimi-Audio state the kind beside it. A clip's path must not be taken for words."""
+    content = message.get("content", message.get("value"))
+    kind = message.get("type") or message.get("message_type")
+    if kind in ("audio", "audio-text", "image", "video") and not _has_parts(content):
+        if message.get("offset"):
+            raise UserError("a clip has an `offset`, which is not read (save the part as a file)")
+        return [{"type": kind, "audio": content}]
+    return content
+
+
+def _has_parts(content: Any) -> bool:
+    return isinstance(content, list | tuple) and all(isinstance(x, Mapping) for x in content)
+
+
+def names_clip(value: Any) -> bool:
+    """A path, also as the first of a list or as Hugging Face exports it."""
+    value = value[0] if isinstance(value, list) and value else value
+    value = value.get("path") if isinstance(value, Mapping) else value
+    name = value if isinstance(value, str) else ""
+    return name.lower().endswith(AUDIO_SUFFIXES) or shard_of(name) is not None
 
 
 def _triple(message: Any) -> Turn:

@@ -1,24 +1,32 @@
 """Conversations, in a JSON file or in a shard. Their other fields become tables."""
 
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE
-from speechlm.formats.datadir.dialogues import ID_FIELDS, identified_records, own_id, scan_dialogues
-from speechlm.formats.datadir.messages import content_fields
+from speechlm.formats.datadir.dialogues import (
+    ID_FIELDS,
+    Identified,
+    identified_records,
+    is_written,
+    own_id,
+    scan_dialogues,
+)
+from speechlm.formats.datadir.messages import content_fields, names_clip, parse_row
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.json_records import Record
 from speechlm.formats.readers.embedded import Sample
 from speechlm.formats.readers.entries import as_id, corpus_of
-from speechlm.formats.readers.field_names import match_fields
+from speechlm.formats.readers.field_names import chosen_field, match_fields
 from speechlm.formats.readers.fields import Cells, entries_of
 from speechlm.formats.spool import Row, Spool
 
 
 def read_dialogues(path: Path) -> Corpus:
-    return _corpus(path, Spool(identified_records(path)))
+    return _corpus(path, identified_records(path))
 
 
 def read_samples(path: Path, samples: Iterable[Sample]) -> Corpus:
@@ -34,12 +42,34 @@ def read_samples(path: Path, samples: Iterable[Sample]) -> Corpus:
             clips = content_fields(cells).get("audios", "audios")
             yield position, key, cells | ({clips: [audio]} if audio else {})
 
-    corpus = _corpus(path, Spool(records()))
+    corpus = _corpus(path, records())
     corpus.rejected += lost
     return corpus
 
 
-def _corpus(path: Path, records: Spool) -> Corpus:
+def _with_clip(record: Record, place: str) -> Record:
+    """A clip in a field of another name must not become a label, and the question plain text."""
+    names = [name for name in _other_fields(record) if names_clip(record[name])]
+    if not names or "example_id" in record or "audios" in content_fields(record):
+        return record
+    for name in names:
+        if chosen_field(name) and "audio" in match_fields((name,)):
+            return {key: record[key] for key in record if key != name} | {"audios": record[name]}
+    try:
+        is_text = is_written(parse_row(record))
+    except UserError:
+        return record  # It is listed.
+    for name in filterfalse(chosen_field, names) if is_text else ():
+        raise UserError(
+            f"{place}: {name!r} names a clip, but the conversation has none. If it is that, call "
+            f"it `audio` or pass `--column audio={name}`; if not, pass `--column other={name}`."
+        )
+    return record
+
+
+def _corpus(path: Path, given: Identified) -> Corpus:
+    records = Spool((line, key, _with_clip(one, f"{path}:{line}")) for line, key, one in given)
+
     def rows() -> Iterator[Cells]:
         for line, key, record in records:
             if key not in faults:

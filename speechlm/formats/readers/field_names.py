@@ -77,6 +77,11 @@ def require_chosen_columns(source: Path) -> None:
         )
 
 
+def chosen_field(name: str) -> str | None:
+    """What the user has said that a column is."""
+    return CHOSEN_COLUMNS.get().fields.get(plain_name(name))
+
+
 def match_fields(names: tuple[str, ...]) -> dict[str, list[int]]:
     """For each field that is there, its positions in `names`: several if a name is repeated."""
     return _match(names, CHOSEN_COLUMNS.get())
@@ -103,20 +108,19 @@ def _match(names: tuple[str, ...], chosen: ChosenColumns) -> dict[str, list[int]
 
 def time_in_other_units(name: str) -> str | None:
     """The field of a column such as `start_frame`."""
-    name = plain_name(name)
-    return None if name in CHOSEN_COLUMNS.get().fields else _UNREAD_TIMES.get(name)
+    return None if chosen_field(name) else _UNREAD_TIMES.get(plain_name(name))
 
 
 def may_be_start(name: str) -> bool:
     """Of a column that is no field, such as `start_ts`."""
-    is_free = not match_fields((name,)) and plain_name(name) not in CHOSEN_COLUMNS.get().fields
+    is_free = not match_fields((name,)) and not chosen_field(name)
     return is_free and _LIKE_A_START.search(plain_name(name)) is not None
 
 
 def free_name(field: str) -> str:
     """For a column that a reader adds: one that the user has not given another meaning."""
     names = field, *_NAMES[field].split()
-    return next((n for n in names if plain_name(n) not in CHOSEN_COLUMNS.get().fields), field)
+    return next((n for n in names if not chosen_field(n)), field)
 
 
 def how_to_name(field: str) -> str:

@@ -29,6 +29,8 @@ _NAME_THE_TIMES = (
     "but no columns are named like both times of a part. Name them with "
     "`--column start=NAME --column end=NAME`"
 )
+# Qwen3-ASR's manifests begin each transcript as the model does.
+_QWEN_PREFIX = re.compile(r"(language (None|(?P<language>[^<]{1,40})))?<asr_text>")
 _FATES = {
     "audio": "wav.scp",
     "text": "text",
@@ -190,6 +192,9 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
             entry.id = row.word("id")
             entry.text = None if row.values.get("text") is None else row.word("text")
             entry.speaker, entry.language = as_speaker(row.word("speaker")), row.word("language")
+            if prefix := _QWEN_PREFIX.match(entry.text or ""):
+                entry.text = prefix.string[prefix.end() :]
+                entry.language = entry.language or prefix["language"] or ""
             if not entry.text and (name := row.word("text_file")):
                 entry.text = finder.read(name)
             if "audio" in fields and (row.word("audio") or not entry.asks):

@@ -60,7 +60,8 @@ def _has_conversations(path: Path, record: Record) -> bool:
     has_audio = False
     for _, row in read_records(path):
         fields = content_fields(row)
-        clips = row.get(fields.get("audios", ""))
+        own = [list(row)[at] for at in match_fields(tuple(row)).get("audio", [])]
+        clips = row.get(fields.get("audios", own[0] if own else ""))
         if "messages" in fields or "history" in fields or isinstance(clips, list):
             return True
         has_audio = has_audio or json_manifest.is_manifest(path, row)

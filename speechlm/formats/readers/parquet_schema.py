@@ -78,9 +78,9 @@ def kind_by_schema(schema: Any) -> Kind:
         return "damaged"
     if "start_byte_offset" in schema.names:  # omniio's index, which a dataset JSON names.
         return "archive"
-    has_audio = bool(audio_columns(schema))
+    has_audio = bool(audio := audio_columns(schema))
     lists = [field.name for field in schema if _is_list(field.type)]
-    has_clip = has_audio and content_columns(schema.names).get("audios") not in lists
+    has_clip = has_audio and content_columns(schema.names).get("audios", audio[0]) not in lists
     if is_conversation(tuple(schema.names), has_clip):
         return "conversations"
     return "samples" if has_audio else "archive"

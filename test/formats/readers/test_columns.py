@@ -295,6 +295,14 @@ def test_three_columns_that_could_be_anything_need_a_header(tmp_path, row, texts
         read_corpus(three_columns(tmp_path, row, texts))
 
 
+def test_qwens_prefix_gives_the_language_and_is_no_part_of_the_transcript(prepared):
+    texts = "language German<asr_text>Ja.", "language None<asr_text>No.", "language is hard"
+    rows = [{"audio": f"{key}.wav", "text": text} for key, text in zip("abc", texts, strict=True)]
+    output = prepared(json_lines(rows))
+    assert table(output / "text") == {"a": "Ja.", "b": "No.", "c": "language is hard"}
+    assert table(output / "utt2lang") == {"a": "German", "b": "", "c": ""}
+
+
 @pytest.mark.parametrize("cells", ["wav,1", "audio,text"])
 def test_a_row_is_not_taken_for_the_header_by_its_cells(tmp_path, cells):
     rows = "".join(f"{name}.wav,{cells}\n" for name in "abc")

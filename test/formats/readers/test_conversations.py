@@ -13,6 +13,7 @@ from speechlm.formats.datadir.messages import parse_messages
 from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import prepare
+from speechlm.formats.readers.field_names import CHOSEN_COLUMNS, ChosenColumns
 
 CODE = "Run:\n\n    a  = '\\n'\t\n"
 SECONDS = {"a.wav": 0.25, "b.wav": 0.5}
@@ -40,6 +41,14 @@ def styles():
         {"type": "audio", "audio": "a.wav"},
         {"type": "audio_url", "audio_url": {"url": "b.wav"}},
     )
+
+    def inline(form):
+        asked = " or ".join(map(form.format, SECONDS)) + "?"
+        return [
+            {"messages": said(*one)} for one in ([SYSTEM, ("user", asked), *LATER[1:]], WRITTEN)
+        ]
+
+    names = {seconds: name for name, seconds in SECONDS.items()}
     parts = [clips[0], text(" o"), text("r "), clips[1], text("?")]
     return {
         "openai": [
@@ -53,6 +62,18 @@ def styles():
         "sharegpt": [
             {"conversations": sharegpt(marked), "system": SYSTEM[1], "audios": [*SECONDS]},
             {"conversations": sharegpt(WRITTEN), "system": ""},
+        ],
+        "qwen": inline("<audio>{}</audio>"),
+        "funasr": inline("<|startofspeech|>!{}<|endofspeech|>"),
+        "nemo": [
+            {
+                "conversations": [
+                    {"from": role.title(), "value": names.get(value, value)}
+                    | {"type": "audio" if value in names else "text"}
+                    for role, value in turns
+                ]
+            }
+            for turns in (LONG, WRITTEN)
         ],
         "history": [
             {"query": "Why?", "response": CODE, "history": [[marked[0][1], "B"]]}
@@ -85,6 +106,13 @@ def read(tmp_path):
         return sorted(found, key=len, reverse=True), [one.reason for one in report.rejected]
 
     return read
+
+
+@pytest.fixture
+def choose():
+    default = CHOSEN_COLUMNS.get()
+    yield lambda option: CHOSEN_COLUMNS.set(ChosenColumns([option]))
+    CHOSEN_COLUMNS.set(default)
 
 
 @pytest.mark.parametrize("style", styles())
@@ -247,6 +275,32 @@ def test_rows_of_a_question_and_its_answer_are_conversations_and_tables(read, tm
     assert {*table(tmp_path / "checked/utt2dur").values()} == {"0.250000"}
 
 
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"audio_id": "b.wav", "question": "Who?", "answer": "B"},
+        {"audio_id": ["b.wav"], "question": "Who?", "answer": "B"},
+        {"audio_id": "b.wav", "messages": WHO},
+    ],
+)
+def test_the_clip_may_be_in_a_column_that_the_user_names(read, tmp_path, choose, row, name):
+    write_parquet(tmp_path / "rows.parquet", [row])
+    write_files(tmp_path, {"rows.jsonl": json_lines([row])})
+    choose("audio=audio_id")
+    assert read(None, name) == ([[("user", 0.5), *HEARD]], [])
+
+
+@pytest.mark.parametrize("row", [{"query": CODE, "response": "4"}, {"messages": said(*WRITTEN)}])
+@pytest.mark.parametrize("clip", ["b.wav", ["b.wav"], {"path": "b.wav"}])
+def test_a_question_does_not_lose_its_clip_to_a_column_of_another_name(read, choose, row, clip):
+    content = json_lines([row, row | {"speech": clip}])
+    with pytest.raises(UserError, match=r"rows\.jsonl:2: 'speech' .* `--column audio=speech`"):
+        read(content)
+    choose("other=speech")
+    assert read(content) == ([WRITTEN, WRITTEN], [])
+
+
 def test_a_clip_may_be_in_the_row_itself(read, tmp_path):
     def row(content):
         data = base64.b64encode(content).decode()
@@ -260,6 +314,7 @@ def test_a_clip_may_be_in_the_row_itself(read, tmp_path):
 
 def test_a_faulty_row_is_listed_with_its_line(read):
     heard = said(("user", "<audio>?"), ("assistant", "Yes"))
+    plain, clip = said(*WRITTEN), {"role": "user", "content": "a.wav"}
     faulty = {
         "do not match (1 <audio> for 0": {"messages": heard},
         "do not match (1 <audio> for 2": {"messages": heard, "audios": [*SECONDS]},
@@ -269,6 +324,9 @@ def test_a_faulty_row_is_listed_with_its_line(read):
         "no answer (add": {"messages": said(WRITTEN[0], ("assistant", " "))},
         "not supported ('image'": {"messages": said(("user", [{"type": "image"}]), WRITTEN[1])},
         "remove `images`": {"messages": said(*WRITTEN), "images": ["a.png"]},
+        "beside its content ('wav'": {"messages": [one | {"wav": "a.wav"} for one in plain]},
+        "has an `offset`": {"messages": [clip | {"type": "audio", "offset": 0.1}, plain[1]]},
+        "not supported ('video'": {"messages": [clip | {"message_type": "video"}, plain[1]]},
         "commands are run only": {"messages": heard, "audios": ["touch ran |"]},
     }
     rows = [{"messages": said(*WRITTEN)}, *faulty.values()]
@@ -284,5 +342,7 @@ def test_a_request_has_no_marks_and_names_its_clips_as_it_likes():
     clip = [0.0], 8000
     messages = said(("user", "<audio>"), ("user", [{"type": "audio", "audio": clip}]))
     assert parse_messages(messages) == [("user", "text", "<audio>"), ("user", "audio", clip)]
+    for words in "<audio>a.wav</audio>", "<|startofspeech|>!a.wav<|endofspeech|>":
+        assert parse_messages(said(("user", words))) == [("user", "text", words)]
     with pytest.raises(UserError, match="not base64"):
         parse_messages(said(("user", [{"type": "input_audio", "input_audio": {"data": "/a.wav"}}])))

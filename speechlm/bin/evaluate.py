@@ -38,6 +38,7 @@ def add_model_options(parser: Parser) -> None:
         metavar="KEY=VALUE",
         help="change a setting of decode or score, or a task's metrics; may be repeated",
     )
+    parser.add_column_option()
     parser.add_consent_option()
 
 

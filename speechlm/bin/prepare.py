@@ -4,7 +4,6 @@ from pathlib import Path
 
 from speechlm.bin.cli import Parser, run, seconds
 from speechlm.formats.prepare import prepare
-from speechlm.formats.readers.field_names import CHOOSABLE, CHOSEN_COLUMNS, ChosenColumns
 from speechlm.formats.readers.subtitles import SEGMENT_SECONDS
 from speechlm.formats.remote import located
 from speechlm.formats.splitting import prepare_sets
@@ -25,13 +24,7 @@ def main() -> None:
         action="store_true",
         help="for --split: draw utterances and not whole speakers, as tts with their names needs",
     )
-    parser.add_argument(
-        "--column",
-        action="append",
-        default=[],
-        metavar="FIELD=NAME",
-        help=f"read the column NAME as one of: {', '.join(CHOOSABLE)}; may be repeated",
-    )
+    parser.add_column_option()
     parser.add_consent_option("do not point out commands in wav.scp; they are copied, never run")
     parser.add_argument(
         "--fetch-urls", action="store_true", help="download the audio that a manifest's URLs name"
@@ -46,7 +39,6 @@ def main() -> None:
         help="the cues of subtitles are merged up to this length (default: %(default)g)",
     )
     args = parser.parse()
-    CHOSEN_COLUMNS.set(ChosenColumns(args.column))
     SEGMENT_SECONDS.set(args.max_seconds)
     store = args.downloads or args.output.absolute().parent / "downloads"
     source, fetch_to = located(args.source, store), store if args.fetch_urls else None

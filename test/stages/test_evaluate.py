@@ -1,13 +1,16 @@
 """`speechlm evaluate` on untrained models, in this process."""
 
+import contextvars
 import csv
 import shutil
+import sys
 import tarfile
 
 import pytest
 import toy
 
 from speechlm import SpeechLM, UserError
+from speechlm.bin import evaluate as command
 from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
 from speechlm.stages import s7_decode, s8_score
 from speechlm.stages.common import pipeline
@@ -92,6 +95,23 @@ def test_an_archive_gets_the_outputs_and_scores_of_stages_7_and_8(recipe, data, 
         assert result.items() <= theirs[name].items()
         assert {"ci95", "utterances"} <= result.keys()
     assert str(tmp_path) not in (output / "report.html").read_text()
+
+
+def test_the_command_reads_the_columns_that_it_is_told_of(recipe, data, tmp_path, monkeypatch):
+    clips, texts = read_table(data / "wav.scp"), read_table(data / "text")
+    with (manifest := tmp_path / "odd.csv").open("w") as file:
+        rows = [[key, clips[key], texts[key], "wrong"] for key in clips]
+        csv.writer(file).writerows([["id", "mic", "said", "text"], *rows])
+    words = [recipe.experiment / "model", manifest, "--output", tmp_path / "out", "--task=asr"]
+    options = ["--column=audio=mic", "--column", "text=said"]
+    monkeypatch.setattr(sys, "argv", ["evaluate", *map(str, words), *options])
+    contextvars.copy_context().run(command.main)
+    ours, theirs = (
+        read_json(one / "results.json") for one in (tmp_path / "out", recipe.experiment)
+    )
+    assert read_table(tmp_path / "out/data/odd/text") == texts
+    assert ours["asr/odd"]["wer"] == theirs["asr/test"]["wer"]
+    assert "--column audio=mic --column text=said" in ours["asr/odd"]["command"]
 
 
 def test_a_published_whisper_reads_a_manifest_and_says_what_its_class_does(

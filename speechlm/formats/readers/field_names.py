@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from functools import lru_cache
 from itertools import product
@@ -49,7 +49,8 @@ _LIKE_A_START = re.compile(r"(?<!answer)start|begin|onset|offset|timestamp|^(fro
 class ChosenColumns:
     """From options such as `text=caption`. A column that is `other` is no field."""
 
-    def __init__(self, options: Iterable[str] = ()) -> None:
+    def __init__(self, options: Sequence[str] = ()) -> None:
+        self.options = options
         self.fields: dict[str, str] = {}
         self.unmet: dict[str, str] = {}
         """The options whose column no manifest has had yet. Both are by the plain name."""

@@ -10,6 +10,7 @@ from speechlm.errors import UserError
 from speechlm.formats.datadir import DIALOGUE_FILE
 from speechlm.formats.datadir.output_dir import guarded_outputs
 from speechlm.formats.datadir.sorted_table import SortedTable
+from speechlm.formats.readers.field_names import CHOSEN_COLUMNS
 from speechlm.models.folder import is_foreign
 from speechlm.scoring.experiment import score_experiment
 from speechlm.scoring.report.summary import About, summary_lines
@@ -116,6 +117,7 @@ def _score(
     words = ["--task " + shlex.quote(one.use.task.name) for one in decodings]
     words += [f"--split {split}"] if split else []
     words += [f"--language {model.language}"] if model.language else []
+    words += ["--column " + shlex.quote(one) for one in CHOSEN_COLUMNS.get().options]
     words += ["--set " + shlex.quote(redact(one)) for one in model.overrides]
     name = shlex.quote(model.name) if model.is_on_hub else '"$MODEL"'
     command = " ".join(["speechlm evaluate", name, '"$CORPUS" --output "$WORKDIR"', *words])

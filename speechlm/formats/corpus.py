@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
-from speechlm.formats.audio.locations import parts_of, with_parts
+from speechlm.formats.audio.locations import UNWRITABLE, parts_of, with_parts
 from speechlm.formats.datadir import (
     DERIVED_TABLE,
     DIALOGUE_FILE,
@@ -179,6 +179,11 @@ class Corpus:
         return Corpus({name: DiskTable(rows(name)) for name in self.tables}, rejected)
 
     def write(self, directory: Path) -> None:
+        for path in filter(UNWRITABLE.search, self.audio_files()):
+            raise UserError(
+                f"the path {path!a} is not UTF-8, or has a line break, so no table can hold it. "
+                "Rename that folder or file."
+            )
         tables = self.tables | {"utt2spk": self.speakers()}
         dialogues = tables.pop(DIALOGUE_FILE, None)
         write_data_dir(directory, tables)

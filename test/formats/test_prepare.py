@@ -357,6 +357,17 @@ def test_a_fault_in_lhotses_two_files_is_named_where_it_is(tmp_path, fault, mess
         prepare(lhotse_pair(tmp_path / "in", **fault), tmp_path / "out")
 
 
+@pytest.mark.parametrize("folder", ["caf\udce9", "two\nlines"])
+@pytest.mark.parametrize(
+    "files",
+    [{"wav.scp": "a a.wav\n"}, {"a.jsonl": '{"audios": ["a.wav"], "query": "?", "answer": "!"}'}],
+)
+def test_a_corpus_in_a_folder_that_no_table_can_name_stops(tmp_path, folder, files):
+    save_wav(write_files(tmp_path / folder, files) / "a.wav", tone())
+    with pytest.raises(UserError, match="Rename that folder"):
+        prepare(tmp_path / folder, tmp_path / "out")
+
+
 def test_espnet_entries_become_tables(prepared, tmp_path):
     cut = {"id": "u", "type": "MonoCut", "start": 0.5, "duration": 0.25, "channel": 0}
     cut |= {"supervisions": [], "recording": lhotse_recording("r", "a.wav")}

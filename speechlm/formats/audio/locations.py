@@ -16,6 +16,8 @@ _ARCHIVE = re.compile(r"(.+):([0-9]{1,18})(?:\+([0-9]{1,18}))?")
 _MIXTURE = "mix:"
 EMBEDDED = "data:audio;base64,"
 """Before a whole file, as a conversation may hold one."""
+UNWRITABLE = re.compile(r"[\r\n\ud800-\udfff]")
+"""In a line of a table. Python gives surrogates for a file name that is not UTF-8."""
 PARQUET, TARS = ".parquet", (".tar", ".tar.gz", ".tgz")
 
 

@@ -12,6 +12,7 @@ from os.path import basename
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.audio.locations import (
+    UNWRITABLE,
     Track,
     format_mixture,
     is_command,
@@ -71,7 +72,7 @@ def corpus_of(entries: Iterable[Entry]) -> Corpus:
 
     def checked() -> Iterator[Row]:
         for number, entry in enumerate(entries):
-            if entry.audio and (fault := _location_fault(entry.audio.location)):
+            if entry.audio and (fault := location_fault(entry.audio.location)):
                 entry.audio, entry.fault = None, fault
             if entry.text and entry.text.lower() == _UNTRANSCRIBED:
                 entry.audio = entry.text = None
@@ -185,11 +186,11 @@ def _tables(rows: Spool, used: set[str], file_ids: FileIds) -> dict[str, Mapping
     return tables
 
 
-def _location_fault(location: str) -> str:
+def location_fault(location: str) -> str:
     # Written to wav.scp, a command would be run.
     if is_command(location):
         return f"commands are run only from wav.scp, not from a manifest ({location})"
-    if re.search(r"[\0\r\n\ud800-\udfff]", location) or location != location.strip():
+    if UNWRITABLE.search(location) or "\0" in location or location != location.strip():
         return f"wav.scp cannot hold the audio file's name ({location!r}; rename the file)"
     return ""
 

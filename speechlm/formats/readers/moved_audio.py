@@ -17,7 +17,7 @@ from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES, clip_name, files_below
-from speechlm.formats.readers.entries import as_id, common_folder
+from speechlm.formats.readers.entries import as_id, common_folder, location_fault
 from speechlm.formats.readers.names import role_of
 from speechlm.formats.readers.tars import clips_in
 from speechlm.formats.spool import Row, Spool, key_of, ordered
@@ -140,7 +140,8 @@ def _best(clips: list[_Clip], wanted: str, role: str | None) -> tuple[str, str]:
     best = max(map(rank, clips))
     tied = [clip for clip in clips if rank(clip) == best][:2]
     if best[0] and len(tied) == 1:
-        return tied[0].location, ""
+        fault = location_fault(tied[0].location)
+        return "" if fault else tied[0].location, fault
     cause = "several files have" if best[0] else "only another set has"
     shown = ", ".join(clip.path for clip in tied)
     return "", f"the audio is not at its path, and {cause} its name ({shown}; correct the path)"

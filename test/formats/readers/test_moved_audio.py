@@ -152,6 +152,16 @@ def test_a_name_that_two_clips_have_is_listed_with_both(tmp_path):
     assert key == "1" and "a/1.wav, b/1.wav" in reason
 
 
+@pytest.mark.parametrize("folder", ["caf\udce9", "caf\udce9.tar", "two\nlines"])
+def test_a_place_that_no_table_can_hold_is_listed(tmp_path, folder):
+    source = write_files(tmp_path / "in", {"list.csv": sheet({"1.wav": "yes"})})
+    corpus(source, {}, "odd.tar/1.wav" if ".tar" in folder else "odd/1.wav")
+    next(source.glob("odd*")).rename(source / folder)
+    prepare(source, tmp_path / "out")
+    assert table(tmp_path / "out/wav.scp") == {"1": f"{source}/1.wav"}
+    assert "rename the file" in (tmp_path / "out/rejected.tsv").read_text()
+
+
 def test_a_tar_that_is_cut_off_is_listed_and_the_rest_is_used(tmp_path):
     source = three_sets(tmp_path / "in", "{}.tar/{}.wav")
     with tarfile.open(source / "test.tar") as tar:

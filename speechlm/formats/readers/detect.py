@@ -31,6 +31,7 @@ from speechlm.formats.readers.sources import (
     require_all_shards,
     shown,
 )
+from speechlm.formats.readers.tars import gzipped_names
 
 logger = logging.getLogger(__name__)
 
@@ -318,8 +319,7 @@ def _is_tar(source: Source) -> bool:
 
 
 def _gzipped_copies(sources: list[Source]) -> list[Source]:
-    tars = [one.path for one in sources if one.path.suffix == ".tar"]
-    copies = {tar.with_suffix(suffix) for tar in tars for suffix in TARS[1:]}
+    copies = gzipped_names(one.path for one in sources)
     return [one for one in sources if one.path in copies]
 
 

@@ -17,7 +17,7 @@ from speechlm.formats.datadir.tables import warn_of_repeats
 from speechlm.formats.disk_table import DiskSet
 from speechlm.formats.readers.columns import as_text
 from speechlm.formats.readers.entries import as_id
-from speechlm.formats.readers.field_names import free_name, match_fields
+from speechlm.formats.readers.field_names import column_of, free_name, match_fields
 from speechlm.formats.readers.fields import Cells
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.storage import digest
@@ -67,7 +67,7 @@ def rows_of(samples: Iterable[Sample]) -> Iterator[Cells]:
     for _, choices, (shard, position, audio, cells, names, is_cut) in spool:
         key = names[0] if isinstance(audio, UserError) or not audio else ""
         key = key if choice is None else choices[choice] or key
-        own_id = _name_of("id", cells) if choice == 0 else None
+        own_id = column_of("id", cells) if choice == 0 else None
         row = {id_name: key, audio_name: audio}
         for name, value in cells.items():
             fields = match_fields((name,))
@@ -121,11 +121,6 @@ def _copies(spool: Spool) -> Iterator[str]:
     return map(key_of, copies)
 
 
-def _name_of(field: str, cells: dict[str, Any]) -> str | None:
-    names = tuple(cells)
-    return names[at[0]] if (at := match_fields(names).get(field)) else None
-
-
 def _id_choices(sample: Sample) -> tuple[str, ...]:
-    column = as_text(sample.cells.get(_name_of("id", sample.cells) or ""))
+    column = as_text(sample.cells.get(column_of("id", sample.cells) or ""))
     return tuple(map(as_id, (column, sample.names[0], sample.names[-1])))

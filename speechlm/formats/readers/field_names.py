@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import lru_cache
 from itertools import product
@@ -86,6 +86,12 @@ def chosen_field(name: str) -> str | None:
 def match_fields(names: tuple[str, ...]) -> dict[str, list[int]]:
     """For each field that is there, its positions in `names`: several if a name is repeated."""
     return _match(names, CHOSEN_COLUMNS.get())
+
+
+def column_of(field: str, names: Iterable[str]) -> str | None:
+    """Which of the names is that field, if any is."""
+    names = tuple(names)
+    return names[at[0]] if (at := match_fields(names).get(field)) else None
 
 
 @lru_cache(maxsize=256)

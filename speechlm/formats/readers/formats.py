@@ -23,7 +23,7 @@ from speechlm.formats.readers import (
 )
 from speechlm.formats.readers.embedded import rows_of
 from speechlm.formats.readers.entries import Entry
-from speechlm.formats.readers.field_names import match_fields
+from speechlm.formats.readers.field_names import column_of, match_fields
 from speechlm.formats.readers.fields import Cells, entries_of
 from speechlm.formats.readers.names import suffix_of
 from speechlm.formats.readers.nemo_tars import in_tars
@@ -60,8 +60,7 @@ def _has_conversations(path: Path, record: Record) -> bool:
     has_audio = False
     for _, row in read_records(path):
         fields = content_fields(row)
-        own = [list(row)[at] for at in match_fields(tuple(row)).get("audio", [])]
-        clips = row.get(fields.get("audios", own[0] if own else ""))
+        clips = row.get(fields.get("audios", column_of("audio", row) or ""))
         if "messages" in fields or "history" in fields or isinstance(clips, list):
             return True
         has_audio = has_audio or json_manifest.is_manifest(path, row)
@@ -70,7 +69,7 @@ def _has_conversations(path: Path, record: Record) -> bool:
 
 def _is_features(path: Path, record: Record) -> bool:
     if record:
-        return "storage_type" in record or record.keys() >= {"data_files", "vocabularies"}
+        return lhotse.is_features(record) or record.keys() >= {"data_files", "vocabularies"}
     return suffix_of(path.name) == "scp"
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.formats.json_records import Record, read_records
-from speechlm.formats.readers.field_names import TIMES, how_to_name, match_fields
+from speechlm.formats.readers.field_names import TIMES, column_of, how_to_name, match_fields
 from speechlm.formats.readers.fields import Cells
 from speechlm.text_files import read_lines
 
@@ -29,8 +29,8 @@ def is_manifest(path: Path, record: Record) -> bool:
 
 def _part_of_audio(record: Record) -> Record:
     """The times and the channel in `{"audio": {"path": ..., "start_time": ...}}`."""
-    at = match_fields(tuple(record)).get("audio")
-    if not (at and isinstance(audio := list(record.values())[at[0]], dict) and "path" in audio):
+    name = column_of("audio", record)
+    if not (name and isinstance(audio := record[name], dict) and "path" in audio):
         return {}
     return {n: v for n, v in audio.items() if match_fields((n,)).keys() & {*TIMES, "channel"}}
 

@@ -36,8 +36,12 @@ def is_recordings(path: Path, record: Record) -> bool:
     return "sources" in record and "sampling_rate" in record
 
 
+def is_features(record: Record) -> bool:
+    return "storage_type" in record
+
+
 def is_supervisions(path: Path, record: Record) -> bool:
-    is_other = "storage_type" in record or is_manifest(path, record)  # The first are features.
+    is_other = is_features(record) or is_manifest(path, record)
     return "recording_id" in record and "start" in record and not is_other
 
 

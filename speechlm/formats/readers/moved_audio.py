@@ -6,7 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import groupby, takewhile
+from itertools import filterfalse, groupby, takewhile
 from operator import eq
 from os.path import basename, splitext
 from pathlib import Path
@@ -19,7 +19,7 @@ from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES, clip_name, files_below
 from speechlm.formats.readers.entries import as_id, common_folder, location_fault
 from speechlm.formats.readers.names import role_of
-from speechlm.formats.readers.tars import clips_in
+from speechlm.formats.readers.tars import clips_in, gzipped_names
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 
 logger = logging.getLogger(__name__)
@@ -81,10 +81,10 @@ class MovedAudio:
     @cached_property
     def _packed(self) -> Spool:
         def rows() -> Iterator[Row]:
-            for tar in self._files(TARS):
+            tars = list(self._files(TARS))
+            copies = set(map(str, gzipped_names(map(Path, tars))))
+            for tar in filterfalse(copies.__contains__, tars):
                 folder = splitext(tar)[0].removesuffix(".tar")
-                if tar.endswith("gz") and os.path.exists(f"{folder}.tar"):  # That is its copy.
-                    continue
                 clips, fault = clips_in(Path(tar))
                 if fault:
                     self._damaged[tar.removeprefix(self._top)] = str(fault)

@@ -9,7 +9,7 @@ from posixpath import splitext
 from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.locations import TARS
 from speechlm.formats.listing import paths_in
-from speechlm.formats.readers.field_names import free_name, match_fields
+from speechlm.formats.readers.field_names import column_of, free_name
 from speechlm.formats.readers.fields import Cells
 from speechlm.formats.readers.tars import audio_by_name
 from speechlm.formats.spool import key_of, ordered
@@ -37,15 +37,15 @@ def in_tars(manifest: Path, rows: Iterable[Cells]) -> Iterator[Cells]:
     for shard, own in groupby(by_shard, key_of):
         clips, fault = audio_by_name(tars[shard]) if shard in tars else ({}, None)
         for _, (place, position, names, values) in own:
-            row, fields = dict(zip(names, values, strict=True)), match_fields(names)
+            row = dict(zip(names, values, strict=True))
             row.pop("shard_id", None)
-            if "audio" in fields:
-                name = str(row[column := names[fields["audio"][0]]])
+            if column := column_of("audio", names):
+                name = str(row[column])
                 stem = splitext(name)[0]
                 absent = AudioError(f"its shard does not hold it ({name!r}, shard {shard[:20]})")
                 found = clips.get(stem) or clips.get(_REPEAT.sub("", stem))
                 row[column] = found or fault or absent
-                row |= {} if "id" in fields else {free_name("id"): stem}
+                row |= {} if column_of("id", names) else {free_name("id"): stem}
             yield place, position, tuple(row), list(row.values())
 
 

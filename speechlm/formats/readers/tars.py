@@ -8,7 +8,7 @@ import logging
 import os
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import groupby, islice
 from pathlib import Path
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Self
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError
-from speechlm.formats.audio.locations import in_shard
+from speechlm.formats.audio.locations import TARS, in_shard
 from speechlm.formats.audio.shards import open_tar
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES
@@ -130,6 +130,12 @@ def _has_conversations(sidecars: list[Member]) -> bool:
 def _shar_cuts(path: Path) -> bool:
     match = _SHAR.fullmatch(path.name)
     return match is not None and path.with_name(f"cuts{match[1] or ''}.jsonl.gz").is_file()
+
+
+def gzipped_names(paths: Iterable[Path]) -> set[Path]:
+    """What a gzipped copy of a plain tar among these would be called."""
+    tars = (path for path in paths if path.suffix == ".tar")
+    return {tar.with_suffix(suffix) for tar in tars for suffix in TARS[1:]}
 
 
 def clips_in(path: Path) -> tuple[Spool, AudioError | None]:

@@ -141,6 +141,12 @@ def test_a_tar_is_read_unless_most_of_it_has_been_unpacked(tmp_path, unpacked, p
     assert [place in found.location(key) for key in "123"] == [True, True, place == "all.tar:"]
 
 
+def test_of_a_tar_and_its_gzipped_copy_the_tar_is_read(tmp_path):
+    files = {"list.csv": sheet({"1.wav": "yes"})}
+    found = read_corpus(corpus(tmp_path, files, "all.tar/1.wav", "all.tar.gz/1.wav"))
+    assert "all.tar:" in found.location("1") and not found.rejected
+
+
 def test_a_name_that_two_clips_have_is_listed_with_both(tmp_path):
     files = {"list.csv": sheet({"1.wav": "", "2.wav": "b/2.wav"})}
     found = read_corpus(corpus(tmp_path, files, "a/1.wav", "b/1.wav", "b/2.wav"))

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 from speechlm.errors import UserError, suggest
 from speechlm.formats.audio.commands import allow_commands
-from speechlm.formats.readers.field_names import CHOOSABLE, CHOSEN_COLUMNS, ChosenColumns
 from speechlm.registry import load_plugin
 from speechlm.signals import flush_output
 from speechlm.threads import watch_load
@@ -55,12 +54,6 @@ class _Consent(argparse.Action):
         allow_commands()
 
 
-class _Column(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        namespace.column = [*namespace.column, values]
-        CHOSEN_COLUMNS.set(ChosenColumns(namespace.column))
-
-
 class Parser(argparse.ArgumentParser):
     """Takes `-` and `_` alike in option names, and names the nearest to an unknown one."""
 
@@ -70,16 +63,6 @@ class Parser(argparse.ArgumentParser):
     def add_consent_option(self, help: str = "run the commands in a wav.scp") -> None:
         """Consent is given as the option is parsed."""
         self.add_argument("--allow-commands", action=_Consent, nargs=0, help=help)
-
-    def add_column_option(self) -> None:
-        """Each column is chosen as the option is parsed."""
-        self.add_argument(
-            "--column",
-            action=_Column,
-            default=[],
-            metavar="FIELD=NAME",
-            help=f"read the column NAME as one of: {', '.join(CHOOSABLE)}; may be repeated",
-        )
 
     def add_model_options(self, help: str = _ANY_MODEL) -> None:
         self.add_argument("model", metavar="MODEL", help=help)

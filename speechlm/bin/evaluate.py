@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from speechlm.bin.cli import Parser, at_least, run
+from speechlm.bin.column_option import add_column_option
 from speechlm.formats.audio.locations import is_url
 from speechlm.models.folder import check_named
 
@@ -38,7 +39,7 @@ def add_model_options(parser: Parser) -> None:
         metavar="KEY=VALUE",
         help="change a setting of decode or score, or a task's metrics; may be repeated",
     )
-    parser.add_column_option()
+    add_column_option(parser)
     parser.add_consent_option()
 
 

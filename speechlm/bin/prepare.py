@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run, seconds
+from speechlm.bin.column_option import add_column_option
 from speechlm.formats.prepare import prepare
 from speechlm.formats.readers.subtitles import SEGMENT_SECONDS
 from speechlm.formats.remote import located
@@ -24,7 +25,7 @@ def main() -> None:
         action="store_true",
         help="for --split: draw utterances and not whole speakers, as tts with their names needs",
     )
-    parser.add_column_option()
+    add_column_option(parser)
     parser.add_consent_option("do not point out commands in wav.scp; they are copied, never run")
     parser.add_argument(
         "--fetch-urls", action="store_true", help="download the audio that a manifest's URLs name"

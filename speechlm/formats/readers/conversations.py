@@ -49,22 +49,27 @@ def read_samples(path: Path, samples: Iterable[Sample]) -> Corpus:
 
 def _with_clip(record: Record, place: str) -> Record:
     """A clip in a field of another name must not become a label, and the question plain text."""
-    names = [name for name in _other_fields(record) if names_clip(record[name])]
-    if not names or "example_id" in record or "audios" in content_fields(record):
+    if "example_id" in record or "audios" in content_fields(record):
         return record
+    names = [name for name in _other_fields(record) if names_clip(record[name])]
     for name in names:
         if chosen_field(name) and "audio" in match_fields((name,)):
             return {key: record[key] for key in record if key != name} | {"audios": record[name]}
-    try:
-        is_text = is_written(parse_row(record))
-    except UserError:
-        return record  # It is listed.
-    for name in filterfalse(chosen_field, names) if is_text else ():
+    unexplained = list(filterfalse(chosen_field, names))
+    if unexplained and _is_text_alone(record):
+        name = unexplained[0]
         raise UserError(
             f"{place}: {name!r} names a clip, but the conversation has none. If it is that, call "
             f"it `audio` or pass `--column audio={name}`; if not, pass `--column other={name}`."
         )
     return record
+
+
+def _is_text_alone(record: Record) -> bool:
+    try:
+        return is_written(parse_row(record))
+    except UserError:
+        return False  # It is listed.
 
 
 def _corpus(path: Path, given: Identified) -> Corpus:

@@ -58,6 +58,8 @@ class MovedAudio:
             for tar, fault in self._damaged.items():
                 if role is None or role_of(tar) in (role, None):
                     corpus.rejected.append(Rejection(as_id(basename(tar)), basename(tar), fault))
+        if not found:
+            return
         moved = DiskTable((path, new) for path, (new, _) in found.items() if new)
         faults = DiskTable((path, fault) for path, (_, fault) in found.items() if fault)
         corpus.move_audio(lambda path: moved.get(path, path), faults)
@@ -72,7 +74,8 @@ class MovedAudio:
         return files_below(self._top, self._skip, lambda name: name.lower().endswith(suffixes))
 
     def _row(self, path: str, location: str) -> Row:
-        return clip_name(_tidy(path)), _Clip(_tidy(path).removeprefix(self._top), location)
+        path = _tidy(path)
+        return clip_name(path), _Clip(path.removeprefix(self._top), location)
 
     @cached_property
     def _loose(self) -> Spool:
@@ -106,10 +109,11 @@ class MovedAudio:
                 for folder in {"", *_folders(clip.path)}:
                     by_folder[folder].append(clip)
             for path in own:
-                folders = _folders(_tidy(path).removeprefix(root))
+                tidy = _tidy(path)
+                folders = _folders(tidy.removeprefix(root))
                 near = min((by_folder[folder] for folder in ("", *folders)), key=len)
                 if fitting := [clip for clip in near if clip.lies_in(folders, root_name)]:
-                    yield path, _best(fitting, _tidy(path).removeprefix(self._top), role)
+                    yield path, _best(fitting, tidy.removeprefix(self._top), role)
 
 
 def _located(found: DiskTable) -> int:
@@ -126,8 +130,10 @@ def _folders(path: str) -> list[str]:
 
 
 def _best(clips: list[_Clip], wanted: str, role: str | None) -> tuple[str, str]:
+    asked = _folders(wanted)
+
     def rank(clip: _Clip) -> tuple[bool, int, bool, bool]:
-        folders, asked = _folders(clip.path), _folders(wanted)
+        folders = _folders(clip.path)
         unasked = role_of("/".join(folder for folder in folders if folder not in asked))
         equal = map(eq, reversed(folders), reversed(asked))
         return (
@@ -137,8 +143,8 @@ def _best(clips: list[_Clip], wanted: str, role: str | None) -> tuple[str, str]:
             basename(clip.path) == basename(wanted),
         )
 
-    best = max(map(rank, clips))
-    tied = [clip for clip in clips if rank(clip) == best][:2]
+    best = max(ranks := list(map(rank, clips)))
+    tied = [clip for clip, own in zip(clips, ranks, strict=True) if own == best][:2]
     if best[0] and len(tied) == 1:
         fault = location_fault(tied[0].location)
         return "" if fault else tied[0].location, fault

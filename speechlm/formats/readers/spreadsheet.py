@@ -61,10 +61,15 @@ def _split(line: str, delimiter: str) -> list[str]:
     return [cell.strip().strip('"') for cell in line.split(delimiter)]
 
 
-def _possible_headers(path: Path) -> Iterator[_Header]:
-    """A clip's row further down is none, though it may have a cell such as `wav` or `text`."""
+def _head(path: Path) -> list[tuple[int, str]]:
+    """The lines among which a header is looked for."""
     filled = ((number, line) for number, line in read_raw_lines(path) if line.strip())
-    for place, (number, line) in enumerate(list(islice(filled, MAX_TITLE_ROWS + 1))):
+    return list(islice(filled, MAX_TITLE_ROWS + 1))
+
+
+def _possible_headers(head: list[tuple[int, str]]) -> Iterator[_Header]:
+    """A clip's row further down is none, though it may have a cell such as `wav` or `text`."""
+    for place, (number, line) in enumerate(head):
         for delimiter in _DELIMITERS:
             names = tuple(_split(line[:10_000], delimiter))
             if not (place and any(name.lower().endswith(AUDIO_SUFFIXES) for name in names)):
@@ -81,11 +86,11 @@ def _asks(names: tuple[str, ...]) -> bool:
 
 
 def find_header(path: Path) -> _Header | None:
-    for delimiter, names, number in _possible_headers(path):
+    for delimiter, names, number in _possible_headers(head := _head(path)):
         fields = match_fields(names)
         if "audio" in fields and ("text" in fields or "text_file" in fields or _asks(names)):
             return delimiter, names, number
-    line = next((line for _, line in read_raw_lines(path) if line.strip()), "")
+    line = head[0][1] if head else ""
     for delimiter in _DELIMITERS:
         name, *rest = _split(line, delimiter)
         has_suffix = name.lower().endswith(AUDIO_SUFFIXES)
@@ -119,7 +124,7 @@ def _three_columns(path: Path, has_suffix: bool) -> tuple[str, ...]:
 
 def _header_of_labels(path: Path) -> _Header | None:
     """Of a table without transcripts. One with sentences has probably misnamed their column."""
-    for delimiter, names, number in _possible_headers(path):
+    for delimiter, names, number in _possible_headers(_head(path)):
         at = match_fields(names).get("audio")
         if at and len(names) > 1 and "messages" not in content_columns(names):
             head = islice(read_lines(path), 2 * MAX_TITLE_ROWS)

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 MAX_COLUMNS = 100
 
 _OWN_TABLES = {"utt2spk", "utt2lang", MARKS_TABLE}
-_QUESTION = re.compile(r"prompt|question|instruction|task|t(ar)?ge?t.?lang", re.IGNORECASE)
+_QUESTION = re.compile(r"prompt|question|query|instruction|task|t(ar)?ge?t.?lang", re.IGNORECASE)
 _TEXT = re.compile(
     r"(.+_)?(text|transcript(ion)?|sentence|translation|prompt|question|instruction|answer"
     r"|response|caption|summary|description|context)s?(_(?!id$|lang|domain|type|len).+)?"
@@ -51,6 +51,20 @@ def cells_of(values: Iterable[tuple[str, Any]]) -> dict[str, str]:
 def question_in(cells: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
     """The cells that make another utterance of the same audio."""
     return tuple(sorted(cell for cell in cells.items() if cell[1] and _QUESTION.search(cell[0])))
+
+
+def is_content(name: str, cell: str) -> bool:
+    """Whether a cell is a text or a clip, and no label."""
+    is_clip = cell.lower().endswith(AUDIO_SUFFIXES) and os.path.isabs(cell)
+    return is_clip or bool(shard_of(cell)) or _is_text(_word_of(name), [cell])
+
+
+def _word_of(name: str) -> str:
+    return re.sub(r"[\W_]+", "_", name.lower()).strip("_")[:40] or "unnamed"
+
+
+def _is_text(word: str, cells: Iterable[str]) -> bool:
+    return bool(_TEXT.fullmatch(word)) or (not _LABEL.fullmatch(word) and any(map(is_prose, cells)))
 
 
 def column_tables(rows: Spool) -> dict[str, DiskTable]:
@@ -90,8 +104,7 @@ def _by_word(names: list[str], rows: Spool) -> list[tuple[str, list[str]]]:
     """Shards may spell one column in two ways; but two columns of one row are not the same."""
     spellings: dict[str, list[str]] = {}
     for name in names:
-        word = re.sub(r"[\W_]+", "_", name.lower()).strip("_")[:40] or "unnamed"
-        spellings.setdefault(word, []).append(name)
+        spellings.setdefault(_word_of(name), []).append(name)
     numbered = []
     for word, own in spellings.items():
         if len(own) > 1 and any(sum(bool(cells.get(n)) for n in own) > 1 for _, cells in rows):
@@ -105,10 +118,7 @@ def _table_name(word: str, table: Mapping[str, str]) -> str:
         return word
     if _holds_audio(table) and word != "wav" and known_modality(f"{word}.scp"):
         return f"{word}.scp"
-    is_text = _TEXT.fullmatch(word) or (
-        not _LABEL.fullmatch(word) and any(map(is_prose, table.values()))
-    )
-    kind, prefix = ("text", "text.") if is_text else ("label", "utt2")
+    kind, prefix = ("text", "text.") if _is_text(word, table.values()) else ("label", "utt2")
     name = prefix + word
     is_free = known_modality(name) == kind and may_be_blank(name) and name not in _OWN_TABLES
     return name if is_free else f"{prefix}column_{word}"

@@ -211,7 +211,8 @@ class _Reader:
         else:
             self._sets["train"] = self._without_transcripts()
         if len(self._sets) > 1:  # A list of everything holds the test set too.
-            self._sets["train"] = self._sets.without_known(self._sets.pop("train"))
+            name = _names(sources) or self._top.name
+            self._sets["train"] = self._sets.without_known(self._sets.pop("train"), name)
 
     def _without_transcripts(self) -> Corpus:
         # A table that was passed over probably holds the transcripts: say what is wrong with it.

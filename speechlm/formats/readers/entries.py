@@ -24,7 +24,8 @@ from speechlm.formats.datadir import DIALOGUE_FILE, MARKS_TABLE, format_segment
 from speechlm.formats.datadir.messages import Turn, content_fields, parse_row
 from speechlm.formats.datadir.tables import Rejection, conflict_reason, unique_rows
 from speechlm.formats.disk_table import DiskSet, DiskTable
-from speechlm.formats.readers.columns import column_tables, question_in
+from speechlm.formats.readers.columns import column_tables
+from speechlm.formats.readers.repeats import told_apart
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.storage import digest
 
@@ -87,8 +88,8 @@ def corpus_of(entries: Iterable[Entry]) -> Corpus:
     file_ids = cache(lambda: _ids_for_files(DiskSet.of(filter(None, map(key_of, spool)))))
     # In the order of their files, ids are made quickest.
     rows = ordered(_with_ids(spool if "id" in used else ordered(spool), file_ids))
-    if "columns" in used:
-        rows = ordered(_one_id_a_question(rows))
+    if not (rows.strictly_in_order or used.isdisjoint({"columns", "language"})):
+        rows = ordered(told_apart(rows))
     table, conflicts = unique_rows(rows, lambda row: row[-1].place)
     rejected = _listed(conflicts, len(table))
     for key, *_, entry in table.rows if "fault" in used else ():
@@ -120,11 +121,11 @@ def _dialogues(rows: Spool, rejected: list[Rejection]) -> Iterator[tuple[str, li
 
 
 def _with_ids(entries: Spool, file_ids: FileIds) -> Iterator[Row]:
-    """Rows of (id, (audio, text, speaker, question), number, entry), for `unique_rows`."""
+    """Rows of (id, (audio, text, speaker), number, entry), for `unique_rows`."""
     for _, number, entry in entries:
         key = as_id(entry.id) or _id_of(entry.audio, file_ids())
         audio = entry.audio and tuple(entry.audio)  # A plain tuple is stored many times faster.
-        yield key, (audio, entry.text, entry.speaker, question_in(entry.columns)), number, entry
+        yield key, (audio, entry.text, entry.speaker), number, entry
 
 
 def _id_of(audio: AudioSource, file_ids: DiskTable) -> str:
@@ -133,16 +134,6 @@ def _id_of(audio: AudioSource, file_ids: DiskTable) -> str:
     if (start, end) == (0.0, None):
         return key
     return f"{key}-{start * 1000:08.0f}-" + ("end" if end is None else f"{end * 1000:08.0f}")
-
-
-def _one_id_a_question(rows: Spool) -> Iterator[Row]:
-    """Several questions about one clip are several utterances, though its name gives one id."""
-    for key, group in groupby(rows, key_of):
-        own = list(group)
-        differ = len({content[-1] for _, content, _, _ in own}) > 1
-        for _, content, number, entry in own:
-            suffix = f"-{digest(content[-1])[:8]}" if differ and not entry.id else ""
-            yield key + suffix, content, number, entry
 
 
 def _listed(conflicts: list[tuple[Row, Row]], kept: int) -> list[Rejection]:

@@ -59,8 +59,8 @@ class _Reader:
         self._top, self._skip = top, derived_folders(outputs)
         self._sets = Sets()
         self._clips_in_no_set = Corpus()
-        self._named_for: dict[str, str | None] = {}
-        """By set, the role that its manifest's name gives."""
+        self._manifests: dict[str, Source] = {}
+        """The first of each set."""
         self._left, self._not_manifests = find_sources(top, self._skip)
         if not self._left:
             # Derived tables are a last resort. If they are our output, reading them stops.
@@ -235,7 +235,7 @@ class _Reader:
         if first[0].format == "samples":  # Only so are their copies of one another found.
             first = first + [one for one in _without(sources, first) if one.format == "samples"]
         first = _one_format_each(first)
-        self._named_for[role] = first[0].role
+        self._manifests[role] = first[0]
         for group in (first, *_in_series(_without(sources, first))):
             self._sets.join(role, read_sources(group), _names(group), group[0].has_ids)
         self._left = _without(self._left, sources)
@@ -287,8 +287,8 @@ class _Reader:
         require_chosen_columns(self._top)
         moved = MovedAudio(self._top, self._skip)
         if self._top.is_dir():
-            for role, named_for in self._named_for.items():
-                moved.find(self._sets[role], named_for)
+            for role, manifest in self._manifests.items():
+                moved.find(self._sets[role], manifest)
             if "wav.scp" in self._sets["train"].tables:
                 self._name_unused_folders()
         # A tar of audio alone is read through the manifest that points into it.

@@ -133,6 +133,24 @@ def test_a_namesake_is_not_taken_for_a_missing_clip(tmp_path, written, clips):
     assert sorted(read_corpus(source).audio_files()) == [str(source / path) for path in written]
 
 
+@pytest.mark.parametrize("written", ["clean/wavs/1.wav", "/gone/clean/wavs/1.wav"])
+@pytest.mark.parametrize("clip", ["noisy/wavs/1.wav", "noisy.tar/wavs/1.wav", "a/noisy/wavs/1.wav"])
+def test_a_namesake_in_a_parallel_folder_is_listed(tmp_path, written, clip):
+    found = read_corpus(corpus(tmp_path, {"list.csv": sheet({written: "yes"})}, clip))
+    assert list(found.audio_files()) == [str(tmp_path / written)]
+    assert ["in 'noisy', not in 'clean'" in row.reason for row in found.rejected] == [True]
+
+
+@pytest.mark.parametrize(
+    ("manifest", "clip"),
+    [("list.csv", "new/old/wavs/1.wav"), ("new/list.csv", "new/wavs/1.wav")],
+)
+def test_a_corpus_may_be_wrapped_in_a_folder_or_renamed(tmp_path, manifest, clip):
+    source = corpus(tmp_path / "in", {manifest: sheet({"/gone/old/wavs/1.wav": clip})}, clip)
+    prepare(source, tmp_path / "out")
+    assert_paired(tmp_path / "out", 1)
+
+
 @pytest.mark.parametrize(("unpacked", "place"), [("1", "all.tar:"), ("12", "all/")])
 def test_a_tar_is_read_unless_most_of_it_has_been_unpacked(tmp_path, unpacked, place):
     files = {"list.csv": sheet({f"{name}.wav": "yes" for name in "123"})}

@@ -27,6 +27,7 @@ MAX_AMPLITUDE = 32
 _BLOCK_VALUES = 1 << 20
 _UNKNOWN_FRAMES_FROM = 1 << 62
 _MP3_PADDING_FRAMES = 3 * 1152
+_FOR_FFMPEG = "mp4", "matroska", "aac", "asf", "amr"
 _COMPRESSED = {"MP3": "mp3", "OGG": "ogg", "FLAC": "flac"}
 # How libsndfile logs a length that it had to shorten, where `Header` knows none.
 _SHORTENED = re.compile(r"^ *(?:riff|Riff size|Data Size|data) +: (\d+) \(should be (\d+)", re.M)
@@ -178,7 +179,7 @@ class Recording:
     def _open(self, file: IO[bytes], header: Header, stack: ExitStack) -> _Stream | None:
         """None if it is for FFmpeg."""
         is_cut_off = header.is_cut_off()
-        if header.kind in ("mp4", "matroska", "aac") and not is_cut_off:
+        if header.kind in _FOR_FFMPEG and not is_cut_off:
             return None
         file.seek(0)
         try:
@@ -202,7 +203,7 @@ class Recording:
     def _demuxer(self, file: IO[bytes], name: str | None) -> "Demuxer":
         from speechlm.formats.audio.ffmpeg import Demuxer  # Loading FFmpeg takes a while.
 
-        if name not in ("wav", "mp4", "matroska", "aac", *_COMPRESSED.values()):
+        if name not in ("wav", *_FOR_FFMPEG, *_COMPRESSED.values()):
             raise AudioError(f"files of different rates or channels were joined ({self.location})")
         return Demuxer(self.location, file, name)
 
@@ -220,7 +221,7 @@ class Recording:
             )
         return AudioError(
             f"the file is not audio in a known format ({self.location}; "
-            "WAV, FLAC, MP3, Ogg, Opus, M4A, AAC, MP4, WebM, MKV, AIFF and SPHERE are read)"
+            "WAV, FLAC, MP3, Ogg, Opus, M4A, AAC, MP4, WebM, MKV, WMA, AMR, AIFF and SPHERE are read)"
         )
 
 

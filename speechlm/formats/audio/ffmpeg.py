@@ -18,6 +18,8 @@ _BLOCK_VALUES = 1 << 18
 # Beyond any codec's packet. Ogg's last one gets such a duration from a page that is out of step.
 _LONGEST_PACKET_SECONDS = 100
 _SLACK_SECONDS = 0.5
+# Each decoder's rate, and the first of its frame types that holds no speech.
+_AMR = {"amrnb": (8000, 8), "amrwb": (16000, 9)}
 # A tag need not be UTF-8. From version 19, PyAV allows that unasked, and refuses the option.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__[:2]) < 19 else {}
 
@@ -68,7 +70,7 @@ class Demuxer:
                 end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
             is_junk = self._name == "mp3" and packet.size and not _mp3_shape(packet)
             if packet.stream is stream and not is_junk:
-                for frame in packet.decode():
+                for frame in _amr_pause(packet) or packet.decode():
                     frame.pts = None
                     yield frame
         # The other demuxers only guess a duration.
@@ -92,6 +94,16 @@ class Demuxer:
             raise AudioError(
                 f"the audio file is damaged or cut off ({self._location}: {error.strerror})"
             ) from error
+
+
+def _amr_pause(packet: av.Packet) -> list[av.AudioFrame]:
+    """Phones store 20 ms of silence as a packet without speech, which FFmpeg refuses."""
+    rate, first_kind = _AMR.get(packet.stream.codec_context.name, (0, 0))
+    if not (rate and 0 < packet.size <= 6 and bytes(packet)[0] >> 3 & 15 >= first_kind):
+        return []
+    frame = av.AudioFrame.from_ndarray(np.zeros((1, rate // 50), np.float32), "fltp", "mono")
+    frame.sample_rate = rate
+    return [frame]
 
 
 def _mp3_shape(packet: av.Packet) -> tuple[int, int, bool] | None:

@@ -28,6 +28,8 @@ _SIGNATURES = {
     "xing": rb"\xff[\xe2-\xfb].{2,4}\0{7,32}(?:Xing|Info)\0\0\0",
     "mp4": rb"\0\0\0.ftyp",
     "matroska": rb"\x1aE\xdf\xa3.{1,8}B\x86",
+    "asf": rb"0&\xb2u\x8ef\xcf\x11",
+    "amr": rb"#!AMR(?:-WB)?\n",
 }
 _PATTERNS = {kind: re.compile(pattern, re.DOTALL) for kind, pattern in _SIGNATURES.items()}
 # The search is several times faster without the two that begin with a common byte.
@@ -77,6 +79,9 @@ class Header:
             segment := re.search(rb"\x18S\x80g\x01(\0.{6})", head, re.DOTALL)
         ):  # A live recording's size is all ones.
             self.end = start + segment.end() + int.from_bytes(segment[1])
+        elif self.kind == "asf":  # Its header and then its data each state their size.
+            self._body = min(start + max(int.from_bytes(head[16:24], "little"), 8), self.size)
+            self.end = self._body + int.from_bytes(_read(file, self._body + 16, 8), "little")
         elif self.kind == "flac":  # Its metadata may hold the header of the WAV that it came from.
             self._body, block = start + 4, b"\0"
             while block and block[0] < 0x80:
@@ -106,7 +111,7 @@ class Header:
 
     def next_file(self) -> int:
         """Where another file begins, as `cat a b` leaves it; or else the size."""
-        if self.kind in ("mp4", "matroska"):  # Their tracks may hold the other signatures.
+        if self.kind in ("mp4", "matroska", "asf"):  # Their tracks may hold the other signatures.
             patterns = [_PATTERNS[self.kind]]
         else:
             patterns = [_ANY_FILE, _PATTERNS["xing"], _PATTERNS["mp4"]]

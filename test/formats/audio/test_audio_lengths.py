@@ -35,6 +35,7 @@ CONTAINERS = {
     "webm": ("webm", "libopus", {}),
     "live": ("webm", "libopus", {"live": "1"}),
     "mkv": ("matroska", "flac", {}),
+    "wma": ("asf", "wmav2", {}),
     "oga": ("ogg", "flac", {}),
 }
 ID3V1 = b"TAG" + bytes(125)
@@ -49,6 +50,8 @@ def encode(kind, samples, rate=RATE, **options):
     name, codec, options = CONTAINERS[kind]
     with av.open(file, "w", name, options) as container:
         stream = container.add_stream(codec, rate, layout="mono")
+        if codec == "wmav2":  # It has no default.
+            stream.bit_rate = 32000
         frame = av.AudioFrame.from_ndarray(samples[None].astype("f4"), "flt", "mono")
         frame.sample_rate, frame.pts = rate, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
@@ -179,11 +182,24 @@ def test_a_header_that_understates_the_data(save, kind, stated, understated):
         assert kind in ("aiff", "au") and "more than its header" in str(error)
 
 
-@pytest.mark.parametrize("kind", ["rf64", "caf", "au", "w64", "m4a", "webm", "mkv", "aac"])
+@pytest.mark.parametrize("kind", ["rf64", "caf", "au", "w64", "m4a", "webm", "mkv", "aac", "wma"])
 def test_a_file_that_is_cut_off(save, kind):
     content = encode(kind, noise(2))
     with pytest.raises(AudioError, match=r"cut off|not audio"):
         inspect_audio(save(content[: len(content) * 9 // 10]))
+
+
+@pytest.mark.parametrize(
+    ("head", "speech", "comfort_noise"),
+    [(b"#!AMR\n", b"\x3c" + bytes(31), b"\x44"), (b"#!AMR-WB\n", b"\x14" + bytes(32), b"\x4c")],
+)
+def test_amr_keeps_the_length_of_its_pauses(save, head, speech, comfort_noise):
+    """Frames of 20 ms, as RFC 4867 lays them out: PyAV has no encoder."""
+    content = head + (speech * 20 + comfort_noise + bytes(5) + b"\x7c" * 9) * 2 + speech * 40
+    assert len(load_audio_file(save(content), RATE)) == 2 * RATE
+    assert len(load_audio_file(save(content * 2), RATE)) == 4 * RATE
+    with pytest.raises(AudioError, match="cut off"):
+        inspect_audio(save(content[:-9]))
 
 
 def test_a_playlist_opens_no_other_file(save, tmp_path):

@@ -59,6 +59,12 @@ def _items(path: Path) -> list[Any]:
         values = [value for _, value in outermost]
         if all(isinstance(value, dict) for value in values):  # Keyed by id, as in SpeechBrain.
             return [{"id": key, **value} for key, value in outermost]
-        if len(values) == 1 and isinstance(values[0], list):  # {"data": [...]}
-            return values[0]
+        if len(values) == 1 and isinstance(values[0], list) and not _are_turns(values[0]):
+            return values[0]  # {"data": [...]}
     return document if isinstance(document, list) else [document]
+
+
+def _are_turns(items: list[Any]) -> bool:
+    """Then the document is one conversation, as the last shard of many may be."""
+    shapes = {"role", "content"}, {"from", "value"}
+    return any(isinstance(one, dict) and one.keys() >= keys for one in items[:1] for keys in shapes)

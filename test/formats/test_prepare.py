@@ -442,5 +442,22 @@ def test_speakers_come_from_spk2utt_alone_unless_it_gives_two(tmp_path):
     assert row.id == "u2" and "spk2utt:1 and 2" in row.reason
 
 
+@pytest.mark.parametrize(
+    ("folders", "speakers"),
+    [
+        ("DR1/ann DR1/bob DR2/cy", "ann bob cy"),
+        ("female/ann male/bob", "ann bob"),
+        ("female male", "female male"),
+        ("ann/day1 ann/day2 bob/day1", "ann ann bob"),
+    ],
+)
+def test_a_folder_of_a_dialect_or_a_gender_is_no_speaker(tmp_path, folders, speakers):
+    for number, folder in enumerate(folders.split()):
+        save_wav(tmp_path / f"in/{folder}/{number}.wav", tone())
+        write_files(tmp_path, {f"in/{folder}/{number}.txt": f"say {number}"})
+    prepare(tmp_path / "in", tmp_path / "out")
+    assert list(table(tmp_path / "out/utt2spk").values()) == speakers.split()
+
+
 def test_two_columns_without_a_header_are_clips_and_transcripts(prepared):
     assert table(prepared("a.wav\tgo left\nb\tstop\n") / "text") == {"a": "go left", "b": "stop"}

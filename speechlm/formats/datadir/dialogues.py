@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import EMBEDDED, Resolver, is_command
+from speechlm.formats.audio.locations import EMBEDDED, Resolver, is_command, with_parts
 from speechlm.formats.datadir.messages import Turn, parse_row
 from speechlm.formats.datadir.tables import conflicts_in, sorted_rows, unique_rows
 from speechlm.formats.disk_table import DiskTable
@@ -72,7 +72,7 @@ def _location(clip: Any, resolver: Resolver) -> str:
     if not isinstance(clip, str) or "\0" in clip:
         raise UserError(f"a clip is not named by its path ({clip!r:.100})")
     # Tested twice, as resolving strips quotes, which could uncover the pipe sign.
-    if is_command(clip) or is_command(clip := resolver.resolve(clip.strip())):
+    if is_command(clip) or is_command(clip := with_parts(clip.strip(), resolver.resolve)):
         raise UserError(f"commands are run only from wav.scp, not from JSON ({clip})")
     return clip
 

@@ -12,7 +12,8 @@ from itertools import groupby
 from typing import Any
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import shard_of
+from speechlm.formats.audio.locations import Track, format_mixture, shard_of
+from speechlm.formats.datadir.choices import is_choice, with_choices
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.text_files import parse_json
 
@@ -69,7 +70,7 @@ def _turns(message: Any, audios: Sequence[Any] | None) -> Iterator[Turn]:
         yield _triple(message)
         return
     role = _role(message.get("role", message.get("from")))
-    content = _content(message)
+    content = _content(message, is_row=audios is not None)
     _refuse_unsupported(message)
     if message.get("weight") == 0 or message.get("loss") is False:
         raise UserError("an answer cannot be left out of the loss (remove `weight` or `loss`)")
@@ -98,15 +99,26 @@ def _with_inline_clips(text: str) -> list[Any]:
     return [{"audio": one} if n % 3 else one for n, one in enumerate(pieces) if one] or [text]
 
 
-def _content(message: Mapping[str, Any]) -> Any:
+def _content(message: Mapping[str, Any], is_row: bool) -> Any:
     """NeMo and Kimi-Audio state the kind beside it. A clip's path must not be taken for words."""
     content = message.get("content", message.get("value"))
     kind = message.get("type") or message.get("message_type")
     if kind in ("audio", "audio-text", "image", "video") and not _has_parts(content):
-        if message.get("offset"):
-            raise UserError("a clip has an `offset`, which is not read (save the part as a file)")
+        if message.get("offset") is not None:
+            if not (is_row and isinstance(content, str)):
+                raise UserError("an `offset` is read only for a path in a file of conversations")
+            content = _part_of(content, message["offset"], message.get("duration"))
         return [{"type": kind, "audio": content}]
     return content
+
+
+def _part_of(path: str, offset: Any, duration: Any) -> str:
+    if not all(
+        isinstance(time, int | float) and 0 <= time < 1e6 for time in (offset, duration or 0)
+    ):
+        raise UserError("a clip's `offset` and `duration` are not numbers of seconds")
+    end = None if duration is None else offset + duration
+    return format_mixture([Track(path, offset, end)]) if offset or duration else path
 
 
 def _has_parts(content: Any) -> bool:
@@ -198,6 +210,7 @@ def content_fields(row: Mapping[str, Any]) -> dict[str, str]:
         if None in found.values():
             return {}
         found |= {"input": find("input"), "history": find("history")}
+        found |= {name: find(name) for name in names if is_choice(name)}
     found |= {"system": find("system"), "audios": find("audios", "audio")}
     return {kind: name for kind, name in found.items() if name}
 
@@ -244,6 +257,8 @@ def _exchange(fields: Mapping[str, Any], clips: int) -> list[dict[str, Any]]:
     ):
         raise UserError("`history` is not a list of [question, answer]")
     question = "\n".join(filter(None, (_text(fields.get(key)) for key in ("question", "input"))))
+    if choices := {name: fields[name] for name in fields if is_choice(name)}:
+        question = with_choices(question, choices, _text(fields["answer"]))
     texts = [_text(text) for pair in history for text in pair]
     if not any(AUDIO_MARK in text for text in (*texts, question)):
         question = AUDIO_MARK * clips + question

@@ -288,7 +288,7 @@ class _Reader:
         moved = MovedAudio(self._top, self._skip)
         if self._top.is_dir():
             for role, manifest in self._manifests.items():
-                moved.find(self._sets[role], manifest)
+                moved.find(self._sets[role], manifest.role, "/".join(manifest.below))
             if "wav.scp" in self._sets["train"].tables:
                 self._name_unused_folders()
         # A tar of audio alone is read through the manifest that points into it.

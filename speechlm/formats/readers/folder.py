@@ -37,6 +37,8 @@ _TIMED = re.compile(
 )
 # It begins with its first and last sample, at 16 kHz.
 _TIMIT = re.compile(r"\d{1,6} (\d{4,7}) (\D.*)")
+# Folders of several speakers each, as TIMIT's dialects are.
+_GROUP = re.compile(r"dr[1-8]|(fe)?males?|(wo)?m[ae]n|boys?|girls?", re.IGNORECASE)
 
 _Utterance = tuple[AudioSource, str | None]
 
@@ -172,10 +174,13 @@ def _with_speakers(folder: Path, clips: Spool) -> Iterator[Entry]:
     speakers: Iterator[str] = repeat("")
     classes: Iterator[str] = repeat("")
     has_text = any(text for _, text, _ in clips)
-    for level in range(min(path[start:].count("/") for path, *_ in clips)):
+    levels = min(path[start:].count("/") for path, *_ in clips)
+    for level in range(levels):
         if are_classes(zip(names(level), (text for _, text, _ in clips), strict=True)):
             logger.info(f"{folder}: its subfolders are words or classes (utt2class), not speakers.")
             classes = names(level)
+        elif level + 1 < levels and all(map(_GROUP.fullmatch, names(level))):
+            continue
         elif not all(map(role_of, names(level))):
             if has_text:
                 logger.info(f"{folder}: subfolders such as {next(names(level))} are its speakers.")

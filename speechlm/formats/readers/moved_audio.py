@@ -19,7 +19,6 @@ from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES, clip_name, files_below
 from speechlm.formats.readers.entries import as_id, common_folder, location_fault
 from speechlm.formats.readers.names import role_of
-from speechlm.formats.readers.sources import Source
 from speechlm.formats.readers.tars import clips_in, gzipped_names
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 
@@ -43,7 +42,7 @@ class _Clip(NamedTuple):
         """
         own = _folders(self.path)
         above = own[: own.index(gone.name)] if gone.name in own else []
-        is_own = manifest.startswith("/".join([*above, ""]))
+        is_own = manifest.split("/")[: len(above)] == above
         return above[-1] if above and not is_own and gone.parent.name not in above else None
 
 
@@ -56,18 +55,21 @@ class MovedAudio:
         self.tars: set[str] = set()
         """Those in which a set has audio."""
 
-    def find(self, corpus: Corpus, source: Source) -> None:
-        """Only if all its audio is absent, since single clips may have been deleted on purpose."""
+    def find(self, corpus: Corpus, role: str | None, manifest: str = "") -> None:
+        """Only if all its audio is absent, since single clips may have been deleted on purpose.
+
+        `manifest` is the path of the set's list below `top`.
+        """
         if not all(os.path.isabs(path) and is_absent(path) for path in corpus.audio_files()):
             return
         if not (paths := DiskSet.of(corpus.audio_files())):
             return
-        found = DiskTable(self._matches(paths, self._loose, source))
+        found = DiskTable(self._matches(paths, self._loose, role, manifest))
         if 2 * _located(found) < len(paths):  # A few may have been unpacked, to listen to.
-            packed = DiskTable(self._matches(paths, self._packed, source))
+            packed = DiskTable(self._matches(paths, self._packed, role, manifest))
             found = max(found, packed, key=lambda one: (_located(one), len(one)))
             for tar, fault in self._damaged.items():
-                if source.role is None or role_of(tar) in (source.role, None):
+                if role is None or role_of(tar) in (role, None):
                     corpus.rejected.append(Rejection(as_id(basename(tar)), basename(tar), fault))
         if not found:
             return
@@ -106,7 +108,9 @@ class MovedAudio:
 
         return ordered(rows())
 
-    def _matches(self, paths: DiskSet, clips: Spool, source: Source) -> Iterator[Row]:
+    def _matches(
+        self, paths: DiskSet, clips: Spool, role: str | None, manifest: str
+    ) -> Iterator[Row]:
         """Each path that a clip fits, with that clip's location or with why it is not taken."""
         root = common_folder(map(_tidy, paths))
         # One that exists is only where bare names were expected, and says nothing of them.
@@ -125,7 +129,7 @@ class MovedAudio:
                 folders = _folders(tidy.removeprefix(root))
                 near = min((by_folder[folder] for folder in ("", *folders)), key=len)
                 if fitting := [clip for clip in near if clip.lies_in(folders, root_name)]:
-                    yield path, _best(fitting, tidy.removeprefix(self._top), source, gone)
+                    yield path, _best(fitting, tidy.removeprefix(self._top), role, manifest, gone)
 
 
 def _located(found: DiskTable) -> int:
@@ -141,9 +145,11 @@ def _folders(path: str) -> list[str]:
     return path.split("/")[:-1]
 
 
-def _best(clips: list[_Clip], wanted: str, source: Source, gone: Path | None) -> tuple[str, str]:
+def _best(
+    clips: list[_Clip], wanted: str, role: str | None, manifest: str, gone: Path | None
+) -> tuple[str, str]:
     """`gone` is the folder that all paths share, if the one above it is missing too."""
-    asked, role = _folders(wanted), source.role
+    asked = _folders(wanted)
 
     def rank(clip: _Clip) -> tuple[bool, int, bool, bool]:
         folders = _folders(clip.path)
@@ -160,7 +166,7 @@ def _best(clips: list[_Clip], wanted: str, source: Source, gone: Path | None) ->
     tied = [clip for clip, own in zip(clips, ranks, strict=True) if own == best][:2]
     if not best[0] or len(tied) > 1:
         cause = "several files have" if best[0] else "only another set has"
-    elif gone and (rival := tied[0].rival_of(gone, "/".join([*source.below, ""]))):
+    elif gone and (rival := tied[0].rival_of(gone, manifest)):
         cause = f"only a clip in {rival!r}, not in {gone.parent.name!r}, has"
     else:
         fault = location_fault(tied[0].location)

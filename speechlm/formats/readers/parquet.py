@@ -14,6 +14,8 @@ from urllib.parse import unquote
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import in_shard
 from speechlm.formats.audio.shards import open_parquet, parquet_errors, row_group_sizes, with_clips
+from speechlm.formats.datadir.choices import is_choice
+from speechlm.formats.datadir.messages import content_columns
 from speechlm.formats.readers.columns import log_fates
 from speechlm.formats.readers.embedded import Kind, Sample, lost
 from speechlm.formats.readers.field_names import how_to_name, match_fields
@@ -87,7 +89,8 @@ class _Reader:
         self._audio = list(self._embedded) if self._is_chat else audio
         self._turns = turn_columns(schema) if self._is_chat else []
         others = [field for field in schema if field.name not in self._embedded]
-        kept = [field for field in others if is_plain(field.type) or field.name in self._turns]
+        said = {*self._turns, *filter(is_choice, content_columns(schema.names).values())}
+        kept = [field for field in others if is_plain(field.type) or field.name in said]
         self._columns = [field.name for field in kept]
         self._json = {field.name: field.type for field in kept if holds_json(field.type)}
         for name in self._embedded:

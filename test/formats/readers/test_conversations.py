@@ -123,6 +123,66 @@ def test_each_style_gives_the_same_turns_with_their_whitespace(read, tmp_path, s
     assert read(json.dumps(rows, indent=1), "rows.json") == ([LONG, WRITTEN], [])
 
 
+@pytest.mark.parametrize(
+    ("times", "seconds"),
+    [
+        ({"offset": 0.125, "duration": 0.25}, 0.25),
+        ({"offset": 0, "duration": 0.125}, 0.125),
+        ({"offset": 0.125}, 0.375),
+        ({"offset": 0.0, "duration": None}, 0.5),
+    ],
+)
+def test_a_turn_with_an_offset_is_a_part_of_its_recording(read, times, seconds):
+    clip = {"from": "User", "type": "audio", "value": "b.wav"} | times
+    row = {"conversations": [clip, {"from": "Assistant", "type": "text", "value": "Yes"}]}
+    assert read(json_lines([row])) == ([[("user", seconds), ("assistant", "Yes")]], [])
+    with pytest.raises(UserError, match="only for a path in a file"):
+        parse_messages([clip])
+
+
+@pytest.mark.parametrize(
+    ("fields", "shown"),
+    [
+        ({"choices": ["Ann's", "Bob"], "answer": "Bob"}, "\nAnn's\nBob"),
+        ({"Options": ["Ann", "Bob"], "answer": "B"}, "\nA. Ann\nB. Bob"),
+        ({"choices": ["(A) Ann", "(B) Bob"], "answer": "(B)"}, "\n(A) Ann\n(B) Bob"),
+        ({"choices": {"A": "Ann", "B": "Bob"}, "answer": "b"}, "\nA. Ann\nB. Bob"),
+        ({"choice_b": "Bob", "choice_a": "Ann", "choice_c": None, "answer": "Bob"}, "\nAnn\nBob"),
+        (
+            {"choices": {"text": ["Ann", "Bob"], "label": [*"AB"]}, "answer": "B"},
+            "\nA. Ann\nB. Bob",
+        ),
+        ({"choices": ["C", "A"], "answer": "A"}, "\nC\nA"),
+        ({"choices": [2, 0], "answer": 0}, "\n2\n0"),
+        ({"choices": "Ann | Bob", "answer": "Bob"}, "\nAnn | Bob"),
+        ({"choices": ["Cy", "Di"], "answer": "Di"}, ""),
+        ({"choices": [], "answer": "Bob"}, ""),
+    ],
+)
+@pytest.mark.parametrize("manner", ["audio.jsonl", "audios.jsonl", "audio.csv", "audio.parquet"])
+def test_choices_follow_their_question(read, tmp_path, fields, shown, manner):
+    clip = {"audios": ["a.wav"]} if manner == "audios.jsonl" else {"audio": "a.wav"}
+    row = clip | {"question": "Cy, Di or who?"} | fields
+    if manner.endswith(".parquet"):
+        write_parquet(tmp_path / manner, [row])
+    elif manner.endswith(".csv"):
+        with (tmp_path / manner).open("w", newline="") as file:
+            csv.writer(file).writerows([row, row.values()])
+    turns = [("user", 0.25), ("user", row["question"] + shown), ("assistant", str(row["answer"]))]
+    assert read(json_lines([row]) if "jsonl" in manner else None, manner) == ([turns], [])
+
+
+def test_an_answer_that_counts_the_choices_is_listed(read):
+    rows = [{"question": "Who?", "choices": ["Ann", "Bob"], "answer": one} for one in ("Ann", 1)]
+    found, (reason,) = read(json_lines(rows))
+    assert len(found) == 1 and "is a number, and none of the choices" in reason
+
+
+@pytest.mark.parametrize("wrap", [lambda row: row, lambda row: {"conversations": [row]}])
+def test_a_file_may_hold_only_one_conversation(read, wrap):
+    assert read(json.dumps(wrap({"messages": said(*WRITTEN)}))) == ([WRITTEN], [])
+
+
 def write_parquet(path, rows, **options):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, **options)
 
@@ -325,7 +385,7 @@ def test_a_faulty_row_is_listed_with_its_line(read):
         "not supported ('image'": {"messages": said(("user", [{"type": "image"}]), WRITTEN[1])},
         "remove `images`": {"messages": said(*WRITTEN), "images": ["a.png"]},
         "beside its content ('wav'": {"messages": [one | {"wav": "a.wav"} for one in plain]},
-        "has an `offset`": {"messages": [clip | {"type": "audio", "offset": 0.1}, plain[1]]},
+        "numbers of seconds": {"messages": [clip | {"type": "audio", "offset": "x"}, plain[1]]},
         "not supported ('video'": {"messages": [clip | {"message_type": "video"}, plain[1]]},
         "commands are run only": {"messages": heard, "audios": ["touch ran |"]},
     }

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from speechlm.errors import UserError
@@ -22,8 +23,8 @@ MODALITIES = ("text", "audio")
 AUDIO_MARK = "<audio>"
 
 _OTHER_ROLES = {"developer": "system", "human": "user", "gpt": "assistant"}
-_QUESTIONS = "question", "query", "instruction", "prompt"
-_ANSWERS = "answer", "response", "output"
+_QUESTIONS = "question", "query", "instruction", "prompt", "context"
+_ANSWERS = "answer", "response", "output", "completion"
 _LISTS = "messages", "conversations"
 # Qwen-Audio and FunASR put a clip's path into the text.
 _INLINE = re.compile(r"<audio>([^<\n]+)</audio>|<\|startofspeech\|>!([^<\n]+)<\|endofspeech\|>")
@@ -70,7 +71,7 @@ def _turns(message: Any, audios: Sequence[Any] | None) -> Iterator[Turn]:
         yield _triple(message)
         return
     role = _role(message.get("role", message.get("from")))
-    content = _content(message, is_row=audios is not None)
+    content = _content(message)
     _refuse_unsupported(message)
     if message.get("weight") == 0 or message.get("loss") is False:
         raise UserError("an answer cannot be left out of the loss (remove `weight` or `loss`)")
@@ -81,7 +82,7 @@ def _turns(message: Any, audios: Sequence[Any] | None) -> Iterator[Turn]:
         raise UserError(f"a message has no content ({str(message)[:100]})")
     # In a list of parts, a mark is plain text unless there are clips for it.
     has_marks = audios is not None and (isinstance(content, str) or len(audios) > 0)
-    for modality, run in groupby(map(_part, parts), lambda part: part[0]):
+    for modality, run in groupby((_part(one, audios is not None) for one in parts), itemgetter(0)):
         values = [value for _, value in run]
         if modality == "audio":
             yield from ((role, modality, value) for value in values)
@@ -99,26 +100,14 @@ def _with_inline_clips(text: str) -> list[Any]:
     return [{"audio": one} if n % 3 else one for n, one in enumerate(pieces) if one] or [text]
 
 
-def _content(message: Mapping[str, Any], is_row: bool) -> Any:
+def _content(message: Mapping[str, Any]) -> Any:
     """NeMo and Kimi-Audio state the kind beside it. A clip's path must not be taken for words."""
     content = message.get("content", message.get("value"))
     kind = message.get("type") or message.get("message_type")
     if kind in ("audio", "audio-text", "image", "video") and not _has_parts(content):
-        if message.get("offset") is not None:
-            if not (is_row and isinstance(content, str)):
-                raise UserError("an `offset` is read only for a path in a file of conversations")
-            content = _part_of(content, message["offset"], message.get("duration"))
-        return [{"type": kind, "audio": content}]
+        times = {name: message.get(name) for name in ("offset", "duration")}
+        return [{"type": kind, "audio": content} | times]
     return content
-
-
-def _part_of(path: str, offset: Any, duration: Any) -> str:
-    if not all(
-        isinstance(time, int | float) and 0 <= time < 1e6 for time in (offset, duration or 0)
-    ):
-        raise UserError("a clip's `offset` and `duration` are not numbers of seconds")
-    end = None if duration is None else offset + duration
-    return format_mixture([Track(path, offset, end)]) if offset or duration else path
 
 
 def _has_parts(content: Any) -> bool:
@@ -155,7 +144,7 @@ def _role(written: Any) -> str:
     return role
 
 
-def _part(part: Any) -> tuple[str, Any]:
+def _part(part: Any, may_cut: bool) -> tuple[str, Any]:
     """Its modality and content, which is None for a clip that `audios` holds."""
     part = {"text": part} if isinstance(part, str) else part
     if not isinstance(part, Mapping):
@@ -170,11 +159,32 @@ def _part(part: Any) -> tuple[str, Any]:
         raise UserError(f"a kind of content is not supported ({kind!r:.40}; use text or audio)")
     keys = "input_audio", "audio", "audio_url", "url", "path", "base64"
     key = next((key for key in keys if key in given), "")
-    return "audio", _clip({key: given[key]} if key == "base64" else given[key]) if key else None
+    clip = _clip({key: given[key]} if key == "base64" else given[key]) if key else None
+    start, end = _times(given)
+    if (start or end is not None) and not (may_cut and isinstance(clip, str)):
+        raise UserError("a clip's times are read only beside its path, in a corpus (cut the clip)")
+    return "audio", part_of(clip, start, end)
+
+
+def _times(part: Mapping[str, Any]) -> tuple[float, float | None]:
+    """As NeMo or Qwen-Omni states them. As in a manifest, a duration alone is not trusted."""
+    names = "audio_start", "audio_end", *(("offset", "duration") if "offset" in part else ())
+    for name in filter(part.__contains__, names):
+        if not (isinstance(part[name], int | float) and 0 <= part[name] < 1e6):
+            raise UserError(f"a clip's time is not in seconds ({name} is {part[name]!r:.40})")
+    start = part.get("offset", part.get("audio_start", 0))
+    has_duration = "offset" in part and "duration" in part
+    return start, start + part["duration"] if has_duration else part.get("audio_end")
+
+
+def part_of(clip: Any, start: float, end: float | None) -> Any:
+    return format_mixture([Track(clip, start, end)]) if start or end is not None else clip
 
 
 def _clip(value: Any) -> Any:
     encoded = None
+    if isinstance(value, UserError):  # A reader says why there is none.
+        raise value
     if isinstance(value, Mapping):
         encoded = value.get("data", value.get("base64"))
         value = encoded or value.get("url") or value.get("path")
@@ -202,16 +212,19 @@ def content_fields(row: Mapping[str, Any]) -> dict[str, str]:
 
     def find(*choices: str) -> str | None:
         given = [names[choice] for choice in choices if choice in names]
-        return next((name for name in given if row[name] is not None), None)
+        free = [name for name in given if name not in found.values() and row[name] is not None]
+        # AudioBench calls its clip the context.
+        return next((n for n in free if n != names.get("context") or not names_clip(row[n])), None)
 
-    found = {"messages": find(*_LISTS)}
+    found: dict[str, str | None] = {}
+    found["messages"] = find(*_LISTS)
     if found["messages"] is None:
         found = {"question": find(*_QUESTIONS), "answer": find(*_ANSWERS)}
         if None in found.values():
             return {}
-        found |= {"input": find("input"), "history": find("history")}
+        found |= {kind: find(kind) for kind in ("instruction", "input", "context", "history")}
         found |= {name: find(name) for name in names if is_choice(name)}
-    found |= {"system": find("system"), "audios": find("audios", "audio")}
+    found |= {"system": find("system", "system_prompt"), "audios": find("audios", "audio")}
     return {kind: name for kind, name in found.items() if name}
 
 
@@ -256,7 +269,9 @@ def _exchange(fields: Mapping[str, Any], clips: int) -> list[dict[str, Any]]:
         not isinstance(pair, list) or len(pair) != 2 for pair in history
     ):
         raise UserError("`history` is not a list of [question, answer]")
-    question = "\n".join(filter(None, (_text(fields.get(key)) for key in ("question", "input"))))
+    # Beside a clip, a context is its transcript, which would give the answer away.
+    kinds = "instruction", "question", "input", *["context"] * (not clips)
+    question = "\n".join(dict.fromkeys(filter(None, (_text(fields.get(key)) for key in kinds))))
     if choices := {name: fields[name] for name in fields if is_choice(name)}:
         question = with_choices(question, choices, _text(fields["answer"]))
     texts = [_text(text) for pair in history for text in pair]

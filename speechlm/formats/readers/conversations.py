@@ -15,18 +15,19 @@ from speechlm.formats.datadir.dialogues import (
     own_id,
     scan_dialogues,
 )
-from speechlm.formats.datadir.messages import content_fields, names_clip, parse_row
+from speechlm.formats.datadir.messages import content_fields, names_clip, parse_row, part_of
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.json_records import Record
 from speechlm.formats.readers.embedded import Sample
 from speechlm.formats.readers.entries import as_id, corpus_of
-from speechlm.formats.readers.field_names import chosen_field, match_fields
+from speechlm.formats.readers.field_names import TIMES, chosen_field, column_of, match_fields
 from speechlm.formats.readers.fields import Cells, entries_of
+from speechlm.formats.readers.times import seconds
 from speechlm.formats.spool import Row, Spool
 
 
 def read_dialogues(path: Path) -> Corpus:
-    return _corpus(path, identified_records(path))
+    return _corpus(path, identified_records(path), has_times=True)
 
 
 def read_samples(path: Path, samples: Iterable[Sample]) -> Corpus:
@@ -72,8 +73,26 @@ def _is_text_alone(record: Record) -> bool:
         return False  # It is listed.
 
 
-def _corpus(path: Path, given: Identified) -> Corpus:
-    records = Spool((line, key, _with_clip(one, f"{path}:{line}")) for line, key, one in given)
+def _with_times(record: Record) -> Record:
+    """As in any manifest, a row's start and its end or duration choose a part of its one clip."""
+    name = content_fields(record).get("audios", "")
+    clips = record.get(name) if isinstance(record.get(name), list) else [record.get(name)]
+    times = [column_of(field, record) for field in TIMES]
+    if not (times[0] and clips and len(clips) == 1 and isinstance(clips[0], str)):
+        return record
+    try:
+        start, end, duration = (seconds(record[one], one) if one else None for one in times)
+    except UserError as error:
+        return record | {name: [error]}
+    if start is None or (end is None and duration is None) or clips[0].startswith("data:"):
+        return record
+    end = start + (duration or 0) if end is None else end
+    return record | {name: [part_of(clips[0], start, None if end == -1 else end)]}
+
+
+def _corpus(path: Path, given: Identified, has_times: bool = False) -> Corpus:
+    found = ((line, key, _with_clip(one, f"{path}:{line}")) for line, key, one in given)
+    records = Spool((line, key, _with_times(one) if has_times else one) for line, key, one in found)
 
     def rows() -> Iterator[Cells]:
         for line, key, record in records:
@@ -93,7 +112,8 @@ def _other_fields(record: Record) -> list[str]:
     own = [name for name in ID_FIELDS if name in record][:1]
     if own == ["example_id"] and "messages" in record:  # ESPnet's
         return [name for name in record if name not in ("example_id", "messages")]
-    own += content_fields(record).values()
+    # A context is not always a part of the conversation.
+    own += (name for kind, name in content_fields(record).items() if kind != "context")
     return [name for name in record if name not in own]
 
 

@@ -8,7 +8,8 @@ import logging
 import os
 import re
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import groupby, islice
 from pathlib import Path
@@ -22,7 +23,7 @@ from speechlm.formats.audio.shards import open_tar
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.embedded import Kind, Sample, is_conversation, lost
-from speechlm.formats.spool import Spool, key_of, ordered
+from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.text_files import BAD_GZIP, MAX_LINE_CHARACTERS, note_input, parse_json
 
 logger = logging.getLogger(__name__)
@@ -182,8 +183,7 @@ def samples(path: Path) -> Iterator[Sample]:
     if faults and (fault := _garbled(path)):
         yield Sample(str(path), 0, fault, {}, (path.name,))
         return
-    for _, group in groupby(found, key_of):
-        own = [(number, one) for _, number, one in group]
+    for own, is_clear in _by_sample(found):
         clips = [(number, one) for number, one in own if one.is_audio]
         stems = {splitext(one.name)[0] for _, one in clips}
         others = [one for _, one in own if not one.is_audio]
@@ -195,6 +195,9 @@ def samples(path: Path) -> Iterator[Sample]:
                 cells = _cells(mine, stem, unread)
             except UserError as error:
                 audio, cells = error, {}
+            if not is_clear:
+                cause = "the shard has some files of a sample twice, and others not"
+                audio, cells = UserError(f"{cause} ({clip.name!r}; pack it anew)"), {}
             is_shared = len(clips) > 1 and any(splitext(one.name)[0] != stem for one in mine)
             if kind == "conversations" and is_shared:
                 audio = UserError(
@@ -208,6 +211,19 @@ def samples(path: Path) -> Iterator[Sample]:
     yield from (Sample(str(path), 0, fault, {}, (path.name,)) for fault in faults)
 
 
+def _by_sample(found: Iterable[Row]) -> Iterator[tuple[Sequence[tuple[int, Member]], bool]]:
+    """Each one's numbered files, and whether it is clear that they belong together.
+
+    Shards that were joined may each count from 0: the second 0.wav then has the second 0.txt.
+    """
+    for _, group in groupby(found, key_of):
+        by_name = defaultdict(list)
+        for _, number, one in group:
+            by_name[one.name].append((number, one))
+        is_clear = len(set(map(len, by_name.values()))) == 1
+        yield from ((own, is_clear) for own in zip(*by_name.values(), strict=False))
+
+
 def _key(member: Member) -> str:
     return member.name.removesuffix(_suffixes(member.name))
 
@@ -218,7 +234,7 @@ def _suffixes(name: str) -> str:
 
 def _cells(files: list[Member], stem: str, unread: set[str]) -> dict[str, Any]:
     cells: dict[str, Any] = {}
-    for file in files:
+    for file in sorted(files, key=_rank):
         rest = file.name.removeprefix(stem) if file.name.startswith(f"{stem}.") else ""
         name = (rest or _suffixes(file.name))[1:].lower()
         try:
@@ -230,8 +246,17 @@ def _cells(files: list[Member], stem: str, unread: set[str]) -> dict[str, Any]:
             raise UserError(f"a file of the sample is not UTF-8 text, or too long ({file.name!r})")
         if "\0" in text:
             unread.add(f"*.{name}")
-        elif name.endswith("json") and isinstance(value := parse_json(text, file.name), dict):
-            cells = value | cells
-        else:
-            cells["text" if name in _TRANSCRIPTS else name.removesuffix(".txt")] = text
+            continue
+        own = parse_json(text, file.name) if name.endswith("json") else None
+        if not isinstance(own, dict):
+            own = {"text" if name in _TRANSCRIPTS else name.removesuffix(".txt"): text}
+        for column, value in own.items():
+            if cells.setdefault(column, value) != value:
+                cells[f"{name}_{column}"] = value
     return cells
+
+
+def _rank(file: Member) -> tuple[bool, bool, bool]:
+    """Of two that give one column, .txt counts before .lab, and JSON comes last."""
+    name = file.name.lower()
+    return name.endswith("json"), name.endswith(".lab"), name.endswith(".text")

@@ -136,8 +136,50 @@ def test_a_turn_with_an_offset_is_a_part_of_its_recording(read, times, seconds):
     clip = {"from": "User", "type": "audio", "value": "b.wav"} | times
     row = {"conversations": [clip, {"from": "Assistant", "type": "text", "value": "Yes"}]}
     assert read(json_lines([row])) == ([[("user", seconds), ("assistant", "Yes")]], [])
-    with pytest.raises(UserError, match="only for a path in a file"):
-        parse_messages([clip])
+
+
+@pytest.mark.parametrize(
+    ("part", "row"),
+    [
+        ({"audio": "b.wav", "audio_start": 0.25, "audio_end": 0.375}, {}),
+        ({"audio": "b.wav", "audio_end": 0.125}, {}),
+        ({}, {"audio": "b.wav", "offset": 0, "duration": 0.125}),
+        ({}, {"audios": ["b.wav"], "start_ms": 250, "end_ms": 375}),
+    ],
+)
+def test_times_beside_a_clip_choose_a_part(read, part, row):
+    row |= {"messages": said(("user", [{"type": "audio"} | part]), ("assistant", "Yes"))}
+    assert read(json_lines([row])) == ([[("user", 0.125), ("assistant", "Yes")]], [])
+
+
+def test_a_context_that_is_not_asked_stays_a_table(read, tmp_path):
+    row = {"audios": ["a.wav"], "question": "Who?", "context": "Ann sang.", "answer": "Ann"}
+    read(json_lines([row]))
+    assert [*table(tmp_path / "data/text.context").values()] == ["Ann sang."]
+
+
+def test_a_request_with_times_is_refused_rather_than_heard_whole():
+    with pytest.raises(UserError, match="cut the clip"):
+        parse_messages(said(("user", [{"type": "audio", "audio": "a.wav", "audio_start": 1}])))
+
+
+@pytest.mark.parametrize(
+    ("row", "turns"),
+    [
+        ({"instruction": "Who?", "context": "Ann sang."}, [("user", "Who?\nAnn sang.")]),
+        ({"instruction": "Be brief.", "question": "Who?"}, [("user", "Be brief.\nWho?")]),
+        ({"instruction": "Who?", "question": "Who?"}, [("user", "Who?")]),
+        ({"system_prompt": "Be brief.", "question": "Who?"}, [SYSTEM, ("user", "Who?")]),
+        ({"audio_filepath": "a.wav", "context": "Who?"}, [("user", 0.25), ("user", "Who?")]),
+        (
+            {"audio": "a.wav", "question": "Who?", "context": "Ann sang."},
+            [("user", 0.25), ("user", "Who?")],
+        ),
+    ],
+)
+@pytest.mark.parametrize("answer", ["answer", "completion"])
+def test_every_part_of_a_prompt_is_asked(read, row, turns, answer):
+    assert read(json_lines([row | {answer: "Ann"}])) == ([[*turns, ("assistant", "Ann")]], [])
 
 
 @pytest.mark.parametrize(
@@ -385,7 +427,8 @@ def test_a_faulty_row_is_listed_with_its_line(read):
         "not supported ('image'": {"messages": said(("user", [{"type": "image"}]), WRITTEN[1])},
         "remove `images`": {"messages": said(*WRITTEN), "images": ["a.png"]},
         "beside its content ('wav'": {"messages": [one | {"wav": "a.wav"} for one in plain]},
-        "numbers of seconds": {"messages": [clip | {"type": "audio", "offset": "x"}, plain[1]]},
+        "not in seconds (offset": {"messages": [clip | {"type": "audio", "offset": "x"}, plain[1]]},
+        "not in seconds, such": {"messages": heard, "audio": "a.wav", "start": "x", "end": 1},
         "not supported ('video'": {"messages": [clip | {"message_type": "video"}, plain[1]]},
         "commands are run only": {"messages": heard, "audios": ["touch ran |"]},
     }

@@ -60,7 +60,7 @@ def write_parquet(path, keys, **columns):
 
 def write_tar(path, files):
     with tarfile.open(path, "w") as tar:
-        for name, content in files.items():
+        for name, content in files.items() if isinstance(files, dict) else files:
             member = tarfile.TarInfo(name)
             member.size = len(content)
             tar.addfile(member, io.BytesIO(content))
@@ -717,3 +717,27 @@ def test_channels_in_nemos_tars_may_count_from_one(tmp_path):
     np.testing.assert_allclose(
         *(list(d.values()) for d in (heard(tmp_path / "out"), sides)), atol=1e-4
     )
+
+
+def test_shards_that_were_joined_may_each_count_from_zero(tmp_path):
+    files = [
+        (f"{number % 2}.{suffix}", content)
+        for number, key in enumerate(KEYS[:4])
+        for suffix, content in (("flac", flac(key)), ("txt", key.encode()))
+    ]
+    unclear = [("9.flac", flac(KEYS[9])), ("9.txt", b"yes"), ("9.txt", b"no")]
+    prepare(write_tar(tmp_path / "a.tar", files + unclear), out := tmp_path / "out")
+    heard = dict(load_many(SortedAudioTable(out, "wav.scp").rows(), RATE))
+    texts = table(out / "text")
+    assert sorted(texts.values()) == sorted(KEYS[:4])
+    np.testing.assert_equal(heard, {key: SAMPLES[text] for key, text in texts.items()})
+    (listed,) = read_rejections(out / "rejected.tsv")
+    assert "twice" in listed.reason and "9.flac" in listed.reason
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_several_texts_of_a_sample_txt_is_the_transcript(tmp_path, order):
+    texts = [("0.txt", b"yes"), ("0.lab", b"y eh s"), ("0.json", b'{"text": "Yes!"}')][::order]
+    prepare(write_tar(tmp_path / "a.tar", [("0.flac", flac(KEYS[0])), *texts]), tmp_path / "out")
+    names = "text", "text.lab_text", "text.json_text"
+    assert [table(tmp_path / "out" / name)["0"] for name in names] == ["yes", "y eh s", "Yes!"]

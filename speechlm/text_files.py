@@ -111,10 +111,17 @@ def read_text(path: Path, limit: int = MAX_TEXT_CHARACTERS) -> str:
     return text.getvalue()
 
 
+def json_constant(name: str) -> float | None:
+    """pandas writes a missing value as NaN, also in a column of text."""
+    return None if name == "NaN" else float(name)
+
+
 def parse_json(text: str, where: str, make_object: Callable[[list], Any] | None = None) -> Any:
     """Parse JSON. `where` names it in messages: a file, or a file and a line."""
     try:
-        value = json.loads(text, strict=False, object_pairs_hook=make_object)
+        value = json.loads(
+            text, strict=False, object_pairs_hook=make_object, parse_constant=json_constant
+        )
         if text.count("[") + text.count("{") > MAX_NESTING and _depth(value) > MAX_NESTING:
             raise RecursionError
     except json.JSONDecodeError as error:

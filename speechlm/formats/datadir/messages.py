@@ -237,6 +237,8 @@ def parse_row(row: Mapping[str, Any]) -> list[Turn]:
     """A list of messages, or a question with its answer; either with `audios` and `system`."""
     fields = {kind: row[name] for kind, name in content_fields(row).items()}
     _refuse_unsupported(row)
+    if isinstance(custom := row.get("custom"), Mapping) and custom.get("_skipme"):
+        raise UserError("the corpus marks it to be skipped (_skipme)")  # As NeMo does.
     audios = fields.get("audios") or []
     audios = [_clip(one) for one in (audios if isinstance(audios, list) else [audios])]
     messages = _exchange(fields, len(audios)) if "question" in fields else fields.get("messages")

@@ -32,6 +32,8 @@ from speechlm.storage import digest
 # Not NA or Nan, which may be someone's initials or name.
 _NO_SPEAKER = {"N/A", "n/a", "#N/A", "<NA>", "None", "null", "NULL", "nan", "NaN"}
 _UNTRANSCRIBED = "ignore_time_segment_in_scoring"  # NIST's mark, as in TED-LIUM.
+# A cell that begins with - or = is taken for a formula.
+_SPREADSHEET_ERRORS = {"#NAME?", "#VALUE!", "#REF!", "#N/A", "#ERROR!", "#DIV/0!", "#NUM!"}
 
 FileIds = Callable[[], DiskTable]
 """Gives an id for each audio file. They are made only if they are needed."""
@@ -75,9 +77,8 @@ def corpus_of(entries: Iterable[Entry]) -> Corpus:
         for number, entry in enumerate(entries):
             if entry.audio and (fault := location_fault(entry.audio.location)):
                 entry.audio, entry.fault = None, fault
-            if entry.text and entry.text.lower() == _UNTRANSCRIBED:
-                entry.audio = entry.text = None
-                entry.fault = f"the corpus marks it as not transcribed ({_UNTRANSCRIBED})"
+            if fault := _marked_fault(entry):
+                entry.audio, entry.text, entry.fault = None, None, fault
             used.update(compress(vars(entry), vars(entry).values()))
             part = parts.setdefault(entry.manifest, len(parts))
             if not (entry.id.strip() or entry.audio):
@@ -105,6 +106,16 @@ def corpus_of(entries: Iterable[Entry]) -> Corpus:
             for key, own in groupby(rows, key_of)
         )
     return Corpus(tables, rejected)
+
+
+def _marked_fault(entry: Entry) -> str:
+    if entry.text and entry.text.lower() == _UNTRANSCRIBED:
+        return f"the corpus marks it as not transcribed ({_UNTRANSCRIBED})"
+    if entry.text in _SPREADSHEET_ERRORS:
+        return f"a spreadsheet saved an error as its transcript ({entry.text}; type it as text)"
+    if (mark := entry.columns.get("_skipme", "")).lower() not in ("", "false", "0", "0.0"):
+        return f"the corpus marks it to be skipped (_skipme is {mark[:60]!r})"  # As NeMo does.
+    return ""
 
 
 def _dialogues(rows: Spool, rejected: list[Rejection]) -> Iterator[tuple[str, list[Turn]]]:

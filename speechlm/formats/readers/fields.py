@@ -149,7 +149,8 @@ def _require_read_times(spool: Spool, fields: dict[str, str], timelike: set[str]
         if (field := time_in_other_units(name)) and not (starts if field == "start" else has_end):
             _refuse_if_it_divides(spool, name, f"in a unit that is not read. {HOW_TO_CONVERT}")
     if not (starts and has_end):
-        for name in starts or sorted(filter(may_be_start, timelike)):
+        ends = [name for name, field in fields.items() if field == "end"]
+        for name in starts or sorted(filter(may_be_start, timelike)) or ends:
             _refuse_if_it_divides(spool, name, _NAME_THE_TIMES, is_guess=True)
 
 
@@ -160,7 +161,8 @@ def _refuse_if_it_divides(spool: Spool, name: str, why: str, is_guess: bool = Fa
     """
 
     def cells(row: _Row) -> Row:
-        times = row.cell("start"), row.columns.get(name)
+        own = row.cell("end") if name == row.names.get("end") else row.columns.get(name)
+        times = row.cell("start"), own
         return row.cell("audio"), row.manifest, row.position, times, row.cell("text")
 
     rows = ordered(cells(row) for row in map(_Row, spool) if row.cell("audio"))

@@ -32,6 +32,7 @@ from speechlm.formats.readers.parquet_schema import (
     with_json_parsed,
 )
 from speechlm.storage import digest
+from speechlm.text_files import json_constant
 
 _ROWS_AT_ONCE = 512
 
@@ -125,7 +126,7 @@ class _Reader:
             own = self._located(record.get(column), row, number)
             record[column] = "" if is_null and self._is_chat else own
         record |= {column: self._all_located(record[column], row, column) for column in self._turns}
-        cells = json.loads(json.dumps(record, default=_as_string))
+        cells = json.loads(json.dumps(record, default=_as_string), parse_constant=json_constant)
         fault = None
         try:
             for column, kind in self._json.items():

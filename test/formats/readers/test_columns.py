@@ -352,3 +352,26 @@ def test_the_user_names_the_times(tmp_path):
     write_files(tmp_path, {"m.json": parts(["one", "two"], from_s=[0, 0.1], to_ms=[100, 200])})
     with_columns(tmp_path / "m.json", tmp_path / "out", "start=from_s", "end=to_ms")
     assert table(tmp_path / "out" / "segments") == {"u0": "a 0.0 0.1", "u1": "a 0.1 0.2"}
+
+
+def test_ends_without_starts_that_divide_a_recording_stop(prepared):
+    with pytest.raises(UserError, match=r"manifest:3: 'end' divides .*--column start="):
+        prepared("path,end,text\na.wav,0.1,x\na.wav,0.2,y\n")
+    assert table(prepared("path,end,text\na.wav,0.1,x\n") / "text") == {"a-00000000-00000100": "x"}
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        ({"text": float("nan")}, "missing from text"),
+        ({"text": "#NAME?"}, "a spreadsheet saved an error"),
+        ({"_skipme": "wrong language"}, "_skipme is 'wrong language'"),
+        ({"_skipme": True}, "to be skipped"),
+    ],
+)
+def test_what_stands_for_no_transcript_is_not_trained_on(prepared, cells, cause):
+    rows = [{"id": key, "audio": key, "text": "nan", "_skipme": 0} for key in "ab"]
+    output = prepared(json_lines([rows[0] | cells, rows[1]]))
+    assert table(output / "text") == {"b": "nan"}
+    ((key, _, reason),) = validate_dir(output).rejected
+    assert key == "a" and cause in reason

@@ -168,6 +168,7 @@ def test_a_request_with_times_is_refused_rather_than_heard_whole():
     [
         ({"instruction": "Who?", "context": "Ann sang."}, [("user", "Who?\nAnn sang.")]),
         ({"instruction": "Be brief.", "question": "Who?"}, [("user", "Be brief.\nWho?")]),
+        ({"instruction": "Who?", "input": float("nan")}, [("user", "Who?")]),
         ({"instruction": "Who?", "question": "Who?"}, [("user", "Who?")]),
         ({"system_prompt": "Be brief.", "question": "Who?"}, [SYSTEM, ("user", "Who?")]),
         ({"audio_filepath": "a.wav", "context": "Who?"}, [("user", 0.25), ("user", "Who?")]),
@@ -429,6 +430,7 @@ def test_a_faulty_row_is_listed_with_its_line(read):
         "beside its content ('wav'": {"messages": [one | {"wav": "a.wav"} for one in plain]},
         "not in seconds (offset": {"messages": [clip | {"type": "audio", "offset": "x"}, plain[1]]},
         "not in seconds, such": {"messages": heard, "audio": "a.wav", "start": "x", "end": 1},
+        "to be skipped": {"messages": plain, "custom": {"_skipme": True}},
         "not supported ('video'": {"messages": [clip | {"message_type": "video"}, plain[1]]},
         "commands are run only": {"messages": heard, "audios": ["touch ran |"]},
     }

@@ -741,3 +741,9 @@ def test_of_several_texts_of_a_sample_txt_is_the_transcript(tmp_path, order):
     prepare(write_tar(tmp_path / "a.tar", [("0.flac", flac(KEYS[0])), *texts]), tmp_path / "out")
     names = "text", "text.lab_text", "text.json_text"
     assert [table(tmp_path / "out" / name)["0"] for name in names] == ["yes", "y eh s", "Yes!"]
+
+
+def test_nan_in_a_parquet_file_is_no_value(tmp_path):
+    shard = write_parquet(tmp_path / "a.parquet", KEYS[:2], age=[float("nan"), 30.0])
+    prepare(shard, tmp_path / "out")
+    assert table(tmp_path / "out/utt2age") == {KEYS[0]: "", KEYS[1]: "30.0"}

@@ -70,6 +70,22 @@ def test_a_choice_is_right_if_it_alone_is_named(work, reference, answer, exact, 
     assert [5 * result[name] - 400 for name in METRICS[:2]] == pytest.approx([exact, chosen])
 
 
+@pytest.mark.parametrize(
+    ("form", "accuracy"),
+    [
+        ("{}. Ann", 100),
+        ("The answer is {}", 100),
+        ("It is **({})**, a dog.", 100),
+        ("{}: at 9 a.m. in the U.S.A.", 100),
+        ("{} or A.", 50),
+        ("A dog", 0),
+    ],
+)
+def test_the_letter_a_is_a_choice_like_any_other(work, form, accuracy):
+    result = scored(work, [*"AB"], [*map(form.format, "AB")], metrics=["choice_accuracy"])
+    assert result["choice_accuracy"] == accuracy
+
+
 def test_without_a_normalizer_articles_count(work):
     scored(work, ["the cat"], ["cat"])
     result = work.score(normalizer="none")["qa/test"]

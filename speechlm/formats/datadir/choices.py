@@ -62,5 +62,5 @@ def _parsed(value: Any) -> Any:
     # Of an array pandas writes no commas, and Python would join its strings.
     if is_literal and not re.search(r"""['"]\s+['"]""", value):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(value)
+            return ast.literal_eval(value.replace("\xa0", " "))
     return value

@@ -1,15 +1,19 @@
 """Answers to questions: SQuAD's exact match and token F1, and accuracy over a closed set."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 from speechlm.registry import register
 from speechlm.scoring.metrics.base import Result
 from speechlm.scoring.metrics.text import TextMetric
 from speechlm.scoring.score import Score
-from speechlm.scoring.text_pairs import TextPairs
+from speechlm.scoring.text_pairs import PairsFor, TextPairs
 
 _ARTICLES = {"a", "an", "the"}
+# The letter of a choice, as in "A. Ann" and "It is (a)", which is no article.
+_LETTER_A = re.compile(r"(?<![\w.'\u2019-])[Aa](?=[.,):*]+(\s|$)|\s*$)")
 
 Tokens = tuple[str, ...]
 
@@ -53,6 +57,10 @@ class ChoiceAccuracy(AnswerMetric):
 
     label = "choice accuracy"
 
+    def score_texts(self, pairs_for: PairsFor) -> Score:
+        written = pairs_for("none").hypotheses
+        return super().score_texts(lambda name: replace(pairs_for(name), written=written))
+
     def measure(self, pairs: TextPairs) -> Score:
         kinds = [pairs.kinds.get(key) for key in pairs.ids]
         references = list(map(self.tokens, pairs.references))
@@ -61,8 +69,11 @@ class ChoiceAccuracy(AnswerMetric):
             by_kind[kind].add(reference)
         choices = {kind: _Choices(found) for kind, found in by_kind.items()}
         rows = []
-        for kind, right, answer in zip(kinds, references, pairs.hypotheses, strict=True):
+        answers = zip(pairs.hypotheses, pairs.written, strict=True)
+        for kind, right, (answer, written) in zip(kinds, references, answers, strict=True):
             said = self.tokens(answer)
+            if ("a",) in by_kind[kind] and said != right and _LETTER_A.search(written):
+                said = ("a", *said)
             rows.append((said == right or choices[kind].named_in(said) == {right}, 1))
         return Score(self.as_rows(rows), pairs.ids, {"choices": sum(map(len, by_kind.values()))})
 

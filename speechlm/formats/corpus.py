@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
-from speechlm.formats.audio.locations import UNWRITABLE, parts_of, with_parts
+from speechlm.formats.audio.locations import UNWRITABLE, parts_of, source_of, with_parts
 from speechlm.formats.datadir import (
     DERIVED_TABLE,
     DIALOGUE_FILE,
@@ -87,6 +87,11 @@ class Corpus:
             return parse_segment(self.tables["segments"][key], self.tables["wav.scp"])
         except AudioError as error:
             return error
+
+    def first_clip(self, key: str) -> AudioSource:
+        """Of a conversation. Its location is empty if there is none."""
+        turns = self.tables.get(DIALOGUE_FILE, {}).get(key, [])
+        return source_of(next((clip for _, kind, clip in turns if kind == "audio"), ""))
 
     def text(self, key: str) -> str:
         return self.tables.get("text", {}).get(key, "")

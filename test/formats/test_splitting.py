@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -226,3 +227,34 @@ def test_equal_text_pairs_and_commands_stay_together_and_none_is_run(tmp_path):
         prepare_sets(tmp_path / name, tmp_path / "out")
         assert sum(len(set(table(tmp_path / "out" / s / "text").values())) for s in SETS) == 20
     assert not (tmp_path / "ran").exists()
+
+
+def conversations(folder, clips):
+    turns = [{"role": "user", "content": "<audio>Who?"}, {"role": "assistant", "content": "Ann"}]
+    rows = ({"id": key, "messages": turns} | clip for key, clip in clips.items())
+    return write_files(folder, {"chat.jsonl": json_lines(rows)}) / "chat.jsonl"
+
+
+def conversation_ids(output):
+    texts = ((output / name / "dialogue.jsonl").read_text() for name in SETS)
+    return [{json.loads(line)["example_id"] for line in text.splitlines()} for text in texts]
+
+
+def test_conversations_follow_the_folders_of_their_clips(tmp_path):
+    clips = {f"{name}{n}": {"audio": f"wav/{name}/{n}.wav"} for name in SETS for n in range(3)}
+    for number, clip in enumerate(clips.values()):
+        save_wav(tmp_path / "in" / clip["audio"], tone(hertz=200 + number))
+    prepare_sets(conversations(tmp_path / "in", clips), tmp_path / "out")
+    assert conversation_ids(tmp_path / "out") == [{f"{name}{n}" for n in "012"} for name in SETS]
+
+
+def test_conversations_about_overlapping_parts_stay_in_one_set(tmp_path):
+    save_wav(tmp_path / "in/talk.wav", tone(20))
+    clips = {
+        f"{second:02}{shift}": {"audio": "talk.wav", "offset": second + shift / 9, "duration": 0.8}
+        for second in range(20)
+        for shift in range(2)
+    }
+    prepare_sets(conversations(tmp_path / "in", clips), tmp_path / "out")
+    seconds = [{key[:2] for key in own} for own in conversation_ids(tmp_path / "out")]
+    assert sum(map(len, seconds)) == 20 and all(seconds)

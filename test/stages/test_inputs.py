@@ -441,6 +441,20 @@ def test_a_held_out_conversation_is_kept_from_the_tokenizer_too(workdir):
     assert b"white" in model and b"secret" not in model
 
 
+def test_another_question_about_a_held_out_clip_is_not_trained_on(workdir):
+    held_out = read_table(workdir / "data/test/wav.scp")["u0000"]
+    own = read_table(workdir / "data/train/wav.scp")["u0000"]
+    with (workdir / "data/train/dialogue.jsonl").open("a") as file:
+        for key, clips in ("same", [held_out]), ("pair", [held_out, own]):
+            turns = [*(["user", "audio", clip] for clip in clips), ["assistant", "text", "red"]]
+            file.write(json.dumps({"example_id": key, "messages": turns}) + "\n")
+    for path in (workdir / "data/train").iterdir():
+        if path.name != "dialogue.jsonl":
+            path.unlink()
+    toy.tokenize(workdir, settings := "data.mix=[dialogue]")
+    assert listed(workdir, "train") == ["same"] and "pair" in trained_on(workdir, settings)
+
+
 def test_the_experiment_lists_what_its_last_start_left_out(workdir):
     toy.write_set(workdir / "data/valid", ["green green", "red"])
     toy.tokenize(workdir)

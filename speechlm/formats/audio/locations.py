@@ -92,6 +92,14 @@ def parts_of(location: str) -> list[str]:
     return [location]
 
 
+def source_of(location: str) -> AudioSource:
+    """A mixture of one track is a part of that file."""
+    with suppress(AudioError):
+        if is_mixture(location) and len(tracks := parse_mixture(location)[0]) == 1:
+            return AudioSource(*tracks[0][:4])
+    return AudioSource(location)
+
+
 def with_parts(location: str, moved: Callable[[str], str]) -> str:
     if not is_mixture(location):
         return moved(location)

@@ -23,16 +23,21 @@ def audio_items(folder: Path, table: str) -> Iterator[Row]:
 
 
 def whole_items(folder: Path, tables: Sequence[str], *, of_turns: bool = False) -> Iterator[Row]:
-    """An id's values in all `tables` together, in any order: a pair equals its reverse."""
+    """An id's values in all `tables` together, in any order: a pair equals its reverse.
+
+    Of a conversation's turns, the clips count if it has any: another question is no new item.
+    """
 
     def rows(table: str) -> Iterator[Row]:
         for _, line in read_lines(folder / table):
             key, _, value = line.partition(" ")
-            yield key.rpartition("#")[0] if of_turns else key, value.casefold()
+            yield key.rpartition("#")[0] if of_turns else key, value.casefold(), table
 
     in_order = [ordered(rows(table)) for table in tables]
     for key, own in groupby(heapq.merge(*in_order, key=key_of), key_of):
-        values = sorted(value for _, value in own)
+        found = list(own)
+        clips = [row for row in found if of_turns and row[2].endswith(CLIPS_SUFFIX)]
+        values = sorted(value for _, value, _ in clips or found)
         if any(values) and (of_turns or len(values) == len(tables)):
             yield digest(values), key, 0, 1, ""
 

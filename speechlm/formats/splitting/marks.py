@@ -57,11 +57,16 @@ def _holds_marks(name: str, marks: Mapping[str, str]) -> bool:
 
 def _folder_marks(corpus: Corpus) -> Mapping[str, str]:
     """As in wav/train/a.wav and wav/test/b.wav."""
-    start = len(common_folder(corpus.tables.get("wav.scp", {}).values()))
+
+    def location_of(key: str) -> str:
+        return corpus.location(key) or corpus.first_clip(key).location
+
+    paths = corpus.tables.get("wav.scp", {}).values() or map(location_of, corpus.ids())
+    start = len(common_folder(paths))
 
     def folders() -> Iterator[tuple[str, str]]:
         for key in corpus.ids():
-            location = corpus.location(key)
+            location = location_of(key)
             names = location[start:].split("/")[:-1] if location.startswith("/") else []
             name = next(filter(is_mark, reversed(names)), "")
             is_word = name and plain_words(corpus.text(key)) == plain_words(name)

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import soundfile
 
-from speechlm.formats.audio import AudioError
+from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.loading import inspect_audio
 from speechlm.formats.audio.locations import files_named, is_command, is_mixture
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir import DIALOGUE_FILE, known_modality
+from speechlm.formats.datadir import known_modality
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.progress import counted
@@ -49,11 +49,10 @@ def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
                 end = math.inf if source.end is None else source.end
                 yield key, source.location, str(source.channel), source.start, end
             continue
-        turns = corpus.tables.get(DIALOGUE_FILE, {}).get(key, [])
-        heard = (content for _, modality, content in turns if modality == "audio")
-        location = corpus.tables[audio].get(key, "") if audio else next(heard, "")
-        words = "" if location else repr([corpus.tables[name].get(key) for name in names])
-        yield key, location, words and digest(words.casefold().split()), 0.0, math.inf
+        clip = AudioSource(corpus.tables[audio].get(key, "")) if audio else corpus.first_clip(key)
+        words = "" if clip.location else repr([corpus.tables[name].get(key) for name in names])
+        part = digest(words.casefold().split()) if words else str(clip.channel)
+        yield key, clip.location, part, clip.start, math.inf if clip.end is None else clip.end
 
 
 def _contents(locations: DiskSet) -> DiskTable:

@@ -42,7 +42,7 @@ def _compared_by(side: Side, all_have_audio: bool) -> tuple[str, list[str]]:
     """What makes two of a task's items the same, and the tables that tell."""
     parts = [part for part in side.task.parts if part.table in side.digests]
     if side.task.is_dialogue:
-        return "dialogue", [table for table in TURN_TABLES.values() if table in side.digests]
+        return "turns", [table for table in TURN_TABLES.values() if table in side.digests]
     audio = [part.table for part in parts if part.modality == "audio"]
     # A lone transcript such as "nine" is said many times; its recording tells which is meant.
     if "wav.scp" in audio or (len(parts) == 1 and not audio and all_have_audio):
@@ -57,5 +57,5 @@ def _items(side: Side, kind: str, tables: list[str]) -> Iterator[Row]:
         items = audio_items(side.folder, tables[0])
     else:
         files = [table + CLIPS_SUFFIX * table.endswith(".scp") for table in tables]
-        items = whole_items(side.folder, files, of_turns=kind == "dialogue")
+        items = whole_items(side.folder, files, of_turns=kind == "turns")
     return (item for item in items if item[1] not in side.left_out)

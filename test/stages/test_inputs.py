@@ -455,6 +455,16 @@ def test_another_question_about_a_held_out_clip_is_not_trained_on(workdir):
     assert listed(workdir, "train") == ["same"] and "pair" in trained_on(workdir, settings)
 
 
+def test_the_clip_of_a_held_out_conversation_is_not_trained_on_in_another_task(workdir):
+    clip = read_table(workdir / "data/train/wav.scp")["u0004"]
+    row = {"example_id": "c", "messages": [["user", "audio", clip], ["assistant", "text", "red"]]}
+    (workdir / "data/chat").mkdir()
+    (workdir / "data/chat/dialogue.jsonl").write_text(json.dumps(row))
+    toy.tokenize(workdir, settings := "data.mix=[asr, {task: dialogue, test_sets: [chat]}]")
+    workspace = workspace_of(workdir, settings)
+    assert [workspace.left_out(use) for use in workspace.train] == [{"u0004"}] * 2
+
+
 def test_the_experiment_lists_what_its_last_start_left_out(workdir):
     toy.write_set(workdir / "data/valid", ["green green", "red"])
     toy.tokenize(workdir)

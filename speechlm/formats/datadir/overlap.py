@@ -1,10 +1,11 @@
 """Finding the items that two validated sets share: audio, or texts."""
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, groupby
 from pathlib import Path
 
+from speechlm.formats.datadir import AUDIO_TURNS, TEXT_TURNS
 from speechlm.formats.spool import Row, key_of, ordered
 from speechlm.storage import digest
 from speechlm.text_files import read_lines
@@ -22,24 +23,33 @@ def audio_items(folder: Path, table: str) -> Iterator[Row]:
         yield content, key, int(first), int(last), channel
 
 
-def whole_items(folder: Path, tables: Sequence[str], *, of_turns: bool = False) -> Iterator[Row]:
-    """An id's values in all `tables` together, in any order: a pair equals its reverse.
-
-    Of a conversation's turns, the clips count if it has any: another question is no new item.
-    """
-
-    def rows(table: str) -> Iterator[Row]:
-        for _, line in read_lines(folder / table):
-            key, _, value = line.partition(" ")
-            yield key.rpartition("#")[0] if of_turns else key, value.casefold(), table
-
-    in_order = [ordered(rows(table)) for table in tables]
+def whole_items(folder: Path, tables: Sequence[str]) -> Iterator[Row]:
+    """An id's values in all `tables` together, in any order: a pair equals its reverse."""
+    in_order = [ordered(_values(folder / table)) for table in tables]
     for key, own in groupby(heapq.merge(*in_order, key=key_of), key_of):
-        found = list(own)
-        clips = [row for row in found if of_turns and row[2].endswith(CLIPS_SUFFIX)]
-        values = sorted(value for _, value, _ in clips or found)
-        if any(values) and (of_turns or len(values) == len(tables)):
+        values = sorted(value for _, value in own)
+        if any(values) and len(values) == len(tables):
             yield digest(values), key, 0, 1, ""
+
+
+def conversation_items(folder: Path, tables: Collection[str]) -> Iterator[Row]:
+    """Its clips count if it has any, so another question about a clip is no new item."""
+    clips = audio_items(folder, AUDIO_TURNS) if AUDIO_TURNS in tables else ()
+    texts = _values(folder / TEXT_TURNS) if TEXT_TURNS in tables else ()
+    turns = chain(((turn, (content, *span)) for content, turn, *span in clips), texts)
+    for key, own in groupby(ordered((t.rpartition("#")[0], value) for t, value in turns), key_of):
+        values = [value for _, value in own]
+        heard = [value for value in values if isinstance(value, tuple)]
+        if len(heard) == 1:
+            yield heard[0][0], key, *heard[0][1:]
+        elif any(values):
+            yield digest(sorted(heard or values)), key, 0, 1, ""
+
+
+def _values(path: Path) -> Iterator[tuple[str, str]]:
+    for _, line in read_lines(path):
+        key, _, value = line.partition(" ")
+        yield key, value.casefold()
 
 
 def shared_items(training: Iterable[Row], held_out: Iterable[Row]) -> tuple[dict[str, str], ...]:

@@ -4,7 +4,12 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from speechlm.formats.datadir.overlap import CLIPS_SUFFIX, audio_items, shared_items, whole_items
+from speechlm.formats.datadir.overlap import (
+    audio_items,
+    conversation_items,
+    shared_items,
+    whole_items,
+)
 from speechlm.formats.spool import Row, spilling_near
 from speechlm.sequence.task import TURN_TABLES, Task
 from speechlm.stages.common.stamps import remembered
@@ -29,7 +34,7 @@ def find_shared(training: Side, held_out: Side, cache: Path) -> Shared:
     sides = training, held_out
     all_have_audio = all("wav.scp" in side.digests for side in sides)
     kinds = [_compared_by(side, all_have_audio) for side in sides]
-    if kinds[0][0] != kinds[1][0]:
+    if (kinds[0][0] == "text") != (kinds[1][0] == "text"):
         return Shared({}, {})
     inputs = [[s.digests[t] for t in tables] for s, (_, tables) in zip(sides, kinds, strict=True)]
     name = f"shared-{digest([kinds, inputs, sorted(training.left_out)])}.json"
@@ -56,6 +61,5 @@ def _items(side: Side, kind: str, tables: list[str]) -> Iterator[Row]:
     if kind == "audio":
         items = audio_items(side.folder, tables[0])
     else:
-        files = [table + CLIPS_SUFFIX * table.endswith(".scp") for table in tables]
-        items = whole_items(side.folder, files, of_turns=kind == "turns")
+        items = (conversation_items if kind == "turns" else whole_items)(side.folder, tables)
     return (item for item in items if item[1] not in side.left_out)

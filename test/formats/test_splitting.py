@@ -258,3 +258,14 @@ def test_conversations_about_overlapping_parts_stay_in_one_set(tmp_path):
     prepare_sets(conversations(tmp_path / "in", clips), tmp_path / "out")
     seconds = [{key[:2] for key in own} for own in conversation_ids(tmp_path / "out")]
     assert sum(map(len, seconds)) == 20 and all(seconds)
+
+
+def test_a_clip_and_its_lossy_copy_beside_it_stay_in_one_set(tmp_path):
+    for number in range(20):
+        samples = tone(hertz=200 + 10 * number)
+        save_wav(tmp_path / f"in/{number}.wav", samples)
+        soundfile.write(tmp_path / f"in/{number}.MP3", samples, 8000)
+        write_files(tmp_path, {f"in/{number}.txt": f"say {number}"})
+    prepare_sets(tmp_path / "in", tmp_path / "out")
+    texts = [list(table(tmp_path / "out" / name / "text").values()) for name in SETS]
+    assert sum(map(len, texts)) == 40 and sum(len(set(own)) for own in texts) == 20

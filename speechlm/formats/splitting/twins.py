@@ -15,6 +15,7 @@ from speechlm.formats.audio.locations import files_named, is_command, is_mixture
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import known_modality
 from speechlm.formats.disk_table import DiskSet, DiskTable
+from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.progress import counted
 from speechlm.storage import digest, file_digest
@@ -26,9 +27,14 @@ def find_twins(corpus: Corpus, ids: DiskSet) -> DiskTable:
     """For each id whose audio another has too, the first of them. Without audio, its texts count.
 
     Audio is the same if its samples are, or if segments of it overlap by half of the shorter.
+    So are a.wav and an a.mp3 beside it, of which one was made from the other.
     """
     clips = Spool(_clips(corpus, ids))
-    contents = _contents(DiskSet.of(location for _, location, *_ in clips if location))
+    locations = DiskSet.of(location for _, location, *_ in clips if location)
+    if originals := DiskTable(_originals(locations)):
+        clips = Spool((key, originals.get(at, at), *rest) for key, at, *rest in clips)
+        locations = locations.difference(originals)
+    contents = _contents(locations)
     by_start = ordered(
         (start, end, key, f"{contents.get(location, location)}\0{part}")
         for key, location, part, start, end in clips
@@ -53,6 +59,19 @@ def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
         words = "" if clip.location else repr([corpus.tables[name].get(key) for name in names])
         part = digest(words.casefold().split()) if words else str(clip.channel)
         yield key, clip.location, part, clip.start, math.inf if clip.end is None else clip.end
+
+
+def _originals(locations: DiskSet) -> Iterator[tuple[str, str]]:
+    """Of files that differ only in their suffix, each with the likeliest to be lossless."""
+    parts = ((*os.path.splitext(location), location) for location in locations)
+    rows = (
+        (stem, AUDIO_SUFFIXES.index(suffix.lower()), location)
+        for stem, suffix, location in parts
+        if suffix.lower() in AUDIO_SUFFIXES
+    )
+    for _, own in groupby(_with_shared_key(ordered(rows)), key_of):
+        (*_, original), *copies = sorted(own)
+        yield from ((copy, original) for *_, copy in copies)
 
 
 def _contents(locations: DiskSet) -> DiskTable:

@@ -269,3 +269,57 @@ def test_a_clip_and_its_lossy_copy_beside_it_stay_in_one_set(tmp_path):
     prepare_sets(tmp_path / "in", tmp_path / "out")
     texts = [list(table(tmp_path / "out" / name / "text").values()) for name in SETS]
     assert sum(map(len, texts)) == 40 and sum(len(set(own)) for own in texts) == 20
+
+
+def numbered(folder, files, column="", cell=lambda number: ""):
+    """Ten clips, u0 in s0/0.wav and so on; five speakers."""
+    rows = [f"u{n},s{n % 5}/{n}.wav,say {n},s{n % 5},{cell(n)}\n" for n in range(10)]
+    for number in range(10):
+        save_wav(folder / f"in/s{number % 5}/{number}.wav", tone(hertz=200 + number))
+    sheet = f"id,path,text,speaker,{column or 'note'}\n" + "".join(rows)
+    prepare_sets(write_files(folder / "in", {"all.csv": sheet} | files), folder / "out")
+    return ids(folder / "out")
+
+
+@pytest.mark.parametrize(
+    ("column", "held_out", "other"),
+    [
+        ("test_or_train", "TEST", "TRAIN"),
+        ("Mode", "val", "train"),
+        ("is_test", "True", "False"),
+        ("isValid", "1", ""),
+        ("train", "no", "yes"),
+    ],
+)
+def test_marks_count_in_a_column_of_any_name(tmp_path, column, held_out, other):
+    found = numbered(tmp_path, {}, column, lambda number: held_out if number in (1, 2) else other)
+    assert found[2] == {"u1", "u2"}
+
+
+@pytest.mark.parametrize(
+    ("column", "few", "most"),
+    [("is_valid", "0", "1"), ("train", "1", "0"), ("vehicle", "train", "car"), ("a", "test", "b")],
+)
+def test_labels_and_other_flags_are_no_marks(tmp_path, column, few, most):
+    found = numbered(tmp_path / "a", {}, column, lambda number: few if number in (1, 2) else most)
+    assert found == numbered(tmp_path / "b", {})
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("test.txt", "u3\r\nu8\r\n\r\n"),
+        ("testing_list.txt", "s3/3.wav\ns3/8.wav\ngone.wav"),
+        ("splits/test_files.lst", "C:\\corpus\\s3\\3.WAV\nelsewhere/8\n"),
+        ("test_speakers.txt", "s3\n"),
+    ],
+)
+def test_a_list_of_clips_or_speakers_gives_a_set(tmp_path, caplog, name, lines):
+    found = numbered(tmp_path, {name: lines, "val.txt": "0\n1.wav\n"})
+    assert found[1:] == [{"u0", "u1"}, {"u3", "u8"}] and len(found[0]) == 6
+    assert ("such as 'gone.wav', fit no clip" in caplog.text) == ("gone" in lines)
+
+
+def test_a_transcript_or_other_text_is_no_list_of_clips(tmp_path):
+    files = {"test.txt": "u3\n", "test.wav": b"", "dev.txt": "u1\nsome\nwords\n"}
+    assert numbered(tmp_path / "a", files) == numbered(tmp_path / "b", {})

@@ -31,6 +31,7 @@ from speechlm.formats.readers.sources import (
     require_all_shards,
     shown,
 )
+from speechlm.formats.readers.split_lists import mark_from_lists
 from speechlm.formats.readers.tars import gzipped_names
 
 logger = logging.getLogger(__name__)
@@ -291,6 +292,9 @@ class _Reader:
                 moved.find(self._sets[role], manifest.role, "/".join(manifest.below))
             if "wav.scp" in self._sets["train"].tables:
                 self._name_unused_folders()
+            if len(self._sets) == 1:
+                lists = mark_from_lists(self._sets["train"], [self._top, self._unwrapped()[0]])
+                self._not_manifests = [one for one in self._not_manifests if one.path not in lists]
         # A tar of audio alone is read through the manifest that points into it.
         others = [one for one in self._not_manifests if one.format != "audio"]
         if others := [one for one in others if os.path.abspath(one.path) not in moved.tars]:

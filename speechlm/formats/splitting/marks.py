@@ -2,7 +2,9 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import starmap
 from pathlib import Path
 
 from speechlm.errors import UserError
@@ -11,6 +13,7 @@ from speechlm.formats.datadir import MARKS_TABLE
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.readers.classes import plain_words
 from speechlm.formats.readers.entries import common_folder
+from speechlm.formats.readers.field_names import chosen_field
 from speechlm.formats.readers.names import HOLD_OUT, is_mark, is_plain_role, role_of
 from speechlm.formats.spool import Spool
 
@@ -18,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 # These also have other meanings, so they count only if they name a set somewhere.
 _MAYBE_MARKS = re.compile(r"utt2(\w+_)?(split|set|subset|partition|usage|fold)")
+_MOST_MARKS = 8
+_YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 
 
 def follow_marks(given: dict[str, Corpus], source: Path) -> dict[str, Corpus]:
@@ -26,7 +31,8 @@ def follow_marks(given: dict[str, Corpus], source: Path) -> dict[str, Corpus]:
     train = sets["train"]
     tables = [marks for name, marks in train.tables.items() if _holds_marks(name, marks)]
     if not tables and len(sets) == 1:
-        tables = [_folder_marks(train)]
+        tables = list(filter(None, starmap(_marks_by_content, train.tables.items())))
+        tables = tables or [_folder_marks(train)]
     for corpus in sets.values():
         corpus.tables.pop(MARKS_TABLE, None)
     for marks in tables:
@@ -53,6 +59,30 @@ def _holds_marks(name: str, marks: Mapping[str, str]) -> bool:
     return name == MARKS_TABLE or (
         _MAYBE_MARKS.fullmatch(name) is not None and any(map(is_mark, marks.values()))
     )
+
+
+def _marks_by_content(name: str, table: Mapping[str, str]) -> Mapping[str, str]:
+    """Of a column of any name that holds only sets' names; or of a flag such as `is_test`."""
+    column = name.removeprefix("utt2")
+    if column in (name, "spk", "class") or chosen_field(column):
+        return {}
+    counts: Counter[str] = Counter()
+    for value in table.values():
+        counts[value.lower()] += 1
+        if len(counts) > _MOST_MARKS:
+            return {}
+    values = counts.keys() - {""}
+    if all(map(is_plain_role, values)) and {"train"} < set(map(role_of, values)):
+        return table
+    column = column.removeprefix("is").removeprefix("_")
+    if not (is_plain_role(column) and values <= {*_YES, *_NO}):
+        return {}
+    role = str(role_of(column))
+    mark, held_out = ("test", _NO) if role == "train" else (role, _YES)
+    # If it is most rows, `is_valid` says that they are sound, and `train` is a vehicle.
+    if not 0 < 2 * sum(counts[value] for value in held_out) < len(table):
+        return {}
+    return DiskTable((key, mark * (value.lower() in held_out)) for key, value in table.items())
 
 
 def _folder_marks(corpus: Corpus) -> Mapping[str, str]:

@@ -97,6 +97,19 @@ def test_an_archive_gets_the_outputs_and_scores_of_stages_7_and_8(recipe, data, 
     assert str(tmp_path) not in (output / "report.html").read_text()
 
 
+@pytest.mark.parametrize(
+    ("marks", "split", "count"),
+    [("test test train train train", "train", 3), ("test test dev", "test", 2)],
+)
+def test_a_set_is_also_what_the_rows_are_marked_for(model, data, tmp_path, marks, split, count):
+    keys = list(read_table(data / "text"))
+    marked = dict.fromkeys(keys, "dev") | dict(zip(keys, marks.split(), strict=False))
+    write_table(data / "utt2split", marked)
+    list(evaluate(model, data, tmp_path / "out", ["asr"], split))
+    decoded = read_table(tmp_path / "out/decode/asr" / split / "text")
+    assert [marked[key] for key in decoded] == [split] * count
+
+
 def test_the_command_reads_the_columns_that_it_is_told_of(recipe, data, tmp_path, monkeypatch):
     clips, texts = read_table(data / "wav.scp"), read_table(data / "text")
     with (manifest := tmp_path / "odd.csv").open("w") as file:

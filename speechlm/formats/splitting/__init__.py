@@ -57,6 +57,11 @@ def write_sets(
     require_utterances(given["train"], source)
     sets = {role: corpus for role, corpus in given.items() if corpus.ids() or corpus.rejected}
     sets = follow_marks(sets, source)
+    if given["train"].ids() and not sets["train"].ids():
+        raise UserError(
+            f"{source}: every row is marked for validation or testing, so none is left to train "
+            "on. Name the whole corpus, or remove the marks."
+        )
     if "test" not in sets and "valid" in sets:
         logger.info("There is no test set, so the corpus's validation set is used as one.")
         sets["test"] = sets.pop("valid")

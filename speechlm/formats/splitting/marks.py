@@ -47,11 +47,6 @@ def follow_marks(given: dict[str, Corpus], source: Path) -> dict[str, Corpus]:
             moved, train = train.select(ids), train.without(ids)
             logger.info(f"The corpus marks {len(moved.ids())} utterance(s) for the {role} set.")
             sets[role] = combine([(source, sets[role]), (source, moved)]) if role in sets else moved
-    if sets["train"].ids() and not train.ids():
-        raise UserError(
-            f"{source}: every row is marked for validation or testing, so none is left to train "
-            "on. Name the whole corpus, or remove the marks."
-        )
     return sets | {"train": train}
 
 

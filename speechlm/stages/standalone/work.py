@@ -20,6 +20,7 @@ from speechlm.formats.prepare import preparing, require_utterances
 from speechlm.formats.readers.detect import read_corpus, read_sets
 from speechlm.formats.readers.names import stem_of
 from speechlm.formats.remote import located
+from speechlm.formats.splitting.marks import follow_marks
 from speechlm.formats.spool import spilling_near
 from speechlm.sequence.task import TURNS_TABLE, Task
 from speechlm.stages.common.run import count_cores
@@ -66,7 +67,10 @@ class WorkFolder:
         name = split or _set_name(self.source)
         prepared, folder = self.directory / "data" / name, self.directory / "dump" / name
         with preparing(self.source, prepared, [prepared]):
-            sets = read_sets(self.source) if split else {name: read_corpus(self.source)}
+            if split:
+                sets = follow_marks(read_sets(self.source), self.source)
+            else:
+                sets = {name: read_corpus(self.source)}
             if name not in sets:
                 raise UserError(f"{self.source} has no {name} set. {suggest(name, sets)}")
             # With no audio nothing would be left, and the refusal would call the corpus empty.

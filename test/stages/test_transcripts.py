@@ -1,5 +1,6 @@
 """`speechlm audit`, `label` and `transcribe` on a corpus, with a model that is trained here."""
 
+import contextvars
 import shutil
 import sys
 from pathlib import Path
@@ -242,6 +243,17 @@ def test_label_writes_a_directory_to_train_on(model, data, command, tmp_path):
     command(label, model, data, out, "--min-confidence", 0.5)
     assert [row.id for row in read_rejections(out / "unsure.tsv")] == ["u0001"]
     assert validate_dir(out).utterances == len(read_table(out / "wav.scp")) == len(others)
+
+
+def test_audit_and_label_read_the_columns_that_they_are_told_of(model, data, command, tmp_path):
+    clips, texts = read_table(data / "wav.scp"), read_table(data / "text")
+    rows = (f"{key},{clips[key]},{texts[key]},wrong\n" for key in clips)
+    (manifest := tmp_path / "odd.csv").write_text("id,mic,said,text\n" + "".join(rows))
+    options = "--column=audio=mic", "--column=text=said"
+    judged = contextvars.copy_context().run(command, audit, model, manifest, *options)
+    assert judged == command(audit, model, data)
+    contextvars.copy_context().run(command, label, model, manifest, "out", *options)
+    assert read_table(tmp_path / "out/text") == texts
 
 
 def test_confidence_follows_the_labelled_set(model, data, command, tmp_path):

@@ -93,6 +93,10 @@ class Corpus:
         turns = self.tables.get(DIALOGUE_FILE, {}).get(key, [])
         return source_of(next((clip for _, kind, clip in turns if kind == "audio"), ""))
 
+    def heard_in(self, key: str) -> str:
+        """The location of an utterance, or else of its conversation's first clip."""
+        return self.location(key) or self.first_clip(key).location
+
     def text(self, key: str) -> str:
         return self.tables.get("text", {}).get(key, "")
 

@@ -11,7 +11,7 @@ import weakref
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from operator import itemgetter, le, lt
 from pathlib import Path
 from typing import Any, TypeVar
@@ -159,3 +159,10 @@ def _reporting_full_disk() -> Iterator[None]:
             f"a temporary file cannot be written: {error}. Make room on the disk of the output "
             "folder or, for a command that has none, set TMPDIR to another folder."
         ) from error
+
+
+def with_shared_key(rows: Iterable[Row]) -> Iterator[Row]:
+    """Of rows in order, those that are not alone with their key."""
+    for _, own in groupby(rows, key_of):
+        if len(head := list(islice(own, 2))) == 2:
+            yield from chain(head, own)  # noqa: B031

@@ -65,12 +65,13 @@ class Demuxer:
 
     def _frames(self, container: Any) -> Iterator[av.AudioFrame]:
         stream, end = container.streams.audio[0], 0.0
+        amr = _AMR.get(stream.codec_context.name)
         for packet in container.demux():
             if packet.pts is not None:
                 end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
             is_junk = self._name == "mp3" and packet.size and not _mp3_shape(packet)
             if packet.stream is stream and not is_junk:
-                for frame in _amr_pause(packet) or packet.decode():
+                for frame in (amr and _amr_pause(packet, *amr)) or packet.decode():
                     frame.pts = None
                     yield frame
         # The other demuxers only guess a duration.
@@ -96,10 +97,9 @@ class Demuxer:
             ) from error
 
 
-def _amr_pause(packet: av.Packet) -> list[av.AudioFrame]:
+def _amr_pause(packet: av.Packet, rate: int, first_kind: int) -> list[av.AudioFrame]:
     """Phones store 20 ms of silence as a packet without speech, which FFmpeg refuses."""
-    rate, first_kind = _AMR.get(packet.stream.codec_context.name, (0, 0))
-    if not (rate and 0 < packet.size <= 6 and bytes(packet)[0] >> 3 & 15 >= first_kind):
+    if not (0 < packet.size <= 6 and bytes(packet)[0] >> 3 & 15 >= first_kind):
         return []
     frame = av.AudioFrame.from_ndarray(np.zeros((1, rate // 50), np.float32), "fltp", "mono")
     frame.sample_rate = rate

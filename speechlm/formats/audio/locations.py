@@ -92,8 +92,14 @@ def parts_of(location: str) -> list[str]:
     return [location]
 
 
+def location_of(source: AudioSource) -> str:
+    """A part of a file becomes a mixture of one track."""
+    is_whole = source == AudioSource(source.location)
+    return source.location if is_whole else format_mixture([Track(*source)])
+
+
 def source_of(location: str) -> AudioSource:
-    """A mixture of one track is a part of that file."""
+    """The reverse of `location_of`."""
     with suppress(AudioError):
         if is_mixture(location) and len(tracks := parse_mixture(location)[0]) == 1:
             return AudioSource(*tracks[0][:4])

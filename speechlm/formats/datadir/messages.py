@@ -13,7 +13,7 @@ from operator import itemgetter
 from typing import Any
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import Track, format_mixture, shard_of
+from speechlm.formats.audio.locations import AudioSource, location_of, shard_of
 from speechlm.formats.datadir.choices import is_choice, with_choices
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.text_files import parse_json
@@ -161,9 +161,11 @@ def _part(part: Any, may_cut: bool) -> tuple[str, Any]:
     key = next((key for key in keys if key in given), "")
     clip = _clip({key: given[key]} if key == "base64" else given[key]) if key else None
     start, end = _times(given)
-    if (start or end is not None) and not (may_cut and isinstance(clip, str)):
+    if not start and end is None:
+        return "audio", clip
+    if not (may_cut and isinstance(clip, str)):
         raise UserError("a clip's times are read only beside its path, in a corpus (cut the clip)")
-    return "audio", part_of(clip, start, end)
+    return "audio", location_of(AudioSource(clip, start, end))
 
 
 def _times(part: Mapping[str, Any]) -> tuple[float, float | None]:
@@ -175,10 +177,6 @@ def _times(part: Mapping[str, Any]) -> tuple[float, float | None]:
     start = part.get("offset", part.get("audio_start", 0))
     has_duration = "offset" in part and "duration" in part
     return start, start + part["duration"] if has_duration else part.get("audio_end")
-
-
-def part_of(clip: Any, start: float, end: float | None) -> Any:
-    return format_mixture([Track(clip, start, end)]) if start or end is not None else clip
 
 
 def _clip(value: Any) -> Any:

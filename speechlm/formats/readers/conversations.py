@@ -5,6 +5,7 @@ from itertools import filterfalse
 from pathlib import Path
 
 from speechlm.errors import UserError
+from speechlm.formats.audio.locations import AudioSource, location_of
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE
 from speechlm.formats.datadir.dialogues import (
@@ -15,7 +16,7 @@ from speechlm.formats.datadir.dialogues import (
     own_id,
     scan_dialogues,
 )
-from speechlm.formats.datadir.messages import content_fields, names_clip, parse_row, part_of
+from speechlm.formats.datadir.messages import content_fields, names_clip, parse_row
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.json_records import Record
 from speechlm.formats.readers.embedded import Sample
@@ -27,7 +28,8 @@ from speechlm.formats.spool import Row, Spool
 
 
 def read_dialogues(path: Path) -> Corpus:
-    return _corpus(path, identified_records(path), has_times=True)
+    records = _with_clips(path, identified_records(path))
+    return _corpus(path, Spool((line, key, _with_times(one)) for line, key, one in records))
 
 
 def read_samples(path: Path, samples: Iterable[Sample]) -> Corpus:
@@ -43,9 +45,13 @@ def read_samples(path: Path, samples: Iterable[Sample]) -> Corpus:
             clips = content_fields(cells).get("audios", "audios")
             yield position, key, cells | ({clips: [audio]} if audio else {})
 
-    corpus = _corpus(path, records())
+    corpus = _corpus(path, Spool(_with_clips(path, records())))
     corpus.rejected += lost
     return corpus
+
+
+def _with_clips(path: Path, records: Identified) -> Identified:
+    return ((line, key, _with_clip(one, f"{path}:{line}")) for line, key, one in records)
 
 
 def _with_clip(record: Record, place: str) -> Record:
@@ -75,11 +81,13 @@ def _is_text_alone(record: Record) -> bool:
 
 def _with_times(record: Record) -> Record:
     """As in any manifest, a row's start and its end or duration choose a part of its one clip."""
+    if not column_of("start", record):
+        return record
     name = content_fields(record).get("audios", "")
     clips = record.get(name) if isinstance(record.get(name), list) else [record.get(name)]
-    times = [column_of(field, record) for field in TIMES]
-    if not (times[0] and clips and len(clips) == 1 and isinstance(clips[0], str)):
+    if not (clips and len(clips) == 1 and isinstance(clips[0], str)):
         return record
+    times = (column_of(field, record) for field in TIMES)
     try:
         start, end, duration = (seconds(record[one], one) if one else None for one in times)
     except UserError as error:
@@ -87,13 +95,10 @@ def _with_times(record: Record) -> Record:
     if start is None or (end is None and duration is None) or clips[0].startswith("data:"):
         return record
     end = start + (duration or 0) if end is None else end
-    return record | {name: [part_of(clips[0], start, None if end == -1 else end)]}
+    return record | {name: [location_of(AudioSource(clips[0], start, None if end == -1 else end))]}
 
 
-def _corpus(path: Path, given: Identified, has_times: bool = False) -> Corpus:
-    found = ((line, key, _with_clip(one, f"{path}:{line}")) for line, key, one in given)
-    records = Spool((line, key, _with_times(one) if has_times else one) for line, key, one in found)
-
+def _corpus(path: Path, records: Spool) -> Corpus:
     def rows() -> Iterator[Cells]:
         for line, key, record in records:
             if key not in faults:

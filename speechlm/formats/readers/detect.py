@@ -150,6 +150,7 @@ class _Reader:
         fresh = [one for one in own if _SUPERSEDED.isdisjoint(words_of("/".join(one.below)))]
         return fresh if any(is_plain_role(one.set_name) for one in fresh) else own
 
+    @cached_property
     def _unwrapped(self) -> tuple[Path, list[Path]]:
         """The corpus's folder, without those that an archive puts around it; and its subfolders."""
         top = self._top
@@ -161,7 +162,7 @@ class _Reader:
 
     def _clips_by_role(self, named: dict[str, list[Source]]) -> dict[str, Corpus]:
         """Folders of audio with text files, such as train/ and test/."""
-        top, folders = self._unwrapped()
+        top, folders = self._unwrapped
         used = {parent for one in self._left for parent in (one.path, *one.path.parents)}
         paths = defaultdict(list)
         for path in folders:
@@ -267,7 +268,7 @@ class _Reader:
                 self._sets.leave_out(corpus, name, "its manifest is in no set", has_ids)
 
     def _name_unused_folders(self) -> None:
-        top, folders = self._unwrapped()
+        top, folders = self._unwrapped
         start = os.path.join(os.path.abspath(top), "")
         used = {
             path.removeprefix(start).partition("/")[0]
@@ -293,7 +294,7 @@ class _Reader:
             if "wav.scp" in self._sets["train"].tables:
                 self._name_unused_folders()
             if len(self._sets) == 1:
-                lists = mark_from_lists(self._sets["train"], [self._top, self._unwrapped()[0]])
+                lists = mark_from_lists(self._sets["train"], [self._top, self._unwrapped[0]])
                 self._not_manifests = [one for one in self._not_manifests if one.path not in lists]
         # A tar of audio alone is read through the manifest that points into it.
         others = [one for one in self._not_manifests if one.format != "audio"]

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, groupby, islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -19,7 +19,7 @@ from speechlm.formats.readers.columns import as_text
 from speechlm.formats.readers.entries import as_id
 from speechlm.formats.readers.field_names import column_of, free_name, match_fields
 from speechlm.formats.readers.fields import Cells
-from speechlm.formats.spool import Row, Spool, key_of, ordered
+from speechlm.formats.spool import Row, Spool, key_of, ordered, with_shared_key
 from speechlm.storage import digest
 
 # The audio in a shard has been cut already: these say where it came from.
@@ -104,17 +104,13 @@ def _copies(spool: Spool) -> Iterator[str]:
                 cells = {n: v for n, v in sample.cells.items() if "audio" not in match_fields((n,))}
                 yield digest([choices[:2], cells]), sample.audio, _place(sample), max(choices)
 
-    def repeated() -> Iterator[Row]:
-        for _, own in groupby(ordered(named()), key_of):
-            if len(head := list(islice(own, 2))) > 1:
-                yield from ((at, key, *rest) for key, at, *rest in chain(head, own))
-
     def with_bytes(rows: Spool) -> Iterator[Row]:
         for location, key, place, name in rows:
             with suppress(AudioError), open_stored(location) as file:
                 yield (key, hashlib.sha256(file.read()).digest()), location, place, name
 
-    equal = groupby(ordered(with_bytes(ordered(repeated()))), key_of)  # Read as they lie.
+    repeated = ordered((at, key, *rest) for key, at, *rest in with_shared_key(ordered(named())))
+    equal = groupby(ordered(with_bytes(repeated)), key_of)  # Read as they lie.
     if copies := Spool(row[2:] for _, own in equal for row in islice(own, 1, None)):
         place, name = next(iter(copies))
         warn_of_repeats(name, place, len(copies))

@@ -13,10 +13,9 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.audio.locations import (
     UNWRITABLE,
-    Track,
-    format_mixture,
     is_command,
     is_mixture,
+    location_of,
     split_archive,
 )
 from speechlm.formats.corpus import Corpus
@@ -101,11 +100,16 @@ def corpus_of(entries: Iterable[Entry]) -> Corpus:
     if "columns" in used and (dialogues := DiskTable(_dialogues(table.rows, rejected))):
         tables[DIALOGUE_FILE] = dialogues
     if "set" in used:  # Of every row: a repeat or a conflict may be marked too.
-        tables[MARKS_TABLE] = DiskTable(
-            (key, "+".join(sorted({as_id(entry.set) for *_, entry in own if entry.set})))
-            for key, own in groupby(rows, key_of)
-        )
+        tables[MARKS_TABLE] = joined_marks((key, entry.set) for key, *_, entry in rows)
     return Corpus(tables, rejected)
+
+
+def joined_marks(rows: Iterable[Row]) -> DiskTable:
+    """From sorted rows of (id, mark or ""), each id's marks, as in `test+train`."""
+    return DiskTable(
+        (key, "+".join(sorted({as_id(mark) for _, mark in own if mark})))
+        for key, own in groupby(rows, key_of)
+    )
 
 
 def _marked_fault(entry: Entry) -> str:
@@ -121,9 +125,7 @@ def _marked_fault(entry: Entry) -> str:
 def _dialogues(rows: Spool, rejected: list[Rejection]) -> Iterator[tuple[str, list[Turn]]]:
     for key, *_, entry in rows:
         if entry.asks and not entry.fault:
-            clip = entry.audio and entry.audio.location
-            if clip and entry.audio != AudioSource(clip):
-                clip = format_mixture([Track(*entry.audio)])
+            clip = entry.audio and location_of(entry.audio)
             try:
                 yield key, parse_row(entry.columns | {"audios": [clip] if clip else []})
             except UserError as error:

@@ -65,13 +65,16 @@ class Sets(dict[str, Corpus]):
         """Those that may join the set of `role`. What the others say, and no set does, is told."""
         relabelled, example = 0, ""
         for key, cells, known in self._compared(corpus, has_ids):
-            if known is None or (_asks_otherwise(cells, known[1]) and role in (known[0], None)):
+            if known is None:
                 yield key
                 continue
-            others = _by_column(known[1])
+            its_role, others = known[0], {_column(table): one for table, one in known[1].items()}
             changed = [table for table in cells if cells[table] != others.get(_column(table))]
-            if _asks_otherwise(cells, known[1]):
-                self._list([key], name, f"its audio is in the {known[0]} set")
+            if any(others.get(_column(table), one) != one for table, one in question_in(cells)):
+                if role in (its_role, None):
+                    yield key
+                else:
+                    self._list([key], name, f"its audio is in the {its_role} set")
             elif texts := [table for table in changed if known_modality(table) != "label"]:
                 self._list([key], name, f"another manifest gives its audio another {texts[0]}")
             elif changed:
@@ -122,15 +125,6 @@ def _keys(place: str, cells: _Cells) -> list[str]:
     texts = sorted(cell for cell in cells.items() if cell[0].startswith("text."))
     question = list(question_in(cells))
     return [*(f"{place} {own}" for own in (texts and texts + question, question) if own), place]
-
-
-def _asks_otherwise(cells: _Cells, other: _Cells) -> bool:
-    asked = _by_column(other)
-    return any(asked.get(_column(name), cell) != cell for name, cell in question_in(cells))
-
-
-def _by_column(cells: _Cells) -> _Cells:
-    return {_column(table): cell for table, cell in cells.items()}
 
 
 def _column(table: str) -> str:

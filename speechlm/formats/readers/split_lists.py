@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 
 from speechlm.errors import UserError
@@ -12,6 +12,7 @@ from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import MARKS_TABLE
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.listing import clip_name, paths_in
+from speechlm.formats.readers.entries import joined_marks
 from speechlm.formats.readers.names import ROLES, role_of
 from speechlm.formats.spool import Row, key_of, ordered
 from speechlm.text_files import read_lines
@@ -35,11 +36,10 @@ def mark_from_lists(corpus: Corpus, tops: Iterable[Path]) -> list[Path]:
         return []
     index = cache(lambda kind: DiskTable(_index(corpus, kind)))
     lists = {path: ids for path in dict.fromkeys(paths) if (ids := _ids_in(path, index))}
-    marks = ordered((key, role_of(path.name)) for path, ids in lists.items() for key in ids)
-    if marks:
-        roles = ((key, {role for _, role in own}) for key, own in groupby(marks, key_of))
-        found = DiskTable((key, "+".join(sorted(own))) for key, own in roles)
-        corpus.tables[MARKS_TABLE] = DiskTable((key, found.get(key, "")) for key in corpus.ids())
+    if lists:
+        marks = ((key, role_of(path.name)) for path, ids in lists.items() for key in ids)
+        blanks = ((key, "") for key in corpus.ids())
+        corpus.tables[MARKS_TABLE] = joined_marks(ordered(chain(blanks, marks)))
     return list(lists)
 
 
@@ -77,7 +77,7 @@ def _index(corpus: Corpus, kind: str) -> Iterator[Row]:
         for key in corpus.ids():
             if kind in ("id", "speaker"):
                 yield key if kind == "id" else corpus.speaker(key), "", key
-            elif location := corpus.location(key) or corpus.first_clip(key).location:
+            elif location := corpus.heard_in(key):
                 yield _spelt(location, kind), location, key
 
     for name, group in groupby(ordered(rows()), key_of):

@@ -82,16 +82,12 @@ def _marks_by_content(name: str, table: Mapping[str, str]) -> Mapping[str, str]:
 
 def _folder_marks(corpus: Corpus) -> Mapping[str, str]:
     """As in wav/train/a.wav and wav/test/b.wav."""
-
-    def location_of(key: str) -> str:
-        return corpus.location(key) or corpus.first_clip(key).location
-
-    paths = corpus.tables.get("wav.scp", {}).values() or map(location_of, corpus.ids())
+    paths = corpus.tables.get("wav.scp", {}).values() or map(corpus.heard_in, corpus.ids())
     start = len(common_folder(paths))
 
     def folders() -> Iterator[tuple[str, str]]:
         for key in corpus.ids():
-            location = location_of(key)
+            location = corpus.heard_in(key)
             names = location[start:].split("/")[:-1] if location.startswith("/") else []
             name = next(filter(is_mark, reversed(names)), "")
             is_word = name and plain_words(corpus.text(key)) == plain_words(name)

@@ -3,8 +3,8 @@
 import hashlib
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, groupby, islice
+from collections.abc import Callable, Iterator
+from itertools import groupby
 from pathlib import Path
 
 import soundfile
@@ -16,7 +16,7 @@ from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import known_modality
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES
-from speechlm.formats.spool import Row, Spool, key_of, ordered
+from speechlm.formats.spool import Row, Spool, key_of, ordered, with_shared_key
 from speechlm.progress import counted
 from speechlm.storage import digest, file_digest
 
@@ -40,7 +40,7 @@ def find_twins(corpus: Corpus, ids: DiskSet) -> DiskTable:
         for key, location, part, start, end in clips
     )
     spans = ordered((content, start, end, key) for start, end, key, content in by_start)
-    twins = Spool(_with_shared_key(_clusters(spans)))
+    twins = Spool(with_shared_key(_clusters(spans)))
     firsts = DiskTable(min(own) for _, own in groupby(twins, key_of))
     return DiskTable((key, firsts[cluster]) for cluster, key in twins)
 
@@ -69,7 +69,7 @@ def _originals(locations: DiskSet) -> Iterator[tuple[str, str]]:
         for stem, suffix, location in parts
         if suffix.lower() in AUDIO_SUFFIXES
     )
-    for _, own in groupby(_with_shared_key(ordered(rows)), key_of):
+    for _, own in groupby(with_shared_key(ordered(rows)), key_of):
         (*_, original), *copies = sorted(own)
         yield from ((copy, original) for *_, copy in copies)
 
@@ -77,15 +77,8 @@ def _originals(locations: DiskSet) -> Iterator[tuple[str, str]]:
 def _contents(locations: DiskSet) -> DiskTable:
     """A name for the content of each location that may not be the only one with it."""
     each = counted(locations, "Looking for equal audio", len(locations), "files")
-    alike = _with_shared_key(ordered((_glance(location), location) for location in each))
+    alike = with_shared_key(ordered((_glance(location), location) for location in each))
     return DiskTable((location, _content(location)) for _, location in alike)
-
-
-def _with_shared_key(rows: Iterable[Row]) -> Iterator[Row]:
-    """Of rows in order, those that are not alone with their key."""
-    for _, own in groupby(rows, key_of):
-        if len(head := list(islice(own, 2))) == 2:
-            yield from chain(head, own)  # noqa: B031
 
 
 def _glance(location: str) -> str:

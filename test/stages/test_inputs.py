@@ -445,14 +445,31 @@ def test_another_question_about_a_held_out_clip_is_not_trained_on(workdir):
     held_out = read_table(workdir / "data/test/wav.scp")["u0000"]
     own = read_table(workdir / "data/train/wav.scp")["u0000"]
     with (workdir / "data/train/dialogue.jsonl").open("a") as file:
-        for key, clips in ("same", [held_out]), ("pair", [held_out, own]):
+        for key, clips in ("same", [held_out]), ("pair", [own, held_out]), ("own", [own, own]):
             turns = [*(["user", "audio", clip] for clip in clips), ["assistant", "text", "red"]]
             file.write(json.dumps({"example_id": key, "messages": turns}) + "\n")
     for path in (workdir / "data/train").iterdir():
         if path.name != "dialogue.jsonl":
             path.unlink()
     toy.tokenize(workdir, settings := "data.mix=[dialogue]")
-    assert listed(workdir, "train") == ["same"] and "pair" in trained_on(workdir, settings)
+    assert listed(workdir, "train") == ["pair", "same"] and "own" in trained_on(workdir, settings)
+
+
+def test_conversations_may_all_share_a_voice_but_not_the_clip_that_is_asked_about(workdir):
+    voice, *clips = list(read_table(workdir / "data/train/wav.scp").values())[:4]
+    sets = {
+        "chat": {"new": [voice, clips[0]], "alone": [clips[1]], "same": [clips[1], voice]},
+        "held": {"asked": [voice, clips[1]]},
+    }
+    for name, rows in sets.items():
+        (workdir / "data" / name).mkdir()
+        with (workdir / "data" / name / "dialogue.jsonl").open("w") as file:
+            for key, own in rows.items():
+                turns = [*(["user", "audio", clip] for clip in own), ["assistant", "text", "red"]]
+                file.write(json.dumps({"example_id": key, "messages": turns}) + "\n")
+    entry = "task: dialogue, train_set: chat, valid_set: held, test_sets: [held]"
+    toy.tokenize(workdir, f"data.mix=[{{{entry}}}]")
+    assert listed(workdir, "chat") == ["alone", "same"]
 
 
 def test_the_clip_of_a_held_out_conversation_is_not_trained_on_in_another_task(workdir):

@@ -13,14 +13,14 @@ from speechlm.text_files import read_lines
 CLIPS_SUFFIX = ".clips"
 """Beside each cleaned audio table. A line is "id content-hash first-frame end-frame rate"."""
 
-# An item is a row (content hash, id, first frame, end frame, channel or "").
+# An item is a row (content hash, id, first frame, end frame, channel or "", is one of several).
 
 
 def audio_items(folder: Path, table: str) -> Iterator[Row]:
     for _, line in read_lines(folder / (table + CLIPS_SUFFIX)):
         key, content, first, last, _rate = line.split()
         content, _, channel = content.partition(":")
-        yield content, key, int(first), int(last), channel
+        yield content, key, int(first), int(last), channel, False
 
 
 def whole_items(folder: Path, tables: Sequence[str]) -> Iterator[Row]:
@@ -29,21 +29,23 @@ def whole_items(folder: Path, tables: Sequence[str]) -> Iterator[Row]:
     for key, own in groupby(heapq.merge(*in_order, key=key_of), key_of):
         values = sorted(value for _, value in own)
         if any(values) and len(values) == len(tables):
-            yield digest(values), key, 0, 1, ""
+            yield digest(values), key, 0, 1, "", False
 
 
 def conversation_items(folder: Path, tables: Collection[str]) -> Iterator[Row]:
-    """Its clips count if it has any, so another question about a clip is no new item."""
+    """Its clips count if it has any, so another question about a clip is no new item.
+
+    One of several clips equals only a lone one, since all may share a voice or an example.
+    """
     clips = audio_items(folder, AUDIO_TURNS) if AUDIO_TURNS in tables else ()
     texts = _values(folder / TEXT_TURNS) if TEXT_TURNS in tables else ()
-    turns = chain(((turn, (content, *span)) for content, turn, *span in clips), texts)
+    turns = chain(((turn, (content, *span)) for content, turn, *span, _ in clips), texts)
     for key, own in groupby(ordered((t.rpartition("#")[0], value) for t, value in turns), key_of):
         values = [value for _, value in own]
         heard = [value for value in values if isinstance(value, tuple)]
-        if len(heard) == 1:
-            yield heard[0][0], key, *heard[0][1:]
-        elif any(values):
-            yield digest(sorted(heard or values)), key, 0, 1, ""
+        yield from ((content, key, *span, len(heard) > 1) for content, *span in heard)
+        if len(heard) != 1 and any(values):
+            yield digest(sorted(heard or values)), key, 0, 1, "", False
 
 
 def _values(path: Path) -> Iterator[tuple[str, str]]:
@@ -78,7 +80,9 @@ def shared_items(training: Iterable[Row], held_out: Iterable[Row]) -> tuple[dict
 
 
 def _overlap(span: Sequence, other: Sequence) -> bool:
-    (first, last, channel), (other_first, other_last, other_channel) = span, other
+    (first, last, channel, _), (other_first, other_last, other_channel, _) = span, other
+    if span[-1] and other[-1]:
+        return False
     # Neighbouring segments of one recording often share a little padding.
     common = min(last, other_last) - max(first, other_first)
     is_same_voice = channel == other_channel or not (channel and other_channel)

@@ -4,14 +4,12 @@ import sys
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, at_least, run
-from speechlm.errors import UserError
 from speechlm.formats.corpus import Corpus, combine
 from speechlm.formats.datadir.output_dir import apart_from_sources
-from speechlm.formats.datadir.tools import choose_subset, fix
+from speechlm.formats.datadir.tools import choose_listed, choose_subset, fix
 from speechlm.formats.prepare import preparing, require_utterances, write_corpus
 from speechlm.formats.readers.kaldi import read_kaldi_dir
 from speechlm.formats.spool import spilling_near
-from speechlm.text_files import read_lines
 
 
 def _parser(script: str, description: str) -> Parser:
@@ -59,14 +57,7 @@ def _subset() -> None:
     with preparing(args.source, args.output, [args.output]):
         corpus = _read(args.source)
         if listing:
-            names = {line.split()[0] for _, line in read_lines(listing)}
-            ids = [
-                key
-                for key in corpus.ids()
-                if (key if args.utt_list else corpus.speaker(key)) in names
-            ]
-            if not ids:
-                raise UserError(f"nothing in {listing} occurs in {args.source}.")
+            ids = choose_listed(corpus, args.source, listing, bool(args.spk_list))
         else:
             how = args.how or "random"
             ids = choose_subset(corpus, args.source, args.count, how, args.seed)

@@ -87,3 +87,11 @@ def test_combine_refuses_clashing_ids_and_a_users_directory(data, tmp_path):
     assert tool("combine_data", tmp_path / "out", data, other) == 2
     assert tool("combine_data", other, data) == 2
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(("option", "known"), [("--utt-list", "a1"), ("--spk-list", "a")])
+def test_subset_says_what_of_its_list_is_missing(data, tmp_path, option, known, capfd):
+    listing = write_files(tmp_path, {"list": f"{known}\nzed\nc\n"}) / "list"
+    assert tool("subset_data_dir", option, listing, data, tmp_path / "out") == 0
+    said = capfd.readouterr().err
+    assert f"{listing}:2: 'zed' is not in" in said and "2 of the list's 3" in said

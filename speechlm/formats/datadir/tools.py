@@ -15,6 +15,7 @@ from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import require_utterances
 from speechlm.formats.readers.kaldi import read_kaldi_dir
 from speechlm.formats.splitting import shuffled
+from speechlm.text_files import read_lines
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,20 @@ def fix(directory: Path) -> None:
         f"Kept {len(fixed.ids())} utterance(s) and dropped {len(dropped)}. "
         f"{backup} holds the old files, and the reasons in dropped.tsv."
     )
+
+
+def choose_listed(corpus: Corpus, directory: Path, listing: Path, of_speakers: bool) -> list[str]:
+    lines = {line.split()[0]: number for number, line in read_lines(listing)}
+    name_of = corpus.speaker if of_speakers else str
+    if not (ids := [key for key in corpus.ids() if name_of(key) in lines]):
+        raise UserError(f"nothing in {listing} occurs in {directory}.")
+    if absent := lines.keys() - map(name_of, ids):
+        name = min(absent, key=lines.__getitem__)
+        logger.warning(
+            f"{listing}:{lines[name]}: {name!r} is not in {directory}, so the subset lacks it "
+            f"({len(absent)} of the list's {len(lines)} in all)."
+        )
+    return ids
 
 
 def choose_subset(corpus: Corpus, directory: Path, count: int, how: str, seed: int) -> list[str]:

@@ -116,7 +116,16 @@ def json_constant(name: str) -> float | None:
     return None if name == "NaN" else float(name)
 
 
-def parse_json(text: str, where: str, make_object: Callable[[list], Any] | None = None) -> Any:
+def json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A dict alone would drop all but the last value of a key."""
+    if len(found := dict(pairs)) < len(pairs):
+        for key, value in pairs:
+            if value != found[key]:
+                raise UserError(f"{key!r:.60} is given twice, with {value!r:.40} first. Keep one.")
+    return found
+
+
+def parse_json(text: str, where: str, make_object: Callable[[list], Any] = json_object) -> Any:
     """Parse JSON. `where` names it in messages: a file, or a file and a line."""
     try:
         value = json.loads(
@@ -124,6 +133,8 @@ def parse_json(text: str, where: str, make_object: Callable[[list], Any] | None 
         )
         if text.count("[") + text.count("{") > MAX_NESTING and _depth(value) > MAX_NESTING:
             raise RecursionError
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}, " if "\n" in text else ""
         near = text[max(0, error.pos - 20) : error.pos + 20]

@@ -6,8 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from speechlm.errors import UserError
-from speechlm.text_files import parse_json, read_lines, read_text
+from speechlm.errors import UserError, reworded
+from speechlm.text_files import json_object, parse_json, read_lines, read_text
 
 Record = dict[str, Any]
 
@@ -51,7 +51,8 @@ def _items(path: Path) -> list[Any]:
 
     def make_object(pairs: list[tuple[str, Any]]) -> Record:
         nonlocal outermost
-        outermost = pairs  # A dict would keep only the last of two records with one id.
+        json_object(outermost)  # It was an inner one.
+        outermost = pairs  # Two records may have one id.
         return dict(pairs)
 
     document = parse_json(read_text(path), str(path), make_object)
@@ -61,6 +62,8 @@ def _items(path: Path) -> list[Any]:
             return [{"id": key, **value} for key, value in outermost]
         if len(values) == 1 and isinstance(values[0], list) and not _are_turns(values[0]):
             return values[0]  # {"data": [...]}
+    with reworded(f"{path}: "):
+        json_object(outermost)
     return document if isinstance(document, list) else [document]
 
 

@@ -282,7 +282,11 @@ def _exchange(fields: Mapping[str, Any], clips: int) -> list[dict[str, Any]]:
 
 
 def _text(value: Any) -> str:
-    """An answer may well be stored as a number."""
+    """An answer may well be stored as a number, or as a list of one."""
+    value = next(iter(value), None) if isinstance(value, list) and len(value) < 2 else value
     if isinstance(value, list | dict):
-        raise UserError(f"a question or an answer is not text ({value!s:.100})")
+        raise UserError(
+            f"a question or an answer is not text ({value!s:.100}; write it as one text, "
+            "or give each its own row)"
+        )
     return "" if value is None else str(value)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from speechlm.formats.audio.locations import shard_of
+from speechlm.formats.audio.locations import parts_of, shard_of
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import MARKS_TABLE, known_modality, may_be_blank
 from speechlm.formats.disk_table import DiskTable
@@ -55,8 +55,8 @@ def question_in(cells: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
 
 def is_content(name: str, cell: str) -> bool:
     """Whether a cell is a text or a clip, and no label."""
-    is_clip = cell.lower().endswith(AUDIO_SUFFIXES) and os.path.isabs(cell)
-    return is_clip or bool(shard_of(cell)) or _is_text(_word_of(name), [cell])
+    is_clip = _names_audio(cell) and all(map(os.path.isabs, parts_of(cell)))
+    return is_clip or _is_text(_word_of(name), [cell])
 
 
 def _word_of(name: str) -> str:
@@ -126,12 +126,18 @@ def _table_name(word: str, table: Mapping[str, str]) -> str:
 
 def _holds_audio(table: Mapping[str, str]) -> bool:
     """A file's name may be a mere note of where a clip came from."""
-    paths = table.values()
-    if all(map(shard_of, paths)):
-        return True
-    return all(path.lower().endswith(AUDIO_SUFFIXES) for path in paths) and (
-        2 * sum(os.path.isabs(path) and os.path.isfile(path) for path in paths) > len(table)
-    )
+    cells = table.values()
+    if not all(_names_audio(cell) for cell in cells if cell):
+        return False
+    return 2 * sum(all(map(_is_there, parts_of(cell))) for cell in cells) > len(table)
+
+
+def _names_audio(cell: str) -> bool:
+    return all(path.lower().endswith(AUDIO_SUFFIXES) or shard_of(path) for path in parts_of(cell))
+
+
+def _is_there(path: str) -> bool:
+    return bool(shard_of(path)) or (os.path.isabs(path) and os.path.isfile(path))
 
 
 def is_prose(value: str) -> bool:

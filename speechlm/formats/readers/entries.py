@@ -6,8 +6,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import compress, groupby, pairwise
+from itertools import compress, filterfalse, groupby, pairwise
 from os.path import basename
+from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
@@ -20,10 +21,11 @@ from speechlm.formats.audio.locations import (
 )
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE, MARKS_TABLE, format_segment
-from speechlm.formats.datadir.messages import Turn, content_fields, parse_row
+from speechlm.formats.datadir.messages import Turn, content_fields, names_clip, parse_row
 from speechlm.formats.datadir.tables import Rejection, conflict_reason, unique_rows
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.readers.columns import column_tables
+from speechlm.formats.readers.field_names import chosen_field
 from speechlm.formats.readers.repeats import told_apart
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.storage import digest
@@ -33,6 +35,7 @@ _NO_SPEAKER = {"N/A", "n/a", "#N/A", "<NA>", "None", "null", "NULL", "nan", "NaN
 _UNTRANSCRIBED = "ignore_time_segment_in_scoring"  # NIST's mark, as in TED-LIUM.
 # A cell that begins with - or = is taken for a formula.
 _SPREADSHEET_ERRORS = {"#NAME?", "#VALUE!", "#REF!", "#N/A", "#ERROR!", "#DIV/0!", "#NUM!"}
+_FURTHER_CLIP = re.compile(r"(?i)(audio|wav|clip)(_?(path|file\w*?))?[_ ]?[1-9b](_path)?")
 
 FileIds = Callable[[], DiskTable]
 """Gives an id for each audio file. They are made only if they are needed."""
@@ -53,9 +56,15 @@ class Entry:
     language: str = ""
     set: str = ""
     fault: str = ""
-    """Why there is no audio. The text is kept, so that a test set does not shrink."""
+    """Why there is no audio, or no further clip. The text stays, so a test set does not shrink."""
     columns: dict[str, str] = field(default_factory=dict)
     """Its other cells, by name."""
+    nested: dict[str, Any] | None = None
+    """Of a question, the cells that were lists or objects before they became text."""
+
+    @property
+    def lacks_audio(self) -> bool:
+        return bool(self.fault and not self.audio)
 
     @property
     def asks(self) -> bool:
@@ -124,13 +133,21 @@ def _marked_fault(entry: Entry) -> str:
 
 def _dialogues(rows: Spool, rejected: list[Rejection]) -> Iterator[tuple[str, list[Turn]]]:
     for key, *_, entry in rows:
-        if entry.asks and not entry.fault:
-            clip = entry.audio and location_of(entry.audio)
+        if entry.asks and not entry.lacks_audio:
+            clips = _clips_asked_about(entry)
             try:
-                yield key, parse_row(entry.columns | {"audios": [clip] if clip else []})
+                yield key, parse_row(entry.columns | (entry.nested or {}) | {"audios": clips})
             except UserError as error:
                 reason = f"{error} [{basename(entry.place)}]"
                 rejected.append(Rejection(key, basename(entry.manifest), reason))
+
+
+def _clips_asked_about(entry: Entry) -> list[str]:
+    """A question such as "Is it the same speaker?" is about `audio` and `audio2`."""
+    if not entry.audio:
+        return []
+    names = filterfalse(chosen_field, filter(_FURTHER_CLIP.fullmatch, sorted(entry.columns)))
+    return [location_of(entry.audio), *filter(names_clip, map(entry.columns.__getitem__, names))]
 
 
 def _with_ids(entries: Spool, file_ids: FileIds) -> Iterator[Row]:
@@ -168,7 +185,7 @@ def _listed(conflicts: list[tuple[Row, Row]], kept: int) -> list[Rejection]:
 def _tables(rows: Spool, used: set[str], file_ids: FileIds) -> dict[str, Mapping[str, str]]:
     def kept() -> Iterator[tuple[str, Entry]]:
         # With neither audio nor text, a row is something else, such as a line of totals.
-        return ((key, entry) for key, _, _, entry in rows if entry.text or not entry.fault)
+        return ((key, entry) for key, _, _, entry in rows if entry.text or not entry.lacks_audio)
 
     tables: dict[str, Mapping[str, str]] = {}
     audio = Spool((key, source) for key, (source, *_), _, _ in rows if source)

@@ -18,6 +18,7 @@ from speechlm.formats.readers import (
     kaldi,
     lhotse,
     parquet,
+    shar,
     spreadsheet,
     tars,
 )
@@ -81,6 +82,10 @@ def _refuse_features(path: Path) -> Corpus:
     raise UserError(f"{path} lists features or tokens, not audio. Name the data behind them.")
 
 
+def _refuse_field(path: Path) -> Corpus:
+    raise UserError(f"{path} is one field of a Lhotse Shar. Name its folder.")
+
+
 def _read_rows(paths: list[Path]) -> Iterable[Entry]:
     """Shards may be of both kinds."""
 
@@ -118,6 +123,7 @@ FORMATS = {
     "index": Format(kaldi.is_index, 4, corpus=kaldi.read_kaldi_index),
     "features": Format(_is_features, None, corpus=_refuse_features),
     "recordings": Format(lhotse.is_recordings, 3, lhotse.read_recordings),
+    "Shar field": Format(shar.is_field, None, corpus=_refuse_field),
     "cuts": Format(lhotse.is_cuts, 1, lhotse.read_cuts),
     "json": Format(_has_rows, 1, _read_rows),
     "supervisions": Format(lhotse.is_supervisions, 2, lhotse.read_supervisions),

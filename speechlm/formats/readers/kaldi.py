@@ -1,6 +1,8 @@
 """Kaldi data directories, and a lone index such as FunASR's train_wav.scp."""
 
+import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from speechlm.formats.audio.locations import Resolver
@@ -21,7 +23,10 @@ from speechlm.formats.readers.conversations import read_dialogues
 from speechlm.formats.readers.names import stem_of, suffix_of
 from speechlm.text_files import note_input, read_lines
 
+logger = logging.getLogger(__name__)
+
 _COMPANIONS = re.compile(r"segments|(spk2(?!utt$)|reco2)\w+")
+_MAY_BE_TABLE = re.compile(r"(?!(spk2utt|(utt|reco)2(dur|num_\w+)|stm|ctm|text\.txt)$)\w+(\.txt)?")
 
 
 def is_kaldi_dir(directory: Path) -> bool:
@@ -66,7 +71,24 @@ def read_kaldi_dir(directory: Path, *, derived: bool = False, resolve: bool = Tr
             corpus.add(read_table_as(path.name, path, resolve=resolve))
     if "utt2spk" not in names and (directory / "spk2utt").is_file():
         corpus.add(_speakers_in(directory / "spk2utt"))
+    _name_unread_tables(directory, corpus)
     return corpus
+
+
+def _name_unread_tables(directory: Path, corpus: Corpus) -> None:
+    def begins_with_id(path: Path) -> bool:
+        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+            words = file.readline(1000).split()
+            return len(words) > 1 and any(words[0] in table for table in corpus.tables.values())
+        return False
+
+    others = paths_in(directory, lambda name: _MAY_BE_TABLE.fullmatch(name))
+    unread = (path for path in others if path.name not in corpus.tables and path.is_file())
+    if names := [path.name for path in unread if begins_with_id(path)]:
+        logger.warning(
+            f"{directory}: not read, as the name gives no kind of table: {', '.join(names[:8])}. "
+            "To use one, call it text.NAME if it holds text, or utt2NAME if it holds labels."
+        )
 
 
 def _speakers_in(path: Path) -> Corpus:

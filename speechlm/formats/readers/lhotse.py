@@ -1,9 +1,7 @@
 """Lhotse's cuts, also as Shar, and its recordings with supervisions."""
 
-import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from copy import copy
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
-from speechlm.formats.audio.locations import Track, format_mixture
+from speechlm.formats.audio.locations import Track, format_mixture, is_mixture, location_of
 from speechlm.formats.datadir.tables import unique_rows
 from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.listing import MANIFEST_NAME, paths_in
@@ -20,12 +18,13 @@ from speechlm.formats.readers.entries import Entry, as_speaker
 from speechlm.formats.readers.fields import AudioFinder, scalar
 from speechlm.formats.readers.json_manifest import first_record, is_manifest
 from speechlm.formats.readers.names import role_of, series_of
-from speechlm.formats.readers.tars import audio_by_name
+from speechlm.formats.readers.shar import cuts_with_fields
 from speechlm.formats.readers.times import seconds
 from speechlm.formats.spool import ordered
 from speechlm.text_files import note_input
 
 _SAME_TIME_SECONDS = 0.001
+_SAME_LENGTH_SECONDS = 0.5  # What Lhotse allows between a manifest and its audio.
 
 
 def is_cuts(path: Path, record: Record) -> bool:
@@ -47,26 +46,10 @@ def is_supervisions(path: Path, record: Record) -> bool:
 
 def read_cuts(paths: list[Path]) -> Iterator[Entry]:
     """One utterance for each supervision."""
-    for path in paths:
+    for path, cuts in cuts_with_fields(paths):
         has_text = any(entry.text for entry in _entries(path, read_records(path)))
         # Among transcribed cuts the others are pauses, as cutting into windows leaves them.
-        yield from _entries(path, _with_shar_audio(path), needs_supervision=has_text)
-
-
-def _with_shar_audio(path: Path) -> Iterator[tuple[int, Record]]:
-    """In Shar, `cuts.N.jsonl.gz` has the samples of each cut in `recording.N.tar`."""
-    tar = path.with_name(re.sub(r"^cuts(.*)\.jsonl(\.gz)?$", r"recording\1.tar", path.name))
-    note_input(tar)
-    clips, fault = audio_by_name(tar) if tar != path and tar.is_file() else ({}, None)
-    for line, cut in read_records(path):
-        with suppress(KeyError, TypeError, ValueError):  # `_entries` reports what is malformed.
-            (source,) = cut["recording"]["sources"]
-            if source["type"] == "shar":
-                found = clips.get(str(cut["id"]))
-                absent = fault or AudioError(f"its shard does not hold it ({tar})")
-                source |= {"type": "file", "source": found or absent}
-                cut["start"] = 0
-        yield line, cut
+        yield from _entries(path, cuts, needs_supervision=has_text)
 
 
 def read_recordings(paths: list[Path]) -> Iterator[Entry]:
@@ -185,12 +168,48 @@ def _within(cut: Record, supervision: Record) -> Record:
     return {"channel": cut.get("channel"), **supervision, "custom": custom}
 
 
-def _describe(entry: Entry, span: Record) -> None:
+def _describe(entry: Entry, span: Record, recording: Record | None, finder: AudioFinder) -> None:
+    """After its audio is known, which is a part of `recording`."""
     entry.speaker = as_speaker(scalar(span.get("speaker"), "speaker"))
     entry.language = scalar(span.get("language"), "language")
     others = {name: span.get(name) for name in ("gender", "alignment")} | (span.get("custom") or {})
+    for name, value in others.items():
+        if isinstance(value, dict) and value.keys() >= {"sources", "sampling_rate"}:
+            try:
+                others[name] = _further_clip(entry.audio, recording, others, name, finder)
+            except AudioError as error:
+                others[name], entry.fault = "", entry.fault or f"{error} (in {name})"
     entry.columns = {name: value for name, value in cells_of(others.items()).items() if value}
     entry.set = entry.columns.pop("split", "")
+
+
+def _further_clip(
+    audio: AudioSource | None,
+    recording: Record | None,
+    custom: Record,
+    name: str,
+    finder: AudioFinder,
+) -> str:
+    """A custom recording, such as the clean speech. As long as the cut's own, it is cut alike."""
+    tracks = _tracks(custom[name], custom.get(f"{name}_channel_selector"), finder)
+    source = _source(tracks)
+    if audio and recording and not custom.get(f"{name}_unaligned"):
+        longer = _time(custom[name], "duration") - _time(recording, "duration")
+        if abs(longer) <= _SAME_LENGTH_SECONDS:
+            source = source._replace(start=audio.start, end=audio.end)
+    if is_mixture(source.location) and source != AudioSource(source.location):
+        return format_mixture([_part_of(track, source.start, source.end) for track in tracks])
+    return location_of(source)
+
+
+def _part_of(track: Track, start: float, end: float | None) -> Track:
+    return track._replace(start=start * track.speed, end=end and end * track.speed)
+
+
+def _source(tracks: list[Track]) -> AudioSource:
+    if len(tracks) == 1 and tracks[0].speed == 1:  # Its volume makes no difference to its words.
+        return AudioSource(tracks[0].file, channel=tracks[0].channel)
+    return AudioSource(format_mixture(tracks))
 
 
 def _time(record: Record, key: str) -> float:
@@ -209,26 +228,21 @@ def _fill(
 ) -> Entry:
     """From a supervision or a cut, whose times count from `offset`."""
     entry.id = scalar(span["id"], "id")
-    _describe(entry, span)
     if span.get("text") is not None:
         entry.text = scalar(span["text"], "text")
     try:
         if recording is None:
             name = span.get("recording_id", entry.id)
             raise AudioError(f"the recording is unknown ({name!r}; features alone cannot be used)")
-        tracks = _tracks(recording, span.get("channel"), finder)
+        source = _source(_tracks(recording, span.get("channel"), finder))
+        start, end = round(offset + _time(span, "start"), 7), round(offset + _end(span), 7)
+        to_the_end = (
+            "duration" not in span or abs(end - _time(recording, "duration")) < _SAME_TIME_SECONDS
+        )
+        entry.audio = source._replace(start=start, end=None if to_the_end else end)
     except AudioError as error:
         entry.fault = str(error)
-        return entry
-    start, end = round(offset + _time(span, "start"), 7), round(offset + _end(span), 7)
-    to_the_end = (
-        "duration" not in span or abs(end - _time(recording, "duration")) < _SAME_TIME_SECONDS
-    )
-    if len(tracks) == 1 and tracks[0].speed == 1:  # Its volume makes no difference to its words.
-        location, channel = tracks[0].file, tracks[0].channel
-    else:
-        location, channel = format_mixture(tracks), None
-    entry.audio = AudioSource(location, start, None if to_the_end else end, channel)
+    _describe(entry, span, recording, finder)
     return entry
 
 
@@ -248,7 +262,7 @@ def _fill_from_tracks(entry: Entry, cut: Record, finder: AudioFinder) -> Entry:
     shared = {
         key: value for key, value in spans[0].items() if all(s.get(key) == value for s in spans)
     }
-    _describe(entry, shared)
+    _describe(entry, shared, None, finder)
     tracks = []
     try:
         _speed_and_gain(cut, allowed=())
@@ -258,9 +272,8 @@ def _fill_from_tracks(entry: Entry, cut: Record, finder: AudioFinder) -> Entry:
                 raise AudioError("a track of the cut has no recording")
             snr = None if track.get("is_snr_reference") else track.get("snr")
             for part in _tracks(inner["recording"], inner.get("channel"), finder):
-                start, end = _time(inner, "start") * part.speed, _end(inner) * part.speed
-                offset = _time(track, "offset")
-                tracks.append(part._replace(start=start, end=end, offset=offset, snr=snr))
+                part = _part_of(part, _time(inner, "start"), _end(inner))
+                tracks.append(part._replace(offset=_time(track, "offset"), snr=snr))
         if not tracks:
             raise AudioError("every track of the cut is muted or is padding")
         length = max(_time(track, "offset") + _time(track["cut"], "duration") for track in audible)

@@ -155,7 +155,7 @@ def _sources_in(top: Path, folder: Path, paths: list[Path]) -> Iterator[Source]:
         set_name = ""  # The files name their own sets.
     has_supervisions = not {"cuts", "supervisions"}.isdisjoint(formats.values())
     for path, name in formats.items():
-        if name == "features" or (name == "recordings" and has_supervisions):
+        if name in ("features", "Shar field") or (name == "recordings" and has_supervisions):
             continue
         better = [numbers[role_of(path.name), rank] for rank in range(ranks[path] or 0)]
         # With a number of its own it is one more shard, in another format.

@@ -6,7 +6,7 @@ import logging
 
 import numpy as np
 import pytest
-from sample_data import json_lines, lhotse_recording, save_wav, table, tone, write_files
+from sample_data import json_lines, kaldi_dir, lhotse_recording, save_wav, table, tone, write_files
 from support import speechlm
 
 from speechlm.errors import UserError
@@ -375,3 +375,35 @@ def test_what_stands_for_no_transcript_is_not_trained_on(prepared, cells, cause)
     assert table(output / "text") == {"b": "nan"}
     ((key, _, reason),) = validate_dir(output).rejected
     assert key == "a" and cause in reason
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"audio": "a", "text": "x"}\n{"audio": "b", "text": "y", "text": "z"}\n',
+        '[{"audio": "b", "text": "y", "text": "z"}, {"audio": "a", "text": "x"}]',
+        '[{"audio": "a", "text": "x"}, {"audio": "b", "text": "y", "text": "z"}]',
+        '{"u": {"audio": "b", "text": "y", "text": "z"}}',
+        '{"audio": "b", "text": "y", "text": "z"}',
+    ],
+)
+def test_a_key_with_two_values_stops(prepared, content):
+    with pytest.raises(UserError, match=r"manifest(:2)?: 'text' is given twice, with 'y' first"):
+        prepared(content)
+    assert "y" in table(prepared(content.replace('"z"', '"y"')) / "text").values()
+
+
+def test_a_column_of_clips_stays_audio_with_a_blank_cell(prepared, tmp_path):
+    output = prepared("path,text,clean\na,x,b.wav\nb,y,\nc,z,a.wav\n")
+    assert table(output / "clean.scp") == {
+        "a": f"{tmp_path}/b.wav",
+        "b": "",
+        "c": f"{tmp_path}/a.wav",
+    }
+
+
+def test_a_table_of_no_known_kind_in_a_kaldi_directory_is_named(tmp_path, caplog):
+    files = {"text_spk1": "u1 a\n", "emotion.txt": "u2 sad\n", "README": "See it.\n"}
+    write_files(kaldi_dir(tmp_path), files | {"utt2dur": "u1 0.1\n", "spk2utt": "ann u1 u2 u3\n"})
+    read_corpus(tmp_path)
+    assert "no kind of table: emotion.txt, text_spk1. To use" in caplog.text

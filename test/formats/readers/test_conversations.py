@@ -451,3 +451,25 @@ def test_a_request_has_no_marks_and_names_its_clips_as_it_likes():
         assert parse_messages(said(("user", words))) == [("user", "text", words)]
     with pytest.raises(UserError, match="not base64"):
         parse_messages(said(("user", [{"type": "input_audio", "input_audio": {"data": "/a.wav"}}])))
+
+
+@pytest.mark.parametrize("name", ["audio2", "audio_b", "wav_path_2"])
+def test_a_question_is_about_each_numbered_clip_of_its_row(read, choose, tmp_path, name):
+    row = {name: "b.wav", "audio": "a.wav", "question": "Same?", "answer": "No"}
+    turns = [("user", 0.25), ("user", 0.5), ("user", "Same?"), ("assistant", "No")]
+    assert read(json_lines([row])) == ([turns], [])
+    assert read(f"{','.join(row)}\n{','.join(row.values())}\n", "rows.csv") == ([turns], [])
+    clips = {key: embedded(tmp_path / row[key]) for key in (name, "audio")}
+    write_parquet(tmp_path / "rows.parquet", [row | clips])
+    assert read(None, "rows.parquet") == ([turns], [])
+    choose(f"other={name}")
+    assert read(json_lines([row])) == ([[turns[0], *turns[2:]]], [])
+
+
+@pytest.mark.parametrize("clip", [{"audio": "a.wav"}, {"audios": ["a.wav"]}])
+def test_a_list_of_answers_is_not_learnt_as_json(read, clip):
+    answers = ["Ann"], '["Ann", "Bob"]', ["Ann", "Anne"]
+    rows = [clip | {"question": f"Who {n}?", "answer": one} for n, one in enumerate(answers)]
+    found, [fault] = read(json_lines(rows))
+    assert sorted(turns[-1][1] for turns in found) == ["Ann", '["Ann", "Bob"]']
+    assert "is not text (['Ann', 'Anne']" in fault and "[rows.jsonl:3]" in fault

@@ -39,6 +39,26 @@ def test_a_made_split_is_speaker_disjoint_and_loses_nothing(tmp_path, sizes):
     assert len(parts[0]) >= max(len(parts[1]), len(parts[2])) >= min(map(len, parts)) > 0
 
 
+def test_no_faulty_utterance_of_a_held_out_speaker_stays_in_training(tmp_path):
+    kinds = "good", "fine", "gone", "unwritten", "unheard", "blank"
+    keys = [f"{speaker}-{kind}" for speaker in "abc" for kind in kinds]
+    source = kaldi_dir(tmp_path / "in", keys, lambda key: key[0])
+    for path in source.glob("audio/*-gone.wav"):
+        path.unlink()
+    for name, absent in ("text", "unwritten"), ("wav.scp", "unheard"):
+        rows = {k: v for k, v in table(source / name).items() if not k.endswith(absent)}
+        rows |= {f"{speaker}-blank": "" for speaker in "abc" if name == "text"}
+        write_files(source, {name: "".join(f"{key} {value}\n" for key, value in rows.items())})
+    prepare_sets(source, tmp_path / "out")
+    train = tmp_path / "out/train"
+    assert len({key[0] for name in ("text", "wav.scp") for key in table(train / name)}) == 1
+    report = validate_dir(train)
+    assert report.utterances == 2 and len(report.rejected) == 12
+    causes = {"gone": "does not exist", "unwritten": "from text", "unheard": "from wav.scp"}
+    assert all(causes.get(key[2:], "") in reason for key, _, reason in report.rejected)
+    assert sum("its speaker is in the test set" in row.reason for row in report.rejected) == 4
+
+
 def test_the_seed_alone_decides_the_split(tmp_path):
     source = kaldi_dir(tmp_path / "in", [f"u{n}" for n in range(40)])
     for name, seed in {"first": 0, "again": 0, "other": 1}.items():

@@ -11,6 +11,7 @@ from pathlib import Path
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import is_absent
 from speechlm.formats.corpus import Corpus
+from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.disk_table import DiskSet
 from speechlm.formats.prepare import preparing, require_utterances, write_corpora
 from speechlm.formats.readers.classes import are_classes, plain_words
@@ -71,7 +72,31 @@ def write_sets(
             ids, how = draw.take()
             logger.info(f"Made the {role} set from the training data with seed {seed}: {how}.")
             sets[role], sets["train"] = sets["train"].select(ids), sets["train"].without(ids)
+            if faulty := draw.faulty_of_held_out():
+                sets["train"] = _without_faulty(sets["train"], faulty, role)
     write_corpora([(sets[role], output / role, role) for role in SETS])
+
+
+def _without_faulty(train: Corpus, ids: list[str], role: str) -> Corpus:
+    """A task that needs fewer tables would learn a held-out speaker from them."""
+    rest = train.without(ids)
+    rest.rejected = list(train.rejected)
+    for key in set(ids).difference(row.id for row in train.rejected):
+        name, cause = _fault(train, key)
+        rest.rejected.append(Rejection(key, name, f"{cause} (its speaker is in the {role} set)"))
+    return rest
+
+
+def _fault(corpus: Corpus, key: str) -> tuple[str, str]:
+    """The table that makes an utterance unusable, and how."""
+    for name in sorted(corpus.content_names() - {"wav.scp"}):
+        if key not in corpus.tables[name]:
+            return name, f"the id is missing from {name}"
+        if not corpus.tables[name][key]:
+            return name, f"its line in {name} is empty"
+    if location := corpus.location(key):
+        return "wav.scp", f"the audio file does not exist ({location})"
+    return "wav.scp", "the id is missing from wav.scp"
 
 
 def shuffled(names: Iterable[str], seed: int) -> list[str]:
@@ -99,6 +124,9 @@ class _Draw:
             logger.info(f"{copies} utterance(s) repeat another's content, and go to its set.")
         self._left = Spool((key, twins.get(key, key), corpus.speaker(key)) for key in ids)
         """Rows of (id, group of twins, speaker)."""
+        self._faulty = Spool((key, corpus.speaker(key)) for key in corpus.ids().difference(ids))
+        self._held_out: set[str] = set()
+        """The speakers of the last set, if it has them whole."""
         classes = [table] if (table := corpus.tables.get("utt2class")) else []
         self._how = "speakers are unknown, so utterances are drawn"
         self._has_speakers = any(speaker != key for key, _, speaker in self._left)
@@ -117,10 +145,14 @@ class _Draw:
                 yield max(groups, key=self._rank)
 
     def take(self) -> tuple[DiskSet, str]:
+        self._held_out = set()
         ids, how = self._choose()
         self._left = Spool(row for row in self._left if row[0] not in ids)
         self._sets_left -= 1
         return ids, how
+
+    def faulty_of_held_out(self) -> list[str]:
+        return [key for key, speaker in self._faulty if speaker in self._held_out]
 
     def _choose(self) -> tuple[DiskSet, str]:
         how = self._how
@@ -133,8 +165,8 @@ class _Draw:
             rest = DiskSet.of(group for unit, _, group in units if unit != smallest)
             if len(rest) >= self._sets_left:
                 ids = self._drawn(units, order, keep_largest=True)
-                names = sorted({name[:24] for key, _, name in self._left if key in ids})
-                return ids, f"all of {shown(names)}"
+                self._held_out = {name for key, _, name in self._left if key in ids}
+                return ids, f"all of {shown(sorted({name[:24] for name in self._held_out}))}"
             how = "there is one speaker, who is in both"
             how = "the speakers share recordings, so they are in both" if linked else how
         units = ordered((group, key) for key, group, _ in self._left)
@@ -184,7 +216,7 @@ def _linked_speakers(rows: Spool) -> dict[str, str]:
 
 
 def _usable(corpus: Corpus, source: Path, sets: int) -> DiskSet:
-    """Faulty utterances stay in training, where they are listed and left out."""
+    """Faulty utterances are not drawn, since a test set is scored whole."""
     usable = complete = corpus.complete_ids()
     if "wav.scp" in corpus.tables:
         is_gone = lru_cache(16)(is_absent)  # A recording's segments are usually close together.

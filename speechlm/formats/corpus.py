@@ -13,6 +13,7 @@ from speechlm.formats.audio.locations import UNWRITABLE, parts_of, source_of, wi
 from speechlm.formats.datadir import (
     DERIVED_TABLE,
     DIALOGUE_FILE,
+    is_optional_audio,
     known_modality,
     may_be_blank,
     parse_segment,
@@ -65,7 +66,8 @@ class Corpus:
         ids = self.ids()
         for name in self.content_names():
             value_of = self.location if name == "wav.scp" else self.tables[name].get
-            ids = DiskSet.of(filter(value_of, ids))
+            if not is_optional_audio(name, self.tables[name]):
+                ids = DiskSet.of(filter(value_of, ids))
         dialogues = self.tables.get(DIALOGUE_FILE, {}).items()
         return ids.union(k for k, turns in dialogues if is_written(turns) and not self.location(k))
 

@@ -343,3 +343,46 @@ def test_a_list_of_clips_or_speakers_gives_a_set(tmp_path, caplog, name, lines):
 def test_a_transcript_or_other_text_is_no_list_of_clips(tmp_path):
     files = {"test.txt": "u3\n", "test.wav": b"", "dev.txt": "u1\nsome\nwords\n"}
     assert numbered(tmp_path / "a", files) == numbered(tmp_path / "b", {})
+
+
+def assert_copies_stay_together(source, output, original_of):
+    for seed in range(4):
+        prepare_sets(source, output / str(seed), seed)
+        sets = [set(map(original_of, table(output / f"{seed}/{name}/text"))) for name in SETS]
+        assert all(sets) and sum(map(len, sets)) == len(set.union(*sets)) == 12
+
+
+@pytest.mark.parametrize("speaker", [lambda key: key, lambda key: key[:-1]])
+def test_the_copies_that_utt2uniq_names_stay_in_one_set(tmp_path, speaker):
+    keys = [f"{speed}{name}-{n}" for speed in ("", "sp0.9-") for name in "abcd" for n in range(3)]
+    originals = "".join(f"{key} {key[-3:]}\n" for key in keys)
+    source = write_files(kaldi_dir(tmp_path / "in", keys, speaker), {"utt2uniq": originals})
+    assert_copies_stay_together(source, tmp_path, lambda key: key[-3:])
+
+
+def test_cuts_at_another_speed_or_with_noise_stay_with_their_originals(tmp_path):
+    from lhotse import CutSet, Recording, SupervisionSegment
+
+    noise, talk = (
+        Recording.from_file(save_wav(tmp_path / f"{name}.wav", tone(6, hertz))).to_cut()
+        for name, hertz in (("noise", 50), ("talk", 440))
+    )
+    cuts = []
+    for n in range(12):
+        cut = talk.truncate(offset=n / 2, duration=0.5).with_id(f"u{n:02}")
+        cut.supervisions = [SupervisionSegment(cut.id, "talk", 0, 0.5, text=f"say {n}")]
+        noisy = cut.mix(noise.truncate(duration=0.5), snr=10).with_id(f"{cut.id}_noisy")
+        cuts += [cut, cut.perturb_speed(0.8), noisy]
+    CutSet(cuts).to_file(tmp_path / "cuts.jsonl")
+    assert_copies_stay_together(tmp_path / "cuts.jsonl", tmp_path / "out", lambda key: key[:3])
+
+
+def test_the_clips_of_one_webdataset_sample_stay_in_one_set(tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        for n in range(12):
+            files = [write_files(tmp_path, {f"u{n:02}.txt": f"say {n}"}) / f"u{n:02}.txt"]
+            for kind, hertz in ("clean", 200 + n), ("noisy", 300 + n):
+                files.append(save_wav(tmp_path / f"u{n:02}.{kind}.wav", tone(hertz=hertz)))
+            for path in files:
+                tar.add(path, path.name)
+    assert_copies_stay_together(tmp_path / "a.tar", tmp_path / "out", lambda key: key[:3])

@@ -21,6 +21,8 @@ DIALOGUE_FILE = "dialogue.jsonl"
 TURNS_TABLE, TEXT_TURNS, AUDIO_TURNS = "dialogue", "dialogue_text", "dialogue.scp"
 MARKS_TABLE = "utt2split"
 """The set that a manifest gives for each utterance."""
+ORIGINALS_TABLE = "utt2uniq"
+"""As in Kaldi, the copies of an utterance have one value here."""
 UNKNOWN_SPEAKER = "unknown_speaker"
 """The one label of all utterances whose speaker in utt2spk is their own id."""
 DERIVED_TABLE = re.compile(r"(feats|cmvn|vad)\.scp|(utt|reco)2(dur|num_\w+)")
@@ -43,6 +45,12 @@ def known_modality(file_name: str) -> Modality | None:
 def may_be_blank(file_name: str) -> bool:
     """Whether a line with an id alone means "none", and is no fault unless a task needs it."""
     return re.fullmatch(r"text\.(?![0-9]+$).+|utt2(?!spk$).+", file_name) is not None
+
+
+def is_optional_audio(file_name: str, table: Mapping[str, str]) -> bool:
+    """The same for a further clip, if at most half of the lines have one."""
+    is_further = file_name != "wav.scp" and file_name.endswith(".scp")
+    return is_further and 0 < 2 * sum(map(bool, table.values())) <= len(table)
 
 
 def modality_of(file_name: str) -> Modality:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from speechlm.errors import UserError
@@ -21,6 +22,7 @@ from speechlm.formats.datadir import (
     TURNS_TABLE,
     format_segment,
     has_segments,
+    is_optional_audio,
     may_be_blank,
     modality_of,
     parse_segment,
@@ -153,7 +155,10 @@ class _Check:
             used = DiskSet.of(recording_of(segment) for _, segment in segments)
             self._write(name, ((key, locations[key]) for key in used))
         else:
-            clips = ((key, line, AudioSource(resolve(value))) for key, value, line in index.rows)
+            rows = (
+                filter(itemgetter(1), index.rows) if is_optional_audio(name, index) else index.rows
+            )
+            clips = ((key, line, AudioSource(resolve(value))) for key, value, line in rows)
             usable = self._measure(name, clips, reject)
             self._write(name, _locations(usable))
         self._seconds.append((key, seconds, False) for key, _, _, seconds in usable)

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -126,10 +127,10 @@ def _table_name(word: str, table: Mapping[str, str]) -> str:
 
 def _holds_audio(table: Mapping[str, str]) -> bool:
     """A file's name may be a mere note of where a clip came from."""
-    cells = table.values()
-    if not all(_names_audio(cell) for cell in cells if cell):
+    if not all(map(_names_audio, filter(None, table.values()))):
         return False
-    return 2 * sum(all(map(_is_there, parts_of(cell))) for cell in cells) > len(table)
+    there = Counter(all(map(_is_there, parts_of(cell))) for cell in table.values() if cell)
+    return there[True] > there[False]
 
 
 def _names_audio(cell: str) -> bool:

@@ -99,7 +99,7 @@ class _Reader:
                 # A row without bytes names a file. Only then are they read, to find those rows.
                 is_read = _may_have_nulls(file.metadata, f"{name}.bytes")
                 self._columns.append(name if is_read else f"{name}.path")
-            elif self._is_chat:  # A row may have no clip.
+            elif self._is_chat or name != audio[0]:  # A row may have no such clip.
                 self._columns.append(name)
         # A second clip may be called `target`, as a transcript may.
         self._renamed = {
@@ -124,7 +124,8 @@ class _Reader:
         for column, number in reversed(self._embedded.items()):
             name, is_null = _name_of(record.get(column)), record.get(column, True) is None
             own = self._located(record.get(column), row, number)
-            record[column] = "" if is_null and self._is_chat else own
+            may_lack = self._is_chat or column != self._audio[0]
+            record[column] = "" if is_null and may_lack else own
         record |= {column: self._all_located(record[column], row, column) for column in self._turns}
         cells = json.loads(json.dumps(record, default=_as_string), parse_constant=json_constant)
         fault = None

@@ -20,10 +20,12 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.locations import TARS, in_shard
 from speechlm.formats.audio.shards import open_tar
+from speechlm.formats.datadir import ORIGINALS_TABLE
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.embedded import Kind, Sample, is_conversation, lost
 from speechlm.formats.spool import Row, Spool, key_of, ordered
+from speechlm.storage import digest
 from speechlm.text_files import BAD_GZIP, MAX_LINE_CHARACTERS, note_input, parse_json
 
 logger = logging.getLogger(__name__)
@@ -204,6 +206,8 @@ def samples(path: Path) -> Iterator[Sample]:
                     f"a conversation has several clips ({clip.name!r} is one; "
                     "use Parquet or JSON lines, which tell their order)"
                 )
+            if is_shared or len(stems) < len(clips):  # Such as clean and noisy: keep in one set.
+                cells[ORIGINALS_TABLE.removeprefix("utt2")] = digest([_key(clip), cells])
             names = basename(stem), stem.removeprefix("./").replace("/", "-")
             yield Sample(str(path), number, audio, cells, names)
     if unread:

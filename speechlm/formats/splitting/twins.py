@@ -4,16 +4,17 @@ import hashlib
 import math
 import os
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from contextlib import suppress
+from itertools import chain, groupby
 from pathlib import Path
 
 import soundfile
 
 from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.loading import inspect_audio
-from speechlm.formats.audio.locations import files_named, is_command, is_mixture
+from speechlm.formats.audio.locations import files_named, is_command, is_mixture, parse_mixture
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir import known_modality
+from speechlm.formats.datadir import ORIGINALS_TABLE, known_modality
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.spool import Row, Spool, key_of, ordered, with_shared_key
@@ -27,8 +28,17 @@ def find_twins(corpus: Corpus, ids: DiskSet) -> DiskTable:
     """For each id whose audio another has too, the first of them. Without audio, its texts count.
 
     Audio is the same if its samples are, or if segments of it overlap by half of the shorter.
-    So are a.wav and an a.mp3 beside it, of which one was made from the other.
+    So are a.wav and an a.mp3 beside it, and the copies of an utterance that `utt2uniq` names.
     """
+    originals = corpus.tables.get(ORIGINALS_TABLE, {})
+    groups = ordered((own, key) for key, own in originals.items() if own and key in ids)
+    copies = _firsts(Spool(with_shared_key(groups)))
+    twins = _equal(corpus, ids.difference(key for key, first in copies.items() if key != first))
+    joined = ((key, twins.get(first, first)) for key, first in copies.items())
+    return DiskTable(chain(twins.items(), joined))
+
+
+def _equal(corpus: Corpus, ids: DiskSet) -> DiskTable:
     clips = Spool(_clips(corpus, ids))
     locations = DiskSet.of(location for _, location, *_ in clips if location)
     if originals := DiskTable(_originals(locations)):
@@ -40,9 +50,13 @@ def find_twins(corpus: Corpus, ids: DiskSet) -> DiskTable:
         for key, location, part, start, end in clips
     )
     spans = ordered((content, start, end, key) for start, end, key, content in by_start)
-    twins = Spool(with_shared_key(_clusters(spans)))
-    firsts = DiskTable(min(own) for _, own in groupby(twins, key_of))
-    return DiskTable((key, firsts[cluster]) for cluster, key in twins)
+    return _firsts(Spool(with_shared_key(_clusters(spans))))
+
+
+def _firsts(groups: Spool) -> DiskTable:
+    """From sorted rows of (group, id), the first id of each one's group."""
+    firsts = DiskTable(min(own) for _, own in groupby(groups, key_of))
+    return DiskTable((key, firsts[group]) for group, key in groups)
 
 
 def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
@@ -50,15 +64,30 @@ def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
     names = sorted(corpus.content_names(), key=lambda name: (name != "wav.scp", name))
     audio = next((name for name in names if known_modality(name) == "audio"), None)
     for key in ids:
+        clip: AudioSource | AudioError
         if key in corpus.tables.get("segments", {}):
-            if not isinstance(source := corpus.source(key), AudioError):
-                end = math.inf if source.end is None else source.end
-                yield key, source.location, str(source.channel), source.start, end
+            clip = corpus.source(key)
+        else:
+            clip = (
+                AudioSource(corpus.tables[audio].get(key, "")) if audio else corpus.first_clip(key)
+            )
+        if isinstance(clip, AudioError):
             continue
-        clip = AudioSource(corpus.tables[audio].get(key, "")) if audio else corpus.first_clip(key)
+        clip = _unmixed(clip)
         words = "" if clip.location else repr([corpus.tables[name].get(key) for name in names])
         part = digest(words.casefold().split()) if words else str(clip.channel)
         yield key, clip.location, part, clip.start, math.inf if clip.end is None else clip.end
+
+
+def _unmixed(clip: AudioSource) -> AudioSource:
+    """Of a clip at another speed, or with noise added, the speech that it was made from."""
+    with suppress(AudioError):
+        if is_mixture(clip.location):
+            track = parse_mixture(clip.location)[0][0]
+            start = track.start + clip.start * track.speed
+            end = track.end if clip.end is None else track.start + clip.end * track.speed
+            return AudioSource(track.file, start, end, track.channel)
+    return clip
 
 
 def _originals(locations: DiskSet) -> Iterator[tuple[str, str]]:
@@ -83,7 +112,7 @@ def _contents(locations: DiskSet) -> DiskTable:
 
 def _glance(location: str) -> str:
     """Cheap, and the same for equal audio."""
-    if is_command(location) or is_mixture(location):
+    if is_command(location):
         return _with_files(location, lambda path: str(os.path.getsize(path)))
     if not os.path.isfile(location):
         return _content(location)  # It may lie in an archive.
@@ -101,7 +130,7 @@ def _glance(location: str) -> str:
 
 def _content(location: str) -> str:
     # A command is never run here: two are the same if they do the same to equal files.
-    if is_command(location) or is_mixture(location):
+    if is_command(location):
         return _with_files(location, lambda path: file_digest(Path(path)))
     try:
         return inspect_audio(location).digest

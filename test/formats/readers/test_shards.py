@@ -21,7 +21,7 @@ from sample_data import json_lines, save_wav, snapshot, table, write_files
 from support import speechlm
 
 from speechlm.errors import UserError
-from speechlm.formats.audio import loading, shards
+from speechlm.formats.audio import AudioSource, loading, shards
 from speechlm.formats.audio.loading import load_many
 from speechlm.formats.audio.locations import in_shard, place_in_shard
 from speechlm.formats.datadir.sorted_table import SortedAudioTable
@@ -747,3 +747,14 @@ def test_nan_in_a_parquet_file_is_no_value(tmp_path):
     shard = write_parquet(tmp_path / "a.parquet", KEYS[:2], age=[float("nan"), 30.0])
     prepare(shard, tmp_path / "out")
     assert table(tmp_path / "out/utt2age") == {KEYS[0]: "", KEYS[1]: "30.0"}
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: {"bytes": data, "path": None}])
+def test_a_second_clip_that_few_rows_have_is_blank_in_the_others(tmp_path, wrap):
+    replies = [wrap(flac(KEYS[1])), *[None] * 11]
+    prepare_sets(write_parquet(tmp_path / "a.parquet", KEYS, reply=replies), tmp_path / "out")
+    cells = {}
+    for name in "train", "valid", "test":
+        cells |= table(tmp_path / "out" / name / "reply.scp")
+    assert len(cells) == 12 and [key for key in cells if cells[key]] == KEYS[:1]
+    np.testing.assert_equal(loading.load_audio(AudioSource(cells[KEYS[0]]), RATE), SAMPLES[KEYS[1]])

@@ -245,6 +245,8 @@ def test_memory_does_not_follow_the_size_of_the_set(spill, tmp_path, stage, layo
         folder = tmp_path / f"in{count}.{attempt}"
         source = layout(folder, utterances(folder, count))
         gc.collect()
+        # Python keeps up to 2,000 freed tuples of each size, which would look like growth.
+        [(0,) * size for size in range(1, 21) for _ in range(2000)]
         tracemalloc.start()
         try:
             stage(source, tmp_path / f"out{count}.{attempt}")

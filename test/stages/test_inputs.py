@@ -422,6 +422,17 @@ def test_audio_that_is_also_held_out_is_listed_and_not_trained_on(workdir):
     assert counts == {"is_training_set": False, "left_out_of_training": 1, "seen_in_training": 0}
 
 
+def test_held_out_clean_speech_is_no_target_under_another_noise(workdir):
+    for name in SETS:  # As in Lhotse, where a cut's own recording is the noisy one.
+        (workdir / "data" / name / "wav.scp").rename(workdir / "data" / name / "clean.scp")
+        (workdir / "data" / name / "noisy.scp").rename(workdir / "data" / name / "wav.scp")
+    train, test = (read_table(workdir / "data" / name / "clean.scp") for name in ("train", "test"))
+    write_table(workdir / "data/train/clean.scp", dict(train) | {"u0001": test["u0000"]})
+    task = "tasks.se={conditions: [wav.scp], targets: [clean.scp]}"
+    toy.tokenize(workdir, task, "data.mix=[se]")
+    assert listed(workdir, "train") == ["u0001"]
+
+
 def test_a_held_out_conversation_is_kept_from_the_tokenizer_too(workdir):
     twin = {
         "example_id": "a#1",

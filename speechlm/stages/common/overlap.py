@@ -1,6 +1,7 @@
 """What a task's training set shares with a validation or test set."""
 
 from collections.abc import Collection, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,6 +50,8 @@ def _compared_by(side: Side, all_have_audio: bool) -> tuple[str, list[str]]:
     if side.task.is_dialogue:
         return "turns", [table for table in TURN_TABLES.values() if table in side.digests]
     audio = [part.table for part in parts if part.modality == "audio"]
+    if side.task.aligned and "wav.scp" in audio[:-1]:  # One clean clip may have several noises.
+        return "audio", ["wav.scp", audio[-1]]
     # A lone transcript such as "nine" is said many times; its recording tells which is meant.
     if "wav.scp" in audio or (len(parts) == 1 and not audio and all_have_audio):
         return "audio", ["wav.scp"]
@@ -59,7 +62,7 @@ def _compared_by(side: Side, all_have_audio: bool) -> tuple[str, list[str]]:
 
 def _items(side: Side, kind: str, tables: list[str]) -> Iterator[Row]:
     if kind == "audio":
-        items = audio_items(side.folder, tables[0])
+        items: Iterator[Row] = chain.from_iterable(audio_items(side.folder, one) for one in tables)
     else:
         items = (conversation_items if kind == "turns" else whole_items)(side.folder, tables)
     return (item for item in items if item[1] not in side.left_out)

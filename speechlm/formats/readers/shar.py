@@ -1,5 +1,6 @@
 """Lhotse Shar: beside `cuts.N.jsonl.gz`, a field of its cuts has `FIELD.N.tar` or `.jsonl.gz`."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -53,7 +54,7 @@ def _filled(path: Path, number: str, fields: list[Path]) -> Iterator[tuple[int, 
     @cache
     def clips(name: str) -> tuple[DiskTable, AudioError]:
         note_input(tar := path.parent / f"{name}{number}.tar")
-        found, fault = audio_by_name(tar) if tar.is_file() else (DiskTable(), None)
+        found, fault = audio_by_name(tar) if os.path.isfile(tar) else (DiskTable(), None)
         return found, fault or AudioError(f"its shard does not hold it ({tar})")
 
     values = dict(map(_values, fields))

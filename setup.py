@@ -39,7 +39,7 @@ setup(
     entry_points={"console_scripts": ["speechlm = speechlm.bin.main:main"]},
     # ESPnet's own pins conflict with torch's, so tools/install.sh adds it without dependencies.
     install_requires=[
-        "av>=14,<20",
+        "av>=14.1,<20",
         "deepspeed>=0.20.3,<0.21",
         "fsspec>=2024.6",
         "jinja2>=3.1",

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import av
 import numpy as np
+from av.stream import Disposition
 
 from speechlm.formats.audio.locations import AudioError
 
@@ -18,6 +19,9 @@ _BLOCK_VALUES = 1 << 18
 # Beyond any codec's packet. Ogg's last one gets such a duration from a page that is out of step.
 _LONGEST_PACKET_SECONDS = 100
 _SLACK_SECONDS = 0.5
+# The other demuxers only guess their times.
+_WITH_TIMES = "mp4", "matroska"
+_SHORTEST_GAP_SECONDS, _LONGEST_GAP_SECONDS = 0.1, 3600
 # Each decoder's rate, and the first of its frame types that holds no speech.
 _AMR = {"amrnb": (8000, 8), "amrwb": (16000, 9)}
 # A tag need not be UTF-8. From version 19, PyAV allows that unasked, and refuses the option.
@@ -25,7 +29,7 @@ _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__[
 
 
 class Demuxer:
-    """The first audio track of a file."""
+    """The audio track of a file that a player would choose."""
 
     def __init__(self, location: str, file: IO[bytes], name: str) -> None:
         self._location, self._file, self._name = location, file, name
@@ -41,7 +45,7 @@ class Demuxer:
         """The seconds that its packets hold, and whether rate and channels stay the same."""
         ticks, shapes = 0, set()
         with self._opened() as container:
-            stream = container.streams.audio[0]
+            stream = _track(container)
             longest = int(_LONGEST_PACKET_SECONDS / stream.time_base)
             for packet in container.demux(stream):
                 if self._name == "mp3":
@@ -56,26 +60,41 @@ class Demuxer:
         """All that it holds, as float32 (frames, channels)."""
         shape = attrgetter("sample_rate", "format.name", "layout")
         with self._opened() as container:
-            for (_, _, found), frames in itertools.groupby(self._frames(container), shape):
+            for (_, _, found), frames in itertools.groupby(self._in_time(container), shape):
                 layout = None if found.nb_channels == channels else f"{channels}c"
                 resampler = av.AudioResampler("flt", layout, rate, _BLOCK_VALUES // channels)
                 for frame in itertools.chain(frames, [None]):
                     for block in resampler.resample(frame):
                         yield block.to_ndarray().reshape(-1, channels)
 
+    def _in_time(self, container: Any) -> Iterator[av.AudioFrame]:
+        """With silence where the track begins late or pauses, so that subtitles' times fit."""
+        now = (container.start_time or 0) / av.time_base
+        for frame in self._frames(container):
+            rate = frame.sample_rate
+            gap = frame.time - now if frame.time is not None and self._name in _WITH_TIMES else 0
+            if gap > _LONGEST_GAP_SECONDS:
+                raise AudioError(
+                    f"the audio has a gap of over an hour ({self._location}, after {now:.0f} s; "
+                    "convert it to WAV)"
+                )
+            missing = round(gap * rate) if gap > _SHORTEST_GAP_SECONDS else 0
+            for done in range(0, missing, rate):
+                yield _silence(min(rate, missing - done), rate)
+            now += (missing + frame.samples) / rate
+            frame.pts = None
+            yield frame
+
     def _frames(self, container: Any) -> Iterator[av.AudioFrame]:
-        stream, end = container.streams.audio[0], 0.0
+        stream, end = _track(container), 0.0
         amr = _AMR.get(stream.codec_context.name)
         for packet in container.demux():
             if packet.pts is not None:
                 end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
             is_junk = self._name == "mp3" and packet.size and not _mp3_shape(packet)
             if packet.stream is stream and not is_junk:
-                for frame in (amr and _amr_pause(packet, *amr)) or packet.decode():
-                    frame.pts = None
-                    yield frame
-        # The other demuxers only guess a duration.
-        stated = container.duration if self._name in ("mp4", "matroska") else None
+                yield from (amr and _amr_pause(packet, *amr)) or packet.decode()
+        stated = container.duration if self._name in _WITH_TIMES else None
         if stated and end < stated / av.time_base - _SLACK_SECONDS:
             raise AudioError(f"the audio file is cut off ({self._location})")
 
@@ -88,7 +107,7 @@ class Demuxer:
             with av.open(
                 self._file, "r", self._name, container_options=options, **_ANY_TAGS
             ) as container:
-                if not container.streams.audio or not container.streams.audio[0].codec_context:
+                if not container.streams.audio or not _track(container).codec_context:
                     raise AudioError(f"the file has no audio track that is read ({self._location})")
                 yield container
         except av.FFmpegError as error:
@@ -97,13 +116,20 @@ class Demuxer:
             ) from error
 
 
+def _track(container: Any) -> Any:
+    return max(container.streams.audio, key=lambda one: Disposition.default in one.disposition)
+
+
+def _silence(samples: int, rate: int) -> av.AudioFrame:
+    frame = av.AudioFrame.from_ndarray(np.zeros((1, samples), np.float32), "fltp", "mono")
+    frame.sample_rate = rate
+    return frame
+
+
 def _amr_pause(packet: av.Packet, rate: int, first_kind: int) -> list[av.AudioFrame]:
     """Phones store 20 ms of silence as a packet without speech, which FFmpeg refuses."""
-    if not (0 < packet.size <= 6 and bytes(packet)[0] >> 3 & 15 >= first_kind):
-        return []
-    frame = av.AudioFrame.from_ndarray(np.zeros((1, rate // 50), np.float32), "fltp", "mono")
-    frame.sample_rate = rate
-    return [frame]
+    is_pause = 0 < packet.size <= 6 and bytes(packet)[0] >> 3 & 15 >= first_kind
+    return [_silence(rate // 50, rate)] if is_pause else []
 
 
 def _mp3_shape(packet: av.Packet) -> tuple[int, int, bool] | None:

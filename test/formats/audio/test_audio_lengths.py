@@ -212,3 +212,50 @@ def test_a_playlist_opens_no_other_file(save, tmp_path):
         (tmp_path / name).write_text(text)
         with pytest.raises(AudioError, match="not audio"):
             load_audio_file(tmp_path / name, RATE)
+
+
+def film(name, codec, *tracks, default=0):
+    """Each track is clips by their start in seconds, beside pictures that begin at 0."""
+    file = io.BytesIO()
+    with av.open(file, "w", name) as container:
+        video = container.add_stream("mpeg4", 1, width=16, height=16)
+        streams = [container.add_stream(codec, RATE, layout="mono") for _ in tracks]
+        for number, stream in enumerate(streams):
+            stream.disposition = int(number == default)
+        container.mux([*video.encode(av.VideoFrame(16, 16, "yuv420p")), *video.encode(None)])
+        for stream, clips in zip(streams, tracks, strict=True):
+            samples = np.concatenate(list(clips.values()))
+            times = np.concatenate(
+                [round(at * RATE) + np.arange(len(x)) for at, x in clips.items()]
+            )
+            frame = av.AudioFrame.from_ndarray(samples[None].astype("f4"), "flt", "mono")
+            frame.sample_rate, frame.pts = RATE, 0
+            for packet in [*stream.encode(frame), *stream.encode(None)]:
+                if packet.size:
+                    packet.pts = packet.dts = int(times[packet.pts])
+                container.mux(packet)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("name", ["matroska", "mp4"])
+def test_speech_lies_at_the_times_of_its_film(save, name):
+    first, second = np.split(noise(8192 / RATE), 2)  # A packet each.
+    path = save(film(name, "alac", {1.5: first, 4.0: second}))
+    expected = np.zeros(4 * RATE + len(second))
+    expected[24000 : 24000 + len(first)], expected[4 * RATE :] = first, second
+    np.testing.assert_allclose(load_audio_file(path, RATE), expected, atol=1e-4)
+    np.testing.assert_allclose(load_audio(AudioSource(path, 4.0), RATE), second, atol=1e-4)
+
+
+def test_a_gap_of_hours_is_refused(save):
+    first, second = np.split(noise(8192 / RATE), 2)
+    with pytest.raises(AudioError, match="gap of over an hour"):
+        load_audio_file(save(film("matroska", "alac", {0: first, 7200: second})), RATE)
+
+
+@pytest.mark.parametrize("name", ["matroska", "mp4"])
+@pytest.mark.parametrize("default", [0, 1])
+def test_the_default_track_is_read(save, name, default):
+    tracks = [{0: tone(0.5, hertz, RATE)} for hertz in (300, 700)]
+    samples = load_audio_file(save(film(name, "alac", *tracks, default=default)), RATE)
+    assert pitch(samples) == pytest.approx((300, 700)[default], abs=5)

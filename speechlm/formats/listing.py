@@ -7,9 +7,13 @@ from pathlib import Path
 
 from speechlm.formats.spool import ordered
 
+# Of copies of one clip, the earliest here is likeliest to be the best.
 AUDIO_SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".oga", ".aiff", ".aif", ".au"),
     *(".m4a", ".aac", ".wma", ".webm", ".mp4", ".amr", ".mka", ".mkv", ".mov"),
+    *(".caf", ".w64", ".aifc", ".m4b", ".m4v", ".weba", ".wmv", ".3gp", ".3gpp"),
+    # These are not read, but must not be passed over in silence.
+    *(".avi", ".flv", ".mpg", ".wv", ".ape", ".shn"),
 )
 MANIFEST_NAME = re.compile(
     r"[^.].*\.(?P<format>jsonl?|ndjson|manifest|[ctp]sv|scp|parquet|tar|tgz)"
@@ -29,6 +33,10 @@ def clip_name(path: str) -> str:
     """What a clip's file has in common with its transcript's, and with a copy in another format."""
     name = os.path.basename(path).casefold()
     return os.path.splitext(name)[0] if name.endswith(AUDIO_SUFFIXES) else name
+
+
+def suffix_rank(clip: str) -> int:
+    return AUDIO_SUFFIXES.index(os.path.splitext(clip)[1].lower())
 
 
 def paths_in(folder: Path, wanted: Callable[[str], object]) -> list[Path]:

@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+import soundfile
 from sample_data import (
     append,
     every_format,
@@ -461,3 +462,15 @@ def test_a_folder_of_a_dialect_or_a_gender_is_no_speaker(tmp_path, folders, spea
 
 def test_two_columns_without_a_header_are_clips_and_transcripts(prepared):
     assert table(prepared("a.wav\tgo left\nb\tstop\n") / "text") == {"a": "go left", "b": "stop"}
+
+
+def test_no_recording_in_a_folder_is_passed_over_for_its_suffix(tmp_path):
+    soundfile.write(save_wav(tmp_path / "in/a.wav", tone()).with_name("b.caf"), tone(), 8000)
+    film = b"RIFF\x20\0\0\0AVI LIST" + bytes(24)
+    texts = {"a.txt": "one", "b.txt": "two", "c.txt": "three"}
+    write_files(tmp_path / "in", texts | {"a.avi": film, "c.avi": film})
+    prepare(tmp_path / "in", tmp_path / "out")
+    report = validate_dir(tmp_path / "out")
+    assert table(tmp_path / "out/text") == {"a": "one", "b": "two", "c": "three"}
+    [(key, _, reason)] = report.rejected
+    assert key == "c" and "not audio in a known format" in reason

@@ -286,9 +286,15 @@ def test_a_clip_and_its_lossy_copy_beside_it_stay_in_one_set(tmp_path):
         save_wav(tmp_path / f"in/{number}.wav", samples)
         soundfile.write(tmp_path / f"in/{number}.MP3", samples, 8000)
         write_files(tmp_path, {f"in/{number}.txt": f"say {number}"})
-    prepare_sets(tmp_path / "in", tmp_path / "out")
-    texts = [list(table(tmp_path / "out" / name / "text").values()) for name in SETS]
-    assert sum(map(len, texts)) == 40 and sum(len(set(own)) for own in texts) == 20
+    rows = (f"in/{n}.{suffix},say {n}\n" for n in range(20) for suffix in ("wav", "MP3"))
+    write_files(tmp_path, {"all.csv": "path,text\n" + "".join(rows)})
+    for source, count in ("all.csv", 40), ("in", 20):
+        prepare_sets(tmp_path / source, tmp_path / "out")
+        texts = [list(table(tmp_path / "out" / name / "text").values()) for name in SETS]
+        assert sum(map(len, texts)) == count and sum(len(set(own)) for own in texts) == 20
+    assert table(tmp_path / "out/train/wav.scp").items() <= {
+        (str(n), f"{tmp_path}/in/{n}.wav") for n in range(20)
+    }
 
 
 def numbered(folder, files, column="", cell=lambda number: ""):

@@ -220,8 +220,8 @@ class Recording:
                 "write `sph2pipe -f wav FILE |` in wav.scp)"
             )
         return AudioError(
-            f"the file is not audio in a known format ({self.location}; WAV, FLAC, MP3, Ogg, "
-            "Opus, M4A, AAC, MP4, WebM, MKV, WMA, AMR, AIFF and SPHERE are read)"
+            f"the file is not audio in a known format ({self.location}; convert it to WAV, FLAC, "
+            "MP3, Ogg, Opus, M4A, AAC, MP4, WebM, MKV, WMA, AMR, AIFF or SPHERE)"
         )
 
 

@@ -14,7 +14,7 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir.tables import Rejection, strict_table
-from speechlm.formats.listing import AUDIO_SUFFIXES, clip_name, files_below
+from speechlm.formats.listing import AUDIO_SUFFIXES, clip_name, files_below, suffix_rank
 from speechlm.formats.readers import subtitles
 from speechlm.formats.readers.classes import are_classes
 from speechlm.formats.readers.entries import Entry, as_id, common_folder, corpus_of
@@ -122,7 +122,7 @@ def _with_texts(
     named = ((clip_name(one.name), one) for one in _transcripts(clips, files))
     by_stem = ordered(chain(((clip_name(path), path) for (path,) in clips), named))
     unused: list[_Transcript] = []
-    used_folders = set()
+    used_folders, copies, example = set(), 0, ""
     for _, group in groupby(by_stem, key_of):
         items = [item for _, item in group]
         # A transcript is for the clips beside it; or for the only clip of its name, anywhere.
@@ -131,12 +131,19 @@ def _with_texts(
         found: dict[str, list[_Transcript]] = {place(clip): [] for clip in own_clips}
         for one in items[len(own_clips) :]:
             found.get(place(one.path), unused).append(one)
-        for clip in own_clips:
+        originals: dict[tuple, str] = {}
+        for clip in sorted(own_clips, key=suffix_rank):
             used_folders |= {dirname(one.path) for one in found[place(clip)] if one.line is None}
             utterances = _best_utterances(clip, found[place(clip)], rejected)
-            if utterances is None:
+            said = [text for _, text in utterances or () if text]
+            if said and (first := originals.setdefault((splitext(clip)[0], *said), clip)) != clip:
+                copies, example = copies + 1, example or f"{clip}, beside {basename(first)}"
+            elif utterances is None:
                 yield clip, None, AudioSource(clip)
-            yield from ((clip, text, audio) for audio, text in utterances or ())
+            else:
+                yield from ((clip, text, audio) for audio, text in utterances)
+    if copies:
+        logger.info(f"Not read, as they are copies in another format: {copies} such as {example}")
     for path, name, _, line in unused:
         reason = f"the transcript has no audio file ({path})"
         if line is not None:

@@ -16,7 +16,7 @@ from speechlm.formats.audio.locations import files_named, is_command, is_mixture
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import ORIGINALS_TABLE, known_modality
 from speechlm.formats.disk_table import DiskSet, DiskTable
-from speechlm.formats.listing import AUDIO_SUFFIXES
+from speechlm.formats.listing import AUDIO_SUFFIXES, suffix_rank
 from speechlm.formats.spool import Row, Spool, key_of, ordered, with_shared_key
 from speechlm.progress import counted
 from speechlm.storage import digest, file_digest
@@ -93,11 +93,7 @@ def _unmixed(clip: AudioSource) -> AudioSource:
 def _originals(locations: DiskSet) -> Iterator[tuple[str, str]]:
     """Of files that differ only in their suffix, each with the likeliest to be lossless."""
     parts = ((*os.path.splitext(location), location) for location in locations)
-    rows = (
-        (stem, AUDIO_SUFFIXES.index(suffix.lower()), location)
-        for stem, suffix, location in parts
-        if suffix.lower() in AUDIO_SUFFIXES
-    )
+    rows = ((stem, suffix_rank(at), at) for stem, end, at in parts if end.lower() in AUDIO_SUFFIXES)
     for _, own in groupby(with_shared_key(ordered(rows)), key_of):
         (*_, original), *copies = sorted(own)
         yield from ((copy, original) for *_, copy in copies)

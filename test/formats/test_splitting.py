@@ -59,6 +59,14 @@ def test_no_faulty_utterance_of_a_held_out_speaker_stays_in_training(tmp_path):
     assert sum("its speaker is in the test set" in row.reason for row in report.rejected) == 4
 
 
+@pytest.mark.parametrize("spellings", [("Ann {}", "ann_{}"), ("{}", "{}.0"), ("{}", "0{}")])
+def test_a_speaker_who_is_spelt_in_two_ways_stays_in_one_set(tmp_path, spellings):
+    keys = [f"{speaker}-{take}" for speaker in range(5) for take in range(2)]
+    source = kaldi_dir(tmp_path / "in", keys, lambda key: spellings[int(key[2])].format(key[0]))
+    prepare_sets(source, tmp_path / "out")
+    assert [len({key[0] for key in part}) for part in ids(tmp_path / "out")] == [3, 1, 1]
+
+
 def test_the_seed_alone_decides_the_split(tmp_path):
     source = kaldi_dir(tmp_path / "in", [f"u{n}" for n in range(40)])
     for name, seed in {"first": 0, "again": 0, "other": 1}.items():

@@ -728,3 +728,13 @@ def test_what_a_library_writes_privately_follows_the_umask(tmp_path, umask):
     finally:
         os.umask(before)
     assert (tmp_path / "model/model.safetensors").stat().st_mode & 0o777 == 0o666 & ~umask
+
+
+def test_labels_that_differ_only_in_spelling_are_named(workdir, caplog):
+    toy.tokenize(workdir, "data.mix=[tts]")
+    assert "two labels" not in caplog.text
+    speakers = dict(read_table(workdir / "data/train/utt2spk"))
+    name = speakers["u0000"]
+    write_table(workdir / "data/train/utt2spk", speakers | {"u0000": name.upper()})
+    toy.tokenize(workdir, "data.mix=[tts]")
+    assert f"train/utt2spk has {name!r}, and train {name.upper()!r}. tts takes" in caplog.text

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
@@ -51,6 +52,12 @@ def is_optional_audio(file_name: str, table: Mapping[str, str]) -> bool:
     """The same for a further clip, if at most half of the lines have one."""
     is_further = file_name != "wav.scp" and file_name.endswith(".scp")
     return is_further and 0 < 2 * sum(map(bool, table.values())) <= len(table)
+
+
+def plain_label(label: str) -> str:
+    """What `Ann Lee` and `ann_lee` have in common, or 7, 07 and pandas's 7.0."""
+    plain = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", label).casefold())
+    return number[1] if (number := re.fullmatch(r"0*([0-9]+)(\.0+)?", plain)) else plain
 
 
 def modality_of(file_name: str) -> Modality:

@@ -11,6 +11,7 @@ from pathlib import Path
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import is_absent
 from speechlm.formats.corpus import Corpus
+from speechlm.formats.datadir import plain_label
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.disk_table import DiskSet
 from speechlm.formats.prepare import preparing, require_utterances, write_corpora
@@ -201,7 +202,7 @@ def _speakers_are_words(corpus: Corpus, ids: DiskSet) -> bool:
 
 
 def _linked_speakers(rows: Spool) -> dict[str, str]:
-    """Speakers who share content count as one, who has the first of their names."""
+    """Speakers who share content, or are spelt alike, count as one, under their first name."""
     parents: dict[str, str] = {}
 
     def root(name: str) -> str:
@@ -209,7 +210,9 @@ def _linked_speakers(rows: Spool) -> dict[str, str]:
             parents[name] = name = parents.get(parent, parent)
         return name
 
-    for _, own in groupby(ordered(row[1:] for row in rows), key_of):
+    spellings = ordered((plain_label(name), name) for name in DiskSet.of(row[2] for row in rows))
+    contents = ordered(row[1:] for row in rows)
+    for _, own in chain(groupby(contents, key_of), groupby(spellings, key_of)):
         first, *others = sorted({root(speaker) for _, speaker in own})
         parents |= dict.fromkeys(others, first)
     return {name: root(name) for name in list(parents)}

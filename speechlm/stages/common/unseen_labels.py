@@ -1,14 +1,17 @@
 """A task that reads or writes labels, such as speakers, can be scored only on those it learns."""
 
+import logging
 from collections.abc import Iterator
 from itertools import chain
 
 from speechlm.errors import UserError
-from speechlm.formats.datadir import UNKNOWN_SPEAKER
+from speechlm.formats.datadir import UNKNOWN_SPEAKER, plain_label
 from speechlm.formats.datadir.sorted_table import SortedTable
 from speechlm.sequence.task import Part, Task
 from speechlm.stages.common.workspace import Workspace
 from speechlm.tokenizers.folder import load_tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 def require_seen_labels(workspace: Workspace) -> None:
@@ -18,6 +21,22 @@ def require_seen_labels(workspace: Workspace) -> None:
             if workspace.config.tokenizers[part.tokenizer].type == "label":
                 for uses in workspace.valid, workspace.test:
                     _check(workspace, task, part, [u.set_name for u in uses if u.task == task])
+                _tell_of_spellings(workspace, task, part)
+
+
+def _tell_of_spellings(workspace: Workspace, task: Task, part: Part) -> None:
+    """They are not joined, since `C` and `c` may be two chords."""
+    uses = workspace.train + workspace.valid + workspace.test
+    first: dict[str, tuple[str, str]] = {}
+    for name in dict.fromkeys(use.set_name for use in uses if use.task == task):
+        for label in sorted(set(_labels(workspace, name, part.table))):
+            other, place = first.setdefault(plain_label(label), (label, name))
+            if other != label:
+                logger.warning(
+                    f"{workspace.data / name / part.table} has {label!r}, and {place} {other!r}. "
+                    f"{task.name} takes them for two labels. If they are one, spell them alike."
+                )
+                return
 
 
 def _check(workspace: Workspace, task: Task, part: Part, sets: list[str]) -> None:

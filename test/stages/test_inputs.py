@@ -16,6 +16,7 @@ from speechlm.bin import validate
 from speechlm.config import load_config, save_config
 from speechlm.errors import UserError
 from speechlm.formats.audio.commands import CONSENT_VARIABLE
+from speechlm.formats.audio.locations import AudioSource, location_of
 from speechlm.formats.datadir import write_data_dir
 from speechlm.formats.datadir.tables import read_rejections, read_table, write_table
 from speechlm.stages import s2_validate
@@ -481,6 +482,20 @@ def test_conversations_may_all_share_a_voice_but_not_the_clip_that_is_asked_abou
     entry = "task: dialogue, train_set: chat, valid_set: held, test_sets: [held]"
     toy.tokenize(workdir, f"data.mix=[{{{entry}}}]")
     assert listed(workdir, "chat") == ["alone", "same"]
+
+
+def test_a_question_about_a_part_of_a_held_out_clip_is_not_trained_on(workdir):
+    held_out = read_table(workdir / "data/test/wav.scp")["u0000"]
+    own = read_table(workdir / "data/train/wav.scp")["u0000"]
+    parts = {"part": held_out, "own": own, "run": f"/bin/touch {workdir}/ran |"}
+    (workdir / "data/chat").mkdir()
+    with (workdir / "data/chat/dialogue.jsonl").open("w") as file:
+        for key, clip in parts.items():
+            turn = ["user", "audio", location_of(AudioSource(clip, 0.01, 0.1))]
+            row = {"example_id": key, "messages": [turn, ["assistant", "text", "red"]]}
+            file.write(json.dumps(row) + "\n")
+    toy.tokenize(workdir, "data.mix=[asr, {task: dialogue, train_set: chat}]")
+    assert listed(workdir, "chat") == ["part", "run"] and not (workdir / "ran").exists()
 
 
 def test_the_clip_of_a_held_out_conversation_is_not_trained_on_in_another_task(workdir):

@@ -9,7 +9,15 @@ from pathlib import Path
 from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.cutting import frame_range
 from speechlm.formats.audio.loading import inspect_audio
-from speechlm.formats.audio.locations import AudioSource, started_from, stream_of
+from speechlm.formats.audio.locations import (
+    AudioSource,
+    is_command,
+    is_mixture,
+    location_of,
+    source_of,
+    started_from,
+    stream_of,
+)
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.spool import Row, Spool, batched
 from speechlm.progress import counted
@@ -25,11 +33,11 @@ def measure_clips(
 ) -> Iterator[Row]:
     """From (id, line, source) to (id, source cut at its end, value for `.clips`, seconds)."""
     # A plain tuple is stored several times as fast as a named one.
-    clips = Spool((key, line, tuple(source)) for key, line, source in clips)
-    locations = DiskSet.of(source[0] for _, _, source in clips)
+    clips = Spool((key, line, tuple(source), _as_segment(source)) for key, line, source in clips)
+    locations = DiskSet.of((segment or source)[0] for _, _, source, segment in clips)
     infos = DiskTable(counted(_inspect_all(locations, jobs, root), label, len(locations), "files"))
-    for key, line, fields in clips:
-        source = AudioSource(*fields)
+    for key, line, fields, segment in clips:
+        source = AudioSource(*(segment or fields))
         try:
             if isinstance(info := infos[source.location], str):
                 raise AudioError(info)
@@ -38,10 +46,20 @@ def measure_clips(
         except AudioError as error:
             reject(key, line, str(error))
             continue
-        if source.end is not None and source.end > frames / rate:
+        if not segment and source.end is not None and source.end > frames / rate:
             fields = tuple(source._replace(end=frames / rate))
         channel = "" if source.channel is None or channels == 1 else f":{source.channel}"
         yield key, fields, f"{digest}{channel} {first} {last} {rate}", (last - first) / rate
+
+
+def _as_segment(source: AudioSource) -> tuple | None:
+    """A mixture that is only a part of a file is measured as one, so that overlaps are found."""
+    if not is_mixture(source.location) or source != AudioSource(source.location):
+        return None
+    part = source_of(source.location)
+    # A track is never run.
+    is_file = part.location.startswith("/") and not is_command(part.location)
+    return tuple(part) if is_file and location_of(part) == source.location else None
 
 
 def _inspect_all(locations: Collection[str], jobs: int, root: Path | None) -> Iterator[Row]:

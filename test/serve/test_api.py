@@ -150,7 +150,7 @@ HOUR_OF_SILENCE = upload(np.zeros(3601 * 1000, np.int16), 1000, "flac")
     ("call", "options", "status", "cause"),
     [
         (hear, {"file": ("a.wav", b"")}, 400, "is empty (a.wav)"),
-        (hear, {"file": ("ls |", b"no sound" * 99)}, 400, "known format (ls |; WAV"),
+        (hear, {"file": ("ls |", b"no sound" * 99)}, 400, "known format (ls |; convert it"),
         (hear, {"file": ("a.wav", upload(tone(440))[1][:999])}, 400, "cut off (a.wav)"),
         (hear, {"file": HOUR_OF_SILENCE}, 400, "60 minutes"),
         (hear, {"file": ("a.wav", bytes(3 << 20))}, 413, "limit of 1 MB"),

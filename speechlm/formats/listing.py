@@ -7,13 +7,14 @@ from pathlib import Path
 
 from speechlm.formats.spool import ordered
 
+UNREAD_SUFFIXES = ".avi", ".flv", ".mpg", ".wv", ".ape", ".shn"
+"""They count as clips, so that they are listed and not passed over in silence."""
 # Of copies of one clip, the earliest here is likeliest to be the best.
 AUDIO_SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", ".oga", ".aiff", ".aif", ".au"),
     *(".m4a", ".aac", ".wma", ".webm", ".mp4", ".amr", ".mka", ".mkv", ".mov"),
     *(".caf", ".w64", ".aifc", ".m4b", ".m4v", ".weba", ".wmv", ".3gp", ".3gpp"),
-    # These are not read, but must not be passed over in silence.
-    *(".avi", ".flv", ".mpg", ".wv", ".ape", ".shn"),
+    *UNREAD_SUFFIXES,
 )
 MANIFEST_NAME = re.compile(
     r"[^.].*\.(?P<format>jsonl?|ndjson|manifest|[ctp]sv|scp|parquet|tar|tgz)"

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import os
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import read_rejections
 from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import prepare
+from speechlm.formats.readers.detect import read_corpus
 
 
 @pytest.fixture
@@ -474,3 +476,23 @@ def test_no_recording_in_a_folder_is_passed_over_for_its_suffix(tmp_path):
     assert table(tmp_path / "out/text") == {"a": "one", "b": "two", "c": "three"}
     [(key, _, reason)] = report.rejected
     assert key == "c" and "not audio in a known format" in reason
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("film/a.mp4 wav/a.wav txt/a.txt", {"wav/a.wav": "txt/a.txt"}),
+        ("ann/a.wav bob/a.mp3 bob/a.txt", {"bob/a.mp3": "bob/a.txt"}),
+        ("film/a.flv wav/a.wav", {"wav/a.wav": None}),
+        ("a.wav a.mp3", {"a.wav": None, "a.mp3": None}),
+        ("a.wav a.mp3 a.wav.txt a.mp3.txt", {"a.wav": "a.wav.txt", "a.mp3": "a.mp3.txt"}),
+        ("x/a.wav x/a.txt y/a.mp3 y/a.txt", {"x/a.wav": "x/a.txt", "y/a.mp3": "y/a.txt"}),
+        ("x/a.wav x/a.mp3 x/a.txt y/a.wav y/a.txt", {"x/a.wav": "x/a.txt", "y/a.wav": "y/a.txt"}),
+    ],
+)
+def test_only_a_copy_in_another_format_is_left_unread(tmp_path, names, expected):
+    source = write_files(tmp_path / "in", {name: name for name in names.split()})
+    corpus = read_corpus(source)
+    paths = {key: os.path.relpath(corpus.location(key), source) for key in corpus.ids()}
+    assert {paths[key]: corpus.text(key) or None for key in paths} == expected
+    assert not corpus.rejected

@@ -49,7 +49,7 @@ def may_be_blank(file_name: str) -> bool:
 
 
 def is_optional_audio(file_name: str, table: Mapping[str, str]) -> bool:
-    """The same for a further clip, if at most half of the lines have one."""
+    """Whether a blank means "none" in a table of further clips: at most half its lines have one."""
     is_further = file_name != "wav.scp" and file_name.endswith(".scp")
     return is_further and 0 < 2 * sum(map(bool, table.values())) <= len(table)
 

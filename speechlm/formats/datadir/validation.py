@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 
 from speechlm.errors import UserError
@@ -155,9 +154,8 @@ class _Check:
             used = DiskSet.of(recording_of(segment) for _, segment in segments)
             self._write(name, ((key, locations[key]) for key in used))
         else:
-            rows = (
-                filter(itemgetter(1), index.rows) if is_optional_audio(name, index) else index.rows
-            )
+            is_optional = is_optional_audio(name, index)
+            rows = (row for row in index.rows if row[1] or not is_optional)
             clips = ((key, line, AudioSource(resolve(value))) for key, value, line in rows)
             usable = self._measure(name, clips, reject)
             self._write(name, _locations(usable))

@@ -12,7 +12,7 @@ from speechlm.formats.audio.locations import parts_of, shard_of
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import MARKS_TABLE, known_modality, may_be_blank
 from speechlm.formats.disk_table import DiskTable
-from speechlm.formats.listing import AUDIO_SUFFIXES
+from speechlm.formats.listing import AUDIO_SUFFIXES, UNREAD_SUFFIXES
 from speechlm.formats.spool import Spool
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,8 @@ _TEXT = re.compile(
     r"|response|caption|summary|description|context)s?(_(?!id$|lang|domain|type|len).+)?"
 )
 _LABEL = re.compile(r"(.+_)?(id|label|class|category|emotion|intent|gender|accents?|dialect)")
+# Beside the audio, such a film often has no sound.
+_PICTURES = re.compile(r"video|visual|(^|_)(lips?|mouth|faces?|roi)(_|$)")
 
 
 def as_text(value: Any) -> str:
@@ -117,7 +119,8 @@ def _by_word(names: list[str], rows: Spool) -> list[tuple[str, list[str]]]:
 def _table_name(word: str, table: Mapping[str, str]) -> str:
     if word == "src_text":  # The built-in translation tasks name it.
         return word
-    if _holds_audio(table) and word != "wav" and known_modality(f"{word}.scp"):
+    may_be_audio = word != "wav" and not _PICTURES.search(word) and known_modality(f"{word}.scp")
+    if may_be_audio and _holds_audio(table):
         return f"{word}.scp"
     kind, prefix = ("text", "text.") if _is_text(word, table.values()) else ("label", "utt2")
     name = prefix + word
@@ -138,7 +141,8 @@ def _names_audio(cell: str) -> bool:
 
 
 def _is_there(path: str) -> bool:
-    return bool(shard_of(path)) or (os.path.isabs(path) and os.path.isfile(path))
+    is_read = os.path.isabs(path) and not path.lower().endswith(UNREAD_SUFFIXES)
+    return bool(shard_of(path)) or (is_read and os.path.isfile(path))
 
 
 def is_prose(value: str) -> bool:

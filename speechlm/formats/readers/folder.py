@@ -4,8 +4,9 @@ import logging
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, count, groupby, repeat
+from itertools import chain, count, filterfalse, groupby, repeat
 from os.path import basename, dirname, splitext
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,13 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir.tables import Rejection, strict_table
-from speechlm.formats.listing import AUDIO_SUFFIXES, clip_name, files_below, suffix_rank
+from speechlm.formats.listing import (
+    AUDIO_SUFFIXES,
+    UNREAD_SUFFIXES,
+    clip_name,
+    files_below,
+    suffix_rank,
+)
 from speechlm.formats.readers import subtitles
 from speechlm.formats.readers.classes import are_classes
 from speechlm.formats.readers.entries import Entry, as_id, common_folder, corpus_of
@@ -125,31 +132,53 @@ def _with_texts(
     used_folders, copies, example = set(), 0, ""
     for _, group in groupby(by_stem, key_of):
         items = [item for _, item in group]
-        # A transcript is for the clips beside it; or for the only clip of its name, anywhere.
-        own_clips = [item for item in items if isinstance(item, str)]
-        place = dirname if len(own_clips) > 1 else lambda path: "anywhere"
-        found: dict[str, list[_Transcript]] = {place(clip): [] for clip in own_clips}
-        for one in items[len(own_clips) :]:
-            found.get(place(one.path), unused).append(one)
-        originals: dict[tuple, str] = {}
-        for clip in sorted(own_clips, key=suffix_rank):
-            used_folders |= {dirname(one.path) for one in found[place(clip)] if one.line is None}
-            utterances = _best_utterances(clip, found[place(clip)], rejected)
-            said = [text for _, text in utterances or () if text]
-            if said and (first := originals.setdefault((splitext(clip)[0], *said), clip)) != clip:
-                copies, example = copies + 1, example or f"{clip}, beside {basename(first)}"
-            elif utterances is None:
+        namesakes = [item for item in items if isinstance(item, str)]
+        matched = dict(_matched(namesakes, items[len(namesakes) :], unused))
+        for clip in filterfalse(matched.__contains__, namesakes):
+            copies, example = copies + 1, example or clip
+        for clip, found in matched.items():
+            used_folders |= {dirname(one.path) for one in found if one.line is None}
+            utterances = _best_utterances(clip, found, rejected)
+            if utterances is None:
                 yield clip, None, AudioSource(clip)
-            else:
-                yield from ((clip, text, audio) for audio, text in utterances)
+            yield from ((clip, text, audio) for audio, text in utterances or ())
     if copies:
-        logger.info(f"Not read, as they are copies in another format: {copies} such as {example}")
+        logger.info(f"Not read, as copies in another format: {copies} clip(s) such as {example}")
     for path, name, _, line in unused:
         reason = f"the transcript has no audio file ({path})"
         if line is not None:
             rejected.append(Rejection(name, basename(path), reason))
         elif dirname(path) in used_folders and not path.lower().endswith(_NO_TRANSCRIPTS):
             rejected.append(Rejection(as_id(basename(path)), basename(path), reason))
+
+
+def _matched(
+    clips: list[str], texts: list[_Transcript], unused: list[_Transcript]
+) -> Iterator[tuple[str, list[_Transcript]]]:
+    """Of one name, each clip that is no copy, with the transcripts that may be its own.
+
+    A transcript is for the clips beside it; or for the only clip of its name, anywhere.
+    """
+    clips = [clip for clip in clips if not clip.lower().endswith(UNREAD_SUFFIXES)] or clips
+    folders = {dirname(one.path) for one in texts}
+    is_one = len(clips) == 1 or (len(folders) == 1 and _are_copies(clips, texts))
+    places: dict[str, tuple[list, list]] = defaultdict(lambda: ([], []))
+    for clip in clips:
+        places["" if is_one else dirname(clip)][0].append(clip)
+    for one in texts:
+        places["" if is_one else dirname(one.path)][1].append(one)
+    for own, found in places.values():
+        if not own:
+            unused += found
+        elif _are_copies(own, found):
+            own = [min(own, key=lambda clip: (dirname(clip) not in folders, suffix_rank(clip)))]
+        yield from ((clip, found) for clip in own)
+
+
+def _are_copies(clips: list[str], texts: list[_Transcript]) -> bool:
+    """One in each format, and no transcript names its format, as `a.mp3.txt` does."""
+    is_shared = bool(texts) and not any(one.name.lower().endswith(AUDIO_SUFFIXES) for one in texts)
+    return is_shared and len(set(map(suffix_rank, clips))) == len(clips)
 
 
 def _best_utterances(

@@ -24,7 +24,7 @@ from speechlm.formats.spool import ordered
 from speechlm.text_files import note_input
 
 _SAME_TIME_SECONDS = 0.001
-_SAME_LENGTH_SECONDS = 0.5  # What Lhotse allows between a manifest and its audio.
+_SAME_LENGTH_SECONDS = 0.5
 
 
 def is_cuts(path: Path, record: Record) -> bool:

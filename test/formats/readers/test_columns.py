@@ -407,3 +407,10 @@ def test_a_table_of_no_known_kind_in_a_kaldi_directory_is_named(tmp_path, caplog
     write_files(kaldi_dir(tmp_path), files | {"utt2dur": "u1 0.1\n", "spk2utt": "ann u1 u2 u3\n"})
     read_corpus(tmp_path)
     assert "no kind of table: emotion.txt, text_spk1. To use" in caplog.text
+
+
+@pytest.mark.parametrize(("column", "film"), [("video_path", "a.mp4"), ("original", "a.avi")])
+def test_a_column_of_films_does_not_make_the_audio_unusable(prepared, tmp_path, column, film):
+    write_files(tmp_path, {film: "no sound"})
+    output = prepared(f"path,text,{column}\na,x,{film}\nb,y,{film}\n")
+    assert validate_dir(output).utterances == 2 and len(table(output / f"utt2{column}")) == 2

@@ -80,8 +80,9 @@ def shared_items(training: Iterable[Row], held_out: Iterable[Row]) -> tuple[dict
 
 
 def _overlap(span: Sequence, other: Sequence) -> bool:
-    (first, last, channel, _), (other_first, other_last, other_channel, _) = span, other
-    if span[-1] and other[-1]:
+    first, last, channel, is_among_several = span
+    other_first, other_last, other_channel, other_is_among_several = other
+    if is_among_several and other_is_among_several:
         return False
     # Neighbouring segments of one recording often share a little padding.
     common = min(last, other_last) - max(first, other_first)

@@ -11,8 +11,9 @@ from typing import Any
 from speechlm.formats.audio.locations import parts_of, shard_of
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import MARKS_TABLE, known_modality, may_be_blank
+from speechlm.formats.datadir.messages import names_clip
 from speechlm.formats.disk_table import DiskTable
-from speechlm.formats.listing import AUDIO_SUFFIXES, UNREAD_SUFFIXES
+from speechlm.formats.listing import UNREAD_SUFFIXES
 from speechlm.formats.spool import Spool
 
 logger = logging.getLogger(__name__)
@@ -137,7 +138,7 @@ def _holds_audio(table: Mapping[str, str]) -> bool:
 
 
 def _names_audio(cell: str) -> bool:
-    return all(path.lower().endswith(AUDIO_SUFFIXES) or shard_of(path) for path in parts_of(cell))
+    return all(map(names_clip, parts_of(cell)))
 
 
 def _is_there(path: str) -> bool:

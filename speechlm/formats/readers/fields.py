@@ -110,7 +110,11 @@ class _Row:
             elif as_text(value):  # Its name is missing, or is that of an earlier one.
                 numbered.append((f"{names[at]} {at + 1}", value))
         self.columns = cells_of(named + numbered)
-        self.nested = {name: value for name, value in named if isinstance(value, list | dict)}
+        self._named = named
+
+    def nested(self) -> dict[str, Any]:
+        """The columns that were lists or objects, as they were."""
+        return {n: v for n, v in self._named if isinstance(v, list | dict) and n in self.columns}
 
     def cell(self, field: str) -> str:
         value = self.values.get(field)
@@ -191,8 +195,8 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
                 entry.columns[name] = finder.find(value) or value
         if "channel" not in fields and row.cell("channel"):  # It is a label like any other.
             entry.columns[row.names["channel"]] = as_text(row.values.pop("channel"))
-        if row.nested and entry.asks:
-            entry.nested = {n: value for n, value in row.nested.items() if n in row.columns}
+        if (nested := row.nested()) and entry.asks:
+            entry.nested = nested
         try:
             entry.id = row.word("id")
             entry.text = None if row.values.get("text") is None else row.word("text")

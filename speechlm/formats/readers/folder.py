@@ -177,8 +177,10 @@ def _matched(
 
 def _are_copies(clips: list[str], texts: list[_Transcript]) -> bool:
     """One in each format, and no transcript names its format, as `a.mp3.txt` does."""
-    is_shared = bool(texts) and not any(one.name.lower().endswith(AUDIO_SUFFIXES) for one in texts)
-    return is_shared and len(set(map(suffix_rank, clips))) == len(clips)
+    if len(clips) < 2 or not texts:
+        return False
+    names_format = any(one.name.lower().endswith(AUDIO_SUFFIXES) for one in texts)
+    return not names_format and len(set(map(suffix_rank, clips))) == len(clips)
 
 
 def _best_utterances(

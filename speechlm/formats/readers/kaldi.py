@@ -26,7 +26,7 @@ from speechlm.text_files import note_input, read_lines
 logger = logging.getLogger(__name__)
 
 _COMPANIONS = re.compile(r"segments|(spk2(?!utt$)|reco2)\w+")
-_MAY_BE_TABLE = re.compile(r"(?!(spk2utt|(utt|reco)2(dur|num_\w+)|stm|ctm|text\.txt)$)\w+(\.txt)?")
+_MAY_BE_TABLE = re.compile(r"(?!(spk2utt|stm|ctm)$)\w+(\.txt)?")
 
 
 def is_kaldi_dir(directory: Path) -> bool:
@@ -59,8 +59,11 @@ def read_kaldi_dir(directory: Path, *, derived: bool = False, resolve: bool = Tr
             return derived
         return name in names or bool(_COMPANIONS.fullmatch(name))
 
-    others = REJECTED_FILE, "text.txt"
-    for path in paths_in(directory, lambda name: is_table(name) or name in others):
+    def is_wanted(name: str) -> bool:
+        return is_table(name) or name == REJECTED_FILE or bool(_MAY_BE_TABLE.fullmatch(name))
+
+    unread = []
+    for path in paths_in(directory, is_wanted):
         if path.name == DIALOGUE_FILE:
             corpus.add(read_dialogues(path))
         elif path.name == REJECTED_FILE:
@@ -69,21 +72,21 @@ def read_kaldi_dir(directory: Path, *, derived: bool = False, resolve: bool = Tr
             corpus.add(read_table_as("text", path))
         elif is_table(path.name):
             corpus.add(read_table_as(path.name, path, resolve=resolve))
+        elif path.is_file() and not DERIVED_TABLE.fullmatch(path.name):
+            unread.append(path)
     if "utt2spk" not in names and (directory / "spk2utt").is_file():
         corpus.add(_speakers_in(directory / "spk2utt"))
-    _name_unread_tables(directory, corpus)
+    _name_unread_tables(directory, unread, corpus)
     return corpus
 
 
-def _name_unread_tables(directory: Path, corpus: Corpus) -> None:
+def _name_unread_tables(directory: Path, unread: list[Path], corpus: Corpus) -> None:
     def begins_with_id(path: Path) -> bool:
         with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
             words = file.readline(1000).split()
             return len(words) > 1 and any(words[0] in table for table in corpus.tables.values())
         return False
 
-    others = paths_in(directory, lambda name: _MAY_BE_TABLE.fullmatch(name))
-    unread = (path for path in others if path.name not in corpus.tables and path.is_file())
     if names := [path.name for path in unread if begins_with_id(path)]:
         logger.warning(
             f"{directory}: not read, as the name gives no kind of table: {', '.join(names[:8])}. "

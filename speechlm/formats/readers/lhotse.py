@@ -32,7 +32,11 @@ def is_cuts(path: Path, record: Record) -> bool:
 
 
 def is_recordings(path: Path, record: Record) -> bool:
-    return "sources" in record and "sampling_rate" in record
+    return _is_recording(record)
+
+
+def _is_recording(value: Any) -> bool:
+    return isinstance(value, dict) and "sources" in value and "sampling_rate" in value
 
 
 def is_features(record: Record) -> bool:
@@ -174,7 +178,7 @@ def _describe(entry: Entry, span: Record, recording: Record | None, finder: Audi
     entry.language = scalar(span.get("language"), "language")
     others = {name: span.get(name) for name in ("gender", "alignment")} | (span.get("custom") or {})
     for name, value in others.items():
-        if isinstance(value, dict) and value.keys() >= {"sources", "sampling_rate"}:
+        if _is_recording(value):
             try:
                 others[name] = _further_clip(entry.audio, recording, others, name, finder)
             except AudioError as error:

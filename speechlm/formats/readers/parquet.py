@@ -88,6 +88,8 @@ class _Reader:
         self._embedded = {n: schema.names.index(n) for n in audio if holds_audio(schema.field(n))}
         # A conversation's paths are among its fields, as in JSON.
         self._audio = list(self._embedded) if self._is_chat else audio
+        self._optional = set(self._embedded).difference(() if is_chat else audio[:1])
+        """The clips that a row may lack."""
         self._turns = turn_columns(schema) if self._is_chat else []
         others = [field for field in schema if field.name not in self._embedded]
         said = {*self._turns, *filter(is_choice, content_columns(schema.names).values())}
@@ -99,7 +101,7 @@ class _Reader:
                 # A row without bytes names a file. Only then are they read, to find those rows.
                 is_read = _may_have_nulls(file.metadata, f"{name}.bytes")
                 self._columns.append(name if is_read else f"{name}.path")
-            elif self._is_chat or name != audio[0]:  # A row may have no such clip.
+            elif name in self._optional:
                 self._columns.append(name)
         # A second clip may be called `target`, as a transcript may.
         self._renamed = {
@@ -124,8 +126,7 @@ class _Reader:
         for column, number in reversed(self._embedded.items()):
             name, is_null = _name_of(record.get(column)), record.get(column, True) is None
             own = self._located(record.get(column), row, number)
-            may_lack = self._is_chat or column != self._audio[0]
-            record[column] = "" if is_null and may_lack else own
+            record[column] = "" if is_null and column in self._optional else own
         record |= {column: self._all_located(record[column], row, column) for column in self._turns}
         cells = json.loads(json.dumps(record, default=_as_string), parse_constant=json_constant)
         fault = None

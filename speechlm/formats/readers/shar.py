@@ -23,8 +23,7 @@ _FIELD = re.compile(r"(?!cuts\.)([^.]+)((\.[0-9]+)?\.jsonl(\.gz)?)")
 
 def is_field(path: Path, record: Record) -> bool:
     """Such a file may have been added later, so the cuts need not have its values."""
-    cuts = _cuts_of(path)
-    return cuts is not None and record.keys() - {path.name.partition(".")[0]} == {"cut_id"}
+    return record.keys() - {path.name.partition(".")[0]} == {"cut_id"} and bool(_cuts_of(path))
 
 
 def _cuts_of(path: Path) -> Path | None:

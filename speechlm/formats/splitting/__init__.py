@@ -70,10 +70,10 @@ def write_sets(
     if missing := [role for role in ("test", "valid") if role not in sets]:
         draw = _Draw(sets["train"], seed, source, len(missing), share_speakers)
         for role in missing:
-            ids, how = draw.take()
+            ids, faulty, how = draw.take()
             logger.info(f"Made the {role} set from the training data with seed {seed}: {how}.")
             sets[role], sets["train"] = sets["train"].select(ids), sets["train"].without(ids)
-            if faulty := draw.faulty_of_held_out():
+            if faulty:
                 sets["train"] = _without_faulty(sets["train"], faulty, role)
     write_corpora([(sets[role], output / role, role) for role in SETS])
 
@@ -126,8 +126,6 @@ class _Draw:
         self._left = Spool((key, twins.get(key, key), corpus.speaker(key)) for key in ids)
         """Rows of (id, group of twins, speaker)."""
         self._faulty = Spool((key, corpus.speaker(key)) for key in corpus.ids().difference(ids))
-        self._held_out: set[str] = set()
-        """The speakers of the last set, if it has them whole."""
         classes = [table] if (table := corpus.tables.get("utt2class")) else []
         self._how = "speakers are unknown, so utterances are drawn"
         self._has_speakers = any(speaker != key for key, _, speaker in self._left)
@@ -145,17 +143,14 @@ class _Draw:
             if len(groups := DiskSet.of(group for _, group in own)) > 1:
                 yield max(groups, key=self._rank)
 
-    def take(self) -> tuple[DiskSet, str]:
-        self._held_out = set()
-        ids, how = self._choose()
+    def take(self) -> tuple[DiskSet, list[str], str]:
+        """A set, the faulty utterances of the speakers that it has whole, and how it was drawn."""
+        ids, speakers, how = self._choose()
         self._left = Spool(row for row in self._left if row[0] not in ids)
         self._sets_left -= 1
-        return ids, how
+        return ids, [key for key, speaker in self._faulty if speaker in speakers], how
 
-    def faulty_of_held_out(self) -> list[str]:
-        return [key for key, speaker in self._faulty if speaker in self._held_out]
-
-    def _choose(self) -> tuple[DiskSet, str]:
+    def _choose(self) -> tuple[DiskSet, set[str], str]:
         how = self._how
         if self._has_speakers:
             linked = _linked_speakers(self._left)
@@ -166,15 +161,15 @@ class _Draw:
             rest = DiskSet.of(group for unit, _, group in units if unit != smallest)
             if len(rest) >= self._sets_left:
                 ids = self._drawn(units, order, keep_largest=True)
-                self._held_out = {name for key, _, name in self._left if key in ids}
-                return ids, f"all of {shown(sorted({name[:24] for name in self._held_out}))}"
+                speakers = {name for key, _, name in self._left if key in ids}
+                return ids, speakers, f"all of {shown(sorted({name[:24] for name in speakers}))}"
             how = "there is one speaker, who is in both"
             how = "the speakers share recordings, so they are in both" if linked else how
         units = ordered((group, key) for key, group, _ in self._left)
         free = Spool(row for row in units if row[0] not in self._pinned)
         if len(order := self._order(free)) <= self._sets_left:
             order = self._order(units)
-        return self._drawn(units, order, keep_largest=not self._has_speakers), how
+        return self._drawn(units, order, keep_largest=not self._has_speakers), set(), how
 
     def _order(self, units: Spool) -> Spool:
         """From sorted rows of (unit, id), rows of (rank, unit, size)."""

@@ -67,10 +67,10 @@ def _clips(corpus: Corpus, ids: DiskSet) -> Iterator[Row]:
         clip: AudioSource | AudioError
         if key in corpus.tables.get("segments", {}):
             clip = corpus.source(key)
+        elif audio:
+            clip = AudioSource(corpus.tables[audio].get(key, ""))
         else:
-            clip = (
-                AudioSource(corpus.tables[audio].get(key, "")) if audio else corpus.first_clip(key)
-            )
+            clip = corpus.first_clip(key)
         if isinstance(clip, AudioError):
             continue
         clip = _unmixed(clip)

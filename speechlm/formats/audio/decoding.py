@@ -140,7 +140,8 @@ class Recording:
         if sound is None:
             yield from self._demuxer(file, header.kind).blocks(self.rate, self.channels)
             return
-        name, position = _COMPRESSED.get(sound.format, header.kind), file.tell()
+        kind = "MP3" if sound.subtype.startswith("MPEG") else sound.format  # Also inside a WAV.
+        name, position = _COMPRESSED.get(kind, header.kind), file.tell()
         # Without a Xing frame, an MP3's length is guessed from the size of its first frame.
         is_stated = sound.frames < _UNKNOWN_FRAMES_FROM and (
             name != "mp3" or re.search(b"Xing|Info", header.head[:64])
@@ -149,7 +150,7 @@ class Recording:
         slack = 0 if _is_lossless(sound) else self.rate // 10
         is_misread = (sound.samplerate, sound.channels) != (self.rate, self.channels)
         counted = 0
-        if sound.format in _COMPRESSED:
+        if kind in _COMPRESSED:
             seconds, is_steady = self._demuxer(file, name).measure()
             counted = round(seconds * self.rate)
             padding = slack if name != "mp3" else _MP3_PADDING_FRAMES if is_stated else 0
@@ -189,12 +190,13 @@ class Recording:
         except soundfile.LibsndfileError as error:
             if is_cut_off:
                 raise self._cut_off() from error
-            if header.kind == "ogg":  # It may hold FLAC or Speex, or a video.
+            # They may hold Speex, AAC or IMA4, or a video.
+            if header.kind == "ogg" or (header.kind == "caf" and header.next_file() == header.size):
                 return None
             raise self._unreadable(header) from error
         if is_cut_off:
             raise self._cut_off() if sound.frames else self._no_samples()
-        if sound.format in ("RF64", "W64", "CAF", "AU"):
+        if sound.format in ("RF64", "W64", "AU"):
             for stated, found in _SHORTENED.findall(sound.extra_info):
                 if int(found) + 64 < int(stated) < 0x7FFF0000:
                     raise self._cut_off()
@@ -203,7 +205,7 @@ class Recording:
     def _demuxer(self, file: IO[bytes], name: str | None) -> "Demuxer":
         from speechlm.formats.audio.ffmpeg import Demuxer  # Loading FFmpeg takes a while.
 
-        if name not in ("wav", *_FOR_FFMPEG, *_COMPRESSED.values()):
+        if name not in ("wav", "caf", *_FOR_FFMPEG, *_COMPRESSED.values()):
             raise AudioError(f"files of different rates or channels were joined ({self.location})")
         return Demuxer(self.location, file, name)
 

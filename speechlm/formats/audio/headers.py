@@ -67,6 +67,8 @@ class Header:
         file, start, head = self._file, self._start, self.head
         if self.kind == "wav":
             self._parse_wav()
+        elif self.kind == "caf":
+            self._parse_caf()
         elif self.kind == "aiff" and (size := int.from_bytes(head[4:8])) < _PLACEHOLDER_FROM:
             self.end = start + size
         elif self.kind == "sphere" and b"sample_count" in head and b"shorten" not in head:
@@ -108,6 +110,17 @@ class Header:
                 self.end = None if is_open or self.is_unfinished else offset + size
                 return
             offset += size + size % 2
+
+    def _parse_caf(self) -> None:
+        """The table of its packets may follow the samples. An open length is negative."""
+        offset = self._start + 8
+        for _ in range(100):
+            chunk = _read(self._file, min(offset, self.size), 12)
+            if not (stated := re.match(rb"[a-z]{4}(\0.{7})", chunk, re.DOTALL)):
+                return
+            offset += 12 + int.from_bytes(stated[1])
+            if chunk[:4] in (b"data", b"pakt"):
+                self.end = offset
 
     def next_file(self) -> int:
         """Where another file begins, as `cat a b` leaves it; or else the size."""

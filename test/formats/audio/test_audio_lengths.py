@@ -37,6 +37,8 @@ CONTAINERS = {
     "mkv": ("matroska", "flac", {}),
     "wma": ("asf", "wmav2", {}),
     "oga": ("ogg", "flac", {}),
+    "ima4": ("caf", "adpcm_ima_qt", {}),
+    "alac_caf": ("caf", "alac", {}),
 }
 ID3V1 = b"TAG" + bytes(125)
 ID3V2 = b"ID3\3\0\0\0\0\1\0" + bytes(128)
@@ -59,7 +61,7 @@ def encode(kind, samples, rate=RATE, **options):
 
 
 def without_xing(mp3):
-    return mp3[re.search(rb"(?s)(?:Xing|Info).{100,}?(\xff[\xf3\xfb])", mp3).start(1) :]
+    return mp3[re.search(rb"(?s)(?:Xing|Info).{100,}?(\xff[\xe3\xf3\xfb])", mp3).start(1) :]
 
 
 def noise(seconds):
@@ -129,6 +131,23 @@ def test_mp3_without_a_xing_frame_is_read_to_its_end(save):
     assert inspect_audio(save(both)).frames / RATE == pytest.approx(4.1, abs=0.15)
 
 
+@pytest.mark.parametrize("mode", ["VARIABLE", "CONSTANT"])
+@pytest.mark.parametrize("rate", [8000, 44100])
+def test_mp3_inside_a_wav_is_read_to_its_end(save, mode, rate):
+    samples = np.concatenate([noise(0.5 * rate / RATE), np.zeros(2 * rate), tone(0.5, 700, rate)])
+    mp3 = without_xing(encode("mp3", samples, rate, bitrate_mode=mode, compression_level=0.1))
+    with av.open(io.BytesIO(mp3)) as source, av.open(wav := io.BytesIO(), "w", "wav") as target:
+        stream = target.add_stream_from_template(source.streams.audio[0])
+        for packet in filter(lambda one: one.size, source.demux()):
+            packet.stream = stream
+            target.mux(packet)
+    loaded = load_audio_file(save(wav.getvalue()), RATE)
+    assert 3 <= len(loaded) / RATE <= 3 + 3 * 1152 / rate
+    assert pitch(loaded[-RATE // 2 :]) == pytest.approx(700, abs=3)
+    with pytest.raises(AudioError, match="cut off"):
+        inspect_audio(save(wav.getvalue()[:-999]))
+
+
 @pytest.mark.parametrize("kind", [*KINDS, *CONTAINERS])
 def test_joined_files_are_read_one_after_the_other(save, kind):
     parts = encode(kind, tone(0.6, 300, RATE)), encode(kind, tone(1.4, 700, RATE))
@@ -182,7 +201,9 @@ def test_a_header_that_understates_the_data(save, kind, stated, understated):
         assert kind in ("aiff", "au") and "more than its header" in str(error)
 
 
-@pytest.mark.parametrize("kind", ["rf64", "caf", "au", "w64", "m4a", "webm", "mkv", "aac", "wma"])
+@pytest.mark.parametrize(
+    "kind", ["rf64", "caf", "ima4", "alac_caf", "au", "w64", "m4a", "webm", "mkv", "aac", "wma"]
+)
 def test_a_file_that_is_cut_off(save, kind):
     content = encode(kind, noise(2))
     with pytest.raises(AudioError, match=r"cut off|not audio"):

@@ -50,6 +50,12 @@ class DiskTable(Mapping[str, Any]):
         return _Values(self)
 
 
+def grouped(rows: Iterable[Row]) -> DiskTable:
+    """For each key, the list of its values in the order given."""
+    by_key = groupby(ordered(rows), key_of)
+    return DiskTable((key, [value for _, value in own]) for key, own in by_key)
+
+
 class DiskSet(KeysView[str]):
     """A table's keys. What the set operators make of it lies on the disk too."""
 

@@ -13,7 +13,7 @@ from operator import itemgetter
 from typing import Any
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import AudioSource, location_of, shard_of
+from speechlm.formats.audio.locations import AudioSource, location_of, parts_of, shard_of
 from speechlm.formats.datadir.choices import is_choice, with_choices
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.text_files import parse_json
@@ -115,11 +115,11 @@ def _has_parts(content: Any) -> bool:
 
 
 def names_clip(value: Any) -> bool:
-    """A path, also as the first of a list or as Hugging Face exports it."""
+    """A path or a mixture, also as the first of a list or as Hugging Face exports it."""
     value = value[0] if isinstance(value, list) and value else value
     value = value.get("path") if isinstance(value, Mapping) else value
-    name = value if isinstance(value, str) else ""
-    return name.lower().endswith(AUDIO_SUFFIXES) or shard_of(name) is not None
+    names = parts_of(value if isinstance(value, str) else "")
+    return all(name.lower().endswith(AUDIO_SUFFIXES) or shard_of(name) for name in names)
 
 
 def _triple(message: Any) -> Turn:

@@ -59,7 +59,7 @@ def question_in(cells: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
 
 def is_content(name: str, cell: str) -> bool:
     """Whether a cell is a text or a clip, and no label."""
-    is_clip = _names_audio(cell) and all(map(os.path.isabs, parts_of(cell)))
+    is_clip = names_clip(cell) and all(map(os.path.isabs, parts_of(cell)))
     return is_clip or _is_text(_word_of(name), [cell])
 
 
@@ -131,14 +131,10 @@ def _table_name(word: str, table: Mapping[str, str]) -> str:
 
 def _holds_audio(table: Mapping[str, str]) -> bool:
     """A file's name may be a mere note of where a clip came from."""
-    if not all(map(_names_audio, filter(None, table.values()))):
+    if not all(map(names_clip, filter(None, table.values()))):
         return False
     there = Counter(all(map(_is_there, parts_of(cell))) for cell in table.values() if cell)
     return there[True] > there[False]
-
-
-def _names_audio(cell: str) -> bool:
-    return all(map(names_clip, parts_of(cell)))
 
 
 def _is_there(path: str) -> bool:

@@ -41,10 +41,11 @@ def in_tars(manifest: Path, rows: Iterable[Cells]) -> Iterator[Cells]:
             row.pop("shard_id", None)
             if column := column_of("audio", names):
                 name = str(row[column])
-                stem = splitext(name)[0]
+                stem, suffix = splitext(name)
                 absent = AudioError(f"its shard does not hold it ({name!r}, shard {shard[:20]})")
-                found = clips.get(stem) or clips.get(_REPEAT.sub("", stem))
-                row[column] = found or fault or absent
+                found = clips.get(stem) or clips.get(_REPEAT.sub("", stem), [])
+                exact = [one for one in found if splitext(one[0])[1] == suffix] or found
+                row[column] = exact[-1][1] if exact else fault or absent
                 row |= {} if column_of("id", names) else {free_name("id"): stem}
             yield place, position, tuple(row), list(row.values())
 

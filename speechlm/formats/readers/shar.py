@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.formats.audio import AudioError
-from speechlm.formats.disk_table import DiskTable
+from speechlm.formats.disk_table import DiskTable, grouped
 from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.listing import paths_in
 from speechlm.formats.readers.json_manifest import first_record
@@ -56,23 +56,33 @@ def _filled(path: Path, number: str, fields: list[Path]) -> Iterator[tuple[int, 
         found, fault = audio_by_name(tar) if os.path.isfile(tar) else (DiskTable(), None)
         return found, fault or AudioError(f"its shard does not hold it ({tar})")
 
+    repeats: Counter[tuple[str, str]] = Counter()
+
+    def take(name: str, table: DiskTable, key: str) -> Any:
+        """Cuts that share an id get its values in turn, as Lhotse matches them by position."""
+        if len(own := table.get(key, [None])) == 1:
+            return own[0]
+        repeats[name, key] += 1
+        return next(iter(own[repeats[name, key] - 1 :]), None)
+
     values = dict(map(_values, fields))
     for line, cut in read_records(path):
         key, custom = str(cut.get("id")), cut.get("custom") or {}
         if isinstance(custom, dict):  # Or else it is reported as malformed.
-            cut["custom"] = custom | {name: own[key] for name, own in values.items() if key in own}
+            added = {name: take(name, own, key) for name, own in values.items() if key in own}
+            cut["custom"] = custom | {name: one for name, one in added.items() if one is not None}
             for name, recording in (custom | {"recording": cut.get("recording")}).items():
                 if name.isidentifier() and (source := _placeholder(recording)):
                     found, absent = clips(name)
-                    source |= {"type": "file", "source": found.get(key) or absent}
+                    _, location = take(f"{name}.tar", found, key) or (None, absent)
+                    source |= {"type": "file", "source": location}
                     cut["start"] = 0
         yield line, cut
 
 
 def _values(path: Path) -> tuple[str, DiskTable]:
     name = path.name.partition(".")[0]
-    rows = (row for _, row in read_records(path) if name in row)
-    return name, DiskTable((str(row.get("cut_id")), row[name]) for row in rows)
+    return name, grouped((str(row.get("cut_id")), row.get(name)) for _, row in read_records(path))
 
 
 def _placeholder(recording: Any) -> Record | None:

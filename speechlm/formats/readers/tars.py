@@ -21,7 +21,7 @@ from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.locations import TARS, in_shard
 from speechlm.formats.audio.shards import open_tar
 from speechlm.formats.datadir import ORIGINALS_TABLE
-from speechlm.formats.disk_table import DiskTable
+from speechlm.formats.disk_table import DiskTable, grouped
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.embedded import Kind, Sample, is_conversation, lost
 from speechlm.formats.spool import Row, Spool, key_of, ordered
@@ -159,9 +159,9 @@ def clips_in(path: Path) -> tuple[Spool, AudioError | None]:
 
 
 def audio_by_name(path: Path) -> tuple[DiskTable, AudioError | None]:
-    """As `clips_in`, by the names without their suffix."""
+    """As `clips_in`: for a name without its suffix, the list of such clips."""
     clips, fault = clips_in(path)
-    return DiskTable((splitext(name)[0], location) for name, location in clips), fault
+    return grouped((splitext(name)[0], (name, location)) for name, location in clips), fault
 
 
 def samples(path: Path) -> Iterator[Sample]:

@@ -1,5 +1,6 @@
 """A cut's custom fields, held against what Lhotse itself loads."""
 
+import json
 import logging
 
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 from sample_data import save_wav, table
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.loading import load_many
+from speechlm.formats.audio.loading import load_audio, load_many
+from speechlm.formats.audio.locations import source_of
+from speechlm.formats.datadir import DIALOGUE_FILE
 from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import read_rejections
 from speechlm.formats.datadir.validation import validate_dir
@@ -80,6 +83,33 @@ def test_a_recording_of_another_length_is_whole_and_one_of_the_same_follows_the_
     np.testing.assert_equal(heard(tmp_path / "out", "reply"), whole)
     spoken = {cut.id: cut.load_custom("clean")[0, 2000:6000] for cut in cuts}
     np.testing.assert_equal(heard(tmp_path / "out", "clean"), spoken)
+
+
+def test_a_question_is_about_a_second_recording_that_is_cut_to_a_part(tmp_path, cuts):
+    for cut in cuts:
+        cut.custom = {"audio2": cut.clean, "question": "Same?", "answer": "No"}
+    prepare(as_manifest(cuts, tmp_path / "corpus"), tmp_path / "out")
+    rows = (tmp_path / "out" / DIALOGUE_FILE).read_text().splitlines()
+    for cut, row in zip(cuts, map(json.loads, rows), strict=True):
+        clips = [content for _, modality, content in row["messages"] if modality == "audio"]
+        samples = [load_audio(source_of(clip), RATE) for clip in clips]
+        np.testing.assert_equal(samples, [cut.load_audio()[0], cut.load_custom("audio2")[0]])
+
+
+def test_cuts_that_share_an_id_in_a_shar_keep_their_own_audio(tmp_path, cuts):
+    from lhotse import SupervisionSegment
+
+    expected = {}
+    for cut in cuts:
+        halves = {f"{cut.id}-{half}": half / 2 for half in (0, 1)}
+        cut.supervisions = [
+            SupervisionSegment(key, cut.recording_id, start, 0.5, text="words")
+            for key, start in halves.items()
+        ]
+        expected |= zip(halves, np.split(cut.load_audio()[0], 2), strict=True)
+        cut.id = "same"
+    prepare(as_shar(cuts, tmp_path / "corpus"), tmp_path / "out")
+    np.testing.assert_equal(heard(tmp_path / "out", "wav"), expected)
 
 
 def test_a_lost_shard_of_a_field_is_listed_and_costs_only_that_field(tmp_path, cuts):

@@ -719,6 +719,18 @@ def test_channels_in_nemos_tars_may_count_from_one(tmp_path):
     )
 
 
+def test_files_in_nemos_tars_may_differ_in_their_suffix_alone(tmp_path):
+    names = dict(zip(KEYS, ["a.flac", "a.wav"], strict=False))
+    rows = json_lines(
+        {"id": key, "audio_filepath": name, "text": "hi", "shard_id": 0}
+        for key, name in names.items()
+    )
+    corpus = write_files(tmp_path / "a", {"tarred_audio_manifest.json": rows})
+    write_tar(corpus / "audio_0.tar", {name: flac(key) for key, name in names.items()})
+    prepare(corpus, tmp_path / "out")
+    np.testing.assert_equal(heard(tmp_path / "out"), {key: SAMPLES[key] for key in names})
+
+
 def test_shards_that_were_joined_may_each_count_from_zero(tmp_path):
     files = [
         (f"{number % 2}.{suffix}", content)

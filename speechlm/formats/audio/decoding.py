@@ -28,9 +28,10 @@ _BLOCK_VALUES = 1 << 20
 _UNKNOWN_FRAMES_FROM = 1 << 62
 _MP3_PADDING_FRAMES = 3 * 1152
 _FOR_FFMPEG = "mp4", "matroska", "aac", "asf", "amr"
+_FLOAT_GUID = bytes.fromhex("0300000000001000800000aa00389b71")
 _COMPRESSED = {"MP3": "mp3", "OGG": "ogg", "FLAC": "flac"}
 # How libsndfile logs a length that it had to shorten, where `Header` knows none.
-_SHORTENED = re.compile(r"^ *(?:riff|Riff size|Data Size|data) +: (\d+) \(should be (\d+)", re.M)
+_SHORTENED = re.compile(r"^ *(?:Riff size|Data Size|data) +: (\d+) \(should be (\d+)", re.M)
 
 
 def check_range(samples: np.ndarray, location: str) -> np.ndarray:
@@ -180,7 +181,9 @@ class Recording:
     def _open(self, file: IO[bytes], header: Header, stack: ExitStack) -> _Stream | None:
         """None if it is for FFmpeg."""
         is_cut_off = header.is_cut_off()
-        if header.kind in _FOR_FFMPEG and not is_cut_off:
+        # In a W64, libsndfile takes the floats of an extensible header for integers.
+        is_float = header.kind == "w64" and _FLOAT_GUID in header.head[:128]
+        if (header.kind in _FOR_FFMPEG or is_float) and not is_cut_off:
             return None
         file.seek(0)
         try:
@@ -196,7 +199,7 @@ class Recording:
             raise self._unreadable(header) from error
         if is_cut_off:
             raise self._cut_off() if sound.frames else self._no_samples()
-        if sound.format in ("RF64", "W64", "AU"):
+        if sound.format in ("RF64", "AU"):
             for stated, found in _SHORTENED.findall(sound.extra_info):
                 if int(found) + 64 < int(stated) < 0x7FFF0000:
                     raise self._cut_off()
@@ -205,7 +208,7 @@ class Recording:
     def _demuxer(self, file: IO[bytes], name: str | None) -> "Demuxer":
         from speechlm.formats.audio.ffmpeg import Demuxer  # Loading FFmpeg takes a while.
 
-        if name not in ("wav", "caf", *_FOR_FFMPEG, *_COMPRESSED.values()):
+        if name not in ("wav", "w64", "caf", *_FOR_FFMPEG, *_COMPRESSED.values()):
             raise AudioError(f"files of different rates or channels were joined ({self.location})")
         return Demuxer(self.location, file, name)
 
@@ -220,6 +223,11 @@ class Recording:
             return AudioError(
                 f"the SPHERE file is compressed with shorten ({self.location}; "
                 "write `sph2pipe -f wav FILE |` in wav.scp)"
+            )
+        if header.kind == "wav":
+            return AudioError(
+                f"the file is not audio in a known format ({self.location}: a WAV that is damaged, "
+                "or has a codec such as G.722 or G.726; convert it to PCM)"
             )
         return AudioError(
             f"the file is not audio in a known format ({self.location}; convert it to WAV, FLAC, "

@@ -69,6 +69,8 @@ class Header:
             self._parse_wav()
         elif self.kind == "caf":
             self._parse_caf()
+        elif self.kind == "w64" and head[22:24] == b"\0\0":  # Or else it is a placeholder.
+            self.end = start + int.from_bytes(head[16:22], "little")
         elif self.kind == "aiff" and (size := int.from_bytes(head[4:8])) < _PLACEHOLDER_FROM:
             self.end = start + size
         elif self.kind == "sphere" and b"sample_count" in head and b"shorten" not in head:

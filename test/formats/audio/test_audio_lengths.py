@@ -90,6 +90,18 @@ def test_a_sound_file_gives_the_samples_of_libsndfile(save, kind, tail):
     np.testing.assert_array_equal(load_audio_file(path, RATE), expected)
 
 
+def test_floats_in_a_w64_with_an_extensible_header(save):
+    samples = noise(0.5).astype("f4")
+    with av.open(file := io.BytesIO(), "w", "w64") as container:
+        stream = container.add_stream("pcm_f32le", RATE, layout="quad")
+        frame = av.AudioFrame.from_ndarray(samples.repeat(4)[None], "flt", "quad")
+        frame.sample_rate = RATE
+        container.mux(stream.encode(frame))
+    np.testing.assert_allclose(load_audio_file(save(file.getvalue()), RATE), samples, atol=1e-6)
+    with pytest.raises(AudioError, match="cut off"):
+        inspect_audio(save(file.getvalue()[:-1600]))
+
+
 def test_metadata_is_not_taken_for_samples_or_for_another_file(save):
     wav, flac = encode("wav", noise(0.5)), encode("flac", noise(0.5))
     picture = np.random.default_rng(1).bytes(40000)

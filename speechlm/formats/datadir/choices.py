@@ -23,14 +23,19 @@ def is_choice(name: str) -> bool:
 def with_choices(question: str, fields: Mapping[str, Any], answer: str) -> str:
     """They get letters only if the answer is one, so that an answer repeats what it was shown."""
     choices = _by_letter(fields)
-    if all(re.search(rf"(?<!\w){re.escape(one)}(?!\w)", question) for one in choices.values()):
-        return question
     lines, answer = list(choices.values()), answer.strip()
-    if answer not in lines and answer.isdigit():
+    mark = "" if answer in lines else answer.strip("().").upper()
+    is_letter, is_number = mark in choices, bool(mark) and answer.isdigit()
+    # "Male or female?" has the choices, but not what makes one of them B.
+    patterns = [rf"(?<!\w){re.escape(one)}(?!\w)" for one in lines]
+    if lines and (is_letter or is_number):
+        patterns.append(rf"(?i)(?<!\w){re.escape(mark)}\s*[-.,):\]]")
+    if all(re.search(pattern, question) for pattern in patterns):
+        return question
+    if is_number:
         raise UserError(
             f"the answer is a number, and none of the choices ({answer}; give its text)"
         )
-    is_letter = answer not in lines and answer.strip("().").upper() in choices
     if is_letter and not _HAS_LETTERS.match(lines[0]):
         lines = [f"{letter}. {choice}" for letter, choice in choices.items()]
     return "\n".join([question, *lines])

@@ -199,7 +199,9 @@ def test_every_part_of_a_prompt_is_asked(read, row, turns, answer):
         ({"choices": [2, 0], "answer": 0}, "\n2\n0"),
         ({"choices": "Ann | Bob", "answer": "Bob"}, "\nAnn | Bob"),
         ({"choices": ["Cy", "Di"], "answer": "Di"}, ""),
+        ({"choices": ["Di", "Cy"], "answer": "B"}, "\nA. Di\nB. Cy"),
         ({"choices": [], "answer": "Bob"}, ""),
+        ({"choices": [], "answer": 1}, ""),
     ],
 )
 @pytest.mark.parametrize("manner", ["audio.jsonl", "audios.jsonl", "audio.csv", "audio.parquet"])
@@ -215,8 +217,15 @@ def test_choices_follow_their_question(read, tmp_path, fields, shown, manner):
     assert read(json_lines([row]) if "jsonl" in manner else None, manner) == ([turns], [])
 
 
-def test_an_answer_that_counts_the_choices_is_listed(read):
-    rows = [{"question": "Who?", "choices": ["Ann", "Bob"], "answer": one} for one in ("Ann", 1)]
+@pytest.mark.parametrize(("asked", "answer"), [("(A) Ann (B) Bob", "B"), ("1. Ann 2. Bob", "2")])
+def test_choices_that_the_question_marks_are_not_repeated(read, asked, answer):
+    row = {"question": asked, "choices": ["Ann", "Bob"], "answer": answer}
+    assert read(json_lines([row])) == ([[("user", asked), ("assistant", answer)]], [])
+
+
+@pytest.mark.parametrize("asked", ["Who?", "Ann or Bob?"])
+def test_an_answer_that_counts_the_choices_is_listed(read, asked):
+    rows = [{"question": asked, "choices": ["Ann", "Bob"], "answer": one} for one in ("Ann", 1)]
     found, (reason,) = read(json_lines(rows))
     assert len(found) == 1 and "is a number, and none of the choices" in reason
 

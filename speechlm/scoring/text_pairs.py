@@ -24,8 +24,8 @@ class TextPairs:
     normalizer: str
     kinds: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     """By id, the kind of question."""
-    written: Sequence[str] = field(default=(), kw_only=True)
-    """The hypotheses before normalisation, for a metric that asks for them."""
+    written: "TextPairs | None" = field(default=None, kw_only=True)
+    """The same before normalisation, for a metric that asks for them."""
 
     @classmethod
     def normalized(

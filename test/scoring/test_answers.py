@@ -86,6 +86,31 @@ def test_the_letter_a_is_a_choice_like_any_other(work, form, accuracy):
     assert result["choice_accuracy"] == accuracy
 
 
+@pytest.mark.parametrize(
+    ("choices", "right", "wrong"),
+    [
+        (
+            "5|-5",
+            [
+                "It is 5.",
+                "It is -5.",
+            ],
+            ["-5", "5"],
+        ),
+        ("1|2|3/4", ["1", "2, I think", "in 3/4 time"], ["1.5", "2,000", "4/3"]),
+        ("C|C#", ["It is C.", "C\N{MUSIC SHARP SIGN}"], ["C#", "C"]),
+        ("Speaker A|Speaker B", ["Speaker A is", "Speaker B is the speaker"], ["A speaker", "B"]),
+        ("A minor|E minor", ["It is in A minor", "E minor, a sad key"], ["B minor", "minor"]),
+        ("(A) dog|(B) cat", ["A. dog", "So: (B) cat"], ["dog", "cat"]),
+        ("A dog|a cat", ["It is the dog", "Cat"], ["A cat", "a"]),
+    ],
+)
+def test_signs_decimals_and_letters_tell_choices_apart(work, choices, right, wrong):
+    kinds = ["right"] * len(right) + ["wrong"] * len(wrong)
+    result = scored(work, choices.split("|") * 2, right + wrong, kinds, ["choice_accuracy"])
+    assert [one["choice_accuracy"] for one in result["kinds"].values()] == [100, 0]
+
+
 def test_without_a_normalizer_articles_count(work):
     scored(work, ["the cat"], ["cat"])
     result = work.score(normalizer="none")["qa/test"]

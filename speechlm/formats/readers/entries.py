@@ -25,6 +25,7 @@ from speechlm.formats.datadir.messages import Turn, content_fields, names_clip, 
 from speechlm.formats.datadir.tables import Rejection, conflict_reason, unique_rows
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.readers.columns import column_tables
+from speechlm.formats.readers.diarization import per_recording
 from speechlm.formats.readers.field_names import chosen_field
 from speechlm.formats.readers.repeats import told_apart
 from speechlm.formats.spool import Row, Spool, key_of, ordered
@@ -200,6 +201,8 @@ def _tables(rows: Spool, used: set[str], file_ids: FileIds) -> dict[str, Mapping
         tables["text"] = table
     if used:
         tables["utt2spk"] = DiskTable((key, as_id(entry.speaker) or key) for key, entry in kept())
+    if "speaker" in used and "segments" in tables:
+        tables["utt2spk"] = per_recording(tables["utt2spk"], tables["segments"])
     if "language" in used:
         tables["utt2lang"] = DiskTable((key, as_id(entry.language)) for key, entry in kept())
     if "columns" in used:

@@ -20,7 +20,8 @@ _NAMES = {
     "text_normalized tgt_text",
     "text_file": "text_filepath",
     "id": "utt_id utterance_id id key uid utt segment_id",
-    "speaker": "speaker speaker_id spk spk_id client_id speaker_name",
+    "speaker": "speaker speaker_id spk spk_id client_id speaker_name spkr spkr_id talker "
+    "talker_id actor actor_id participant_id reader_id",
     "language": "lang language locale",
     "start": "offset start start_time begin begin_time",
     "end": "end end_time stop",

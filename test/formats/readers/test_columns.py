@@ -414,3 +414,30 @@ def test_a_column_of_films_does_not_make_the_audio_unusable(prepared, tmp_path, 
     write_files(tmp_path, {film: "no sound"})
     output = prepared(f"path,text,{column}\na,x,{film}\nb,y,{film}\n")
     assert validate_dir(output).utterances == 2 and len(table(output / f"utt2{column}")) == 2
+
+
+@pytest.mark.parametrize("form", ["SPEAKER_{:02}", "spk_{}", "Speaker {}"])
+@pytest.mark.parametrize(
+    ("numbers", "people"),
+    [
+        ({"a": [0, 1, 0], "b": [0, 1, 2], "c": [1]}, 6),
+        ({"a": [0, 1], "b": [0, 2], "c": [0, 3]}, 4),  # A host and guests.
+        ({"a": [1, 2], "b": [1, 2]}, 4),
+        ({"a": [1, 2], "b": [2], "c": [2]}, 2),
+        ({"a": [0, 0], "b": [0]}, 1),
+    ],
+)
+def test_a_diarizers_numbers_count_within_their_recording(prepared, form, numbers, people):
+    rows = [
+        {"audio": name, "start": at / 50, "duration": 0.02, "text": "hi", "spk": form.format(one)}
+        for name, own in numbers.items()
+        for at, one in enumerate(own)
+    ]
+    speakers = table(prepared(json_lines(rows)) / "utt2spk")
+    assert len(speakers) == len(rows) and len(set(speakers.values())) == people
+
+
+@pytest.mark.parametrize("name", ["ActorID", "SpkrID", "Participant_ID", "talker"])
+def test_the_speaker_has_other_names_in_other_fields_of_research(prepared, name):
+    output = prepared(f"path,text,{name}\na,x,1001\nb,y,1002\n")
+    assert table(output / "utt2spk") == {"a": "1001", "b": "1002"}

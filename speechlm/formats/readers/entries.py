@@ -36,6 +36,7 @@ _NO_SPEAKER = {"N/A", "n/a", "#N/A", "<NA>", "None", "null", "NULL", "nan", "NaN
 _UNTRANSCRIBED = "ignore_time_segment_in_scoring"  # NIST's mark, as in TED-LIUM.
 # A cell that begins with - or = is taken for a formula.
 _SPREADSHEET_ERRORS = {"#NAME?", "#VALUE!", "#REF!", "#N/A", "#ERROR!", "#DIV/0!", "#NUM!"}
+_BYTES = re.compile(r"""b('[ -&(-~]*'|"[ !#-~]*")""")
 _FURTHER_CLIP = re.compile(r"(?i)(audio|wav|clip)(_?(path|file\w*?))?[_ ]?[1-9b](_path)?")
 
 FileIds = Callable[[], DiskTable]
@@ -127,6 +128,8 @@ def _marked_fault(entry: Entry) -> str:
         return f"the corpus marks it as not transcribed ({_UNTRANSCRIBED})"
     if entry.text in _SPREADSHEET_ERRORS:
         return f"a spreadsheet saved an error as its transcript ({entry.text}; type it as text)"
+    if entry.text and _BYTES.fullmatch(entry.text):
+        return f"its transcript is printed as Python's bytes ({entry.text:.40}; decode it first)"
     if (mark := entry.columns.get("_skipme", "")).lower() not in ("", "false", "0", "0.0"):
         return f"the corpus marks it to be skipped (_skipme is {mark[:60]!r})"  # As NeMo does.
     return ""

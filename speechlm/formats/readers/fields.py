@@ -31,6 +31,8 @@ _NAME_THE_TIMES = (
 )
 # Qwen3-ASR's manifests begin each transcript as the model does.
 _QWEN_PREFIX = re.compile(r"(language (None|(?P<language>[^<]{1,40})))?<asr_text>")
+_WHISPER_START = re.compile(r"<\|(startoftranscript|\d+\.\d\d)\|>")
+_PATH = re.compile(r"\S*[\d/\\]\S*")
 _FATES = {
     "audio": "wav.scp",
     "text": "text",
@@ -60,6 +62,11 @@ class AudioFinder:
             return self._resolver.find(name)
         found = (self._resolver.find(name + suffix) for suffix in (*AUDIO_SUFFIXES, ""))
         return next((path for path in found if path and not os.path.isdir(path)), None)
+
+    def names_text_file(self, cell: str) -> bool:
+        """Someone may also say "notes.txt"."""
+        has_suffix = cell.lower().endswith((".txt", ".lab"))
+        return has_suffix and bool(_PATH.fullmatch(cell) or self._resolver.find(cell))
 
     def read(self, name: str) -> str:
         """A text file that the manifest names."""
@@ -201,16 +208,29 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
             entry.id = row.word("id")
             entry.text = None if row.values.get("text") is None else row.word("text")
             entry.speaker, entry.language = as_speaker(row.word("speaker")), row.word("language")
-            if prefix := _QWEN_PREFIX.match(entry.text or ""):
-                entry.text = prefix.string[prefix.end() :]
-                entry.language = entry.language or prefix["language"] or ""
+            if entry.text and "audio" in fields and finder.names_text_file(name := entry.text):
+                entry.text = None  # If the file is missing, its name is no reference.
+                entry.text = finder.read(name)
             if not entry.text and (name := row.word("text_file")):
                 entry.text = finder.read(name)
+            if entry.text:
+                entry.text, language = _without_marks(entry.text)
+                entry.language = entry.language or language
             if "audio" in fields and (row.word("audio") or not entry.asks):
                 entry.audio = _audio(row, finder, divided)
         except UserError as error:
             entry.fault = str(error)
         yield entry
+
+
+def _without_marks(text: str) -> tuple[str, str]:
+    """A transcript without what a model or Excel wrote around its words; and its language."""
+    language = ""
+    if prefix := _QWEN_PREFIX.match(text):
+        text, language = text[prefix.end() :], prefix["language"] or ""
+    elif _WHISPER_START.match(text):
+        text = re.sub(r"<\|[\w.]+\|>", " ", text)
+    return text.replace("_x000D_", " "), language
 
 
 def _audio(row: _Row, finder: AudioFinder, divided: Container[str]) -> AudioSource:

@@ -1,7 +1,6 @@
 """A folder of recordings, with their transcripts in text files, subtitles or lists."""
 
 import logging
-import math
 import os
 import re
 from collections import defaultdict
@@ -14,7 +13,7 @@ from typing import NamedTuple
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir.tables import Rejection, strict_table
+from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.listing import (
     AUDIO_SUFFIXES,
     UNREAD_SUFFIXES,
@@ -26,6 +25,7 @@ from speechlm.formats.readers import subtitles
 from speechlm.formats.readers.classes import are_classes
 from speechlm.formats.readers.entries import Entry, as_id, common_folder, corpus_of
 from speechlm.formats.readers.names import role_of
+from speechlm.formats.readers.transcript_files import fault_of, read_list, words_in
 from speechlm.formats.spool import Spool, key_of, ordered
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_text
 
@@ -37,13 +37,6 @@ _LISTS = ".trans.txt", "transcripts.txt", "transcriptions.txt", "transcript.txt"
 _NO_TRANSCRIPTS = "readme.txt", "license.txt", "licence.txt", ".original.txt"
 # As in talk.en-US.vtt and Zoom's talk.transcript.vtt, which are for talk.mp4.
 _LANGUAGE = re.compile(r"\.([a-z]{2,3}([-_]\w+)*|transcript)$", re.IGNORECASE)
-_TIMED = re.compile(
-    r"\s*[\[(]?\d{1,2}:\d\d\b"
-    r"|.{1,40}(\s\s|\t|[\[(])\d{1,2}(:\d\d){1,2}[\])]?:?\s*$"  # After a speaker's name.
-    r'|\s*("?\d[\d.,E+]{0,20}"?[\s,;]{1,20}){2}"?[^\W\d]'  # As in HTK's and Festival's alignments.
-)
-# It begins with its first and last sample, at 16 kHz.
-_TIMIT = re.compile(r"\d{1,6} (\d{4,7}) (\D.*)")
 # Folders of several speakers each, as TIMIT's dialects are.
 _GROUP = re.compile(r"dr[1-8]|(fe)?males?|(wo)?m[ae]n|boys?|girls?", re.IGNORECASE)
 
@@ -64,24 +57,10 @@ class _Transcript(NamedTuple):
         text = read_text(path := Path(self.path), MAX_LINE_CHARACTERS)
         if subtitles.holds_cues(path, text):
             return subtitles.read_subtitles(path, text, clip, rejected)
-        if line := _first_timed_line(text):
-            reason = (
-                f"the transcript has times that are not read ({path}:{line}; remove them, or "
-                "save it as .srt, .vtt or Audacity's labels)"
-            )
+        if reason := fault_of(path, text):
             rejected.append(Rejection(as_id(splitext(basename(clip))[0]), path.name, reason))
             return [(AudioSource(clip), None)]
-        timit = _TIMIT.fullmatch(text.strip())
-        if timit and math.isclose(int(timit[1]) / 16000, subtitles.seconds_of(clip), rel_tol=0.2):
-            text = timit[2]
-        return [(AudioSource(clip), text)]
-
-
-def _first_timed_line(text: str) -> int | None:
-    """Its number, if a third of the lines have times: they would be learnt as words."""
-    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-    timed = [number for number, line in lines.items() if _TIMED.match(line)]
-    return timed[0] if len(timed) > 1 and 3 * len(timed) >= len(lines) else None
+        return [(AudioSource(clip), words_in(text, clip))]
 
 
 def read_folders(folders: list[Path], skip: Callable[[str], bool]) -> Corpus:
@@ -113,7 +92,7 @@ def _transcripts(clips: Spool, files: Spool) -> Iterator[_Transcript]:
     for (path,) in files:
         name = basename(path)
         if name.lower().endswith(_LISTS) and splitext(name)[0].casefold() not in stems:
-            for key, line in strict_table(Path(path)).items():
+            for key, line in read_list(Path(path)).items():
                 yield _Transcript(path, key, 0, line)
         elif suffix := next(filter(name.lower().endswith, _TEXT_SUFFIXES), None):
             name = name[: -len(suffix)]

@@ -303,6 +303,26 @@ def test_qwens_prefix_gives_the_language_and_is_no_part_of_the_transcript(prepar
     assert table(output / "utt2lang") == {"a": "German", "b": "", "c": ""}
 
 
+@pytest.mark.parametrize("header", ["audio,text\n", ""])
+def test_a_transcripts_cell_may_name_its_file(prepared, tmp_path, header):
+    write_files(tmp_path, {"texts/a.txt": "so it is\n", "b b.lab": "or not"})
+    output = prepared(f"{header}a.wav,texts/a.txt\nb.wav,b b.lab\nc.wav,notes.txt\n")
+    assert table(output / "text") == {"a": "so it is", "b": "or not", "c": "notes.txt"}
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        ("<|0.00|> So it<|1.20|><|1.20|> is.<|2.00|>", "So it is."),
+        ("<|startoftranscript|><|en|><|notimestamps|>So.<|endoftext|>", "So."),
+        ("So_x000D_\nit is_x000D_", "So it is"),
+        ("type <|en|> first", "type <|en|> first"),
+    ],
+)
+def test_whispers_tokens_and_excels_line_ends_are_no_words(prepared, cell, words):
+    assert table(prepared(json_lines([{"audio": "a.wav", "text": cell}])) / "text") == {"a": words}
+
+
 @pytest.mark.parametrize("cells", ["wav,1", "audio,text"])
 def test_a_row_is_not_taken_for_the_header_by_its_cells(tmp_path, cells):
     rows = "".join(f"{name}.wav,{cells}\n" for name in "abc")
@@ -366,6 +386,8 @@ def test_ends_without_starts_that_divide_a_recording_stop(prepared):
         ({"text": float("nan")}, "missing from text"),
         ({"text": "#NAME?"}, "a spreadsheet saved an error"),
         ({"_skipme": "wrong language"}, "_skipme is 'wrong language'"),
+        ({"text": str("café".encode())}, "printed as Python's bytes"),
+        ({"text": "texts/a.txt"}, "the transcript's file does not exist"),
         ({"_skipme": True}, "to be skipped"),
     ],
 )

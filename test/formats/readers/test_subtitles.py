@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import soundfile
-from sample_data import write_files
+from sample_data import save_wav, tone, write_files
 
 from speechlm.bin import prepare
 from speechlm.errors import UserError
@@ -190,6 +190,40 @@ def test_times_of_another_kind_are_listed_and_never_become_words(tmp_path, name,
 def test_numbers_stay_unless_they_count_the_clips_samples(tmp_path, text, words):
     expected = {"a": words or " ".join(text.split()), "b": "plain"}
     assert texts_of(tmp_path, "a.TXT", text) == (expected, [])
+
+
+@pytest.mark.parametrize(
+    ("stem", "text", "words"),
+    [
+        ("00001", "Text:  SO IT IS\nConf:  4\n\nWORD START END\nSO 0.10 0.20\n", "SO IT IS"),
+        ("00001", "Text: a word", "Text: a word"),
+        ("a", "a.wav\tso it is", "so it is"),
+        ("p225_001", "p225_001 so it is", "so it is"),
+        ("123456", "123456", "123456"),
+        ("B52", "B52 bombers", "B52 bombers"),
+        ("forward", "forward march", "forward march"),
+    ],
+)
+def test_a_text_files_labels_and_its_clips_name_are_no_words(tmp_path, stem, text, words):
+    save_wav(tmp_path / f"{stem}.wav", tone())
+    corpus = read_corpus(write_files(tmp_path, {f"{stem}.txt": text}))
+    assert dict(corpus.tables["text"]) == {stem: words}
+
+
+def test_rtf_under_the_name_of_plain_text_is_listed(tmp_path):
+    texts, (listed,) = texts_of(tmp_path, "a.txt", r"{\rtf1\ansi so it is}")
+    assert texts == {"b": "plain"} and listed.id == "a" and "is RTF" in listed.reason
+
+
+@pytest.mark.parametrize("line", ["{}\tso it is\tHappy", "{}\tann\tso", "{} 0.0 0.1 so it is"])
+def test_a_list_with_further_columns_stops(tmp_path, line):
+    for name in "ab":
+        save_wav(tmp_path / f"{name}.wav", tone())
+    write_files(tmp_path, {"transcripts.txt": "\n".join(map(line.format, "ab"))})
+    with pytest.raises(UserError, match=r"transcripts\.txt has further columns"):
+        read_corpus(tmp_path)
+    write_files(tmp_path, {"transcripts.txt": "a\tso\tit\tis\nb\t1.5 2.5 litres"})
+    assert dict(read_corpus(tmp_path).tables["text"]) == {"a": "so it is", "b": "1.5 2.5 litres"}
 
 
 def test_a_cue_within_another_stays_in_its_segment(prepared):

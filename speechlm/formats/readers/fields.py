@@ -13,13 +13,20 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.audio.locations import Resolver, is_command, is_url, shard_of
 from speechlm.formats.datadir import MARKS_TABLE
+from speechlm.formats.datadir.messages import names_clip
 from speechlm.formats.disk_table import DiskSet
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.channels import counted_from_zero, names_no_channels, parse_channel
-from speechlm.formats.readers.columns import as_text, cells_of, log_fates
+from speechlm.formats.readers.columns import as_text, cells_of, is_prose, log_fates
 from speechlm.formats.readers.entries import Entry, as_speaker
-from speechlm.formats.readers.field_names import match_fields, may_be_start, time_in_other_units
-from speechlm.formats.readers.times import HOW_TO_CONVERT, seconds
+from speechlm.formats.readers.field_names import (
+    chosen_field,
+    column_of,
+    match_fields,
+    may_be_start,
+    time_in_other_units,
+)
+from speechlm.formats.readers.times import HOW_TO_CONVERT, plain_name, seconds
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_text
 
@@ -144,6 +151,8 @@ def entries_of(cells: Iterable[Cells]) -> Iterator[Entry]:
         timelike.update(name for name in names if time_in_other_units(name) or may_be_start(name))
     present = set(fields.values())
     _require_read_times(spool, fields, timelike)
+    if "audio" in present and "text" in present:
+        _require_words(spool)
     if "channel" in present and names_no_channels(_Row(row).cell("channel") for row in spool):
         present.remove("channel")
     fates = {n: _FATES.get(f, "segments, for parts") for n, f in fields.items() if f in present}
@@ -152,6 +161,30 @@ def entries_of(cells: Iterable[Cells]) -> Iterator[Entry]:
         logger.info("None is named like a transcript. If one is that, pass `--column text=NAME`.")
     entries = _entries(spool, present)
     return counted_from_zero(entries) if "channel" in present else entries
+
+
+def _require_words(spool: Spool) -> None:
+    """`target` may be a second clip, and `sentence` or `words` a number beside the transcript."""
+
+    def texts() -> Iterator[_Row]:
+        return (row for row in map(_Row, spool) if row.cell("text"))
+
+    row = next(texts(), None)
+    if row is None or plain_name(name := row.names["text"]) == "text" or chosen_field(name):
+        return
+    place = f"{row.manifest}:{row.position}"
+    if all(names_clip(one.cell("text")) for one in texts()):
+        raise UserError(
+            f"{place}: {name!r} would be the transcript, but it names clips. To keep them as "
+            f"a second audio table, pass `--column other={name}`."
+        )
+    rivals = [one for one in row.columns if one.lower() == "utterance" or column_of("text", [one])]
+    rivals = [one for one in rivals if is_prose(row.columns[one])]
+    if rivals and all(one.cell("text").isdigit() for one in texts()):
+        raise UserError(
+            f"{place}: {name!r} would be the transcript, but it holds only numbers. Say which is, "
+            f"as with `--column text={rivals[0]}`."
+        )
 
 
 def _require_read_times(spool: Spool, fields: dict[str, str], timelike: set[str]) -> None:

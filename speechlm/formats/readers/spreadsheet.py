@@ -98,6 +98,8 @@ def find_header(path: Path) -> _Header | None:
             if delimiter == "|" and len(rest) == 2:
                 names = _three_columns(path, has_suffix)
                 return (delimiter, names, 0) if names else None
+            if rest[0].lower().endswith(AUDIO_SUFFIXES):  # Pairs of clips.
+                return None
             if len(rest) == 1 or (delimiter in ",;" and f'{delimiter}"' in line):
                 return delimiter, ("audio", "text"), 0
     return None
@@ -151,6 +153,7 @@ class _Sheet:
         for number, line in islice(read_raw_lines(self._path), max(self._header - 1, 0)):
             if _AUDIO_NAME.search(line) and line[0] != "#" and self._is_row(line):
                 raise self._error(number, "this row is above the header. Move it below.")
+        self._refuse_padding()
         named = max(column for column, name in enumerate(self._names) if name) + 1
         times = [column for field, column in self._fields.items() if field in TIMES]
         names, width = self._names, 0
@@ -161,6 +164,10 @@ class _Sheet:
                 continue
             if not any(cells) or tuple(cells) == self._names or line.strip() == "```":
                 continue
+            if self._is_other_header(cells):
+                raise self._error(
+                    number, "this header differs from the first. Keep each table in its own file."
+                )
             if self._is_totals(cells):
                 logger.info(f"{self._path}:{number}: a row of totals is skipped.")
                 continue
@@ -180,6 +187,22 @@ class _Sheet:
                 if self._delimiter != "," and column < len(cells) and "." not in cells[column]:
                     cells[column] = cells[column].replace(",", ".")
             yield str(self._path), number, names, cells
+
+    def _refuse_padding(self) -> None:
+        """A spreadsheet parts such lines at their commas, and saves as many in each."""
+        head = list(islice(read_lines(self._path), _ROWS_TO_TELL_BY))
+        for sign in ",;" if self._delimiter == "|" else "":
+            padded = [number for number, line in head if line.endswith(sign)]
+            is_even = len({line.count(sign) for _, line in head}) == 1
+            if is_even and 2 * len(padded) > len(head) > 2:
+                cause = f"a spreadsheet has padded the rows with {sign!r}, which would become text."
+                raise self._error(padded[0], f"{cause} Remove those, or use the original file.")
+
+    def _is_other_header(self, cells: list[str]) -> bool:
+        """Of tables that were joined with `cat`."""
+        if self._names[self._fields["audio"]] not in cells or not self._header:
+            return False
+        return len(set(cells) & set(self._names) - {""}) > 1 and not self._has_audio(cells)
 
     def _units_in(self, cells: list[str], times: list[int]) -> dict[int, str]:
         """By column, if this is a row of units."""

@@ -323,6 +323,44 @@ def test_whispers_tokens_and_excels_line_ends_are_no_words(prepared, cell, words
     assert table(prepared(json_lines([{"audio": "a.wav", "text": cell}])) / "text") == {"a": words}
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("audio,text,spk\na,x,ann\naudio,spk,text\nb,bob,y", ":3: this header differs"),
+        ("audio,spk,text\na,ann,x\naudio,text\nb,y", ":3: this header differs"),
+        ("a|x,,\nb|x, y, z\nc|x, y,", ":1: a spreadsheet has padded the rows with ','"),
+        ("audio|text;\na|x;\nb|x; y", ":1: a spreadsheet has padded the rows with ';'"),
+        ("source,target\na.wav,b.wav", ":2: 'target' .* names clips.*other=target"),
+        ("a.wav,b.wav\nb.wav,c.wav", ":1: .* needs a header row"),
+        ("audio,sentence,transcript\na,1,so it is", ":2: .* only numbers.*text=transcript"),
+        ("audio,words,Utterance\na,3,so it is", ":2: .* only numbers.*text=Utterance"),
+    ],
+)
+def test_a_table_whose_transcripts_would_be_something_else_stops(prepared, content, message):
+    with pytest.raises(UserError, match=f"manifest{message}"):
+        prepared(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("audio,text,kind\na,text,audio\nb,b.wav,x", ["text", "b.wav"]),
+        ("a|x,\nb|x, y,\nc|x", ["x,", "x, y,", "x"]),
+        ("audio,text,normalized_text\na,123,one two three", ["123"]),
+        ("audio,target,note\na,7,it is loud", ["7"]),
+    ],
+)
+def test_transcripts_that_only_look_like_something_else_are_kept(prepared, content, texts):
+    assert list(table(prepared(content) / "text").values()) == texts
+
+
+def test_a_target_that_names_clips_can_be_kept_as_audio(tmp_path):
+    clips = [save_wav(tmp_path / f"{name}.wav", tone()) for name in "ab"]
+    manifest = write_files(tmp_path, {"pairs.csv": "source,target\na.wav,b.wav"}) / "pairs.csv"
+    speechlm("prepare", manifest, tmp_path / "out", "--column", "other=target")
+    assert table(tmp_path / "out/target.scp") == {"a": str(clips[1])}
+
+
 @pytest.mark.parametrize("cells", ["wav,1", "audio,text"])
 def test_a_row_is_not_taken_for_the_header_by_its_cells(tmp_path, cells):
     rows = "".join(f"{name}.wav,{cells}\n" for name in "abc")

@@ -235,14 +235,17 @@ def parse_row(row: Mapping[str, Any]) -> list[Turn]:
     """A list of messages, or a question with its answer; either with `audios` and `system`."""
     fields = {kind: row[name] for kind, name in content_fields(row).items()}
     _refuse_unsupported(row)
-    if isinstance(custom := row.get("custom"), Mapping) and custom.get("_skipme"):
-        raise UserError("the corpus marks it to be skipped (_skipme)")  # As NeMo does.
+    if reason := why_skipped(row):
+        raise UserError(reason)
     audios = fields.get("audios") or []
     audios = [_clip(one) for one in (audios if isinstance(audios, list) else [audios])]
     messages = _exchange(fields, len(audios)) if "question" in fields else fields.get("messages")
     messages = _as_list(messages)
     if isinstance(messages, list) and all(isinstance(one, list) for one in messages):
         return parse_messages(messages)  # ESPnet's other fields are only labels.
+    for name in "kto_tag", *["label"] * ("messages" in fields):  # Data for preference training.
+        if str(row.get(name)).lower() == "false":
+            raise UserError(f"`{name}` marks its answer as bad (if it does not, rename that field)")
     turns = parse_messages(messages, audios)
     if fields.get("system") and turns[0][0] != "system":
         turns = parse_messages([{"role": "system", "content": fields["system"]}]) + turns
@@ -250,6 +253,14 @@ def parse_row(row: Mapping[str, Any]) -> list[Turn]:
     if not any(not isinstance(content, str) or content.strip() for content in answers):
         raise UserError("the conversation has no answer (add a turn of the assistant)")
     return turns
+
+
+def why_skipped(row: Mapping[str, Any]) -> str:
+    """By NeMo's mark, if it has one."""
+    custom = row["custom"] if isinstance(row.get("custom"), Mapping) else {}
+    mark = str(row.get("_skipme") or custom.get("_skipme") or "")
+    is_marked = mark.lower() not in ("", "false", "0", "0.0")
+    return f"the corpus marks it to be skipped (_skipme is {mark[:60]!r})" if is_marked else ""
 
 
 def _as_list(messages: Any) -> Any:
@@ -288,5 +299,10 @@ def _text(value: Any) -> str:
         raise UserError(
             f"a question or an answer is not text ({value!s:.100}; write it as one text, "
             "or give each its own row)"
+        )
+    if names_clip(value) and len(value.split()) == 1:
+        raise UserError(
+            f"a clip's path would be taken for a question or an answer ({value:.100}; call that "
+            "field `audio`, or write `messages` with an audio part)"
         )
     return "" if value is None else str(value)

@@ -21,7 +21,13 @@ from speechlm.formats.audio.locations import (
 )
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE, MARKS_TABLE, format_segment
-from speechlm.formats.datadir.messages import Turn, content_fields, names_clip, parse_row
+from speechlm.formats.datadir.messages import (
+    Turn,
+    content_fields,
+    names_clip,
+    parse_row,
+    why_skipped,
+)
 from speechlm.formats.datadir.tables import Rejection, conflict_reason, unique_rows
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.readers.columns import column_tables
@@ -130,9 +136,7 @@ def _marked_fault(entry: Entry) -> str:
         return f"a spreadsheet saved an error as its transcript ({entry.text}; type it as text)"
     if entry.text and _BYTES.fullmatch(entry.text):
         return f"its transcript is printed as Python's bytes ({entry.text:.40}; decode it first)"
-    if (mark := entry.columns.get("_skipme", "")).lower() not in ("", "false", "0", "0.0"):
-        return f"the corpus marks it to be skipped (_skipme is {mark[:60]!r})"  # As NeMo does.
-    return ""
+    return why_skipped(entry.columns) if entry.columns else ""
 
 
 def _dialogues(rows: Spool, rejected: list[Rejection]) -> Iterator[tuple[str, list[Turn]]]:

@@ -462,6 +462,31 @@ def test_a_request_has_no_marks_and_names_its_clips_as_it_likes():
         parse_messages(said(("user", [{"type": "input_audio", "input_audio": {"data": "/a.wav"}}])))
 
 
+@pytest.mark.parametrize(
+    ("name", "bad", "good", "cause"),
+    [
+        ("kto_tag", False, True, "marks its answer as bad"),
+        ("label", False, 0, "marks its answer as bad"),
+        ("_skipme", "noise", 0, "to be skipped"),
+    ],
+)
+def test_a_conversation_that_is_marked_as_bad_is_not_learnt(read, name, bad, good, cause):
+    answers = {"Bob": bad, "Ann": good}
+    rows = [
+        {"messages": said(("user", "Who?"), ("assistant", one)), name: mark}
+        for one, mark in answers.items()
+    ]
+    found, (reason,) = read(json_lines(rows))
+    assert found == [[("user", "Who?"), ("assistant", "Ann")]] and cause in reason
+
+
+@pytest.mark.parametrize("name", ["input", "instruction", "output"])
+def test_a_clips_path_is_not_learnt_as_text(read, name):
+    row = {"instruction": "Name it", "input": "", "output": "It is a.wav"}
+    found, (reason,) = read(json_lines([row, row | {name: "a.wav"}]))
+    assert len(found) == 1 and "a clip's path would be taken for" in reason
+
+
 @pytest.mark.parametrize("name", ["audio2", "audio_b", "wav_path_2"])
 def test_a_question_is_about_each_numbered_clip_of_its_row(read, choose, tmp_path, name):
     row = {name: "b.wav", "audio": "a.wav", "question": "Same?", "answer": "No"}

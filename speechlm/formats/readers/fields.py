@@ -27,6 +27,7 @@ from speechlm.formats.readers.field_names import (
     time_in_other_units,
 )
 from speechlm.formats.readers.times import HOW_TO_CONVERT, plain_name, seconds
+from speechlm.formats.readers.transcript_files import words_in
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_text
 
@@ -79,7 +80,7 @@ class AudioFinder:
         """A text file that the manifest names."""
         if not ((path := self._resolver.find(name)) and os.path.isfile(path)):
             raise UserError(f"the transcript's file does not exist ({name})")
-        return read_text(Path(path), MAX_LINE_CHARACTERS)
+        return words_in(Path(path), read_text(Path(path), MAX_LINE_CHARACTERS))
 
     def locate(self, name: str) -> str:
         """The file's absolute path, or where it was expected. URLs and commands stay."""

@@ -25,7 +25,7 @@ from speechlm.formats.readers import subtitles
 from speechlm.formats.readers.classes import are_classes
 from speechlm.formats.readers.entries import Entry, as_id, common_folder, corpus_of
 from speechlm.formats.readers.names import role_of
-from speechlm.formats.readers.transcript_files import fault_of, read_list, words_in
+from speechlm.formats.readers.transcript_files import read_list, without_sample_numbers, words_in
 from speechlm.formats.spool import Spool, key_of, ordered
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_text
 
@@ -57,10 +57,11 @@ class _Transcript(NamedTuple):
         text = read_text(path := Path(self.path), MAX_LINE_CHARACTERS)
         if subtitles.holds_cues(path, text):
             return subtitles.read_subtitles(path, text, clip, rejected)
-        if reason := fault_of(path, text):
-            rejected.append(Rejection(as_id(splitext(basename(clip))[0]), path.name, reason))
+        try:
+            return [(AudioSource(clip), without_sample_numbers(words_in(path, text), clip))]
+        except UserError as error:
+            rejected.append(Rejection(as_id(splitext(basename(clip))[0]), path.name, str(error)))
             return [(AudioSource(clip), None)]
-        return [(AudioSource(clip), words_in(text, clip))]
 
 
 def read_folders(folders: list[Path], skip: Callable[[str], bool]) -> Corpus:

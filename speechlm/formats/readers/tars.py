@@ -24,6 +24,7 @@ from speechlm.formats.datadir import ORIGINALS_TABLE
 from speechlm.formats.disk_table import DiskTable, grouped
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.embedded import Kind, Sample, is_conversation, lost
+from speechlm.formats.readers.transcript_files import words_in
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.storage import digest
 from speechlm.text_files import BAD_GZIP, MAX_LINE_CHARACTERS, note_input, parse_json
@@ -252,8 +253,10 @@ def _cells(files: list[Member], stem: str, unread: set[str]) -> dict[str, Any]:
             unread.add(f"*.{name}")
             continue
         own = parse_json(text, file.name) if name.endswith("json") else None
-        if not isinstance(own, dict):
-            own = {"text" if name in _TRANSCRIPTS else name.removesuffix(".txt"): text}
+        if name in _TRANSCRIPTS:  # A further one, such as an alignment, is only a column.
+            own = {"text": text if "text" in cells else words_in(Path(file.name), text)}
+        elif not isinstance(own, dict):
+            own = {name.removesuffix(".txt"): text}
         for column, value in own.items():
             if cells.setdefault(column, value) != value:
                 cells[f"{name}_{column}"] = value

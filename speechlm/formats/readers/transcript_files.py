@@ -3,12 +3,12 @@
 import math
 import re
 from collections.abc import Mapping
-from os.path import basename, splitext
 from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import strict_table
-from speechlm.formats.readers.subtitles import seconds_of
+from speechlm.formats.listing import AUDIO_SUFFIXES, clip_name
+from speechlm.formats.readers.subtitles import holds_cues, plain_text, seconds_of
 
 _TIMED = re.compile(
     r"\s*[\[(]?\d{1,2}:\d\d\b"
@@ -21,33 +21,37 @@ _LRS = re.compile(r"Text: (.*)\nConf: ")
 _TWO_TIMES = re.compile(r"\d+\.\d+\s+\d+\.\d+\s")
 
 
-def fault_of(path: Path, text: str) -> str:
-    """Markup, or times on a third of the lines, would be learnt as words."""
+def words_in(path: Path, text: str) -> str:
+    """Of the file `path`, without the labels of LRS2 and LRS3, and without its clip's name."""
+    if holds_cues(path, text):
+        return plain_text(path, text)
+    if lrs := _LRS.match(text):
+        return lrs[1]
+    _refuse_markup(path, text)
+    first, *rest = text.split(None, 1) or [""]
+    # A name such as 7, B52 or forward may be the first word that is said.
+    is_id = len(first) > 5 and any(map(str.isdigit, first))
+    is_name = first.lower().endswith(AUDIO_SUFFIXES) or is_id
+    return rest[0] if rest and is_name and clip_name(first) == clip_name(path.stem) else text
+
+
+def _refuse_markup(path: Path, text: str) -> None:
+    """It would be learnt as words, as would times on a third of the lines."""
     if text.startswith("{\\rtf"):
-        return f"the transcript is RTF ({path}; save it as plain text)"
+        raise UserError(f"the transcript is RTF ({path}; save it as plain text)")
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     timed = [number for number, line in lines.items() if _TIMED.match(line)]
     if len(timed) > 1 and 3 * len(timed) >= len(lines):
-        return (
+        raise UserError(
             f"the transcript has times that are not read ({path}:{timed[0]}; remove them, or "
             "save it as .srt, .vtt or Audacity's labels)"
         )
-    return ""
 
 
-def words_in(text: str, clip: str) -> str:
-    """Without what TIMIT, LRS2 and LRS3 put around them, and without the clip's name."""
-    if timit := _TIMIT.fullmatch(text.strip()):
-        is_length = math.isclose(int(timit[1]) / 16000, seconds_of(clip), rel_tol=0.2)
-        return timit[2] if is_length else text
-    if lrs := _LRS.match(text):
-        return lrs[1]
-    first, *rest = text.split(None, 1) or [""]
-    stem = splitext(basename(clip))[0]
-    # A name such as 7, B52 or forward may be the first word that is said.
-    is_id = len(stem) > 5 and any(map(str.isdigit, stem))
-    is_name = first == basename(clip) or (first == stem and is_id)
-    return rest[0] if is_name and rest else text
+def without_sample_numbers(text: str, clip: str) -> str:
+    timit = _TIMIT.fullmatch(text.strip())
+    is_length = timit and math.isclose(int(timit[1]) / 16000, seconds_of(clip), rel_tol=0.2)
+    return timit[2] if timit and is_length else text
 
 
 def read_list(path: Path) -> Mapping[str, str]:

@@ -29,6 +29,7 @@ from speechlm.formats.datadir.tables import read_rejections
 from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import prepare
 from speechlm.formats.readers import parquet as parquet_reader
+from speechlm.formats.readers.detect import read_corpus
 from speechlm.formats.splitting import prepare_sets
 from speechlm.stages import s4_tokenize
 from speechlm.stages.common import pipeline
@@ -729,6 +730,25 @@ def test_files_in_nemos_tars_may_differ_in_their_suffix_alone(tmp_path):
     write_tar(corpus / "audio_0.tar", {name: flac(key) for key, name in names.items()})
     prepare(corpus, tmp_path / "out")
     np.testing.assert_equal(heard(tmp_path / "out"), {key: SAMPLES[key] for key in names})
+
+
+@pytest.mark.parametrize("in_tar", [True, False])
+def test_a_text_files_times_and_labels_are_no_words_outside_a_folder_either(tmp_path, in_tar):
+    texts = {
+        "a.txt": "Text:  so it is\nConf:  3\n",
+        "b.txt": "1\n00:00:00,000 --> 00:00:00,100\nso it is\n",
+        "c.lab": "0 1250000 sil\n1250000 2000000 sh\n",
+    }
+    clips = {f"{name[0]}.flac": flac(KEYS[0]) for name in texts}
+    if in_tar:
+        source = tmp_path / "a.tar"
+        write_tar(source, clips | {name: text.encode() for name, text in texts.items()})
+    else:
+        rows = [{"id": name[0], "audio": name[0], "text_filepath": name} for name in texts]
+        source = write_files(tmp_path / "in", clips | texts | {"a.jsonl": json_lines(rows)})
+    corpus = read_corpus(source)
+    assert dict(corpus.tables["text"]) == {"a": "so it is", "b": "so it is"}
+    assert [(one.id, "c.lab:1" in one.reason) for one in corpus.rejected] == [("c", True)]
 
 
 def test_shards_that_were_joined_may_each_count_from_zero(tmp_path):

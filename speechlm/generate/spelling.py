@@ -44,7 +44,9 @@ def encode_text(tokenizer: Tokenizer, text: str) -> np.ndarray:
 
 
 def _bare(text: str, marks: str = SENTENCE_MARKS) -> str:
-    return " ".join(word.strip(marks) for word in text.split())
+    """The first sign of -5 and .5 is read aloud."""
+    words = (word.rstrip(marks) for word in text.split())
+    return " ".join(re.sub(rf"^((?![-.]\d)[{re.escape(marks)}])+", "", word) for word in words)
 
 
 def known_words(tokenizer: Tokenizer) -> list[str]:

@@ -33,8 +33,9 @@ def seconds(value: Any, name: str) -> float | None:
         return None
     total, parts = 0.0, str(value).split(":", 2)
     try:
-        for part in parts:
-            total = 60 * total + float(part)
+        for number, part in enumerate(map(float, parts)):
+            # The 500 of 0:01:500 may be milliseconds.
+            total = 60 * total + (math.nan if number and part > 60 else part)
     except ValueError:
         total = math.nan
     if not abs(total) < 1e12:

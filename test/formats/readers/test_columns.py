@@ -361,6 +361,12 @@ def test_a_target_that_names_clips_can_be_kept_as_audio(tmp_path):
     assert table(tmp_path / "out/target.scp") == {"a": str(clips[1])}
 
 
+def test_milliseconds_after_a_colon_are_not_taken_for_seconds(prepared):
+    output = prepared("id,audio,start,end,text\na,a,0:00,0:00:100,x\nb,b,0:00,0:00:00.1,y")
+    ((key, _, reason),) = validate_dir(output).rejected
+    assert key == "a" and "not in seconds" in reason
+
+
 @pytest.mark.parametrize("cells", ["wav,1", "audio,text"])
 def test_a_row_is_not_taken_for_the_header_by_its_cells(tmp_path, cells):
     rows = "".join(f"{name}.wav,{cells}\n" for name in "abc")

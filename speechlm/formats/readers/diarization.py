@@ -18,8 +18,8 @@ _NUMBERED = re.compile(r"(?:speaker|spk)_([0-9]{1,2})", re.IGNORECASE)
 def per_recording(speakers: Mapping[str, str], segments: Mapping[str, str]) -> Mapping[str, str]:
     """With its recording before each such name, if they are counted anew in each recording.
 
-    They are if most recordings have the first number, and one has all. A corpus that numbers its
-    people throughout has more of them than any one recording.
+    They are if half the recordings have the first number, and one has most numbers: a filter may
+    have dropped some. A corpus that numbers its people throughout has many more than any recording.
     """
     numbers = DiskTable(
         (key, (segments[key].split()[0], int(match[1])))
@@ -32,7 +32,8 @@ def per_recording(speakers: Mapping[str, str], segments: Mapping[str, str]) -> M
     )
     everyone = frozenset().union(*casts)
     with_first = sum(count for cast, count in casts.items() if min(everyone) in cast)
-    if not (everyone in casts and len(everyone) > 1 and 2 * with_first > casts.total() > 1):
+    largest = max(map(len, casts), default=0)
+    if not (2 * largest > len(everyone) > 1 and 2 * with_first >= casts.total() > 1):
         return speakers
     logger.info(
         "The speakers are numbered anew in each recording, so each gets its recording's id before "

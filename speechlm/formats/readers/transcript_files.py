@@ -17,7 +17,7 @@ _TIMED = re.compile(
 )
 # It begins with its first and last sample, at 16 kHz.
 _TIMIT = re.compile(r"\d{1,6} (\d{4,7}) (\D.*)")
-_LRS = re.compile(r"Text: (.*)\nConf: ")
+_LRS = re.compile(r"Text:\s(.*)\nConf:\s")
 _TWO_TIMES = re.compile(r"\d+\.\d+\s+\d+\.\d+\s")
 
 

@@ -488,6 +488,8 @@ def test_a_column_of_films_does_not_make_the_audio_unusable(prepared, tmp_path, 
     [
         ({"a": [0, 1, 0], "b": [0, 1, 2], "c": [1]}, 6),
         ({"a": [0, 1], "b": [0, 2], "c": [0, 3]}, 4),  # A host and guests.
+        ({"a": [0, 1, 3], "b": [0, 2]}, 5),  # Some were filtered out.
+        ({"a": [1], "b": [2]}, 2),
         ({"a": [1, 2], "b": [1, 2]}, 4),
         ({"a": [1, 2], "b": [2], "c": [2]}, 2),
         ({"a": [0, 0], "b": [0]}, 1),

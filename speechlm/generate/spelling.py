@@ -45,8 +45,8 @@ def encode_text(tokenizer: Tokenizer, text: str) -> np.ndarray:
 
 def _bare(text: str, marks: str = SENTENCE_MARKS) -> str:
     """The first sign of -5 and .5 is read aloud."""
-    words = (word.rstrip(marks) for word in text.split())
-    return " ".join(re.sub(rf"^((?![-.]\d)[{re.escape(marks)}])+", "", word) for word in words)
+    leading = re.compile(rf"^((?![-.]\d)[{re.escape(marks)}])+")
+    return " ".join(leading.sub("", word.rstrip(marks)) for word in text.split())
 
 
 def known_words(tokenizer: Tokenizer) -> list[str]:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import groupby
 
+from speechlm.formats.datadir import recording_of
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.spool import key_of, ordered
 
@@ -22,7 +23,7 @@ def per_recording(speakers: Mapping[str, str], segments: Mapping[str, str]) -> M
     have dropped some. A corpus that numbers its people throughout has many more than any recording.
     """
     numbers = DiskTable(
-        (key, (segments[key].split()[0], int(match[1])))
+        (key, (recording_of(segments[key]), int(match[1])))
         for key, name in speakers.items()
         if (match := _NUMBERED.fullmatch(name)) and name != key and key in segments
     )

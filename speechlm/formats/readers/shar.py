@@ -69,7 +69,7 @@ def _filled(path: Path, number: str, fields: list[Path]) -> Iterator[tuple[int, 
     for line, cut in read_records(path):
         key, custom = str(cut.get("id")), cut.get("custom") or {}
         if isinstance(custom, dict):  # Or else it is reported as malformed.
-            added = {name: take(name, own, key) for name, own in values.items() if key in own}
+            added = {name: take(name, own, key) for name, own in values.items()}
             cut["custom"] = custom | {name: one for name, one in added.items() if one is not None}
             for name, recording in (custom | {"recording": cut.get("recording")}).items():
                 if name.isidentifier() and (source := _placeholder(recording)):

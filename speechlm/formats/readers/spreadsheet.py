@@ -153,7 +153,8 @@ class _Sheet:
         for number, line in islice(read_raw_lines(self._path), max(self._header - 1, 0)):
             if _AUDIO_NAME.search(line) and line[0] != "#" and self._is_row(line):
                 raise self._error(number, "this row is above the header. Move it below.")
-        self._refuse_padding()
+        if self._delimiter == "|":
+            self._refuse_padding()
         named = max(column for column, name in enumerate(self._names) if name) + 1
         times = [column for field, column in self._fields.items() if field in TIMES]
         names, width = self._names, 0
@@ -191,7 +192,7 @@ class _Sheet:
     def _refuse_padding(self) -> None:
         """A spreadsheet parts such lines at their commas, and saves as many in each."""
         head = list(islice(read_lines(self._path), _ROWS_TO_TELL_BY))
-        for sign in ",;" if self._delimiter == "|" else "":
+        for sign in ",;":
             padded = [number for number, line in head if line.endswith(sign)]
             is_even = len({line.count(sign) for _, line in head}) == 1
             if is_even and 2 * len(padded) > len(head) > 2:

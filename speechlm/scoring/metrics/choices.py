@@ -34,8 +34,12 @@ class ChoiceAccuracy(AnswerMetric):
     def measure(self, pairs: TextPairs) -> Score:
         written = pairs.written or pairs
         if self.normalizer == "basic":
-            texts = (map(_with_symbols, one) for one in (written.references, written.hypotheses))
-            pairs = TextPairs.normalized(pairs.ids, next(texts), next(texts), "basic")
+            pairs = TextPairs.normalized(
+                pairs.ids,
+                map(_with_symbols, written.references),
+                map(_with_symbols, written.hypotheses),
+                "basic",
+            )
         references = list(map(self.split, pairs.references))
         by_kind: dict[str | None, list[int]] = {}
         for number, key in enumerate(pairs.ids):

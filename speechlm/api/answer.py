@@ -14,7 +14,7 @@ from speechlm.api.limits import why_cut_off, why_unanswered
 from speechlm.config import DecodeConfig
 from speechlm.devices import if_out_of_memory
 from speechlm.errors import UserError
-from speechlm.formats.audio import write_wav
+from speechlm.formats.audio.encoding import write_audio
 from speechlm.formats.transcript import Transcript
 from speechlm.generate.request import Request
 from speechlm.models.decoder import Decoder
@@ -28,7 +28,8 @@ class Speech(NamedTuple):
     sample_rate: int
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_wav(Path(path), self.samples, self.sample_rate)
+        """As WAV, or as FLAC, MP3 or Opus if the name says so."""
+        write_audio(Path(path), self.samples, self.sample_rate)
 
 
 @dataclass(frozen=True)

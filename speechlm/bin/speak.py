@@ -1,13 +1,15 @@
-"""Turn text into a WAV file."""
+"""Turn text into a WAV, FLAC, MP3 or Opus file."""
 
 from pathlib import Path
 
 from speechlm.bin.cli import Parser, run
 from speechlm.errors import UserError
+from speechlm.formats.audio.encoding import encoding_of
 from speechlm.models.folder import ModelFolder
 
 
 def check_output(output: Path, inputs: list[Path | None]) -> None:
+    encoding_of(output)
     if not output.exists():
         return
     if not output.is_file():

@@ -12,7 +12,7 @@ from pydantic import Base64Bytes, BeforeValidator, Field
 from starlette.types import Receive, Scope, Send
 
 from speechlm.errors import UserError
-from speechlm.serve.encoding import ENCODINGS, Encoder
+from speechlm.formats.audio.encoding import ENCODINGS, Encoder
 from speechlm.serve.events import UNBUFFERED
 from speechlm.serve.requests import MAX_INPUT_CHARACTERS, ApiRequest, naming
 from speechlm.serve.workers import Workers

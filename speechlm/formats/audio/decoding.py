@@ -27,7 +27,7 @@ MAX_AMPLITUDE = 32
 _BLOCK_VALUES = 1 << 20
 _UNKNOWN_FRAMES_FROM = 1 << 62
 _MP3_PADDING_FRAMES = 3 * 1152
-_FOR_FFMPEG = "mp4", "matroska", "aac", "asf", "amr"
+_FOR_FFMPEG = "mp4", "matroska", "aac", "asf", "amr", "voc"
 _FLOAT_GUID = bytes.fromhex("0300000000001000800000aa00389b71")
 _COMPRESSED = {"MP3": "mp3", "OGG": "ogg", "FLAC": "flac"}
 # How libsndfile logs a length that it had to shorten, where `Header` knows none.

@@ -29,6 +29,7 @@ _SIGNATURES = {
     "mp4": rb"\0\0\0.ftyp",
     "matroska": rb"\x1aE\xdf\xa3.{1,8}B\x86",
     "asf": rb"0&\xb2u\x8ef\xcf\x11",
+    "voc": rb"Creative Voice File\x1a",
     "amr": rb"#!AMR(?:-WB)?\n",
 }
 _PATTERNS = {kind: re.compile(pattern, re.DOTALL) for kind, pattern in _SIGNATURES.items()}

@@ -102,6 +102,17 @@ def test_floats_in_a_w64_with_an_extensible_header(save):
         inspect_audio(save(file.getvalue()[:-1600]))
 
 
+def test_the_blocks_of_a_voc_are_no_samples(save):
+    samples = (noise(0.5) * 32768).astype("i2")
+    with av.open(file := io.BytesIO(), "w", "voc") as container:
+        stream = container.add_stream("pcm_s16le", RATE, layout="mono")
+        for part in np.split(samples, 4):
+            frame = av.AudioFrame.from_ndarray(part[None], "s16", "mono")
+            frame.sample_rate = RATE
+            container.mux(stream.encode(frame))
+    np.testing.assert_array_equal(load_audio_file(save(file.getvalue()), RATE), samples / 32768)
+
+
 def test_metadata_is_not_taken_for_samples_or_for_another_file(save):
     wav, flac = encode("wav", noise(0.5)), encode("flac", noise(0.5))
     picture = np.random.default_rng(1).bytes(40000)

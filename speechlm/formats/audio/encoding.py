@@ -2,10 +2,16 @@
 
 import io
 import weakref
+from pathlib import Path
 
 import numpy as np
 import soundfile
 import soxr
+
+from speechlm.errors import UserError
+from speechlm.formats.audio import write_wav
+from speechlm.formats.listing import AUDIO_SUFFIXES
+from speechlm.storage import staged
 
 # Clients assume this rate for headerless PCM, and MP3 and Opus allow only a few.
 OPENAI_RATE = 24_000
@@ -17,6 +23,7 @@ ENCODINGS = {
     "wav": ("audio/wav", "WAV", "PCM_16", None),
     "flac": ("audio/flac", "FLAC", "PCM_16", None),
 }
+_BY_SUFFIX = {".wav": "wav", ".flac": "flac", ".mp3": "mp3", ".opus": "opus", ".ogg": "opus"}
 _UNKNOWN_SIZE = b"\xff" * 4
 
 
@@ -57,3 +64,23 @@ class Encoder:
             new = new[:4] + _UNKNOWN_SIZE + new[8:40] + _UNKNOWN_SIZE + new[44:]
         self._sent += len(new)
         return new
+
+
+def encoding_of(path: Path) -> str:
+    """WAV, unless the name says otherwise."""
+    suffix = path.suffix.lower()
+    if suffix in AUDIO_SUFFIXES and suffix not in _BY_SUFFIX:
+        raise UserError(f"{path}: that format is not written. Use one of {', '.join(_BY_SUFFIX)}.")
+    return _BY_SUFFIX.get(suffix, "wav")
+
+
+def write_audio(path: Path, samples: np.ndarray, rate: int) -> None:
+    """Atomically, in the format that its name gives."""
+    if (encoding := encoding_of(path)) == "wav":
+        write_wav(path, samples, rate)
+        return
+    encoder = Encoder(encoding)
+    encoder.write(samples, rate)
+    encoder.close()
+    with staged(path) as partial:
+        partial.write_bytes(encoder.whole())

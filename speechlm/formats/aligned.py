@@ -13,9 +13,9 @@ from speechlm.formats.audio.locations import files_named, is_command
 from speechlm.formats.datadir.output_dir import RECORD, guarded_outputs
 from speechlm.formats.datadir.tables import REJECTED_FILE, Rejection, write_rejections
 from speechlm.formats.prepare import require_utterances
-from speechlm.formats.readers import subtitles
 from speechlm.formats.readers.detect import read_corpus
 from speechlm.formats.readers.entries import Entry, corpus_of
+from speechlm.formats.readers.transcript_files import words_in
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_text
 
 logger = logging.getLogger(__name__)
@@ -59,10 +59,7 @@ class Utterance(NamedTuple):
 
 
 def item_of(audio: str, transcript: Path) -> Item:
-    """Of subtitles, only the words count."""
-    text = read_text(transcript, MAX_LINE_CHARACTERS)
-    if subtitles.holds_cues(transcript, text):
-        text = subtitles.plain_text(transcript, text)
+    text = words_in(transcript, read_text(transcript, MAX_LINE_CHARACTERS))
     if not text.strip():
         raise UserError(f"{transcript} holds no text. Name the recording's transcript.")
     if not os.path.isfile(audio):

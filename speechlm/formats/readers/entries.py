@@ -37,8 +37,8 @@ from speechlm.formats.readers.repeats import told_apart
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.storage import digest
 
-# Not NA or Nan, which may be someone's initials or name.
-_NO_SPEAKER = {"N/A", "n/a", "#N/A", "<NA>", "None", "null", "NULL", "nan", "NaN"}
+# What programs write for a missing value. Not NA or Nan, which may be someone's initials or name.
+NO_VALUE = {"N/A", "n/a", "#N/A", "<NA>", "None", "null", "NULL", "nan", "NaN", "\\N"}
 _UNTRANSCRIBED = "ignore_time_segment_in_scoring"  # NIST's mark, as in TED-LIUM.
 # A cell that begins with - or = is taken for a formula.
 _SPREADSHEET_ERRORS = {"#NAME?", "#VALUE!", "#REF!", "#N/A", "#ERROR!", "#DIV/0!", "#NUM!"}
@@ -227,8 +227,7 @@ def location_fault(location: str) -> str:
 
 
 def as_speaker(cell: str) -> str:
-    """Empty for what programs write in place of a missing value."""
-    return "" if cell in _NO_SPEAKER else cell
+    return "" if cell in NO_VALUE else cell
 
 
 def as_id(name: str) -> str:

@@ -3,8 +3,9 @@
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from speechlm.formats.disk_table import DiskSet
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.channels import counted_from_zero, names_no_channels, parse_channel
 from speechlm.formats.readers.columns import as_text, cells_of, is_prose, log_fates
-from speechlm.formats.readers.entries import Entry, as_speaker
+from speechlm.formats.readers.entries import NO_VALUE, Entry, as_speaker
 from speechlm.formats.readers.field_names import (
     chosen_field,
     column_of,
@@ -41,6 +42,7 @@ _NAME_THE_TIMES = (
 _QWEN_PREFIX = re.compile(r"(language (None|(?P<language>[^<]{1,40})))?<asr_text>")
 _WHISPER_START = re.compile(r"<\|(startoftranscript|\d+\.\d\d)\|>")
 _PATH = re.compile(r"\S*[\d/\\]\S*")
+_NO_TEXT = (NO_VALUE | {"NA"}) - {"null"}  # German counts from null.
 _FATES = {
     "audio": "wav.scp",
     "text": "text",
@@ -228,6 +230,7 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
     if "start" in fields and "duration" in fields:
         divided = DiskSet.of(row.cell("audio") for row in map(_Row, spool) if row.cell("start"))
     finder_of = lru_cache(1)(AudioFinder)
+    has_sentences = cache(lambda: "audio" in fields and _has_sentences(spool))
     for row in map(_Row, spool):
         finder = finder_of(row.manifest)
         entry = Entry(row.manifest, row.position, set=row.cell("set"), columns=row.columns)
@@ -242,6 +245,12 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
             entry.id = row.word("id")
             entry.text = None if row.values.get("text") is None else row.word("text")
             entry.speaker, entry.language = as_speaker(row.word("speaker")), row.word("language")
+            if (mark := entry.text) in _NO_TEXT and has_sentences():
+                entry.text = None
+                raise UserError(
+                    f"its transcript stands for a missing value ({mark}; if that was said, "
+                    "add a full stop)"
+                )
             if entry.text and "audio" in fields and finder.names_text_file(name := entry.text):
                 entry.text = None  # If the file is missing, its name is no reference.
                 entry.text = finder.read(name)
@@ -255,6 +264,13 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
         except UserError as error:
             entry.fault = str(error)
         yield entry
+
+
+def _has_sentences(spool: Spool) -> bool:
+    """Among single words or syllables, `NA` and `None` are such too."""
+    texts = (row.cell("text") for row in map(_Row, spool))
+    is_sentence = Counter(is_prose(text) for text in texts if text and text not in _NO_TEXT)
+    return is_sentence[True] > is_sentence[False]
 
 
 def _without_marks(text: str) -> tuple[str, str]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.datadir.messages import content_columns
@@ -35,6 +36,8 @@ _HOW_TO_QUOTE = 'Put a cell that holds quotes in quotes and double those, as in 
 
 _Header = tuple[str, tuple[str, ...], int]
 """The delimiter, the names of the columns, and the header's line, which is 0 without one."""
+_Row = tuple[int, tuple[str, ...], list[Any]]
+"""Its line, the names of the columns, and its cells."""
 
 
 def spreadsheet_rows(path: Path) -> Iterator[Cells]:
@@ -121,7 +124,10 @@ def _three_columns(path: Path, has_suffix: bool) -> tuple[str, ...]:
         return ()
     if second:
         return "audio", "speaker", "text"
-    return () if has_suffix else ("audio", "raw_text", "text")  # LJSpeech
+    # LJSpeech's last column spells out numbers and keeps the words. A translation has few of them.
+    words = [(word, last) for raw, last in pairs for word in re.findall(r"[^\W\d]+", raw)]
+    is_normalised = sum(len(word) if word in last else -len(word) for word, last in words) >= 0
+    return ("audio", "raw_text", "text") if is_normalised and not has_suffix else ()
 
 
 def _header_of_labels(path: Path) -> _Header | None:
@@ -150,6 +156,28 @@ class _Sheet:
         """Where the row begins that was last read as CSV."""
 
     def rows(self) -> Iterator[Cells]:
+        held: list[_Row] = []
+        for row in self._filled_rows():
+            if held:
+                self._mark_halves(held[0], row)
+                yield str(self._path), *held.pop()
+            held.append(row)
+        yield from ((str(self._path), *row) for row in held)
+
+    def _mark_halves(self, first: _Row, second: _Row) -> None:
+        """A line break in a text without quotes leaves two rows. The clip's has half the words."""
+        (line, names, start), (next_line, _, rest) = first, second
+        text = self._fields.get("text", -1)
+        if (next_line, len(start), len(rest)) != (line + 1, text + 1, len(names) - text):
+            return
+        own, other = (start, rest) if text else (rest, start)
+        if self._has_audio(own) and not self._has_audio(other):
+            own[text] = UserError(
+                f"its transcript seems to be broken over lines {line} and {next_line} "
+                "(join them, or delete the one without a clip)"
+            )
+
+    def _filled_rows(self) -> Iterator[_Row]:
         for number, line in islice(read_raw_lines(self._path), max(self._header - 1, 0)):
             if _AUDIO_NAME.search(line) and line[0] != "#" and self._is_row(line):
                 raise self._error(number, "this row is above the header. Move it below.")
@@ -187,7 +215,7 @@ class _Sheet:
             for column in times:
                 if self._delimiter != "," and column < len(cells) and "." not in cells[column]:
                     cells[column] = cells[column].replace(",", ".")
-            yield str(self._path), number, names, cells
+            yield number, names, cells
 
     def _refuse_padding(self) -> None:
         """A spreadsheet parts such lines at their commas, and saves as many in each."""

@@ -18,21 +18,39 @@ _TIMED = re.compile(
 # It begins with its first and last sample, at 16 kHz.
 _TIMIT = re.compile(r"\d{1,6} (\d{4,7}) (\D.*)")
 _LRS = re.compile(r"Text:\s(.*)\nConf:\s")
+_NAME = re.compile(r"\s*\[?([^\W\d][\w.'-]{0,30}(?: \w[\w.'-]{0,30}){0,2})\]?:(?:\s|$)")
+_NUMBERED_SPEAKER = re.compile(r"speaker[ _]\d+", re.IGNORECASE)
 _TWO_TIMES = re.compile(r"\d+\.\d+\s+\d+\.\d+\s")
 
 
 def words_in(path: Path, text: str) -> str:
-    """Of the file `path`, without the labels of LRS2 and LRS3, and without its clip's name."""
+    """Of the file `path`, without LRS2's and LRS3's labels, speakers' names or its clip's name."""
     if holds_cues(path, text):
         return plain_text(path, text)
     if lrs := _LRS.match(text):
         return lrs[1]
     _refuse_markup(path, text)
+    text = _without_speakers(text)
     first, *rest = text.split(None, 1) or [""]
     # A name such as 7, B52 or forward may be the first word that is said.
     is_id = len(first) > 5 and any(map(str.isdigit, first))
     is_name = first.lower().endswith(AUDIO_SUFFIXES) or is_id
     return rest[0] if rest and is_name and clip_name(first) == clip_name(path.stem) else text
+
+
+def _without_speakers(text: str) -> str:
+    """An interview has a name before most lines, and one comes again. Other colons are said."""
+    lines = list(filter(str.strip, text.split("\n")))
+    names = {
+        number: name
+        for number, name in enumerate(map(_NAME.match, lines))
+        if name and not any(word[0].islower() for word in name[1].split())
+    }
+    people = {name[1] for name in names.values()}
+    take_turns = len(people) < len(names) >= 0.75 * len(lines)
+    if not (take_turns or (people and all(map(_NUMBERED_SPEAKER.fullmatch, people)))):
+        return text
+    return "\n".join(line[names[n].end() :] if n in names else line for n, line in enumerate(lines))
 
 
 def _refuse_markup(path: Path, text: str) -> None:

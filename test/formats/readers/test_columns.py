@@ -276,6 +276,13 @@ def test_the_speaker_of_a_list_without_a_header_is_not_its_text(tmp_path, row, t
     assert dict(tables["utt2spk"]) == {f"u{n}": str(n // 3) for n in range(6)}
 
 
+@pytest.mark.parametrize("text", ["Mr. Lee has {}|Mister Lee has {}", "我有{}个|我有{}十个"])
+def test_a_normalised_text_may_differ_in_every_row(tmp_path, text):
+    texts = [text.format(n, n) for n in range(6)]
+    tables = read_corpus(three_columns(tmp_path, "u{n}|{text}", texts)).tables
+    assert list(tables["text"].values()) == [one.split("|")[1] for one in texts]
+
+
 def test_a_text_in_two_forms_is_no_speaker_though_it_repeats(tmp_path):
     tables = read_corpus(three_columns(tmp_path, "u{n}|{text}", ["7|seven", "8|eight"])).tables
     assert list(tables["text"].values()) == ["seven", "eight"] * 3
@@ -288,6 +295,7 @@ def test_a_text_in_two_forms_is_no_speaker_though_it_repeats(tmp_path):
         ("u{n}|{text}|mood{who}", SENTENCES),
         ("u{n}|{text}|1.{n}", SENTENCES),
         ("u{n}|name{who}|{text}", ["yes", "no", "stop"]),
+        ("u{n}|{text}|Das ist Satz {n}.", SENTENCES),
     ],
 )
 def test_three_columns_that_could_be_anything_need_a_header(tmp_path, row, texts):
@@ -441,6 +449,36 @@ def test_what_stands_for_no_transcript_is_not_trained_on(prepared, cells, cause)
     assert table(output / "text") == {"b": "nan"}
     ((key, _, reason),) = validate_dir(output).rejected
     assert key == "a" and cause in reason
+
+
+@pytest.mark.parametrize("mark", ["NA", "nan", "None", "<NA>", "NULL", "\\N"])
+def test_a_missing_value_is_no_transcript_among_sentences(prepared, mark):
+    output = prepared(f"id,audio,text\na,a.wav,{mark}\nb,b.wav,so it is\n")
+    assert table(output / "text") == {"b": "so it is"}
+    ((key, _, reason),) = validate_dir(output).rejected
+    assert key == "a" and f"missing value ({mark};" in reason
+    output = prepared(f"id,audio,text\na,a.wav,{mark}\nb,b.wav,BA\n")
+    assert table(output / "text") == {"a": mark, "b": "BA"}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "audio,text\na.wav,so it\nis here\nb.wav,whole\n",
+        "audio\ttext\tspeaker\na.wav\tso it\nis here\tann\nb.wav\twhole\tann\n",
+        "text;audio\nso it\nis here;a.wav\nwhole;b.wav\n",
+        "b|whole\na|so it\nis here\n",
+    ],
+)
+def test_half_of_a_broken_transcript_is_not_kept(prepared, content):
+    output = prepared(content)
+    assert table(output / "text")["b"] == "whole" and "a" not in table(output / "text")
+    assert sum("broken over lines 2 and 3" in r.reason for r in validate_dir(output).rejected) == 1
+
+
+@pytest.mark.parametrize("below", ["b.wav", "\nTyped by Ann"])
+def test_a_row_before_a_bare_clip_or_a_note_is_whole(prepared, below):
+    assert table(prepared(f"audio,text\na.wav,so it is\n{below}\n") / "text") == {"a": "so it is"}
 
 
 @pytest.mark.parametrize(

@@ -202,6 +202,12 @@ def test_numbers_stay_unless_they_count_the_clips_samples(tmp_path, text, words)
         ("123456", "123456", "123456"),
         ("B52", "B52 bombers", "B52 bombers"),
         ("forward", "forward march", "forward march"),
+        ("a", "[SPEAKER_00]: So it is.\n", "So it is."),
+        ("a", "Speaker 1:\nSo.\nAnd so.\n\nSpeaker 2: No.", "So. And so. No."),
+        ("a", "Dr. Lee: So.\n\nÉmile: No: never.\n\nDr. Lee: Oh.", "So. No: never. Oh."),
+        ("a", "Warning: ice.\nNote: more.", "Warning: ice. Note: more."),
+        ("a", "He said: a\nShe said: b\nHe said: c", "He said: a She said: b He said: c"),
+        ("a", "Note: a\nb\nc\nNote: d", "Note: a b c Note: d"),
     ],
 )
 def test_a_text_files_labels_and_its_clips_name_are_no_words(tmp_path, stem, text, words):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def may_be_read(name: str) -> bool:
 
 def clip_name(path: str) -> str:
     """What a clip's file has in common with its transcript's, and with a copy in another format."""
-    name = os.path.basename(path).casefold()
+    name = unicodedata.normalize("NFC", os.path.basename(path).casefold())
     return os.path.splitext(name)[0] if name.endswith(AUDIO_SUFFIXES) else name
 
 

@@ -20,7 +20,8 @@ def respelt(tokenizer: Tokenizer, text: str) -> str:
     spellings = [
         spelling
         for form in (text, typed, _bare(typed, SENTENCE_MARKS.replace("'", "")), _bare(parted))
-        for spelling in (form, form.lower(), form.upper())
+        for cased in (form, form.lower(), form.upper())
+        for spelling in dict.fromkeys((cased, unicodedata.normalize("NFD", cased)))
         if spelling.strip()
     ]
     return min(spellings, key=lambda one: (tokenizer.encode(one) == unknown).sum(), default="")

@@ -346,12 +346,24 @@ def test_labels_and_other_flags_are_no_marks(tmp_path, column, few, most):
         ("testing_list.txt", "s3/3.wav\ns3/8.wav\ngone.wav"),
         ("splits/test_files.lst", "C:\\corpus\\s3\\3.WAV\nelsewhere/8\n"),
         ("test_speakers.txt", "s3\n"),
+        ("test_speakers.txt", "S3\n"),
     ],
 )
 def test_a_list_of_clips_or_speakers_gives_a_set(tmp_path, caplog, name, lines):
     found = numbered(tmp_path, {name: lines, "val.txt": "0\n1.wav\n"})
     assert found[1:] == [{"u0", "u1"}, {"u3", "u8"}] and len(found[0]) == 6
     assert ("such as 'gone.wav', fit no clip" in caplog.text) == ("gone" in lines)
+
+
+@pytest.mark.parametrize("line", ["José", "ça{}", "ça{}.wav"])
+def test_a_list_names_files_whose_accents_macos_has_decomposed(tmp_path, line):
+    for number, speaker in enumerate(["Jose\u0301", "ann", "bob", "cy"]):
+        save_wav(tmp_path / f"in/{speaker}/c\u0327a{number}.wav", tone(hertz=200 + number))
+    texts = "".join(f"ça{number} say {number}\n" for number in range(4))
+    write_files(tmp_path / "in", {"transcripts.txt": texts, "test.txt": line.format(0)})
+    for seed in range(3):
+        prepare_sets(tmp_path / "in", tmp_path / str(seed), seed)
+        assert list(table(tmp_path / f"{seed}/test/text").values()) == ["say 0"]
 
 
 def test_a_transcript_or_other_text_is_no_list_of_clips(tmp_path):

@@ -22,3 +22,10 @@ def test_punctuation_around_a_number_is_dropped():
 def test_a_sign_or_a_point_that_the_model_cannot_read_is_refused(number):
     with pytest.raises(UserError, match="nothing like"):
         encode_text(DIGITS, f"4 {number}")
+
+
+def test_accents_are_decomposed_if_the_training_texts_were():
+    letters = SimpleNamespace(
+        space=DIGITS.space, encode=lambda text: np.array([["te\u0301".find(one)] for one in text])
+    )
+    assert respelt(letters, "Été") == "e\u0301te\u0301"

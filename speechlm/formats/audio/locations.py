@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
+from urllib.parse import unquote
 
 from speechlm.errors import UserError
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _ARCHIVE = re.compile(r"(.+):([0-9]{1,18})(?:\+([0-9]{1,18}))?")
 _MIXTURE = "mix:"
+_AROUND_A_PATH = "\"'\u202a\u202c"  # Windows copies one with quotes, or with marks of direction.
 EMBEDDED = "data:audio;base64,"
 """Before a whole file, as a conversation may hold one."""
 UNWRITABLE = re.compile(r"[\r\n\ud800-\udfff]")
@@ -206,9 +209,15 @@ class Resolver:
         return cls([root or Path.cwd(), directory, *Path(os.path.abspath(directory)).parents])
 
     def find(self, path: str) -> str | None:
-        """The absolute path of an existing file or folder, also if typed the Windows way."""
-        retyped = os.path.expanduser(path.strip("\"'").removeprefix("file://").replace("\\", "/"))
-        for spelling in dict.fromkeys((path, retyped)):
+        """The absolute path of an existing file or folder, also as Windows or macOS give it."""
+        bare = path.strip(_AROUND_A_PATH)
+        retyped = os.path.expanduser(bare.removeprefix("file://").replace("\\", "/"))
+        spellings = [path, retyped, *([unquote(retyped)] if bare.startswith("file://") else ())]
+        if not (last := spellings[-1]).isascii():  # macOS stores é as two code points.
+            folder, name = os.path.split(last)
+            for form in "NFC", "NFD":
+                spellings += normalize(form, last), os.path.join(folder, normalize(form, name))
+        for spelling in dict.fromkeys(spellings):
             for base in [""] if os.path.isabs(spelling) else self._bases:
                 if os.path.exists(candidate := os.path.join(base, spelling)):
                     # Dropping ".." by spelling alone goes astray after a symbolic link.

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import chain, groupby
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir import MARKS_TABLE
+from speechlm.formats.datadir import MARKS_TABLE, plain_label
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.listing import clip_name, paths_in
 from speechlm.formats.readers.entries import joined_marks
@@ -64,8 +65,9 @@ def _ids_in(path: Path, index: Callable[[str], DiskTable]) -> DiskSet | None:
 
 
 def _spelt(name: str, kind: str) -> str:
+    name = unicodedata.normalize("NFC", name)
     if kind in ("id", "speaker"):
-        return name
+        return name if kind == "id" else plain_label(name)
     *folders, last = name.replace("\\", "/").split("/")
     return "/".join([*folders[-1:], clip_name(last)]) if kind != "name" else clip_name(last)
 
@@ -76,7 +78,7 @@ def _index(corpus: Corpus, kind: str) -> Iterator[Row]:
     def rows() -> Iterator[Row]:
         for key in corpus.ids():
             if kind in ("id", "speaker"):
-                yield key if kind == "id" else corpus.speaker(key), "", key
+                yield _spelt(key if kind == "id" else corpus.speaker(key), kind), "", key
             elif location := corpus.heard_in(key):
                 yield _spelt(location, kind), location, key
 

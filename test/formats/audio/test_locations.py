@@ -30,3 +30,20 @@ def test_naming_audio_imports_no_decoder():
 
 def test_a_malformed_mixture_is_not_taken_for_a_path(tmp_path):
     assert started_from(tmp_path, location := 'mix:{"tracks": []}') == location
+
+
+@pytest.mark.parametrize(
+    ("stored", "typed"),
+    [
+        ("e\u0301/c\u0327a.wav", "é/ça.wav"),
+        ("é/ça.wav", "e\u0301/c\u0327a.wav"),
+        ("é/c\u0327a.wav", "{}/é/ça.wav"),
+        ("a b.wav", "file://{}/a%20b.wav"),
+        ("a%20b.wav", "file://{}/a%20b.wav"),
+        ("a.wav", "\u202a{}/a.wav"),
+    ],
+)
+def test_a_path_is_found_as_other_systems_spell_it(tmp_path, stored, typed):
+    (path := tmp_path / stored).parent.mkdir(exist_ok=True)
+    path.touch()
+    assert Resolver([tmp_path]).find(typed.format(tmp_path)) == str(path)

@@ -72,13 +72,32 @@ def voice_activity(samples: Samples, rate: int) -> Activity:
 
 def sounding(mel: np.ndarray) -> np.ndarray:
     """For each of (frames, channels), whether it may be speech."""
+    mel = _steadied(mel)
+    return _rising(mel) | (_smooth(_above_hum(mel).max(axis=1, keepdims=True))[:, 0] > LOUD)
+
+
+def rises_and_falls(samples: np.ndarray, rate: int, goes_on: tuple[bool, bool]) -> np.ndarray:
+    """For each frame, whether it does so as speech does, however loud or faint it all is.
+
+    At an end where it `goes_on`, hiss is taken to last beyond it, and so is no rise.
+    """
+    mel = _steadied(_log_mel(to_mono_at(samples / np.abs(samples).max(), rate, _RATE)))
+    return _rising(mel, *(RISE_FRAMES // 2 * end for end in goes_on))
+
+
+def _steadied(mel: np.ndarray) -> np.ndarray:
     mel = np.maximum(mel, FLOOR)
     if len(mel) > 3:  # These overlap the clip's ends, where any sound rises and falls.
         mel[0], mel[-2:] = mel[1], mel[-3]
+    return mel
+
+
+def _rising(mel: np.ndarray, before: int = 0, after: int = 0) -> np.ndarray:
     bands = np.stack([band.mean(axis=1) for band in np.array_split(mel, BANDS, axis=1)], 1)
     # Above what lasts, so that a step from zeros to hiss is no rise.
-    rises = ndimage.white_tophat(_smooth(bands), (RISE_FRAMES, 1)).max(axis=1)
-    return (rises > RISE) | (_smooth(_above_hum(mel).max(axis=1, keepdims=True))[:, 0] > LOUD)
+    padded = np.pad(_smooth(bands), ((before, after), (0, 0)), "edge")
+    rises = ndimage.white_tophat(padded, (RISE_FRAMES, 1))[before : before + len(mel)]
+    return rises.max(axis=1) > RISE
 
 
 def stretches(marked: np.ndarray, least_gap: int = 1) -> np.ndarray:

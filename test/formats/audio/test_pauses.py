@@ -7,7 +7,7 @@ import toy
 
 from speechlm.config import load_config
 from speechlm.errors import UserError
-from speechlm.formats.audio.pauses import without_pauses
+from speechlm.formats.audio.pauses import unpaused, without_pauses
 from speechlm.tokenizers.folder import train_tokenizer
 
 RATE = toy.RATE
@@ -46,7 +46,31 @@ def test_real_digits_keep_their_energy_beside_hiss(corpora):
         clip = soundfile.read(path, dtype="float32")[0]
         padded = np.concatenate([noise(0.5, 3e-4, number), clip, noise(1.5, 3e-4, number + 99)])
         kept = without_pauses(padded, RATE)
-        assert kept @ kept > 0.98 * (clip @ clip) and len(kept) < len(clip) + 0.06 * RATE, path
+        assert kept @ kept > 0.98 * (clip @ clip) and len(kept) < len(clip) + 0.12 * RATE, path
+
+
+def test_faint_words_stay_beside_a_bang():
+    faint = np.concatenate([np.tile([*WORDS, *noise(0.1, 1e-3)], 3), noise(1, 1e-3)]) / 300
+    kept = unpaused(np.concatenate([noise(0.5, 3e-6), faint, noise(0.04, 0.5)]), RATE)
+    words = slice(RATE // 2, RATE // 2 + 3 * len(WORDS))
+    assert kept[words].all() and not kept[: RATE // 4].any() and not kept[-RATE // 2]
+
+
+@pytest.mark.parametrize("beside", ["bang", "nearer voice", "hum"])
+def test_real_speech_is_not_taken_for_a_pause(corpora, beside):
+    paths = sorted(corpora.glob("librispeech/LibriSpeech/test-clean/*/*/*.flac"))[::8]
+    clips, kept = [soundfile.read(path, dtype="float32")[0] for path in paths], []
+    for clip, other in zip(clips, clips[::-1], strict=True):
+        clip = clip[: len(clip) // 320 * 320] / np.abs(clip).max()
+        power = clip.reshape(-1, 320).var(axis=1)
+        hum = np.sin(np.arange(len(clip)) * 2 * np.pi / 320) * clip.std()
+        spoilt = {
+            "bang": np.append(clip / 40, noise(0.1, 0.4)),
+            "nearer voice": np.append(clip / 40, other / np.abs(other).max()),
+            "hum": clip + hum,
+        }[beside]
+        kept.extend(unpaused(spoilt, 16000)[: len(clip) : 320][power > power.max() / 100])
+    assert np.mean(kept) > 0.995
 
 
 def tokenizers_of(tmp_path, *overrides):

@@ -14,9 +14,11 @@ import toy
 
 from speechlm import SpeechLM, UserError
 from speechlm.api import transcription
+from speechlm.api.pieces import cut_at_pauses
 from speechlm.bin import align, transcribe
 from speechlm.config import DecodeConfig
 from speechlm.formats.audio import spooled
+from speechlm.formats.audio.activity import voice_activity
 from speechlm.formats.audio.commands import CONSENT_VARIABLE
 from speechlm.formats.datadir.tables import read_rejections, read_table
 from speechlm.generate.hypothesis import Hypothesis
@@ -96,6 +98,14 @@ def talk(pauses, seed=0):
 
 
 PAUSES = [6, 0.24, 0.24, 0.6, 70, 0.24, 2, *[0.24] * 20, 0.8, 0.24]
+
+
+@pytest.mark.parametrize(("hiss", "margin"), [(1e-4, 0.24), (0.002, 1.08)])
+def test_in_noise_a_piece_keeps_what_may_be_softer_words_around_it(hiss, margin):
+    samples = np.random.default_rng(0).normal(0, hiss, 20 * toy.RATE).astype(np.float32)
+    samples[9 * toy.RATE :][: 27 * HOP] *= 0.01 / hiss  # A sound at -40 dBFS.
+    [piece] = cut_at_pauses(voice_activity(samples, toy.RATE), 1500, 1500, 1500, 75)
+    assert np.array(piece) / 50 == pytest.approx([9 - margin, 10.08 + margin], abs=0.1)
 
 
 def test_a_talk_is_cut_in_its_pauses_into_pieces_like_those_of_training(model):

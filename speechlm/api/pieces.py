@@ -24,6 +24,8 @@ WHOLE_SILENCE = 200
 SHORTEST_PAUSE = 9
 """That a cut is made in."""
 SHORTEST_SOUND, MARGIN = 5, 12
+# Where speech is less than this above the noise, its softer words are not told from a pause.
+NOISY, NOISY_MARGIN = 25 / 40, 100
 
 
 def pieces_for(
@@ -70,12 +72,20 @@ def cut_at_pauses(
         for run in joined_spans(spans, usual, pause)
         if max(spans[one][1] - spans[one][0] for one in run) >= min(SHORTEST_SOUND, longest // 2)
     ]
-    return _with_margins(runs, frames, most) if runs else []
+    return _with_margins(runs, activity.level, most) if runs else []
 
 
-def _with_margins(runs: list[tuple[int, int]], frames: int, most: int) -> list[tuple[int, int]]:
-    firsts, lasts = np.array(runs).T
-    margins = np.minimum(MARGIN, (most - (lasts - firsts)) // 2)
+def _margin(level: np.ndarray, first: int, last: int) -> int:
+    noise = np.percentile(level[max(0, first - NOISY_MARGIN) : last + NOISY_MARGIN], 10)
+    is_noisy = np.percentile(level[first:last], 90) - noise < NOISY
+    return max(MARGIN, min(NOISY_MARGIN, last - first) * is_noisy)
+
+
+def _with_margins(
+    runs: list[tuple[int, int]], level: np.ndarray, most: int
+) -> list[tuple[int, int]]:
+    (firsts, lasts), frames = np.array(runs).T, len(level)
+    margins = np.minimum([_margin(level, *run) for run in runs], (most - (lasts - firsts)) // 2)
     middles = (lasts[:-1] + firsts[1:]) // 2
     firsts = np.maximum(firsts - margins, np.append(0, middles))
     lasts = np.minimum(lasts + margins, np.append(middles, frames))

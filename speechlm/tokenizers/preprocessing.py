@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from speechlm.config.tokenizers import AudioConfig
-from speechlm.formats.audio.pauses import without_pauses
+from speechlm.formats.audio.loudness import at_normal_loudness
 from speechlm.tokenizers.base import AudioTokenizer, Clips, Tokenizer
-
-NORMAL_RMS = 0.05  # -26 dB, which leaves room for the peaks of speech.
 
 
 def preprocessed(samples: np.ndarray, rate: int, config: AudioConfig) -> np.ndarray:
     if config.trim_silence:
+        from speechlm.formats.audio.pauses import without_pauses  # SciPy is slow to import.
+
         samples = without_pauses(samples, rate)
-    if config.normalize_loudness and samples.any():
-        samples = samples * (NORMAL_RMS / np.sqrt(np.mean(samples**2, dtype=np.float64)))
+    if config.normalize_loudness:
+        samples = at_normal_loudness(samples, rate)
     return samples.astype(np.float32, copy=False)
 
 

@@ -7,6 +7,7 @@ import toy
 
 from speechlm.config import load_config
 from speechlm.errors import UserError
+from speechlm.formats.audio.loudness import at_normal_loudness
 from speechlm.formats.audio.pauses import unpaused, without_pauses
 from speechlm.tokenizers.folder import train_tokenizer
 
@@ -71,6 +72,14 @@ def test_real_speech_is_not_taken_for_a_pause(corpora, beside):
         }[beside]
         kept.extend(unpaused(spoilt, 16000)[: len(clip) : 320][power > power.max() / 100])
     assert np.mean(kept) > 0.995
+
+
+def test_a_bang_does_not_leave_the_words_faint():
+    faint = np.tile(WORDS, 5) / 100
+    assert at_normal_loudness(faint, RATE).std() == pytest.approx(0.05, rel=0.01)
+    beside = at_normal_loudness(np.append(faint, noise(0.1, 0.3)), RATE)
+    assert 0.035 < beside[: len(faint)].std() < 0.05
+    assert not any(at_normal_loudness(np.zeros(size, "f4"), RATE).any() for size in (0, 999))
 
 
 def tokenizers_of(tmp_path, *overrides):

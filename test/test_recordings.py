@@ -17,7 +17,7 @@ from speechlm.api import transcription
 from speechlm.api.pieces import cut_at_pauses
 from speechlm.bin import align, transcribe
 from speechlm.config import DecodeConfig
-from speechlm.formats.audio import spooled
+from speechlm.formats.audio import load_audio_file, spooled
 from speechlm.formats.audio.activity import voice_activity
 from speechlm.formats.audio.commands import CONSENT_VARIABLE
 from speechlm.formats.datadir.tables import read_rejections, read_table
@@ -332,3 +332,25 @@ def test_whisper_aligns_past_an_opening_and_a_paragraph_that_is_not_said(
     assert edges[0] <= before.min() and before.max() <= edges[1] and np.ptp(skipped) == 0
     assert edges[2] <= after.min() and (np.diff(times.ravel()) >= 0).all()
     assert np.median(np.diff(before)) > 0.1 < np.median(np.diff(after))
+
+
+def test_a_short_piece_leans_to_the_language_of_the_speech_around_it(hub, corpora, monkeypatch):
+    """Whisper does not know Twi, and so wavers between the languages that are like it."""
+    twi = [load_audio_file(p, 16000) for p in sorted(corpora.glob("commonvoice/tw/clips/*"))[:7]]
+    english = load_audio_file(min(corpora.glob("librispeech/*/test-clean/*/*/*.flac")), 16000)
+    clips = *twi[:3], *(clip[len(clip) // 2 :][:12000] for clip in twi), english[:64000]
+    samples = np.concatenate([np.pad(clip, 20000) for clip in clips])
+    model = SpeechLM.from_pretrained(hub("openai/whisper-tiny"))
+    answer, requests = model._decoder.answer, []
+
+    def languages():
+        requests.clear()
+        model.transcribe((samples, 16000), max_frames=2)
+        return [request.heard_language for request in requests]
+
+    monkeypatch.setattr(model._decoder, "answer", lambda *a: requests.append(a[1]) or answer(*a))
+    leaning = languages()
+    monkeypatch.setattr("speechlm.models.whisper.predictor.USUAL_LANGUAGE_LEAD", 0)
+    pairs = zip(leaning, languages(), strict=True)
+    [usual] = {now for now, alone in pairs if now != alone}
+    assert usual != leaning[-1] == "en"

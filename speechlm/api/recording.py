@@ -1,7 +1,9 @@
 """A recording of any length, as one task of one model hears it."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,9 @@ from speechlm.models.decoder import Decoder
 from speechlm.models.word_times import audio_tokenizer, timed_words
 from speechlm.sequence.task import Task
 from speechlm.tokenizers.base import Tokenizer
+
+# A piece under this length leans to the language of the speech around it.
+SURE_SECONDS, AROUND_SECONDS, IDENTIFIED_SECONDS = 5, 120, 30
 
 Span = tuple[float, float]
 Hear = Callable[[int, Tokenizer | None], tuple[Samples, Activity, np.ndarray | None]]
@@ -54,6 +59,7 @@ class Recording:
             )
         self.seconds, self.bytes = len(self._samples) / self._rate, 4 * len(self._samples)
         self.pieces = pieces_for(decoder, task, self.activity, self.seconds, pause)
+        self._languages: dict[int, str] = {}
 
     def request(self, span: Span) -> Request:
         audio: Any
@@ -65,7 +71,28 @@ class Recording:
         language = [None for _ in self.task.conditions[1:] if self.decoder.languages]
         request = make_request(self.decoder, self.task, [audio, *language])
         vars(request).update(self._fields)
+        if span[1] - span[0] < SURE_SECONDS and self.pieces not in ([], [span]):
+            request.usual_language = partial(self._language_around, span[0])
         return request
+
+    def _language_around(self, moment: float) -> str:
+        """Of the longest pieces of its group, heard together."""
+        place = bisect_right(self.pieces, moment, key=lambda piece: piece[0])
+        if (group := int(self._groups[max(0, place - 1)])) not in self._languages:
+            own = compress(self.pieces, self._groups == group)
+            longest = sorted(own, key=lambda piece: piece[0] - piece[1])
+            samples = np.concatenate(list(map(self._part, longest)))
+            tokenizer = audio_tokenizer(self.decoder, self.task)
+            tokens = tokenizer.encode(samples[: IDENTIFIED_SECONDS * self._rate])
+            self._languages[group] = self.decoder.identify(tokens)
+        return self._languages[group]
+
+    @cached_property
+    def _groups(self) -> np.ndarray:
+        """That of each piece. All hold about as much speech, whatever the size of a batch."""
+        lengths = np.diff(self.pieces)[:, 0]
+        count = max(1, round(lengths.sum() / AROUND_SECONDS))
+        return (lengths.cumsum() - lengths / 2) * count // lengths.sum()
 
     def timed(self, span: Span, request: Request, words: Sequence[str]) -> list[Word]:
         """These words, which are all that is said in the span that the request was made of."""

@@ -28,6 +28,8 @@ class Request:
     """Tokens with which the last target starts, or in which the model fills gaps."""
     language: str | None = None
     """One of `Decoder.languages`."""
+    usual_language: Callable[[], str] | None = None
+    """Gives that of the speech around a clip which is too short to tell its own for sure."""
     context: str = ""
     """For a decoder that `takes_context`: text that came before, or shows how to spell."""
     retries_loops: bool = False

@@ -60,6 +60,10 @@ class Decoder(ABC):
         """The codes that `Request.language` takes."""
         return []
 
+    def identify(self, tokens: np.ndarray) -> str:
+        """Which of its `languages`, if it has any, the audio is in."""
+        raise NotImplementedError
+
     def languages_in(self, directory: Path, task: Task) -> dict[str, str]:
         """`Request.language` for those utterances of a set that have one."""
         return {}

@@ -68,10 +68,10 @@ class WhisperDecoder(Decoder):
         codes = {name: whisper_code(name, known) for name in set(table.values())}
         return {key: str(codes[name]) for key, name in table.items() if codes[name] in known}
 
-    def identify(self, mel: np.ndarray) -> str:
+    def identify(self, tokens: np.ndarray) -> str:
         if not self.layout.languages:
             return "en"
-        return identify_languages(self.layout, self.model, [mel])[0]
+        return identify_languages(self.layout, self.model, [tokens])[0]
 
     @torch.inference_mode()
     def log_likelihoods(self, mel: np.ndarray, language: str, texts: Sequence[str]) -> np.ndarray:
@@ -87,6 +87,8 @@ class WhisperDecoder(Decoder):
         search, language = config.search(task.name, "text", is_last=True), self._language(request)
         mel = without_silence(request.segments[0].tokens)
         whole = Window(mel, 0, task.name, language, self._context(request.context))
+        if language is None and request.usual_language and self.layout.languages:
+            whole.usual_language = self.layout.languages[request.usual_language()]
         whole.avoided = self._digits if request.spells_numbers else ()
         whole.keeps_encoding = request.keeps_encoding and len(mel) <= self.layout.window
         pending = [(one, search) for one in _split(whole, self.layout.window)] if len(mel) else []

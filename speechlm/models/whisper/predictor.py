@@ -21,6 +21,8 @@ from speechlm.uploading import on_device, taken
 # Encoder positions in one batch, which decide the memory. A window's beams share them.
 BATCH_FRAMES = 24_000
 ACCELERATOR_BATCH_FRAMES = 96_000
+# Another language than the usual one must be likelier by so many nats: 55 times.
+USUAL_LANGUAGE_LEAD = 4.0
 
 
 @dataclass(eq=False)
@@ -35,6 +37,7 @@ class Window:
     context: Sequence[int] = ()
     avoided: Sequence[int] = ()
     """Tokens that it is not to write. Those of all windows that have any are the same."""
+    usual_language: int | None = None
     no_speech: float = 0.0
     keeps_encoding: bool = False
     encoding: Tensor | None = None
@@ -165,7 +168,8 @@ def _note_starts(layout: WhisperLayout, windows: Sequence[Window], logits: Tenso
     for window, row in zip(windows, rows, strict=True):
         window.no_speech = float(np.exp(row[-1]))
         if window.language is None and languages:
-            window.language = languages[row[:-1].argmax()]
+            is_usual = np.array(languages) == window.usual_language
+            window.language = languages[(row[:-1] + USUAL_LANGUAGE_LEAD * is_usual).argmax()]
 
 
 def languages_heard(

@@ -354,3 +354,13 @@ def test_a_short_piece_leans_to_the_language_of_the_speech_around_it(hub, corpor
     pairs = zip(leaning, languages(), strict=True)
     [usual] = {now for now, alone in pairs if now != alone}
     assert usual != leaning[-1] == "en"
+
+
+def test_whisper_writes_no_word_for_a_slam_between_sentences(hub, corpora):
+    speech = load_audio_file(min(corpora.glob("librispeech/*/test-clean/*/*/*.flac")), 16000)
+    slam = np.random.default_rng(0).normal(0, 0.2, 4800) * np.exp(-np.linspace(0, 3, 4800))
+    model = SpeechLM.from_pretrained(hub("openai/whisper-tiny"))
+    both = np.concatenate([np.pad(slam, 80000), speech])
+    alone = model.transcribe((np.concatenate([0 * np.pad(slam, 80000), speech]), 16000))
+    assert model.transcribe((both, 16000)) == alone != ""
+    assert all(map(alone.startswith, model.transcribe_stream((both, 16000))))

@@ -41,6 +41,8 @@ from speechlm.threads import fit_threads
 # take three tokens a letter.
 LOOP_TOKENS_PER_FRAME, SPARE_TOKENS = 12 / 50, 24
 RETRY_BEAMS = 5
+# What it writes for a chime or a slam. Its doubt alone would also take real words for no speech.
+WORD_FOR_NOISE, LIKELY_NO_SPEECH = "you", 0.5
 
 
 def split_at_pauses(mel: np.ndarray, window: int) -> list[np.ndarray]:
@@ -98,7 +100,8 @@ class WhisperDecoder(Decoder):
             found = yield [self._output(request, *pair, on_tokens) for pair in pending]
             tried, pending, on_tokens = zip(pending, found, strict=True), [], None
             for (window, used), hypotheses in tried:
-                settled[window.place] = window, hypotheses
+                is_noise = self._is_noise(window, hypotheses[0].tokens)
+                settled[window.place] = window, [NO_WORDS] if is_noise else hypotheses
                 pending += self._second_try(request, window, used, hypotheses[0])
 
         windows = [settled[place][0] for place in sorted(settled)]
@@ -155,6 +158,10 @@ class WhisperDecoder(Decoder):
         assert isinstance(hidden, dict)
         return {"text": self.model.logits("text", hidden["text"])}
 
+    def _is_noise(self, window: Window, tokens: np.ndarray) -> bool:
+        is_doubted = window.no_speech > LIKELY_NO_SPEECH and len(tokens) == 1
+        return is_doubted and self.tokenizer("text").decode(tokens).lower() == WORD_FOR_NOISE
+
     def _second_try(
         self, request: Request, window: Window, search: SearchConfig, best: Hypothesis
     ) -> list[tuple[Window, SearchConfig]]:
@@ -183,6 +190,11 @@ class WhisperDecoder(Decoder):
             raise UserError(f"the start has {len(given)} tokens; Whisper takes {room - 1}.")
         longest = max(min(search.max_frames or room, room - 1), len(given))
         loop = LOOP_TOKENS_PER_FRAME * len(window.mel) + SPARE_TOKENS + len(given)
+
+        def pass_on(tokens: np.ndarray, is_whole: bool) -> None:
+            assert on_tokens is not None
+            on_tokens(tokens[:0] if self._is_noise(window, tokens) else tokens, is_whole)
+
         return Output(
             prompts=[window],
             size=max(len(window.mel), self.layout.least_cost),
@@ -190,7 +202,7 @@ class WhisperDecoder(Decoder):
             bounds=Bounds(0, longest, given, True, math.inf if search.max_frames else loop),
             search=search,
             seed=[*request.seed, window.place],
-            on_tokens=on_tokens,
+            on_tokens=pass_on if on_tokens else None,
         )
 
     @cached_property

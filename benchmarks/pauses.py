@@ -12,6 +12,7 @@ import numpy as np
 import soundfile
 
 from speechlm import SpeechLM
+from speechlm.api.answer import CutOff
 from speechlm.formats.datadir.tables import read_table
 
 # By name: the hiss's deviation, None for no pause; and the gain. Hiss is -60 or -50 dBFS.
@@ -34,6 +35,14 @@ def changed(samples, rate, hiss, gain, generator):
     return np.rint(samples * gain * 32767).astype(np.int16), rate
 
 
+def words_in(model, audio):
+    """An answer that is cut off counts as none."""
+    try:
+        return model.transcribe(audio)
+    except CutOff:
+        return ""
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -47,7 +56,7 @@ def main():
     rates = {}
     for name, (hiss, gain) in CONDITIONS.items():
         generator = np.random.default_rng(0)
-        heard = [model.transcribe(changed(*clips[key], hiss, gain, generator)) for key in texts]
+        heard = [words_in(model, changed(*clips[key], hiss, gain, generator)) for key in texts]
         said = [text.lower() for text in texts.values()]
         rates[name] = round(100 * jiwer.wer(said, [words.lower() for words in heard]), 2)
     print(json.dumps(rates))

@@ -1,22 +1,20 @@
 """From a row with named cells to an `Entry`. JSON keys and spreadsheet columns share the names."""
 
 import logging
-import os
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
-from functools import cache, lru_cache
-from itertools import groupby, pairwise
-from pathlib import Path
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import chain, groupby, islice, pairwise
 from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
-from speechlm.formats.audio.locations import Resolver, is_command, is_url, shard_of
 from speechlm.formats.datadir import MARKS_TABLE
 from speechlm.formats.datadir.messages import names_clip
 from speechlm.formats.disk_table import DiskSet
 from speechlm.formats.listing import AUDIO_SUFFIXES
+from speechlm.formats.readers.audio_finder import AudioFinder
 from speechlm.formats.readers.channels import counted_from_zero, names_no_channels, parse_channel
 from speechlm.formats.readers.columns import as_text, cells_of, is_prose, log_fates
 from speechlm.formats.readers.entries import NO_VALUE, Entry, as_speaker
@@ -28,9 +26,7 @@ from speechlm.formats.readers.field_names import (
     time_in_other_units,
 )
 from speechlm.formats.readers.times import HOW_TO_CONVERT, plain_name, seconds
-from speechlm.formats.readers.transcript_files import words_in
 from speechlm.formats.spool import Row, Spool, key_of, ordered
-from speechlm.text_files import MAX_LINE_CHARACTERS, read_text
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +37,7 @@ _NAME_THE_TIMES = (
 # Qwen3-ASR's manifests begin each transcript as the model does.
 _QWEN_PREFIX = re.compile(r"(language (None|(?P<language>[^<]{1,40})))?<asr_text>")
 _WHISPER_START = re.compile(r"<\|(startoftranscript|\d+\.\d\d)\|>")
-_PATH = re.compile(r"\S*[\d/\\]\S*")
+_FIRST_ROWS = 100
 _NO_TEXT = (NO_VALUE | {"NA"}) - {"null"}  # German counts from null.
 _FATES = {
     "audio": "wav.scp",
@@ -55,44 +51,6 @@ _FATES = {
 
 Cells = tuple[str, int, tuple[str, ...], Sequence[Any]]
 """A manifest, the position of a row in it, and that row's names and values."""
-
-
-class AudioFinder:
-    """Finds a manifest's audio: beside it, above it, or in the usual subfolders."""
-
-    def __init__(self, manifest: Path | str) -> None:
-        folder = Path(os.path.abspath(manifest)).parent
-        usual = [folder / name for name in ("clips", "wavs", "wav", "audio", "audios")]
-        bases = [folder, *filter(Path.is_dir, usual), *folder.parents, Path.cwd()]
-        self._resolver = Resolver(bases)
-        self._folder = str(folder)
-
-    def find(self, name: str) -> str | None:
-        if name.lower().endswith(AUDIO_SUFFIXES):
-            return self._resolver.find(name)
-        found = (self._resolver.find(name + suffix) for suffix in (*AUDIO_SUFFIXES, ""))
-        return next((path for path in found if path and not os.path.isdir(path)), None)
-
-    def names_text_file(self, cell: str) -> bool:
-        """Someone may also say "notes.txt"."""
-        has_suffix = cell.lower().endswith((".txt", ".lab"))
-        return has_suffix and bool(_PATH.fullmatch(cell) or self._resolver.find(cell))
-
-    def read(self, name: str) -> str:
-        """A text file that the manifest names."""
-        if not ((path := self._resolver.find(name)) and os.path.isfile(path)):
-            raise UserError(f"the transcript's file does not exist ({name})")
-        return words_in(Path(path), read_text(Path(path), MAX_LINE_CHARACTERS))
-
-    def locate(self, name: str) -> str:
-        """The file's absolute path, or where it was expected. URLs and commands stay."""
-        if is_command(name) or (name.startswith("/") and shard_of(name)):
-            return name
-        # SpeechBrain's manifests start their paths with such a placeholder.
-        name = re.sub(r"^(\{data_(root|folder)\}|\$data_(root|folder))/", "", name)
-        if found := self.find(name):
-            return found
-        return name if is_url(name) else os.path.join(self._folder, name)
 
 
 def scalar(value: Any, name: str) -> str:
@@ -229,14 +187,12 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
     divided: Container[str] = ()
     if "start" in fields and "duration" in fields:
         divided = DiskSet.of(row.cell("audio") for row in map(_Row, spool) if row.cell("start"))
-    finder_of = lru_cache(1)(AudioFinder)
     has_sentences = cache(lambda: "audio" in fields and _has_sentences(spool))
-    for row in map(_Row, spool):
-        finder = finder_of(row.manifest)
+    for row, finder_of in _with_finders(spool):
         entry = Entry(row.manifest, row.position, set=row.cell("set"), columns=row.columns)
         for name, value in row.columns.items():
             if value.lower().endswith(AUDIO_SUFFIXES) and "audio" not in match_fields((name,)):
-                entry.columns[name] = finder.find(value) or value
+                entry.columns[name] = finder_of(name).find(value) or value
         if "channel" not in fields and row.cell("channel"):  # It is a label like any other.
             entry.columns[row.names["channel"]] = as_text(row.values.pop("channel"))
         if (nested := row.nested()) and entry.asks:
@@ -251,19 +207,32 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
                     f"its transcript stands for a missing value ({mark}; if that was said, "
                     "add a full stop)"
                 )
-            if entry.text and "audio" in fields and finder.names_text_file(name := entry.text):
+            if "audio" in fields and finder_of("text").names_text_file(name := entry.text or ""):
                 entry.text = None  # If the file is missing, its name is no reference.
-                entry.text = finder.read(name)
+                entry.text = finder_of("text").read(name)
             if not entry.text and (name := row.word("text_file")):
-                entry.text = finder.read(name)
+                entry.text = finder_of("text_file").read(name)
             if entry.text:
                 entry.text, language = _without_marks(entry.text)
                 entry.language = entry.language or language
             if "audio" in fields and (row.word("audio") or not entry.asks):
-                entry.audio = _audio(row, finder, divided)
+                entry.audio = _audio(row, finder_of("audio"), divided)
         except UserError as error:
             entry.fault = str(error)
         yield entry
+
+
+def _with_finders(spool: Spool) -> Iterator[tuple[_Row, Callable[[str], AudioFinder]]]:
+    """Each row, with the finder for any field or column of its manifest."""
+    for manifest, rows in groupby(map(_Row, spool), lambda row: row.manifest):
+        first = list(islice(rows, _FIRST_ROWS))
+        cells = [row.columns | {field: row.cell(field) for field in row.values} for row in first]
+        finder_of = cache(partial(_finder, manifest, cells))
+        yield from ((row, finder_of) for row in chain(first, rows))
+
+
+def _finder(manifest: str, cells: list[dict[str, str]], column: str) -> AudioFinder:
+    return AudioFinder(manifest, [row.get(column, "") for row in cells])
 
 
 def _has_sentences(spool: Spool) -> bool:

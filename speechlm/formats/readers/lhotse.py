@@ -13,9 +13,10 @@ from speechlm.formats.audio.locations import Track, format_mixture, is_mixture, 
 from speechlm.formats.datadir.tables import unique_rows
 from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.listing import MANIFEST_NAME, paths_in
+from speechlm.formats.readers.audio_finder import AudioFinder
 from speechlm.formats.readers.columns import cells_of
 from speechlm.formats.readers.entries import Entry, as_speaker
-from speechlm.formats.readers.fields import AudioFinder, scalar
+from speechlm.formats.readers.fields import scalar
 from speechlm.formats.readers.json_manifest import first_record, is_manifest
 from speechlm.formats.readers.names import role_of, series_of
 from speechlm.formats.readers.shar import cuts_with_fields

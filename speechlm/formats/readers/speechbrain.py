@@ -12,7 +12,8 @@ from typing import Any
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError
 from speechlm.formats.audio.decoding import open_recording
-from speechlm.formats.readers.fields import AudioFinder, Cells
+from speechlm.formats.readers.audio_finder import AudioFinder
+from speechlm.formats.readers.fields import Cells
 from speechlm.formats.readers.times import seconds
 from speechlm.formats.spool import Spool
 

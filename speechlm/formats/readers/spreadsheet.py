@@ -11,10 +11,11 @@ from typing import Any
 from speechlm.errors import UserError
 from speechlm.formats.datadir.messages import content_columns
 from speechlm.formats.listing import AUDIO_SUFFIXES
+from speechlm.formats.readers.audio_finder import AudioFinder
 from speechlm.formats.readers.classes import plain_words
 from speechlm.formats.readers.columns import is_prose
 from speechlm.formats.readers.field_names import TIMES, how_to_name, match_fields
-from speechlm.formats.readers.fields import AudioFinder, Cells
+from speechlm.formats.readers.fields import Cells
 from speechlm.formats.readers.times import (
     HOW_TO_CONVERT,
     REFUSED_UNITS,

@@ -13,7 +13,8 @@ from typing import IO, cast
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError
-from speechlm.formats.audio.locations import Resolver, is_command
+from speechlm.formats.audio.locations import is_command
+from speechlm.formats.audio.resolver import Resolver
 from speechlm.text_files import read_lines
 
 # In the environment, because that reaches worker processes and is stored nowhere.

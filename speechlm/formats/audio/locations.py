@@ -4,19 +4,16 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
-from unicodedata import normalize
-from urllib.parse import unquote
 
 from speechlm.errors import UserError
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _ARCHIVE = re.compile(r"(.+):([0-9]{1,18})(?:\+([0-9]{1,18}))?")
 _MIXTURE = "mix:"
-_AROUND_A_PATH = "\"'\u202a\u202c"  # Windows copies one with quotes, or with marks of direction.
 EMBEDDED = "data:audio;base64,"
 """Before a whole file, as a conversation may hold one."""
 UNWRITABLE = re.compile(r"[\r\n\ud800-\udfff]")
@@ -195,54 +192,3 @@ def started_from(root: Path | None, location: str) -> str:
     if root and is_mixture(location):
         return with_parts(location, lambda part: os.path.join(root, part))
     return location
-
-
-class Resolver:
-    """Makes locations independent of the working directory, trying `bases` in order."""
-
-    def __init__(self, bases: Iterable[Path]) -> None:
-        self._bases = list(dict.fromkeys(os.path.abspath(base) for base in bases))
-
-    @classmethod
-    def for_index(cls, directory: Path, root: Path | None = None) -> "Resolver":
-        """Kaldi's and ESPnet's paths start at the recipe: `root`, or a folder above the index."""
-        return cls([root or Path.cwd(), directory, *Path(os.path.abspath(directory)).parents])
-
-    def find(self, path: str) -> str | None:
-        """The absolute path of an existing file or folder, also as Windows or macOS give it."""
-        bare = path.strip(_AROUND_A_PATH)
-        retyped = os.path.expanduser(bare.removeprefix("file://").replace("\\", "/"))
-        spellings = [path, retyped, *([unquote(retyped)] if bare.startswith("file://") else ())]
-        if not (last := spellings[-1]).isascii():  # macOS stores é as two code points.
-            folder, name = os.path.split(last)
-            for form in "NFC", "NFD":
-                spellings += normalize(form, last), os.path.join(folder, normalize(form, name))
-        for spelling in dict.fromkeys(spellings):
-            for base in [""] if os.path.isabs(spelling) else self._bases:
-                if os.path.exists(candidate := os.path.join(base, spelling)):
-                    # Dropping ".." by spelling alone goes astray after a symbolic link.
-                    tidy = os.path.realpath if "/../" in candidate else os.path.normpath
-                    return tidy(candidate)
-        return None
-
-    def resolve(self, location: str) -> str:
-        if is_command(location):
-            return self._anchor(location)
-        path = split_archive(location)[0]
-        if not path or path.startswith(("/", EMBEDDED)) or is_mixture(location):
-            return location
-        found = self.find(path)
-        if found is None:
-            if is_url(path):
-                return location
-            found = os.path.join(self._bases[0], path)
-        return found + location.removeprefix(path)
-
-    def _anchor(self, command: str) -> str:
-        """Have a command that names relative paths run in the folder where they start."""
-        if not command.startswith("cd "):
-            relative = [path for path in files_named(command) if not path.startswith("/")]
-            for base in self._bases:
-                if any(os.path.isfile(os.path.join(base, path)) for path in relative):
-                    return f"cd {shlex.quote(base)} && {command}"
-        return command

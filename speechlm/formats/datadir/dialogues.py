@@ -2,12 +2,15 @@
 
 import base64
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import EMBEDDED, Resolver, is_command, with_parts
+from speechlm.formats.audio.locations import EMBEDDED, is_command, with_parts
+from speechlm.formats.audio.resolver import FIRST_ROWS, Resolver
 from speechlm.formats.datadir.messages import Turn, parse_row
 from speechlm.formats.datadir.tables import conflicts_in, sorted_rows, unique_rows
 from speechlm.formats.disk_table import DiskTable
@@ -35,8 +38,9 @@ def scan_dialogues(
 
 def _parsed_rows(path: Path, root: Path | None, records: Identified) -> Iterator[Row]:
     """(id, hash of the content, line, turns, fault)"""
-    resolver = Resolver.for_index(path.parent, root)
-    for line, key, record in records:
+    first = list(islice(records := iter(records), FIRST_ROWS))
+    resolver = Resolver.for_index(path.parent, root, clips_in((r for *_, r in first), parse_row))
+    for line, key, record in chain(first, records):
         turns, fault = [], ""
         try:
             turns = located(parse_row(record), resolver)
@@ -56,6 +60,14 @@ def own_id(record: Record, line: int) -> str | None:
     if (name := next(given, None)) is None:
         return None
     return "_".join(str(name).replace("\0", " ").lstrip("\ufeff").split()) or f"line{line}"
+
+
+def clips_in(rows: Iterable[Any], parse: Callable[[Any], list[Turn]]) -> Iterator[str]:
+    """As they are written, in the rows that are well formed."""
+    for row in rows:
+        with suppress(UserError):
+            turns = parse(row)
+            yield from (c for _, kind, c in turns if kind == "audio" and isinstance(c, str))
 
 
 def located(turns: list[Turn], resolver: Resolver) -> list[Turn]:

@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from speechlm.formats.audio.locations import Resolver, files_named
+from speechlm.formats.audio.locations import files_named
+from speechlm.formats.audio.resolver import Resolver
 from speechlm.formats.datadir import (
     DIALOGUE_FILE,
     has_segments,

@@ -10,13 +10,13 @@ from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.commands import check_commands
 from speechlm.formats.audio.locations import (
-    Resolver,
     is_stream,
     parts_of,
     place_in_shard,
     shard_of,
     started_from,
 )
+from speechlm.formats.audio.resolver import Resolver
 from speechlm.formats.datadir import TEXT_TURNS, has_segments, parse_segment, recording_of
 from speechlm.formats.datadir.tables import unescaped
 from speechlm.formats.disk_table import DiskTable

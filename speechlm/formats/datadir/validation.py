@@ -7,13 +7,15 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.commands import check_commands
-from speechlm.formats.audio.locations import EMBEDDED, Resolver
+from speechlm.formats.audio.locations import EMBEDDED
+from speechlm.formats.audio.resolver import Resolver
 from speechlm.formats.datadir import (
     AUDIO_TURNS,
     DIALOGUE_FILE,
@@ -137,13 +139,14 @@ class _Check:
         segmented = has_segments(self._directory, name)
         index_name = "segments" if segmented else name
         index = self._scan(index_name, name)
-        resolve = Resolver.for_index(self._directory, self._root).resolve
+        resolver_of = partial(Resolver.for_index, self._directory, self._root)
 
         def reject(key: str, line: int, reason: str) -> None:
             self._reject(key, index_name, f"{reason} [{index_name}:{line}]")
 
         if segmented:
             values, conflicts = scan_table(self._directory / name)
+            resolve = resolver_of(values.values()).resolve
             locations = DiskTable((key, resolve(value)) for key, value in values.items())
             usable = self._measure(name, _segments(index, locations, conflicts, reject), reject)
             segments = Spool(
@@ -156,6 +159,7 @@ class _Check:
         else:
             is_optional = is_optional_audio(name, index)
             rows = (row for row in index.rows if row[1] or not is_optional)
+            resolve = resolver_of(filter(None, index.values())).resolve
             clips = ((key, line, AudioSource(resolve(value))) for key, value, line in rows)
             usable = self._measure(name, clips, reject)
             self._write(name, _locations(usable))

@@ -1,6 +1,5 @@
 """From the names of files in a manifest to their paths."""
 
-import ntpath
 import os
 import re
 from collections.abc import Sequence
@@ -8,7 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import Resolver, is_command, is_url, shard_of
+from speechlm.formats.audio.locations import is_command, is_url, shard_of
+from speechlm.formats.audio.resolver import Resolver
 from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.transcript_files import words_in
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_text
@@ -20,36 +20,23 @@ _PLACEHOLDER = re.compile(r"^(\{data_(root|folder)\}|\$data_(root|folder))/")  #
 class AudioFinder:
     """Finds a manifest's audio: beside it, above it, or in the usual subfolders.
 
-    The first names of the same `column` show where its paths start, so that a file missing there
-    is not replaced by a namesake further up.
+    The first names of the same `column` show where its paths start.
     """
 
     def __init__(self, manifest: Path | str, column: Sequence[str] = ()) -> None:
         folder = Path(os.path.abspath(manifest)).parent
         usual = [folder / name for name in ("clips", "wavs", "wav", "audio", "audios")]
-        self._own, self._above = [folder, *filter(Path.is_dir, usual)], folder.parents
-        self._anywhere = Resolver([*self._own, *self._above, Path.cwd()])
+        self._own = [folder, *filter(Path.is_dir, usual)]
+        self._anywhere = Resolver([*self._own, *folder.parents, Path.cwd()])
         self._column = column
 
     @cached_property
-    def _nearest(self) -> Resolver | None:
-        """Up to where over a tenth of the files are. Fewer may be samples, copied there."""
-        names = {_PLACEHOLDER.sub("", name) for name in self._column}
-        names = {name for name in names if name and not (name.startswith("/") or is_url(name))}
-        for height in range(len(self._above) + 1 if names else 0):
-            resolver = Resolver([*self._own, *self._above[:height]])
-            if sum(bool(_file(resolver, name)) for name in names) > len(names) / 10:
-                return resolver
-        return None
-
-    def _resolver(self, name: str) -> Resolver:
-        """Joined manifests may start the paths of each folder somewhere else."""
-        if self._nearest and self._nearest.find(ntpath.dirname(name)):
-            return self._nearest
-        return self._anywhere
+    def _resolver(self) -> Resolver:
+        names = (_PLACEHOLDER.sub("", name) for name in self._column)
+        return self._anywhere.narrowed(names, _file, keep=len(self._own))
 
     def find(self, name: str) -> str | None:
-        return _file(self._resolver(name), name)
+        return _file(self._resolver, name)
 
     def names_text_file(self, cell: str) -> bool:
         """Someone may also say "notes.txt"."""
@@ -58,7 +45,7 @@ class AudioFinder:
 
     def read(self, name: str) -> str:
         """A text file that the manifest names."""
-        if not ((path := self._resolver(name).find(name)) and os.path.isfile(path)):
+        if not ((path := self._resolver.find(name)) and os.path.isfile(path)):
             raise UserError(f"the transcript's file does not exist ({name})")
         return words_in(Path(path), read_text(Path(path), MAX_LINE_CHARACTERS))
 

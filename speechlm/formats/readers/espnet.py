@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import Resolver, Track, format_mixture, is_mixture
+from speechlm.formats.audio.locations import Track, format_mixture, is_mixture
+from speechlm.formats.audio.resolver import Resolver
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE, may_be_blank, parse_segment
 from speechlm.formats.datadir.tables import Rejection

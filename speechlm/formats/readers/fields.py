@@ -10,6 +10,7 @@ from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
+from speechlm.formats.audio.resolver import FIRST_ROWS
 from speechlm.formats.datadir import MARKS_TABLE
 from speechlm.formats.datadir.messages import names_clip
 from speechlm.formats.disk_table import DiskSet
@@ -37,7 +38,6 @@ _NAME_THE_TIMES = (
 # Qwen3-ASR's manifests begin each transcript as the model does.
 _QWEN_PREFIX = re.compile(r"(language (None|(?P<language>[^<]{1,40})))?<asr_text>")
 _WHISPER_START = re.compile(r"<\|(startoftranscript|\d+\.\d\d)\|>")
-_FIRST_ROWS = 100
 _NO_TEXT = (NO_VALUE | {"NA"}) - {"null"}  # German counts from null.
 _FATES = {
     "audio": "wav.scp",
@@ -225,7 +225,7 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
 def _with_finders(spool: Spool) -> Iterator[tuple[_Row, Callable[[str], AudioFinder]]]:
     """Each row, with the finder for any field or column of its manifest."""
     for manifest, rows in groupby(map(_Row, spool), lambda row: row.manifest):
-        first = list(islice(rows, _FIRST_ROWS))
+        first = list(islice(rows, FIRST_ROWS))
         cells = [row.columns | {field: row.cell(field) for field in row.values} for row in first]
         finder_of = cache(partial(_finder, manifest, cells))
         yield from ((row, finder_of) for row in chain(first, rows))

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from speechlm.formats.audio.locations import Resolver
+from speechlm.formats.audio.resolver import Resolver
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DERIVED_TABLE, DIALOGUE_FILE, known_modality, table_names
 from speechlm.formats.datadir.tables import (
@@ -42,7 +42,7 @@ def is_index(path: Path, record: Record) -> bool:
 def read_table_as(name: str, path: Path, *, resolve: bool = True) -> Corpus:
     values, conflicts = scan_table(path)
     if resolve and known_modality(name) == "audio":
-        resolver = Resolver.for_index(path.parent)
+        resolver = Resolver.for_index(path.parent, locations=values.values())
         values = DiskTable((key, resolver.resolve(value)) for key, value in values.items())
     rejected = [Rejection(key, path.name, why) for key, why in conflicts.items()]
     return Corpus({name: values}, rejected)

@@ -4,12 +4,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from functools import lru_cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.locations import Track, format_mixture, is_mixture, location_of
+from speechlm.formats.audio.resolver import FIRST_ROWS
 from speechlm.formats.datadir.tables import unique_rows
 from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.listing import MANIFEST_NAME, paths_in
@@ -104,8 +106,9 @@ def _entries(
     path: Path, cuts: Iterable[tuple[int, Record]], needs_supervision: bool = False
 ) -> Iterator[Entry]:
     """From cuts with their lines. Whatever is malformed in one is reported."""
-    finder = AudioFinder(path)
-    for line, cut in cuts:
+    first = list(islice(cuts := iter(cuts), FIRST_ROWS))
+    finder = AudioFinder(path, list(_files_in([cut for _, cut in first])))
+    for line, cut in chain(first, cuts):
         try:
             entries = _of_cut(cut, Entry(str(path), line), finder)
         except KeyError as error:
@@ -115,6 +118,18 @@ def _entries(
         if needs_supervision and not cut.get("supervisions") and "tracks" not in cut:
             entries[0].audio, entries[0].fault = None, "the cut has no supervision"
         yield from entries
+
+
+def _files_in(value: Any) -> Iterator[str]:
+    """The source of every recording, however deep in a cut it lies."""
+    pending = [value]
+    while pending:
+        if isinstance(value := pending.pop(), list):
+            pending += value
+        elif isinstance(value, dict):
+            if value.get("type") == "file" and isinstance(value.get("source"), str):
+                yield value["source"]
+            pending += value.values()
 
 
 def _partners(paths: list[Path], kind: str, wanted: str) -> dict[Path, tuple[Path, ...]]:

@@ -1,17 +1,18 @@
 """ESPnet's omniio archives: a Parquet index of byte ranges, which hold audio or zstd text."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.extras import needs_extra
 from speechlm.formats.audio import AudioSource
-from speechlm.formats.audio.locations import Resolver
+from speechlm.formats.audio.resolver import FIRST_ROWS, Resolver
 from speechlm.formats.audio.shards import open_parquet, parquet_errors
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE
-from speechlm.formats.datadir.dialogues import located
+from speechlm.formats.datadir.dialogues import clips_in, located
 from speechlm.formats.datadir.messages import Turn, parse_messages
 from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.disk_table import DiskTable
@@ -39,13 +40,17 @@ def text_entries(path: Path) -> Iterator[Entry]:
 
 
 def read_dialogue_index(path: Path) -> Corpus:
-    corpus, resolver = Corpus(), Resolver.for_index(path.parent)
+    def turns_of(numbered: tuple[int, dict[str, Any]]) -> list[Turn]:
+        number, row = numbered
+        return parse_messages(parse_json(_text(row), f"{path}, row {number}"))
+
+    clips = clips_in(islice(_rows(path), FIRST_ROWS), turns_of)
+    corpus, resolver = Corpus(), Resolver.for_index(path.parent, locations=clips)
 
     def dialogues() -> Iterator[tuple[str, list[Turn]]]:
         for number, row in _rows(path):
             try:
-                messages = parse_json(_text(row), f"{path}, row {number}")
-                yield row["utt_id"], located(parse_messages(messages), resolver)
+                yield row["utt_id"], located(turns_of((number, row)), resolver)
             except UserError as error:
                 corpus.rejected.append(Rejection(row["utt_id"], DIALOGUE_FILE, str(error)))
 
@@ -69,7 +74,8 @@ def _records(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    resolver = Resolver.for_index(path.parent)
+    archives = (str(row.get("path")) for row in _records(path))
+    resolver = Resolver.for_index(path.parent, locations=archives)
     for number, row in enumerate(_records(path), 1):
         byte_range = [row.get(name) for name in COLUMNS[2:]]
         if not all(row.get(name) for name in COLUMNS[:2]) or not all(
@@ -77,8 +83,8 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         ):
             raise UserError(f"{path}: row {number} needs a value for each of {', '.join(COLUMNS)}.")
         name = scalar(row["path"], "path")
-        row |= {"utt_id": as_id(str(row["utt_id"])), "path": resolver.find(name) or name}
-        yield number, row
+        archive = resolver.find(name) or resolver.resolve(name)
+        yield number, row | {"utt_id": as_id(str(row["utt_id"])), "path": archive}
 
 
 def _text(row: dict[str, Any]) -> str:

@@ -10,7 +10,8 @@ from sample_data import save_wav, tone
 from speechlm.formats.audio import AudioSource
 from speechlm.formats.audio.commands import CONSENT_VARIABLE
 from speechlm.formats.audio.loading import load_audio
-from speechlm.formats.audio.locations import Resolver, Track, format_mixture, started_from
+from speechlm.formats.audio.locations import Track, format_mixture, started_from
+from speechlm.formats.audio.resolver import Resolver
 
 
 @pytest.mark.parametrize("location", ["a.wav", "cat a.w*v |", format_mixture([Track("a.wav")])])

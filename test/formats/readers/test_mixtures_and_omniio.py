@@ -129,7 +129,7 @@ def test_a_mutated_mixture_gives_samples_or_our_own_error(folder):
     assert 30 < loaded < 300
 
 
-def write_archive(path, blobs, **columns):
+def write_archive(path, blobs, /, **columns):
     parquet, arrow = pytest.importorskip("pyarrow.parquet"), pytest.importorskip("pyarrow")
     path.with_suffix(".bin").write_bytes(b"".join(blobs.values()))
     sizes = [len(blob) for blob in blobs.values()]
@@ -171,3 +171,19 @@ def test_omniio_dialogues_are_read(folder):
     out = dataset_json(folder, ["d"], "dialogue chat.parquet omniio_dialogue")
     turns = scan_dialogues(out / "dialogue.jsonl")[0]["d"]
     assert turns == [("user", "audio", str(folder / "a.wav")), ("assistant", "text", "Yes.")]
+
+
+def test_omniio_takes_no_namesake_for_a_missing_archive_or_clip(folder):
+    compress = pytest.importorskip("zstandard").compress
+    (part := folder / "part").mkdir()
+    (part / "a.wav").write_bytes(clip := (folder / "a.wav").read_bytes())
+    (folder / "lost.wav").write_bytes(clip)
+    paths = {"kept": "a.wav", "lost": "lost.wav"}
+    ranges = {"path": list(paths.values()), "start_byte_offset": [0, 0]}
+    write_archive(part / "audio.parquet", dict.fromkeys(paths, clip), **ranges)
+    chats = {k: [["user", "audio", v], ["assistant", "text", "Yes."]] for k, v in paths.items()}
+    blobs = {key: compress(json.dumps(chat).encode()) for key, chat in chats.items()}
+    write_archive(part / "chat.parquet", blobs)
+    for entry in "audio1 audio.parquet omniio_audio", "dialogue chat.parquet omniio_dialogue":
+        out = dataset_json(part, list(paths), entry)
+        assert [row.id for row in validate_dir(out).rejected] == ["lost"]

@@ -1,9 +1,13 @@
 """A file that a manifest names is missing, and another corpus's of that name lies further up."""
 
+import re
+
 import numpy as np
 import pytest
 from sample_data import json_lines, save_wav, table, write_files
 
+from speechlm.formats.datadir.tables import read_rejections
+from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import prepare
 
 NAMES = [f"{number:02}" for number in range(20)]
@@ -70,3 +74,69 @@ def test_a_sample_beside_the_manifest_does_not_hide_the_corpus(tmp_path):
     out = prepared(tmp_path, [{"audio": f"{name}.wav", "text": name} for name in NAMES])
     assert all((tmp_path / path).exists() for path in table(out / "wav.scp").values())
     assert len(table(out / "wav.scp")) == len(NAMES)
+
+
+def wav_scp(folder, paths):
+    write_files(folder, {"wav.scp": "".join(f"{n} {p}\n" for n, p in paths.items())})
+    write_files(folder, {"text": "".join(f"{n} {n}\n" for n in paths)})
+    return folder
+
+
+def piped(folder, paths):
+    return wav_scp(folder, {name: f"cat {path} |" for name, path in paths.items()})
+
+
+def cuts(folder, paths):
+    def cut(name, path):
+        span = {"id": name, "start": 0, "duration": 0.05, "channel": 0}
+        sources = [{"type": "file", "channels": [0], "source": path}]
+        recording = {"id": name, "sources": sources, "sampling_rate": 16000, "duration": 0.05}
+        return span | {"recording": recording, "supervisions": [span | {"text": name}]}
+
+    write_files(folder, {"cuts.jsonl": json_lines([cut(*pair) for pair in paths.items()])})
+    return folder / "cuts.jsonl"
+
+
+def conversations(folder, paths):
+    rows = [
+        {"example_id": name, "messages": [["user", "audio", path], ["assistant", "text", name]]}
+        for name, path in paths.items()
+    ]
+    write_files(folder, {"dialogue.jsonl": json_lines(rows)})
+    return folder
+
+
+@pytest.fixture(params=[NAMES[0], NAMES[-1]])
+def lost(request, tmp_path, monkeypatch):
+    """The clip that `all/part/wavs` lacks, and `all/wavs` has."""
+    clips(tmp_path, [f"all/wavs/{name}.wav" for name in NAMES])
+    clips(tmp_path, [f"all/part/wavs/{name}.wav" for name in NAMES if name != request.param])
+    monkeypatch.chdir(tmp_path)
+    return request.param
+
+
+def written(folder):
+    return "".join(path.read_text() for path in folder.iterdir() if path.is_file())
+
+
+@pytest.mark.parametrize("write", [wav_scp, cuts, conversations])
+def test_no_format_takes_a_namesake(tmp_path, lost, write):
+    source = write(tmp_path / "all/part/data", {name: f"wavs/{name}.wav" for name in NAMES})
+    prepare(source, tmp_path / "out")
+    found = re.findall(r"all/(part/)?wavs/(\d+)", written(tmp_path / "out"))
+    assert set(found) | {("part/", lost)} == {("part/", name) for name in NAMES}
+
+
+def test_a_command_does_not_run_where_a_namesake_is(tmp_path, lost):
+    source = piped(tmp_path / "all/part/data", {name: f"wavs/{name}.wav" for name in NAMES})
+    prepare(source, tmp_path / "out")
+    commands = table(tmp_path / "out/wav.scp")
+    assert commands == {n: f"cd {tmp_path}/all/part && cat wavs/{n}.wav |" for n in NAMES}
+
+
+@pytest.mark.parametrize("write", [wav_scp, conversations])
+def test_validation_lists_the_missing_clip(tmp_path, lost, write):
+    source = write(tmp_path / "all/part/data", {name: f"wavs/{name}.wav" for name in NAMES})
+    validate_dir(source, tmp_path / "out")
+    assert [rejection.id for rejection in read_rejections(tmp_path / "out/rejected.tsv")] == [lost]
+    assert "all/wavs" not in written(tmp_path / "out")

@@ -3,9 +3,10 @@
 import ntpath
 import os
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import TypeVar
 from unicodedata import normalize
 from urllib.parse import unquote
 
@@ -18,9 +19,16 @@ from speechlm.formats.audio.locations import (
     split_archive,
 )
 
-FIRST_ROWS = 100
-"""Of a list. They show where its paths start."""
+_Row = TypeVar("_Row")
+_FIRST_ROWS = 100
 _AROUND_A_PATH = "\"'\u202a\u202c"  # Windows copies one with quotes, or with marks of direction.
+
+
+def first_rows(rows: Iterable[_Row]) -> tuple[list[_Row], Iterator[_Row]]:
+    """Those that show where a list's paths start, and then all of its rows, read only once."""
+    rest = iter(rows)
+    first = list(islice(rest, _FIRST_ROWS))
+    return first, chain(first, rest)
 
 
 class Resolver:
@@ -36,7 +44,7 @@ class Resolver:
     ) -> "Resolver":
         """Kaldi's and ESPnet's paths start at the recipe: `root`, or a folder above the index."""
         resolver = cls([root or Path.cwd(), directory, *Path(os.path.abspath(directory)).parents])
-        paths = (path for one in islice(locations, FIRST_ROWS) for path in files_named(one))
+        paths = (path for one in islice(locations, _FIRST_ROWS) for path in files_named(one))
         return resolver.narrowed(paths, cls.find)
 
     def narrowed(
@@ -47,14 +55,16 @@ class Resolver:
         So a missing file is not replaced by a namesake further up.
         """
         relative = {path for path in paths if path and not (path.startswith("/") or is_url(path))}
-        result = Resolver(map(Path, self._bases))
+        if not relative:
+            return self
         for count in range(keep, len(self._bases)):
             near = Resolver(map(Path, self._bases[:count]))
             # Fewer may be samples, copied there.
             if sum(bool(find(near, path)) for path in relative) > len(relative) / 10:
+                result = Resolver(map(Path, self._bases))
                 result._near = near
-                break
-        return result
+                return result
+        return self
 
     def _bases_for(self, path: str) -> list[str]:
         """Joined lists may start the paths of each folder somewhere else."""

@@ -4,13 +4,12 @@ import base64
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.audio.locations import EMBEDDED, is_command, with_parts
-from speechlm.formats.audio.resolver import FIRST_ROWS, Resolver
+from speechlm.formats.audio.resolver import Resolver, first_rows
 from speechlm.formats.datadir.messages import Turn, parse_row
 from speechlm.formats.datadir.tables import conflicts_in, sorted_rows, unique_rows
 from speechlm.formats.disk_table import DiskTable
@@ -38,9 +37,9 @@ def scan_dialogues(
 
 def _parsed_rows(path: Path, root: Path | None, records: Identified) -> Iterator[Row]:
     """(id, hash of the content, line, turns, fault)"""
-    first = list(islice(records := iter(records), FIRST_ROWS))
+    first, records = first_rows(records)
     resolver = Resolver.for_index(path.parent, root, clips_in((r for *_, r in first), parse_row))
-    for line, key, record in chain(first, records):
+    for line, key, record in records:
         turns, fault = [], ""
         try:
             turns = located(parse_row(record), resolver)

@@ -5,12 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cache, partial
-from itertools import chain, groupby, islice, pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource
-from speechlm.formats.audio.resolver import FIRST_ROWS
+from speechlm.formats.audio.resolver import first_rows
 from speechlm.formats.datadir import MARKS_TABLE
 from speechlm.formats.datadir.messages import names_clip
 from speechlm.formats.disk_table import DiskSet
@@ -224,11 +224,11 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
 
 def _with_finders(spool: Spool) -> Iterator[tuple[_Row, Callable[[str], AudioFinder]]]:
     """Each row, with the finder for any field or column of its manifest."""
-    for manifest, rows in groupby(map(_Row, spool), lambda row: row.manifest):
-        first = list(islice(rows, FIRST_ROWS))
+    for manifest, own in groupby(map(_Row, spool), lambda row: row.manifest):
+        first, rows = first_rows(own)
         cells = [row.columns | {field: row.cell(field) for field in row.values} for row in first]
         finder_of = cache(partial(_finder, manifest, cells))
-        yield from ((row, finder_of) for row in chain(first, rows))
+        yield from ((row, finder_of) for row in rows)
 
 
 def _finder(manifest: str, cells: list[dict[str, str]], column: str) -> AudioFinder:

@@ -4,14 +4,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from functools import lru_cache
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.locations import Track, format_mixture, is_mixture, location_of
-from speechlm.formats.audio.resolver import FIRST_ROWS
+from speechlm.formats.audio.resolver import first_rows
 from speechlm.formats.datadir.tables import unique_rows
 from speechlm.formats.json_records import Record, read_records
 from speechlm.formats.listing import MANIFEST_NAME, paths_in
@@ -106,9 +105,9 @@ def _entries(
     path: Path, cuts: Iterable[tuple[int, Record]], needs_supervision: bool = False
 ) -> Iterator[Entry]:
     """From cuts with their lines. Whatever is malformed in one is reported."""
-    first = list(islice(cuts := iter(cuts), FIRST_ROWS))
+    first, cuts = first_rows(cuts)
     finder = AudioFinder(path, list(_files_in([cut for _, cut in first])))
-    for line, cut in chain(first, cuts):
+    for line, cut in cuts:
         try:
             entries = _of_cut(cut, Entry(str(path), line), finder)
         except KeyError as error:

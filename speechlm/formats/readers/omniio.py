@@ -1,14 +1,13 @@
 """ESPnet's omniio archives: a Parquet index of byte ranges, which hold audio or zstd text."""
 
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.extras import needs_extra
 from speechlm.formats.audio import AudioSource
-from speechlm.formats.audio.resolver import FIRST_ROWS, Resolver
+from speechlm.formats.audio.resolver import Resolver, first_rows
 from speechlm.formats.audio.shards import open_parquet, parquet_errors
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE
@@ -44,11 +43,12 @@ def read_dialogue_index(path: Path) -> Corpus:
         number, row = numbered
         return parse_messages(parse_json(_text(row), f"{path}, row {number}"))
 
-    clips = clips_in(islice(_rows(path), FIRST_ROWS), turns_of)
-    corpus, resolver = Corpus(), Resolver.for_index(path.parent, locations=clips)
+    first, rows = first_rows(_rows(path))
+    resolver = Resolver.for_index(path.parent, locations=clips_in(first, turns_of))
+    corpus = Corpus()
 
     def dialogues() -> Iterator[tuple[str, list[Turn]]]:
-        for number, row in _rows(path):
+        for number, row in rows:
             try:
                 yield row["utt_id"], located(turns_of((number, row)), resolver)
             except UserError as error:
@@ -74,9 +74,9 @@ def _records(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    archives = (str(row.get("path")) for row in _records(path))
-    resolver = Resolver.for_index(path.parent, locations=archives)
-    for number, row in enumerate(_records(path), 1):
+    first, records = first_rows(_records(path))
+    resolver = Resolver.for_index(path.parent, locations=(str(row.get("path")) for row in first))
+    for number, row in enumerate(records, 1):
         byte_range = [row.get(name) for name in COLUMNS[2:]]
         if not all(row.get(name) for name in COLUMNS[:2]) or not all(
             isinstance(value, int) and value >= 0 for value in byte_range

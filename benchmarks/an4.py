@@ -65,8 +65,9 @@ def planned_steps(folder):
     from speechlm.stages.common.datasets import training_data
 
     run = harness.open_run(folder)
-    config, data = run.config, training_data(run.workspace())
-    examples, layout = data.train[0].examples, layout_for(data.vocabulary, config.model)
+    config, data = run.config, training_data(workspace := run.workspace())
+    examples = workspace.family.for_training(data.train[0].examples, data.vocabulary)
+    layout = layout_for(data.vocabulary, config.model)
     sequences = [layout.example("asr", examples.segments(n), [0]) for n in range(len(examples))]
     plan = StepPlan([examples.lengths], [1], config.train.tokens_per_step, config.seed)
     count, epoch = config.train.max_steps or plan.steps_per_epoch, plan.epoch(1, shuffle=True)

@@ -1,6 +1,7 @@
 """Seconds for an epoch of whisper-tiny on part of AN4, against Seq2SeqTrainer.
 
-Both sides take the same steps, from features made beforehand. Untrimmed, the losses must agree.
+Both sides take the same steps, from features made beforehand. By default we also join some clips
+to teach timestamps, which the peer does not. Without that and untrimmed, the losses must agree.
 """
 
 from functools import partial
@@ -11,14 +12,19 @@ import harness
 
 MODEL = "openai/whisper-tiny"
 UTTERANCES = 24
+SETTINGS = {
+    "ours": {"trim": True},
+    "no_timestamps": {"trim": True, "timestamps": 0},
+    "untrimmed": {"trim": False, "timestamps": 0},
+}
 
 
-def config(trim):
+def config(whisper):
     return {
         "model": {
             "family": "whisper",
             "pretrained": MODEL,
-            "whisper": {"language": "en", "trim": trim},
+            "whisper": {"language": "en", **whisper},
         },
         "train": {
             "max_epochs": 1,
@@ -70,21 +76,17 @@ def peer(folder):
 
 
 def measure():
-    trimmed, padded = (
-        an4.workdir("whisper", config(trim), utterances=UTTERANCES) for trim in (True, False)
-    )
-    sides = {
-        "ours": partial(harness.in_new_process, ours, trimmed),
-        "peer": partial(harness.in_new_process, peer, padded),
-        "untrimmed": partial(harness.in_new_process, ours, padded),
+    folders = {
+        name: an4.workdir("whisper", config(whisper), utterances=UTTERANCES)
+        for name, whisper in SETTINGS.items()
     }
+    sides = {name: partial(harness.in_new_process, ours, one) for name, one in folders.items()}
+    sides["peer"] = partial(harness.in_new_process, peer, folders["untrimmed"])
     runs = harness.alternate(sides, 2)
     an4.require_same_losses(runs["untrimmed"][0]["losses"], runs["peer"][0]["losses"])
-    own, theirs, untrimmed = (harness.medians(one)["seconds"] for one in runs.values())
-    return {
-        "ours": own,
-        "peer": theirs,
-        "ratio": theirs / own,
-        "untrimmed": untrimmed,
-        "ratio_untrimmed": theirs / untrimmed,
+    seconds = {name: harness.medians(own)["seconds"] for name, own in runs.items()}
+    return seconds | {
+        "ratio": seconds["peer"] / seconds["ours"],
+        "ratio_no_timestamps": seconds["peer"] / seconds["no_timestamps"],
+        "ratio_untrimmed": seconds["peer"] / seconds["untrimmed"],
     }

@@ -7,7 +7,7 @@ tokenizers:
   text: {lowercase: true}
   audio: {type: encoder, model: openai/whisper-base, trim: true, stack: 5}
 train:
-  max_epochs: 4
+  max_epochs: 8  # With some seeds, the loss leaves its plateau only after the fourth.
   tokens_per_step: 300
   lr: 1e-3
   warmup_steps: 30

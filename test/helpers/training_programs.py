@@ -13,10 +13,10 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from forked_ranks import launch
 from support import REPO
 from torch import nn
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher import LaunchConfig, elastic_launch
+from torch.multiprocessing.spawn import ProcessException
 from torch.utils.data import DataLoader
 
 from speechlm.config import TrainConfig
@@ -248,17 +248,11 @@ def killed_in_a_save(victim=None, stage=3, owner=FilePlan, method="write", call=
         train("killed", Model(), uneven, zero_stage=stage, save_every=1, schedule="constant")
 
 
-def launch(count, main, *arguments):
-    local = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
-    options = {"max_restarts": 0, "start_method": "fork", "run_id": main.__name__}
-    elastic_launch(LaunchConfig(1, 1, count, **options, **local), main)(*arguments)
-
-
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
     launch(2, on_two_ranks)
     launch(1, on_one_rank)
     for kill in KILLS:
-        with suppress(ChildFailedError):
+        with suppress(ProcessException):
             launch(2, killed_in_a_save, *kill)
     launch(2, killed_in_a_save)

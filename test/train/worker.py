@@ -17,7 +17,7 @@ import torch
 import toy
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import groups
-from torch.distributed.launcher import LaunchConfig, elastic_launch
+from forked_ranks import launch
 
 from speechlm.data.examples import ExampleSet
 from speechlm.errors import UserError
@@ -200,6 +200,4 @@ if __name__ == "__main__":
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     logging.getLogger("speechlm").setLevel(logging.INFO)
     count, workdir, output, listing = int(sys.argv[1]), *map(Path, sys.argv[2:])
-    local = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
-    launch = LaunchConfig(1, 1, count, max_restarts=0, start_method="fork", run_id="test", **local)
-    elastic_launch(launch, main)(workdir, output, json.loads(listing.read_text()))
+    launch(count, main, workdir, output, json.loads(listing.read_text()))

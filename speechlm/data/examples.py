@@ -239,6 +239,10 @@ class ExampleSet:
         index, row = self._locate(example)
         return index.ids[row].decode()
 
+    def most_positions(self, examples: np.ndarray) -> np.ndarray:
+        """As they are loaded, which in a subclass may be longer than `lengths` has them."""
+        return self.lengths[examples]
+
     def segments(self, example: int) -> list[Segment]:
         """Raises UnreadableTokens."""
         index, row = self._locate(example)

@@ -85,7 +85,11 @@ class ShardedIterFactory(AbsIterFactory):
 
     def _load_step(self, plan: EpochPlan, epoch: int, number: int) -> Step:
         examples = plan.step(number)
-        costs = np.maximum(examples.lengths, self._layout.least_cost)
+        costs = np.empty_like(examples.lengths)
+        for source in np.unique(examples.datasets):
+            own = examples.datasets == source
+            costs[own] = self._datasets[source].examples.most_positions(examples.indices[own])
+        costs = np.maximum(costs, self._layout.least_cost)
         mine = partition_step(costs, self._ranks, self._micro_batch_tokens)[self._rank]
         batches = [self._load_batch(examples, members, costs[members], epoch) for members in mine]
         if self._accelerator is not None:

@@ -24,7 +24,7 @@ AUGMENT = AugmentConfig(
 )
 
 
-class MadeUpExamples:
+class MadeUpExamples(ExampleSet):
     def __init__(self, task, lengths):
         self.task, self.lengths = task, lengths
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from itertools import groupby, product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ import toy
 from transformers import WhisperFeatureExtractor
 from transformers.models.whisper.generation_whisper import _dynamic_time_warping
 
+from speechlm.data.dataset import Dataset
+from speechlm.data.iter_factory import ShardedIterFactory
 from speechlm.formats.audio import load_audio_file
 from speechlm.formats.datadir.tables import read_table
 from speechlm.models.causal_lm.ctc import forced_frames
@@ -149,7 +152,8 @@ class Utterances:
         tone = 0.3 * np.sin(np.arange(8000) / 3)
         clips = (np.pad(tone, (3200 + 800 * n, 4800)).astype(np.float32) for n in range(20))
         self.mels = [whisper_mel(WhisperFeatureExtractor(), clip) for clip in clips]
-        self.lengths = np.ones(20)
+        self.lengths = np.array([len(mel) + 5 for mel in self.mels])
+        self.task, self.id = SimpleNamespace(name="asr"), str
 
     def segments(self, number):
         parts = self.mels[number], np.array([[number // 10]]), np.array([[number]])
@@ -158,14 +162,40 @@ class Utterances:
         )
 
 
+def joined(plain, vocabulary):
+    spaces = dict(vocabulary.spaces)
+    spaces["text"] = replace(spaces["text"], codebook_size=400)
+    spaces["audio"] = replace(spaces["audio"], max_frames=300)
+    return with_timestamps(plain, SimpleNamespace(spaces=spaces), 0.7)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_joined_examples_keep_to_the_limit_of_a_micro_batch(untrained, ranks):
+    config, data, _ = untrained("whisper", "model.whisper.trim=true")
+    datasets = [Dataset("asr/train", joined(Utterances(), data.vocabulary))]
+
+    def steps(rank):
+        sizes = {"tokens_per_step": 800, "micro_batch_tokens": 400, "world_size": ranks}
+        factory = ShardedIterFactory(
+            datasets, data.vocabulary, model=config.model, rank=rank, **sizes
+        )
+        return list(factory.build_iter(1))
+
+    shared = 0
+    for step in zip(*map(steps, range(ranks)), strict=True):
+        assert len({len(share.micro_batches) for share in step}) == 1
+        for micro in (micro for share in step for micro in share.micro_batches):
+            sizes = [one.length + len(one.features[0].values) for one in micro.sequences]
+            assert len(sizes) == 1 or sum(sizes) <= 400
+            shared += len(sizes) > 1
+    assert shared
+
+
 def test_joined_examples_have_timestamps_where_their_speech_is(untrained):
     _, data, network = untrained("whisper")
     vocabulary, plain = data.vocabulary, Utterances()
     assert with_timestamps(plain, vocabulary, 1) is plain  # This vocabulary has none.
-    marks, spaces = vocabulary.spaces["text"].specials, dict(vocabulary.spaces)
-    spaces["text"] = replace(spaces["text"], codebook_size=400)
-    spaces["audio"] = replace(spaces["audio"], max_frames=300)
-    examples = with_timestamps(plain, type("Grown", (), {"spaces": spaces}), 0.7)
+    marks, examples = vocabulary.spaces["text"].specials, joined(plain, vocabulary)
     counts, layout = [], network.family.layout(vocabulary)
     for number in range(20):
         audio, _, text = segments = examples.segments(number)

@@ -25,20 +25,32 @@ def with_timestamps(examples: ExampleSet, vocabulary: Vocabulary, share: float) 
 class _Timed(ExampleSet):
     def __init__(self, examples: ExampleSet, vocabulary: Vocabulary, share: float) -> None:
         vars(self).update(vars(examples))
-        self._plain, self._share, self._spaces = examples, share, vocabulary.spaces
+        self._plain, self._share = examples, share
+        text, audio = vocabulary.spaces["text"], vocabulary.spaces["audio"]
+        self._zero = text.specials["notimestamps"] + 1
+        self._frames, self._room = audio.max_frames or 0, text.max_frames or 0
+
+    def most_positions(self, examples: np.ndarray) -> np.ndarray:
+        most = self.lengths[examples]
+        for place, example in enumerate(examples.tolist()):
+            if drawn := self._draw(example)[0]:
+                joined = (self.lengths[drawn] + LONGEST_PAUSE_FRAMES).sum()
+                most[place] = max(most[place], min(joined, self._frames + self._room))
+        return most
+
+    def _draw(self, example: int) -> tuple[range, np.random.Generator]:
+        """The examples to join as far as they fit, and the generator of their pauses."""
+        generator = np.random.default_rng(int(example))
+        count = 1 + int(generator.integers(MOST_JOINED)) if generator.random() < self._share else 0
+        return range(example, min(len(self), example + count)), generator
 
     def segments(self, example: int) -> list[Segment]:
         from speechlm.tokenizers.whisper_encoder import MEL_OF_SILENCE, MEL_RANGE
 
-        generator, own = np.random.default_rng(int(example)), self._plain.segments(example)
-        if generator.random() >= self._share:
-            return own
-        zero = self._spaces["text"].specials["notimestamps"] + 1
-        frames, room = (self._spaces[name].max_frames or 0 for name in ("audio", "text"))
+        (drawn, generator), own = self._draw(example), self._plain.segments(example)
+        frames, room = self._frames, self._room
         mels, tokens, place = [], list[int](), 0
-        for number in range(
-            example, min(len(self), example + 1 + int(generator.integers(MOST_JOINED)))
-        ):
+        for number in drawn:
             audio, *language, text = self._plain.segments(number)
             mel, words = audio.tokens, text.tokens[:, 0].tolist()
             is_alike = all(
@@ -50,7 +62,7 @@ class _Timed(ExampleSet):
             )
             if not is_alike or place + len(mel) > frames or len(tokens) + len(words) + 2 > room:
                 break
-            start, end = zero + place + _speech(mel)
+            start, end = self._zero + place + _speech(mel)
             tokens += [start, *words, end]
             pause = min(int(generator.integers(LONGEST_PAUSE_FRAMES)), frames - place - len(mel))
             silence = max(mel.max() - MEL_RANGE, MEL_OF_SILENCE)

@@ -14,6 +14,15 @@ def keep_freed_memory() -> None:
     _mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+def keep_few_kernels() -> None:
+    """oneDNN keeps a kernel for each shape, scattered over the heap, which splits its free blocks.
+
+    Call it before the first kernel. Only the short steps of a small model gain from keeping many.
+    """
+    for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":  # The second is torch's.
+        os.environ.setdefault(cache, "64")
+
+
 def return_freed_memory() -> None:
     """For ZeRO-3 on a CPU. The weights that it gathers and frees would leave a heap of holes."""
     _mallopt(_M_MMAP_THRESHOLD, 256 << 10)

@@ -6,7 +6,7 @@ import os
 from contextlib import ExitStack
 from dataclasses import replace
 
-from speechlm.allocator import keep_freed_memory, return_freed_memory
+from speechlm.allocator import keep_few_kernels, keep_freed_memory, return_freed_memory
 from speechlm.data.dataset import TrainingData
 from speechlm.devices import computing_on
 from speechlm.errors import UserError
@@ -42,6 +42,8 @@ def train_rank(run: Run, *, require_accelerator: bool = False) -> bool:
             return_freed_memory()
         elif is_cpu():
             keep_freed_memory()
+            if run.config.model.pretrained:
+                keep_few_kernels()
         with join_ranks(require_accelerator) as ranks:
             # Also what this rank decodes, before training and after it.
             stack.enter_context(computing_on(str(current_device())))

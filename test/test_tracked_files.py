@@ -9,7 +9,7 @@ from support import REPO
 
 from speechlm.formats.listing import AUDIO_SUFFIXES
 
-DATA_SUFFIXES = *AUDIO_SUFFIXES, ".parquet", ".tar", ".scp"
+DATA_SUFFIXES = *AUDIO_SUFFIXES, ".parquet", ".arrow", ".tar", ".scp"
 SYNTHETIC = "egs/demo/clips/", "test/fixtures/"
 EMBEDDED_AUDIO = rb"data:audio[\w/]*;base64,[\w+/]{200}"
 

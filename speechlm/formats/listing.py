@@ -18,7 +18,7 @@ AUDIO_SUFFIXES = (
     *UNREAD_SUFFIXES,
 )
 MANIFEST_NAME = re.compile(
-    r"[^.].*\.(?P<format>jsonl?|ndjson|manifest|[ctp]sv|scp|parquet|tar|tgz)"
+    r"[^.].*\.(?P<format>jsonl?|ndjson|manifest|[ctp]sv|scp|parquet|arrow|tar|tgz)"
     r"([._-]((part|shard)[._-]?)?([0-9]+(-of-[0-9]+)?|a[a-z]))?(\.(gz|bz2|xz|zst))?"
     r"|(metadata|manifest|train|valid|val|dev|test)\.txt",
     re.IGNORECASE,

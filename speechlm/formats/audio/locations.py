@@ -18,7 +18,8 @@ EMBEDDED = "data:audio;base64,"
 """Before a whole file, as a conversation may hold one."""
 UNWRITABLE = re.compile(r"[\r\n\ud800-\udfff]")
 """In a line of a table. Python gives surrogates for a file name that is not UTF-8."""
-PARQUET, TARS = ".parquet", (".tar", ".tar.gz", ".tgz")
+ARROW = ".arrow"
+COLUMNAR, TARS = (".parquet", ARROW), (".tar", ".tar.gz", ".tgz")
 
 
 class AudioError(UserError):
@@ -132,11 +133,11 @@ def split_archive(location: str) -> tuple[str, int | None, int | None]:
 
 
 def is_shard(path: str) -> bool:
-    return path.lower().endswith((PARQUET, *TARS))
+    return path.lower().endswith(COLUMNAR + TARS)
 
 
 def in_shard(shard: Path, place: int, size: int) -> str:
-    """A byte range of an unpacked tar; or a row and a column of a Parquet file, counted from 0.
+    """A byte range of an unpacked tar; or a row and a column of a columnar file, counted from 0.
 
     For each later clip of a cell, the column is counted on by the file's number of columns.
     The zeros make locations sort in the order in which they lie.

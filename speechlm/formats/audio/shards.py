@@ -1,4 +1,4 @@
-"""The audio files that lie inside tar and Parquet shards.
+"""The audio files that lie inside tar, Parquet and Arrow shards.
 
 Each thread keeps its place in the shard that it read last, so reading one in order is one pass.
 """
@@ -16,12 +16,12 @@ from typing import IO, Any, cast
 import numpy as np
 import soundfile
 
+from speechlm.formats.audio.columnar import arrow_errors, open_columnar
 from speechlm.formats.audio.decoding import open_bytes
-from speechlm.formats.audio.locations import PARQUET, AudioError
+from speechlm.formats.audio.locations import COLUMNAR, AudioError
 from speechlm.text_files import BAD_GZIP
 
 _BUFFER_BYTES = 1 << 20
-_BATCH_BYTES, _BATCH_ROWS = 4 << 20, 32
 _LOST = object()
 
 _last = threading.local()
@@ -35,30 +35,6 @@ def _is_gzipped(path: Path | str) -> bool:
 def open_tar(path: Path | str) -> IO[bytes]:
     """Its bytes, unpacked if it is gzipped."""
     return cast(IO[bytes], (gzip.open if _is_gzipped(path) else open)(path, "rb"))
-
-
-def open_parquet(path: Path | str) -> Any:
-    import pyarrow.parquet
-
-    # Without the buffer a whole row group is loaded, which may be the whole file.
-    file = pyarrow.parquet.ParquetFile(
-        path, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-    )
-    # pyarrow believes a damaged count: rows would vanish, or get the audio of others.
-    if sum(row_group_sizes(file)) != file.metadata.num_rows:
-        file.close()
-        raise ValueError("the counts of rows in its footer disagree")
-    return file
-
-
-def row_group_sizes(file: Any) -> list[int]:
-    return [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
-
-
-def parquet_errors() -> tuple[type[Exception], ...]:
-    import pyarrow
-
-    return pyarrow.ArrowException, OSError, ValueError, OverflowError, IndexError
 
 
 class _Tar:
@@ -104,11 +80,11 @@ class _Tar:
         return self._content
 
 
-class _Parquet:
+class _Columnar:
     def __init__(self, path: str) -> None:
-        self._path, self._file = path, open_parquet(path)
-        self._firsts = [0, *accumulate(row_group_sizes(self._file))]
-        self._width = len(self._file.schema_arrow) or 1
+        self._path, self._file = path, open_columnar(path)
+        self._firsts = [0, *accumulate(self._file.sizes)]
+        self._width = len(self._file.schema) or 1
         self._cells: Iterator[Any] = iter(())
         self._chunk, self._row, self._cell = (-1, -1), -1, _LOST
 
@@ -130,14 +106,10 @@ class _Parquet:
         return content
 
     def _cells_of(self, group: int, column: int) -> Iterator[Any]:
-        unreadable = parquet_errors()  # Not later: nothing can be imported as Python exits.
+        unreadable = arrow_errors()  # Not later: nothing can be imported as Python exits.
         try:
-            names = [self._file.schema_arrow.names[column]]
-            # By size: each batch takes the interpreter from the thread that tokenizes.
-            whole = self._file.metadata.row_group(group)
-            rows = 1 + whole.num_rows * _BATCH_BYTES // max(whole.total_byte_size, _BATCH_BYTES)
-            rows = min(rows, _BATCH_ROWS)  # That size counts a file that repeats only once.
-            for batch in self._file.iter_batches(rows, [group], names, use_threads=False):
+            names = [self._file.schema.names[column]]
+            for batch in self._file.batches(group, names, self._file.clips_at_once(group)):
                 yield from _values(batch.column(0))
         except unreadable:
             return
@@ -154,7 +126,7 @@ def _values(column: Any) -> Iterable[Any]:
 
 
 def with_clips(value: Any, replace: Callable[[Any], Any]) -> Any:
-    """A Parquet cell with something else for each of its clips, at any depth and in their order.
+    """A cell with something else for each of its clips, at any depth and in their order.
 
     Hugging Face stores a file as `bytes`, and decoded audio as `array` and `sampling_rate`.
     """
@@ -184,8 +156,8 @@ def read_from_shard(path: str, place: int, size: int, is_known: bool = False) ->
 
     A thread that reads ahead holds up the others with each system call.
     """
-    is_parquet = path.lower().endswith(PARQUET)
-    unreadable = parquet_errors() if is_parquet else (OSError,)
+    is_columnar = path.lower().endswith(COLUMNAR)
+    unreadable = arrow_errors() if is_columnar else (OSError,)
     last = getattr(_last, "key", None)
     try:
         if is_known and last and last[0] == path:
@@ -193,7 +165,7 @@ def read_from_shard(path: str, place: int, size: int, is_known: bool = False) ->
         # A forked process would share the file's position.
         if last != (key := (path, os.stat(path).st_ctime_ns, os.getpid())):
             forget_shard()
-            _last.shard, _last.key = (_Parquet if is_parquet else _Tar)(path), key
+            _last.shard, _last.key = (_Columnar if is_columnar else _Tar)(path), key
         return _last.shard.read(place, size)
     except unreadable as error:
         open_bytes(path).close()  # It names the cause if that is not in the content.

@@ -10,7 +10,7 @@ from itertools import filterfalse
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import TARS, is_shard
+from speechlm.formats.audio.locations import ARROW, TARS, is_shard
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import table_names
 from speechlm.formats.listing import AUDIO_SUFFIXES, files_below, folders_in
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 _PERTURBED = {"sp", "hires", "rvb"}
 _SUPERSEDED = {"old", "bak", "backup", "copy", "orig", "raw", "unfiltered", "tmp", "local"}
-_COMMON_VOICE_LISTS = re.compile(r"(.*/)?((in)?validated|other)(\.tsv|[-/][^/]*\.parquet)")
+_COMMON_VOICE_LISTS = re.compile(r"(.*/)?((in)?validated|other)(\.tsv|[-/][^/]*\.(parquet|arrow))")
 
 
 def read_corpus(source: Path, outputs: Collection[Path] = ()) -> Corpus:
@@ -69,6 +69,7 @@ class _Reader:
             if derived[0] and "text" not in self._all_clips.tables:
                 self._left, self._not_manifests = derived
         if top.is_dir():
+            self._pass_over_saved_copies()
             self._weigh_against_clips()
             self._pass_over(_gzipped_copies(self._left), "gzipped copies of the tars beside them")
             require_all_shards(self._left)
@@ -76,6 +77,13 @@ class _Reader:
         texts = [one for one in self._left if one.depth and _is_text_alone(one)]
         if texts and (any(map(_lists_audio, self._left)) or "text" in self._all_clips.tables):
             self._pass_over(texts, "text without audio")
+
+    def _pass_over_saved_copies(self) -> None:
+        """A dataset that is saved inside a corpus was made from it."""
+        saved = [one for one in self._left if one.path.suffix.lower() == ARROW]
+        labels = [one for one in self._not_manifests if one.format == "labels"]
+        if saved and (_without(self._left, saved) or labels or "text" in self._all_clips.tables):
+            self._pass_over(saved, "Arrow files beside other data (name their folder to read them)")
 
     def _weigh_against_clips(self) -> None:
         """Tars may be a backup of the clips, and a table of labels a note about them."""
@@ -196,10 +204,10 @@ class _Reader:
             self._sets["train"] = self._all_clips
         elif sources:
             first = near or sources
-            if len({one.series for one in first}) > 1:
+            if len(sets := list({one.series: one for one in first}.values())) > 1:
                 _require_readable(first)
                 raise UserError(
-                    f"{self._top} holds {len(first)} data sets ({_names(first)}). Name one of "
+                    f"{self._top} holds {len(sets)} data sets ({_names(sets)}). Name one of "
                     "them, or its folder; list several in data.corpora; or call them train, valid "
                     "and test, and use --split."
                 )
@@ -227,6 +235,8 @@ class _Reader:
             return self._all_clips
         if table_names(self._top):
             return read_sources([Source(self._top, "kaldi")])
+        if archives := [one for one in self._not_manifests if one.format == "archive"]:
+            return read_sources(archives[:1])  # It says what they lack.
         raise UserError(
             f"{self._top} holds no wav.scp, no manifest and no audio "
             f"({', '.join(AUDIO_SUFFIXES[:6])})."

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from speechlm.errors import UserError
-from speechlm.formats.audio.locations import PARQUET, is_shard
+from speechlm.formats.audio.locations import COLUMNAR, is_shard
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir.messages import content_columns, content_fields
 from speechlm.formats.json_records import Record, read_records
@@ -100,7 +100,7 @@ def _read_rows(paths: list[Path]) -> Iterable[Entry]:
 
 
 def _shard_reader(path: Path) -> ModuleType:
-    return parquet if path.name.lower().endswith(PARQUET) else tars
+    return parquet if path.name.lower().endswith(COLUMNAR) else tars
 
 
 def _read_shards(paths: list[Path]) -> Iterable[Entry]:
@@ -142,7 +142,7 @@ FORMATS = {
 _REFUSED = {
     (b"PK\3\4", b"\xd0\xcf\x11\xe0"): "a workbook or a zip archive. Save it as CSV, or unpack it",
     (b"PAR1",): "a Parquet file. End its name with .parquet",
-    (b"\xff\xff\xff\xff", b"ARROW1"): "an Arrow file. Write it as Parquet, with `to_parquet`",
+    (b"\xff\xff\xff\xff", b"ARROW1"): "an Arrow file. End its name with .arrow",
     (b"RIFF", b"fLaC", b"OggS", b"ID3\3", b"ID3\4", b"NIST_1A"): "one recording. Name its folder",
     (b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "compressed, but not with gzip. Unpack it",
 }

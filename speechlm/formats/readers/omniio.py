@@ -1,14 +1,15 @@
 """ESPnet's omniio archives: a Parquet index of byte ranges, which hold audio or zstd text."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from speechlm.errors import UserError
 from speechlm.extras import needs_extra
 from speechlm.formats.audio import AudioSource
+from speechlm.formats.audio.columnar import ParquetFile, arrow_errors
 from speechlm.formats.audio.resolver import Resolver, first_rows
-from speechlm.formats.audio.shards import open_parquet, parquet_errors
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DIALOGUE_FILE
 from speechlm.formats.datadir.dialogues import clips_in, located
@@ -64,12 +65,13 @@ def _records(path: Path) -> Iterator[dict[str, Any]]:
 
     note_input(path)
     try:
-        with open_parquet(path) as file:
-            present = file.schema_arrow.names
+        with closing(ParquetFile(path)) as file:
+            present = file.schema.names
             wanted = [name for name in (*COLUMNS, "start_time", "end_time") if name in present]
-            for batch in file.iter_batches(512, columns=wanted or None):
-                yield from batch.to_pylist()
-    except parquet_errors() as error:
+            for group in range(len(file.sizes)):
+                for batch in file.batches(group, wanted or present, 512):
+                    yield from batch.to_pylist()
+    except arrow_errors() as error:
         raise UserError(f"{path} is not a readable Parquet file ({error}).") from None
 
 

@@ -1,10 +1,8 @@
-"""Parquet files, as Hugging Face's datasets are stored. Listing them decodes no audio."""
+"""Parquet and Arrow files, in which Hugging Face stores datasets. No audio is decoded."""
 
 import json
-import os
-import resource
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import count, takewhile
 from pathlib import Path
 from posixpath import abspath, basename, splitext
@@ -12,8 +10,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from speechlm.errors import UserError
+from speechlm.formats.audio.columnar import ColumnarFile, arrow_errors, open_columnar
 from speechlm.formats.audio.locations import in_shard
-from speechlm.formats.audio.shards import open_parquet, parquet_errors, row_group_sizes, with_clips
+from speechlm.formats.audio.shards import with_clips
 from speechlm.formats.datadir.choices import is_choice
 from speechlm.formats.datadir.messages import content_columns
 from speechlm.formats.readers.columns import log_fates
@@ -53,36 +52,23 @@ def samples(path: Path) -> Iterator[Sample]:
             f"or its file's name. Call that one of: {how_to_name('audio')}. Give each clip of "
             "a list its own row. For omniio's index, name the dataset's JSON."
         )
-    with open_parquet(path) as file:
+    with closing(open_columnar(path)) as file:
         reader, first, missing = _Reader(path, file, schema, kind == "conversations"), 0, 0
-        for group, size in enumerate(row_group_sizes(file)):
+        for group, size in enumerate(file.sizes):
             row, end = first, first + size
-            with suppress(*parquet_errors()):
+            with suppress(*arrow_errors()):
                 for record in reader.records(group):
                     yield reader.sample(row, record)
                     row += 1
             first, missing = end, missing + end - row
-    if missing:
-        yield Sample(str(path), 0, lost(path, f"{missing} of its {first} rows"), {}, (path.name,))
-
-
-def _may_have_nulls(metadata: Any, column: str) -> bool:
-    """A child reads the footer's statistics, since pyarrow aborts the process on damaged ones."""
-    if child := os.fork():
-        return os.waitpid(child, 0)[1] != 0
-    try:
-        os.close(2)
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        groups = map(metadata.row_group, range(metadata.num_row_groups))
-        chunks = (group.column(n) for group in groups for n in range(group.num_columns))
-        nulls = {one.statistics.null_count for one in chunks if one.path_in_schema == column}
-        os._exit(bool(nulls - {0}))
-    finally:
-        os._exit(1)
+    costs = [f"{missing} of its {first} rows"] if missing else []
+    costs += [] if file.is_whole else [f"any after row {first}"]
+    if costs:
+        yield Sample(str(path), 0, lost(path, ", and ".join(costs)), {}, (path.name,))
 
 
 class _Reader:
-    def __init__(self, path: Path, file: Any, schema: Any, is_chat: bool) -> None:
+    def __init__(self, path: Path, file: ColumnarFile, schema: Any, is_chat: bool) -> None:
         self._path, self._file, self._names = path, file, schema.names
         self._is_chat, audio = is_chat, audio_columns(schema)
         self._embedded = {n: schema.names.index(n) for n in audio if holds_audio(schema.field(n))}
@@ -99,8 +85,7 @@ class _Reader:
         for name in self._embedded:
             if "path" in parts(schema.field(name).type):
                 # A row without bytes names a file. Only then are they read, to find those rows.
-                is_read = _may_have_nulls(file.metadata, f"{name}.bytes")
-                self._columns.append(name if is_read else f"{name}.path")
+                self._columns.append(name if file.may_lack_bytes(name) else f"{name}.path")
             elif name in self._optional:
                 self._columns.append(name)
         # A second clip may be called `target`, as a transcript may.
@@ -115,10 +100,10 @@ class _Reader:
 
     def records(self, group: int) -> Iterator[dict[str, Any]]:
         if not self._columns:
-            yield from ({} for _ in range(self._file.metadata.row_group(group).num_rows))
+            yield from ({} for _ in range(self._file.sizes[group]))
             return
         size = 8 if self._turns or set(self._columns) & set(self._embedded) else _ROWS_AT_ONCE
-        for batch in self._file.iter_batches(size, [group], self._columns, use_threads=False):
+        for batch in self._file.batches(group, self._columns, size):
             yield from batch.to_pylist()
 
     def sample(self, row: int, record: dict[str, Any]) -> Sample:

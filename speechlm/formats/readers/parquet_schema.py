@@ -1,11 +1,11 @@
-"""What the columns of a Parquet file hold."""
+"""What the columns of a Parquet or Arrow file hold."""
 
 import json
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from speechlm.formats.audio.shards import open_parquet, parquet_errors
+from speechlm.formats.audio.columnar import ColumnarFile, arrow_errors, open_columnar
 from speechlm.formats.datadir.messages import content_columns
 from speechlm.formats.readers.embedded import Kind, is_conversation
 from speechlm.formats.readers.field_names import match_fields
@@ -41,21 +41,21 @@ def read_schema(path: Path) -> Any:
 
     note_input(path)
     try:
-        with open_parquet(path) as file:
-            schema = file.schema_arrow
+        with closing(open_columnar(path)) as file:
+            schema = file.schema
             for number, field in enumerate(schema):
                 if str(field.type) in _BINARY and _is_text(file, field.name):
                     schema = schema.set(number, field.with_type(pyarrow.string()))
             return schema
-    except parquet_errors():
+    except arrow_errors():
         return None
 
 
-def _is_text(file: Any, column: str) -> bool:
+def _is_text(file: ColumnarFile, column: str) -> bool:
     """By its first few values. Any audio file has a byte 0 or 255, and text has neither."""
-    for group in range(file.num_row_groups):
-        with suppress(*parquet_errors()):
-            for batch in file.iter_batches(8, [group], [column], use_threads=False):
+    for group in range(len(file.sizes)):
+        with suppress(*arrow_errors()):
+            for batch in file.batches(group, [column], 8):
                 if values := b"".join(filter(None, batch.column(0).to_pylist())):
                     return 0 not in values and 255 not in values
     return False

@@ -19,13 +19,14 @@ from speechlm.formats.readers.espnet import paths_named_by
 from speechlm.formats.readers.formats import FORMATS, format_of
 from speechlm.formats.readers.kaldi import is_kaldi_dir
 from speechlm.formats.readers.names import is_mark, role_of, series_of, shape_of, stem_of, suffix_of
+from speechlm.formats.readers.saved_datasets import without_leftovers
 from speechlm.text_files import note_input
 
 logger = logging.getLogger(__name__)
 
 Skip = Callable[[str], bool]
 
-_UNSUPPORTED = ".xlsx", ".xls", ".ods", ".arrow"
+_UNSUPPORTED = ".xlsx", ".xls", ".ods"
 _WORK_MARKS = ".prepared.json", ".partial"
 # Not a number that may be a fold or a size: train_1, train_100.
 _SHARD = re.compile(r"[._-]?([0-9]+-of-|(part|shard|chunk)[._-]?)[0-9]+|(\.|[_-]0)[0-9]+")
@@ -119,7 +120,8 @@ def find_sources(top: Path, skip: Skip) -> tuple[list[Source], list[Source]]:
     for path in map(Path, files_below(str(top), skip, wanted, denied)):
         if path.is_file():
             folders[path.parent].append(path)
-    seen = [one for folder, paths in folders.items() for one in _sources_in(top, folder, paths)]
+    kept = ((folder, without_leftovers(folder, paths)) for folder, paths in folders.items())
+    seen = [one for folder, paths in kept for one in _sources_in(top, folder, paths)]
     parts = {path for one in seen if one.format == "espnet" for path in paths_named_by(one.path)}
     seen = [one for one in seen if one.format == "espnet" or not _is_among(one, parts)]
     manifests = {one for one in seen if FORMATS[one.format].rank is not None}

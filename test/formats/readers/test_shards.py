@@ -23,7 +23,7 @@ from support import speechlm
 from speechlm.errors import UserError
 from speechlm.formats.audio import AudioSource, loading, shards
 from speechlm.formats.audio.loading import load_many
-from speechlm.formats.audio.locations import in_shard, place_in_shard
+from speechlm.formats.audio.locations import in_shard, is_shard, place_in_shard
 from speechlm.formats.datadir.sorted_table import SortedAudioTable
 from speechlm.formats.datadir.tables import read_rejections
 from speechlm.formats.datadir.validation import validate_dir
@@ -70,6 +70,23 @@ def write_tar(path, files):
 
 def as_parquet(folder, name, keys, number):
     write_parquet(folder / f"{name}-{number:05}-of-00002-{number}fe.parquet", keys)
+
+
+def as_arrow(folder, name, keys, number, new=arrow.ipc.new_stream, **options):
+    """As `datasets` saves it, in batches of two."""
+    rows = parquet.read_table(write_parquet(folder.with_name("rows.parquet"), keys))
+    path = folder / name / f"data-{number:05}-of-00002.arrow"
+    names = sorted({path.name, *(one.name for one in path.parent.glob("data-*-of-00002.arrow"))})
+    state = {"_data_files": [{"filename": one} for one in names], "_fingerprint": "e872b8ee"}
+    write_files(path.parent, {"state.json": json.dumps(state)})
+    write_files(folder, {"dataset_dict.json": json.dumps({"splits": [name]})})
+    with new(path, rows.schema, options=arrow.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(rows, 2)
+    return path
+
+
+def as_compressed_arrow_file(folder, name, keys, number):
+    as_arrow(folder, name, keys, number, arrow.ipc.new_file, compression="lz4")
 
 
 def as_webdataset(folder, name, keys, number, suffix=".tar"):
@@ -121,7 +138,10 @@ def as_shar(folder, name, keys, number):
             writer.write(cut)
 
 
-WRITERS = as_parquet, as_webdataset, as_gzipped_webdataset, as_nemo, as_gzipped_nemo, as_shar
+WRITERS = (
+    *(as_parquet, as_arrow, as_compressed_arrow_file),
+    *(as_webdataset, as_gzipped_webdataset, as_nemo, as_gzipped_nemo, as_shar),
+)
 EVERY_KIND = pytest.mark.parametrize("write", WRITERS, ids=lambda write: write.__name__)
 PARTS = {"train": (KEYS[:4], KEYS[4:8]), "test": (KEYS[8:10], KEYS[10:])}
 
@@ -159,7 +179,7 @@ def test_every_sample_is_read_in_place_and_in_its_set(tmp_path, write):
 @pytest.mark.parametrize("share", [0, 0.3, 0.6])
 def test_a_shard_that_is_cut_off_is_listed_and_the_others_are_used(tmp_path, write, share):
     corpus = corpus_of(write, tmp_path / "corpus", {"train": (KEYS[:6], KEYS[6:])})
-    shard = max(path for path in corpus.rglob("*") if {".tar", ".parquet"} & set(path.suffixes))
+    shard = max(path for path in corpus.rglob("*") if is_shard(path.name))
     content = shard.read_bytes().rstrip(b"\0")
     shard.write_bytes(content[: int(share * len(content))])
     prepare(corpus, tmp_path / "out")
@@ -282,10 +302,10 @@ def test_a_shard_that_lies_beside_its_gzipped_copy_is_read_once(tmp_path, suffix
     assert_holds(tmp_path / "out", KEYS)
 
 
-@pytest.mark.parametrize("write", [as_parquet, as_webdataset, as_nemo, as_shar])
+@pytest.mark.parametrize("write", [as_parquet, as_arrow, as_webdataset, as_nemo, as_shar])
 def test_a_shard_that_git_lfs_has_not_fetched_is_listed_with_the_remedy(tmp_path, write):
     corpus = corpus_of(write, tmp_path / "in", {"train": (KEYS[:6], KEYS[6:])})
-    shard = max(path for path in corpus.rglob("*") if path.suffix in (".tar", ".parquet"))
+    shard = max(path for path in corpus.rglob("*") if is_shard(path.name))
     shard.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 9\n")
     prepare(corpus, tmp_path / "out")
     assert set(heard(tmp_path / "out")) == set(KEYS[:6])
@@ -373,14 +393,14 @@ def test_stage_1_reads_no_audio_of_a_parquet_file_whose_rows_all_have_it(tmp_pat
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("write", [as_parquet, as_gzipped_webdataset])
+@pytest.mark.parametrize("write", [as_parquet, as_arrow, as_gzipped_webdataset])
 def test_stages_2_and_4_read_each_shard_once_from_front_to_back(tmp_path, write, monkeypatch):
     prepare(corpus_of(write, tmp_path / "corpus", {"a": (KEYS[:6], KEYS[6:])}), tmp_path / "data/a")
     sets = {"train_set": "a", "valid_set": "a", "test_sets": []}
     toy.write_config(tmp_path / "config.yaml", data=sets, augment={"speeds": [0.9, 1.0]})
     reads, readers = [], []
 
-    for kind in shards._Tar, shards._Parquet:
+    for kind in shards._Tar, shards._Columnar:
 
         def read(self, place, size, read=kind.read):
             reads.append((self._path, place))
@@ -627,7 +647,7 @@ def test_what_is_no_shard_gets_the_right_advice(tmp_path):
             prepare(tmp_path / name, tmp_path / "out")
 
 
-@pytest.mark.parametrize("name", ["a.json", "a.csv", "a.tar", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.json", "a.csv", "a.tar", "a.parquet", "a.arrow"])
 def test_an_empty_file_gets_a_message(tmp_path, name):
     with pytest.raises(UserError, match=r"is empty|no usable utterance"):
         prepare(write_files(tmp_path, {name: ""}) / name, tmp_path / "out")

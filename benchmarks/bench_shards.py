@@ -23,7 +23,7 @@ from speechlm.stages.common import pipeline
 from speechlm.tokenizers.token_store import TokenStore
 
 CLIPS, PER_SHARD = 4000, 250
-KINDS = "tar", "tar.gz", "parquet"
+KINDS = "tar", "tar.gz", "parquet", "arrow"
 CONFIG = """
 tasks: {audiolm: {targets: [{file: wav.scp, tokenizer: audio}]}}
 data: {mix: [audiolm], valid_set: train, test_sets: []}
@@ -37,13 +37,17 @@ def write_corpus(kind, contents, count, per_shard, workdir):
     clips = ((f"u{key:07}", contents[key % len(contents)]) for key in keys)
     for number, batch in enumerate(batched(clips, per_shard)):
         path = folder / f"part-{number:05}.{kind}"
-        if kind == "parquet":
+        if kind in ("parquet", "arrow"):
             import pyarrow.parquet
 
             audio = [{"bytes": content, "path": f"{key}.flac"} for key, content in batch]
             table = pyarrow.table({"audio": audio, "text": ["some words"] * len(batch)})
             # As Hugging Face writes audio. A dictionary would store the repeated files once.
-            pyarrow.parquet.write_table(table, path, row_group_size=100, use_dictionary=False)
+            if kind == "parquet":
+                pyarrow.parquet.write_table(table, path, row_group_size=100, use_dictionary=False)
+            else:
+                with pyarrow.ipc.new_stream(path, table.schema) as writer:
+                    writer.write_table(table, 100)
             continue
         files = {
             key + suffix: content

@@ -11,7 +11,7 @@ import soundfile
 from bench_shards import corpus_folder, run_stage
 
 SMALL, LARGE, PER_SHARD = 10_000, 100_000, 2000
-KINDS = "tar", "parquet"
+KINDS = "tar", "parquet", "arrow"
 
 
 def noise():

@@ -16,7 +16,7 @@ from speechlm.formats.datadir import table_names
 from speechlm.formats.listing import AUDIO_SUFFIXES, files_below, folders_in
 from speechlm.formats.readers.columns import name_alike
 from speechlm.formats.readers.field_names import require_chosen_columns
-from speechlm.formats.readers.folder import read_folders
+from speechlm.formats.readers.folder import name_unread_files, read_folders
 from speechlm.formats.readers.formats import FORMATS, format_of
 from speechlm.formats.readers.kaldi import is_kaldi_dir
 from speechlm.formats.readers.moved_audio import MovedAudio
@@ -57,7 +57,7 @@ class _Reader:
     def __init__(self, top: Path, outputs: Collection[Path]) -> None:
         if not top.exists():
             raise UserError(f"{top} does not exist. Name a manifest or a folder.")
-        self._top, self._skip = top, derived_folders(outputs)
+        self._top, self._outputs, self._skip = top, outputs, derived_folders(outputs)
         self._sets = Sets()
         self._clips_in_no_set = Corpus()
         self._manifests: dict[str, Source] = {}
@@ -232,6 +232,8 @@ class _Reader:
             if is_table and not one.depth:
                 return read_sources([one])
         if self._all_clips.tables:
+            if self._outputs:  # Otherwise the clips may be there to be transcribed.
+                name_unread_files(self._top, self._skip)
             return self._all_clips
         if table_names(self._top):
             return read_sources([Source(self._top, "kaldi")])

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, count, filterfalse, groupby, repeat
 from os.path import basename, dirname, splitext
@@ -80,6 +80,21 @@ def read_folders(folders: list[Path], skip: Callable[[str], bool]) -> Corpus:
         corpus.tables |= {"wav.scp": {}, "text": {}}
     corpus.rejected += rejected
     return corpus
+
+
+def name_unread_files(folder: Path, skip: Callable[[str], bool]) -> None:
+    """Where no clip has a transcript, the other files probably hold them."""
+    counts, examples = Counter[str](), dict[str, str]()
+    for path in files_below(str(folder), skip, lambda n: not n.lower().endswith(AUDIO_SUFFIXES)):
+        counts[suffix := splitext(path)[1].lower()] += 1
+        examples.setdefault(suffix, os.path.relpath(path, folder))
+    if counts:
+        shown = ", ".join(examples[suffix] for suffix, _ in counts.most_common(4))
+        logger.info(
+            f"No transcript is read from the {counts.total()} other file(s), such as {shown}. For "
+            "a.wav, one is read from a.txt, a.lab, a.srt or a.vtt, from a line `a some words` in "
+            "transcripts.txt, or from a CSV or JSON manifest with `audio` and `text`."
+        )
 
 
 def _refuse(folder: str) -> None:

@@ -50,7 +50,8 @@ def samples(path: Path) -> Iterator[Sample]:
         raise UserError(
             f"{path}: none of the columns {schema.names[:20]} holds one clip a row, "
             f"or its file's name. Call that one of: {how_to_name('audio')}. Give each clip of "
-            "a list its own row. For omniio's index, name the dataset's JSON."
+            "a list its own row, and store samples in one column as `array` and `sampling_rate`. "
+            "For omniio's index, name the dataset's JSON."
         )
     with closing(open_columnar(path)) as file:
         reader, first, missing = _Reader(path, file, schema, kind == "conversations"), 0, 0

@@ -21,6 +21,7 @@ from sample_data import (
 
 from speechlm.errors import UserError
 from speechlm.formats.prepare import prepare
+from speechlm.formats.readers.detect import read_corpus
 from speechlm.formats.splitting import prepare_sets
 
 SETS = ("train", "valid", "test")
@@ -358,3 +359,13 @@ def test_what_is_read_beside_the_source_is_logged(tmp_path, monkeypatch):
     prepare(source / "wav.scp", tmp_path / "out")
     logged = set(os.fsdecode((tmp_path / "log").read_bytes()).split("\0")[:-1])
     assert logged == {str(source / name) for name in ("", "wav.scp", "text", "utt2spk")}
+
+
+def test_files_that_may_be_unread_transcripts_are_named_in_preparing_alone(tmp_path, caplog):
+    caplog.set_level("INFO")
+    corpus = write_files(tmp_path / "in", {"a.TextGrid": "x", "b.TextGrid": "x", "a/all.stm": "x"})
+    for name in "a.wav", "b.WAV":
+        save_wav(corpus / name, tone())
+    assert len(read_corpus(corpus).ids()) == 2 and not caplog.text
+    prepare(corpus, tmp_path / "out")
+    assert "the 3 other file(s), such as a.TextGrid, a/all.stm. For a.wav" in caplog.text

@@ -21,6 +21,7 @@ from speechlm.formats.readers.formats import FORMATS, format_of
 from speechlm.formats.readers.kaldi import is_kaldi_dir
 from speechlm.formats.readers.moved_audio import MovedAudio
 from speechlm.formats.readers.names import ROLES, is_mark, is_plain_role, role_of, stem_of, words_of
+from speechlm.formats.readers.saved_datasets import is_saved_dataset
 from speechlm.formats.readers.sets import Sets
 from speechlm.formats.readers.sources import (
     Source,
@@ -82,7 +83,9 @@ class _Reader:
         """A dataset that is saved inside a corpus was made from it."""
         saved = [one for one in self._left if one.path.suffix.lower() == ARROW]
         labels = [one for one in self._not_manifests if one.format == "labels"]
-        if saved and (_without(self._left, saved) or labels or "text" in self._all_clips.tables):
+        if not saved or is_saved_dataset(self._top):
+            return
+        if _without(self._left, saved) or labels or "text" in self._all_clips.tables:
             self._pass_over(saved, "Arrow files beside other data (name their folder to read them)")
 
     def _weigh_against_clips(self) -> None:

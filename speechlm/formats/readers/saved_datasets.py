@@ -43,6 +43,10 @@ def without_leftovers(folder: Path, paths: list[Path]) -> list[Path]:
     return [path for path in paths if path.name not in earlier]
 
 
+def is_saved_dataset(folder: Path) -> bool:
+    return any(_metadata(folder / name) is not None for name in _KEYS if (folder / name).is_file())
+
+
 def _metadata(path: Path) -> Any:
     """None if the library has not written the file."""
     try:

@@ -92,6 +92,15 @@ def test_a_dataset_that_is_saved_inside_a_corpus_changes_nothing(tmp_path, caplo
     assert ids(read_sets(tmp_path / "saved")["test"]) == KEYS[4:]
 
 
+def test_a_table_in_a_datasets_own_folder_does_not_replace_it(tmp_path):
+    save(tmp_path / "train", KEYS[:4])
+    save(tmp_path / "test", KEYS[4:])
+    files = {"dataset_dict.json": '{"splits": []}', "predictions.csv": "path,text\na.wav,yes\n"}
+    sets = read_sets(write_files(tmp_path, files))
+    assert [ids(sets["train"]), ids(sets["test"])] == [KEYS[:4], KEYS[4:]]
+    assert [row.id for row in sets["train"].rejected] == ["a"]
+
+
 @pytest.mark.parametrize("name", ["state.json", "dataset_dict.json", "dataset_info.json"])
 def test_a_manifest_may_have_the_name_of_one_of_the_librarys_files(tmp_path, name):
     write_files(tmp_path, {name: json.dumps([{"audio": "a.wav", "text": "yes"}])})

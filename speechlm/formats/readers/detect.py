@@ -82,10 +82,10 @@ class _Reader:
     def _pass_over_saved_copies(self) -> None:
         """A dataset that is saved inside a corpus was made from it."""
         saved = [one for one in self._left if one.path.suffix.lower() == ARROW]
-        labels = [one for one in self._not_manifests if one.format == "labels"]
         if not saved or is_saved_dataset(self._top):
             return
-        if _without(self._left, saved) or labels or "text" in self._all_clips.tables:
+        has_labels = any(one.format == "labels" for one in self._not_manifests)
+        if len(saved) < len(self._left) or has_labels or "text" in self._all_clips.tables:
             self._pass_over(saved, "Arrow files beside other data (name their folder to read them)")
 
     def _weigh_against_clips(self) -> None:

@@ -87,9 +87,10 @@ def name_unread_files(folder: Path, skip: Callable[[str], bool]) -> None:
     counts, examples = Counter[str](), dict[str, str]()
     for path in files_below(str(folder), skip, lambda n: not n.lower().endswith(AUDIO_SUFFIXES)):
         counts[suffix := splitext(path)[1].lower()] += 1
-        examples.setdefault(suffix, os.path.relpath(path, folder))
+        examples.setdefault(suffix, path)
     if counts:
-        shown = ", ".join(examples[suffix] for suffix, _ in counts.most_common(4))
+        commonest = (examples[suffix] for suffix, _ in counts.most_common(4))
+        shown = ", ".join(os.path.relpath(path, folder) for path in commonest)
         logger.info(
             f"No transcript is read from the {counts.total()} other file(s), such as {shown}. For "
             "a.wav, one is read from a.txt, a.lab, a.srt or a.vtt, from a line `a some words` in "

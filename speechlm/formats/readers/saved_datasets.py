@@ -49,8 +49,9 @@ def is_saved_dataset(folder: Path) -> bool:
 
 def _metadata(path: Path) -> Any:
     """None if the library has not written the file."""
+    if path.name not in _KEYS:
+        return None
     try:
-        key = _KEYS[path.name]
-        return parse_json(read_text(path), str(path))[key]
+        return parse_json(read_text(path), str(path))[_KEYS[path.name]]
     except (UserError, KeyError, TypeError):
         return None

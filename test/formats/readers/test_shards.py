@@ -82,7 +82,6 @@ def as_arrow(folder, name, keys, number, new=arrow.ipc.new_stream, **options):
     write_files(folder, {"dataset_dict.json": json.dumps({"splits": [name]})})
     with new(path, rows.schema, options=arrow.ipc.IpcWriteOptions(**options)) as writer:
         writer.write_table(rows, 2)
-    return path
 
 
 def as_compressed_arrow_file(folder, name, keys, number):

@@ -83,7 +83,7 @@ class _Row:
             if names[at] and names.index(names[at]) == at:
                 named.append((names[at], value))
             elif as_text(value):  # Its name is missing, or is that of an earlier one.
-                numbered.append((f"{names[at]} {at + 1}", value))
+                numbered.append((f"{names[at] or 'column'} {at + 1}", value))
         self.columns = cells_of(named + numbered)
         self._named = named
 

@@ -142,6 +142,7 @@ def test_any_cell_that_the_csv_module_writes_is_read(prepared, delimiter, order,
         ("path,text,mood,mood,mood 4\na,hi,x,y,z", {"mood": "x", "mood_4": "z", "mood_4_2": "y"}),
         ('{"path": "a", "text": "hi", "m": {"a": 1}, "m.a": 2}', {"m_a": "1", "m_a_2": "2"}),
         ("path,text,speaker,spk,column_spk\na,hi,a,x,y", {"column_spk": "x", "column_spk_2": "y"}),
+        (",path,text\n0,a,hi", {"column_1": "0"}),  # The index, as pandas saves it.
     ],
 )
 def test_columns_that_would_give_one_table_are_all_kept(prepared, content, expected):

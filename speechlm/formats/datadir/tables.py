@@ -34,9 +34,9 @@ class Rejection(NamedTuple):
     """The cause, then any particulars in brackets: "the file is empty (a.wav) [wav.scp:3]"."""
 
 
-def scan_table(path: Path) -> tuple[DiskTable, dict[str, str]]:
+def scan_table(path: Path, rows: Iterable[Row] | None = None) -> tuple[DiskTable, dict[str, str]]:
     """A table of any size, as rows of (id, value, line); and why any id is not among them."""
-    values, pairs = unique_rows(_numbered_rows(path), lambda row: f"{path}:{row[2]}")
+    values, pairs = unique_rows(rows or _numbered_rows(path), lambda row: f"{path}:{row[2]}")
     return values, conflicts_in(path, pairs)
 
 
@@ -93,12 +93,13 @@ def warn_of_repeats(key: str, place: str, count: int) -> None:
     logger.warning(f"{place}: {key!r} is a duplicate entry and is used once ({count} in all).")
 
 
-def strict_table(path: Path) -> DiskTable:
+def strict_table(path: Path, rows: Iterable[Row] | None = None) -> DiskTable:
     """Read a table of any size in which no id may have two values.
 
-    The value is the rest of the line; a line that holds only an id gives "".
+    The value is the rest of the line; a line that holds only an id gives "". A caller that
+    parts the lines in another way gives its `rows` of (id, value, line).
     """
-    values, conflicts = scan_table(path)
+    values, conflicts = scan_table(path, rows)
     for reason in conflicts.values():
         raise UserError(f"{reason}. Rename or delete one of the two lines.")
     return values

@@ -23,6 +23,7 @@ from speechlm.formats.readers.times import (
     in_milliseconds,
     plain_name,
 )
+from speechlm.formats.readers.transcript_files import ESCAPED_CELL
 from speechlm.text_files import MAX_LINE_CHARACTERS, read_lines, read_raw_lines
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,6 @@ MAX_TITLE_ROWS = 50
 _ROWS_TO_TELL_BY = 5000
 _DELIMITERS = "\t|;,"
 _AUDIO_NAME = re.compile(rf"\w({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\b", re.IGNORECASE)
-_ESCAPED = re.compile(r'"[^"]*+(""[^"]*+)++"')
 _TOTALS = re.compile(r"((grand |sub)?totals?|sum(me)?|gesamt(ergebnis)?)[\d\s.,:]*", re.IGNORECASE)
 _HOW_TO_QUOTE = 'Put a cell that holds quotes in quotes and double those, as in "say ""yes""".'
 
@@ -319,7 +319,7 @@ class _Sheet:
             # Some sentences of Common Voice were submitted with such quotes.
             if '"' in line and "client_id" not in self._names:
                 is_broken = line.count('"') % 2 and not self._is_row(line)
-                if is_broken or any(_ESCAPED.fullmatch(cell.strip()) for cell in cells):
+                if is_broken or any(ESCAPED_CELL.fullmatch(cell.strip()) for cell in cells):
                     cause = f"this row is quoted as in CSV, but line {self._csv_line} is not."
                     raise self._error(number, f"{cause} {_HOW_TO_QUOTE}")
             yield number, cells, line

@@ -2,13 +2,18 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.formats.datadir.tables import strict_table
 from speechlm.formats.listing import AUDIO_SUFFIXES, clip_name
 from speechlm.formats.readers.subtitles import holds_cues, plain_text, seconds_of
+from speechlm.text_files import read_lines
+
+ESCAPED_CELL = re.compile(r'"[^"]*+(""[^"]*+)++"')
+"""As CSV has a text with quotes of its own."""
 
 _TIMED = re.compile(
     r"\s*[\[(]?\d{1,2}:\d\d\b"
@@ -21,6 +26,17 @@ _LRS = re.compile(r"Text:\s(.*)\nConf:\s")
 _NAME = re.compile(r"\s*\[?([^\W\d][\w.'-]{0,30}(?: \w[\w.'-]{0,30}){0,2})\]?:(?:\s|$)")
 _NUMBERED_SPEAKER = re.compile(r"speaker[ _]\d+", re.IGNORECASE)
 _TWO_TIMES = re.compile(r"\d+\.\d+\s+\d+\.\d+\s")
+_LINES_TO_TELL_BY = 100
+_FILE = rf"[^|\t]{{1,255}}?(?i:{'|'.join(map(re.escape, AUDIO_SUFFIXES))})"
+_SIGNS = r"\s*\|\s*", r"\s*[:=](?:\s+|$)", r"\s+[-\u2013\u2014](?:\s+|$)"
+_AFTER_NAME = re.compile("|".join((*_SIGNS, r"\s+")))
+# How a list's lines begin. Only a name with its suffix can be told to hold spaces.
+_BAR, *_, _COMMA = _BEGINNINGS = [
+    *(re.compile(rf"({_FILE}|\S+?){sign}") for sign in _SIGNS),
+    re.compile(rf"({_FILE})(?:\s+|$)"),
+    re.compile(rf"({_FILE}|\S+?)[,;]"),
+]
+_FIRST_WORD = re.compile(r"(\S+)\s*")
 
 
 def words_in(path: Path, text: str) -> str:
@@ -31,11 +47,11 @@ def words_in(path: Path, text: str) -> str:
         return lrs[1]
     _refuse_markup(path, text)
     text = _without_speakers(text)
-    first, *rest = text.split(None, 1) or [""]
+    first, *rest = _AFTER_NAME.split(text.lstrip(), 1)
     # A name such as 7, B52 or forward may be the first word that is said.
     is_id = len(first) > 5 and any(map(str.isdigit, first))
     is_name = first.lower().endswith(AUDIO_SUFFIXES) or is_id
-    return rest[0] if rest and is_name and clip_name(first) == clip_name(path.stem) else text
+    return rest[0] if any(rest) and is_name and clip_name(first) == clip_name(path.stem) else text
 
 
 def _without_speakers(text: str) -> str:
@@ -73,14 +89,35 @@ def without_sample_numbers(text: str, clip: str) -> str:
 
 
 def read_list(path: Path) -> Mapping[str, str]:
-    """Lines of a clip's name and its words."""
-    lines = strict_table(path)
+    """Lines of a clip's name and its words. A sign that most have between the two is no word."""
+    head = [line for _, line in islice(read_lines(path), _LINES_TO_TELL_BY)]
+    usual = (one for one in _BEGINNINGS if _most(map(one.match, head)))
+    beginning = next(usual, _FIRST_WORD)
+    lines = strict_table(path, _rows(path, beginning))
     tabs = {line.count("\t") for line in lines.values()}
-    if len(lines) > 1 and (
+    has_columns = len(lines) > 1 and (
         (len(tabs) == 1 and 0 not in tabs) or all(map(_TWO_TIMES.match, lines.values()))
-    ):
+    )
+    if has_columns or (beginning is _BAR and _most("|" in line for line in lines.values())):
         raise UserError(
             f"{path} has further columns, which would be taken for words. Keep only each clip's "
             "name and its words, or save it as a .tsv with a header such as audio, text, speaker."
         )
     return lines
+
+
+def _most(answers: Iterable[object]) -> bool:
+    return sum(1 if answer else -1 for answer in answers) > 0
+
+
+def _rows(path: Path, beginning: re.Pattern[str]) -> Iterator[tuple[str, str, int]]:
+    for number, line in read_lines(path):
+        found = beginning.match(line) or _FIRST_WORD.match(line)
+        assert found
+        words = line[found.end() :]
+        if beginning is _COMMA or ESCAPED_CELL.fullmatch(words):
+            raise UserError(
+                f"{path}:{number}: this is a table, whose commas or quotes would be taken for "
+                "words. End its name with .csv."
+            )
+        yield found[1], words, number

@@ -22,6 +22,7 @@ _JSON = re.compile(r'[\[{]\s*($|["{])')
 _TIMED = re.compile(r"(\S+\s+){2,3}\d+\.\d+\s+\d+\.\d+\s")
 _CSV = re.compile(r'"[^\s"]+"(\s|$)|[^\s,;|]*[,;|]')
 _QUOTED_CELL = re.compile(r'\S+\t"[^"]*(""[^"]*)+"')
+_SIGN = re.compile(r"\S+\s+[-|:=\u2013\u2014](\s|$)")
 _TABS = re.compile(r"\t+")
 _HEADER = re.compile(
     r"(?i)(id|key|path|file(name)?|utt(erance)?(_?id)?)\s+"
@@ -58,6 +59,8 @@ def _foreign_format(lines: Sequence[str]) -> str | None:
         return "a CTM or STM file, with times"
     if all(map(_CSV.match, lines)):
         return "a spreadsheet's CSV"
+    if all(map(_SIGN.match, lines)):
+        return "a table, with a sign after each id that would count as a word"
     if any(map(_QUOTED_CELL.fullmatch, lines)):
         return "a spreadsheet's TSV, with doubled quotation marks"
     # Tabs between all the words are harmless, and show in lines of unequal numbers of them.

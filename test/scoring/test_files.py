@@ -212,6 +212,8 @@ def test_a_file_that_could_be_either_needs_its_format(save, content, file_format
         ("a (u1)\nb (u1)\n", "'u1' at .*file:1 and 2"),
         ("u1 a\nu2 é\n".encode("latin-1"), "file:2: .* UTF-8"),
         ("u1,a b\nu2,c\n", "CSV"),
+        ("u1 | a b\nu2 |\n", "a sign after each id"),
+        ("u1 - a b\nu2\t- c\n", "a sign after each id"),
         ('"u1"\t"a b"\n', "CSV"),
         ('u1\ta\nu2\t"""no"" she said"\n', "doubled quotation marks"),
         ("u1\tann\ta b\nu2\tbob\nu3\tbob\tc\n", "more than two columns"),

@@ -16,7 +16,7 @@ from speechlm.formats.datadir import table_names
 from speechlm.formats.listing import AUDIO_SUFFIXES, files_below, folders_in
 from speechlm.formats.readers.columns import name_alike
 from speechlm.formats.readers.field_names import require_chosen_columns
-from speechlm.formats.readers.folder import name_unread_files, read_folders
+from speechlm.formats.readers.folder import name_unread_files, read_folders, read_parts
 from speechlm.formats.readers.formats import FORMATS, format_of
 from speechlm.formats.readers.kaldi import is_kaldi_dir
 from speechlm.formats.readers.moved_audio import MovedAudio
@@ -184,7 +184,7 @@ class _Reader:
                     paths[role].append(path)
         if not (named["train"] or "train" in paths):
             return {}
-        found = {role: read_folders(own, self._skip) for role, own in paths.items()}
+        found, rest = self._read_clips(paths)
         texts = [corpus.tables["text"] for corpus in found.values() if "text" in corpus.tables]
         if any(text and all(map(is_plain_role, text.values())) for text in texts):
             return {}  # The folders are named for words that people said.
@@ -196,8 +196,22 @@ class _Reader:
                 del found[role]
         if "train" in found:
             taken = [path for own in paths.values() for path in own] + list(used & set(folders))
-            self._clips_in_no_set = self._clips_outside(top, taken)
+            self._clips_in_no_set = rest or self._clips_outside(top, taken)
         return found
+
+    def _read_clips(self, paths: dict[str, list[Path]]) -> tuple[dict[str, Corpus], Corpus | None]:
+        """Each set's folders. If transcripts lie outside those, the clips there are read too."""
+        found = {role: read_folders(own, self._skip) for role, own in paths.items()}
+        if self._left or all(map(_is_transcribed, found.values())):
+            return found, None
+        parts, rest = read_parts(self._top, paths, self._skip)
+        # A folder that is also reached through a link is read only once there.
+        is_whole = all(parts[role].tables for role in found if found[role].tables)
+        if is_whole and _transcripts_in(parts) > _transcripts_in(found):
+            return parts, rest
+        if not any("text" in corpus.tables for corpus in found.values()):
+            name_unread_files(self._top, self._skip)
+        return found, None
 
     def _take_unnamed(self, sources: list[Source]) -> None:
         """The training set, or the only one, where no name says which that is."""
@@ -318,6 +332,16 @@ class _Reader:
         self._sets["train"].rejected += self._sets.listed
         name_alike(list(self._sets.values()))
         return dict(self._sets)
+
+
+def _is_transcribed(corpus: Corpus) -> bool:
+    return len(corpus.tables.get("text", ())) == len(corpus.ids())
+
+
+def _transcripts_in(sets: dict[str, Corpus]) -> tuple[int, int]:
+    """Those that are used, and those that are listed."""
+    used = sum(len(corpus.tables.get("text", ())) for corpus in sets.values())
+    return used, sum(len(corpus.rejected) for corpus in sets.values())
 
 
 def _names(sources: list[Source]) -> str:

@@ -4,18 +4,17 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, count, repeat
 from os.path import splitext
 from pathlib import Path
 
 from speechlm.errors import UserError
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir.tables import Rejection
 from speechlm.formats.listing import AUDIO_SUFFIXES, files_below
 from speechlm.formats.readers.classes import are_classes
 from speechlm.formats.readers.entries import Entry, common_folder, corpus_of
-from speechlm.formats.readers.folder_texts import with_texts
+from speechlm.formats.readers.folder_texts import Fault, with_texts
 from speechlm.formats.readers.names import role_of
 from speechlm.formats.spool import Spool, key_of
 
@@ -27,20 +26,42 @@ _GROUP = re.compile(r"dr[1-8]|(fe)?males?|(wo)?m[ae]n|boys?|girls?", re.IGNORECA
 
 def read_folders(folders: list[Path], skip: Callable[[str], bool]) -> Corpus:
     """The audio at any depth, but not in the subfolders to `skip`."""
-    rejected: list[Rejection] = []
+    faults: list[Fault] = []
+    return _corpus(((one, _utterances(one, skip, faults)) for one in folders), faults)
 
-    def entries(folder: Path) -> Iterator[Entry]:
-        top = os.path.abspath(folder)
-        files = Spool((path,) for path in files_below(top, skip, bool, _refuse))
-        clips = Spool(row for row in files if row[0].lower().endswith(AUDIO_SUFFIXES))
-        if clips and (utterances := Spool(with_texts(top, clips, files, rejected))):
-            yield from _with_speakers(folder, utterances)
 
-    corpus = corpus_of(chain.from_iterable(map(entries, folders)))
-    if rejected and not corpus.tables:
+def read_parts(
+    top: Path, parts: Mapping[str, list[Path]], skip: Callable[[str], bool]
+) -> tuple[dict[str, Corpus], Corpus]:
+    """The clips in each set's folders, and all others, with transcripts from anywhere in `top`."""
+    faults: list[Fault] = []
+    utterances = _utterances(top, skip, faults)
+    starts = {f"{os.path.abspath(one)}/": (role, one) for role in parts for one in parts[role]}
+
+    def home(path: str) -> tuple[str | None, Path]:
+        return next((starts[start] for start in starts if path.startswith(start)), (None, top))
+
+    def part(role: str | None, folders: list[Path]) -> Corpus:
+        own = ((one, Spool(u for u in utterances if home(u[0])[1] is one)) for one in folders)
+        return _corpus(own, [one for one in faults if (home(one[0])[0] or "train") == role])
+
+    return {role: part(role, folders) for role, folders in parts.items()}, part(None, [top])
+
+
+def _utterances(folder: Path, skip: Callable[[str], bool], faults: list[Fault]) -> Spool:
+    top = os.path.abspath(folder)
+    files = Spool((path,) for path in files_below(top, skip, bool, _refuse))
+    clips = Spool(row for row in files if row[0].lower().endswith(AUDIO_SUFFIXES))
+    return Spool(with_texts(top, clips, files, faults) if clips else ())
+
+
+def _corpus(folders: Iterable[tuple[Path, Spool]], faults: list[Fault]) -> Corpus:
+    entries = (_with_speakers(folder, utterances) for folder, utterances in folders if utterances)
+    corpus = corpus_of(chain.from_iterable(entries))
+    if faults and not corpus.tables:
         # Subtitles without one usable cue. This is still a set, and no other may take its place.
         corpus.tables |= {"wav.scp": {}, "text": {}}
-    corpus.rejected += rejected
+    corpus.rejected += (rejection for _, rejection in faults)
     return corpus
 
 

@@ -30,6 +30,8 @@ _NO_TRANSCRIPTS = "readme.txt", "license.txt", "licence.txt", ".original.txt"
 _LANGUAGE = re.compile(r"\.([a-z]{2,3}([-_]\w+)*|transcript)$", re.IGNORECASE)
 
 _Utterance = tuple[AudioSource, str | None]
+Fault = tuple[str, Rejection]
+"""With the path of its clip, or else of its transcript."""
 
 
 class _Transcript(NamedTuple):
@@ -54,9 +56,9 @@ class _Transcript(NamedTuple):
             rejected.append(Rejection(as_id(splitext(basename(clip))[0]), path.name, str(error)))
             return [(AudioSource(clip), None)]
 
-    def rejection(self, reason: str) -> Rejection:
+    def fault(self, reason: str) -> Fault:
         file = basename(self.path)
-        return Rejection(as_id(file if self.line is None else self.name), file, reason)
+        return self.path, Rejection(as_id(file if self.line is None else self.name), file, reason)
 
 
 def _transcripts(clips: Spool, files: Spool) -> Iterator[_Transcript]:
@@ -77,9 +79,9 @@ def _transcripts(clips: Spool, files: Spool) -> Iterator[_Transcript]:
 
 
 def with_texts(
-    top: str, clips: Spool, files: Spool, rejected: list[Rejection]
+    top: str, clips: Spool, files: Spool, faults: list[Fault]
 ) -> Iterator[tuple[str, str | None, AudioSource]]:
-    """Each utterance's file, text and audio. A transcript without a clip goes to `rejected`."""
+    """Each utterance's file, text and audio. A transcript without a clip goes to `faults`."""
     named = ((clip_name(one.name), one) for one in _transcripts(clips, files))
     by_stem = ordered(chain(((clip_name(path), path) for (path,) in clips), named))
     unused: list[_Transcript] = []
@@ -88,12 +90,13 @@ def with_texts(
         items = [item for _, item in group]
         namesakes = [item for item in items if isinstance(item, str)]
         texts = items[len(namesakes) :]
-        matched = dict(_matched(namesakes, texts, clip_folders, unused, rejected))
+        matched = dict(_matched(namesakes, texts, clip_folders, unused, faults))
         for clip in filterfalse(matched.__contains__, namesakes):
             copies, example = copies + 1, example or clip
         for clip, found in matched.items():
             used_folders |= {one.folder for one in found if one.line is None}
-            utterances = _best_utterances(clip, found, rejected)
+            utterances = _best_utterances(clip, found, rejected := list[Rejection]())
+            faults += ((clip, one) for one in rejected)
             if utterances is None:
                 yield clip, None, AudioSource(clip)
             yield from ((clip, text, audio) for audio, text in utterances or ())
@@ -102,7 +105,7 @@ def with_texts(
     for one in unused:
         is_note = one.folder not in used_folders or one.path.lower().endswith(_NO_TRANSCRIPTS)
         if one.line is not None or not is_note:
-            rejected.append(one.rejection(f"the transcript has no audio file ({one.path})"))
+            faults.append(one.fault(f"the transcript has no audio file ({one.path})"))
 
 
 def _matched(
@@ -110,7 +113,7 @@ def _matched(
     texts: list[_Transcript],
     clip_folders: ClipFolders,
     unused: list[_Transcript],
-    rejected: list[Rejection],
+    faults: list[Fault],
 ) -> Iterator[tuple[str, list[_Transcript]]]:
     """Of one name, each clip that is no copy, with the transcripts that may be its own."""
     if not clips:
@@ -138,7 +141,7 @@ def _matched(
                 f"the transcript may be for several clips ({one.path}, for {first} or {second}; "
                 "put it beside its own, or in folders of the same names)"
             )
-            rejected.append(one.rejection(reason))
+            faults.append(one.fault(reason))
         else:
             unused.append(one)
     for own, found in places.values():

@@ -9,7 +9,7 @@ from sample_data import save_wav, table, tone, write_files
 from speechlm.errors import UserError
 from speechlm.formats.datadir.validation import validate_dir
 from speechlm.formats.prepare import prepare
-from speechlm.formats.readers.detect import read_corpus
+from speechlm.formats.readers.detect import read_corpus, read_sets
 
 # A clip, the file with its words, and what comes before those in a list.
 LAYOUTS = [
@@ -124,3 +124,70 @@ def test_a_list_that_is_a_table_stops(tmp_path, line, message):
 def test_such_a_table_is_read_under_the_name_that_is_advised(tmp_path, line):
     files = {"a.wav": "", "b.wav": "", "transcripts.csv": "\n".join(map(line.format, "ab"))}
     assert texts_by_clip(write_files(tmp_path, files)) == {"a.wav": 'say "so"', "b.wav": 'say "so"'}
+
+
+ROLES = {"ann": "train", "bob": "train", "cy": "dev", "di": "test"}
+
+
+def split_corpus(folder, clip, text, start, speakers=ROLES):
+    files = defaultdict(str)
+    for speaker, role in speakers.items():
+        for number in range(2):
+            names = {"r": role, "s": speaker, "n": number}
+            files[clip.format(**names)] = ""
+            files[text.format(**names)] += f"{start.format(**names)}{speaker} says {number}\n"
+    return write_files(folder, files)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ("{r}/{s}/{s}{n}.wav", "transcripts.txt", "{s}{n} "),
+        ("audio/{r}/{s}/{s}{n}.wav", "transcripts.txt", "{s}{n} "),
+        ("{r}/{s}/{s}{n}.wav", "{r}_transcripts.txt", "{s}{n} "),
+        ("{r}_wav/{s}/{s}{n}.wav", "{r}_txt/{s}{n}.txt", ""),
+        ("{r}/{s}/{n}.wav", "texts/{r}/{s}/{n}.txt", ""),
+        ("{r}/{s}/{n}.wav", "transcripts.txt", "{r}/{s}/{n}.wav|"),
+    ],
+)
+def test_transcripts_outside_the_folders_of_the_sets_are_read(tmp_path, layout):
+    sets = read_sets(split_corpus(tmp_path, *layout))
+    for role, speakers in {"train": ["ann", "bob"], "valid": ["cy"], "test": ["di"]}.items():
+        texts, clips = sets[role].tables["text"], sets[role].tables["wav.scp"]
+        assert sorted(texts.values()) == [f"{one} says {n}" for one in speakers for n in range(2)]
+        assert all(clips[key].split("/")[-2] == text.split()[0] for key, text in texts.items())
+        assert not sets[role].rejected
+    assert set(sets["train"].speakers().values()) == {"ann", "bob"}
+
+
+def test_what_is_wrong_with_those_is_listed_in_its_set(tmp_path):
+    layout = "{r}/{s}/{s}{n}.wav", "transcripts.txt", "{s}{n} "
+    split_corpus(tmp_path, *layout, ROLES | {"ed": "extra"})
+    write_files(tmp_path, {"a/di0.txt": "yes", "b/di0.txt": "no"})
+    (tmp_path / "dev/cy/cy1.wav").unlink()
+    sets = read_sets(tmp_path)
+    listed = {role: {r.id: r.reason.split(" (")[0] for r in sets[role].rejected} for role in sets}
+    assert listed == {
+        "train": {"cy1": "the transcript has no audio file"}
+        | dict.fromkeys(["ed0", "ed1"], "its folder is in no set"),
+        "valid": {},
+        "test": {"di0": "the clip has several transcripts"},
+    }
+    assert list(sets["train"].ids()) == ["ann0", "ann1", "bob0", "bob1"]
+
+
+def test_sets_without_transcripts_say_why(tmp_path, caplog):
+    caplog.set_level("INFO")
+    read_sets(split_corpus(tmp_path / "a", "{r}/{s}{n}.wav", "content.txt", "{s}{n} "))
+    assert "other file(s), such as content.txt" in caplog.text
+    sets = read_sets(split_corpus(tmp_path / "b", "{r}/{s}/{n}.wav", "{s}.trans.txt", "{n} "))
+    assert ["several clips" in row.reason for row in sets["train"].rejected] == [True] * 8
+
+
+def test_a_set_that_is_a_link_into_the_corpus_is_kept(tmp_path):
+    speakers = {"ann": "train", "di": "all"}
+    split_corpus(tmp_path, "{r}/{s}{n}.wav", "{r}/{s}{n}.txt", "", speakers)
+    write_files(tmp_path, {f"train/b{n}.wav": "" for n in range(3)})
+    write_files(tmp_path, {f"texts/b{n}.txt": "words" for n in range(3)})
+    (tmp_path / "test").symlink_to("all")
+    assert list(read_sets(tmp_path)["test"].ids()) == ["di0", "di1"]

@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, count, repeat
+from itertools import chain, count, groupby, repeat
 from os.path import splitext
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from speechlm.formats.readers.classes import are_classes
 from speechlm.formats.readers.entries import Entry, common_folder, corpus_of
 from speechlm.formats.readers.folder_texts import Fault, with_texts
 from speechlm.formats.readers.names import role_of
-from speechlm.formats.spool import Spool, key_of
+from speechlm.formats.spool import Spool, key_of, ordered
 
 logger = logging.getLogger(__name__)
 
@@ -33,19 +33,29 @@ def read_folders(folders: list[Path], skip: Callable[[str], bool]) -> Corpus:
 def read_parts(
     top: Path, parts: Mapping[str, list[Path]], skip: Callable[[str], bool]
 ) -> tuple[dict[str, Corpus], Corpus]:
-    """The clips in each set's folders, and all others, with transcripts from anywhere in `top`."""
+    """The clips in each set's folders, and all others, with transcripts from anywhere in `top`.
+
+    The sets' folders lie side by side.
+    """
+    roles = {os.path.abspath(folder): role for role in parts for folder in parts[role]}
+    parent = os.path.join(os.path.dirname(min(roles)), "")
+
+    def home(path: str) -> str:
+        folder = parent + path.removeprefix(parent).partition("/")[0]
+        return folder if folder in roles else str(top)
+
     faults: list[Fault] = []
-    utterances = _utterances(top, skip, faults)
-    starts = {f"{os.path.abspath(one)}/": (role, one) for role in parts for one in parts[role]}
+    by_home = ordered((home(row[0]), row) for row in _utterances(top, skip, faults))
 
-    def home(path: str) -> tuple[str | None, Path]:
-        return next((starts[start] for start in starts if path.startswith(start)), (None, top))
+    def part(role: str | None) -> Corpus:
+        folders = (
+            (Path(folder), Spool(row for _, row in rows))
+            for folder, rows in groupby(by_home, key_of)
+            if roles.get(folder) == role
+        )
+        return _corpus(folders, [one for one in faults if roles.get(home(one[0]), "train") == role])
 
-    def part(role: str | None, folders: list[Path]) -> Corpus:
-        own = ((one, Spool(u for u in utterances if home(u[0])[1] is one)) for one in folders)
-        return _corpus(own, [one for one in faults if (home(one[0])[0] or "train") == role])
-
-    return {role: part(role, folders) for role, folders in parts.items()}, part(None, [top])
+    return {role: part(role) for role in parts}, part(None)
 
 
 def _utterances(folder: Path, skip: Callable[[str], bool], faults: list[Fault]) -> Spool:

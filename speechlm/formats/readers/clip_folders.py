@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection
 from functools import cached_property
-from itertools import pairwise
 from os.path import basename, dirname
 
 from speechlm.formats.spool import Spool, ordered
@@ -20,12 +19,12 @@ class ClipFolders:
 
     @cached_property
     def _known(self) -> set[str]:
-        return {name for (path,) in self._clips for name in self._names(dirname(path))}
+        folders = {dirname(path) for (path,) in self._clips}
+        return {name for folder in folders for name in self._names(folder)}
 
     @cached_property
     def _clips_share_names(self) -> bool:
-        names = ordered((basename(path),) for (path,) in self._clips)
-        return any(one == other for one, other in pairwise(names))
+        return not ordered((basename(path),) for (path,) in self._clips).strictly_in_order
 
     def fitting(self, texts: set[str], clips: Collection[str]) -> dict[str, list[str]]:
         """Of one name: for each folder with a transcript, those with a clip that it may be for."""

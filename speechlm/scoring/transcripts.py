@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from speechlm.errors import UserError
+from speechlm.formats.datadir.plain_text import fault_of
 from speechlm.formats.datadir.tables import conflict_reason, warn_of_repeats
+from speechlm.formats.readers.model_tags import is_tagged
 from speechlm.scoring.markup import has_markup, has_matching_braces
 from speechlm.text_files import read_lines
 
@@ -68,6 +70,11 @@ def _foreign_format(lines: Sequence[str]) -> str | None:
     is_regular = len(lines) > 1 and len({line.count("\t") for line in lines}) == 1
     if 2 * len(wide) > len(lines) and (is_regular or any(" " in line for line in wide)):
         return "a table of more than two columns"
+    texts = ["".join(line.split(None, 1)[1:]) for line in lines]
+    if fault := fault_of(texts):
+        return f"a table with {fault[0]}"
+    if 2 * sum(map(is_tagged, texts)) > len(texts):
+        return "a model's targets, with tags that would count as words"
     return None
 
 

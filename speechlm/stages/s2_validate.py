@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from speechlm.formats.datadir.tables import (
     write_rejections,
 )
 from speechlm.formats.datadir.validation import validate_dir
+from speechlm.formats.readers.model_tags import is_tagged
 from speechlm.formats.spool import spilling_near
 from speechlm.sequence.task import TURNS_TABLE
 from speechlm.stages import s1_prepare
@@ -36,6 +38,7 @@ from speechlm.storage import damage, digest, seal, staged, staged_dir, write_jso
 logger = logging.getLogger(__name__)
 
 _BESIDE_TABLES = STAMP, REJECTED_FILE, TURNS_TABLE, "ids", "utt2dur", "segments"
+_LINES_TO_TELL_BY = 100
 _LEAK = "it equals a validation or test item"
 
 
@@ -114,8 +117,23 @@ def _check_against_config(workspace: Workspace) -> None:
         for use in workspace.train + workspace.valid + workspace.test:
             tables = workspace.table_digests(use.set_name)
             require_translation(use.task, tables, workspace.data / use.set_name)
+            _require_untagged(workspace, use)
     for name in workspace.sets:
         _list_unfit(workspace, name)
+
+
+def _require_untagged(workspace: Workspace, use: Use) -> None:
+    """Stage 1 removes a model's tags, but the user may have filled data/ without it."""
+    spoken = unsayable.spoken_tables(use.task)
+    if spoken and spoken[0] in workspace.table_digests(use.set_name):
+        table = Path(use.set_name, spoken[0])
+        for key, text in islice(SortedTable(workspace.dump / table).rows(), _LINES_TO_TELL_BY):
+            if is_tagged(text):
+                raise UserError(
+                    f"{workspace.data / table} has a model's tags, which {use.task.name} would "
+                    f"take for words: {key} {text[:60]!r}. `speechlm prepare` removes them from "
+                    f"`text`. To learn them, set tasks.{use.task.name}.verbatim: false."
+                )
 
 
 def _unfit(workspace: Workspace, name: str) -> dict[str, Rejection]:

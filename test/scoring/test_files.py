@@ -215,6 +215,8 @@ def test_a_file_that_could_be_either_needs_its_format(save, content, file_format
         ("u1 | a b\nu2 |\n", "a sign after each id"),
         ("u1 - a b\nu2\t- c\n", "a sign after each id"),
         ('"u1"\t"a b"\n', "CSV"),
+        ("".join(f'u{n} "a b"\nv{n} c\n' for n in range(5)), "quotes around the words"),
+        ("u1 <eng><asr><0.00> a b<1.20>\nu2 <eng><asr><0.00> c<0.40>\n", "a model's targets"),
         ('u1\ta\nu2\t"""no"" she said"\n', "doubled quotation marks"),
         ("u1\tann\ta b\nu2\tbob\nu3\tbob\tc\n", "more than two columns"),
         ("u1\tseven\t0.93\nu2\tsix\t0.71\n", "more than two columns"),

@@ -586,6 +586,15 @@ def test_a_set_of_unsayable_transcripts_stops(workdir):
         pipeline.execute(toy.make_run(workdir), 2)
 
 
+def test_a_models_tags_in_data_made_by_hand_are_learnt_only_if_asked_for(workdir):
+    text = workdir / "data/train/text"
+    write_table(text, {key: f"<eng><asr> {words}" for key, words in read_table(text).items()})
+    with pytest.raises(UserError, match=r"train/text has a model's tags.*asr.verbatim: false"):
+        pipeline.execute(toy.make_run(workdir), 2)
+    toy.tokenize(workdir, setting := "tasks.asr.verbatim=false")
+    assert len(trained_on(workdir, setting)) == 6
+
+
 def test_validate_checks_transcripts_against_their_time_when_asked(workdir, monkeypatch, capsys):
     spoil(workdir, "train", "u0004")
     for options, ids in ([], []), (["--verbatim"], ["u0004"]):

@@ -33,6 +33,7 @@ from speechlm.formats.datadir import (
 from speechlm.formats.datadir.clips import Reject, measure_clips
 from speechlm.formats.datadir.dialogues import empty_turn, is_written, scan_dialogues
 from speechlm.formats.datadir.overlap import CLIPS_SUFFIX
+from speechlm.formats.datadir.plain_text import require_plain_text
 from speechlm.formats.datadir.tables import (
     CONFLICT,
     REJECTED_FILE,
@@ -128,7 +129,10 @@ class _Check:
 
     def _tidy_words(self, name: str) -> Iterator[tuple[str, str]]:
         is_text = modality_of(name) == "text"
-        for key, value, line in self._scan(name, name).rows:
+        table = self._scan(name, name)
+        if name == "text":
+            require_plain_text(self._directory / name, table)
+        for key, value, line in table.rows:
             if value or (is_text and self._held_out):
                 yield key, " ".join(value.split())
             elif not may_be_blank(name):

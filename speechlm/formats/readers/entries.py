@@ -33,6 +33,7 @@ from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.readers.columns import column_tables
 from speechlm.formats.readers.diarization import per_recording
 from speechlm.formats.readers.field_names import chosen_field
+from speechlm.formats.readers.model_tags import without_tags
 from speechlm.formats.readers.repeats import told_apart
 from speechlm.formats.spool import Row, Spool, key_of, ordered
 from speechlm.storage import digest
@@ -93,7 +94,7 @@ def corpus_of(entries: Iterable[Entry]) -> Corpus:
         for number, entry in enumerate(entries):
             if entry.audio and (fault := location_fault(entry.audio.location)):
                 entry.audio, entry.fault = None, fault
-            if fault := _marked_fault(entry):
+            if fault := _untag(entry) or _marked_fault(entry):
                 entry.audio, entry.text, entry.fault = None, None, fault
             used.update(compress(vars(entry), vars(entry).values()))
             part = parts.setdefault(entry.manifest, len(parts))
@@ -127,6 +128,15 @@ def joined_marks(rows: Iterable[Row]) -> DiskTable:
         (key, "+".join(sorted({as_id(mark) for _, mark in own if mark})))
         for key, own in groupby(rows, key_of)
     )
+
+
+def _untag(entry: Entry) -> str:
+    """Returns why its text is no transcript, if it is none."""
+    if not entry.text:
+        return ""
+    entry.text, language, fault = without_tags(entry.text)
+    entry.language = entry.language or language
+    return fault
 
 
 def _marked_fault(entry: Entry) -> str:

@@ -17,7 +17,8 @@ from speechlm.formats.readers.conversations import read_dialogues
 from speechlm.formats.readers.entries import as_id, corpus_of
 from speechlm.formats.readers.fields import entries_of
 from speechlm.formats.readers.json_manifest import json_rows
-from speechlm.formats.readers.kaldi import read_table_as
+from speechlm.formats.readers.kaldi import check_labels, read_table_as
+from speechlm.formats.readers.model_tags import untagged
 
 _READERS = {
     "audio": ("lhotse_audio", "kaldi_audio", "omniio_audio"),
@@ -33,7 +34,7 @@ def read_dataset_json(path: Path) -> Corpus:
     entries, samples = document["data_entry"], document.get("samples")
     if not isinstance(entries, list) or not isinstance(samples, list):
         raise UserError(f'{path}: "data_entry" and "samples" must both be lists.')
-    parts = {}
+    parts, files = {}, {}
     for entry in entries:
         name, source, reader = _checked(entry, path)
         table = _TABLES.get(
@@ -41,17 +42,18 @@ def read_dataset_json(path: Path) -> Corpus:
         )
         if table in parts:
             raise UserError(f"{path}: there are two entries named {name!r}. Keep one.")
-        parts[table] = _read_entry(table, source, reader)
+        parts[table], files[table] = _read_entry(table, source, reader), source
     corpus = Corpus()
     # A dialogue's own speakers give way to the entry `speaker`.
     for table in sorted(parts, key=lambda table: table != DIALOGUE_FILE):
         corpus.add(parts[table])
+    check_labels(corpus, files)
     ids = {as_id(str(sample)) for sample in samples}
     chosen = corpus.select(ids)
     unknown = ids.difference(chosen.ids()) - {rejection.id for rejection in chosen.rejected}
     reason = "the sample is in none of the dataset's entries"
     chosen.rejected += [Rejection(key, path.name, reason) for key in unknown]
-    return chosen
+    return untagged(chosen)
 
 
 def _read_entry(table: str, path: Path, reader: str) -> Corpus:

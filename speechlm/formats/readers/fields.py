@@ -1,7 +1,6 @@
 """From a row with named cells to an `Entry`. JSON keys and spreadsheet columns share the names."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cache, partial
@@ -35,9 +34,6 @@ _NAME_THE_TIMES = (
     "but no columns are named like both times of a part. Name them with "
     "`--column start=NAME --column end=NAME`"
 )
-# Qwen3-ASR's manifests begin each transcript as the model does.
-_QWEN_PREFIX = re.compile(r"(language (None|(?P<language>[^<]{1,40})))?<asr_text>")
-_WHISPER_START = re.compile(r"<\|(startoftranscript|\d+\.\d\d)\|>")
 _NO_TEXT = (NO_VALUE | {"NA"}) - {"null"}  # German counts from null.
 _FATES = {
     "audio": "wav.scp",
@@ -213,8 +209,7 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
             if not entry.text and (name := row.word("text_file")):
                 entry.text = finder_of("text_file").read(name)
             if entry.text:
-                entry.text, language = _without_marks(entry.text)
-                entry.language = entry.language or language
+                entry.text = entry.text.replace("_x000D_", " ")  # Excel's carriage return.
             if "audio" in fields and (row.word("audio") or not entry.asks):
                 entry.audio = _audio(row, finder_of("audio"), divided)
         except UserError as error:
@@ -240,16 +235,6 @@ def _has_sentences(spool: Spool) -> bool:
     texts = (row.cell("text") for row in map(_Row, spool))
     is_sentence = Counter(is_prose(text) for text in texts if text and text not in _NO_TEXT)
     return is_sentence[True] > is_sentence[False]
-
-
-def _without_marks(text: str) -> tuple[str, str]:
-    """A transcript without what a model or Excel wrote around its words; and its language."""
-    language = ""
-    if prefix := _QWEN_PREFIX.match(text):
-        text, language = text[prefix.end() :], prefix["language"] or ""
-    elif _WHISPER_START.match(text):
-        text = re.sub(r"<\|[\w.]+\|>", " ", text)
-    return text.replace("_x000D_", " "), language
 
 
 def _audio(row: _Row, finder: AudioFinder, divided: Container[str]) -> AudioSource:

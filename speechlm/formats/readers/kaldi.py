@@ -2,12 +2,15 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from speechlm.errors import UserError
 from speechlm.formats.audio.resolver import Resolver
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DERIVED_TABLE, DIALOGUE_FILE, known_modality, table_names
+from speechlm.formats.datadir.plain_text import require_plain_text
 from speechlm.formats.datadir.tables import (
     REJECTED_FILE,
     Rejection,
@@ -16,17 +19,21 @@ from speechlm.formats.datadir.tables import (
     scan_table,
     unique_rows,
 )
-from speechlm.formats.disk_table import DiskTable
+from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.json_records import Record
 from speechlm.formats.listing import paths_in
 from speechlm.formats.readers.conversations import read_dialogues
+from speechlm.formats.readers.model_tags import untagged
 from speechlm.formats.readers.names import stem_of, suffix_of
 from speechlm.text_files import note_input, read_lines
 
 logger = logging.getLogger(__name__)
 
 _COMPANIONS = re.compile(r"segments|(spk2(?!utt$)|reco2)\w+")
-_MAY_BE_TABLE = re.compile(r"(?!(spk2utt|stm|ctm)$)\w+(\.txt)?")
+_MAY_BE_TABLE = re.compile(r"(?!(stm|ctm)$)\w+(\.txt)?")
+_SAVED_AS_TXT = re.compile(r"(text|spk2utt|utt2(spk|lang|split|uniq))\.txt")
+"""As Notepad names them."""
+_ID_FIRST = "an utterance's id, a space and its label"
 
 
 def is_kaldi_dir(directory: Path) -> bool:
@@ -44,8 +51,14 @@ def read_table_as(name: str, path: Path, *, resolve: bool = True) -> Corpus:
     if resolve and known_modality(name) == "audio":
         resolver = Resolver.for_index(path.parent, locations=values.values())
         values = DiskTable((key, resolver.resolve(value)) for key, value in values.items())
+    if name == "text":
+        require_plain_text(path, values)
     rejected = [Rejection(key, path.name, why) for key, why in conflicts.items()]
     return Corpus({name: values}, rejected)
+
+
+def read_kaldi_source(directory: Path) -> Corpus:
+    return untagged(read_kaldi_dir(directory))
 
 
 def read_kaldi_dir(directory: Path, *, derived: bool = False, resolve: bool = True) -> Corpus:
@@ -62,22 +75,48 @@ def read_kaldi_dir(directory: Path, *, derived: bool = False, resolve: bool = Tr
     def is_wanted(name: str) -> bool:
         return is_table(name) or name == REJECTED_FILE or bool(_MAY_BE_TABLE.fullmatch(name))
 
-    unread = []
+    files, unread = {}, []
     for path in paths_in(directory, is_wanted):
-        if path.name == DIALOGUE_FILE:
+        is_misnamed = resolve and _SAVED_AS_TXT.fullmatch(path.name)
+        files[path.stem if is_misnamed and not path.with_suffix("").exists() else path.name] = path
+    for name, path in files.items():
+        if name == DIALOGUE_FILE:
             corpus.add(read_dialogues(path))
-        elif path.name == REJECTED_FILE:
+        elif name == REJECTED_FILE:
             corpus.rejected += read_rejections(path)
-        elif path.name == "text.txt" and "text" not in names and resolve:  # As Notepad names it.
-            corpus.add(read_table_as("text", path))
+        elif name == "spk2utt":
+            if "utt2spk" not in files and path.is_file():
+                corpus.add(_speakers_in(path))
         elif is_table(path.name):
-            corpus.add(read_table_as(path.name, path, resolve=resolve))
-        elif path.is_file() and not DERIVED_TABLE.fullmatch(path.name):
+            corpus.add(read_table_as(name, path, resolve=resolve))
+        elif path.is_file() and not DERIVED_TABLE.fullmatch(name):
             unread.append(path)
-    if "utt2spk" not in names and (directory / "spk2utt").is_file():
-        corpus.add(_speakers_in(directory / "spk2utt"))
+    if "spk2utt" in files:
+        files.setdefault("utt2spk", files["spk2utt"])
+    check_labels(corpus, files)
     _name_unread_tables(directory, unread, corpus)
     return corpus
+
+
+def check_labels(corpus: Corpus, files: Mapping[str, Path]) -> None:
+    """Speakers or marks that fit no utterance would be lost, and the split would not heed them."""
+    ids = corpus.ids()
+    for name, path in files.items():
+        if not ids or name not in corpus.tables or known_modality(name) != "label":
+            continue
+        twice = (row.id for row in corpus.rejected if row.file == path.name)
+        keys = DiskSet.of(corpus.tables[name]).union(twice)
+        if keys and ids.isdisjoint(keys):
+            order = "a speaker, a space and its ids" if "spk2utt" in path.name else _ID_FIRST
+            raise UserError(
+                f"{path} names no utterance: it has {min(keys)[:80]!r}, where the other tables "
+                f"have {min(ids)[:80]!r}. Each line must be {order}."
+            )
+        if name == "utt2spk" and keys and (unknown := ids.difference(keys)):
+            logger.warning(
+                f"{path} lacks {len(unknown)} utterance(s), such as {min(unknown)[:80]!r}. Each "
+                "counts as a speaker of its own, so a split may put that voice into several sets."
+            )
 
 
 def _name_unread_tables(directory: Path, unread: list[Path], corpus: Corpus) -> None:
@@ -106,15 +145,18 @@ def _speakers_in(path: Path) -> Corpus:
 def read_kaldi_index(path: Path) -> Corpus:
     """An audio index, with the transcripts that are named after it."""
     if path.name == "wav.scp":
-        return read_kaldi_dir(path.parent)
+        return read_kaldi_source(path.parent)
     corpus = read_table_as("wav.scp", path)
     note_input(path.parent)
+    files = {}
     stem = path.name.removesuffix(".gz").replace(".scp", "")
     for table in ("text", "segments", "utt2spk", "utt2lang"):
         own = table.join(stem.rsplit("wav", 1)) if "wav" in stem else stem + table
         names = [f"{own}.txt", own, f"{own}.gz", f"{own}.txt.gz", f"{stem}.{table}"]
         for name in [*names, f"{stem}.txt"] if table == "text" else names:
             if path.with_name(name).is_file():
-                corpus.add(read_table_as(table, path.with_name(name)))
+                files[table] = path.with_name(name)
+                corpus.add(read_table_as(table, files[table]))
                 break
-    return corpus
+    check_labels(corpus, files)
+    return untagged(corpus)

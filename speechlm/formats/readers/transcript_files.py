@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from speechlm.errors import UserError
+from speechlm.formats.datadir.plain_text import require_plain_text
 from speechlm.formats.datadir.tables import strict_table
 from speechlm.formats.listing import AUDIO_SUFFIXES, clip_name
 from speechlm.formats.readers.subtitles import holds_cues, plain_text, seconds_of
@@ -25,7 +26,6 @@ _TIMIT = re.compile(r"\d{1,6} (\d{4,7}) (\D.*)")
 _LRS = re.compile(r"Text:\s(.*)\nConf:\s")
 _NAME = re.compile(r"\s*\[?([^\W\d][\w.'-]{0,30}(?: \w[\w.'-]{0,30}){0,2})\]?:(?:\s|$)")
 _NUMBERED_SPEAKER = re.compile(r"speaker[ _]\d+", re.IGNORECASE)
-_TWO_TIMES = re.compile(r"\d+\.\d+\s+\d+\.\d+\s")
 _LINES_TO_TELL_BY = 100
 _FILE = rf"[^|\t]{{1,255}}?(?i:{'|'.join(map(re.escape, AUDIO_SUFFIXES))})"
 _SIGNS = r"\s*\|\s*", r"\s*[:=](?:\s+|$)", r"\s+[-\u2013\u2014](?:\s+|$)"
@@ -94,11 +94,8 @@ def read_list(path: Path) -> Mapping[str, str]:
     usual = (one for one in _BEGINNINGS if _most(map(one.match, head)))
     beginning = next(usual, _FIRST_WORD)
     lines = strict_table(path, _rows(path, beginning))
-    tabs = {line.count("\t") for line in lines.values()}
-    has_columns = len(lines) > 1 and (
-        (len(tabs) == 1 and 0 not in tabs) or all(map(_TWO_TIMES.match, lines.values()))
-    )
-    if has_columns or (beginning is _BAR and _most("|" in line for line in lines.values())):
+    require_plain_text(path, lines)
+    if beginning is _BAR and _most("|" in line for line in lines.values()):
         raise UserError(
             f"{path} has further columns, which would be taken for words. Keep only each clip's "
             "name and its words, or save it as a .tsv with a header such as audio, text, speaker."

@@ -386,6 +386,14 @@ def test_the_copies_that_utt2uniq_names_stay_in_one_set(tmp_path, speaker):
     assert_copies_stay_together(source, tmp_path, lambda key: key[-3:])
 
 
+@pytest.mark.parametrize("copy", ["sp0.9-{}", "{}_sp1.1_vp0.8"])
+def test_so_do_those_that_only_their_ids_tell_of(tmp_path, copy):
+    originals = [f"{name}-{n}" for name in "abcd" for n in range(3)]
+    original_of = {form.format(key): key for form in ("{}", copy) for key in originals}
+    source = kaldi_dir(tmp_path / "in", list(original_of), lambda key: key)
+    assert_copies_stay_together(source, tmp_path, original_of.get)
+
+
 def test_cuts_at_another_speed_or_with_noise_stay_with_their_originals(tmp_path):
     from lhotse import CutSet, Recording, SupervisionSegment
 

@@ -29,6 +29,7 @@ from speechlm.stages.common.datasets import (
 )
 from speechlm.stages.common.record import begun_config
 from speechlm.stages.common.stamps import REVISIONS
+from speechlm.stages.s1_prepare.naming import name_sets
 from speechlm.storage import staged_dir
 from speechlm.tokenizers.types.dmel import DMelConfig
 
@@ -421,6 +422,36 @@ def test_audio_that_is_also_held_out_is_listed_and_not_trained_on(workdir):
     assert b"secret" not in (workspace.tokenizer_dir("text") / "sentencepiece.model").read_bytes()
     counts = workspace.leaks(workspace.test[0])
     assert counts == {"is_training_set": False, "left_out_of_training": 1, "seen_in_training": 0}
+
+
+@pytest.mark.parametrize("corpus", ["", "mine"])
+@pytest.mark.parametrize("copy", ["sp0.9-{}", "{}_sp1.1", "rev1-{}"])
+def test_a_perturbed_copy_of_a_held_out_utterance_is_not_trained_on(tmp_path, copy, corpus):
+    """Each set counts anew, and each clip has samples of its own."""
+    texts = {
+        "train": {"1": "red", "2": "blue", copy.format(2): "blue", copy.format(3): "green"},
+        "valid": {"1": "red", "2": "white"},
+        "test": {"3": "green"},
+    }
+    takes = iter(range(7))
+    for name, own in texts.items():
+        clips = {key: str(tmp_path / f"{name}-{key}.wav") for key in own}
+        for key, clip in clips.items():
+            soundfile.write(clip, toy.say([own[key]], "ann", take=next(takes)), toy.RATE)
+        tables = {"wav.scp": clips, "text": own}
+        if name == "train" and copy.startswith("rev"):
+            tables["utt2uniq"] = {key: key[-1] for key in own}
+        write_data_dir(tmp_path / "data" / name, tables)
+    if corpus:
+        name_sets(tmp_path / "data", corpus, None)
+        for name in texts:
+            (tmp_path / f"data/{corpus}_{name}").rename(tmp_path / "data" / name)
+    toy.write_config(tmp_path / "config.yaml")
+    toy.tokenize(tmp_path)
+    prefix = corpus and f"{corpus}-"
+    assert trained_on(tmp_path) == {prefix + key for key in ("1", "2", copy.format(2))}
+    (row,) = read_rejections(tmp_path / "dump/train/rejected.tsv")
+    assert (row.id, row.reason.split()[-1]) == (prefix + copy.format(3), f"(test/{prefix}3)")
 
 
 def test_held_out_clean_speech_is_no_target_under_another_noise(workdir):

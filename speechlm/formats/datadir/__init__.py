@@ -34,6 +34,8 @@ _NAMES: dict[Modality, str] = {
     "text": r"text|text\..+|.+_text",
     "label": r"utt2(?!dur$|num_).+",
 }
+# As Kaldi and ESPnet begin a copy's id, after any corpus's name; and as Lhotse ends it.
+_PERTURBED = re.compile(r"\bsp\d\.\d+-|(_[stv]p\d\.\d+)+$")
 _LEFTOVER = re.compile(r"\..*|.*(~|\.(bak|backup|old|orig|tmp|swp))")
 
 
@@ -58,6 +60,11 @@ def plain_label(label: str) -> str:
     """What `Ann Lee` and `ann_lee` have in common, or 7, 07 and pandas's 7.0."""
     plain = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", label).casefold())
     return number[1] if (number := re.fullmatch(r"0*([0-9]+)(\.0+)?", plain)) else plain
+
+
+def original_of(key: str, originals: Mapping[str, str]) -> str:
+    """The same for an utterance and its copies: by utt2uniq, or else the id without its speed."""
+    return originals.get(key) or _PERTURBED.sub("", key)
 
 
 def modality_of(file_name: str) -> Modality:

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 from pathlib import Path
 
-from speechlm.formats.datadir import AUDIO_TURNS, TEXT_TURNS
+from speechlm.formats.datadir import AUDIO_TURNS, ORIGINALS_TABLE, TEXT_TURNS, original_of
+from speechlm.formats.datadir.tables import strict_table
 from speechlm.formats.spool import Row, key_of, ordered
 from speechlm.storage import digest
 from speechlm.text_files import read_lines
@@ -13,7 +14,10 @@ from speechlm.text_files import read_lines
 CLIPS_SUFFIX = ".clips"
 """Beside each cleaned audio table. A line is "id content-hash first-frame end-frame rate"."""
 
-# An item is a row (content hash, id, first frame, end frame, channel or "", is one of several).
+COPY_TABLES = ORIGINALS_TABLE, "text"
+
+# An item is a row (content hash, id, first frame, end frame, channel or "", is weak).
+# Two weak ones are not equal.
 
 
 def audio_items(folder: Path, table: str) -> Iterator[Row]:
@@ -21,6 +25,23 @@ def audio_items(folder: Path, table: str) -> Iterator[Row]:
         key, content, first, last, _rate = line.split()
         content, _, channel = content.partition(":")
         yield content, key, int(first), int(last), channel, False
+
+
+def copy_items(folder: Path, tables: Collection[str]) -> Iterator[Row]:
+    """A copy at another speed has other samples, but its original's id and words.
+
+    Each set may number its utterances anew, so the words are needed, and originals are weak.
+    """
+    originals = strict_table(folder / ORIGINALS_TABLE) if ORIGINALS_TABLE in tables else {}
+    for key, text in _values(folder / "text") if "text" in tables else ():
+        if text:
+            original = original_of(key, originals)
+            yield f"{original} {text}", key, 0, 1, "", original == key
+
+
+def has_copies(folder: Path, tables: Collection[str]) -> bool:
+    ids = (key for _, key in read_lines(folder / "ids"))
+    return ORIGINALS_TABLE in tables or any(original_of(key, {}) != key for key in ids)
 
 
 def whole_items(folder: Path, tables: Sequence[str]) -> Iterator[Row]:
@@ -80,9 +101,9 @@ def shared_items(training: Iterable[Row], held_out: Iterable[Row]) -> tuple[dict
 
 
 def _overlap(span: Sequence, other: Sequence) -> bool:
-    first, last, channel, is_among_several = span
-    other_first, other_last, other_channel, other_is_among_several = other
-    if is_among_several and other_is_among_several:
+    first, last, channel, is_weak = span
+    other_first, other_last, other_channel, other_is_weak = other
+    if is_weak and other_is_weak:
         return False
     # Neighbouring segments of one recording often share a little padding.
     common = min(last, other_last) - max(first, other_first)

@@ -14,7 +14,7 @@ from speechlm.formats.audio import AudioError, AudioSource
 from speechlm.formats.audio.loading import inspect_audio
 from speechlm.formats.audio.locations import files_named, is_command, is_mixture, parse_mixture
 from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir import ORIGINALS_TABLE, known_modality
+from speechlm.formats.datadir import ORIGINALS_TABLE, known_modality, original_of
 from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.listing import AUDIO_SUFFIXES, suffix_rank
 from speechlm.formats.spool import Row, Spool, key_of, ordered, with_shared_key
@@ -28,10 +28,10 @@ def find_twins(corpus: Corpus, ids: DiskSet) -> DiskTable:
     """For each id whose audio another has too, the first of them. Without audio, its texts count.
 
     Audio is the same if its samples are, or if segments of it overlap by half of the shorter.
-    So are a.wav and an a.mp3 beside it, and the copies of an utterance that `utt2uniq` names.
+    So are a.wav and an a.mp3 beside it, and the copies of an utterance, as at other speeds.
     """
     originals = corpus.tables.get(ORIGINALS_TABLE, {})
-    groups = ordered((own, key) for key, own in originals.items() if own and key in ids)
+    groups = ordered((original_of(key, originals), key) for key in ids)
     copies = _firsts(Spool(with_shared_key(groups)))
     twins = _equal(corpus, ids.difference(key for key, first in copies.items() if key != first))
     joined = ((key, twins.get(first, first)) for key, first in copies.items())

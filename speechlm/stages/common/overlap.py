@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from speechlm.formats.datadir.overlap import (
+    COPY_TABLES,
     audio_items,
     conversation_items,
+    copy_items,
+    has_copies,
     shared_items,
     whole_items,
 )
@@ -38,10 +41,17 @@ def find_shared(training: Side, held_out: Side, cache: Path) -> Shared:
     if (kinds[0][0] == "text") != (kinds[1][0] == "text"):
         return Shared({}, {})
     inputs = [[s.digests[t] for t in tables] for s, (_, tables) in zip(sides, kinds, strict=True)]
+    inputs += [[side.digests.get(table, "") for table in COPY_TABLES] for side in sides]
     name = f"shared-{digest([kinds, inputs, sorted(training.left_out)])}.json"
-    items = (_items(side, *kind) for side, kind in zip(sides, kinds, strict=True))
+
+    def find() -> dict[str, dict[str, str]]:
+        are_clips = all(kind == "audio" and "wav.scp" in tables for kind, tables in kinds)
+        with_copies = are_clips and any(has_copies(side.folder, side.digests) for side in sides)
+        items = (_items(side, *kind, with_copies) for side, kind in zip(sides, kinds, strict=True))
+        return Shared(*shared_items(*items))._asdict()
+
     with spilling_near(cache):
-        return Shared(**remembered(cache, name, lambda: Shared(*shared_items(*items))._asdict()))
+        return Shared(**remembered(cache, name, find))
 
 
 def _compared_by(side: Side, all_have_audio: bool) -> tuple[str, list[str]]:
@@ -60,9 +70,11 @@ def _compared_by(side: Side, all_have_audio: bool) -> tuple[str, list[str]]:
     return "text", sorted(part.table for part in parts)
 
 
-def _items(side: Side, kind: str, tables: list[str]) -> Iterator[Row]:
+def _items(side: Side, kind: str, tables: list[str], with_copies: bool) -> Iterator[Row]:
     if kind == "audio":
         items: Iterator[Row] = chain.from_iterable(audio_items(side.folder, one) for one in tables)
     else:
         items = (conversation_items if kind == "turns" else whole_items)(side.folder, tables)
+    if with_copies:
+        items = chain(items, copy_items(side.folder, side.digests))
     return (item for item in items if item[1] not in side.left_out)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from speechlm.config.data import set_prefix
+from speechlm.formats.datadir import ORIGINALS_TABLE
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.readers.kaldi import is_kaldi_dir, read_kaldi_dir
 from speechlm.formats.spool import spilling_near
@@ -18,6 +19,9 @@ def name_sets(folder: Path, name: str, language: str | None) -> None:
             with spilling_near(folder):
                 corpus = read_kaldi_dir(path, derived=True, resolve=False)
                 corpus = corpus.renamed((prefix, ""), (prefix, ""), prefix)
+                if originals := corpus.tables.get(ORIGINALS_TABLE):
+                    rows = ((key, own and prefix + own) for key, own in originals.items())
+                    corpus.tables[ORIGINALS_TABLE] = DiskTable(rows)
                 if language:
                     languages = ((key, language) for key in corpus.ids())
                     corpus.tables[LANGUAGE_TABLE] = DiskTable(languages)

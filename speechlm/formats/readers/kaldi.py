@@ -112,7 +112,7 @@ def check_labels(corpus: Corpus, files: Mapping[str, Path]) -> None:
                 f"{path} names no utterance: it has {min(keys)[:80]!r}, where the other tables "
                 f"have {min(ids)[:80]!r}. Each line must be {order}."
             )
-        if name == "utt2spk" and keys and (unknown := ids.difference(keys)):
+        if name == "utt2spk" and (unknown := ids.difference(keys)):
             logger.warning(
                 f"{path} lacks {len(unknown)} utterance(s), such as {min(unknown)[:80]!r}. Each "
                 "counts as a speaker of its own, so a split may put that voice into several sets."

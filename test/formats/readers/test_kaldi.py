@@ -73,6 +73,8 @@ def test_utterances_without_a_speaker_are_named(source, caplog):
     assert "lacks" not in caplog.text
     read_corpus(write_files(source, {"utt2spk": "ann_0 ann\nann_01 ann\n"}))
     assert "utt2spk lacks 11 utterance(s), such as 'ann_1'" in caplog.text
+    read_corpus(write_files(source, {"utt2spk": ""}))
+    assert "utt2spk lacks 12 utterance(s)" in caplog.text
 
 
 @pytest.mark.parametrize(("name", "line"), [("utt2spk", "{id} {name}"), ("spk2utt", "{name} {id}")])

@@ -34,6 +34,7 @@ from speechlm.stages.common.unseen_labels import require_seen_labels
 from speechlm.stages.common.uses import Use
 from speechlm.stages.common.workspace import EARLIER, Workspace
 from speechlm.storage import damage, digest, seal, staged, staged_dir, write_json
+from speechlm.text_files import read_lines
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +128,8 @@ def _require_untagged(workspace: Workspace, use: Use) -> None:
     spoken = unsayable.spoken_tables(use.task)
     if spoken and spoken[0] in workspace.table_digests(use.set_name):
         table = Path(use.set_name, spoken[0])
-        for key, text in islice(SortedTable(workspace.dump / table).rows(), _LINES_TO_TELL_BY):
+        for _number, line in islice(read_lines(workspace.dump / table), _LINES_TO_TELL_BY):
+            key, _, text = line.partition(" ")
             if is_tagged(text):
                 raise UserError(
                     f"{workspace.data / table} has a model's tags, which {use.task.name} would "

@@ -18,7 +18,6 @@ from speechlm.formats.readers.entries import as_id, corpus_of
 from speechlm.formats.readers.fields import entries_of
 from speechlm.formats.readers.json_manifest import json_rows
 from speechlm.formats.readers.kaldi import check_labels, read_table_as
-from speechlm.formats.readers.model_tags import untagged
 
 _READERS = {
     "audio": ("lhotse_audio", "kaldi_audio", "omniio_audio"),
@@ -53,7 +52,7 @@ def read_dataset_json(path: Path) -> Corpus:
     unknown = ids.difference(chosen.ids()) - {rejection.id for rejection in chosen.rejected}
     reason = "the sample is in none of the dataset's entries"
     chosen.rejected += [Rejection(key, path.name, reason) for key in unknown]
-    return untagged(chosen)
+    return chosen
 
 
 def _read_entry(table: str, path: Path, reader: str) -> Corpus:

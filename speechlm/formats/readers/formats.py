@@ -117,7 +117,7 @@ def _never(*_: object) -> bool:
 
 # A file has the first format that recognises it.
 FORMATS = {
-    "kaldi": Format(lambda path, _: path.is_dir(), 0, corpus=kaldi.read_kaldi_source),
+    "kaldi": Format(lambda path, _: path.is_dir(), 0, corpus=kaldi.read_kaldi_dir),
     "espnet": Format(lambda _, record: "data_entry" in record, 0, corpus=espnet.read_dataset_json),
     "dialogues": Format(_has_conversations, 1, corpus=conversations.read_dialogues),
     "index": Format(kaldi.is_index, 4, corpus=kaldi.read_kaldi_index),

@@ -23,7 +23,8 @@ from speechlm.formats.disk_table import DiskSet, DiskTable
 from speechlm.formats.json_records import Record
 from speechlm.formats.listing import paths_in
 from speechlm.formats.readers.conversations import read_dialogues
-from speechlm.formats.readers.model_tags import untagged
+from speechlm.formats.readers.entries import as_id
+from speechlm.formats.readers.model_tags import Untagged, is_tagged, without_tags
 from speechlm.formats.readers.names import stem_of, suffix_of
 from speechlm.text_files import note_input, read_lines
 
@@ -55,10 +56,6 @@ def read_table_as(name: str, path: Path, *, resolve: bool = True) -> Corpus:
         require_plain_text(path, values)
     rejected = [Rejection(key, path.name, why) for key, why in conflicts.items()]
     return Corpus({name: values}, rejected)
-
-
-def read_kaldi_source(directory: Path) -> Corpus:
-    return untagged(read_kaldi_dir(directory))
 
 
 def read_kaldi_dir(directory: Path, *, derived: bool = False, resolve: bool = True) -> Corpus:
@@ -119,6 +116,25 @@ def check_labels(corpus: Corpus, files: Mapping[str, Path]) -> None:
             )
 
 
+def untagged(corpus: Corpus) -> Corpus:
+    """Of a corpus that was read as tables. A manifest's rows lose their tags one by one."""
+    texts = corpus.tables.get("text", {})
+    if not any(map(is_tagged, texts.values())):
+        return corpus
+    found = DiskTable((key, without_tags(text)) for key, text in texts.items())
+    corpus.tables["text"] = DiskTable(
+        (key, " ".join(one.text.split())) for key, one in found.items()
+    )
+    if any(one.language for one in found.values()):
+        given, none = corpus.tables.get("utt2lang", {}), Untagged("")
+        rows = ((key, given.get(key) or found.get(key, none).language) for key in corpus.ids())
+        corpus.tables["utt2lang"] = DiskTable((key, as_id(name)) for key, name in rows)
+    if faults := [Rejection(key, "text", one.fault) for key, one in found.items() if one.fault]:
+        corpus = corpus.without(row.id for row in faults)
+        corpus.rejected += faults
+    return corpus
+
+
 def _name_unread_tables(directory: Path, unread: list[Path], corpus: Corpus) -> None:
     def begins_with_id(path: Path) -> bool:
         with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
@@ -145,7 +161,7 @@ def _speakers_in(path: Path) -> Corpus:
 def read_kaldi_index(path: Path) -> Corpus:
     """An audio index, with the transcripts that are named after it."""
     if path.name == "wav.scp":
-        return read_kaldi_source(path.parent)
+        return read_kaldi_dir(path.parent)
     corpus = read_table_as("wav.scp", path)
     note_input(path.parent)
     files = {}
@@ -159,4 +175,4 @@ def read_kaldi_index(path: Path) -> Corpus:
                 corpus.add(read_table_as(table, files[table]))
                 break
     check_labels(corpus, files)
-    return untagged(corpus)
+    return corpus

@@ -3,10 +3,6 @@
 import re
 from typing import NamedTuple
 
-from speechlm.formats.corpus import Corpus
-from speechlm.formats.datadir.tables import Rejection
-from speechlm.formats.disk_table import DiskTable
-
 _QWEN = re.compile(r"(language (None|(?P<language>[^<]{1,40})))?<asr_text>")
 _WHISPER = re.compile(r"<\|(startoftranscript|\d+\.\d\d)\|>")
 _OWSM = re.compile(
@@ -36,22 +32,3 @@ def without_tags(text: str) -> Untagged:
 
 def is_tagged(text: str) -> bool:
     return without_tags(text).text != text
-
-
-def untagged(corpus: Corpus) -> Corpus:
-    """Of a corpus that was read as tables. A manifest's rows lose their tags one by one."""
-    texts = corpus.tables.get("text", {})
-    if not any(map(is_tagged, texts.values())):
-        return corpus
-    found = DiskTable((key, without_tags(text)) for key, text in texts.items())
-    corpus.tables["text"] = DiskTable(
-        (key, " ".join(one.text.split())) for key, one in found.items()
-    )
-    if any(one.language for one in found.values()):
-        given, none = corpus.tables.get("utt2lang", {}), Untagged("")
-        rows = ((key, given.get(key) or found.get(key, none).language) for key in corpus.ids())
-        corpus.tables["utt2lang"] = DiskTable((key, "_".join(name.split())) for key, name in rows)
-    if faults := [Rejection(key, "text", one.fault) for key, one in found.items() if one.fault]:
-        corpus = corpus.without(row.id for row in faults)
-        corpus.rejected += faults
-    return corpus

@@ -17,7 +17,7 @@ from speechlm.formats.listing import MANIFEST_NAME, files_below, paths_in
 from speechlm.formats.readers.entries import Entry, corpus_of
 from speechlm.formats.readers.espnet import paths_named_by
 from speechlm.formats.readers.formats import FORMATS, format_of
-from speechlm.formats.readers.kaldi import is_kaldi_dir
+from speechlm.formats.readers.kaldi import is_kaldi_dir, untagged
 from speechlm.formats.readers.names import is_mark, role_of, series_of, shape_of, stem_of, suffix_of
 from speechlm.formats.readers.saved_datasets import without_leftovers
 from speechlm.text_files import note_input
@@ -76,7 +76,7 @@ def read_sources(sources: list[Source]) -> Corpus:
             yield rows[0].path, corpus_of(entries())
         for one in sources:
             if read := FORMATS[one.format].corpus:
-                yield one.path, read(one.path)
+                yield one.path, untagged(read(one.path))
 
     is_one_part = len(sources) in (1, len(rows))
     return next(parts())[1] if is_one_part else combine(parts())

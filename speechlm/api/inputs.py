@@ -101,7 +101,7 @@ def clips_of_corpus(
     path: Path, rate: int
 ) -> tuple[Iterable[str], Iterator[tuple[np.ndarray, int] | AudioError]]:
     """Every id, in order; and as they are asked for, the samples of each or why it has none."""
-    corpus = read_corpus(path)
+    corpus = read_corpus(path, side_tables=False)
     require_utterances(corpus, path)
     if "wav.scp" not in corpus.tables:
         raise UserError(f"{path} has no audio. Add a wav.scp, or a column that names the files.")

@@ -23,6 +23,7 @@ from speechlm.formats.readers.moved_audio import MovedAudio
 from speechlm.formats.readers.names import ROLES, is_mark, is_plain_role, role_of, stem_of, words_of
 from speechlm.formats.readers.saved_datasets import is_saved_dataset
 from speechlm.formats.readers.sets import Sets
+from speechlm.formats.readers.side_tables import join_side_tables
 from speechlm.formats.readers.sources import (
     Source,
     derived_folders,
@@ -32,7 +33,6 @@ from speechlm.formats.readers.sources import (
     require_all_shards,
     shown,
 )
-from speechlm.formats.readers.split_lists import mark_from_lists
 from speechlm.formats.readers.tars import gzipped_names
 
 logger = logging.getLogger(__name__)
@@ -42,9 +42,9 @@ _SUPERSEDED = {"old", "bak", "backup", "copy", "orig", "raw", "unfiltered", "tmp
 _COMMON_VOICE_LISTS = re.compile(r"(.*/)?((in)?validated|other)(\.tsv|[-/][^/]*\.(parquet|arrow))")
 
 
-def read_corpus(source: Path, outputs: Collection[Path] = ()) -> Corpus:
+def read_corpus(source: Path, outputs: Collection[Path] = (), side_tables: bool = True) -> Corpus:
     """Read a manifest, a Kaldi directory or a folder, in any supported format, as one set."""
-    return _Reader(source, outputs).as_one_set()["train"]
+    return _Reader(source, outputs, side_tables).as_one_set()["train"]
 
 
 def read_sets(source: Path, outputs: Collection[Path] = ()) -> dict[str, Corpus]:
@@ -55,11 +55,11 @@ def read_sets(source: Path, outputs: Collection[Path] = ()) -> dict[str, Corpus]
 class _Reader:
     """Takes sources from `_left` into `_sets`, and at the end lists the rows of those that stay."""
 
-    def __init__(self, top: Path, outputs: Collection[Path]) -> None:
+    def __init__(self, top: Path, outputs: Collection[Path], side_tables: bool = True) -> None:
         if not top.exists():
             raise UserError(f"{top} does not exist. Name a manifest or a folder.")
         self._top, self._outputs, self._skip = top, outputs, derived_folders(outputs)
-        self._sets = Sets()
+        self._sets, self._with_side_tables = Sets(), side_tables
         self._clips_in_no_set = Corpus()
         self._manifests: dict[str, Source] = {}
         """The first of each set."""
@@ -322,9 +322,13 @@ class _Reader:
                 moved.find(self._sets[role], manifest.role, "/".join(manifest.below))
             if "wav.scp" in self._sets["train"].tables:
                 self._name_unused_folders()
-            if len(self._sets) == 1:
-                lists = mark_from_lists(self._sets["train"], [self._top, self._unwrapped[0]])
-                self._not_manifests = [one for one in self._not_manifests if one.path not in lists]
+            if self._with_side_tables:
+                tops, of_clips = (
+                    [self._top, self._unwrapped[0]],
+                    self._sets.keys() - self._manifests,
+                )
+                used = join_side_tables(self._sets, tops, self._not_manifests, of_clips)
+                self._not_manifests = [one for one in self._not_manifests if one.path not in used]
         # A tar of audio alone is read through the manifest that points into it.
         others = [one for one in self._not_manifests if one.format != "audio"]
         if others := [one for one in others if os.path.abspath(one.path) not in moved.tars]:

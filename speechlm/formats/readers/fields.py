@@ -98,6 +98,11 @@ class _Row:
         return seconds(self.values[field], self.names[field]) if field in self.values else None
 
 
+def fields_and_columns(cells: Cells) -> tuple[dict[str, str], dict[str, str]]:
+    row = _Row(cells)
+    return {field: row.cell(field) for field in row.values}, row.columns
+
+
 def entries_of(cells: Iterable[Cells]) -> Iterator[Entry]:
     """Read the rows of a manifest's shards."""
     spool = Spool(cells)

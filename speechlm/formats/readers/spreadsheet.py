@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 MAX_TITLE_ROWS = 50
 _ROWS_TO_TELL_BY = 5000
 _DELIMITERS = "\t|;,"
+_KEYS = "audio", "id", "speaker"
 _AUDIO_NAME = re.compile(rf"\w({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\b", re.IGNORECASE)
 _TOTALS = re.compile(r"((grand |sub)?totals?|sum(me)?|gesamt(ergebnis)?)[\d\s.,:]*", re.IGNORECASE)
 _HOW_TO_QUOTE = 'Put a cell that holds quotes in quotes and double those, as in "say ""yes""".'
@@ -58,6 +59,15 @@ def spreadsheet_rows(path: Path) -> Iterator[Cells]:
         f"({how_to_name('text')}), separated by commas, semicolons, tabs or |. Only a table of "
         "short labels can do without the text."
     )
+
+
+def keyed_rows(path: Path) -> Iterator[Cells]:
+    """Of a table that is no manifest, if its header names a clip, an id or a speaker."""
+    for delimiter, names, number in _possible_headers(_head(path)):
+        is_split = len(names) > 1 or set(names[0]).isdisjoint(_DELIMITERS)
+        if is_split and not match_fields(names).keys().isdisjoint(_KEYS):
+            return _Sheet(path, delimiter, names, number).rows()
+    return iter(())
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -152,6 +162,7 @@ class _Sheet:
     def __init__(self, path: Path, delimiter: str, names: tuple[str, ...], header: int) -> None:
         self._path, self._delimiter, self._names, self._header = path, delimiter, names, header
         self._fields = {field: columns[0] for field, columns in match_fields(names).items()}
+        self._key = next(self._fields[field] for field in _KEYS if field in self._fields)
         self._finder = AudioFinder(path)
         self._csv_line = 0
         """Where the row begins that was last read as CSV."""
@@ -230,7 +241,7 @@ class _Sheet:
 
     def _is_other_header(self, cells: list[str]) -> bool:
         """Of tables that were joined with `cat`."""
-        if self._names[self._fields["audio"]] not in cells or not self._header:
+        if self._names[self._key] not in cells or not self._header:
             return False
         return len(set(cells) & set(self._names) - {""}) > 1 and not self._has_audio(cells)
 
@@ -265,7 +276,7 @@ class _Sheet:
         return not (_asks(self._names) or is_said or self._has_audio(cells))
 
     def _has_audio(self, cells: list[str]) -> bool:
-        name = _cell(cells, self._fields["audio"])
+        name = _cell(cells, self._key)
         return bool(name) and self._is_audio(name)
 
     def _is_csv(self) -> bool:
@@ -277,7 +288,7 @@ class _Sheet:
             for _, cells, written in self._csv_rows():
                 for column, cell in enumerate(cells if '"' in written else []):
                     if '"' + cell.replace('"', '""') + '"' in written:
-                        is_escaped |= column == self._fields["audio"]
+                        is_escaped |= column == self._key
                         is_escaped |= any(sign in cell for sign in ('"', "\n", self._delimiter))
                         commas.add("," in cell or ";" in cell)
                     elif '"' in cell:
@@ -326,7 +337,7 @@ class _Sheet:
 
     def _is_row(self, line: str) -> bool:
         """Whether a line is a row by itself, rather than a title or a part of a quoted cell."""
-        cells, column = _split(line, self._delimiter), self._fields["audio"]
+        cells, column = _split(line, self._delimiter), self._key
         is_full = len(cells) >= len(self._names)
         if is_full and self._delimiter in "\t|" and cells[column]:
             return True

@@ -1,0 +1,172 @@
+import json
+
+import pytest
+from sample_data import json_lines, save_wav, table, tone, write_files
+
+from speechlm.api.inputs import clips_of_corpus
+from speechlm.errors import UserError
+from speechlm.formats.readers.detect import read_corpus, read_sets
+from speechlm.formats.splitting import prepare_sets
+
+SPEAKERS = {f"u{n}": ("ann", "bob", "cy", "dee")[n % 4] for n in range(12)}
+TEST = {"u1", "u2", "u3"}
+MARKS = {key: "test" if key in TEST else "train" for key in SPEAKERS}
+
+
+def lines(head, row, values=SPEAKERS):
+    return head + "".join(row.format(key, value) + "\n" for key, value in values.items())
+
+
+def only(mark):
+    return {key: SPEAKERS[key] for key in MARKS if MARKS[key] == mark}
+
+
+def corpus(folder, files, has_manifest=False, place=lambda key: f"wavs/{key}"):
+    for number, key in enumerate(SPEAKERS):
+        save_wav(folder / f"{place(key)}.wav", tone(hertz=200 + number))
+    texts = {f"{place(key)}.txt": f"I say {key}" for key in SPEAKERS}
+    rows = "".join(f"{place(key)}.wav,I say {key}\n" for key in SPEAKERS)
+    return write_files(
+        folder, ({"all.csv": "file,text\n" + rows} if has_manifest else texts) | files
+    )
+
+
+def split(source):
+    prepare_sets(source, output := source.with_name("out"))
+    return [table(output / name / "utt2spk") for name in ("train", "valid", "test")]
+
+
+@pytest.mark.parametrize("has_manifest", [False, True])
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"speakers.csv": lines("file,speaker\n", "{}.wav,{}")},
+        {"meta/info.tsv": lines("Speaker ID\tPath\n", "{1}\twavs\\{0}.wav")},
+        {"info.csv": lines("speaker;id;note\n", "{1};{0};said at home alone")},
+        {"info.jsonl": json_lines({"id": key, "spk": name} for key, name in SPEAKERS.items())},
+        {"info.json": json.dumps({key: {"speaker": name} for key, name in SPEAKERS.items()})},
+        {"utt2spk": lines("", "{} {}")},
+        {"utt2spk.txt": lines("", "{}\t{}")},
+        {"spk2utt": "ann u0 u4 u8\nbob u1 u5 u9\ncy u2 u6 u10\ndee u3 u7 u11\n"},
+    ],
+    ids=min,
+)
+def test_speakers_beside_the_transcripts_are_kept_apart(tmp_path, files, has_manifest):
+    train, valid, test = split(corpus(tmp_path / "in", files, has_manifest))
+    assert train | valid | test == SPEAKERS
+    assert sum(len(set(part.values())) for part in (train, valid, test)) == 4
+
+
+@pytest.mark.parametrize("has_manifest", [False, True])
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"splits.csv": lines("file,split\n", "wavs/{}.wav,{}", MARKS)},
+        {"splits/a.csv": lines("id,subset\n", "{},{}", MARKS)},
+        {"flags.csv": lines("id,is_test\n", "{},{}", {key: key in TEST for key in MARKS})},
+        {f"{m}.csv": lines("file,speaker\n", "{}.wav,{}", only(m)) for m in ("train", "test")},
+        {"test.csv": lines("file\n", "{}.wav", only("test"))},
+        {"test_ids.csv": lines("", "{}", only("test"))},
+        {"split.json": json.dumps({"seed": 1} | {m: list(only(m)) for m in ("train", "test")})},
+        {"utt2split": lines("", "{} {}", MARKS)},
+        {"testing_list.txt": lines("", "{}.wav", dict.fromkeys([*TEST, *"abcdefg"]))},
+    ],
+    ids=min,
+)
+def test_the_test_set_that_another_file_names_is_not_trained_on(tmp_path, files, has_manifest):
+    train, valid, test = split(corpus(tmp_path / "in", files, has_manifest))
+    assert set(test) == TEST and set(train) | set(valid) == set(only("train"))
+
+
+def test_a_table_gives_each_speaker_a_set_and_labels(tmp_path):
+    people = "speaker,gender,split\nAnn,f,train\nbob,m,test\ncy,m,dev\ndee,f,train\n"
+    files = {"a.csv": people, "utt2spk": lines("", "{} {}")}
+    found = split(corpus(tmp_path / "in", files))
+    assert [set(part.values()) for part in found] == [{"ann", "dee"}, {"cy"}, {"bob"}]
+    assert table(tmp_path / "out/test/utt2gender") == {"u1": "m", "u5": "m", "u9": "m"}
+
+
+def test_the_ids_in_a_table_of_speakers_are_not_those_of_clips(tmp_path):
+    def place(key):
+        return f"{int(key[1:]) // 3}/{key[1:]}"
+
+    files = {"speakers.csv": "id,split\n0,train\n1,test\n2,val\n3,train\n"}
+    assert set(split(corpus(tmp_path / "in", files, place=place))[2]) == {"3", "4", "5"}
+
+
+def test_a_table_outweighs_the_names_of_folders_but_no_manifest(tmp_path):
+    def place(key):
+        return f"day{len(key)}/{key}"
+
+    files = {"utt2spk": lines("", "{} {}")}
+    assert read_corpus(corpus(tmp_path / "a", files, place=place)).speakers() == SPEAKERS
+    files["all.csv"] = "file,text,speaker\nwavs/u0.wav,a b,eve\nwavs/u1.wav,c d,\n"
+    assert read_corpus(corpus(tmp_path / "b", files, True)).speakers() == {"u0": "eve", "u1": "bob"}
+
+
+def test_each_set_gets_its_own_speakers_where_the_names_of_clips_repeat(tmp_path):
+    def place(key):
+        return f"{MARKS[key]}/{list(only(MARKS[key])).index(key)}"
+
+    files = {
+        f"{mark}/who.csv": lines(
+            "file,speaker\n", "{}.wav,{}", dict(enumerate(only(mark).values()))
+        )
+        for mark in ("train", "test")
+    }
+    sets = read_sets(corpus(tmp_path, files, place=place))
+    found = {
+        one.text(key).split()[-1]: one.speaker(key) for one in sets.values() for key in one.ids()
+    }
+    assert found == SPEAKERS
+
+
+@pytest.mark.parametrize(
+    ("column", "one", "other"), [("split", "train", "test"), ("spk", "a", "b")]
+)
+def test_two_sets_or_speakers_for_one_clip_stop_all_but_transcription(tmp_path, column, one, other):
+    files = {"a.csv": f"id,{column}\nu0,{one}\n", "b.csv": f"file,{column}\n\nu0.wav,{other}\n"}
+    with pytest.raises(UserError, match=rf"b.csv:3 gives 'u0' .* '{other}', but .*a.csv:2 gives"):
+        read_sets(corpus(tmp_path, files))
+    assert set(clips_of_corpus(tmp_path, 16000)[0]) == set(SPEAKERS)
+
+
+def test_other_columns_become_tables_and_a_disputed_label_is_blank(tmp_path, caplog):
+    rows = "file,mood,lang\nu0.wav,sad,de\nu1.wav,sad,en\nu1.wav,glad,en\nu2.wav,,\nu2.wav,glad,\n"
+    tables = read_corpus(corpus(tmp_path, {"moods.csv": rows})).tables
+    blank = dict.fromkeys(SPEAKERS, "")
+    assert tables["utt2mood"] == blank | {"u0": "sad", "u2": "glad"}
+    assert tables["utt2lang"] == blank | {"u0": "de", "u1": "en"}
+    assert "1 label(s) have two values and get neither, such as mood of 'u1'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rows", "warning"),
+    [
+        ("ann u0\nbob u1\n", "utt2spk is not used"),
+        ("u0 ann\n", "No file gives the speaker of 11 utterance(s), such as 'u1'"),
+        ("u0 ann\nu99 bob\n", "1 line(s), such as 'u99', fit no clip"),
+    ],
+)
+def test_speakers_that_do_not_fit_get_a_warning(tmp_path, caplog, rows, warning):
+    read_corpus(corpus(tmp_path, {"utt2spk": rows}))
+    assert warning in caplog.text
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"turns.csv": "file,start,end,speaker\nu0.wav,0,1,a\nu0.wav,1,2,b\n"},
+        {"clip_durations.tsv": lines("clip\tduration[ms]\n", "{}.wav\t1000")},
+        {"topics.csv": "id,topic\nu0,food\n"},
+        {"results.csv": "file,hypothesis\nu0.wav,we say u0\n"},
+        {"dataset_infos.json": '{"default": {"splits": {"train": {"rows": 1}}}}'},
+    ],
+    ids=min,
+)
+def test_other_tables_change_nothing(tmp_path, caplog, files):
+    caplog.set_level("INFO")
+    found = read_corpus(corpus(tmp_path, files))
+    assert set(found.tables) == {"wav.scp", "text", "utt2spk"}
+    assert all(key == name for key, name in found.speakers().items())
+    assert [record.message.rpartition(": ")[2] for record in caplog.records] == list(files)

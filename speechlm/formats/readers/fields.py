@@ -1,6 +1,7 @@
 """From a row with named cells to an `Entry`. JSON keys and spreadsheet columns share the names."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cache, partial
@@ -189,6 +190,7 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
     if "start" in fields and "duration" in fields:
         divided = DiskSet.of(row.cell("audio") for row in map(_Row, spool) if row.cell("start"))
     has_sentences = cache(lambda: "audio" in fields and _has_sentences(spool))
+    share_names = cache(partial(_speakers_share_names, spool))
     for row, finder_of in _with_finders(spool):
         entry = Entry(row.manifest, row.position, set=row.cell("set"), columns=row.columns)
         for name, value in row.columns.items():
@@ -216,7 +218,7 @@ def _entries(spool: Spool, fields: set[str]) -> Iterator[Entry]:
             if entry.text:
                 entry.text = entry.text.replace("_x000D_", " ")  # Excel's carriage return.
             if "audio" in fields and (row.word("audio") or not entry.asks):
-                entry.audio = _audio(row, finder_of("audio"), divided)
+                entry.audio = _audio(row, finder_of("audio"), divided, share_names)
         except UserError as error:
             entry.fault = str(error)
         yield entry
@@ -242,7 +244,14 @@ def _has_sentences(spool: Spool) -> bool:
     return is_sentence[True] > is_sentence[False]
 
 
-def _audio(row: _Row, finder: AudioFinder, divided: Container[str]) -> AudioSource:
+def _speakers_share_names(spool: Spool) -> bool:
+    rows = ordered((row.cell("audio"), row.cell("speaker")) for row in map(_Row, spool))
+    return any(one[0] == other[0] and one != other for one, other in pairwise(rows))
+
+
+def _audio(
+    row: _Row, finder: AudioFinder, divided: Container[str], share_names: Callable[[], bool]
+) -> AudioSource:
     if not (name := row.word("audio")):
         raise UserError("the entry names no audio file")
     start, end, channel = row.time("start"), row.time("end"), parse_channel(row.cell("channel"))
@@ -250,4 +259,8 @@ def _audio(row: _Row, finder: AudioFinder, divided: Container[str]) -> AudioSour
     is_part = start is not None or name in divided
     if is_part and end is None and (duration := row.time("duration")) is not None:
         end = (start or 0.0) + duration
-    return AudioSource(finder.locate(name), start or 0.0, None if end == -1 else end, channel)
+    location, speaker = finder.locate(name), row.cell("speaker")
+    # Each speaker's folder may have its own 1.wav.
+    if speaker and not (name.startswith("/") or os.path.exists(location)) and share_names():
+        location = finder.find(f"{speaker}/{name}") or location
+    return AudioSource(location, start or 0.0, None if end == -1 else end, channel)

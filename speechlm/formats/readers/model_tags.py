@@ -8,6 +8,7 @@ _WHISPER = re.compile(r"<\|(startoftranscript|\d+\.\d\d)\|>")
 _OWSM = re.compile(
     r"<(nolang|(?P<language>[a-z]{2,3}))><(asr|transcribe|(?P<translated>st_[a-z]{2,3}))>"
 )
+_SPHINX = re.compile(r"<s>(.*)</s>(\s*\(\S+\))?\s*", re.DOTALL)  # It may end with the id.
 _OWSM_TIME = re.compile(r"<(\d+\.\d\d|notimestamps)>")
 
 
@@ -23,6 +24,8 @@ def without_tags(text: str) -> Untagged:
         return Untagged(text[start.end() :], start["language"] or "")
     if _WHISPER.match(text):
         return Untagged(re.sub(r"<\|[\w.]+\|>", " ", text))
+    if whole := _SPHINX.fullmatch(text):
+        return Untagged(re.sub("</?s>", " ", whole[1]))
     if not (start := _OWSM.match(text)):
         return Untagged(text)
     if start["translated"]:  # OWSM's data has the same audio once more for each translation.

@@ -138,6 +138,8 @@ TAGGED = {
     "ann_3": ("language German<asr_text>Nein.", "Nein.", "German"),
     "bob_0": ("<|0.00|> No.<|0.50|>", "No.", ""),
     "bob_1": ("<unk> <noise> 1.50 <2.00>", "<unk> <noise> 1.50 <2.00>", ""),
+    "bob_3": ("<s> so <sil> it is </s> (bob_3)", "so <sil> it is", ""),
+    "bob_4": ("<s> is struck out", "<s> is struck out", ""),
     "bob_2": ("<eng><st_deu><0.00> So ist es.<1.20>", None, None),
 }
 

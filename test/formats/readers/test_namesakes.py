@@ -140,3 +140,16 @@ def test_validation_lists_the_missing_clip(tmp_path, lost, write):
     validate_dir(source, tmp_path / "out")
     assert [rejection.id for rejection in read_rejections(tmp_path / "out/rejected.tsv")] == [lost]
     assert "all/wavs" not in written(tmp_path / "out")
+
+
+@pytest.mark.parametrize(("folder", "suffix"), [("", ".wav"), ("wavs/", "")])
+def test_a_name_that_speakers_share_is_found_in_each_ones_folder(tmp_path, folder, suffix):
+    said = [(speaker, name) for speaker in ("ann", "bob") for name in NAMES[:2]]
+    clips(tmp_path / "all/part", [f"{folder}{speaker}/{name}.wav" for speaker, name in said])
+    rows = [{"speaker": s, "file": name + suffix, "text": f"{s}/{name}"} for s, name in said]
+    output = prepared(tmp_path, rows)
+    texts = table(output / "text")
+    assert len(texts) == 4
+    assert table(output / "wav.scp") == {
+        key: f"{tmp_path}/all/part/{folder}{text}.wav" for key, text in texts.items()
+    }

@@ -14,6 +14,7 @@ from speechlm.formats.audio.locations import ARROW, TARS, is_shard
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import table_names
 from speechlm.formats.listing import AUDIO_SUFFIXES, files_below, folders_in
+from speechlm.formats.readers.classes import plain_words
 from speechlm.formats.readers.columns import name_alike
 from speechlm.formats.readers.field_names import require_chosen_columns
 from speechlm.formats.readers.folder import name_unread_files, read_folders, read_parts
@@ -33,6 +34,7 @@ from speechlm.formats.readers.sources import (
     require_all_shards,
     shown,
 )
+from speechlm.formats.readers.spreadsheet import unnamed_labels
 from speechlm.formats.readers.tars import gzipped_names
 
 logger = logging.getLogger(__name__)
@@ -91,6 +93,7 @@ class _Reader:
     def _weigh_against_clips(self) -> None:
         """Tars may be a backup of the clips, and a table of labels a note about them."""
         if self._left:
+            self._require_no_unnamed_labels()
             if all(map(_is_tar, self._left)) and "text" in self._all_clips.tables:
                 self._pass_over(self._left, "archives beside clips with transcripts")
         elif "text" not in self._all_clips.tables:
@@ -105,6 +108,17 @@ class _Reader:
             if any(map(_is_tar, self._left)):
                 _require_readable(self._not_manifests)
             self._not_manifests = _without(self._not_manifests, self._left)
+
+    def _require_no_unnamed_labels(self) -> None:
+        for path in (one.path for one in self._left if one.format == "spreadsheet"):
+            if labels := unnamed_labels(path):
+                texts = self._all_clips.tables.get("text", {}).values()
+                if texts and labels.isdisjoint(map(plain_words, texts)):
+                    raise UserError(
+                        f"{path} has no header, so cells such as {min(labels)!r} would be the "
+                        "transcripts, but the clips have others in text files. Add a first line "
+                        "that names its columns, such as `file,speaker` or `file,text`."
+                    )
 
     @cached_property
     def _all_clips(self) -> Corpus:

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, filterfalse
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,14 +12,15 @@ from speechlm.errors import UserError
 from speechlm.formats.datadir import known_modality
 from speechlm.formats.json_records import read_records
 from speechlm.formats.listing import clip_name, folders_in, paths_in
+from speechlm.formats.readers.field_names import match_fields
 from speechlm.formats.readers.fields import Cells, fields_and_columns
 from speechlm.formats.readers.json_manifest import first_record
 from speechlm.formats.readers.kaldi import is_kaldi_dir
-from speechlm.formats.readers.names import ROLES, is_mark, role_of
+from speechlm.formats.readers.names import ROLES, is_mark, is_plain_role, role_of
 from speechlm.formats.readers.sources import Source
-from speechlm.formats.readers.spreadsheet import keyed_rows
+from speechlm.formats.readers.spreadsheet import keyed_table
 from speechlm.formats.spool import Spool
-from speechlm.text_files import read_lines
+from speechlm.text_files import parse_json, read_lines, read_text
 
 logger = logging.getLogger(__name__)
 
@@ -77,29 +78,47 @@ def _collected(path: Path, cells: Iterable[Cells]) -> SideTable | None:
 
 
 def _table(path: Path, format: str) -> SideTable | None:
-    cells = _json_rows(path) if first_record(path) else keyed_rows(path)
-    if (first := next(cells, None)) is None:
+    cells = _json_rows(path)
+    if not first_record(path):
+        names, cells = keyed_table(path)
+    elif first := next(_json_rows(path), None):
+        names = first[2]
+    else:
         return None
-    fields, columns = fields_and_columns(first)
-    is_keyed = not fields.keys().isdisjoint({"audio", "id"})
-    if not (is_keyed or "speaker" in fields) or fields.keys() >= {"audio", "start"}:
+    fields = match_fields(names).keys()
+    is_keyed = not fields.isdisjoint({"audio", "id"})
+    if not (is_keyed or "speaker" in fields) or fields >= {"audio", "start"}:
         return None  # Times would make its rows parts of clips, as a diarizer's are.
-    words = (word for word in chain(*columns.items()) if _WORD.fullmatch(word))
-    has_marks = "set" in fields or _role(path) or any(map(is_mark, words))
-    # An `id` alone may count anything, and Common Voice's clip_durations.tsv adds nothing.
-    if has_marks or (is_keyed and "speaker" in fields) or (format == "labels" and columns):
-        return _collected(path, chain([first], cells))
-    return None
+    if "set" in fields or _role(path) or (is_keyed and "speaker" in fields):
+        return _collected(path, cells)
+    try:
+        head = list(islice(cells, 1))
+        columns = fields_and_columns(head[0])[1] if head else {}
+        has_marks = any(map(is_mark, filter(_WORD.fullmatch, chain(*columns.items()))))
+        # An `id` alone may count anything, and Common Voice's clip_durations.tsv adds nothing.
+        is_wanted = has_marks or (format == "labels" and (columns or "language" in fields))
+        return _collected(path, chain(head, cells)) if is_wanted else None
+    except UserError as error:
+        logger.warning(f"If it gives labels or sets, they are not used: {error}")
+        return None
 
 
 def _json_rows(path: Path) -> Iterator[Cells]:
     for position, record in read_records(path):
         sets = {key: own for key, own in record.items() if is_mark(key) and isinstance(own, list)}
-        for mark, names in sets.items():  # {"train": ["a", "b"], "test": ["c"]}
-            own = (name for name in names if isinstance(name, str | int))
-            yield from ((str(path), position, ("id", "split"), (name, mark)) for name in own)
-        if not sets:
+        marks = [(name, mark) for mark, own in sets.items() for name in _names_in(own)]
+        if len(record) > 2 and all(
+            isinstance(v, str) and is_plain_role(v) for v in record.values()
+        ):
+            marks = list(record.items())
+        yield from ((str(path), position, ("id", "split"), pair) for pair in marks)
+        if not (marks or sets):
             yield str(path), position, tuple(record), list(record.values())
+
+
+def _names_in(value: object) -> list[str]:
+    items = value if isinstance(value, list) else []
+    return [str(item) for item in items if isinstance(item, str | int)]
 
 
 def _kaldi_column(name: str) -> str | None:
@@ -124,7 +143,10 @@ def _list(path: Path) -> SideTable | None:
     if paths_in(path.parent, lambda name: clip_name(name) == path.stem.casefold() != name):
         return None
     try:
-        rows = Spool((number, {"id": line}, {}) for number, line in read_lines(path))
+        lines: Iterable[tuple[int, str]] = read_lines(path)
+        if path.suffix == ".json":
+            lines = enumerate(_names_in(parse_json(read_text(path), str(path))), 1)
+        rows = Spool((number, {"id": line}, {}) for number, line in lines)
     except UserError as error:
         logger.warning(f"If it names the clips of a set, they are not held out: {error}")
         return None

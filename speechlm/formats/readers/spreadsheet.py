@@ -61,13 +61,25 @@ def spreadsheet_rows(path: Path) -> Iterator[Cells]:
     )
 
 
-def keyed_rows(path: Path) -> Iterator[Cells]:
-    """Of a table that is no manifest, if its header names a clip, an id or a speaker."""
-    for delimiter, names, number in _possible_headers(_head(path)):
+def keyed_table(path: Path) -> tuple[tuple[str, ...], Iterator[Cells]]:
+    """The names and rows of a table whose header has a clip, an id or a speaker; or none."""
+    labels = _header_of_labels(path)
+    # Further down in any other text, a word such as `key` or `speaker` begins no table.
+    for delimiter, names, number in [labels] if labels else _possible_headers(_head(path)[:1]):
         is_split = len(names) > 1 or set(names[0]).isdisjoint(_DELIMITERS)
         if is_split and not match_fields(names).keys().isdisjoint(_KEYS):
-            return _Sheet(path, delimiter, names, number).rows()
-    return iter(())
+            return names, _Sheet(path, delimiter, names, number).rows()
+    return (), iter(())
+
+
+def unnamed_labels(path: Path) -> set[str]:
+    """The first texts of a table without a header, if they are short and repeat, as labels do."""
+    header = find_header(path)
+    if not header or header[1:] != (("audio", "text"), 0):
+        return set()
+    cells = [_split(line, header[0])[-1] for _, line in islice(read_lines(path), _ROWS_TO_TELL_BY)]
+    are_labels = 2 * len(set(cells)) <= len(cells) and not any(map(is_prose, cells))
+    return set(map(plain_words, cells)) if are_labels else set()
 
 
 def _split(line: str, delimiter: str) -> list[str]:

@@ -7,6 +7,7 @@ from functools import cache
 from itertools import groupby
 from pathlib import Path
 
+from speechlm.formats.audio.locations import shard_of
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import plain_label
 from speechlm.formats.disk_table import DiskTable
@@ -47,7 +48,8 @@ def _index(sets: Mapping[str, Corpus], kind: str) -> Iterator[Row]:
                 elif kind == "id":  # Each set may count from 1.
                     yield _spelt(key, kind), role, key, role
                 elif location := corpus.heard_in(key):
-                    yield _spelt(location, kind), location, key, role
+                    is_unnamed = kind == "name" and shard_of(location)  # Its name became its id.
+                    yield _spelt(key if is_unnamed else location, kind), location, key, role
 
     for name, group in groupby(ordered(rows()), key_of):
         own = list(group)

@@ -1,5 +1,7 @@
 import json
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 from sample_data import json_lines, save_wav, table, tone, write_files
 
@@ -68,6 +70,8 @@ def test_speakers_beside_the_transcripts_are_kept_apart(tmp_path, files, has_man
         {"test.csv": lines("file\n", "{}.wav", only("test"))},
         {"test_ids.csv": lines("", "{}", only("test"))},
         {"split.json": json.dumps({"seed": 1} | {m: list(only(m)) for m in ("train", "test")})},
+        {"split.json": json.dumps(MARKS)},
+        {f"{m}.json": json.dumps(list(only(m)), indent=1) for m in ("train", "test")},
         {"utt2split": lines("", "{} {}", MARKS)},
         {"testing_list.txt": lines("", "{}.wav", dict.fromkeys([*TEST, *"abcdefg"]))},
     ],
@@ -170,3 +174,31 @@ def test_other_tables_change_nothing(tmp_path, caplog, files):
     assert set(found.tables) == {"wav.scp", "text", "utt2spk"}
     assert all(key == name for key, name in found.speakers().items())
     assert [record.message.rpartition(": ")[2] for record in caplog.records] == list(files)
+
+
+def test_a_faulty_table_stops_if_it_gives_speakers_and_else_gets_a_warning(tmp_path, caplog):
+    read_corpus(corpus(tmp_path, {"a.csv": "file,note\nu0.wav,a,b\n"}))
+    assert "they are not used: " in caplog.text and "a.csv:2: the row has more" in caplog.text
+    with pytest.raises(UserError, match=r"b.csv:2: the row has more cells"):
+        read_corpus(write_files(tmp_path, {"b.csv": "file,speaker\nu0.wav,Lee, Ann\n"}))
+
+
+def test_labels_without_a_header_do_not_replace_the_transcripts(tmp_path):
+    source = corpus(tmp_path, {"who.csv": lines("", "wavs/{}.wav,{}")})
+    with pytest.raises(UserError, match=r"who.csv has no header, so cells such as 'ann' would"):
+        read_corpus(source)
+    write_files(source, {f"wavs/{key}.txt": f"{name.title()}!" for key, name in SPEAKERS.items()})
+    assert read_corpus(source).tables["text"] == SPEAKERS
+
+
+def test_a_table_names_the_clips_in_a_shard(tmp_path):
+    clips = corpus(tmp_path / "loose", {}).glob("wavs/*.wav")
+    rows = [{"audio": {"bytes": c.read_bytes(), "path": c.name}, "text": c.stem} for c in clips]
+    source = write_files(tmp_path / "in", {"who.csv": lines("file,speaker\n", "{}.wav,{}")})
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), source / "data.parquet")
+    assert read_corpus(source).speakers() == SPEAKERS
+
+
+def test_text_that_is_named_for_a_set_is_no_table(tmp_path):
+    text = "order\nthank you, speaker, and so\none, two, three, four, five\n"
+    assert "utt2split" not in read_corpus(corpus(tmp_path, {"test.txt": text})).tables

@@ -32,7 +32,7 @@ _OF_A_SET = re.compile(
 )
 _FOLDERS = "", "split", "splits", "lists", "meta", "metadata"
 _WORD = re.compile(r"[\w -]{1,20}")
-_TABLE_FORMATS = "labels", "other text", "other JSON"
+_TABLE_FORMATS = "labels", "other text", "other JSON", "unreadable"
 
 
 class SideTable(NamedTuple):
@@ -78,13 +78,13 @@ def _collected(path: Path, cells: Iterable[Cells]) -> SideTable | None:
 
 
 def _table(path: Path, format: str) -> SideTable | None:
-    cells = _json_rows(path)
-    if not first_record(path):
-        names, cells = keyed_table(path)
-    elif first := next(_json_rows(path), None):
-        names = first[2]
-    else:
-        return None
+    try:
+        if first_record(path):
+            names, cells = next((row[2] for row in _json_rows(path)), ()), _json_rows(path)
+        else:
+            names, cells = keyed_table(path)
+    except UserError:
+        return None  # Such as a workbook. The log names it as not read.
     fields = match_fields(names).keys()
     is_keyed = not fields.isdisjoint({"audio", "id"})
     if not (is_keyed or "speaker" in fields) or fields >= {"audio", "start"}:

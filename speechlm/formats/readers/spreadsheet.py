@@ -4,6 +4,7 @@ import csv
 import logging
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -63,9 +64,11 @@ def spreadsheet_rows(path: Path) -> Iterator[Cells]:
 
 def keyed_table(path: Path) -> tuple[tuple[str, ...], Iterator[Cells]]:
     """The names and rows of a table whose header has a clip, an id or a speaker; or none."""
-    labels = _header_of_labels(path)
     # Further down in any other text, a word such as `key` or `speaker` begins no table.
-    for delimiter, names, number in [labels] if labels else _possible_headers(_head(path)[:1]):
+    headers = list(_possible_headers(list(islice(read_lines(path), 1))))
+    with suppress(UserError):  # Its rows will say what is wrong.
+        headers = [labels] if (labels := _header_of_labels(path)) else headers
+    for delimiter, names, number in headers:
         is_split = len(names) > 1 or set(names[0]).isdisjoint(_DELIMITERS)
         if is_split and not match_fields(names).keys().isdisjoint(_KEYS):
             return names, _Sheet(path, delimiter, names, number).rows()

@@ -202,3 +202,9 @@ def test_a_table_names_the_clips_in_a_shard(tmp_path):
 def test_text_that_is_named_for_a_set_is_no_table(tmp_path):
     text = "order\nthank you, speaker, and so\none, two, three, four, five\n"
     assert "utt2split" not in read_corpus(corpus(tmp_path, {"test.txt": text})).tables
+
+
+def test_speakers_in_another_encoding_stop(tmp_path):
+    corpus(tmp_path, {"who.csv": "file,speaker\nu0.wav,José\n".encode("cp1252")})
+    with pytest.raises(UserError, match=r"who.csv:2: this line is not UTF-8"):
+        read_corpus(tmp_path)

@@ -36,7 +36,7 @@ class Rejection(NamedTuple):
 
 def scan_table(path: Path, rows: Iterable[Row] | None = None) -> tuple[DiskTable, dict[str, str]]:
     """A table of any size, as rows of (id, value, line); and why any id is not among them."""
-    values, pairs = unique_rows(rows or _numbered_rows(path), lambda row: f"{path}:{row[2]}")
+    values, pairs = unique_rows(rows or numbered_rows(path), lambda row: f"{path}:{row[2]}")
     return values, conflicts_in(path, pairs)
 
 
@@ -47,7 +47,7 @@ def conflicts_in(path: Path, pairs: Iterable[tuple[Row, Row]]) -> dict[str, str]
     }
 
 
-def _numbered_rows(path: Path) -> Iterator[tuple[str, str, int]]:
+def numbered_rows(path: Path) -> Iterator[tuple[str, str, int]]:
     for number, line in read_lines(path):
         fields = line.split(None, 1)
         yield fields[0], fields[1] if len(fields) > 1 else "", number

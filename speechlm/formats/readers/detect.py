@@ -337,10 +337,8 @@ class _Reader:
             if "wav.scp" in self._sets["train"].tables:
                 self._name_unused_folders()
             if self._with_side_tables:
-                tops, of_clips = (
-                    [self._top, self._unwrapped[0]],
-                    self._sets.keys() - self._manifests,
-                )
+                tops = list(dict.fromkeys([self._top, self._unwrapped[0]]))
+                of_clips = self._sets.keys() - self._manifests
                 used = join_side_tables(self._sets, tops, self._not_manifests, of_clips)
                 self._not_manifests = [one for one in self._not_manifests if one.path not in used]
         # A tar of audio alone is read through the manifest that points into it.

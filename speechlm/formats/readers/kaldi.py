@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from speechlm.formats.datadir.tables import (
     REJECTED_FILE,
     Rejection,
     conflicts_in,
+    numbered_rows,
     read_rejections,
     scan_table,
     unique_rows,
@@ -26,7 +27,7 @@ from speechlm.formats.readers.conversations import read_dialogues
 from speechlm.formats.readers.entries import as_id
 from speechlm.formats.readers.model_tags import Untagged, is_tagged, without_tags
 from speechlm.formats.readers.names import stem_of, suffix_of
-from speechlm.text_files import note_input, read_lines
+from speechlm.text_files import note_input
 
 logger = logging.getLogger(__name__)
 
@@ -149,9 +150,13 @@ def _name_unread_tables(directory: Path, unread: list[Path], corpus: Corpus) -> 
         )
 
 
+def speaker_rows(path: Path) -> Iterator[tuple[str, str, int]]:
+    """Of a spk2utt, rows of (id, speaker, line)."""
+    return ((key, name, line) for name, keys, line in numbered_rows(path) for key in keys.split())
+
+
 def _speakers_in(path: Path) -> Corpus:
-    lines = ((number, *line.split()) for number, line in read_lines(path))
-    speakers, conflicts = unique_rows((key, name, n) for n, name, *keys in lines for key in keys)
+    speakers, conflicts = unique_rows(speaker_rows(path))
     rejected = [
         Rejection(key, path.name, why) for key, why in conflicts_in(path, conflicts).items()
     ]

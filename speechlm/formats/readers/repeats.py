@@ -77,16 +77,31 @@ def _differing_content(rows: Iterable[dict[str, str]]) -> list[str]:
 def _join_cells(rows: list[Row]) -> str:
     """The first row, which is kept, gets the cells that all agree on. Says where two do not."""
     key, *_, first = rows[0]
-    places: dict[str | None, dict[str, str]] = defaultdict(dict)
-    for *_, entry in rows:
-        for name, cell in (None, entry.language), *entry.columns.items():
-            if cell:
-                places[name].setdefault(cell, entry.place)
-    agreed = {name: min(own) if len(own) == 1 else "" for name, own in places.items()}
-    first.language = agreed.get(None, "")
-    first.columns |= {name: cell for name, cell in agreed.items() if name is not None}
-    for name, own in places.items():
-        if len(own) > 1:
-            one, other, *_ = own.values()
-            return f"{one} and {other} give {key!r} different values of {name or 'language'!r}"
+    cells = ((entry.place, entry.language, entry.columns) for *_, entry in rows)
+    first.language, columns, disputes = agreed_cells(cells)
+    first.columns |= columns
+    for name, one, other in disputes:
+        return f"{one} and {other} give {key!r} different values of {name!r}"
     return ""
+
+
+def agreed_cells(
+    rows: Iterable[tuple[str, str, dict[str, str]]],
+) -> tuple[str, dict[str, str], list[tuple[str, str, str]]]:
+    """Of rows (place, language, columns) about one utterance, the language and the filled columns.
+
+    One that has two values is blank, and is given in a list with the places of both.
+    """
+    places: dict[str | None, dict[str, str]] = defaultdict(dict)
+    for place, language, columns in rows:
+        for name, cell in (None, language), *columns.items():
+            if cell:
+                places[name].setdefault(cell, place)
+    agreed, disputes = {}, []
+    for name, own in places.items():
+        (cell, place), *others = own.items()
+        agreed[name] = "" if others else cell
+        if others:
+            disputes.append((name or "language", place, others[0][1]))
+    language = agreed.get(None, "")
+    return language, {name: cell for name, cell in agreed.items() if name is not None}, disputes

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from speechlm.errors import UserError
 from speechlm.formats.datadir import known_modality
+from speechlm.formats.datadir.tables import numbered_rows
 from speechlm.formats.json_records import read_records
 from speechlm.formats.listing import clip_name, folders_in, paths_in
 from speechlm.formats.readers.field_names import match_fields
 from speechlm.formats.readers.fields import Cells, fields_and_columns
 from speechlm.formats.readers.json_manifest import first_record
-from speechlm.formats.readers.kaldi import is_kaldi_dir
+from speechlm.formats.readers.kaldi import is_kaldi_dir, speaker_rows
 from speechlm.formats.readers.names import ROLES, is_mark, is_plain_role, role_of
 from speechlm.formats.readers.sources import Source
 from speechlm.formats.readers.spreadsheet import keyed_table
@@ -40,10 +41,13 @@ class SideTable(NamedTuple):
     rows: Spool
     """Rows of (line, cells by field, the other cells by name)."""
     fields: Collection[str]
-    role: str | None = None
-    """The set that the file is named for."""
     is_list: bool = False
     """With no header to say so, its lines may be names or any other text."""
+
+    @property
+    def role(self) -> str | None:
+        """The set that the file is named for."""
+        return _role(self.path)
 
 
 def side_tables_in(tops: list[Path], others: list[Source], with_lists: bool) -> Iterator[SideTable]:
@@ -74,15 +78,13 @@ def _role(path: Path) -> str | None:
 def _collected(path: Path, cells: Iterable[Cells]) -> SideTable | None:
     rows = Spool((row[1], *fields_and_columns(row)) for row in cells)
     fields = {field for _, own, _ in rows for field in own}
-    return SideTable(path, rows, fields, _role(path)) if rows else None
+    return SideTable(path, rows, fields) if rows else None
 
 
 def _table(path: Path, format: str) -> SideTable | None:
     try:
-        if first_record(path):
-            names, cells = next((row[2] for row in _json_rows(path)), ()), _json_rows(path)
-        else:
-            names, cells = keyed_table(path)
+        is_json = format == "other JSON" or first_record(path)
+        names, cells = _json_table(path) if is_json else keyed_table(path)
     except UserError:
         return None  # Such as a workbook. The log names it as not read.
     fields = match_fields(names).keys()
@@ -101,6 +103,12 @@ def _table(path: Path, format: str) -> SideTable | None:
     except UserError as error:
         logger.warning(f"If it gives labels or sets, they are not used: {error}")
         return None
+
+
+def _json_table(path: Path) -> tuple[tuple[str, ...], Iterator[Cells]]:
+    rows = _json_rows(path)
+    first = next(rows, None)
+    return (first[2], chain([first], rows)) if first else ((), rows)
 
 
 def _json_rows(path: Path) -> Iterator[Cells]:
@@ -131,11 +139,8 @@ def _kaldi_column(name: str) -> str | None:
 
 def _kaldi_rows(path: Path) -> Iterator[Cells]:
     names = "id", str(_kaldi_column(path.name))
-    for number, line in read_lines(path):
-        first, *rest = line.split()
-        is_inverse = path.name.startswith("spk2")
-        pairs = [(key, first) for key in rest] if is_inverse else [(first, " ".join(rest))]
-        yield from ((str(path), number, names, pair) for pair in pairs)
+    rows = speaker_rows(path) if path.name.startswith("spk2") else numbered_rows(path)
+    return ((str(path), line, names, (key, " ".join(label.split()))) for key, label, line in rows)
 
 
 def _list(path: Path) -> SideTable | None:
@@ -150,4 +155,4 @@ def _list(path: Path) -> SideTable | None:
     except UserError as error:
         logger.warning(f"If it names the clips of a set, they are not held out: {error}")
         return None
-    return SideTable(path, rows, ["id"], _role(path), is_list=True)
+    return SideTable(path, rows, ["id"], is_list=True)

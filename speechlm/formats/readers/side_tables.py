@@ -15,6 +15,7 @@ from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.columns import column_tables
 from speechlm.formats.readers.entries import as_id, as_speaker, joined_marks
 from speechlm.formats.readers.names import role_of
+from speechlm.formats.readers.repeats import agreed_cells
 from speechlm.formats.readers.side_files import SideTable, side_tables_in
 from speechlm.formats.readers.sources import Source, shown
 from speechlm.formats.readers.utterance_names import CLIP_KINDS, UtteranceNames
@@ -67,10 +68,11 @@ def _matched(tables: Iterable[SideTable], sets: Mapping[str, Corpus], used: set[
             field, kind = found
             used.add(table.path)
             by_kind[kind].append(table.path.name)
+            folder, mark = table.path.parent, table.role
             for line, fields, columns in table.rows:
                 place = f"{table.path}:{line}"
-                for key, role in names.find(fields.get(field, ""), kind, table.path.parent):
-                    yield key, role, place, fields, columns, table.role
+                for key, role in names.find(fields.get(field, ""), kind, folder):
+                    yield key, role, place, fields, columns, mark
 
     matched = ordered(rows())
     for kind, files in by_kind.items():
@@ -158,14 +160,15 @@ def _add_labels(corpus: Corpus, rows: Spool) -> None:
     def joined() -> Iterator[Row]:
         nonlocal disputed, example
         for key, group in groupby(rows, key_of):
-            cells: dict[str | None, set[str]] = defaultdict(set)
-            for *_, fields, columns, _ in group:
-                for name, cell in (None, as_id(fields.get("language", ""))), *columns.items():
-                    cells[name] |= {cell} - {""}
-            for name in (name for name, own in cells.items() if len(own) > 1):
-                disputed, example = disputed + 1, example or f"{name or 'language'} of {key!r}"
-            agreed = {name: min(own) if len(own) == 1 else "" for name, own in cells.items()}
-            yield key, (agreed.pop(None), agreed)
+            own = [
+                (place, as_id(fields.get("language", "")), columns)
+                for _, _, place, fields, columns, _ in group
+            ]
+            language, filled, disputes = agreed_cells(own)
+            for name, *_ in disputes:
+                disputed, example = disputed + 1, example or f"{name} of {key!r}"
+            blank = {name: "" for *_, columns in own for name in columns}
+            yield key, (language, blank | filled)
 
     if not any(columns or "language" in fields for *_, fields, columns, _ in rows):
         return

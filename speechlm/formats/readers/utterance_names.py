@@ -12,6 +12,7 @@ from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import plain_label
 from speechlm.formats.disk_table import DiskTable
 from speechlm.formats.listing import clip_name
+from speechlm.formats.readers.entries import as_id
 from speechlm.formats.spool import Row, key_of, ordered
 
 CLIP_KINDS = "id", "path", "folder and name", "name"
@@ -33,7 +34,7 @@ class UtteranceNames:
 def _spelt(name: str, kind: str) -> str:
     name = unicodedata.normalize("NFC", name)
     if kind in ("id", "speaker"):
-        return "_".join(name.split()) if kind == "id" else plain_label(name)
+        return as_id(name) if kind == "id" else plain_label(name)
     *folders, last = name.replace("\\", "/").split("/")
     kept = {"path": folders, "folder and name": folders[-1:], "name": []}[kind]
     return "/".join([*kept, clip_name(last)])

@@ -23,12 +23,6 @@ MANIFEST_NAME = re.compile(
     r"|(metadata|manifest|train|valid|val|dev|test)\.txt",
     re.IGNORECASE,
 )
-_TABLE_NAME = re.compile(r"(?!\.)(.*[._])?(text(\..+)?|segments|(utt|spk|reco)2\w+)(\.txt)?")
-
-
-def may_be_read(name: str) -> bool:
-    """Whether a new file of this name, in a folder that a reader has listed, could count."""
-    return bool(MANIFEST_NAME.fullmatch(name) or _TABLE_NAME.fullmatch(name))
 
 
 def clip_name(path: str) -> str:

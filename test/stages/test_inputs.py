@@ -308,6 +308,20 @@ def test_the_tables_beside_a_wav_scp_are_inputs_of_stage_1(tmp_path):
     assert pipeline.module(1).problem(replace(run, corpus=None)) is None
 
 
+@pytest.mark.parametrize("name", ["testing_list.txt", "splits/test.lst"])
+def test_a_new_list_beside_a_named_manifest_is_an_input_of_stage_1(tmp_path, name):
+    toy.write_set(source := tmp_path / "corpus/all", toy.random_sentences(30, seed=0))
+    toy.write_config(tmp_path / "work/config.yaml")
+    run = from_corpus(tmp_path / "work", source / "wav.scp")
+    pipeline.execute(run, 1)
+    held_out = sorted(read_table(tmp_path / "work/data/train/text"))[:2]
+    (source / name).parent.mkdir(exist_ok=True)
+    (source / name).write_text("\n".join(held_out))
+    assert pipeline.module(1).problem(run)
+    pipeline.execute(run, 1)
+    assert sorted(read_table(tmp_path / "work/data/test/text")) == held_out
+
+
 def test_replaced_weights_are_noticed_and_moved_ones_are_not(workdir, tiny_models):
     source = shutil.copytree(tiny_models / "llama", workdir / "my_lm")
     (workdir / "config.yaml").write_text("model: {pretrained: my_lm}")

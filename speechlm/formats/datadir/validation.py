@@ -152,7 +152,8 @@ class _Check:
             values, conflicts = scan_table(self._directory / name)
             resolve = resolver_of(values.values()).resolve
             locations = DiskTable((key, resolve(value)) for key, value in values.items())
-            usable = self._measure(name, _segments(index, locations, conflicts, reject), reject)
+            cuts = _segments(self._directory / index_name, index, locations, conflicts, reject)
+            usable = self._measure(name, cuts, reject)
             segments = Spool(
                 (key, format_segment(recording_of(index[key]), source))
                 for key, source, _, _ in usable
@@ -320,13 +321,25 @@ class _Check:
 
 
 def _segments(
-    index: DiskTable, locations: DiskTable, conflicts: dict[str, str], reject: Reject
+    path: Path, index: DiskTable, locations: DiskTable, conflicts: dict[str, str], reject: Reject
 ) -> Iterator[Row]:
+    backwards, example = 0, ""
     for key, value, line in index.rows:
         try:
-            yield key, line, parse_segment(value, locations)
+            source = parse_segment(value, locations)
         except AudioError as error:
             reject(key, line, conflicts.get(recording_of(value)) or str(error))
+            continue
+        if source.end is not None and source.end < source.start:
+            backwards, example = backwards + 1, example or f"line {line}: {value[:80]!r}"
+        yield key, line, source
+    # Durations pass for ends at the start of each recording, and would cut those clips short.
+    if backwards >= max(3, len(index) / 4):
+        raise UserError(
+            f"{path}: {backwards} of {len(index)} segments end before they start, as in {example}. "
+            "If the second time is a duration, the others are wrong too. Give each its start and "
+            "its end; in a manifest, call a column of durations `duration`."
+        )
 
 
 def _locations(usable: Spool) -> Iterator[Row]:

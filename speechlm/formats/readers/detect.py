@@ -24,6 +24,7 @@ from speechlm.formats.readers.moved_audio import MovedAudio
 from speechlm.formats.readers.names import ROLES, is_mark, is_plain_role, role_of, stem_of, words_of
 from speechlm.formats.readers.saved_datasets import is_saved_dataset
 from speechlm.formats.readers.sets import Sets
+from speechlm.formats.readers.side_files import files_beside
 from speechlm.formats.readers.side_tables import join_side_tables
 from speechlm.formats.readers.sources import (
     Source,
@@ -327,6 +328,17 @@ class _Reader:
         if names := [path.name for path in folders if path.name not in used and has_audio(path)]:
             logger.info(f"No set names a file of audio in these folders: {shown(names)}")
 
+    def _join_side_tables(self) -> None:
+        if self._top.is_dir():
+            tops = list(dict.fromkeys([self._top, self._unwrapped[0]]))
+            of_clips = self._sets.keys() - self._manifests
+            used = join_side_tables(self._sets, tops, self._not_manifests, of_clips)
+            self._not_manifests = [one for one in self._not_manifests if one.path not in used]
+        elif os.access(self._top.parent, os.R_OK):
+            read = {one.path for one in self._manifests.values()}
+            others = [one for one in files_beside(self._top) if one.path not in read]
+            join_side_tables(self._sets, [self._top.parent], others, ())
+
     def _finish(self) -> dict[str, Corpus]:
         self._list_the_rest()
         require_chosen_columns(self._top)
@@ -336,11 +348,8 @@ class _Reader:
                 moved.find(self._sets[role], manifest.role, "/".join(manifest.below))
             if "wav.scp" in self._sets["train"].tables:
                 self._name_unused_folders()
-            if self._with_side_tables:
-                tops = list(dict.fromkeys([self._top, self._unwrapped[0]]))
-                of_clips = self._sets.keys() - self._manifests
-                used = join_side_tables(self._sets, tops, self._not_manifests, of_clips)
-                self._not_manifests = [one for one in self._not_manifests if one.path not in used]
+        if self._with_side_tables:
+            self._join_side_tables()
         # A tar of audio alone is read through the manifest that points into it.
         others = [one for one in self._not_manifests if one.format != "audio"]
         if others := [one for one in others if os.path.abspath(one.path) not in moved.tars]:

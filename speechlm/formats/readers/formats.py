@@ -78,6 +78,17 @@ def _has_rows(path: Path, record: Record) -> bool:
     return json_manifest.is_manifest(path, record) or bool(content_fields(record))
 
 
+def _is_spreadsheet(path: Path, record: Record) -> bool:
+    return not record and spreadsheet.find_header(path) is not None
+
+
+def _has_labels_alone(path: Path, record: Record) -> bool:
+    if not record:
+        return spreadsheet.header_of_labels(path) is not None
+    rows = (row for _, row in islice(read_records(path), _ROWS_TO_TELL_BY) if row)
+    return all(map(json_manifest.is_about_clip, rows))
+
+
 def _refuse_features(path: Path) -> Corpus:
     raise UserError(f"{path} lists features or tokens, not audio. Name the data behind them.")
 
@@ -125,11 +136,11 @@ FORMATS = {
     "recordings": Format(lhotse.is_recordings, 3, lhotse.read_recordings),
     "Shar field": Format(shar.is_field, None, corpus=_refuse_field),
     "cuts": Format(lhotse.is_cuts, 1, lhotse.read_cuts),
+    "spreadsheet": Format(_is_spreadsheet, 1, _read_rows),
+    "labels": Format(_has_labels_alone, None, _read_rows, is_last_resort=True),
     "json": Format(_has_rows, 1, _read_rows),
     "supervisions": Format(lhotse.is_supervisions, 2, lhotse.read_supervisions),
     "other JSON": Format(lambda _, record: bool(record), None, _read_rows),
-    "spreadsheet": Format(lambda path, _: spreadsheet.find_header(path), 1, _read_rows),
-    "labels": Format(spreadsheet.has_labels_alone, None, _read_rows, is_last_resort=True),
     "other text": Format(lambda *_: True, None, _read_rows),
     "unreadable": Format(_never, None, _read_rows),
     # What `kind_of` says of a shard.

@@ -12,6 +12,7 @@ from speechlm.text_files import read_lines
 
 # Not any bracket: a spreadsheet's title may begin with one.
 _JSON_START = re.compile(r"""\{\s*(["'}]|$)|\[\s*([{\[\]]|$)""")
+_OF_A_CLIP = {"audio", "id", "speaker", "set", "language", "duration"}
 
 
 def first_record(path: Path) -> Record | None:
@@ -25,6 +26,13 @@ def first_record(path: Path) -> Record | None:
 
 def is_manifest(path: Path, record: Record) -> bool:
     return "audio" in match_fields(tuple(record))
+
+
+def is_about_clip(record: Record) -> bool:
+    """Whether it gives a whole file's speaker or set, and nothing that a task could write."""
+    fields = match_fields(tuple(record)).keys()
+    is_bare = len(fields) == len(record) and fields <= _OF_A_CLIP and not _part_of_audio(record)
+    return is_bare and "audio" in fields and not fields.isdisjoint({"speaker", "set"})
 
 
 def _part_of_audio(record: Record) -> Record:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from speechlm.formats.readers.conversations import read_dialogues
 from speechlm.formats.readers.entries import as_id
 from speechlm.formats.readers.model_tags import Untagged, is_tagged, without_tags
 from speechlm.formats.readers.names import stem_of, suffix_of
+from speechlm.formats.spool import Row, Spool
 from speechlm.text_files import note_input
 
 logger = logging.getLogger(__name__)
@@ -55,8 +56,31 @@ def read_table_as(name: str, path: Path, *, resolve: bool = True) -> Corpus:
         values = DiskTable((key, resolver.resolve(value)) for key, value in values.items())
     if name == "text":
         require_plain_text(path, values)
+    if name == "utt2spk":
+        require_speakers_alone(path, values.rows)
     rejected = [Rejection(key, path.name, why) for key, why in conflicts.items()]
     return Corpus({name: values}, rejected)
+
+
+def require_speakers_alone(path: Path, rows: Iterable[Row]) -> None:
+    """Of rows of (id, label, line). A further column would make one speaker several."""
+
+    def has_more(label: str) -> bool:
+        words = label.split()
+        return len(words) > 1 and (
+            bool(re.search(r"[\t\d]", label)) or any(word[0].islower() for word in words)
+        )
+
+    found = Spool((line, label) for _, label, line in rows if has_more(label))
+    firsts = DiskSet.of(label.split()[0] for _, label in found)
+    # With one first word, as in `Speaker 1` and `Speaker 2`, it is the rest that names them.
+    if len(firsts) > 1 and len(DiskSet.of(label for _, label in found)) >= 1.5 * len(firsts):
+        line, label = min(found)
+        raise UserError(
+            f"{path}:{line}: {label[:60]!r} seems to be a speaker and a further column, so one "
+            "voice would count as several. Keep only each id and its speaker; if that is the "
+            "whole name, join its words with `_`."
+        )
 
 
 def read_kaldi_dir(directory: Path, *, derived: bool = False, resolve: bool = True) -> Corpus:

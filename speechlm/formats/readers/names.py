@@ -16,8 +16,20 @@ ROLES = {
 }
 HOLD_OUT = re.compile(r"h[eo]ld[ _-]?out", re.IGNORECASE)
 """It is not for training, but may be for validation or for testing."""
+_SETS = "|".join(word.pattern for word in (*ROLES.values(), HOLD_OUT))
+_LISTED = "(list|filelist|set|split|ids?|files?|utts?|speakers?|spks?|labels?)"
+SET_LIST_NAME = re.compile(
+    rf"({_LISTED}[._-])*({_SETS})([._-]{_LISTED})*\.((?P<plain>txt|lst|list)|[ct]sv|jsonl?)",
+    re.IGNORECASE,
+)
+_TABLE_NAME = re.compile(r"(?!\.)(.*[._])?(text(\..+)?|segments|(utt|spk|reco)2\w+)(\.txt)?")
 _NUMBER = re.compile(r"[._-]?((part|shard|chunk)[._-]?)?(?<![v0-9])[0-9]+(-of-[0-9]+)?|\.a[a-z]$")
 _HASH = re.compile(r"[._-]?([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,})")
+
+
+def may_be_read(name: str) -> bool:
+    """Whether a new file of this name, in a folder that a reader has listed, could count."""
+    return any(kind.fullmatch(name) for kind in (MANIFEST_NAME, _TABLE_NAME, SET_LIST_NAME))
 
 
 def words_of(name: str) -> list[str]:

@@ -16,21 +16,15 @@ from speechlm.formats.listing import clip_name, folders_in, paths_in
 from speechlm.formats.readers.field_names import match_fields
 from speechlm.formats.readers.fields import Cells, fields_and_columns
 from speechlm.formats.readers.json_manifest import first_record
-from speechlm.formats.readers.kaldi import is_kaldi_dir, speaker_rows
-from speechlm.formats.readers.names import ROLES, is_mark, is_plain_role, role_of
-from speechlm.formats.readers.sources import Source
+from speechlm.formats.readers.kaldi import is_kaldi_dir, require_speakers_alone, speaker_rows
+from speechlm.formats.readers.names import SET_LIST_NAME, is_mark, is_plain_role, role_of
+from speechlm.formats.readers.sources import Source, find_sources
 from speechlm.formats.readers.spreadsheet import keyed_table
 from speechlm.formats.spool import Spool
-from speechlm.text_files import parse_json, read_lines, read_text
+from speechlm.text_files import note_input, parse_json, read_lines, read_text
 
 logger = logging.getLogger(__name__)
 
-_OF_A_SET = re.compile(
-    f"({'|'.join(word.pattern for word in ROLES.values())})"
-    r"([._-](list|set|split|ids?|files?|utts?|speakers?|spks?|labels?))*"
-    r"\.((?P<plain>txt|lst|list)|[ct]sv|jsonl?)",
-    re.IGNORECASE,
-)
 _FOLDERS = "", "split", "splits", "lists", "meta", "metadata"
 _WORD = re.compile(r"[\w -]{1,20}")
 _TABLE_FORMATS = "labels", "other text", "other JSON", "unreadable"
@@ -46,8 +40,17 @@ class SideTable(NamedTuple):
 
     @property
     def role(self) -> str | None:
-        """The set that the file is named for."""
+        """The set that the file is named for. Of `holdout`, which leaves that open, this mark."""
         return _role(self.path)
+
+
+def files_beside(manifest: Path) -> list[Source]:
+    """In its folder and those where side tables lie, the files that are no manifests."""
+    top = manifest.parent
+    searched = [top / name for name in _FOLDERS]
+    for folder in searched:
+        note_input(folder)
+    return find_sources(top, lambda folder: Path(folder) not in searched, with_shards=False)[1]
 
 
 def side_tables_in(tops: list[Path], others: list[Source], with_lists: bool) -> Iterator[SideTable]:
@@ -61,18 +64,18 @@ def side_tables_in(tops: list[Path], others: list[Source], with_lists: bool) -> 
         for path in filter(Path.is_file, paths_in(folder, _kaldi_column)):
             tables[path] = _collected(path, _kaldi_rows(path))
     for folder in folders if with_lists else ():
-        for path in paths_in(folder, _OF_A_SET.fullmatch):
+        for path in paths_in(folder, SET_LIST_NAME.fullmatch):
             if not tables.get(path) and (path in formats or _is_plain_list(path)):
                 tables[path] = _list(path)
     return filter(None, tables.values())
 
 
 def _is_plain_list(path: Path) -> bool:
-    return bool((match := _OF_A_SET.fullmatch(path.name)) and match["plain"])
+    return bool((match := SET_LIST_NAME.fullmatch(path.name)) and match["plain"])
 
 
 def _role(path: Path) -> str | None:
-    return role_of(path.name) if _OF_A_SET.fullmatch(path.name) else None
+    return (role_of(path.name) or path.stem) if SET_LIST_NAME.fullmatch(path.name) else None
 
 
 def _collected(path: Path, cells: Iterable[Cells]) -> SideTable | None:
@@ -139,6 +142,8 @@ def _kaldi_column(name: str) -> str | None:
 
 def _kaldi_rows(path: Path) -> Iterator[Cells]:
     names = "id", str(_kaldi_column(path.name))
+    if path.name.startswith("utt2spk"):
+        require_speakers_alone(path, numbered_rows(path))
     rows = speaker_rows(path) if path.name.startswith("spk2") else numbered_rows(path)
     return ((str(path), line, names, (key, " ".join(label.split()))) for key, label, line in rows)
 

@@ -103,13 +103,16 @@ def derived_folders(outputs: Collection[Path]) -> Skip:
     return skip
 
 
-def find_sources(top: Path, skip: Skip) -> tuple[list[Source], list[Source]]:
+def find_sources(
+    top: Path, skip: Skip, with_shards: bool = True
+) -> tuple[list[Source], list[Source]]:
     """The sources at any depth; and the files that are named like manifests, but are none."""
     if not top.is_dir():
         return [_file_source(top)], []
 
     def wanted(name: str) -> bool:
-        return bool(name == "text" or MANIFEST_NAME.fullmatch(name) or name.endswith(_UNSUPPORTED))
+        is_named = name == "text" or MANIFEST_NAME.fullmatch(name) or name.endswith(_UNSUPPORTED)
+        return bool(is_named) and (with_shards or not is_shard(name))
 
     def denied(folder: str) -> None:
         if is_mark(os.path.relpath(folder, top)):
@@ -222,7 +225,7 @@ def held_out_beside(train: Path) -> list[Source]:
     for path in alike:
         if role_of(path.name) not in roles and MANIFEST_NAME.fullmatch(path.name):
             name = _format_or_unreadable(path)
-            found += [path] if name and FORMATS[name].rank is not None else []
+            found += [path] if name and (name == "labels" or FORMATS[name].rank is not None) else []
     return [_file_source(path) for path in found if role_of(path.name) != "train"]
 
 

@@ -44,7 +44,7 @@ _Row = tuple[int, tuple[str, ...], list[Any]]
 
 
 def spreadsheet_rows(path: Path) -> Iterator[Cells]:
-    if header := find_header(path) or _header_of_labels(path):
+    if header := find_header(path) or header_of_labels(path):
         return _Sheet(path, *header).rows()
     if (first := next(read_lines(path), None)) is None:
         return iter(())
@@ -67,7 +67,7 @@ def keyed_table(path: Path) -> tuple[tuple[str, ...], Iterator[Cells]]:
     # Further down in any other text, a word such as `key` or `speaker` begins no table.
     headers = list(_possible_headers(list(islice(read_lines(path), 1))))
     with suppress(UserError):  # Its rows will say what is wrong.
-        headers = [labels] if (labels := _header_of_labels(path)) else headers
+        headers = [labels] if (labels := header_of_labels(path)) else headers
     for delimiter, names, number in headers:
         is_split = len(names) > 1 or set(names[0]).isdisjoint(_DELIMITERS)
         if is_split and not match_fields(names).keys().isdisjoint(_KEYS):
@@ -156,7 +156,7 @@ def _three_columns(path: Path, has_suffix: bool) -> tuple[str, ...]:
     return ("audio", "raw_text", "text") if is_normalised and not has_suffix else ()
 
 
-def _header_of_labels(path: Path) -> _Header | None:
+def header_of_labels(path: Path) -> _Header | None:
     """Of a table without transcripts. One with sentences has probably misnamed their column."""
     for delimiter, names, number in _possible_headers(_head(path)):
         at = match_fields(names).get("audio")
@@ -167,10 +167,6 @@ def _header_of_labels(path: Path) -> _Header | None:
             sentences = sum(any(len(cell.split()) > 2 for cell in row) for row in others)
             return (delimiter, names, number) if 2 * sentences <= len(rows) else None
     return None
-
-
-def has_labels_alone(path: Path, _: object) -> bool:
-    return _header_of_labels(path) is not None
 
 
 class _Sheet:

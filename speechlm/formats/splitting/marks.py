@@ -40,7 +40,7 @@ def follow_marks(given: dict[str, Corpus], source: Path) -> dict[str, Corpus]:
             if not all(map(role_of, filter(None, mark.split("+")))):
                 raise UserError(
                     f"{source}: {key!r} is marked {mark[:40]!r}, which is no set that is known. "
-                    "Mark rows as train, valid or test, or rename the column or folder."
+                    "Mark rows as train, valid or test, or rename the column, folder or list."
                 )
     for role in ("test", "valid"):
         if ids := DiskSet.of(k for marks in tables for k, m in marks.items() if role_of(m) == role):

@@ -14,7 +14,8 @@ from typing import Any
 from speechlm.errors import UserError
 from speechlm.formats.datadir import known_modality
 from speechlm.formats.datadir.fingerprint import fingerprint
-from speechlm.formats.listing import files_below, may_be_read, paths_in
+from speechlm.formats.listing import files_below, paths_in
+from speechlm.formats.readers.names import may_be_read
 from speechlm.formats.spool import spilling_near
 from speechlm.stages.common.run import Run
 from speechlm.stages.common.stamps import REVISIONS, is_of_earlier_revision

@@ -188,6 +188,15 @@ def test_bad_segments_are_listed_and_the_others_kept(tmp_path, check):
         assert f"segments:{number}]" in row.reason
 
 
+@pytest.mark.parametrize("held_out", [False, True])
+def test_durations_in_the_place_of_ends_cut_no_clip_short(tmp_path, check, held_out):
+    lines = "".join(f"s{n} r {0.1 + 0.4 * n:.1f} 0.3\n" for n in range(4))
+    with pytest.raises(UserError, match=r"segments: 3 of 4 segments end before .* line 2: 'r 0.5"):
+        check(segmented(tmp_path / "d", lines), held_out=held_out)
+    lines += "".join(f"t{n} r 0.{n} 1\n" for n in range(9))
+    assert len(check(segmented(tmp_path / "e", lines), held_out=held_out)[0].rejected) == 3
+
+
 def test_each_bad_file_has_its_own_reason(tmp_path):
     causes = {"a": "not exist", "b": "empty", "c": "no samples", "d": "cut off", "e": "not audio"}
     data = kaldi_dir(tmp_path, [*causes, "good"])

@@ -111,6 +111,31 @@ def test_what_stands_beside_the_words_is_not_learnt(source, read, text, cause):
         read(write_files(source, {"text": text}))
 
 
+@pytest.mark.parametrize("form", [lambda source: source, as_index, as_dataset])
+@pytest.mark.parametrize("more", [(" 1.5", " 2.25"), (" sad", " glad"), ("\tSad", "\tGlad")])
+def test_a_further_column_does_not_make_one_speaker_several(source, form, more):
+    rows = (
+        f"{key} {name.title()}{more[n % 2]}\n" for n, (key, name) in enumerate(SPEAKERS.items())
+    )
+    with pytest.raises(UserError, match=r"utt2spk:1: 'Ann.*' seems to be a speaker and a further"):
+        read_corpus(form(write_files(source, {"utt2spk": "".join(rows)})))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("Wang Wei", "Wang Fang", "Li Na", "Li Jun"),
+        ("山田 太郎", "山田 花子", "佐藤 健", "佐藤 愛"),
+        ("Speaker 1", "Speaker 2", "Speaker 3", "Host"),
+        ("ann lee", "bob ray", "cy young", "cy twombly"),
+    ],
+)
+def test_a_speaker_may_have_a_name_of_several_words(source, names):
+    speakers = dict(zip(SPEAKERS, names * 3, strict=True))
+    write_files(source, {"utt2spk": "".join(f"{key} {name}\n" for key, name in speakers.items())})
+    assert read_corpus(source).speakers() == speakers
+
+
 @pytest.mark.parametrize(
     "texts",
     [

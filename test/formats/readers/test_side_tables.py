@@ -14,6 +14,10 @@ SPEAKERS = {f"u{n}": ("ann", "bob", "cy", "dee")[n % 4] for n in range(12)}
 TEST = {"u1", "u2", "u3"}
 MARKS = {key: "test" if key in TEST else "train" for key in SPEAKERS}
 
+each_source = pytest.mark.parametrize(
+    ("has_manifest", "name"), [(False, ""), (True, ""), (True, "all.csv")]
+)
+
 
 def lines(head, row, values=SPEAKERS):
     return head + "".join(row.format(key, value) + "\n" for key, value in values.items())
@@ -33,12 +37,12 @@ def corpus(folder, files, has_manifest=False, place=lambda key: f"wavs/{key}"):
     )
 
 
-def split(source):
-    prepare_sets(source, output := source.with_name("out"))
+def split(folder, name=""):
+    prepare_sets(folder / name, output := folder.with_name("out"))
     return [table(output / name / "utt2spk") for name in ("train", "valid", "test")]
 
 
-@pytest.mark.parametrize("has_manifest", [False, True])
+@each_source
 @pytest.mark.parametrize(
     "files",
     [
@@ -47,19 +51,20 @@ def split(source):
         {"info.csv": lines("speaker;id;note\n", "{1};{0};said at home alone")},
         {"info.jsonl": json_lines({"id": key, "spk": name} for key, name in SPEAKERS.items())},
         {"info.json": json.dumps({key: {"speaker": name} for key, name in SPEAKERS.items()})},
+        {"who.jsonl": lines("", '{{"audio": "wavs/{}.wav", "speaker": "{}"}}')},
         {"utt2spk": lines("", "{} {}")},
         {"utt2spk.txt": lines("", "{}\t{}")},
         {"spk2utt": "ann u0 u4 u8\nbob u1 u5 u9\ncy u2 u6 u10\ndee u3 u7 u11\n"},
     ],
     ids=min,
 )
-def test_speakers_beside_the_transcripts_are_kept_apart(tmp_path, files, has_manifest):
-    train, valid, test = split(corpus(tmp_path / "in", files, has_manifest))
+def test_speakers_beside_the_transcripts_are_kept_apart(tmp_path, files, has_manifest, name):
+    train, valid, test = split(corpus(tmp_path / "in", files, has_manifest), name)
     assert train | valid | test == SPEAKERS
     assert sum(len(set(part.values())) for part in (train, valid, test)) == 4
 
 
-@pytest.mark.parametrize("has_manifest", [False, True])
+@each_source
 @pytest.mark.parametrize(
     "files",
     [
@@ -70,6 +75,8 @@ def test_speakers_beside_the_transcripts_are_kept_apart(tmp_path, files, has_man
         {"test.csv": lines("file\n", "{}.wav", only("test"))},
         {"test_ids.csv": lines("", "{}", only("test"))},
         {"split.json": json.dumps({"seed": 1} | {m: list(only(m)) for m in ("train", "test")})},
+        {"meta/ids_test.txt": lines("", "{}", only("test"))},
+        {"sets.jsonl": lines("", '{{"path": "wavs/{}.wav", "split": "{}"}}', MARKS)},
         {"split.json": json.dumps(MARKS)},
         {f"{m}.json": json.dumps(list(only(m)), indent=1) for m in ("train", "test")},
         {"utt2split": lines("", "{} {}", MARKS)},
@@ -77,9 +84,38 @@ def test_speakers_beside_the_transcripts_are_kept_apart(tmp_path, files, has_man
     ],
     ids=min,
 )
-def test_the_test_set_that_another_file_names_is_not_trained_on(tmp_path, files, has_manifest):
-    train, valid, test = split(corpus(tmp_path / "in", files, has_manifest))
+def test_the_test_set_of_another_file_is_not_trained_on(tmp_path, files, has_manifest, name):
+    train, valid, test = split(corpus(tmp_path / "in", files, has_manifest), name)
     assert set(test) == TEST and set(train) | set(valid) == set(only("train"))
+
+
+@each_source
+@pytest.mark.parametrize("list_name", ["holdout.txt", "held_out_ids.csv"])
+def test_a_list_that_holds_clips_out_must_say_for_what(tmp_path, has_manifest, name, list_name):
+    files = {list_name: lines("", "{}", only("test")), "train.txt": lines("", "{}", only("train"))}
+    with pytest.raises(UserError, match=f"'u1' is marked '{list_name[:-4]}', which is no set"):
+        split(corpus(tmp_path / "in", files, has_manifest), name)
+
+
+def test_a_named_manifest_takes_nothing_from_the_corpora_in_other_folders(tmp_path):
+    source = corpus(tmp_path, {"old/who.csv": lines("file,speaker\n", "{}.wav,{}")}, True)
+    assert read_corpus(source / "all.csv").speakers() == {key: key for key in SPEAKERS}
+
+
+@pytest.mark.parametrize("name", ["", "train.jsonl"])
+@pytest.mark.parametrize("more", ["", ', "mood": "sad"'])
+def test_json_of_speakers_is_the_manifest_where_nothing_has_transcripts(tmp_path, name, more):
+    row = '{{"audio": "wavs/{0}.wav", "id": "x{0}", "speaker": "{1}"' + more + "}}"
+    source = corpus(tmp_path, {f"{m}.jsonl": lines("", row, only(m)) for m in ("train", "test")})
+    for path in source.glob("wavs/*.txt"):
+        path.unlink()
+    found = {role: dict(one.speakers()) for role, one in read_sets(source / name).items()}
+    assert found == {m: {f"x{k}": v for k, v in only(m).items()} for m in ("train", "test")}
+
+
+def test_a_further_column_of_utt2spk_stops(tmp_path):
+    with pytest.raises(UserError, match=r"utt2spk:1: 'ann u0.wav' seems to be a speaker and"):
+        read_corpus(corpus(tmp_path, {"utt2spk": lines("", "{0} {1} {0}.wav")}))
 
 
 def test_a_table_gives_each_speaker_a_set_and_labels(tmp_path):
@@ -197,6 +233,7 @@ def test_a_table_names_the_clips_in_a_shard(tmp_path):
     source = write_files(tmp_path / "in", {"who.csv": lines("file,speaker\n", "{}.wav,{}")})
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), source / "data.parquet")
     assert read_corpus(source).speakers() == SPEAKERS
+    assert read_corpus(source / "data.parquet").speakers() == SPEAKERS
 
 
 def test_text_that_is_named_for_a_set_is_no_table(tmp_path):

@@ -358,7 +358,8 @@ def test_what_is_read_beside_the_source_is_logged(tmp_path, monkeypatch):
     monkeypatch.setenv("SPEECHLM_READ_LOG", str(tmp_path / "log"))
     prepare(source / "wav.scp", tmp_path / "out")
     logged = set(os.fsdecode((tmp_path / "log").read_bytes()).split("\0")[:-1])
-    assert logged == {str(source / name) for name in ("", "wav.scp", "text", "utt2spk")}
+    folders = "", "split", "splits", "lists", "meta", "metadata"  # Side tables may be put there.
+    assert logged == {str(source / name) for name in (*folders, "wav.scp", "text", "utt2spk")}
 
 
 def test_files_that_may_be_unread_transcripts_are_named_in_preparing_alone(tmp_path, caplog):

@@ -24,7 +24,7 @@ from speechlm.formats.readers.moved_audio import MovedAudio
 from speechlm.formats.readers.names import ROLES, is_mark, is_plain_role, role_of, stem_of, words_of
 from speechlm.formats.readers.saved_datasets import is_saved_dataset
 from speechlm.formats.readers.sets import Sets
-from speechlm.formats.readers.side_files import files_beside
+from speechlm.formats.readers.side_files import tables_beside
 from speechlm.formats.readers.side_tables import join_side_tables
 from speechlm.formats.readers.sources import (
     Source,
@@ -66,6 +66,8 @@ class _Reader:
         self._clips_in_no_set = Corpus()
         self._manifests: dict[str, Source] = {}
         """The first of each set."""
+        self._named_files = [top]
+        """If that is a file: it, and the other sets' that are named like it."""
         self._left, self._not_manifests = find_sources(top, self._skip)
         if not self._left:
             # Derived tables are a last resort. If they are our output, reading them stops.
@@ -136,6 +138,7 @@ class _Reader:
                 return self.as_one_set()
             require_all_shards(beside)
             self._left += beside
+            self._named_files += (one.path for one in beside)
         named = {role: self._named(role) for role in ROLES}
         unnamed = [one for one in self._left if not is_mark(one.set_name) and not one.is_replaced]
         clips = {}
@@ -335,9 +338,10 @@ class _Reader:
             used = join_side_tables(self._sets, tops, self._not_manifests, of_clips)
             self._not_manifests = [one for one in self._not_manifests if one.path not in used]
         elif os.access(self._top.parent, os.R_OK):
-            read = {one.path for one in self._manifests.values()}
-            others = [one for one in files_beside(self._top) if one.path not in read]
-            join_side_tables(self._sets, [self._top.parent], others, ())
+            manifests, others = tables_beside(self._top.parent, self._named_files)
+            used = join_side_tables(self._sets, [self._top.parent], others, ())
+            if unread := [one for one in manifests + others if one.path not in used]:
+                logger.info(f"Not read, beside {self._top.name}: {_names(unread)}")
 
     def _finish(self) -> dict[str, Corpus]:
         self._list_the_rest()

@@ -44,13 +44,17 @@ class SideTable(NamedTuple):
         return _role(self.path)
 
 
-def files_beside(manifest: Path) -> list[Source]:
-    """In its folder and those where side tables lie, the files that are no manifests."""
-    top = manifest.parent
+def tables_beside(top: Path, named: Collection[Path]) -> tuple[list[Source], list[Source]]:
+    """As `find_sources`, where the side tables of the manifests `named` in `top` may lie."""
     searched = [top / name for name in _FOLDERS]
     for folder in searched:
         note_input(folder)
-    return find_sources(top, lambda folder: Path(folder) not in searched, with_shards=False)[1]
+    found = find_sources(top, lambda folder: Path(folder) not in searched, with_shards=False)
+    formats = "json", "spreadsheet", *_TABLE_FORMATS
+    manifests, others = (
+        [one for one in own if one.format in formats and one.path not in named] for own in found
+    )
+    return manifests, others
 
 
 def side_tables_in(tops: list[Path], others: list[Source], with_lists: bool) -> Iterator[SideTable]:

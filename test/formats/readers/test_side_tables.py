@@ -97,9 +97,18 @@ def test_a_list_that_holds_clips_out_must_say_for_what(tmp_path, has_manifest, n
         split(corpus(tmp_path / "in", files, has_manifest), name)
 
 
-def test_a_named_manifest_takes_nothing_from_the_corpora_in_other_folders(tmp_path):
-    source = corpus(tmp_path, {"old/who.csv": lines("file,speaker\n", "{}.wav,{}")}, True)
-    assert read_corpus(source / "all.csv").speakers() == {key: key for key in SPEAKERS}
+def test_other_corpora_give_a_named_manifest_nothing_and_the_log_says_so(tmp_path, caplog):
+    caplog.set_level("INFO")
+    files = {
+        "old/who.csv": lines("file,speaker\n", "{}.wav,{}"),
+        "more.csv": lines("file,speaker,text\n", "{}.wav,{},yes"),
+        "broken.jsonl": "{,",
+    }
+    names = "train.csv", "test.00.csv", "test.01.csv"
+    files |= {name: f"file,text\nwavs/u{n}.wav,yes\n" for n, name in enumerate(names)}
+    sets = read_sets(corpus(tmp_path, files) / "train.csv")
+    assert [one.speakers() for one in sets.values()] == [{"u1": "u1", "u2": "u2"}, {"u0": "u0"}]
+    assert caplog.messages[-1] == "Not read, beside train.csv: more.csv, broken.jsonl"
 
 
 @pytest.mark.parametrize("name", ["", "train.jsonl"])

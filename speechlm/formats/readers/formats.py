@@ -85,6 +85,8 @@ def _is_spreadsheet(path: Path, record: Record) -> bool:
 def _has_labels_alone(path: Path, record: Record) -> bool:
     if not record:
         return spreadsheet.header_of_labels(path) is not None
+    if not json_manifest.is_about_clip(record):  # Most files need not be parsed again.
+        return False
     rows = (row for _, row in islice(read_records(path), _ROWS_TO_TELL_BY) if row)
     return all(map(json_manifest.is_about_clip, rows))
 

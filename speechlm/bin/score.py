@@ -20,7 +20,9 @@ def main() -> None:
     parser.add_argument(
         "--normalizer", default="none", help=f"{', '.join(NORMALIZERS)} (default: none)"
     )
-    parser.add_argument("--format", choices=FORMATS, help="of both files (default: by content)")
+    parser.add_argument(
+        "--format", choices=FORMATS, help="of both files; `lines` have no ids (default: by content)"
+    )
     parser.add_argument("--utt2spk", type=Path, help="adds the score of each speaker")
     parser.add_argument("--utt2kind", type=Path, help="adds the score of each kind of question")
     parser.add_argument("--alignments", action="store_true", help="adds every alignment")

@@ -16,7 +16,7 @@ from speechlm.scoring.markup import choose_paths
 from speechlm.scoring.metrics import TextMetric
 from speechlm.scoring.scripts import lacks_spaces
 from speechlm.scoring.text_pairs import PairsFor, TextPairs, of_kinds
-from speechlm.scoring.transcripts import Transcripts, read_transcripts
+from speechlm.scoring.transcripts import Transcripts, read_both
 
 logger = logging.getLogger(__name__)
 
@@ -80,8 +80,7 @@ def score_files(
         raise UserError(f"{metric!r} is not a metric for text. {suggest(metric, kinds)}")
     config = from_plain(ScoreConfig, {"normalizer": normalizer})
     main = kinds[metric](config)
-    references = read_transcripts(reference_file, file_format)
-    hypotheses = read_transcripts(hypothesis_file, file_format)
+    references, hypotheses = read_both(reference_file, hypothesis_file, file_format)
     ignores_case = "trn" in (references.format, hypotheses.format)  # In ids, as sclite does.
     if ignores_case:
         hypotheses = hypotheses._replace(texts=_respelt(hypotheses.texts, references.texts))

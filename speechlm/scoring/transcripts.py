@@ -1,4 +1,4 @@
-"""Files of references or hypotheses: Kaldi's `id words` and sclite's `words (id)`."""
+"""Files of references or hypotheses: Kaldi's `id words`, sclite's `words (id)`, or bare lines."""
 
 import re
 from collections.abc import Sequence
@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from speechlm.errors import UserError
-from speechlm.formats.datadir.plain_text import fault_of
+from speechlm.formats.datadir.plain_text import fault_of, may_be_word, most
 from speechlm.formats.datadir.tables import conflict_reason, warn_of_repeats
+from speechlm.formats.listing import AUDIO_SUFFIXES
 from speechlm.formats.readers.model_tags import is_tagged
 from speechlm.scoring.markup import has_markup, has_matching_braces
-from speechlm.text_files import read_lines
+from speechlm.text_files import read_lines, read_raw_lines
 
-FORMATS = ("kaldi", "trn")
+FORMATS = ("kaldi", "trn", "lines")
 
 _LINES_TO_TELL_BY = 1000
 _TRN_COMMENTS = (";;", "**")
@@ -25,6 +26,8 @@ _TIMED = re.compile(r"(\S+\s+){2,3}\d+\.\d+\s+\d+\.\d+\s")
 _CSV = re.compile(r'"[^\s"]+"(\s|$)|[^\s,;|]*[,;|]')
 _QUOTED_CELL = re.compile(r'\S+\t"[^"]*(""[^"]*)+"')
 _SIGN = re.compile(r"\S+\s+[-|:=\u2013\u2014](\s|$)")
+_CUE = re.compile(r"\[?\d[\d:.,]+ --> \d")
+_END_TOKENS = "<sos/eos>", "<eos>", "</s>", "<pad>", "<|endoftext|>", "<|im_end|>"
 _TABS = re.compile(r"\t+")
 _HEADER = re.compile(
     r"(?i)(id|key|path|file(name)?|utt(erance)?(_?id)?)\s+"
@@ -35,6 +38,8 @@ _HEADER = re.compile(
 class Transcripts(NamedTuple):
     texts: dict[str, str]
     format: str
+    may_lack_ids: bool = False
+    """Its ids may be the first words of sentences."""
 
     def speakers(self) -> dict[str, str]:
         """sclite's convention: the speaker is the id up to its first `-` or `_`."""
@@ -53,8 +58,28 @@ def _split_trn(line: str) -> tuple[str, str] | None:
     return (match[1], line[: match.start()].rstrip()) if match else None
 
 
+def _split_kaldi(line: str, has_paths: bool = False) -> tuple[str, str]:
+    """A clip's path, as `speechlm transcribe` prints it before a tab, may hold spaces."""
+    key, _, text = line.partition("\t")
+    if has_paths and key.lower().endswith(AUDIO_SUFFIXES):
+        return key, text.lstrip()
+    key, *rest = line.split(None, 1)
+    return key, "".join(rest)
+
+
+def _has_paths(lines: Sequence[str]) -> bool:
+    keys = (line.partition("\t")[0] for line in lines if "\t" in line)
+    return most(key.lower().endswith(AUDIO_SUFFIXES) for key in keys)
+
+
+def _may_lack_ids(lines: Sequence[str]) -> bool:
+    return most("\t" not in line and may_be_word(_split_kaldi(line)[0]) for line in lines)
+
+
 def _foreign_format(lines: Sequence[str]) -> str | None:
     """What the file is, if reading it as Kaldi text would give a score that means nothing."""
+    if any(map(_CUE.match, lines)):
+        return "subtitles, with times"
     if _JSON.match(lines[0]):
         return "JSON"
     if all(map(_TIMED.match, lines)):
@@ -70,10 +95,11 @@ def _foreign_format(lines: Sequence[str]) -> str | None:
     is_regular = len(lines) > 1 and len({line.count("\t") for line in lines}) == 1
     if 2 * len(wide) > len(lines) and (is_regular or any(" " in line for line in wide)):
         return "a table of more than two columns"
-    texts = ["".join(line.split(None, 1)[1:]) for line in lines]
+    has_paths = _has_paths(lines)
+    texts = [_split_kaldi(line, has_paths)[1] for line in lines]
     if fault := fault_of(texts):
         return f"a table with {fault[0]}"
-    if 2 * sum(map(is_tagged, texts)) > len(texts):
+    if most(is_tagged(text) or text.endswith(_END_TOKENS) for text in texts):
         return "a model's targets, with tags that would count as words"
     return None
 
@@ -94,8 +120,9 @@ def _format_of(path: Path, lines: Sequence[str]) -> str:
         )
     if name := _foreign_format(lines):
         raise UserError(
-            f"{path} looks like {name}. Give one utterance on each line, as `id words` (Kaldi) "
-            "or `words (id)` (trn); if it is one of these, say so with --format."
+            f"{path} looks like {name}. Give one utterance on each line, as `id words` (Kaldi), "
+            "`words (id)` (trn) or its words alone (lines); if it is one of these, say so with "
+            "--format."
         )
     return "kaldi"
 
@@ -121,13 +148,15 @@ def read_transcripts(path: Path, file_format: str | None = None) -> Transcripts:
     head = list(islice(lines, _LINES_TO_TELL_BY))
     if head and _HEADER.fullmatch(head[0][1]):
         del head[0]
-    file_format = file_format or _format_of(path, [line for _, line in head])
+    first = [line for _, line in head]
+    found = file_format or _format_of(path, first)
+    may_lack_ids = not file_format and found == "kaldi" and _may_lack_ids(first)
+    has_paths = _has_paths(first)
     texts: dict[str, str] = {}
     numbers, repeats = [], []
     for number, line in chain(head, lines):
-        if file_format == "kaldi":
-            fields = line.split(None, 1)
-            utt_id, text = fields if len(fields) == 2 else (line, "")
+        if found == "kaldi":
+            utt_id, text = _split_kaldi(line, has_paths)
         elif line.startswith(_TRN_COMMENTS):
             continue
         else:
@@ -137,15 +166,51 @@ def read_transcripts(path: Path, file_format: str | None = None) -> Transcripts:
             numbers.append(number)
         elif texts[utt_id].split() == text.split():
             repeats.append((utt_id, f"{path}:{number}"))
+        elif may_lack_ids:
+            raise _no_ids(path, utt_id)
         else:
             earlier = f"{path}:{numbers[list(texts).index(utt_id)]}"
             raise UserError(
                 f"{conflict_reason(utt_id, earlier, number)}. Every line needs an id of its own, "
                 "as in `id words` or `words (id)`; rename or delete one of the two. "
-                f"The file was read as {file_format}; --format chooses."
+                f"The file was read as {found}; --format chooses."
             )
     if repeats:
         warn_of_repeats(*repeats[0], len(repeats))
     if not texts:
         raise UserError(f"{path} holds no utterance. Each line must be `id words` or `words (id)`.")
-    return Transcripts(texts, file_format)
+    return Transcripts(texts, found, may_lack_ids)
+
+
+def _no_ids(path: Path, word: str) -> UserError:
+    return UserError(
+        f"{path} seems to have no ids: a line's first word, such as {word[:60]!r}, would be taken "
+        "for one. To score each line against the same line of the other file, pass --format "
+        "lines; if they are ids, pass --format kaldi."
+    )
+
+
+def _read_in_step(paths: Sequence[Path]) -> list[Transcripts]:
+    """A line's number is its id, so a blank line counts, unless only blank ones follow in both."""
+    sides = [[line.strip() for _, line in read_raw_lines(path)] for path in paths]
+    count = max((n for side in sides for n, line in enumerate(side, 1) if line), default=0)
+    if not count or any(len(side) < count for side in sides):
+        raise UserError(
+            f"{paths[0]} has {len(sides[0])} line(s) and {paths[1]} has {len(sides[1])}. With "
+            "--format lines, each needs one line for each utterance, in the same order; an empty "
+            "hypothesis is a blank line, and a whole recording's text is one line."
+        )
+    return [
+        Transcripts({str(n): line for n, line in enumerate(side[:count], 1)}, "lines")
+        for side in sides
+    ]
+
+
+def read_both(references: Path, hypotheses: Path, file_format: str | None) -> list[Transcripts]:
+    if file_format == "lines":
+        return _read_in_step((references, hypotheses))
+    sides = [read_transcripts(path, file_format) for path in (references, hypotheses)]
+    # Ids that are plain words are ids all the same if the other file surely has them.
+    if all(side.may_lack_ids for side in sides):
+        raise _no_ids(references, next(iter(sides[0].texts)))
+    return sides

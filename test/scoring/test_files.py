@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 
+import jiwer
 import pytest
 from support import speechlm
 
@@ -150,6 +151,48 @@ def test_trn_ids_match_in_any_case_unless_that_is_ambiguous(score):
     assert len(score("u1 a\nu2 b\n", "u1 a\nU2 b\n")["listed"]) == 2
 
 
+@pytest.mark.parametrize(
+    ("references", "hypotheses"),
+    [
+        (["the cat sat", "hello there"], ["the cat sad", "hello there"]),
+        (["The cat sat.", "A dog ran.", "I did"], ["the cat sat", "A dog ran.", "I did"]),
+        (["the cat sat", "the dog ran", "so it is"], ["the cat", "", "so it is not"]),
+        (["This is all of one long talk."], ["This is all of one long walk."]),
+        (["वह घर गया", "हम आए"], ["वह घर गई", "हम आए"]),
+    ],
+)
+def test_a_first_word_is_not_taken_for_an_id(score, references, hypotheses):
+    files = ["\n".join(side) + "\n" for side in (references, hypotheses)]
+    with pytest.raises(UserError, match=r"ref seems to have no ids.*--format lines"):
+        score(*files)
+    result = score(*files, file_format="lines")
+    assert result["wer"] == pytest.approx(100 * jiwer.wer(references, hypotheses))
+    assert (result["utterances"], result["listed"]) == (len(references), [])
+
+
+def test_ids_may_be_words_if_the_other_file_or_the_format_says_so(score):
+    references = "intro a b\noutro c d\n"
+    assert score(references, "outro c d\nintro a\n", file_format="kaldi")["wer"] == 25
+    assert score(references, "outro\tc d\nintro\ta\n")["wer"] == 25
+    assert score(references, "c d (outro)\na (intro)\n")["wer"] == 25
+
+
+def test_bare_lines_must_be_as_many_in_both_files(score):
+    result = score("so it is\r\nor not\r\n\r\n\r\n", "so it is\n\n", file_format="lines")
+    assert (result["wer"], result["utterances"]) == (40, 2)
+    with pytest.raises(UserError, match=r"ref has 2 line\(s\) and .*hyp has 1\."):
+        score("so it is\nor not\n", "or not\n", file_format="lines")
+
+
+@pytest.mark.parametrize("others", [0, 5])
+def test_a_clips_path_may_hold_spaces(score, others):
+    rest = "".join(f"{n}.wav\ta\n" for n in range(others))
+    lines = "New take (1).M4A\ta b\nNew take (2).M4A\t{}\n" + rest
+    result = score(lines.format("c d"), lines.format(""))
+    assert (result["words"], result["deletions"], result["listed"]) == (4 + others, 2, [])
+    assert score("u1 open a.wav\n", "u1 open b.wav\n")["wer"] == 50
+
+
 SAVED_AS = {
     "clean": lambda text: text,
     "crlf": lambda text: text.replace("\n", "\r\n"),
@@ -217,6 +260,10 @@ def test_a_file_that_could_be_either_needs_its_format(save, content, file_format
         ('"u1"\t"a b"\n', "CSV"),
         ("".join(f'u{n} "a b"\nv{n} c\n' for n in range(5)), "quotes around the words"),
         ("u1 <eng><asr><0.00> a b<1.20>\nu2 <eng><asr><0.00> c<0.40>\n", "a model's targets"),
+        ("u1 <|en|><|SAD|><|Speech|><|woitn|>a b\n", "a model's targets"),
+        ("u1 a b <sos/eos>\nu2 c<|endoftext|>\nu3\n", "a model's targets"),
+        ("1\n00:00:01,000 --> 00:00:02,000\na b\n", "subtitles"),
+        ("[00:00.000 --> 00:02.000]  a b\n", "subtitles"),
         ('u1\ta\nu2\t"""no"" she said"\n', "doubled quotation marks"),
         ("u1\tann\ta b\nu2\tbob\nu3\tbob\tc\n", "more than two columns"),
         ("u1\tseven\t0.93\nu2\tsix\t0.71\n", "more than two columns"),

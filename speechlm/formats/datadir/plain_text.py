@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from pathlib import Path
 
@@ -17,11 +17,31 @@ _PATTERNS = {
     _QUOTES: re.compile(r'"[^"]*+(""[^"]*+)*+"$'),
     _COLUMNS: re.compile(r"\d+\.\d+\s+\d+\.\d+\s"),
 }
+_AS_IN_IDS = re.compile(r"[\d_]|\w[-./\\]\w|^utt|^[a-zB-HJ-Z]$")
 _LINES_TO_TELL_BY = 100
 _NEARLY_ALL = 0.9
 
 _Fault = tuple[str, str]
 """A cause and its remedy."""
+
+
+def most(answers: Iterable[object]) -> bool:
+    return sum(1 if answer else -1 for answer in answers) > 0
+
+
+def may_be_word(key: str) -> bool:
+    """Whether what stands in the place of an id may be a sentence's first word."""
+    return not _AS_IN_IDS.search(key)
+
+
+def require_ids(path: Path, table: DiskTable, conflicts: Mapping[str, str]) -> None:
+    """Of what `scan_table` read. Sentences often begin alike, so their first words conflict."""
+    words = list(filter(may_be_word, conflicts))
+    if len(words) >= max(3, (len(table) + len(conflicts)) / 10):
+        raise UserError(
+            f"{path} seems to have no ids, so each line's first word would be taken for one: "
+            f"{conflicts[words[0]]}. Put an id before each line, as `cat -n` does."
+        )
 
 
 def require_plain_text(path: Path, table: DiskTable) -> None:

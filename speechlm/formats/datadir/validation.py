@@ -33,7 +33,7 @@ from speechlm.formats.datadir import (
 from speechlm.formats.datadir.clips import Reject, measure_clips
 from speechlm.formats.datadir.dialogues import empty_turn, is_written, scan_dialogues
 from speechlm.formats.datadir.overlap import CLIPS_SUFFIX
-from speechlm.formats.datadir.plain_text import require_plain_text
+from speechlm.formats.datadir.plain_text import require_ids, require_plain_text
 from speechlm.formats.datadir.tables import (
     CONFLICT,
     REJECTED_FILE,
@@ -283,6 +283,8 @@ class _Check:
 
     def _scan(self, file_name: str, name: str) -> DiskTable:
         values, conflicts = scan_table(self._directory / file_name)
+        if modality_of(name) == "text":
+            require_ids(self._directory / file_name, values, conflicts)
         for key, reason in conflicts.items():
             self._reject(key, file_name, reason)
         self._ids[name] = values.keys().union(conflicts)

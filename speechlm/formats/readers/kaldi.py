@@ -10,7 +10,7 @@ from speechlm.errors import UserError
 from speechlm.formats.audio.resolver import Resolver
 from speechlm.formats.corpus import Corpus
 from speechlm.formats.datadir import DERIVED_TABLE, DIALOGUE_FILE, known_modality, table_names
-from speechlm.formats.datadir.plain_text import require_plain_text
+from speechlm.formats.datadir.plain_text import require_ids, require_plain_text
 from speechlm.formats.datadir.tables import (
     REJECTED_FILE,
     Rejection,
@@ -54,6 +54,8 @@ def read_table_as(name: str, path: Path, *, resolve: bool = True) -> Corpus:
     if resolve and known_modality(name) == "audio":
         resolver = Resolver.for_index(path.parent, locations=values.values())
         values = DiskTable((key, resolver.resolve(value)) for key, value in values.items())
+    if known_modality(name) == "text":
+        require_ids(path, values, conflicts)
     if name == "text":
         require_plain_text(path, values)
     if name == "utt2spk":

@@ -4,7 +4,8 @@ import re
 from typing import NamedTuple
 
 _QWEN = re.compile(r"(language (None|(?P<language>[^<]{1,40})))?<asr_text>")
-_WHISPER = re.compile(r"<\|(startoftranscript|\d+\.\d\d)\|>")
+_WHISPER = re.compile(r"<\|(startoftranscript|\d+\.\d\d|(\w+\|><\|)?transcribe|notimestamps)\|>")
+_SENSE_VOICE = re.compile(r"(<\|\w+\|>){3}<\|(with|wo)itn\|>")
 _OWSM = re.compile(
     r"<(nolang|(?P<language>[a-z]{2,3}))><(asr|transcribe|(?P<translated>st_[a-z]{2,3}))>"
 )
@@ -22,7 +23,7 @@ class Untagged(NamedTuple):
 def without_tags(text: str) -> Untagged:
     if start := _QWEN.match(text):
         return Untagged(text[start.end() :], start["language"] or "")
-    if _WHISPER.match(text):
+    if _WHISPER.match(text) or _SENSE_VOICE.match(text):
         return Untagged(re.sub(r"<\|[\w.]+\|>", " ", text))
     if whole := _SPHINX.fullmatch(text):
         return Untagged(re.sub("</?s>", " ", whole[1]))

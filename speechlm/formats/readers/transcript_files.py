@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 
 from speechlm.errors import UserError
-from speechlm.formats.datadir.plain_text import require_plain_text
+from speechlm.formats.datadir.plain_text import most, require_plain_text
 from speechlm.formats.datadir.tables import strict_table
 from speechlm.formats.listing import AUDIO_SUFFIXES, clip_name
 from speechlm.formats.readers.subtitles import holds_cues, plain_text, seconds_of
@@ -91,20 +91,16 @@ def without_sample_numbers(text: str, clip: str) -> str:
 def read_list(path: Path) -> Mapping[str, str]:
     """Lines of a clip's name and its words. A sign that most have between the two is no word."""
     head = [line for _, line in islice(read_lines(path), _LINES_TO_TELL_BY)]
-    usual = (one for one in _BEGINNINGS if _most(map(one.match, head)))
+    usual = (one for one in _BEGINNINGS if most(map(one.match, head)))
     beginning = next(usual, _FIRST_WORD)
     lines = strict_table(path, _rows(path, beginning))
     require_plain_text(path, lines)
-    if beginning is _BAR and _most("|" in line for line in lines.values()):
+    if beginning is _BAR and most("|" in line for line in lines.values()):
         raise UserError(
             f"{path} has further columns, which would be taken for words. Keep only each clip's "
             "name and its words, or save it as a .tsv with a header such as audio, text, speaker."
         )
     return lines
-
-
-def _most(answers: Iterable[object]) -> bool:
-    return sum(1 if answer else -1 for answer in answers) > 0
 
 
 def _rows(path: Path, beginning: re.Pattern[str]) -> Iterator[tuple[str, str, int]]:

@@ -324,6 +324,9 @@ def test_a_transcripts_cell_may_name_its_file(prepared, tmp_path, header):
     [
         ("<|0.00|> So it<|1.20|><|1.20|> is.<|2.00|>", "So it is."),
         ("<|startoftranscript|><|en|><|notimestamps|>So.<|endoftext|>", "So."),
+        ("<|en|><|transcribe|><|notimestamps|> So.<|endoftext|>", "So."),
+        ("<|en|><|EMO_UNKNOWN|><|Speech|><|woitn|>so it is", "so it is"),
+        ("<|happy|> so it is", "<|happy|> so it is"),
         ("So_x000D_\nit is_x000D_", "So it is"),
         ("type <|en|> first", "type <|en|> first"),
     ],

@@ -111,6 +111,24 @@ def test_what_stands_beside_the_words_is_not_learnt(source, read, text, cause):
         read(write_files(source, {"text": text}))
 
 
+@pytest.mark.parametrize("read", [read_corpus, validate_dir])
+@pytest.mark.parametrize("name", ["text", "src_text"])
+def test_sentences_without_ids_do_not_lose_their_first_words(tmp_path, read, name):
+    sentences = [f"{first} saw {n} ships" for n in (2, 3) for first in ("She", "I", "Nobody")]
+    numbered = "".join(f"{n:6}\t{line}\n" for n, line in enumerate(sentences, 1))
+    with pytest.raises(UserError, match=rf"/{name} seems to have no ids.*'She' at .*:1 and 4"):
+        read(write_files(tmp_path, {"text": numbered, name: "\n".join(sentences)}))
+    write_files(tmp_path, {name: numbered})
+    assert list(read_corpus(tmp_path).tables[name].values()) == sentences
+
+
+def test_ids_may_be_words_and_a_few_may_come_twice(tmp_path):
+    words = [first + second for first in "bcdfghjk" for second in ("at", "in", "op", "ug", "et")]
+    text = "".join(f"{word} say {word}\n" for word in words) + "bat x\ncat y\nfat z\n"
+    corpus = read_corpus(write_files(tmp_path, {"text": text}))
+    assert (len(corpus.tables["text"]), len(corpus.rejected)) == (37, 3)
+
+
 @pytest.mark.parametrize("form", [lambda source: source, as_index, as_dataset])
 @pytest.mark.parametrize("more", [(" 1.5", " 2.25"), (" sad", " glad"), ("\tSad", "\tGlad")])
 def test_a_further_column_does_not_make_one_speaker_several(source, form, more):

@@ -193,6 +193,12 @@ def _scalar(hint: Any, value: Any, path: KeyPath) -> Any:
         pass
     if get_origin(hint) is Literal:
         raise BadSetting(path, f"is {value!r:.60}. {suggest(str(value), get_args(hint))}")
+    if hint is str and isinstance(value, bool | float):
+        raise BadSetting(
+            path,
+            f"is {value}; it must be text. Put it in quotes, or YAML takes words such as yes and "
+            "no for true and false, and 1.10 for a number.",
+        )
     wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[hint]
     raise BadSetting(path, f"is {value!r:.60}; it must be {wanted}.")
 

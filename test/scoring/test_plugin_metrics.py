@@ -102,6 +102,7 @@ def test_a_stored_config_opens_without_the_plugin(plugin, tmp_path):
         ("plugins:", "#", "unknown metric 'keyword_recall'.*under `plugins:`"),
         ("keywords:", "keyword:", ":7: .*is not a setting. Did you mean 'keywords'"),
         ("[seven, nine]", "true", ":7: .*keywords.0 is True; it must be text"),
+        ("[seven, nine]", "[seven, no]", ":7: .*keywords.1 is False; .* Put it in quotes"),
         ("keyword_recall: {", "wer: {", ":7: .*directly under `score:`"),
         ("score:", "score:\n  normalizer: whisper-english", ":6: .*mean 'whisper_english'"),
         ("score:", "score:\n  judge_language: klingon", ":6: .*which no Whisper knows"),

@@ -31,12 +31,14 @@ def from_array(samples: np.ndarray, rate: int, wanted_rate: int) -> np.ndarray:
     """`to_mono_at` for what a user hands over."""
     import numpy as np
 
+    from speechlm.formats.audio.decoding import MAX_SAMPLE_RATE, MIN_SAMPLE_RATE
+
     if samples.ndim == 2 and samples.shape[0] < samples.shape[1]:
         samples = samples.T
     if samples.size == 0 or samples.ndim > 2 or not np.isfinite(samples).all():
         raise AudioError("audio must be finite (samples,) or (samples, channels), and not empty.")
-    if rate <= 0:
-        raise AudioError(f"the sample rate is {rate}; give that of the samples, such as 16000.")
+    if not MIN_SAMPLE_RATE <= rate <= MAX_SAMPLE_RATE:
+        raise AudioError(f"the sample rate is {rate}; give it in Hz, such as 16000.")
     return to_mono_at(samples, rate, wanted_rate)
 
 

@@ -16,6 +16,7 @@ from speechlm.formats.audio import (
     commands,
     cutting,
     decoding,
+    from_array,
     load_audio_file,
     to_mono_at,
     write_wav,
@@ -211,6 +212,13 @@ def test_arrays_of_each_ordinary_type_give_the_same_samples():
     np.testing.assert_array_equal(to_mono_at(pcm / 4096, 8000, 8000), pcm / 4096)
     with pytest.raises(AudioError, match="int16"):
         to_mono_at(np.array(pcm.tolist()), 8000, 8000)
+
+
+@pytest.mark.parametrize("rate", [0, 16, 999, 768_001])
+def test_an_array_has_the_limits_of_a_file_on_its_rate(rate):
+    assert len(from_array(np.zeros(1000), 1000, 16000)) == 16000
+    with pytest.raises(AudioError, match=f"sample rate is {rate}; give it in Hz"):
+        from_array(np.zeros(1000), rate, 16000)
 
 
 @pytest.mark.parametrize("gains", [(1, 0.5), (0.99, -1)])
